@@ -1,0 +1,51 @@
+"""Perplexity at each precision, against float32.
+
+The text is Python's built-in help topics. As in `llama-perplexity -c 512 --chunks 6`, it is cut into
+chunks of 512 tokens and the second half of each is scored.
+"""
+
+import argparse
+import math
+import statistics
+from pydoc_data.topics import topics
+
+from moonlet import LLM, SamplingParams
+from moonlet.chat.tokenizer import JsonTokenizer
+from moonlet.weights.checkpoint import Checkpoint
+
+TEXT = "\n".join(topics.values())
+CHUNK = 512
+PRECISIONS = {
+    "float32": {"dtype": "float32"},
+    "16-bit": {},
+    "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
+}
+
+
+def perplexity(llm: LLM, tokens: list[int], chunks: int) -> float:
+    losses = []
+    for start in range(0, chunks * CHUNK, CHUNK):
+        reply = llm.generate(tokens[start : start + CHUNK], SamplingParams(max_tokens=1, prompt_logprobs=0))
+        losses += [-logprobs.value for logprobs in reply.prompt_logprobs[CHUNK // 2 :]]
+    return math.exp(statistics.mean(losses))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--chunks", type=int, default=6)
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    args = parser.parse_args()
+
+    tokens = JsonTokenizer(Checkpoint(args.model).text("tokenizer.json")).encode_text(TEXT)
+    first = None
+    for name in args.precisions:
+        with LLM(args.model, **PRECISIONS[name]) as llm:
+            value = perplexity(llm, tokens, args.chunks)
+        first = first or value
+        print(f"{name:8} {value:.4f} {value / first - 1:+.2%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

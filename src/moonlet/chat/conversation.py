@@ -1,0 +1,46 @@
+"""The one form of a chat request. Every HTTP dialect and the Python API build this."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Media:
+    kind: str  # image, video or audio
+    source: object  # a URL, a path, bytes or a Pillow image
+    field: str  # where it stood in the request, for errors
+    low_detail: bool = False
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON text
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str  # system, user, assistant or tool
+    content: str | Sequence[str | Media] = ""
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str | None = None
+
+    @property
+    def parts(self) -> Sequence[str | Media]:
+        return [self.content] if isinstance(self.content, str) else self.content
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]] = ()  # in OpenAI's shape, which is what templates expect
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    media_options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def media(self) -> Iterator[Media]:
+        return (part for message in self.messages for part in message.parts if isinstance(part, Media))

@@ -1,0 +1,78 @@
+"""What a reply is made of as it is written. A whole reply is these, folded."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from moonlet.sampling import Logprobs
+
+
+@dataclass(frozen=True)
+class Start:
+    """The first event: the prompt has been read."""
+
+    prompt_token_ids: Sequence[int]
+    cached_tokens: int
+    prompt_logprobs: Sequence[Logprobs]  # if asked for; from the second token on
+
+
+@dataclass(frozen=True)
+class Token:
+    """A generated token, markers and the end token included. Any text that it completes follows it."""
+
+    id: int
+    logprobs: Logprobs | None
+
+
+@dataclass(frozen=True)
+class Text:
+    """The next piece of the answer."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Finish:
+    """The last event."""
+
+    reason: Literal["stop", "length"]
+    stop_reason: str | int | None  # the stop string or requested stop token that matched
+    usage: Usage
+
+
+Event = Start | Token | Text | Finish
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    finish_reason: str
+    stop_reason: str | int | None
+    usage: Usage
+    token_ids: list[int]
+    logprobs: list[Logprobs]  # one for each token, if asked for
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Logprobs]
+
+
+def fold(events: Iterable[Event]) -> Reply:
+    start, *body, finish = events
+    assert isinstance(start, Start) and isinstance(finish, Finish)
+    tokens = [event for event in body if isinstance(event, Token)]
+    return Reply(
+        text="".join(event.text for event in body if isinstance(event, Text)),
+        finish_reason=finish.reason,
+        stop_reason=finish.stop_reason,
+        usage=finish.usage,
+        token_ids=[token.id for token in tokens],
+        logprobs=[token.logprobs for token in tokens if token.logprobs],
+        prompt_token_ids=list(start.prompt_token_ids),
+        prompt_logprobs=list(start.prompt_logprobs),
+    )

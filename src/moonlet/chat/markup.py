@@ -1,0 +1,63 @@
+"""Keeps a client's text from turning into control tokens.
+
+Before a template sees client text, the first character of each control token's name in it is
+swapped for a lone surrogate, which no valid text holds. The rendered prompt is cut at the names
+that are left, which the template wrote, and the characters are swapped back.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+_FIRST_SURROGATE, _SURROGATES = 0xD800, 0x800
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def alternatives(names: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of `names` as its one group, so that `split` keeps them."""
+    return re.compile("(" + ("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)") + ")")
+
+
+def well_formed(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which has no UTF-8 form."""
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def unescape(text: str) -> str:
+    return _SURROGATE.sub(lambda match: chr(ord(match[0]) - _FIRST_SURROGATE), text)
+
+
+class Escaper:
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = alternatives(names)
+        self._beginnings = {name[:length] for name in names for length in range(1, len(name))}
+        self._longest = max(map(len, names), default=0)
+
+    def __call__(self, value: Any) -> Any:
+        """`value` with every string in it escaped, keys included."""
+        if isinstance(value, str):
+            return self._escape(value)
+        if isinstance(value, Mapping):
+            return {self(key): self(inner) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [self(inner) for inner in value]
+        return value
+
+    def _escape(self, text: str) -> str:
+        text, found = well_formed(text), 1
+        while found:  # names can overlap
+            text, found = self._names.subn(lambda match: _hide(match[0]), text)
+        # A template may trim this string and join it to another that supplies the rest of a name.
+        end = len(text.rstrip())
+        for start in range(max(0, end - self._longest), end):
+            if text[start:end] in self._beginnings:
+                text = text[:start] + _hide(text[start:])
+        return text
+
+
+def _hide(text: str) -> str:
+    # A character that has no surrogate to stand for it is left alone, and a later one is swapped.
+    index = next((i for i, character in enumerate(text) if ord(character) < _SURROGATES), None)
+    if index is None:
+        return "\ufffd" + text[1:]
+    return text[:index] + chr(_FIRST_SURROGATE + ord(text[index])) + text[index + 1 :]

@@ -1,0 +1,106 @@
+"""Reads messages and tools as OpenAI's API and the model cards write them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from moonlet.chat.conversation import Media, Message, ToolCall
+from moonlet.errors import RequestError
+
+T = TypeVar("T")
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_MEDIA_KINDS = ("image", "video", "audio")
+_TYPE_NAMES = {str: "a string", list: "a list", dict: "an object", bool: "true or false"}
+
+
+def expect(value: object, kind: type[T], field: str) -> T:
+    if not isinstance(value, kind):
+        raise RequestError("is required" if value is None else f"must be {_TYPE_NAMES[kind]}", field)
+    return value
+
+
+def optional(owner: Mapping[str, Any], key: str, kind: type[T], field: str) -> T | None:
+    """`owner[key]`, where null counts as absent. `field` names the owner."""
+    return None if owner.get(key) is None else expect(owner[key], kind, f"{field}.{key}")
+
+
+def objects(values: object, field: str) -> list[tuple[dict[str, Any], str]]:
+    """The objects in a list, each with the name of its field."""
+    listed = enumerate(expect(list(values) if isinstance(values, tuple) else values, list, field))
+    return [(expect(value, dict, f"{field}[{index}]"), f"{field}[{index}]") for index, value in listed]
+
+
+def read_messages(messages: object) -> list[Message]:
+    if not (listed := objects(messages, "messages")):
+        raise RequestError("must hold at least one message", "messages")
+    return [_message(*pair) for pair in listed]
+
+
+def read_tools(tools: object) -> list[dict[str, Any]]:
+    listed = objects(tools or [], "tools")
+    for tool, field in listed:
+        if tool.get("type", "function") != "function":
+            raise RequestError('must be "function"', f"{field}.type")
+        function = expect(tool.get("function"), dict, f"{field}.function")
+        expect(function.get("name") or None, str, f"{field}.function.name")
+        optional(function, "description", str, f"{field}.function")
+        optional(function, "parameters", dict, f"{field}.function")
+    return [
+        tool | {"function": {key: value for key, value in tool["function"].items() if value is not None}}
+        for tool, _ in listed
+    ]
+
+
+def _message(message: dict[str, Any], field: str) -> Message:
+    role = expect(message.get("role"), str, f"{field}.role")
+    if role not in _ROLES:
+        raise RequestError(f"must be one of {', '.join(_ROLES)}", f"{field}.role")
+    content = message.get("content")
+    if content is None and role in ("user", "system", "developer"):
+        raise RequestError("is required", f"{field}.content")
+    return Message(
+        role=_ROLES[role],
+        content=_content("" if content is None else content, f"{field}.content"),
+        name=optional(message, "name", str, field),
+        reasoning=optional(message, "reasoning", str, field) or optional(message, "reasoning_content", str, field),
+        tool_calls=[_tool_call(*pair) for pair in objects(message.get("tool_calls") or [], f"{field}.tool_calls")],
+        tool_call_id=optional(message, "tool_call_id", str, field),
+    )
+
+
+def _content(content: object, field: str) -> str | Sequence[str | Media]:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise RequestError("must be a string or a list of parts", field)
+    return [part if isinstance(part, str) else _part(part, f"{field}[{i}]") for i, part in enumerate(content)] or ""
+
+
+def _part(given: object, field: str) -> str | Media:
+    part = expect(given, dict, field)
+    type = expect(part.get("type"), str, f"{field}.type")
+    if type in ("text", "refusal"):
+        return expect(part.get(type), str, f"{field}.{type}")
+
+    kind = type.removesuffix("_url")
+    if kind not in _MEDIA_KINDS:
+        raise RequestError(f"parts of type {type[:40]!r} are not supported", f"{field}.type")
+    # OpenAI nests the URL and its options under the type's name. Model cards keep them in the part.
+    options = part[type] if isinstance(part.get(type), dict) else part
+    source = next((options[key] for key in ("url", "path", type) if options.get(key) is not None), None)
+    if source is None:
+        raise RequestError("needs a url", f"{field}.{type}")
+    if options.get("detail") not in (None, "auto", "low", "high", "original"):
+        raise RequestError("must be auto, low or high", f"{field}.{type}.detail")
+    return Media(kind, source, field, low_detail=options.get("detail") == "low")
+
+
+def _tool_call(call: dict[str, Any], field: str) -> ToolCall:
+    function = expect(call.get("function"), dict, f"{field}.function")
+    arguments = function.get("arguments") or "{}"
+    return ToolCall(
+        id=optional(call, "id", str, field) or "",
+        name=expect(function.get("name"), str, f"{field}.function.name"),
+        arguments=arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False),
+    )

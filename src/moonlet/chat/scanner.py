@@ -1,0 +1,36 @@
+"""Finds given strings in text that arrives in pieces."""
+
+from collections.abc import Collection
+
+
+class Scanner:
+    """Holds back text that may be the start of a string, so the cuts between pieces never matter."""
+
+    def __init__(self) -> None:
+        self._held = ""
+
+    def feed(self, text: str, wanted: Collection[str]) -> tuple[str, str | None, str]:
+        """Returns the text that is safe to pass on, the string found after it if any, and the text after that."""
+        text = self._held + text
+        # The string that is complete first wins, which is the one that a slower stream would have found.
+        found = [(at + len(string), at, string) for string in wanted if (at := text.find(string)) >= 0]
+        if found:
+            end, start, string = min(found)
+            self._held = ""
+            return text[:start], string, text[end:]
+        safe = min((_possible_start(text, string) for string in wanted), default=len(text))
+        self._held = text[safe:]
+        return text[:safe], None, ""
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _possible_start(text: str, string: str) -> int:
+    at = max(0, len(text) - len(string) + 1)
+    while (at := text.find(string[0], at)) >= 0:
+        if string.startswith(text[at:]):
+            return at
+        at += 1
+    return len(text)

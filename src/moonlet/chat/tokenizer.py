@@ -1,0 +1,83 @@
+"""Byte-level BPE tokenizers."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping
+from functools import cache
+
+import tokenizers
+
+from moonlet.chat.markup import alternatives, unescape
+from moonlet.errors import LoadError
+
+
+class Tokenizer(ABC):
+    """Control tokens are those that ordinary text never encodes to. Special ones are also left out of replies."""
+
+    def __init__(self, control: Mapping[str, int], special: Collection[int]) -> None:
+        self.control, self.special = control, frozenset(special)
+        self._names = {id: name for name, id in control.items()}
+        self._split = alternatives(control).split
+
+    @abstractmethod
+    def encode_text(self, text: str) -> list[int]:
+        """Ordinary tokens only, whatever the text spells."""
+
+    @abstractmethod
+    def _ordinary_bytes(self, token: int) -> bytes: ...
+
+    def encode(self, markup: str) -> list[int]:
+        """Text in which the names of control tokens mean those tokens, unless they were escaped."""
+        tokens = []
+        for index, piece in enumerate(self._split(markup)):
+            if piece:
+                tokens += [self.control[piece]] if index % 2 else self.encode_text(unescape(piece))
+        return tokens
+
+    def bytes_of(self, token: int) -> bytes:
+        """Part of a character, possibly. Empty for the unused ids that pad a model's vocabulary."""
+        return self._names[token].encode() if token in self._names else self._ordinary_bytes(token)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
+
+
+class JsonTokenizer(Tokenizer):
+    """A `tokenizer.json`, run as the file describes it."""
+
+    def __init__(self, text: str) -> None:
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing more specific
+            raise LoadError(f"tokenizer.json cannot be read ({error}); download it again.") from None
+        if '"ByteLevel"' not in json.dumps(json.loads(text).get("decoder")):
+            raise LoadError("tokenizer.json is not a byte-level tokenizer, the only kind that moonlet reads.")
+
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._words = {id: token.content for id, token in added.items()}
+        # Markers such as <think> are not flagged special, since replies must keep them.
+        control = {t.content: id for id, t in added.items() if t.special or re.fullmatch(r"<.+>|\[.+\]", t.content)}
+        super().__init__(control, [id for id, token in added.items() if token.special])
+        self._tokenizer.add_special_tokens(list(control))
+        self._tokenizer.encode_special_tokens = True  # that is, as ordinary text
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+    def encode_text(self, text: str) -> list[int]:
+        # The batch form lets go of the GIL, so a long prompt does not hold up the engine's thread.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def _ordinary_bytes(self, token: int) -> bytes:
+        if token in self._words:
+            return str(self._words[token]).encode()
+        return bytes(_byte_of()[character] for character in self._tokenizer.id_to_token(token) or "")
+
+
+@cache
+def _byte_of() -> dict[str, int]:
+    """Byte-level vocabularies spell printable bytes as themselves, and the others as characters from 256 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}

@@ -1,0 +1,58 @@
+"""Builds the network: first a survey of the headers, then the memory plan, then the weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from moonlet.engine.machine import available_memory, usable_cores
+from moonlet.engine.memory import MemoryPlan, plan_memory
+from moonlet.errors import LoadError
+from moonlet.kernels.choose import choose_backend
+from moonlet.models.family import Family, Network
+from moonlet.settings import Settings
+from moonlet.weights.checkpoint import Checkpoint
+from moonlet.weights.files import read_headers
+from moonlet.weights.loader import Loader
+from moonlet.weights.source import INT4, INT8, Stored
+
+# Told the bytes loaded so far and in all.
+Progress = Callable[[int, int], object]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    network: Network
+    memory: MemoryPlan
+    kernels: str
+    threads: int
+
+
+def load(settings: Settings, checkpoint: Checkpoint, family: Family, progress: Progress) -> Loaded:
+    threads = settings.threads or usable_cores()
+    torch.set_num_threads(threads)
+    ops = choose_backend(settings.kernels, settings.dtype == "float32", threads)
+    loader = Loader(
+        Stored(read_headers(checkpoint.shards())),
+        ops,
+        dtype=None if settings.dtype == "auto" else getattr(torch, settings.dtype),
+        quantized={"int8": INT8, "int4": INT4, None: None}[settings.quantization],
+    )
+
+    sizes: list[int] = []
+    try:
+        decoder = family.network(checkpoint, replace(loader, surveying=True, report=sizes.append)).decoder
+    except KeyError as error:
+        raise LoadError(f"The configuration of {checkpoint.name} lacks {error}.") from None
+    loader.source.check_all_used()
+    token_bytes = sum(shape.elements for shape in decoder.cache_shapes) * ops.cache_dtype.itemsize
+    memory = plan_memory(settings, sum(sizes), token_bytes, decoder.config.context_length, available_memory())
+
+    done = 0
+
+    def report(size: int) -> None:
+        nonlocal done
+        done += size
+        progress(done, memory.weight_bytes)
+
+    return Loaded(family.network(checkpoint, replace(loader, report=report)), memory, ops.name, threads)

@@ -1,0 +1,21 @@
+"""The errors that moonlet raises on purpose. Each message is written for the person who reads it."""
+
+
+class MoonletError(Exception):
+    """Base of every error below."""
+
+
+class LoadError(MoonletError):
+    """The model cannot be started with these files, settings or hardware."""
+
+
+class RequestError(MoonletError, ValueError):
+    """The request is at fault. `field` names where, as in `messages[0].content[1]`."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(f"{field}: {message}" if field else message)
+        self.field = field
+
+
+class EngineError(MoonletError):
+    """A valid request could not be completed."""

@@ -1,0 +1,162 @@
+"""The native CPU backend. Each method lays out the arguments of one struct in `native/`."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from moonlet.kernels.cpu import panels
+from moonlet.kernels.cpu.library import Field, Library
+from moonlet.kernels.cpu.memory import Arena, untouched
+from moonlet.kernels.cpu.panels import TYPES, Panels
+from moonlet.kernels.cpu.recording import Recording, Scratch
+from moonlet.kernels.interface import PAGE_SIZE, Activation, Backend, CacheShape, Paging, Routing
+from moonlet.kernels.matrix import GROUP_SIZE, PEAK_LEVELS, Matrix
+
+_ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh")  # `Activation` in activations.h
+
+
+@dataclass(frozen=True)
+class Pages:
+    """`Cache` in cache.h, which draws the layout."""
+
+    shape: CacheShape
+    keys: Tensor
+    fields: tuple[Field, ...]
+
+    @classmethod
+    def allocate(cls, shape: CacheShape, count: int, dtype: torch.dtype, empty: Callable[..., Tensor]) -> "Pages":
+        keys = empty((shape.heads, count, shape.key_width, PAGE_SIZE), dtype)
+        stride = shape.value_width + -shape.value_width % 16
+        values = None if shape.latent else empty((shape.heads, count, PAGE_SIZE, stride), dtype)
+        return cls(shape, keys, (keys, values, TYPES[dtype], shape.heads, count, shape.key_width, shape.value_width))
+
+
+class Native(Backend[Panels, Pages]):
+    def __init__(self, library: Library, exact: bool, threads: int) -> None:
+        super().__init__(exact)
+        self.name = library.instruction_set
+        self._library = library
+        self._threads = threads
+        self._arena = Arena()
+        self._scratch = Scratch()
+        self._recording: Recording | None = None
+
+    def quantize(self, weights: Tensor, bits: int) -> Matrix:
+        rows, inputs = weights.shape
+        assert inputs % GROUP_SIZE == 0
+        values = self._empty((rows, inputs * bits // 8), torch.int8 if bits == 8 else torch.uint8)
+        scales = self._empty((rows, inputs // GROUP_SIZE), torch.bfloat16)
+        levels = torch.tensor(PEAK_LEVELS[bits], dtype=torch.float32)
+        source = weights.contiguous(), TYPES[weights.dtype], scales.numel()
+        self._call("quantize", *source, bits, levels, len(levels), values, scales)
+        return Matrix(values, scales)
+
+    def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Panels:
+        return panels.pack(matrices, count, gated, lanes=self._library.lanes, exact=self.exact, arena=self._arena)
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Panels,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        *,
+        scale: float = 1.0,
+        out: Tensor | None = None,
+        accumulate: bool = False,
+    ) -> Tensor:
+        shape = (*x.shape[:-1], weight.outputs)
+        if out is None:
+            out = self._empty(shape)
+        rows = _rows(x)
+        assert rows[2:4] == (weight.count, weight.inputs) and out.shape == shape
+        finish = weight.gated, bias, _ACTIVATIONS.index(activation), accumulate, float(scale)
+        self._call("linear", *rows, *_rows(out), *weight.fields, *finish)
+        return out
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        shape = len(logits), routing.top_k
+        chosen, weights = self._empty(shape, torch.int32), self._empty(shape)
+        rule = routing.top_k, routing.sigmoid, routing.groups, routing.top_groups, routing.normalize
+        self._call("route", *_rows(logits), chosen, weights, bias, *rule, float(routing.scale))
+        return chosen, weights
+
+    def experts(self, x: Tensor, gate_up: Panels, down: Panels, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
+        assert x.shape[1] == gate_up.inputs and gate_up.outputs == down.inputs and out.shape == (len(x), down.outputs)
+        choices = _indices(chosen), weights, down.count, chosen.shape[1]
+        self._call("experts", *_rows(x), *_rows(out), *gate_up.fields, *down.fields, *choices)
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor | None = None) -> Tensor:
+        assert weight.shape == x.shape[-1:]
+        if out is None:
+            out = self._empty(x.shape)
+        self._call("norm", *_rows(x), *_rows(out), weight, bias, float(eps))
+        return out
+
+    def rope(self, x: Tensor, turns: Tensor, adjacent: bool) -> None:
+        assert turns.shape == (len(x), x.shape[-1])
+        self._call("rope", *_rows(x), *_rows(turns), adjacent)
+
+    def new_cache(self, shape: CacheShape, pages: int) -> Pages:
+        return Pages.allocate(shape, pages, self.cache_dtype, untouched)
+
+    def store(self, cache: Pages, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
+        assert keys.shape == (len(slots), cache.shape.heads, cache.shape.key_width)
+        self._call("store", *cache.fields, *_rows(keys), *_rows(keys if values is None else values), _indices(slots))
+
+    def paged_attention(self, q: Tensor, cache: Pages, paging: Paging, scale: float) -> Tensor:
+        return self._attend(q, cache, paging.query_starts, paging.page_table, None, paging.lengths, scale)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
+        """The paged kernel, on a float32 cache that lasts for this call."""
+        count = -(-len(k) // PAGE_SIZE)
+        cache = Pages.allocate(CacheShape(k.shape[1], k.shape[2], v.shape[2]), count, torch.float32, self._empty)
+        in_order = torch.arange(len(k), dtype=torch.int32)
+        self.store(cache, k, v, in_order)
+        query_starts = torch.tensor([0, len(q)], dtype=torch.int32)
+        return self._attend(q, cache, query_starts, in_order[None, :count], _indices(begins), ends, scale)
+
+    def capture(self, step: Callable[[], object]) -> Callable[[], object]:
+        recording = self._recording = Recording()
+        try:
+            with recording:
+                step()
+        finally:
+            self._recording = None
+        return partial(self._library.run, b"".join(recording.instructions), self._threads)
+
+    def _attend(
+        self, q: Tensor, cache: Pages, starts: Tensor, table: Tensor, begins: Tensor | None, ends: Tensor, scale: float
+    ) -> Tensor:
+        assert q.shape[2] == cache.shape.key_width and q.shape[1] % cache.shape.heads == 0 and len(ends) == len(q)
+        out = self._empty((*q.shape[:2], cache.shape.value_width))
+        layout = _indices(starts), _indices(table), begins, _indices(ends), *table.shape
+        self._call("attention", *_rows(q), *_rows(out), *cache.fields, *layout, float(scale))
+        return out
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._scratch.empty(shape, dtype) if self._recording else torch.empty(shape, dtype=dtype)
+
+    def _call(self, op: str, *fields: Field) -> None:
+        instruction = self._library.encode(op, fields)
+        if self._recording:
+            self._recording.instructions.append(instruction)
+        else:
+            self._library.run(instruction, self._threads)
+
+
+def _rows(x: Tensor) -> tuple[Field, ...]:
+    """`Rows` in op.h."""
+    shape, strides = x.shape, x.stride()
+    assert x.dtype == torch.float32 and (strides[-1] == 1 or shape[-1] == 1)
+    if len(shape) == 2:
+        return x, shape[0], 1, shape[1], strides[0], 0
+    return x, *shape, *strides[:2]
+
+
+def _indices(x: Tensor) -> Tensor:
+    assert x.dtype == torch.int32 and x.is_contiguous()
+    return x

@@ -1,0 +1,42 @@
+"""Memory for weights and caches, taken from the operating system directly."""
+
+import contextlib
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 * 2**20
+_REGION = 256 * 2**20
+
+
+def untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Zeros that take up memory only once they are written."""
+    return torch.frombuffer(_map(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
+
+
+class Arena:
+    """Zeroed tensors, packed side by side on huge pages.
+
+    Decoding streams through every weight once per token, and on 4 KB pages it would spend much of
+    that time on address translation.
+    """
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._free):
+            region = _map(max(size, _REGION) + _HUGE_PAGE)
+            with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+                region.madvise(mmap.MADV_HUGEPAGE)
+            whole = torch.frombuffer(region, dtype=torch.uint8)
+            self._free = whole[-whole.data_ptr() % _HUGE_PAGE :]
+        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
+        return taken.view(dtype).view(shape)
+
+
+def _map(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -1,0 +1,81 @@
+// One layer's paged cache.
+//
+//   keys    [head][page][key_width][16 tokens]     a vector holds one dimension of several tokens
+//   values  [head][page][16 tokens][value_stride]  a vector holds several dimensions of one token
+//
+// Both of attention's products are then a broadcast times a vector, with no horizontal sum.
+// A latent cache has no `values`: they are the first `value_width` dimensions of the keys.
+#pragma once
+
+#include "op.h"
+
+namespace moonlet {
+
+constexpr int page_size = 16;
+
+struct Cache {
+  void *keys, *values;
+  Type type;  // float32 or float16
+  int64_t heads, pages, key_width, value_width;
+
+  int64_t value_stride() const { return round_up(value_width, 16); }
+
+  template <class Element> Element* key_page(int64_t head, int64_t page) const {
+    return (Element*)keys + (head * pages + page) * key_width * page_size;
+  }
+
+  template <class Element> Element* value_page(int64_t head, int64_t page) const {
+    return (Element*)values + (head * pages + page) * page_size * value_stride();
+  }
+};
+
+struct Store {
+  Cache cache;
+  Rows keys, values;
+  const int32_t* slots;  // [tokens]: page * page_size + place in the page
+
+  void run(Team& team) const {
+    team.evenly(cache.heads * keys.tokens, [&](int64_t task) {
+      int64_t head = task / keys.tokens, token = task % keys.tokens;
+      cache.type == Type::float16 ? put<Float16>(token, head) : put<float>(token, head);
+    });
+  }
+
+  template <class Element> void put(int64_t token, int64_t head) const {
+    const int64_t page = slots[token] / page_size, place = slots[token] % page_size;
+    Element* column = cache.key_page<Element>(head, page) + place;
+    for (int64_t d = 0; d < keys.width; d += lanes) {
+      Element narrowed[lanes];
+      store(narrowed, load(keys.at(token, head) + d, keys.width - d));
+      for (int64_t i = 0; i < std::min<int64_t>(lanes, keys.width - d); i++) column[(d + i) * page_size] = narrowed[i];
+    }
+    if (!cache.values) return;
+    Element* row = cache.value_page<Element>(head, page) + place * cache.value_stride();
+    for (int64_t d = 0; d < values.width; d += lanes) store(row + d, load(values.at(token, head) + d, values.width - d));
+  }
+};
+
+// Writes a latent page's values in the layout of a value page, by transposing squares of 8 by 8.
+template <class Element> void unpack_latent_values(const Cache& cache, const Element* keys, Element* values) {
+  using Bits = std::conditional_t<sizeof(Element) == 2, uint16_t, uint32_t>;
+  typedef Bits Eight __attribute__((vector_size(8 * sizeof(Bits))));
+  const int64_t stride = cache.value_stride(), last = cache.key_width - 1;
+  for (int64_t d = 0; d < stride; d += 8) {
+    for (int token = 0; token < page_size; token += 8) {
+      Eight rows[8], zipped[8];
+      UNROLL for (int i = 0; i < 8; i++) std::memcpy(&rows[i], keys + std::min(d + i, last) * page_size + token, sizeof(Eight));
+      // Interleaving the two halves three times over is a transposition.
+      UNROLL for (int pass = 0; pass < 3; pass++) {
+        UNROLL for (int i = 0; i < 4; i++) {
+          const Eight &a = rows[i], &b = rows[i + 4];
+          zipped[2 * i] = Eight{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
+          zipped[2 * i + 1] = Eight{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+        }
+        UNROLL for (int i = 0; i < 8; i++) rows[i] = zipped[i];
+      }
+      UNROLL for (int i = 0; i < 8; i++) std::memcpy(values + (token + i) * stride + d, &rows[i], sizeof(Eight));
+    }
+  }
+}
+
+}  // namespace moonlet

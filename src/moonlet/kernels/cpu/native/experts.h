@@ -1,0 +1,146 @@
+// A mixture of experts: choosing each token's experts, and running them.
+#pragma once
+
+#include <cmath>
+
+#include "matmul.h"
+
+namespace moonlet {
+
+// Ties go to the lowest index, and NaN scores still yield valid, distinct indices.
+struct Route {
+  Rows logits;
+  int32_t* experts;  // [tokens, top_k]
+  float* weights;    // [tokens, top_k]
+  const float* bias;
+  int64_t top_k, use_sigmoid, groups, top_groups, normalize;
+  double scale;
+
+  void run(Team& team) const {
+    team.evenly(logits.tokens, [&](int64_t token) {
+      const int64_t count = logits.width, padded = round_up(count, lanes);
+      float *scores = private_floats(2 * padded + groups), *ranks = scores + padded;
+      score(logits.at(token), scores);
+      for (int64_t e = 0; e < count; e++) ranks[e] = std::isnan(scores[e]) ? 0 : scores[e] + (bias ? bias[e] : 0);
+      if (top_groups < groups) keep_best_groups(ranks, ranks + padded);
+
+      float *chosen = weights + token * top_k, total = 0;
+      for (int64_t k = 0; k < top_k; k++) {
+        int64_t best = take_best(ranks, count);
+        experts[token * top_k + k] = best;
+        total += chosen[k] = scores[best];
+      }
+      float factor = scale / (normalize ? total + 1e-20f : 1);
+      for (int64_t k = 0; k < top_k; k++) chosen[k] *= factor;
+    });
+  }
+
+  void score(const float* row, float* scores) const {
+    const int64_t count = logits.width;
+    float peak = *std::max_element(row, row + count), total = 0;
+    for (int64_t e = 0; e < count; e += lanes) {
+      Floats x = load(row + e, count - e);
+      store(scores + e, use_sigmoid ? sigmoid(x) : exp(x - peak));
+    }
+    if (use_sigmoid) return;
+    for (int64_t e = 0; e < count; e++) total += scores[e];
+    for (int64_t e = 0; e < count; e++) scores[e] /= total;
+  }
+
+  // A group is as good as the sum of its two best experts.
+  void keep_best_groups(float* ranks, float* merits) const {
+    const int64_t size = logits.width / groups;
+    for (int64_t group = 0; group < groups; group++) {
+      float best[2] = {};
+      std::partial_sort_copy(ranks + group * size, ranks + (group + 1) * size, best, best + 2, std::greater<>());
+      merits[group] = best[0] + best[1];
+    }
+    for (int64_t k = 0; k < top_groups; k++) take_best(merits, groups);
+    for (int64_t group = 0; group < groups; group++)
+      if (merits[group] != -INFINITY) std::fill_n(ranks + group * size, size, -INFINITY);
+  }
+
+  static int64_t take_best(float* values, int64_t count) {
+    float* best = std::max_element(values, values + count);
+    *best = -INFINITY;
+    return best - values;
+  }
+};
+
+// out[token] += weight * down(silu(gate x) * up x), over the token's chosen experts.
+// A choice is one (token, expert) pair, numbered token * top_k + k.
+struct Experts {
+  Rows x, out;
+  Weight gate_up, down;
+  const int32_t* experts;  // [choices]
+  const float* weights;    // [choices]
+  int64_t expert_count, top_k;
+
+  // The choices sorted by expert, so that each expert's weights are read once for all its tokens.
+  struct Grouping {
+    int32_t *choices, *starts, *active;  // [choices], [experts + 1], and the experts with any choice
+    int64_t active_count = 0;
+  };
+
+  void run(Team& team) const {
+    const Grouping grouping = group(team);
+    const int64_t choices = x.tokens * top_k, width = down.inputs;
+    Rows hidden{team.shared<float>(Team::hidden, choices * width), choices, 1, width, width, 0};
+    expand(team, grouping, hidden);
+    contract(team, grouping, hidden);
+  }
+
+  Grouping group(Team& team) const {
+    const int64_t choices = x.tokens * top_k;
+    int32_t* memory = team.shared<int32_t>(Team::grouping, choices + 2 * expert_count + 1);
+    Grouping g{memory, memory + choices, memory + choices + expert_count + 1};
+#pragma omp single
+    {
+      // A counting sort: each start begins at its expert's end and steps back as choices are placed.
+      std::fill_n(g.starts, expert_count + 1, 0);
+      for (int64_t choice = 0; choice < choices; choice++) g.starts[experts[choice]]++;
+      for (int64_t e = 0, active = 0; e < expert_count; e++)
+        if (g.starts[e]) g.active[active++] = e;
+      for (int64_t e = 0; e < expert_count; e++) g.starts[e + 1] += g.starts[e];
+      for (int64_t choice = choices; choice--;) g.choices[--g.starts[experts[choice]]] = choice;
+    }
+    for (int64_t e = 0; e < expert_count; e++) g.active_count += g.starts[e + 1] > g.starts[e];
+    return g;
+  }
+
+  void expand(Team& team, const Grouping& g, const Rows& hidden) const {
+    Inputs inputs(team, Team::inputs, x, gate_up);
+    Slabs slabs(team, gate_up, g.active_count / 2);
+    team.each(g.active_count * slabs.count, [&](int64_t task) {
+      int64_t expert = g.active[task / slabs.count], slab = task % slabs.count, first = g.starts[expert];
+      multiply(
+          gate_up, expert, slabs.begin(slab), slabs.end(slab), inputs, g.starts[expert + 1] - first,
+          [&](int64_t i) { return inputs.row(g.choices[first + i] / (int32_t)top_k); },
+          [&](int64_t i, int64_t strip, const Strip& sums) { store_gated(hidden.at(first + i), hidden.width, strip, sums); });
+    });
+  }
+
+  // A task owns some output columns and visits the experts in order. No two threads add to one
+  // place, and a token's sum has the same order whatever else is in the batch.
+  void contract(Team& team, const Grouping& g, const Rows& hidden) const {
+    Inputs inputs(team, Team::hidden_inputs, hidden, down);
+    Slabs slabs(team, down, 4);
+    team.each(slabs.count, [&](int64_t slab) {
+      for (int64_t n = 0; n < g.active_count; n++) {
+        int64_t expert = g.active[n], first = g.starts[expert];
+        multiply(
+            down, expert, slabs.begin(slab), slabs.end(slab), inputs, g.starts[expert + 1] - first,
+            [&](int64_t i) { return inputs.row(first + i); },
+            [&](int64_t i, int64_t strip, const Strip& sums) {
+              int32_t choice = g.choices[first + i];
+              float* row = out.at(choice / (int32_t)top_k);
+              each_panel(strip, out.width, [&](int p, int64_t column, int64_t left) {
+                store(row + column, fma(sums[p], splat(weights[choice]), load(row + column, left)), left);
+              });
+            });
+      }
+    });
+  }
+};
+
+}  // namespace moonlet

@@ -1,0 +1,56 @@
+// The C interface that `library.py` loads. Nothing here depends on Python or on torch.
+#include "attention.h"
+#include "experts.h"
+#include "linear.h"
+#include "quantize.h"
+#include "rowwise.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+using namespace moonlet;
+
+struct Op {
+  void (*run)(const char* arguments, Team&);
+  int64_t size;  // of the arguments
+};
+
+template <class Arguments> constexpr Op op() {
+  return {[](const char* arguments, Team& team) { read<Arguments>(arguments).run(team); }, sizeof(Arguments)};
+}
+
+EXPORT const Op moonlet_attention = op<Attention>();
+EXPORT const Op moonlet_experts = op<Experts>();
+EXPORT const Op moonlet_linear = op<Linear>();
+EXPORT const Op moonlet_norm = op<Norm>();
+EXPORT const Op moonlet_quantize = op<Quantize>();
+EXPORT const Op moonlet_rope = op<Rope>();
+EXPORT const Op moonlet_route = op<Route>();
+EXPORT const Op moonlet_store = op<Store>();
+
+EXPORT const int64_t moonlet_lanes = lanes;
+
+// Runs a program, a sequence of (Op, arguments), in one parallel region.
+EXPORT void moonlet_run(const char* program, int64_t size, int64_t threads) {
+  thread_local Team teams_by_caller;
+  Team& team = teams_by_caller;
+  team.threads = threads;
+#pragma omp parallel num_threads(threads)
+  for (const char* at = program; at < program + size;) {
+    Op next = read<Op>(at);
+    next.run(at + sizeof(Op), team);
+    at += sizeof(Op) + next.size;
+  }
+}
+
+// Asked of the portable library, which runs anywhere. The builtin also checks that the operating
+// system saves the wide registers. Every processor with AVX2 and FMA has F16C.
+EXPORT bool moonlet_supports(const char* instruction_set) {
+  auto is = [&](const char* name) { return std::strcmp(instruction_set, name) == 0; };
+#ifdef __x86_64__
+  if (is("avx2")) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (is("avx512"))
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#endif
+  return is("portable");
+}

@@ -1,0 +1,40 @@
+// The linear layer, with its bias, activation and residual sum in the same pass.
+#pragma once
+
+#include "matmul.h"
+
+namespace moonlet {
+
+// Head h of `x` meets matrix h of the stack.
+struct Linear {
+  Rows x, out;
+  Weight weight;
+  int64_t gated;
+  const float* bias;
+  Activation activation;
+  int64_t accumulate;
+  double scale;
+
+  void run(Team& team) const {
+    Inputs inputs(team, Team::inputs, x, weight);
+    int64_t span = inputs.cached_tokens(), spans = ceil_div(x.tokens, span);
+    Slabs slabs(team, weight, x.heads * spans);
+    team.each(x.heads * spans * slabs.count, [&](int64_t task) {
+      int64_t slab = task % slabs.count, first = task / slabs.count % spans * span, head = task / slabs.count / spans;
+      multiply(
+          weight, head, slabs.begin(slab), slabs.end(slab), inputs, std::min(span, x.tokens - first),
+          [&](int64_t token) { return inputs.row(first + token, head); },
+          [&](int64_t token, int64_t strip, const Strip& sums) { finish(out.at(first + token, head), strip, sums); });
+    });
+  }
+
+  INLINE void finish(float* row, int64_t strip, const Strip& sums) const {
+    if (gated) return store_gated(row, out.width, strip, sums);
+    each_panel(strip, out.width, [&](int p, int64_t column, int64_t left) {
+      Floats y = activate(activation, bias ? sums[p] + load(bias + column, left) : sums[p]) * (float)scale;
+      store(row + column, accumulate ? y + load(row + column, left) : y, left);
+    });
+  }
+};
+
+}  // namespace moonlet

@@ -1,0 +1,94 @@
+// What every op shares.
+//
+// An op is a struct of arguments with a `run` method that all threads of the team enter together.
+// Python lays the struct out, so every field is 8 bytes wide and their order is the interface.
+#pragma once
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+#include "simd.h"
+
+namespace moonlet {
+
+enum class Type : int64_t { float32, float16, bfloat16, int8, int4 };
+
+// Calls `f` with a null pointer to the element type that `type` names.
+template <class F> INLINE auto with_float_type(Type type, F f) {
+  if (type == Type::bfloat16) return f((const BFloat16*)nullptr);
+  if (type == Type::float16) return f((const Float16*)nullptr);
+  return f((const float*)nullptr);
+}
+
+// float32 [tokens, heads, width], with each row contiguous. A matrix has one head.
+struct Rows {
+  float* data;
+  int64_t tokens, heads, width, token_stride, head_stride;
+
+  float* at(int64_t token, int64_t head = 0) const { return data + token * token_stride + head * head_stride; }
+};
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Memory that only grows, so that a step in the steady state allocates nothing.
+class Buffer {
+ public:
+  bool holds(size_t bytes) const { return bytes <= size_; }
+
+  void* reserve(size_t bytes) {
+    if (!holds(bytes)) {
+      size_ = round_up(bytes + bytes / 4, 64);
+      data_.reset(std::aligned_alloc(64, size_));
+      if (!data_) throw std::bad_alloc();
+    }
+    return data_.get();
+  }
+
+ private:
+  struct Free {
+    void operator()(void* data) const { std::free(data); }
+  };
+  std::unique_ptr<void, Free> data_;
+  size_t size_ = 0;
+};
+
+struct Team {
+  enum Slot { inputs, hidden, hidden_inputs, grouping, slots };
+
+  int64_t threads = 1;
+  Buffer buffers[slots];
+
+  // Shares the tasks out, and returns once all are done.
+  template <class F> void each(int64_t tasks, F f) const {
+#pragma omp for schedule(dynamic)
+    for (int64_t task = 0; task < tasks; task++) f(task);
+  }
+
+  // The same for many small tasks of equal cost.
+  template <class F> void evenly(int64_t tasks, F f) const {
+#pragma omp for schedule(static)
+    for (int64_t task = 0; task < tasks; task++) f(task);
+  }
+
+  // Memory that the whole team sees. Every thread must make the same call.
+  template <class T> T* shared(Slot slot, int64_t count) {
+    size_t bytes = count * sizeof(T);
+    if (!buffers[slot].holds(bytes)) {
+#pragma omp barrier
+#pragma omp single
+      buffers[slot].reserve(bytes);
+    }
+    return (T*)buffers[slot].reserve(bytes);
+  }
+};
+
+// Memory for this thread alone, valid until its next call.
+inline float* private_floats(int64_t count) {
+  thread_local Buffer buffer;
+  return (float*)buffer.reserve(count * sizeof(float));
+}
+
+}  // namespace moonlet

@@ -1,0 +1,183 @@
+// Everything that differs between instruction sets. The kernels are written once against these
+// types and compiled into one library per set.
+//
+// The build forbids floating-point contraction, so the only fused operations are the calls to
+// `fma`. A result therefore does not depend on which tile shape happened to compute it.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace moonlet {
+
+#if defined(__AVX512BW__)
+constexpr int lanes = 16, registers = 32;
+#elif defined(__AVX2__)
+constexpr int lanes = 8, registers = 16;
+#elif defined(__aarch64__)
+constexpr int lanes = 4, registers = 32;
+#else
+constexpr int lanes = 4, registers = 16;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * lanes)));
+using Ints = int32_t __attribute__((vector_size(4 * lanes)));
+using Words = uint32_t __attribute__((vector_size(4 * lanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * lanes)));
+
+struct Float16 { uint16_t bits; };
+struct BFloat16 { uint16_t bits; };
+
+template <class T> INLINE T read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T> INLINE void write(void* to, T value) { std::memcpy(to, &value, sizeof value); }
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Ints splat(int32_t x) { return x - Ints{}; }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }  // b where either is NaN
+INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+INLINE Floats abs(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+// Floats near 1.5 * 2^23 are one apart, so adding it rounds to nearest, ties to even.
+constexpr float rounder = 12582912.0f;
+INLINE Floats round(Floats x) { return (x + rounder) - rounder; }
+INLINE Ints to_ints(Floats x) { return (Ints)(x + rounder) - (Ints)splat(rounder); }
+
+INLINE Ints lane_numbers() {
+  static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Ints>(numbers);
+}
+
+// Byte products. Each 32-bit lane holds four bytes; `pair_products` multiplies them with the four
+// signed bytes of `x` into two 16-bit sums, and `join_pairs` adds those into one 32-bit sum.
+#if defined(__AVX512BW__)
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats widen(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
+INLINE Halves narrow(Floats x) { return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE Words extend(Halves x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE Ints unsigned_pair_products(Ints w, Ints x) { return (Ints)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
+INLINE Ints signed_pair_products(Ints w, Ints x) {
+  __mmask64 negative = _mm512_movepi8_mask((__m512i)w);
+  __m512i flipped = _mm512_mask_sub_epi8((__m512i)x, negative, _mm512_setzero_si512(), (__m512i)x);
+  return (Ints)_mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)w), flipped);
+}
+INLINE Ints join_pairs(Ints x) { return (Ints)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
+
+#elif defined(__AVX2__)
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats widen(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE Halves narrow(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE Words extend(Halves x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+INLINE Ints unsigned_pair_products(Ints w, Ints x) { return (Ints)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
+INLINE Ints signed_pair_products(Ints w, Ints x) {
+  return (Ints)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)w), _mm256_sign_epi8((__m256i)x, (__m256i)w));
+}
+INLINE Ints join_pairs(Ints x) { return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
+
+#else
+
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+#ifdef __aarch64__
+  UNROLL for (int i = 0; i < lanes; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE Words extend(Halves x) { return __builtin_convertvector(x, Words); }
+
+// float16 and float32 exponents differ by 112; multiplying by 2^112 also gets subnormals right.
+INLINE Floats widen(Halves x) {
+  Words bits = extend(x), size = bits & 0x7fff;
+  Words infinite = (Words)(size >= 0x7c00) & 0x7f800000;
+  return (Floats)((Words)((Floats)(size << 13) * 0x1p112f) | infinite | (bits & 0x8000) << 16);
+}
+
+// For NaN, or magnitudes up to 65504. Subnormal results are multiples of 2^-24.
+INLINE Halves narrow(Floats x) {
+  Floats size = abs(x);
+  Words bits = (Words)size;
+  Words normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  Words half = size < 0x1p-14f ? (Words)to_ints(size * 0x1p24f) : normal;
+  half = size == size ? half : Words{} + 0x7e00;
+  return __builtin_convertvector(half | ((Words)x >> 16 & 0x8000), Halves);
+}
+
+INLINE Ints signed_pair_products(Ints w, Ints x) {
+  using Shorts = int16_t __attribute__((vector_size(4 * lanes)));
+  auto low = [](Ints v) { return (Shorts)((Shorts)v << 8) >> 8; };
+  auto high = [](Ints v) { return (Shorts)v >> 8; };
+  return (Ints)(low(w) * low(x) + high(w) * high(x));
+}
+INLINE Ints unsigned_pair_products(Ints w, Ints x) { return signed_pair_products(w, x); }  // w < 128
+INLINE Ints join_pairs(Ints x) { return ((Ints)((Words)x << 16) >> 16) + (x >> 16); }
+
+#endif
+
+INLINE Ints add_pairs(Ints a, Ints b) {
+  using Pairs = uint16_t __attribute__((vector_size(4 * lanes)));
+  return (Ints)((Pairs)a + (Pairs)b);
+}
+
+// Stops the compiler from reordering a chain of integer sums into a tree that spills registers.
+INLINE Ints in_order(Ints x) {
+#ifdef __AVX2__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+INLINE Floats load(const float* from) { return read<Floats>(from); }
+INLINE Floats load(const Float16* from) { return widen(read<Halves>(from)); }
+INLINE Floats load(const BFloat16* from) { return (Floats)(extend(read<Halves>(from)) << 16); }
+
+INLINE void store(float* to, Floats x) { write(to, x); }
+INLINE void store(Float16* to, Floats x) { write(to, narrow(min(splat(65504.0f), max(splat(-65504.0f), x)))); }
+
+// The first `count` lanes, for the end of a row. The other lanes load as zero.
+INLINE Floats load(const float* from, int64_t count) {
+  if (count >= lanes) return load(from);
+  Floats x{};
+  std::memcpy(&x, from, count * sizeof(float));
+  return x;
+}
+
+INLINE void store(float* to, Floats x, int64_t count) {
+  if (count >= lanes) store(to, x);
+  else std::memcpy(to, &x, count * sizeof(float));
+}
+
+template <int Distance, int... Lane> INLINE Floats swap_lanes(Floats x, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, x, (Lane ^ Distance)...);
+#else
+  return __builtin_shuffle(x, Ints{(Lane ^ Distance)...});
+#endif
+}
+
+template <int Distance = lanes / 2, class Combine> INLINE float across(Floats x, Combine combine) {
+  x = combine(x, swap_lanes<Distance>(x, std::make_integer_sequence<int, lanes>()));
+  if constexpr (Distance == 1) return x[0];
+  else return across<Distance / 2>(x, combine);
+}
+
+INLINE float sum_of(Floats x) { return across(x, [](Floats a, Floats b) { return a + b; }); }
+INLINE float max_of(Floats x) { return across(x, [](Floats a, Floats b) { return max(a, b); }); }
+
+}  // namespace moonlet

@@ -1,0 +1,65 @@
+"""The bidirectional transformer block of the vision and audio towers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moonlet.kernels.interface import Activation
+from moonlet.layers.basic import Linear, Norm
+from moonlet.weights.loader import Loader, Part
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig:
+    width: int
+    heads: int
+    mlp_width: int
+    eps: float
+    activation: Activation
+    adjacent_pairs: bool = False  # how rope pairs values, if it is used
+
+    # Every tower names the same tensors differently.
+    norms: tuple[str, str]
+    qkv: Sequence[str]  # three modules, or one that holds all three
+    output: str
+    mlp: tuple[str, str]
+
+
+class EncoderBlock:
+    def __init__(self, load: Loader, config: EncoderConfig) -> None:
+        self.ops, self.config = load.ops, config
+        width = config.width
+        self.attention_norm, self.mlp_norm = (Norm.layer(load, name, width, config.eps) for name in config.norms)
+        qkv = (Part(name, (3 * width // len(config.qkv), width)) for name in config.qkv)
+        self.qkv = Linear.fuse(load, *qkv, bias=True)
+        self.output = Linear.load(load, config.output, width, width, bias=True)
+        self.up = Linear.load(load, config.mlp[0], config.mlp_width, width, bias=True)
+        self.down = Linear.load(load, config.mlp[1], width, config.mlp_width, bias=True)
+
+    def __call__(self, x: Tensor, turns: Tensor | None = None, window: int | None = None) -> None:
+        """Update `[positions, width]` in place. Attention stays within consecutive windows, if given."""
+        self._attend(x, turns, window or len(x))
+        self.down.add_to(x, self.up(self.mlp_norm(x), self.config.activation))
+
+    def _attend(self, x: Tensor, turns: Tensor | None, window: int) -> None:
+        heads = self.config.heads
+        qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3 * heads, -1))
+        if turns is not None:
+            self.ops.rope(qkv[:, : 2 * heads], turns, self.config.adjacent_pairs)
+        q, k, v = qkv.chunk(3, dim=1)
+        begins = torch.arange(len(x), dtype=torch.int32) // window * window
+        attended = self.ops.attention(q, k, v, begins, (begins + window).clamp(max=len(x)), q.shape[-1] ** -0.5)
+        self.output.add_to(x, attended.flatten(1))
+
+
+def patches(pixels: Tensor, size: int, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """uint8 `[frames, height, width, 3]` to normalized `[frames, rows, columns, 3, size, size]`."""
+    values = (pixels / 255 - torch.tensor(mean)) / torch.tensor(std)
+    return values.unflatten(2, (-1, size)).unflatten(1, (-1, size)).permute(0, 1, 3, 5, 2, 4)
+
+
+def merge_blocks(grid: Tensor, size: int) -> Tensor:
+    """`[rows, columns, ...]` to `[blocks, size * size, ...]`; blocks and their contents are row-major."""
+    return grid.unflatten(1, (-1, size)).unflatten(0, (-1, size)).transpose(1, 2).flatten(2, 3).flatten(0, 1)

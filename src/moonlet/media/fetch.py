@@ -1,0 +1,143 @@
+"""Gets the bytes that a media URL names, without letting a client reach what the operator has not opened."""
+
+import base64
+import binascii
+import ipaddress
+import socket
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.request import url2pathname
+
+from moonlet.errors import RequestError
+
+_MAX_REDIRECTS = 5
+
+
+@dataclass(frozen=True)
+class Fetcher:
+    allowed_domains: Collection[str] = ()  # if given, the only hosts; these may be private
+    allowed_folder: str | None = None
+    trusted: bool = False  # the caller is the operator: any path and any address
+    max_bytes: int = 256 * 2**20
+    seconds: float = 30.0
+
+    def __call__(self, source: object) -> bytes:
+        if isinstance(source, bytes):
+            return source
+        if not isinstance(source, str | Path):
+            raise RequestError("the url must be a string")
+        url = str(source).strip()
+        scheme = url[:6].partition(":")[0].lower() if ":" in url[:6] else ""
+        if scheme == "data":
+            return _decode_data(url)
+        if scheme in ("http", "https"):
+            return self._download(url)
+        if scheme == "file" or self.trusted:
+            return self._read(url, scheme)
+        raise RequestError("the url must start with data:, http:, https: or file:")
+
+    def _read(self, url: str, scheme: str) -> bytes:
+        if not self.trusted and self.allowed_folder is None:
+            raise RequestError("file: URLs need the server to be started with --allowed-local-media-path")
+        try:
+            path = Path(url2pathname(urlsplit(url).path) if scheme == "file" else url).expanduser().resolve()
+            if self.allowed_folder is not None and not path.is_relative_to(Path(self.allowed_folder).resolve()):
+                raise RequestError("the file is outside --allowed-local-media-path")
+            if not path.is_file():
+                raise RequestError("there is no such file")
+            self._check_size(path.stat().st_size)
+            return path.read_bytes()
+        except RequestError:
+            raise
+        except (OSError, ValueError, RuntimeError) as error:
+            raise RequestError(f"the file cannot be read: {error}") from None
+
+    def _download(self, url: str) -> bytes:
+        import httpx
+
+        deadline = time.monotonic() + self.seconds
+        try:
+            target = httpx.URL(url)
+            # No proxy from the environment: it would resolve the name again, out of our sight.
+            with httpx.Client(trust_env=False, verify=httpx.create_ssl_context()) as client:
+                for _ in range(_MAX_REDIRECTS + 1):
+                    if target.scheme not in ("http", "https"):
+                        raise RequestError("the url redirects to something other than http or https")
+                    host = target.raw_host.decode()
+                    # Connecting to the address that was checked leaves a name no time to change.
+                    with client.stream(
+                        "GET",
+                        target.copy_with(host=self._address_of(host)),
+                        headers={
+                            "Host": target.netloc.decode(),
+                            "User-Agent": "moonlet",
+                            "Accept-Encoding": "identity",
+                        },
+                        extensions={"sni_hostname": host},
+                        timeout=max(deadline - time.monotonic(), 0.001),
+                    ) as response:
+                        if response.has_redirect_location:
+                            target = target.join(response.headers["Location"])
+                            continue
+                        if response.status_code != 200:
+                            raise RequestError(f"the url answered with HTTP {response.status_code}")
+                        self._check_size(int(response.headers.get("Content-Length", 0)))
+                        body = bytearray()
+                        for piece in response.iter_raw():
+                            body += piece
+                            self._check_size(len(body))
+                            if time.monotonic() > deadline:
+                                raise httpx.ReadTimeout("")
+                        return bytes(body)
+        except RequestError:
+            raise
+        except httpx.TimeoutException:
+            raise RequestError(f"the url took more than {self.seconds:g} seconds to fetch") from None
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
+            raise RequestError(f"the url cannot be fetched: {error}") from None
+        raise RequestError(f"the url redirects more than {_MAX_REDIRECTS} times")
+
+    def _address_of(self, host: str) -> str:
+        named = host.lower() in {domain.lower().strip("[]") for domain in self.allowed_domains}
+        if self.allowed_domains and not named:
+            raise RequestError(f"the host {host} is not among --allowed-media-domains")
+        # IPv4 first: many machines resolve IPv6 addresses that they have no route to.
+        found = sorted(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM), key=lambda entry: entry[0])
+        address = str(found[0][4][0])
+        if not (named or self.trusted or _is_public(address)):
+            raise RequestError(f"{host} is a private address; the server must name it in --allowed-media-domains")
+        return address
+
+    def _check_size(self, size: int) -> None:
+        if size > self.max_bytes:
+            raise RequestError(f"the file is larger than the limit of {self.max_bytes:,} bytes")
+
+
+def _is_public(address: str) -> bool:
+    ip = ipaddress.ip_address(address)
+    if isinstance(ip, ipaddress.IPv6Address):
+        # These forms carry an IPv4 address, which is where the packets end up.
+        translated = ipaddress.IPv4Address(ip.packed[-4:]) if ip in ipaddress.ip_network("64:ff9b::/96") else None
+        ip = ip.ipv4_mapped or ip.sixtofour or translated or ip
+    return ip.is_global and not ip.is_multicast
+
+
+def _decode_data(url: str) -> bytes:
+    header, comma, payload = url.partition(",")
+    if not comma:
+        raise RequestError("a data: URL needs a comma before its data")
+    if not header.lower().endswith("base64"):
+        return unquote_to_bytes(payload.encode(errors="replace"))
+    return decode_base64(payload)
+
+
+def decode_base64(text: str) -> bytes:
+    """Base64 as clients send it: wrapped, unpadded, percent-encoded or in the URL-safe alphabet."""
+    data = unquote_to_bytes(text.encode(errors="replace")).translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n=")
+    try:
+        return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
+    except binascii.Error:
+        raise RequestError("the data is not valid base64") from None

@@ -1,0 +1,49 @@
+"""The config keys and the decoder that several families share."""
+
+from typing import Any
+
+from moonlet.errors import LoadError
+from moonlet.layers.attention import GroupedAttention, Heads
+from moonlet.layers.decoder import Attention, Decoder, DecoderConfig, Mlp
+from moonlet.layers.mlp import GatedMlp
+from moonlet.layers.rotary import Rotary
+from moonlet.weights.checkpoint import Config
+from moonlet.weights.loader import Loader
+
+
+def require(config: Config, **supported: object) -> None:
+    """Refuse a config whose value for any of these keys calls for arithmetic that we lack."""
+    for key, value in supported.items():
+        if config.get(key) not in (None, value):
+            raise LoadError(f"config.json sets {key} to {config[key]!r}, and moonlet supports only {value!r} here.")
+
+
+def heads_of(config: Config) -> Heads:
+    queries = config["num_attention_heads"]
+    width = config.get("head_dim") or config["hidden_size"] // queries
+    return Heads(queries, config.get("num_key_value_heads") or queries, width)
+
+
+def decoder_config(config: Config, **overrides: Any) -> DecoderConfig:
+    require(config, hidden_act="silu", mlp_bias=False)
+    if "rotary" not in overrides:
+        overrides["rotary"] = Rotary.from_config(config, heads_of(config).width)
+    usual = {
+        "vocabulary": config["vocab_size"],
+        "hidden": config["hidden_size"],
+        "layers": config["num_hidden_layers"],
+        "eps": config.get("rms_norm_eps", 1e-6),
+        "context_length": config["max_position_embeddings"],
+        "tied": config.get("tie_word_embeddings", False),
+    }
+    return DecoderConfig(**usual | overrides)
+
+
+def llama_decoder(config: Config, load: Loader, **overrides: Any) -> Decoder:
+    hidden, bias = config["hidden_size"], config.get("attention_bias", False)
+
+    def layer(block: Loader, index: int) -> tuple[Attention, Mlp]:
+        attention = GroupedAttention(block.at("self_attn"), hidden, heads_of(config), bias=bias)
+        return attention, GatedMlp(block.at("mlp"), hidden, config["intermediate_size"])
+
+    return Decoder(load, decoder_config(config, **overrides), layer)

@@ -1,0 +1,163 @@
+"""From a conversation to a prompt. A family overrides the steps in which it differs."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from moonlet.chat.conversation import Conversation, Media, Message, ToolCall
+from moonlet.chat.markup import Escaper, alternatives
+from moonlet.chat.template import Template
+from moonlet.chat.tokenizer import JsonTokenizer, Tokenizer
+from moonlet.errors import LoadError, RequestError
+from moonlet.media.reader import MediaReader
+from moonlet.prompt import MediaItem, Prompt, Span
+from moonlet.weights.checkpoint import Checkpoint
+
+Options = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    """`count` placeholders in a row, for an item's encoder rows from `row` on."""
+
+    item: MediaItem
+    count: int
+    row: int = 0
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """What replaces a media part's slot: markup with one pad token for each run, in order."""
+
+    markup: str
+    runs: Sequence[Run]
+
+
+class Prompter:
+    slots: ClassVar[Mapping[str, str]] = {}  # by kind of media: what the template writes for a part
+    pads: ClassVar[Collection[str]] = ()  # tokens whose embeddings the encoders replace
+    media_options: ClassVar[Collection[str]] = ()
+    end_tokens: ClassVar[Collection[str]] = ()  # beyond those that the checkpoint names
+    typeable: ClassVar[Collection[str]] = ()  # control tokens that clients may write, as they make no role or slot
+
+    def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
+        self.reader = reader
+        self.tokenizer = self.load_tokenizer(checkpoint)
+        control = self.tokenizer.control
+        self.escape = Escaper({*control, *self.slots.values()} - {*self.typeable})
+
+        config = checkpoint.json("tokenizer_config.json")
+        named = {
+            key: value for key, value in config.items() if key.endswith("_token") and isinstance(value, str | dict)
+        }
+        names = {key: value["content"] if isinstance(value, dict) else value for key, value in named.items()}
+        source = _template_source(checkpoint, config)
+        self._template = Template(source, names) if source else None
+
+        ends = [checkpoint.json(name).get("eos_token_id") for name in ("generation_config.json", "config.json")]
+        self.stop_tokens = frozenset(
+            [token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])]
+            + [control[name] for name in (names.get("eos_token"), *self.end_tokens) if name in control]
+        )
+
+    def load_tokenizer(self, checkpoint: Checkpoint) -> Tokenizer:
+        if not checkpoint.has("tokenizer.json"):
+            raise LoadError(f"{checkpoint.name} lacks tokenizer.json.")
+        return JsonTokenizer(checkpoint.text("tokenizer.json"))
+
+    def prompt(self, conversation: Conversation) -> Prompt:
+        self._check_media(conversation)
+        pieces = alternatives(self.slots.values()).split(self.render(conversation))
+        media = list(conversation.media)
+        if pieces[1::2] != [self.slots[part.kind] for part in media]:
+            raise RequestError("the model's chat template has no place for media in one of these messages", "messages")
+
+        runs: list[Run] = []
+        for index, part in enumerate(media):
+            try:
+                expansion = self.expand(part, conversation.media_options)
+            except RequestError as error:
+                raise error if error.field else RequestError(str(error), part.field) from None
+            pieces[2 * index + 1] = expansion.markup
+            runs += expansion.runs
+        return self.assemble(self.tokenizer.encode("".join(pieces)), runs)
+
+    def render(self, conversation: Conversation) -> str:
+        if self._template is None:
+            raise RequestError("this checkpoint has no chat template", "messages")
+        return self._template.render(self.escape(self.variables(conversation)))
+
+    def variables(self, conversation: Conversation) -> dict[str, Any]:
+        return {
+            **conversation.template_variables,
+            "messages": [self.message(message) for message in conversation.messages],
+            "tools": conversation.tools or None,
+            "add_generation_prompt": True,
+        }
+
+    def message(self, message: Message) -> dict[str, Any]:
+        """A message as templates expect it. Absent fields are left out, because many would print None."""
+        fields = {
+            "name": message.name,
+            "reasoning": message.reasoning,
+            "reasoning_content": message.reasoning,
+            "tool_calls": [self.tool_call(call) for call in message.tool_calls],
+            "tool_call_id": message.tool_call_id,
+        }
+        given = {key: value for key, value in fields.items() if value}
+        return {"role": message.role, "content": self.content(message)} | given
+
+    def content(self, message: Message) -> str | list[dict[str, str]]:
+        """The templates of text models take only strings; those of the others take parts."""
+        if not self.slots:
+            return "\n".join(part for part in message.parts if isinstance(part, str))
+        return message.content if isinstance(message.content, str) else template_parts(message)
+
+    def tool_call(self, call: ToolCall) -> dict[str, Any]:
+        try:
+            arguments = json.loads(call.arguments)
+        except ValueError:
+            arguments = call.arguments  # a call that was cut off is still part of the history
+        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+    def expand(self, media: Media, options: Options) -> Expansion:
+        """Decode and preprocess a part whose kind is in `slots`."""
+        raise NotImplementedError
+
+    def assemble(self, tokens: Sequence[int], runs: Sequence[Run]) -> Prompt:
+        """Repeat each pad token to the length of its run."""
+        pads = {self.tokenizer.control[name] for name in self.pads}
+        places = [index for index, token in enumerate(tokens) if token in pads]
+        expanded: list[int] = []
+        spans, done = [], 0
+        for place, run in zip(places, runs, strict=True):
+            expanded += tokens[done:place]
+            spans.append(Span(len(expanded), len(expanded) + run.count, run.item, run.row))
+            expanded += [tokens[place]] * run.count
+            done = place + 1
+        return Prompt([*expanded, *tokens[done:]], spans)
+
+    def _check_media(self, conversation: Conversation) -> None:
+        for part in conversation.media:
+            if part.kind not in self.slots:
+                raise RequestError(
+                    f"this model takes {' and '.join(['text', *self.slots])}, not {part.kind}", part.field
+                )
+        for key in conversation.media_options:
+            if key not in self.media_options:
+                known = ", ".join(self.media_options) or "none"
+                raise RequestError(f"unknown option {str(key)[:40]!r}; this model has {known}", "mm_processor_kwargs")
+
+
+def template_parts(message: Message) -> list[dict[str, str]]:
+    return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in message.parts]
+
+
+def _template_source(checkpoint: Checkpoint, tokenizer_config: Mapping[str, Any]) -> str | None:
+    if checkpoint.has("chat_template.jinja"):
+        return checkpoint.text("chat_template.jinja")
+    source = checkpoint.json("chat_template.json").get("chat_template") or tokenizer_config.get("chat_template")
+    if isinstance(source, list):
+        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    return source

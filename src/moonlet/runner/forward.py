@@ -1,0 +1,68 @@
+"""Runs a decoder on a step's chunks: the batch tensors, the cache, and replay of decode steps."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moonlet.kernels.interface import PAGE_SIZE, Paging
+from moonlet.layers.attention import Batch
+from moonlet.layers.decoder import Decoder
+from moonlet.scheduler.scheduler import Chunk
+
+
+class Forward:
+    def __init__(self, decoder: Decoder, pages: int, max_sequences: int, max_length: int, replay: bool) -> None:
+        self.decoder, self._replay = decoder, replay
+        config = decoder.config
+        self._caches = [decoder.ops.new_cache(shape, pages) for shape in decoder.cache_shapes]
+
+        # A captured step reads and writes these, and nothing else that changes between steps.
+        self._hidden = torch.empty(max_sequences, config.hidden)
+        self._turns = torch.empty(max_sequences, 2 * len(config.rotary.frequencies))
+        self._logits = torch.empty(max_sequences, config.vocabulary)
+        self._slots, self._lengths = torch.empty(2, max_sequences, dtype=torch.int32)
+        self._query_starts = torch.arange(max_sequences + 1, dtype=torch.int32)
+        self._page_table = torch.zeros(max_sequences, -(-max_length // PAGE_SIZE), dtype=torch.int32)
+        self._captured: dict[int, Callable[[], object]] = {}
+
+    def __call__(self, chunks: Sequence[Chunk], inputs: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The final states of all tokens, and the logits of the chunks that sample. Valid until the next call."""
+        turns = self.decoder.config.rotary.turns(positions)
+        table = self._page_table.numpy()
+        for row, chunk in enumerate(chunks):
+            table[row, : len(chunk.pages)] = chunk.pages
+        sizes = [chunk.stop - chunk.start for chunk in chunks]
+        places = np.concatenate([np.arange(chunk.start, chunk.stop, dtype=np.int32) for chunk in chunks])
+        slots = table[np.repeat(range(len(chunks)), sizes), places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+        lengths = places + 1
+
+        if self._replay and len(inputs) == len(chunks) and all(chunk.samples for chunk in chunks):
+            return self._decode(inputs, turns, torch.from_numpy(slots), torch.from_numpy(lengths))
+
+        starts = [0, *accumulate(sizes)]
+        indices = (torch.from_numpy(np.asarray(array, np.int32)) for array in (slots, lengths, starts))
+        self.decoder.forward(inputs, Batch(turns, Paging(*indices, self._page_table[: len(chunks)])), self._caches)
+        last = [stop - 1 for chunk, stop in zip(chunks, starts[1:], strict=True) if chunk.samples]
+        logits = self._logits[: len(last)]
+        return inputs, self.decoder.logits(inputs[last], logits) if last else logits
+
+    def _decode(self, inputs: Tensor, turns: Tensor, slots: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        count = len(inputs)
+        self._hidden[:count], self._turns[:count] = inputs, turns
+        self._slots[:count], self._lengths[:count] = slots, lengths
+        hidden, logits = self._hidden[:count], self._logits[:count]
+
+        def step() -> None:
+            paging = Paging(
+                self._slots[:count], self._lengths[:count], self._query_starts[: count + 1], self._page_table[:count]
+            )
+            self.decoder.forward(hidden, Batch(self._turns[:count], paging), self._caches)
+            self.decoder.logits(hidden, logits)
+
+        if count not in self._captured:
+            self._captured[count] = self.decoder.ops.capture(step)
+        self._captured[count]()
+        return hidden, logits

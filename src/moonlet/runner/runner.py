@@ -1,0 +1,144 @@
+"""Carries out a plan: encode media, run the decoder, sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from moonlet.errors import EngineError
+from moonlet.prompt import Prompt, Span
+from moonlet.runner.encodings import EncoderCache
+from moonlet.runner.forward import Forward
+from moonlet.runner.sampler import Sampler, logprobs_of
+from moonlet.sampling import Logprobs, SamplingParams
+from moonlet.scheduler.scheduler import Chunk
+
+_SCORED_AT_ONCE = 64  # prompt positions whose logits are held together
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    params: SamplingParams  # with the defaults filled in
+    max_tokens: int
+    stop_tokens: frozenset[int]
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True)
+class Sample:
+    token: int
+    logprobs: Logprobs | None
+    prompt_logprobs: Sequence[Logprobs] = ()  # with the first sample; from the second prompt token on
+
+
+# For a chunk that does not sample, None. A failure belongs to that one request.
+Result = Sample | Exception | None
+
+
+@dataclass
+class _State:
+    request: Request
+    tokens: list[int]
+    sampler: Sampler
+    position_shift: float  # position minus index, for tokens past the prompt
+    held_rows: dict[bytes, Tensor] = field(default_factory=dict)  # of items that a chunk ended inside
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+
+
+class Runner:
+    def __init__(self, forward: Forward, encodings: EncoderCache) -> None:
+        self._forward, self._decoder, self.encodings = forward, forward.decoder, encodings
+        self._states: dict[int, _State] = {}
+
+    def add(self, id: int, request: Request) -> None:
+        prompt = request.prompt
+        shift = 0.0 if prompt.positions is None else float(prompt.positions.max()) + 1 - len(prompt.tokens)
+        sampler = Sampler(request.params, prompt.tokens, request.stop_tokens)
+        self._states[id] = _State(request, list(prompt.tokens), sampler, shift)
+
+    def remove(self, id: int) -> None:
+        del self._states[id]
+
+    def step(self, plan: Sequence[Chunk]) -> dict[int, Result]:
+        results: dict[int, Result] = {}
+        chunks, inputs = [], []
+        tokens = [self._states[chunk.request].tokens[chunk.start : chunk.stop] for chunk in plan]
+        embedded = self._decoder.embed(torch.tensor([token for some in tokens for token in some]))
+        for chunk, rows in zip(plan, embedded.split([len(some) for some in tokens]), strict=True):
+            try:
+                self._place_media(chunk, rows)
+            except Exception as error:
+                results[chunk.request] = error
+            else:
+                chunks.append(chunk)
+                inputs.append(rows)
+        if not chunks:
+            return results
+
+        hidden, logits = self._forward(chunks, torch.cat(inputs), self._positions(chunks))
+        next_logits = iter(logits)
+        for chunk, states in zip(chunks, hidden.split([len(rows) for rows in inputs]), strict=True):
+            row = next(next_logits) if chunk.samples else None
+            try:
+                results[chunk.request] = self._finish(chunk, states, row)
+            except Exception as error:
+                results[chunk.request] = error
+        return results
+
+    def _place_media(self, chunk: Chunk, rows: Tensor) -> None:
+        """Replace the embeddings of the chunk's placeholders by encoder rows."""
+        state = self._states[chunk.request]
+        spans = state.request.prompt.spans
+        if not spans or chunk.start >= spans[-1].stop:
+            return
+        for span in spans:
+            start, stop = max(span.start, chunk.start), min(span.stop, chunk.stop)
+            if start < stop:
+                first = span.row + start - span.start
+                rows[start - chunk.start : stop - chunk.start] = self._rows(state, span)[first : first + stop - start]
+        ahead = {span.item.digest for span in spans if span.stop > chunk.stop}
+        state.held_rows = {digest: rows for digest, rows in state.held_rows.items() if digest in ahead}
+
+    def _rows(self, state: _State, span: Span) -> Tensor:
+        digest = span.item.digest
+        if digest not in state.held_rows:
+            rows = self.encodings.rows(span.item)
+            spans = state.request.prompt.spans
+            wanted = max(other.row + other.stop - other.start for other in spans if other.item.digest == digest)
+            if len(rows) != wanted:
+                raise EngineError(f"The encoder made {len(rows)} rows for {wanted} placeholders.")
+            state.held_rows[digest] = rows
+        return state.held_rows[digest]
+
+    def _positions(self, chunks: Sequence[Chunk]) -> Tensor:
+        """`[tokens, axes]`, with one axis unless some prompt in the step gives more."""
+        pieces = []
+        for chunk in chunks:
+            state = self._states[chunk.request]
+            given = state.request.prompt.positions
+            split = chunk.start if given is None else min(max(chunk.start, len(given)), chunk.stop)
+            if given is not None and split > chunk.start:
+                pieces.append(torch.from_numpy(given[chunk.start : split]))
+            pieces.append((torch.arange(split, chunk.stop) + state.position_shift)[:, None])
+        axes = max(piece.shape[1] for piece in pieces)
+        return torch.cat([piece.expand(-1, axes) for piece in pieces])
+
+    def _finish(self, chunk: Chunk, hidden: Tensor, logits: Tensor | None) -> Sample | None:
+        state = self._states[chunk.request]
+        params, prompt = state.request.params, state.request.prompt.tokens
+        if params.prompt_logprobs is not None:
+            # Position i scores token i + 1. After a preemption, some have been scored already.
+            stop = min(chunk.stop, len(prompt) - 1)
+            for start in range(len(state.prompt_logprobs), stop, _SCORED_AT_ONCE):
+                rows = hidden[start - chunk.start : min(start + _SCORED_AT_ONCE, stop) - chunk.start]
+                for position, row in enumerate(self._decoder.logits(rows), start):
+                    state.prompt_logprobs.append(logprobs_of(row, prompt[position + 1], params.prompt_logprobs))
+        if logits is None:
+            return None
+
+        token = state.sampler.sample(logits)
+        state.tokens.append(token)
+        logprobs = None if params.logprobs is None else logprobs_of(logits, token, params.logprobs)
+        return Sample(token, logprobs, state.prompt_logprobs if chunk.stop == len(prompt) else ())

@@ -1,0 +1,78 @@
+"""What a request asks of the sampler, and what it gets back for each token."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from moonlet.errors import RequestError
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+# Inclusive bounds. They are vLLM's where it has them, so that its clients' requests stay valid.
+_BOUNDS = {
+    "max_tokens": (1, math.inf),
+    "min_tokens": (0, math.inf),
+    "temperature": (0, 1e6),
+    "top_p": (0, 1),
+    "top_k": (-1, math.inf),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-6, 1e6),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "logprobs": (0, math.inf),
+    "prompt_logprobs": (0, math.inf),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to pick tokens and when to stop. The names and their meanings are vLLM's.
+
+    `temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty` default to the checkpoint's
+    advice, and otherwise to having no effect. `max_tokens` defaults to the rest of the context.
+    """
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    logprobs: int | None = None  # report each token's log-probability, with this many alternatives
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _BOUNDS.items():
+            if (value := getattr(self, name)) is not None and not low <= value <= high:
+                allowed = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+                raise RequestError(f"must be {allowed}, not {value}", name)
+        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+            raise RequestError("each bias must be between -100 and 100", "logit_bias")
+        if len(self.stop_strings) > MAX_STOP_STRINGS or any(len(s) > MAX_STOP_LENGTH for s in self.stop_strings):
+            raise RequestError(f"at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters", "stop")
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [string for string in ([self.stop] if isinstance(self.stop, str) else self.stop) if string]
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """The model's own log-probabilities at one position, before temperature, penalties and biases."""
+
+    value: float  # of the token at this position
+    rank: int  # 1 for the likeliest token
+    top: tuple[tuple[int, float], ...]  # (token id, log-probability), likeliest first

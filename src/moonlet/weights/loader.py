@@ -1,0 +1,121 @@
+"""Hands a network its weights by name: sliced, quantized and packed one matrix at a time.
+
+A network is built twice. The first time its loader only surveys: it checks every name and shape
+against the headers and adds up the memory, so that a fault shows before the long wait.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moonlet.kernels.interface import Ops
+from moonlet.kernels.matrix import GROUP_SIZE, Matrix
+from moonlet.weights.rank import Rank
+from moonlet.weights.source import FLOATS, INT4, INT8, Shape, Source
+
+ALL = slice(None)
+_BITS = {INT8: 8, INT4: 4}
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some rows and inputs of a stored matrix."""
+
+    module: str
+    shape: Shape
+    rows: slice = field(default_factory=lambda: ALL)
+    inputs: slice = field(default_factory=lambda: ALL)
+    index: int | None = None  # which matrix, when the tensor stacks one per expert
+    transposed: bool = False
+
+    @property
+    def size(self) -> tuple[int, int]:
+        rows, *inputs = self.shape if self.index is None else self.shape[1:]
+        size = len(range(rows)[self.rows]), len(range(math.prod(inputs))[self.inputs])
+        return size[::-1] if self.transposed else size
+
+
+@dataclass(frozen=True)
+class Loader:
+    source: Source
+    ops: Ops
+    dtype: torch.dtype | None = None  # for float weights; None keeps 16-bit ones and narrows float32
+    quantized: torch.dtype | None = None  # INT8 or INT4, for the float matrices that allow it
+    rank: Rank = field(default_factory=Rank)
+    surveying: bool = False
+    report: Callable[[int], object] = lambda size: None  # told the bytes of each piece taken
+    prefix: str = ""
+
+    def at(self, name: str) -> "Loader":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def unquantized(self) -> "Loader":
+        return replace(self, quantized=None)
+
+    def at_least_int8(self) -> "Loader":
+        return replace(self, quantized=self.quantized and INT8)
+
+    def exact(self) -> "Loader":
+        """For weights that must keep every stored bit."""
+        return replace(self, quantized=None, dtype=torch.float32)
+
+    def ignore(self, name: str) -> None:
+        self.source.ignore(self.prefix + name)
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """A small tensor, such as a norm's weight or a bias, in float32."""
+        self.report(4 * math.prod(shape))
+        if self.surveying:
+            self.source.check_tensor(self.prefix + name, shape)
+            return torch.zeros(()).expand(shape)
+        return self.source.tensor(self.prefix + name, shape).to(torch.float32, copy=True)
+
+    def table(self, name: str, *shape: int) -> Tensor:
+        """An embedding table as it is stored. It stays in its file, and only rows in use take memory."""
+        dtype = self.source.check_tensor(self.prefix + name, shape)
+        self.report(dtype.itemsize * math.prod(shape))
+        return torch.zeros(()).expand(shape) if self.surveying else self.source.tensor(self.prefix + name, shape)
+
+    def pack(self, *stack: Sequence[Part], gated: bool = False) -> Any:
+        """A weight for the backend. Each matrix of the stack is the rows of its parts, joined."""
+        stored = {self.source.check_matrix(self.prefix + part.module, part.shape) for parts in stack for part in parts}
+        sizes = [part.size for part in stack[0]]
+        rows, inputs = sum(size[0] for size in sizes), sizes[0][1]
+        dtype = self._dtype_for(stored, inputs, stack[0][0].transposed)
+        bits = _BITS[dtype] + 16 / GROUP_SIZE if dtype in _BITS else 8 * dtype.itemsize
+
+        def matrix(parts: Sequence[Part]) -> Matrix:
+            self.report(int(rows * inputs * bits / 8))
+            return Matrix.join([self._convert(part, dtype) for part in parts])
+
+        if self.surveying:
+            return self.report(int(rows * inputs * bits / 8) * len(stack))
+        return self.ops.pack(map(matrix, stack), len(stack), gated)
+
+    def _dtype_for(self, stored: set[torch.dtype], inputs: int, transposed: bool) -> torch.dtype:
+        # Formats are only mixed in unusual checkpoints; float32 holds any of them without loss.
+        dtype = stored.pop() if len(stored) == 1 else torch.float32
+        if dtype not in FLOATS:
+            if not transposed:
+                return dtype  # quantized on disk, and never requantized
+            dtype = torch.float32
+        elif self.quantized and inputs % GROUP_SIZE == 0:
+            return self.quantized
+        if self.dtype == torch.float32:
+            return dtype  # widening happens in registers, so 16 stored bits lose nothing
+        return self.dtype or (torch.bfloat16 if dtype == torch.float32 else dtype)
+
+    def _convert(self, part: Part, dtype: torch.dtype) -> Matrix:
+        matrix = self.source.matrix(self.prefix + part.module, part.shape)
+        if part.index is not None:
+            matrix = Matrix(matrix.values[part.index].view(part.shape[1:]))
+        matrix = matrix.cut(part.rows, part.inputs)
+        if matrix.values.dtype == dtype and not part.transposed:
+            return matrix
+        weights = matrix.values if matrix.scales is None else matrix.float()
+        weights = weights.T if part.transposed else weights
+        return self.ops.quantize(weights, _BITS[dtype]) if dtype in _BITS else Matrix(weights.to(dtype))
