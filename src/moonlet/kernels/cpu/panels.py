@@ -30,7 +30,8 @@ def pack(matrices: Iterable[Matrix], count: int, gated: bool, *, lanes: int, exa
         if matrix.values.dtype == torch.bfloat16 and matrix.inputs % 2:
             matrix = Matrix(matrix.float())  # bfloat16 is read in pairs
         unit = torch.int16 if matrix.values.dtype == torch.float16 else torch.int32
-        units = matrix.values.contiguous().view(unit)
+        stored = matrix.values ^ -128 if matrix.values.dtype == torch.int8 else matrix.values  # value + 128
+        units = stored.contiguous().view(unit)
         outputs = len(units) // 2 if gated else len(units)
         strips = -(-outputs * (2 if gated else 1) // (STRIP_PANELS * lanes))
 

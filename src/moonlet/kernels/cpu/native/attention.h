@@ -51,7 +51,7 @@ template <class Element> struct KeyBlock {
       UNROLL for (int v = 0; v < Vectors; v++) k[v] = load(columns[v] + d * page_size);
       UNROLL for (int r = 0; r < Queries; r++) {
         Floats q = splat(queries[r].q[d]);
-        UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = fma(k[v], q, sums[r][v]);
+        UNROLL for (int v = 0; v < Vectors; v++) add_product(sums[r][v], k[v], q);
       }
     }
     UNROLL for (int r = 0; r < Queries; r++)
@@ -94,7 +94,7 @@ template <class Element> struct KeyBlock {
         UNROLL for (int v = 0; v < Vectors; v++) value[v] = load(row + v * lanes);
         UNROLL for (int r = 0; r < Queries; r++) {
           Floats weight = splat(weights[r][key]);
-          UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = fma(value[v], weight, sums[r][v]);
+          UNROLL for (int v = 0; v < Vectors; v++) add_product(sums[r][v], value[v], weight);
         }
       }
     }

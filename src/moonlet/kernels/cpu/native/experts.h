@@ -110,11 +110,11 @@ struct Experts {
 
   void expand(Team& team, const Grouping& g, const Rows& hidden) const {
     Inputs inputs(team, Team::inputs, x, gate_up);
-    Slabs slabs(team, gate_up, g.active_count / 2);
+    Slabs slabs(team, gate_up, 4, g.active_count);
     team.each(g.active_count * slabs.count, [&](int64_t task) {
       int64_t expert = g.active[task / slabs.count], slab = task % slabs.count, first = g.starts[expert];
       multiply(
-          gate_up, expert, slabs.begin(slab), slabs.end(slab), inputs, g.starts[expert + 1] - first,
+          gate_up, slabs.at(slab, expert), inputs, g.starts[expert + 1] - first,
           [&](int64_t i) { return inputs.row(g.choices[first + i] / (int32_t)top_k); },
           [&](int64_t i, int64_t strip, const Strip& sums) { store_gated(hidden.at(first + i), hidden.width, strip, sums); });
     });
@@ -129,7 +129,7 @@ struct Experts {
       for (int64_t n = 0; n < g.active_count; n++) {
         int64_t expert = g.active[n], first = g.starts[expert];
         multiply(
-            down, expert, slabs.begin(slab), slabs.end(slab), inputs, g.starts[expert + 1] - first,
+            down, slabs.at(slab, expert, n + 1 < g.active_count ? g.active[n + 1] : -1), inputs, g.starts[expert + 1] - first,
             [&](int64_t i) { return inputs.row(first + i); },
             [&](int64_t i, int64_t strip, const Strip& sums) {
               int32_t choice = g.choices[first + i];

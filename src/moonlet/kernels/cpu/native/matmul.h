@@ -9,7 +9,13 @@ namespace moonlet {
 inline void round_to_block(const float* x, bool for_nibbles, Block& block) {
   constexpr int vectors = group_size / lanes;
   Floats peaks{}, sums{};
-  UNROLL for (int v = 0; v < vectors; v++) peaks = max(peaks, abs(load(x + v * lanes)));
+  UNROLL for (int v = 0; v < vectors; v++) {
+    Floats values = load(x + v * lanes);
+    peaks = max(peaks, abs(values));
+    // Two neighbours times weights of up to 255 must fit 16 bits, so their sum is kept within 128.
+    // That costs a fraction of a bit, and saves moving the weights' signs onto the activations.
+    if (!for_nibbles) peaks = max(peaks, abs(values + swap_lanes<1>(values, std::make_integer_sequence<int, lanes>())));
+  }
   float peak = std::max(max_of(peaks), 1e-30f), inverse = 127 / peak;
   int32_t rounded[group_size];
   UNROLL for (int v = 0; v < vectors; v++) {
@@ -27,7 +33,7 @@ inline void round_to_block(const float* x, bool for_nibbles, Block& block) {
   // NaN has no int8 form, so the scale carries it on to the output.
   float sum = sum_of(sums);
   block.scale = sum == sum ? peak / 127 : sum;
-  block.offset = sum == sum ? -8 * (int32_t)sum : 0;
+  block.offset = sum == sum ? (for_nibbles ? -8 : -128) * (int32_t)sum : 0;
 }
 
 // Activations in the form that a weight's tiles read. The whole team constructs this together.
@@ -61,37 +67,44 @@ class Inputs {
   Block* blocks_ = nullptr;
 };
 
-// A matrix's strips cut into slabs, the unit of work that a thread claims.
-struct Slabs {
-  int64_t strips, size, count;
-
-  // Several slabs per thread even out the finish; few keep each stream of weights long.
-  // `copies` is how many such matrices the team shares out at once.
-  Slabs(const Team& team, const Weight& weight, int64_t copies)
-      : strips(weight.strips),
-        size(std::max<int64_t>(1, strips / ceil_div(8 * team.threads, std::max<int64_t>(1, copies)))),
-        count(ceil_div(strips, size)) {}
-
-  int64_t begin(int64_t slab) const { return slab * size; }
-  int64_t end(int64_t slab) const { return std::min(strips, (slab + 1) * size); }
+// Strips [begin, end) of one matrix of a stack. The same strips of matrix `next` will follow, if it is not -1.
+struct Slab {
+  int64_t matrix, begin, end, next = -1;
 };
 
-// Multiplies `tokens` rows, `row_of(token)`, with strips [begin, end) of one matrix of the stack,
-// and hands each result to `finish(token, strip, sums)`.
+// A matrix's strips cut into slabs, the unit of work that a thread claims.
+struct Slabs {
+  int64_t strips, count;
+
+  // Several slabs per thread even out the finish, and few keep each stream of weights long.
+  // `copies` is how many such matrices the team shares out at once.
+  Slabs(const Team& team, const Weight& weight, int64_t per_thread, int64_t copies = 1)
+      : strips(weight.strips), count(std::min(strips, ceil_div(per_thread * team.threads, std::max<int64_t>(1, copies)))) {}
+
+  Slab at(int64_t index, int64_t matrix, int64_t next = -1) const {
+    return {matrix, strips * index / count, strips * (index + 1) / count, next};
+  }
+};
+
+// Multiplies `tokens` rows, `row_of(token)`, with a slab, and hands each result to `finish(token, strip, sums)`.
 template <class RowOf, class Finish>
-void multiply(const Weight& weight, int64_t matrix, int64_t begin, int64_t end, const Inputs& inputs, int64_t tokens,
-              RowOf row_of, Finish finish) {
-  const Tile* tile = tiles_for(weight);
+void multiply(const Weight& weight, const Slab& slab, const Inputs& inputs, int64_t tokens, RowOf row_of, Finish finish) {
+  const Tiles tiles = Tiles::of(weight);
+  const int64_t span = ceil_div(tokens, ceil_div(tokens, inputs.cached_tokens()));
   const void* rows[Inputs::max_tokens];
   Strip sums[tile_tokens];
-  for (int64_t first = 0; first < tokens; first += inputs.cached_tokens()) {
-    int count = std::min(inputs.cached_tokens(), tokens - first);
+  for (int64_t first = 0; first < tokens; first += span) {
+    // Tiles of nearly equal size: 7 tokens run as 4 + 3, since a tile of 1 is inefficient.
+    const int count = std::min(span, tokens - first), tile_count = ceil_div(count, tiles.largest);
+    const int smaller = count / tile_count, larger_tiles = count % tile_count;
     for (int t = 0; t < count; t++) rows[t] = row_of(first + t);
-    for (int64_t strip = begin; strip < end; strip++) {
-      // Tiles of nearly equal size: 7 tokens run as 4 + 3, since a tile of 1 is inefficient.
-      for (int done = 0, left = ceil_div(count, tile_tokens); left; left--) {
-        int size = left == 1 ? count - done : (count - done + left - 1) / left;
-        tile[size - 1](weight, matrix * weight.strips + strip, rows + done, sums);
+    for (int64_t strip = slab.begin; strip < slab.end; strip++) {
+      const int64_t here = slab.matrix * weight.strips + strip;
+      const int64_t next = strip + 1 < slab.end ? here + 1 : slab.next < 0 ? here : slab.next * weight.strips + slab.begin;
+      for (int tile = 0, done = 0; tile < tile_count; tile++) {
+        const int size = smaller + (tile < larger_tiles);
+        // Only the last tile fetches ahead, so that the others have the nearest cache to themselves.
+        tiles.by_size[size - 1](weight, here, tile + 1 == tile_count ? next : here, rows + done, sums);
         for (int t = 0; t < size; t++) finish(first + done + t, strip, sums[t]);
         done += size;
       }

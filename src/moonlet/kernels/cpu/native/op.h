@@ -15,11 +15,11 @@ namespace moonlet {
 
 enum class Type : int64_t { float32, float16, bfloat16, int8, int4 };
 
-// Calls `f` with a null pointer to the element type that `type` names.
+// Calls `f` with a value of the element type that `type` names.
 template <class F> INLINE auto with_float_type(Type type, F f) {
-  if (type == Type::bfloat16) return f((const BFloat16*)nullptr);
-  if (type == Type::float16) return f((const Float16*)nullptr);
-  return f((const float*)nullptr);
+  if (type == Type::bfloat16) return f(BFloat16{});
+  if (type == Type::float16) return f(Float16{});
+  return f(float{});
 }
 
 // float32 [tokens, heads, width], with each row contiguous. A matrix has one head.

@@ -38,8 +38,8 @@ struct Quantize {
 
   void load_transposed(int64_t first, int64_t count, Floats* w) const {
     float rows[lanes][group_size] = {};
-    with_float_type(type, [&](auto* element) {
-      auto* from = (decltype(element))weights + first * group_size;
+    with_float_type(type, [&](auto element) {
+      auto* from = (const decltype(element)*)weights + first * group_size;
       for (int64_t i = 0; i < count * group_size; i += lanes) store(rows[i / group_size] + i % group_size, load(from + i));
     });
     for (int i = 0; i < group_size; i++) UNROLL for (int lane = 0; lane < lanes; lane++) w[i][lane] = rows[lane][i];

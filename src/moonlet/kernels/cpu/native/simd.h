@@ -31,6 +31,7 @@ constexpr int lanes = 4, registers = 16;
 using Floats = float __attribute__((vector_size(4 * lanes)));
 using Ints = int32_t __attribute__((vector_size(4 * lanes)));
 using Words = uint32_t __attribute__((vector_size(4 * lanes)));
+using Pairs = uint16_t __attribute__((vector_size(4 * lanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * lanes)));
 
 struct Float16 { uint16_t bits; };
@@ -61,20 +62,15 @@ INLINE Ints lane_numbers() {
   return read<Ints>(numbers);
 }
 
-// Byte products. Each 32-bit lane holds four bytes; `pair_products` multiplies them with the four
-// signed bytes of `x` into two 16-bit sums, and `join_pairs` adds those into one 32-bit sum.
+// Byte products. Each 32-bit lane of `w` holds four unsigned bytes; `pair_products` multiplies them
+// with the signed bytes of `x` into two 16-bit sums, and `join_pairs` adds those into one of 32 bits.
 #if defined(__AVX512BW__)
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats widen(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Words extend(Halves x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
-INLINE Ints unsigned_pair_products(Ints w, Ints x) { return (Ints)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
-INLINE Ints signed_pair_products(Ints w, Ints x) {
-  __mmask64 negative = _mm512_movepi8_mask((__m512i)w);
-  __m512i flipped = _mm512_mask_sub_epi8((__m512i)x, negative, _mm512_setzero_si512(), (__m512i)x);
-  return (Ints)_mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)w), flipped);
-}
+INLINE Ints pair_products(Ints w, Ints x) { return (Ints)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
 INLINE Ints join_pairs(Ints x) { return (Ints)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
 
 #elif defined(__AVX2__)
@@ -83,10 +79,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 INLINE Floats widen(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Words extend(Halves x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
-INLINE Ints unsigned_pair_products(Ints w, Ints x) { return (Ints)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
-INLINE Ints signed_pair_products(Ints w, Ints x) {
-  return (Ints)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)w), _mm256_sign_epi8((__m256i)x, (__m256i)w));
-}
+INLINE Ints pair_products(Ints w, Ints x) { return (Ints)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
 INLINE Ints join_pairs(Ints x) { return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
 
 #else
@@ -119,29 +112,28 @@ INLINE Halves narrow(Floats x) {
   return __builtin_convertvector(half | ((Words)x >> 16 & 0x8000), Halves);
 }
 
-INLINE Ints signed_pair_products(Ints w, Ints x) {
-  using Shorts = int16_t __attribute__((vector_size(4 * lanes)));
-  auto low = [](Ints v) { return (Shorts)((Shorts)v << 8) >> 8; };
-  auto high = [](Ints v) { return (Shorts)v >> 8; };
-  return (Ints)(low(w) * low(x) + high(w) * high(x));
+INLINE Ints pair_products(Ints w, Ints x) {
+  using Signed = int16_t __attribute__((vector_size(4 * lanes)));
+  return (Ints)(((Pairs)w & 255) * (Pairs)((Signed)((Pairs)x << 8) >> 8) + ((Pairs)w >> 8) * (Pairs)((Signed)x >> 8));
 }
-INLINE Ints unsigned_pair_products(Ints w, Ints x) { return signed_pair_products(w, x); }  // w < 128
 INLINE Ints join_pairs(Ints x) { return ((Ints)((Words)x << 16) >> 16) + (x >> 16); }
 
 #endif
 
-INLINE Ints add_pairs(Ints a, Ints b) {
-  using Pairs = uint16_t __attribute__((vector_size(4 * lanes)));
-  return (Ints)((Pairs)a + (Pairs)b);
-}
-
-// Stops the compiler from reordering a chain of integer sums into a tree that spills registers.
-INLINE Ints in_order(Ints x) {
+// The sums of an inner loop. On x86 they are spelled as instructions that update a register in
+// place: left to itself, the compiler reorders and copies them until it has to spill.
 #ifdef __AVX2__
-  asm("" : "+v"(x));
+INLINE void add_product(Floats& sum, Floats a, Floats b) { asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
+INLINE void add_ints(Ints& sum, Ints x) { asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(x)); }
+INLINE void add_pairs(Ints& sum, Ints x) { asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(x)); }
+#else
+INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
+INLINE void add_ints(Ints& sum, Ints x) { sum += x; }
+INLINE void add_pairs(Ints& sum, Ints x) { sum = (Ints)((Pairs)sum + (Pairs)x); }
 #endif
-  return x;
-}
+
+// Loading a value again is cheaper than the register that the compiler would keep it in.
+INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const Float16* from) { return widen(read<Halves>(from)); }

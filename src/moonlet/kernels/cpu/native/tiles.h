@@ -8,7 +8,7 @@
 //
 //   float32, float16   one input
 //   bfloat16           two inputs, widened by one shift and one mask
-//   int8               four inputs
+//   int8               four inputs, each stored as value + 128
 //   int4               eight inputs, lowest nibble first, each stored as value + 8
 //
 // Integer formats have one scale per row and group of 32 inputs, laid out [panel][group][lane].
@@ -22,17 +22,13 @@ namespace moonlet {
 constexpr int group_size = 32, strip_panels = 4, strip_rows = strip_panels * lanes;
 
 // A stack of matrices of one shape: a layer's experts, or one matrix per head, or just one.
+// Strips are numbered through the whole stack.
 struct Weight {
   const char* values;
   const char* scales;
   Type type, scale_type;
   int64_t strips, inputs;  // of each matrix
   int64_t integer_inputs;  // whether activations are rounded to `Block`s
-
-  INLINE Floats scale(int64_t panel, int64_t group) const {
-    int64_t at = (panel * (inputs / group_size) + group) * lanes;
-    return with_float_type(scale_type, [&](auto* element) { return load((decltype(element))scales + at); });
-  }
 };
 
 // 32 activations rounded to int8. For int4 weights each run of eight is stored as its even
@@ -40,7 +36,7 @@ struct Weight {
 struct Block {
   int8_t values[group_size];
   float scale;
-  int32_t offset;  // -8 * the sum of `values`, which undoes the nibbles' + 8
+  int32_t offset;  // -8 or -128 times the sum of `values`, which undoes the weights' offset
 };
 
 using Strip = Floats[strip_panels];
@@ -49,12 +45,16 @@ using Strip = Floats[strip_panels];
 // than the 8 to 10 independent sums that two FMA units with a latency of 4 or 5 need.
 constexpr int tile_tokens = 6;
 
+// Integer tiles also need registers for a mask and for products on their way into the sums.
+constexpr int integer_tile_tokens = registers == 16 ? 4 : tile_tokens;
+
 // A tile takes the whole strip at once when `sums_per_panel` leave room for the operands.
 constexpr int panels_for(int sums_per_panel) { return sums_per_panel * strip_panels <= registers * 3 / 4 ? strip_panels : 2; }
 
-// Asks for the same place in the next strip, one cache line for each line that is read.
-template <int Bytes> INLINE void prefetch_next_strip(const char* at, int64_t panel_bytes) {
-  UNROLL for (int line = 0; line < Bytes; line += 64) __builtin_prefetch(at + strip_panels * panel_bytes + line, 0, 2);
+// A tile asks for the strip that comes next at the pace at which it reads its own, one stream per
+// panel. The hardware alone would start over at every 4 KB page and every expert.
+template <int Bytes> INLINE void prefetch(const char* at) {
+  UNROLL for (int line = 0; line < Bytes; line += 64) __builtin_prefetch(at + line, 0, 2);
 }
 
 template <Type> struct Unit;
@@ -78,7 +78,7 @@ template <> struct Unit<Type::bfloat16> {
 
 template <> struct Unit<Type::int8> {
   static constexpr int inputs = 4, bytes = 4;
-  static INLINE Floats value(const char* at, int i) { return to_floats((Ints)(read<Words>(at) << (24 - 8 * i)) >> 24); }
+  static INLINE Floats value(const char* at, int i) { return to_floats((read<Ints>(at) >> 8 * i & 255) - 128); }
 };
 
 template <> struct Unit<Type::int4> {
@@ -87,26 +87,30 @@ template <> struct Unit<Type::int4> {
 };
 
 // float32 activations against weights of any format, widened in registers.
-template <Type type, int Tokens> struct FloatTile {
-  static void run(const Weight& weight, int64_t strip, const void* const* rows, Strip* out) {
+template <Type type, class Scale, int Tokens> struct FloatTile {
+  static void run(const Weight& weight, int64_t strip, int64_t next, const void* const* rows, Strip* out) {
     using U = Unit<type>;
     constexpr int Panels = panels_for(Tokens), unit_bytes = U::bytes * lanes;
-    const int64_t inputs = weight.inputs, panel_bytes = inputs / U::inputs * unit_bytes;
+    const int64_t inputs = weight.inputs, groups = inputs / group_size, panel_bytes = inputs / U::inputs * unit_bytes;
+    const int64_t ahead = (next - strip) * strip_panels * panel_bytes;
+    const float* x[Tokens];
+    UNROLL for (int t = 0; t < Tokens; t++) x[t] = (const float*)rows[t];
+
     for (int first = 0; first < strip_panels; first += Panels) {
       const int64_t panel = strip * strip_panels + first;
       const char* at = weight.values + panel * panel_bytes;
       Floats sums[Tokens][Panels] = {};
       for (int64_t k = 0; k < inputs; k += U::inputs, at += unit_bytes) {
-        UNROLL for (int p = 0; p < Panels; p++) prefetch_next_strip<unit_bytes>(at + p * panel_bytes, panel_bytes);
+        UNROLL for (int p = 0; p < Panels; p++) prefetch<unit_bytes>(at + p * panel_bytes + ahead);
         UNROLL for (int i = 0; i < U::inputs; i++) {
           Floats w[Panels];
           UNROLL for (int p = 0; p < Panels; p++) {
             w[p] = U::value(at + p * panel_bytes, i);
-            if constexpr (type >= Type::int8) w[p] *= weight.scale(panel + p, k / group_size);
+            if constexpr (type >= Type::int8) w[p] *= load((const Scale*)weight.scales + ((panel + p) * groups + k / group_size) * lanes);
           }
           UNROLL for (int t = 0; t < Tokens; t++) {
-            Floats x = splat(((const float*)rows[t])[k + i]);
-            UNROLL for (int p = 0; p < Panels; p++) sums[t][p] = fma(w[p], x, sums[t][p]);
+            Floats input = splat(x[t][k + i]);
+            UNROLL for (int p = 0; p < Panels; p++) add_product(sums[t][p], w[p], input);
           }
           forget_loads();
         }
@@ -114,13 +118,10 @@ template <Type type, int Tokens> struct FloatTile {
       UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (int p = 0; p < Panels; p++) out[t][first + p] = sums[t][p];
     }
   }
-
-  // Loading a unit again for its next input is cheaper than the register that keeping it takes.
-  static INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 };
 
 // `Block`s against int8 or int4 weights. A group is summed in integers and scaled once.
-template <Type type, int Tokens> struct IntegerTile {
+template <Type type, class Scale, int Tokens> struct IntegerTile {
   static constexpr bool nibbles = type == Type::int4;
   static constexpr int Panels = panels_for(2 * Tokens);
   static constexpr int group_bytes = group_size / Unit<type>::inputs * sizeof(Ints);
@@ -133,56 +134,87 @@ template <Type type, int Tokens> struct IntegerTile {
 
   // Each 16-bit half of a lane gets 16 nibble products, at most 16 * 15 * 127 = 30480, so nibbles
   // widen once per group. Two byte products already fill 16 bits.
-  static INLINE Ints add_products(Ints dots, Ints w, Ints x, int step) {
-    if constexpr (nibbles) return step ? add_pairs(dots, unsigned_pair_products(w, x)) : unsigned_pair_products(w, x);
-    else return step ? dots + join_pairs(signed_pair_products(w, x)) : join_pairs(signed_pair_products(w, x));
+  static INLINE void add_products(Ints& dots, Ints w, Ints x, int step) {
+    Ints products = nibbles ? pair_products(w, x) : join_pairs(pair_products(w, x));
+    if (step == 0) dots = products;
+    else nibbles ? add_pairs(dots, products) : add_ints(dots, products);
   }
 
-  static void run(const Weight& weight, int64_t strip, const void* const* rows, Strip* out) {
+  static void run(const Weight& weight, int64_t strip, int64_t next, const void* const* rows, Strip* out) {
     const int64_t groups = weight.inputs / group_size, panel_bytes = groups * group_bytes;
-    std::memset(out, 0, Tokens * sizeof(Strip));
+    const int64_t ahead = (next - strip) * strip_panels * panel_bytes;
+    const char* next_scales = weight.scales + next * groups * strip_rows * sizeof(Scale);
+    const Block* x[Tokens];
+    UNROLL for (int t = 0; t < Tokens; t++) x[t] = (const Block*)rows[t];
+
     for (int first = 0; first < strip_panels; first += Panels) {
       const int64_t panel = strip * strip_panels + first;
       const char* at = weight.values + panel * panel_bytes;
-      for (int64_t group = 0; group < groups; group++, at += group_bytes) {
-        UNROLL for (int p = 0; p < Panels; p++) prefetch_next_strip<group_bytes>(at + p * panel_bytes, panel_bytes);
-        Ints dots[Tokens][Panels] = {};
+      const Scale* scales = (const Scale*)weight.scales + panel * groups * lanes;
+      Floats sums[Tokens][Panels] = {};
+      for (int64_t group = 0; group < groups; group++, at += group_bytes, scales += lanes) {
+        UNROLL for (int p = 0; p < Panels; p++) prefetch<group_bytes>(at + p * panel_bytes + ahead);
+        prefetch<Panels * lanes * sizeof(Scale)>(next_scales);
+        next_scales += Panels * lanes * sizeof(Scale);
+
+        Ints dots[Tokens][Panels];
         UNROLL for (int step = 0; step < group_size / 4; step++) {
           Ints w[Panels];
           UNROLL for (int p = 0; p < Panels; p++) w[p] = four_weights(at + p * panel_bytes, step);
           UNROLL for (int t = 0; t < Tokens; t++) {
-            Ints x = splat(read<int32_t>(((const Block*)rows[t])[group].values + 4 * step));
-            UNROLL for (int p = 0; p < Panels; p++) dots[t][p] = in_order(add_products(dots[t][p], w[p], x, step));
+            Ints input = splat(read<int32_t>(x[t][group].values + 4 * step));
+            UNROLL for (int p = 0; p < Panels; p++) add_products(dots[t][p], w[p], input, step);
           }
+          forget_loads();
         }
-        UNROLL for (int p = 0; p < Panels; p++) {
-          Floats scale = weight.scale(panel + p, group);
-          UNROLL for (int t = 0; t < Tokens; t++) {
-            const Block& block = ((const Block*)rows[t])[group];
-            Ints dot = nibbles ? join_pairs(dots[t][p]) + block.offset : dots[t][p];
-            out[t][first + p] = fma(to_floats(dot), scale * block.scale, out[t][first + p]);
+
+        Floats scale[Panels];
+        UNROLL for (int p = 0; p < Panels; p++) scale[p] = load(scales + p * groups * lanes);
+        UNROLL for (int t = 0; t < Tokens; t++) {
+          UNROLL for (int p = 0; p < Panels; p++) {
+            Ints dot = (nibbles ? join_pairs(dots[t][p]) : dots[t][p]) + x[t][group].offset;
+            sums[t][p] = fma(to_floats(dot), scale[p] * x[t][group].scale, sums[t][p]);
           }
         }
       }
+      UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (int p = 0; p < Panels; p++) out[t][first + p] = sums[t][p];
     }
   }
 };
 
-using Tile = void (*)(const Weight&, int64_t strip, const void* const* rows, Strip* out);
+// The tiles for one weight, indexed by token count - 1.
+struct Tiles {
+  using Tile = void (*)(const Weight&, int64_t strip, int64_t next, const void* const* rows, Strip* out);
+  const Tile* by_size;
+  int largest;
 
-template <template <Type, int> class Kind, Type type>
-constexpr Tile tiles[tile_tokens] = {Kind<type, 1>::run, Kind<type, 2>::run, Kind<type, 3>::run,
-                                     Kind<type, 4>::run, Kind<type, 5>::run, Kind<type, 6>::run};
-
-// The tiles for this weight, indexed by token count - 1.
-inline const Tile* tiles_for(const Weight& weight) {
-  switch (weight.type) {
-    case Type::float32: return tiles<FloatTile, Type::float32>;
-    case Type::float16: return tiles<FloatTile, Type::float16>;
-    case Type::bfloat16: return tiles<FloatTile, Type::bfloat16>;
-    case Type::int8: return weight.integer_inputs ? tiles<IntegerTile, Type::int8> : tiles<FloatTile, Type::int8>;
-    default: return weight.integer_inputs ? tiles<IntegerTile, Type::int4> : tiles<FloatTile, Type::int4>;
+  static Tiles of(const Weight& weight) {
+    switch (weight.type) {
+      case Type::float32: return floats<Type::float32>();
+      case Type::float16: return floats<Type::float16>();
+      case Type::bfloat16: return floats<Type::bfloat16>();
+      case Type::int8: return scaled<Type::int8>(weight);
+      default: return scaled<Type::int4>(weight);
+    }
   }
-}
+
+ private:
+  template <template <Type, class, int> class Kind, Type type, class Scale, int... Index>
+  static Tiles table(std::integer_sequence<int, Index...>) {
+    static constexpr Tile tiles[] = {Kind<type, Scale, Index + 1>::run...};
+    return {tiles, sizeof...(Index)};
+  }
+
+  template <Type type> static Tiles floats() { return table<FloatTile, type, void>(std::make_integer_sequence<int, tile_tokens>()); }
+
+  // Widening quantized weights serves only the exact mode, which small tiles keep quick to compile.
+  template <Type type> static Tiles scaled(const Weight& weight) {
+    return with_float_type(weight.scale_type, [&](auto scale) {
+      using Scale = decltype(scale);
+      if (weight.integer_inputs) return table<IntegerTile, type, Scale>(std::make_integer_sequence<int, integer_tile_tokens>());
+      return table<FloatTile, type, Scale>(std::make_integer_sequence<int, 3>());
+    });
+  }
+};
 
 }  // namespace moonlet
