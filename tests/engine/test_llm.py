@@ -1,0 +1,153 @@
+import gc
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from moonlet import LLM, EngineError, Finish, RequestError, SamplingParams, Start, Text, Token
+from moonlet.models.family import Network
+from moonlet.scheduler.scheduler import Scheduler
+from tests.support.miniatures import edited
+from tests.support.oracle import greedy
+from tests.support.samples import encoded, image_part, picture, user
+
+PROMPTS = [list(range(30 + n, 60 + 7 * n)) for n in range(8)]
+
+
+def idle_pool(llm):
+    """The page pool, once the engine has dealt with everything sent so far."""
+    llm.generate([40], greedy(1))
+    return llm._engine.core.scheduler.pool
+
+
+def test_a_stream_adds_up_to_the_reply(llm):
+    params = SamplingParams(max_tokens=20, seed=3, ignore_eos=True)
+    start, *body, finish = llm.stream("Hello", params)
+    reply = llm.chat([{"role": "user", "content": "Hello"}], params)
+    assert isinstance(start, Start) and isinstance(finish, Finish) and finish.reason == "length"
+    assert "".join(event.text for event in body if isinstance(event, Text)) == reply.text != ""
+    assert [event.id for event in body if isinstance(event, Token)] == reply.token_ids
+
+
+def test_generate_takes_text_with_control_tokens(llm):
+    reply = llm.chat("Hello", greedy())
+    assert llm.generate("<|turn|>user\nHello<|end|><|turn|>assistant\n", greedy()).token_ids == reply.token_ids
+
+
+def test_every_way_to_give_an_image_gives_the_same_answer(llm, tmp_path):
+    image, path = picture(50, 40), tmp_path / "photo.png"
+    image.save(path)
+    parts = [
+        {"type": "image", "image": image},
+        {"type": "image", "url": str(path)},
+        {"type": "image", "path": path},
+        {"type": "image", "image": encoded(image)},
+        {"type": "image_url", "image_url": path.as_uri()},
+    ]
+    wanted = llm.chat(user(image_part(image), "What?"), greedy()).logprobs
+    assert all(llm.chat(user(part, "What?"), greedy()).logprobs == wanted for part in parts)
+
+
+def test_caches_tell_pictures_apart(smolvlm):
+    with LLM(smolvlm) as llm:
+        first, other, again = (llm.chat(user(image_part(picture(64, 64, n)), "What?"), greedy()) for n in (1, 2, 1))
+        encodings = llm._engine.core.runner.encodings
+        encoded_before = encodings.queries - encodings.hits
+        llm.chat(user("Look.", image_part(picture(64, 64, 1))), greedy())
+        assert encodings.queries - encodings.hits == encoded_before
+    assert first.prompt_token_ids == other.prompt_token_ids and first.logprobs != other.logprobs
+    assert other.usage.cached_tokens == 0 and again.usage.cached_tokens > again.usage.prompt_tokens - 17
+    assert again.logprobs == first.logprobs
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+def test_batching_chunking_preemption_replay_and_prefix_hits_change_no_bit(granite, quantization):
+    params = [SamplingParams(max_tokens=60, seed=n, temperature=n % 2, ignore_eos=True, logprobs=0) for n in range(8)]
+    with LLM(granite, quantization=quantization, enable_prefix_caching=False, enforce_eager=True) as llm:
+        alone = list(map(llm.generate, PROMPTS, params))
+
+    crowded = {"max_num_batched_tokens": 24, "max_model_len": 160, "kv_cache_memory_bytes": 384 * 240}
+    with LLM(granite, quantization=quantization, **crowded) as llm, ThreadPoolExecutor(16) as pool:
+        together = list(pool.map(llm.generate, PROMPTS * 2, params * 2))
+        assert llm._engine.core.scheduler.preemptions > 0
+        assert idle_pool(llm).available == 15
+    assert [(reply.token_ids, reply.logprobs) for reply in together] == [(r.token_ids, r.logprobs) for r in alone] * 2
+
+
+def test_leaving_a_stream_cancels_its_work(llm):
+    stream = llm.stream("Hello", SamplingParams(ignore_eos=True))
+    next(stream)
+    stream.close()
+    pool = idle_pool(llm)
+    assert pool.available == pool.count
+
+
+def test_the_end_token_stops_a_reply_unless_it_is_ignored(llm):
+    ended = llm.chat("Hello", SamplingParams(logit_bias={0: 100}))
+    assert (ended.token_ids, ended.text, ended.finish_reason, ended.stop_reason) == ([0], "", "stop", None)
+    assert llm.chat("Hello", SamplingParams(logit_bias={0: 100}, ignore_eos=True, max_tokens=3)).token_ids == [0] * 3
+
+
+def test_max_tokens_is_cut_to_the_room_left(llama):
+    with LLM(llama, max_model_len=40) as llm:
+        assert len(llm.generate([50] * 37, greedy(1000)).token_ids) == 3
+        with pytest.raises(RequestError, match=r"maximum context length is 40 tokens.* 40 tokens"):
+            llm.generate([50] * 40)
+
+
+def test_the_checkpoints_sampling_advice_is_the_default(llama, tmp_path):
+    folder = edited(llama, tmp_path, "generation_config.json", top_k=1)
+    params = SamplingParams(max_tokens=12, ignore_eos=True, seed=0)
+    with LLM(folder) as advised, LLM(folder, generation_config="vllm") as plain:
+        best = plain.chat("Hi", greedy(12)).token_ids
+        assert advised.chat("Hi", params).token_ids == best != plain.chat("Hi", params).token_ids
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [lambda item: 1 / 0, lambda item: torch.zeros(3, 96), lambda item: torch.full((16, 96), torch.nan)],
+    ids=["raises", "too few rows", "NaN"],
+)
+def test_a_failure_inside_a_step_ends_that_request_alone(smolvlm, encode, monkeypatch):
+    monkeypatch.setattr(Network, "encode", lambda network, item: encode(item))
+    with LLM(smolvlm) as llm:
+        neighbour = llm.stream("Hello", greedy(500))
+        next(neighbour)
+        with pytest.raises(EngineError):
+            llm.chat(user(image_part(picture(32, 32))), greedy())
+        assert [event.id for event in neighbour if isinstance(event, Token)] == llm.chat("Hello", greedy(500)).token_ids
+        pool = idle_pool(llm)
+        assert pool.available == pool.count
+
+
+def test_when_the_engine_dies_nobody_waits(llama, monkeypatch):
+    with LLM(llama) as llm:
+        monkeypatch.setattr(Scheduler, "plan", lambda scheduler: 1 / 0)
+        for _ in range(2):
+            with pytest.raises(EngineError, match="died"):
+                llm.chat("Hello")
+
+
+def test_dropping_the_model_ends_its_thread(llama):
+    before = set(threading.enumerate())
+    llm = LLM(llama)
+    [thread] = (t for t in set(threading.enumerate()) - before if t.name == "moonlet-engine")
+    del llm
+    gc.collect()
+    assert not thread.is_alive()
+
+
+def test_the_engine_runs_without_the_web_stack_or_transformers(llama):
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys(["av", "fastapi", "pydantic", "starlette", "transformers", "uvicorn"]))
+import moonlet
+assert "torch" not in sys.modules
+print(moonlet.LLM({str(llama)!r}).chat("Hi", moonlet.SamplingParams(max_tokens=3, ignore_eos=True)).finish_reason)
+"""
+    assert (
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "length\n"
+    )

@@ -1,0 +1,93 @@
+from itertools import accumulate
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from moonlet.kernels.interface import PAGE_SIZE, CacheShape, Paging
+from moonlet.kernels.reference import Reference
+
+PAGES = 48
+
+
+def indices(values):
+    return torch.tensor(list(values), dtype=torch.int32)
+
+
+def attend(ops, shape, queries, keys, values):
+    """Each sequence's queries are its last tokens. Pages are scattered, and unused slots hold NaN."""
+    cache = ops.new_cache(shape, PAGES)
+    nothing = torch.full((PAGES * PAGE_SIZE, shape.heads, shape.key_width), torch.nan)
+    ops.store(cache, nothing, None if shape.latent else nothing[..., : shape.value_width], indices(range(len(nothing))))
+
+    free = torch.randperm(PAGES, generator=torch.Generator().manual_seed(1)).tolist()
+    table, lengths = torch.zeros(len(keys), 20, dtype=torch.int32), []
+    for row, q, k, v in zip(table, queries, keys, values, strict=True):
+        pages = [free.pop() for _ in range(0, len(k), PAGE_SIZE)]
+        row[: len(pages)] = indices(pages)
+        slots = indices(pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in range(len(k)))
+        ops.store(cache, k, None if shape.latent else v, slots)
+        lengths += range(len(k) - len(q) + 1, len(k) + 1)
+    paging = Paging(slots, indices(lengths), indices([0, *accumulate(map(len, queries))]), table)
+    return ops.paged_attention(torch.cat(queries), cache, paging, 0.2)
+
+
+def sequences(shape, heads, sizes):
+    queries = [torch.randn(new, heads, shape.key_width) for new, _ in sizes]
+    keys = [torch.randn(total, shape.heads, shape.key_width) for _, total in sizes]
+    return queries, keys, [torch.randn(total, shape.heads, shape.value_width) for _, total in sizes]
+
+
+SHAPES = [
+    (CacheShape(3, 64, 64), 9),
+    (CacheShape(2, 72, 72), 2),
+    (CacheShape(1, 10, 6), 5),
+    (CacheShape(1, 576, 512, latent=True), 16),
+    (CacheShape(1, 27, 21, latent=True), 3),
+]
+
+
+@pytest.mark.parametrize(("shape", "heads"), SHAPES)
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("sizes", [[(1, 1)], [(1, 64), (1, 65), (1, 16), (1, 17)], [(70, 70), (1, 200), (33, 129)]])
+def test_paged_attention(native, shape, heads, exact, sizes):
+    data = sequences(shape, heads, sizes)
+    assert_close(attend(native(exact), shape, *data), attend(Reference(exact), shape, *data), atol=3e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("shape", "heads"), SHAPES)
+def test_a_query_gives_the_same_bits_however_the_prompt_is_cut(native, shape, heads):
+    [q], [k], [v] = sequences(shape, heads, [(150, 150)])
+    whole = attend(native(exact=False), shape, [q], [k], [v])
+    for start, stop in (0, 1), (63, 64), (64, 65), (30, 77), (149, 150):
+        piece = attend(native(exact=False, threads=1), shape, [q[start:stop]], [k[:stop]], [v[:stop]])
+        assert torch.equal(piece, whole[start:stop])
+
+
+def test_the_float16_cache_rounds_and_saturates_as_the_reference_does(native):
+    v = torch.tensor([0, 3e-8, 6e-8, 1e-6, 6.1e-5, 1 + 2**-11, 1 + 3 * 2**-11, -2.7, 65504, 1e9, -1e9])[None, None]
+    data = [torch.ones(1, 1, 11)], [torch.ones(1, 1, 11)], [v]
+    shape = CacheShape(1, 11, 11)
+    assert torch.equal(attend(native(exact=False), shape, *data), v.clamp(-65504, 65504).half().float())
+
+
+@pytest.mark.parametrize(("tokens", "window"), [(1, 1), (63, 63), (200, 200), (250, 104), (130, 7)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_without_a_cache(native, tokens, window, causal):
+    q, k, v = torch.randn(tokens, 3, 2, 72).unbind(1)
+    at = indices(range(tokens))
+    begins = (at - window + 1).clamp(min=0) if causal else at // window * window
+    ends = at + 1 if causal else (begins + window).clamp(max=tokens)
+    mask = (at >= begins[:, None]) & (at < ends[:, None])
+    wanted = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), mask, scale=0.3).transpose(0, 1)
+    for ops in native(), Reference(exact=True):
+        assert_close(ops.attention(q, k, v, begins, ends, 0.3), wanted, atol=2e-5, rtol=1e-4)
+
+
+def test_the_reference_is_the_same_when_it_works_in_pieces(monkeypatch):
+    q, k, v = torch.randn(3, 50, 2, 8)
+    arguments = q, k, v, indices([0] * 50), indices(range(1, 51)), 0.3
+    whole = Reference(exact=True).attention(*arguments)
+    monkeypatch.setattr("moonlet.kernels.reference._SCORES_AT_ONCE", 700)
+    assert_close(Reference(exact=True).attention(*arguments), whole)

@@ -1,0 +1,171 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from moonlet.kernels.interface import Routing
+from moonlet.kernels.matrix import Matrix
+from moonlet.kernels.reference import Reference
+
+REFERENCE = Reference(exact=True)
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+FORMATS = [*FLOATS, 8, 4]
+
+
+def matrix(rows, inputs, format, scale_type=torch.bfloat16):
+    """Quantized ones use their whole range, -128 and -8 included."""
+    if format in FLOATS:
+        return Matrix((torch.randn(rows, inputs) / inputs**0.5).to(format))
+    values = torch.randint(0, 256, (rows, inputs * format // 8), dtype=torch.uint8)
+    scales = (torch.randn(rows, inputs // 32) / 2 ** (format - 1) / inputs**0.5).to(scale_type)
+    return Matrix(values.view(torch.int8) if format == 8 else values, scales)
+
+
+def both(ops, matrices, gated=False):
+    return [(backend, backend.pack(matrices, len(matrices), gated)) for backend in (ops, REFERENCE)]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("rows", [1, 17, 64, 203])
+def test_linear_on_every_tile_size(native, format, rows):
+    bias = torch.randn(rows)
+    weights = both(native(), [matrix(rows, 96, format)])
+    for tokens in [*range(1, 14), 192, 193, 401]:
+        x = torch.randn(tokens, 101)[:, 3:99]
+        assert_close(*(ops.linear(x, weight, bias) for ops, weight in weights), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("format", FLOATS)
+@pytest.mark.parametrize("inputs", [1, 7, 588, 4305])
+def test_linear_takes_any_input_width(native, format, inputs):
+    x = torch.randn(50, inputs)
+    assert_close(*(ops.linear(x, w) for ops, w in both(native(), [matrix(37, inputs, format)])), atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("scale_type", FLOATS)
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 7, 200])
+def test_integer_products_err_by_no_more_than_rounding_the_activations(native, bits, scale_type, tokens):
+    weights, x = matrix(75, 160, bits, scale_type), torch.randn(tokens, 160)
+    got, wanted = (ops.linear(x, weight) for ops, weight in both(native(exact=False), [weights]))
+    # Half a step for each input. A step is 1/127 of the block's peak, or for int8 of at most twice that.
+    steps = x.unflatten(1, (-1, 32)).abs().amax(-1).repeat_interleave(32, 1) / 127 * (bits // 4)
+    assert ((got - wanted).abs() <= steps / 2 @ weights.float().abs().T + 1e-5).all()
+    assert (got - wanted).norm() < 0.015 * wanted.norm()
+
+
+@pytest.mark.parametrize(("bits", "byte"), [(8, 127), (8, -128), (4, 255), (4, 0)])
+@pytest.mark.parametrize("pattern", [[1, 1], [-1, -1], [1, -1], [1, 0]])
+def test_integer_sums_do_not_overflow_at_the_extremes(native, bits, byte, pattern):
+    values = torch.full((3, 8 * bits), byte, dtype=torch.int8 if bits == 8 else torch.uint8)
+    x = torch.tensor([pattern * 32], dtype=torch.float32)
+    weights = both(native(exact=False), [Matrix(values, torch.ones(3, 2))])
+    assert_close(*(ops.linear(x, weight) for ops, weight in weights), atol=1e-3, rtol=0.01)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_nan_and_zero_activations_survive_rounding(native, bits):
+    ops, x = native(exact=False), torch.zeros(2, 64)
+    x[1, 40] = torch.nan
+    y = ops.linear(x, ops.pack([matrix(5, 64, bits)], 1))
+    assert (y[0] == 0).all() and y[1].isnan().all()
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+def test_activations_over_their_whole_range(native, activation):
+    x = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e4, -100, -88, 88, 100, 1e4])])[:, None]
+    weights = both(native(), [Matrix(torch.ones(1, 1))])
+    assert_close(*(ops.linear(x, weight, None, activation) for ops, weight in weights), atol=2e-6, rtol=2e-6)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_linear_by_head_adds_into_a_view_and_touches_nothing_else(native, format):
+    x, before = torch.randn(9, 3, 70)[..., :64], torch.randn(9, 3, 30)
+    results = []
+    for ops, weight in both(native(), [matrix(21, 64, format) for _ in range(3)]):
+        results.append(before.clone())
+        ops.linear(x, weight, scale=0.3, out=results[-1][..., 2:23], accumulate=True)
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("width", [1, 23, 96])
+def test_gated_linear(native, format, width):
+    x = torch.randn(8, 64)
+    assert_close(*(ops.linear(x, weight) for ops, weight in both(native(), [matrix(2 * width, 64, format)], True)))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize(("tokens", "count", "top_k"), [(1, 7, 3), (5, 40, 2), (33, 5, 5), (450, 3, 2)])
+def test_experts(native, format, exact, tokens, count, top_k):
+    hidden, width = (70, 27) if format in FLOATS else (96, 160)
+    gate_up, down = ([matrix(*shape, format) for _ in range(count)] for shape in [(2 * width, hidden), (hidden, width)])
+    x, before = torch.randn(2, tokens, hidden)
+    choice = REFERENCE.route(torch.randn(tokens, count), Routing(top_k))
+
+    def added(ops):
+        out = before.clone()
+        ops.experts(x, ops.pack(gate_up, count, gated=True), ops.pack(down, count), *choice, out)
+        return out - before
+
+    got, wanted = added(native(exact)), added(REFERENCE)
+    assert (got - wanted).norm() < (1e-5 if exact or format in FLOATS else 0.03) * wanted.norm()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_tokens_experts_give_the_same_bits_in_any_batch(native, format):
+    gate_up, down = [matrix(128, 96, format) for _ in range(5)], [matrix(96, 64, format) for _ in range(5)]
+    x, (chosen, weights) = torch.randn(41, 96), REFERENCE.route(torch.randn(41, 5), Routing(3))
+
+    def run(ops, rows):
+        out = torch.zeros_like(x[rows])
+        ops.experts(x[rows], ops.pack(gate_up, 5, gated=True), ops.pack(down, 5), chosen[rows], weights[rows], out)
+        return out
+
+    together = run(native(exact=False), slice(None))
+    for rows in slice(0, 1), slice(7, 10), slice(20, 41):
+        assert torch.equal(run(native(exact=False, threads=1), rows), together[rows])
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(1),
+        Routing(8, normalize=False, scale=0.22),
+        Routing(6, sigmoid=True, scale=2.446),
+        Routing(4, sigmoid=True, groups=5, top_groups=2),
+    ],
+)
+def test_route(native, routing):
+    logits, bias = torch.randn(23, 35) * 2, torch.randn(35) * 0.3 if routing.sigmoid else None
+    assert_close(native().route(logits, routing, bias), REFERENCE.route(logits, routing, bias))
+
+
+def test_route_gives_valid_experts_for_nan(native):
+    chosen, _ = native().route(torch.full((1, 12), torch.nan), Routing(3, sigmoid=True, groups=4, top_groups=2))
+    assert len(set(chosen[0].tolist()) & set(range(12))) == 3
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_quantize(native, bits, dtype):
+    weights = (torch.randn(37, 96) * torch.logspace(-3, 2, 37)[:, None]).to(dtype)
+    weights[5, :32] = 0
+    got, wanted = native().quantize(weights, bits), REFERENCE.quantize(weights, bits)
+    assert got.scales.dtype == torch.bfloat16 and (got.float()[5, :32] == 0).all()
+    # Near ties in the search or the rounding may fall either way.
+    assert (got.values == wanted.values).float().mean() > 0.97
+    errors = [(each.float() - weights).norm(dim=1) for each in (got, wanted)]
+    assert_close(*errors, rtol=0.03, atol=0)
+
+
+def test_searching_the_scale_beats_taking_it_from_the_peak():
+    groups = torch.randn(1000, 32, generator=torch.Generator().manual_seed(0))
+    step = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
+    plain = (groups / step).round().clamp(-8, 7) * step
+    assert (REFERENCE.quantize(groups, 4).float() - groups).norm() < 0.99 * (plain - groups).norm()
+
+
+def test_int4_words_hold_the_lowest_nibble_first_offset_by_eight():
+    words = torch.tensor([[0xF0A98765] * 4], dtype=torch.uint32)
+    assert Matrix(words.view(torch.uint8), torch.ones(1, 1)).float()[0, :8].tolist() == [-3, -2, -1, 0, 1, 2, -8, 7]

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from moonlet import RequestError
+from moonlet.media.image import decode_image
+from tests.support.samples import encoded, picture
+
+PHOTO = picture(64, 40)
+
+
+def distance(image, wanted):
+    assert (image.mode, image.size) == ("RGB", wanted.size)
+    return np.abs(np.asarray(image, int) - np.asarray(wanted.convert("RGB"), int)).mean()
+
+
+@pytest.mark.parametrize("format", ["PNG", "BMP", "TIFF", "JPEG", "WEBP", "GIF"])
+def test_formats(format):
+    assert distance(decode_image(encoded(PHOTO, format)), PHOTO) < 8
+
+
+def test_a_phone_photo_is_turned_upright():
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to view, turn a quarter clockwise
+    sideways = encoded(PHOTO.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif, quality=95)
+    assert distance(decode_image(sideways), PHOTO) < 8
+
+
+def test_transparency_is_blended_onto_white():
+    image = Image.fromarray(np.array([[[0, 0, 0, 0], [0, 0, 0, 128], [9, 8, 7, 255]]], np.uint8))
+    assert np.asarray(decode_image(encoded(image))).tolist() == [[[255] * 3, [127] * 3, [9, 8, 7]]]
+
+
+def test_sixteen_bit_grey_is_scaled():
+    grey = PHOTO.convert("L")
+    assert distance(decode_image(encoded(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257))), grey) == 0
+
+
+@pytest.mark.parametrize(("data", "cause"), [(b"hello", "known format"), (encoded(PHOTO)[:300], "truncated")])
+def test_what_cannot_be_decoded_says_why(data, cause):
+    with pytest.raises(RequestError, match=cause):
+        decode_image(data)
+
+
+def test_too_many_pixels_are_refused_from_the_header():
+    with pytest.raises(RequestError, match="limit of 80,000,000 pixels"):
+        decode_image(encoded(Image.new("1", (9000, 9000)))[:100])

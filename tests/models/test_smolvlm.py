@@ -1,0 +1,67 @@
+import pytest
+import torch
+import transformers
+from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
+from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_string
+
+from moonlet import LLM
+from tests.support.oracle import assert_matches, greedy
+from tests.support.samples import image_part, picture, user
+
+
+class Oracle:
+    def __init__(self, model):
+        self.model = transformers.SmolVLMForConditionalGeneration.from_pretrained(model, dtype=torch.float32)
+        self.processor = SmolVLMImageProcessorPil.from_pretrained(model)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+
+    def check(self, reply, images, question, tolerance=1e-4, **options):
+        config = self.model.config
+        per_tile = (config.vision_config.image_size // config.vision_config.patch_size // config.scale_factor) ** 2
+        inputs = self.processor([images], return_row_col_info=True, return_tensors="pt", **options)
+        messages = user(*[{"type": "image"}] * len(images), question)
+        text, *rest = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False).split(
+            "<image>"
+        )
+        names = "<fake_token_around_image>", "<image>", "<global-img>"
+        for rows, columns, after in zip(inputs["rows"][0], inputs["cols"][0], rest, strict=True):
+            text += get_image_prompt_string(rows, columns, per_tile, *names) + after
+        assert reply.prompt_token_ids == self.tokenizer.encode(text, add_special_tokens=False)
+        assert_matches(reply, self.model, tolerance, pixel_values=inputs["pixel_values"])
+
+
+@pytest.fixture(scope="module")
+def oracle(smolvlm):
+    return Oracle(smolvlm)
+
+
+@pytest.mark.parametrize("size", [(96, 96), (301, 200), (37, 111), (500, 3), (1, 1), (65, 64)])
+@pytest.mark.parametrize("options", [{}, {"size": {"longest_edge": 50}}, {"do_image_splitting": False}], ids=str)
+def test_tiling(llm, oracle, size, options):
+    image = picture(*size)
+    reply = llm.chat(user(image_part(image), "What?"), greedy(), mm_processor_kwargs=options)
+    oracle.check(reply, [image], "What?", **options)
+
+
+def test_low_detail_is_one_tile(llm, oracle):
+    image = picture(301, 200)
+    reply = llm.chat(user(image_part(image, detail="low"), "What?"), greedy())
+    oracle.check(reply, [image], "What?", size={"longest_edge": 32})
+
+
+@pytest.mark.parametrize("settings", [{"max_num_batched_tokens": 5}, {"kernels": "reference"}], ids=str)
+def test_several_images_and_one_of_them_twice(smolvlm, oracle, settings):
+    images = [picture(90, 50, 1), picture(30, 30, 2), picture(90, 50, 1)]
+    with LLM(smolvlm, dtype="float32", **settings) as llm:
+        oracle.check(llm.chat(user(*map(image_part, images), "Which?"), greedy()), images, "Which?")
+
+
+def test_real_weights():
+    model, image, options = (
+        "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
+        picture(700, 260),
+        {"size": {"longest_edge": 1024}},
+    )
+    with LLM(model, dtype="float32", max_num_batched_tokens=32) as llm:
+        reply = llm.chat(user(image_part(image), "Describe it."), greedy(), mm_processor_kwargs=options)
+    Oracle(model).check(reply, [image], "Describe it.", 2e-3, **options)

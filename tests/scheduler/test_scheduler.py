@@ -1,0 +1,141 @@
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from moonlet.scheduler.scheduler import Limits, Scheduler
+from moonlet.scheduler.sequence import MediaSpan, Sequence
+
+
+def scheduler(**limits):
+    return Scheduler(
+        Limits(**{"pages": 20, "page_size": 4, "sequences": 8, "tokens": 100, "encoder_cost": 10} | limits)
+    )
+
+
+def step(scheduler):
+    plan = scheduler.plan()
+    for chunk in plan:
+        scheduler.complete(chunk, 9 if chunk.samples else None)
+    return [(chunk.request, chunk.start, chunk.stop) for chunk in plan]
+
+
+def cached_tokens(scheduler, sequence):
+    scheduler.add(sequence)
+    step(scheduler)
+    scheduler.remove(sequence.id)
+    return sequence.cached
+
+
+def test_decoding_goes_first_and_a_long_prompt_takes_the_rest_of_the_budget():
+    s = scheduler(tokens=8)
+    s.add(Sequence(0, [1, 2, 3]))
+    s.add(Sequence(1, list(range(15))))
+    assert [step(s) for _ in range(3)] == [[(0, 0, 3), (1, 0, 5)], [(0, 3, 4), (1, 5, 12)], [(0, 4, 5), (1, 12, 15)]]
+
+
+def test_whole_pages_are_reused_but_never_the_last_token():
+    s = scheduler()
+    assert cached_tokens(s, Sequence(0, list(range(12)))) == 0
+    assert cached_tokens(s, Sequence(1, list(range(12)))) == 8
+    assert cached_tokens(s, Sequence(2, list(range(13)))) == 12
+    assert cached_tokens(s, Sequence(3, [*range(6), 99, 99, 8, 9])) == 4
+    assert cached_tokens(s, Sequence(4, list(range(13)), salt="other")) == 0
+    assert cached_tokens(s, Sequence(5, list(range(13)), reusable=0)) == 0
+
+
+def test_the_same_tokens_around_another_picture_share_only_what_comes_before_it():
+    s = scheduler()
+    hits = [cached_tokens(s, Sequence(0, [7] * 17, [MediaSpan(5, 10, digest, 1)])) for digest in (b"a", b"b", b"a")]
+    assert hits == [0, 4, 16]
+
+
+def test_eviction_takes_the_end_of_the_oldest_prefix():
+    s = scheduler(pages=4)
+    cached_tokens(s, Sequence(0, list(range(12))))
+    cached_tokens(s, Sequence(1, [50] * 8))
+    assert cached_tokens(s, Sequence(2, list(range(13)))) == 8
+
+
+def test_the_newest_sequence_is_preempted_and_later_resumes():
+    s = scheduler(pages=2, prefix_caching=False)
+    s.add(Sequence(0, [1] * 4))
+    s.add(Sequence(1, [2] * 4))
+    assert [step(s), step(s)] == [[(0, 0, 4), (1, 0, 4)], [(0, 4, 5)]]
+    s.remove(0)
+    assert step(s) == [(1, 0, 5)] and s.preemptions == 1
+
+
+def test_a_chunk_stops_before_an_item_that_the_encoder_budget_cannot_cover():
+    s = scheduler()
+    s.add(Sequence(0, [7] * 20, [MediaSpan(at, at + 4, b"%d" % at, cost) for at, cost in [(1, 50), (6, 6), (11, 4)]]))
+    assert [step(s), step(s)] == [[(0, 0, 6)], [(0, 6, 20)]]
+
+
+REQUESTS = st.fixed_dictionaries(
+    {
+        "prompt": st.lists(st.integers(0, 1), min_size=1, max_size=20),
+        "picture": st.none() | st.sampled_from([b"a", b"b"]),
+        "reply": st.integers(1, 12),
+        "arrives": st.integers(0, 15),
+        "cancelled": st.none() | st.integers(0, 30),
+    }
+)
+LIMITS = st.builds(
+    Limits,
+    pages=st.integers(8, 16),  # the longest request needs 8
+    page_size=st.just(4),
+    sequences=st.integers(1, 6),
+    tokens=st.integers(1, 24),
+    encoder_cost=st.integers(0, 8),
+    prefix_caching=st.booleans(),
+)
+
+
+@settings(max_examples=300)
+@given(LIMITS, st.lists(REQUESTS, min_size=1, max_size=10))
+def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind(limits, requests):
+    s, size = Scheduler(limits), limits.page_size
+    memory = {}  # slot -> what the real cache would depend on
+    ended = set()
+
+    def history(sequence, position):
+        return tuple(sequence.tokens[: position + 1]), [span.digest for span in sequence.media_in(0, position + 1)]
+
+    def end(id):
+        s.remove(id)
+        ended.add(id)
+
+    for now in range(3000):
+        for id, request in enumerate(requests):
+            if now == request["arrives"]:
+                length = len(request["prompt"])
+                media = [MediaSpan(length // 2, length, request["picture"], 5)] if request["picture"] else []
+                s.add(Sequence(id, list(request["prompt"]), media))
+            if now == request["cancelled"] and id in s.sequences:
+                end(id)
+
+        plan = s.plan()
+        assert bool(plan) == bool(s.sequences)
+        assert sum(chunk.stop - chunk.start for chunk in plan) <= limits.tokens and len(s.running) <= limits.sequences
+        owners = Counter(page for sequence in s.sequences.values() for page in sequence.pages)
+        assert [owners[page] for page in range(limits.pages)] == s.pool.owners
+        assert len(owners) + s.pool.available == limits.pages
+
+        for chunk in plan:
+            sequence = s.sequences[chunk.request]
+            for position in range(chunk.stop):
+                page = chunk.pages[position // size]
+                if position >= chunk.start:
+                    assert owners[page] == 1
+                    memory[page, position % size] = history(sequence, position)
+                assert memory[page, position % size] == history(sequence, position)
+            s.complete(chunk, sum(sequence.tokens) % 2 if chunk.samples else None)
+            request = requests[chunk.request]
+            if len(sequence.tokens) == len(request["prompt"]) + request["reply"]:
+                end(chunk.request)
+        if len(ended) == len(requests):
+            break
+
+    assert len(ended) == len(requests)
+    assert sorted(s.pool.claim(limits.pages)) == list(range(limits.pages))

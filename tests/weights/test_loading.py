@@ -1,0 +1,100 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from moonlet import LLM, LoadError
+from moonlet.kernels.reference import Reference
+from moonlet.models.registry import family_of
+from moonlet.weights.checkpoint import Checkpoint
+from moonlet.weights.files import Entry, read_headers
+from moonlet.weights.loader import Loader
+from moonlet.weights.source import INT4, Stored
+from tests.support.miniatures import edited
+
+
+@pytest.fixture
+def broken(granite, tmp_path, monkeypatch):
+    """A checkpoint to damage. Every fault must be found before any tensor is read."""
+    monkeypatch.setattr(Entry, "read", lambda entry: pytest.fail("a tensor was read"))
+    return shutil.copytree(granite, tmp_path / "model")
+
+
+def test_tensors_read_as_the_safetensors_library_reads_them(granite):
+    wanted = load_file(granite / "model.safetensors")
+    entries = read_headers([granite / "model.safetensors"])
+    assert entries.keys() == wanted.keys()
+    assert all(torch.equal(entries[name].read(), tensor) for name, tensor in wanted.items())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel, which moonlet does not support; it runs .*Llama"),
+        ({"num_hidden_layers": 3}, "lacks model.layers.2"),
+        ({"num_hidden_layers": 1}, "holds model.layers.1.* does not explain"),
+        ({"intermediate_size": 128}, r"has shape \[6, 320, 96\], but config.json calls for \[6, 256, 96\]"),
+        ({"hidden_act": "relu"}, "hidden_act"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_one_sentence(broken, granite, changes, message):
+    with pytest.raises(LoadError, match=message) as error:
+        LLM(edited(granite, broken, **changes))
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "lacks model.safetensors"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "cut off"),
+        (lambda path: path.write_bytes(path.read_bytes()[:100]), "cut off"),
+        (lambda path: path.write_bytes(b""), "cut off"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+        (lambda path: save_file({"model.embed_tokens.weight": torch.zeros(420, 96).int()}, path), "stored as"),
+    ],
+)
+def test_a_damaged_shard_is_named(broken, damage, message):
+    damage(broken / "model.safetensors")
+    with pytest.raises(LoadError, match=message):
+        LLM(broken)
+
+
+def test_a_path_that_does_not_exist(tmp_path):
+    with pytest.raises(LoadError, match="neither a folder nor a model"):
+        LLM(tmp_path / "no" / "such")
+
+
+def test_only_the_needed_files_are_fetched(llama, tmp_path, monkeypatch):
+    asked = []
+
+    def snapshot_download(name, allow_patterns, **options):
+        asked.extend(allow_patterns)
+        for path in llama.iterdir():
+            if path.name in allow_patterns:
+                shutil.copy(path, tmp_path)
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    checkpoint = Checkpoint("someone/model")
+    assert not list(tmp_path.glob("*.safetensors"))
+    assert [path.name for path in checkpoint.shards()] == sorted(path.name for path in llama.glob("*.safetensors"))
+    assert not any("*" in name for name in asked)
+
+
+def test_int4_leaves_routers_and_norms_alone_and_keeps_the_head_at_int8(granite):
+    checkpoint = Checkpoint(str(granite))
+    load = Loader(Stored(read_headers(checkpoint.shards())), Reference(False), quantized=INT4)
+    decoder = family_of(checkpoint).network(checkpoint, load).decoder
+    block = decoder.blocks[0]
+    weights = [
+        block.attention.qkv.weight,
+        block.mlp.gate_up,
+        block.mlp.down,
+        block.mlp.router.weight,
+        decoder.head.weight,
+    ]
+    assert [weight.matrices[0].values.dtype for weight in weights] == [INT4, INT4, INT4, torch.bfloat16, torch.int8]
+    assert block.mlp_norm.weight.dtype == torch.float32
