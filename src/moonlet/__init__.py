@@ -5,7 +5,8 @@ The names below are the public interface. Everything in the submodules may chang
 
 from typing import TYPE_CHECKING
 
-from moonlet.chat.events import Event, Finish, Reply, Start, Text, Token, Usage
+from moonlet.chat.conversation import ToolCall
+from moonlet.chat.events import CallArguments, CallStart, Event, Finish, Reasoning, Reply, Start, Text, Token, Usage
 from moonlet.errors import EngineError, LoadError, MoonletError, RequestError
 from moonlet.sampling import Logprobs, SamplingParams
 
@@ -14,18 +15,22 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "CallArguments",
+    "CallStart",
     "EngineError",
     "Event",
     "Finish",
     "LoadError",
     "Logprobs",
     "MoonletError",
+    "Reasoning",
     "Reply",
     "RequestError",
     "SamplingParams",
     "Start",
     "Text",
     "Token",
+    "ToolCall",
     "Usage",
 ]
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from moonlet.errors import LoadError
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
-Quantization = Literal["int8", "int4"]
+Quantization = Literal["int8", "int4", "compressed-tensors", "fp8"]  # the last two only confirm what is stored
 Kernels = Literal["auto", "avx512", "avx2", "portable", "reference"]
 
 
@@ -19,11 +19,13 @@ class Settings:
     revision: str | None = None
     download_dir: str | None = None
 
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     dtype: Dtype = "auto"
     quantization: Quantization | None = None
     kernels: Kernels = "auto"
     threads: int | None = None
     enforce_eager: bool = False
+    batch_invariant: bool = False
 
     max_model_len: int | None = None
     max_num_seqs: int = 256
@@ -36,6 +38,7 @@ class Settings:
     max_logprobs: int = 20
 
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    max_video_tokens: int = 32768
     allowed_local_media_path: str | None = None
     allowed_media_domains: tuple[str, ...] = ()
 

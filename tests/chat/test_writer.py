@@ -4,6 +4,8 @@ from hypothesis import strategies as st
 
 from moonlet import SamplingParams, Token
 from moonlet.chat.events import fold
+from moonlet.chat.markers import Markers
+from moonlet.chat.parser import Parser
 from moonlet.chat.tokenizer import Tokenizer
 from moonlet.chat.writer import ReplyWriter
 
@@ -24,7 +26,7 @@ class Pieces(Tokenizer):
 
 def write(pieces, tokens=None, end="length", **params):
     tokens = range(len(pieces)) if tokens is None else tokens
-    writer = ReplyWriter(Pieces(pieces), SamplingParams(**params), [1, 2, 3])
+    writer = ReplyWriter(Pieces(pieces), Parser(Markers(), Pieces(pieces)), SamplingParams(**params), [1, 2, 3])
     events = [writer.start(0, ())]
     for count, token in enumerate(tokens, 1):
         if not writer.finished:

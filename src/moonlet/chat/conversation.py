@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+THINKING_SWITCHES = ("thinking", "enable_thinking")  # Kimi's templates read the first, Qwen's the second
+
 
 @dataclass(frozen=True)
 class Media:
@@ -40,6 +42,12 @@ class Conversation:
     tools: Sequence[Mapping[str, Any]] = ()  # in OpenAI's shape, which is what templates expect
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     media_options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def thinking(self) -> bool | None:
+        """The one switch that drives template and parser alike. None leaves it to the model."""
+        given = (self.template_variables.get(name) for name in THINKING_SWITCHES)
+        return next((bool(value) for value in given if value is not None), None)
 
     @property
     def media(self) -> Iterator[Media]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from moonlet.chat.conversation import ToolCall
 from moonlet.sampling import Logprobs
 
 
@@ -32,27 +33,54 @@ class Text:
 
 
 @dataclass(frozen=True)
+class Reasoning:
+    """The next piece of the model's thinking."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class CallStart:
+    """The model has begun its `index`th tool call."""
+
+    index: int
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class CallArguments:
+    """The next piece of the JSON arguments of the call last begun."""
+
+    index: int
+    text: str
+
+
+@dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int
+    cached_tokens: int  # among the prompt's
+    reasoning_tokens: int  # among the completion's
 
 
 @dataclass(frozen=True)
 class Finish:
     """The last event."""
 
-    reason: Literal["stop", "length"]
+    reason: Literal["stop", "length", "tool_calls"]
     stop_reason: str | int | None  # the stop string or requested stop token that matched
     usage: Usage
 
 
-Event = Start | Token | Text | Finish
+Event = Start | Token | Reasoning | Text | CallStart | CallArguments | Finish
 
 
 @dataclass(frozen=True)
 class Reply:
     text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
     finish_reason: str
     stop_reason: str | int | None
     usage: Usage
@@ -66,8 +94,15 @@ def fold(events: Iterable[Event]) -> Reply:
     start, *body, finish = events
     assert isinstance(start, Start) and isinstance(finish, Finish)
     tokens = [event for event in body if isinstance(event, Token)]
+    calls = [event for event in body if isinstance(event, CallStart)]
+    arguments: list[list[str]] = [[] for _ in calls]
+    for event in body:
+        if isinstance(event, CallArguments):
+            arguments[event.index].append(event.text)
     return Reply(
         text="".join(event.text for event in body if isinstance(event, Text)),
+        reasoning="".join(event.text for event in body if isinstance(event, Reasoning)),
+        tool_calls=[ToolCall(call.id, call.name, "".join(arguments[call.index])) for call in calls],
         finish_reason=finish.reason,
         stop_reason=finish.stop_reason,
         usage=finish.usage,

@@ -27,6 +27,10 @@ def unescape(text: str) -> str:
     return _SURROGATE.sub(lambda match: chr(ord(match[0]) - _FIRST_SURROGATE), text)
 
 
+class Markup(str):
+    """Text that we wrote ourselves, and that is not escaped."""
+
+
 class Escaper:
     def __init__(self, names: Collection[str]) -> None:
         self._names = alternatives(names)
@@ -36,7 +40,7 @@ class Escaper:
     def __call__(self, value: Any) -> Any:
         """`value` with every string in it escaped, keys included."""
         if isinstance(value, str):
-            return self._escape(value)
+            return value if isinstance(value, Markup) else self._escape(value)
         if isinstance(value, Mapping):
             return {self(key): self(inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from moonlet.errors import LoadError, RequestError
@@ -27,6 +28,7 @@ class Template:
         source = _TRAINING_TAG.sub(lambda tag: f"{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}", source)
         try:
             self._template = environment.from_string(source)
+            self.variables = meta.find_undeclared_variables(environment.parse(source))
         except jinja2.TemplateSyntaxError as error:
             raise LoadError(f"The chat template has a syntax error on line {error.lineno}: {error.message}") from None
 

@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from moonlet.chat.conversation import Conversation
+from moonlet.chat.markers import Markers
+from moonlet.chat.parser import Parser
 from moonlet.chat.writer import ReplyWriter
 from moonlet.engine.core import Core
 from moonlet.engine.generation import Generation
@@ -27,6 +29,7 @@ from moonlet.runner.runner import Request
 from moonlet.sampling import SamplingParams
 from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
+from moonlet.weights.formats import quantization_of
 
 _ADVISED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -46,10 +49,13 @@ class Engine:
         self._advice: dict[str, Any] = {name: advice[name] for name in _ADVISED if name in advice}
         self._seeds = random.Random(settings.seed)
 
-        checkpoint.shards()  # downloads here, where Ctrl-C can interrupt it
+        if settings.load_format != "dummy":
+            quantization_of(checkpoint.config)  # a format that we lack is refused before its download
+            checkpoint.shards()  # downloads here, where Ctrl-C can interrupt it
         self._worker = Worker()
         self.core = self._worker.start(partial(_build, settings, checkpoint, family, self._worker.closing))
         self.memory, self.vocabulary = self.core.loaded.memory, self.core.loaded.network.decoder.config.vocabulary
+        self.prompter.video_tokens = min(settings.max_video_tokens, self.memory.context_length * 3 // 4)
         self.close = weakref.finalize(self, self._worker.close)
 
     @property
@@ -60,12 +66,16 @@ class Engine:
         """Fetches and decodes media, so it may take a while: keep it off an event loop."""
         options = {**self.settings.mm_processor_kwargs, **conversation.media_options}
         prompt = self.prompter.prompt(replace(conversation, media_options=options))
-        return self._generation(prompt, params, cache_salt, "messages")
+        markers = self.prompter.markers if conversation.tools else replace(self.prompter.markers, calls=None)
+        parser = Parser(markers, self.tokenizer, self.prompter.opens_reasoning(prompt.tokens))
+        return self._generation(prompt, parser, params, cache_salt, "messages")
 
     def complete(self, tokens: Sequence[int], params: SamplingParams, cache_salt: str = "") -> Generation:
-        return self._generation(Prompt(tokens), params, cache_salt, "prompt")
+        return self._generation(Prompt(tokens), Parser(Markers(), self.tokenizer), params, cache_salt, "prompt")
 
-    def _generation(self, prompt: Prompt, params: SamplingParams, cache_salt: str, field: str) -> Generation:
+    def _generation(
+        self, prompt: Prompt, parser: Parser, params: SamplingParams, cache_salt: str, field: str
+    ) -> Generation:
         length, limit = len(prompt.tokens), self.memory.context_length
         if not length:
             raise RequestError("is empty", field)
@@ -92,7 +102,7 @@ class Engine:
         ends = () if params.ignore_eos else (token for token in self.prompter.stop_tokens if token < self.vocabulary)
         max_tokens = min(params.max_tokens or limit, limit - length)
         request = Request(prompt, params, max_tokens, frozenset({*ends, *params.stop_token_ids}), cache_salt)
-        return Generation(self._worker, request, ReplyWriter(self.tokenizer, params, prompt.tokens))
+        return Generation(self._worker, request, ReplyWriter(self.tokenizer, parser, params, prompt.tokens))
 
 
 def _build(settings: Settings, checkpoint: Checkpoint, family: Family, interrupted: threading.Event) -> Core:

@@ -12,9 +12,13 @@ from moonlet.kernels.choose import choose_backend
 from moonlet.models.family import Family, Network
 from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
+from moonlet.weights.dummy import Dummy
 from moonlet.weights.files import read_headers
+from moonlet.weights.formats import quantization_of
 from moonlet.weights.loader import Loader
-from moonlet.weights.source import INT4, INT8, Stored
+from moonlet.weights.source import INT4, INT8, Source, Stored
+
+_QUANTIZED: dict[str | None, torch.dtype] = {"int8": INT8, "int4": INT4}
 
 # Told the bytes loaded so far and in all.
 Progress = Callable[[int, int], object]
@@ -32,11 +36,12 @@ def load(settings: Settings, checkpoint: Checkpoint, family: Family, progress: P
     threads = settings.threads or usable_cores()
     torch.set_num_threads(threads)
     ops = choose_backend(settings.kernels, settings.dtype == "float32", threads)
+    ops.invariant = settings.batch_invariant
     loader = Loader(
-        Stored(read_headers(checkpoint.shards())),
+        _source(settings, checkpoint),
         ops,
         dtype=None if settings.dtype == "auto" else getattr(torch, settings.dtype),
-        quantized={"int8": INT8, "int4": INT4, None: None}[settings.quantization],
+        quantized=_QUANTIZED.get(settings.quantization),
     )
 
     sizes: list[int] = []
@@ -56,3 +61,13 @@ def load(settings: Settings, checkpoint: Checkpoint, family: Family, progress: P
         progress(done, memory.weight_bytes)
 
     return Loaded(family.network(checkpoint, replace(loader, report=report)), memory, ops.name, threads)
+
+
+def _source(settings: Settings, checkpoint: Checkpoint) -> Source:
+    stored = quantization_of(checkpoint.config)
+    if settings.quantization not in (None, *_QUANTIZED, stored.get("quant_method")):
+        actual = stored.get("quant_method", "not quantized")
+        raise LoadError(f"--quantization is {settings.quantization}, but {checkpoint.name} is {actual}.")
+    if settings.load_format == "dummy":
+        return Dummy(stored, settings.seed or 0)
+    return Stored(read_headers(checkpoint.shards()), stored)

@@ -42,6 +42,13 @@ class Paging:
     query_starts: Tensor  # [sequences + 1]
     page_table: Tensor  # [sequences, at least as many pages as the longest has]
 
+    def of(self, sequences: slice, tokens: slice) -> "Paging":
+        """The paging of some consecutive sequences, whose tokens these are."""
+        if sequences == slice(None):
+            return self
+        starts = self.query_starts[sequences.start : sequences.stop + 1] - tokens.start
+        return Paging(self.slots[tokens], self.lengths[tokens], starts, self.page_table[sequences])
+
 
 @dataclass(frozen=True)
 class Routing:
@@ -63,10 +70,15 @@ class Backend(ABC, Generic[Weight, Cache]):
     """A backend owns the layout of its weights and its cache; callers only hand them back."""
 
     name: str
+    invariant = False  # layers must not pick a form of their arithmetic by the size of the batch
 
     def __init__(self, exact: bool) -> None:
         self.exact = exact  # no lossy shortcut: float32 in every product and in the cache
         self.cache_dtype = torch.float32 if exact else torch.float16
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        """Room for an intermediate result. Unlike `torch.empty`, this may be used in a captured step."""
+        return torch.empty(shape, dtype=dtype)
 
     @abstractmethod
     def quantize(self, weights: Tensor, bits: int) -> Matrix:
@@ -106,8 +118,8 @@ class Backend(ABC, Generic[Weight, Cache]):
         """Layer norm of each row, or RMS norm when there is no bias. `out` may be `x`."""
 
     @abstractmethod
-    def rope(self, x: Tensor, turns: Tensor, adjacent: bool) -> None:
-        """Rotate each head in place. `turns` is `[tokens, width]`: cosines, then sines.
+    def rope(self, x: Tensor, turns: Tensor, adjacent: bool, out: Tensor | None = None) -> None:
+        """Rotate each head, in place or into `out`. `turns` is `[tokens, width]`: cosines, then sines.
 
         Pairs are (2i, 2i + 1) if `adjacent`, else (i, i + width / 2).
         """
@@ -119,6 +131,10 @@ class Backend(ABC, Generic[Weight, Cache]):
     @abstractmethod
     def store(self, cache: Cache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
         """Write `[tokens, heads, width]` keys and values. A latent cache takes no values."""
+
+    @abstractmethod
+    def cached_keys(self, cache: Cache, pages: Tensor, length: int) -> Tensor:
+        """The first `length` keys of the sequence that has these pages, as `[length, heads, width]`."""
 
     @abstractmethod
     def paged_attention(self, q: Tensor, cache: Cache, paging: Paging, scale: float) -> Tensor:

@@ -122,7 +122,8 @@ class Reference(Backend[Stack, Slots]):
         y = F.rms_norm(x, list(shape), weight, eps) if bias is None else F.layer_norm(x, shape, weight, bias, eps)
         return y if out is None else out.copy_(y)
 
-    def rope(self, x: Tensor, turns: Tensor, adjacent: bool) -> None:
+    def rope(self, x: Tensor, turns: Tensor, adjacent: bool, out: Tensor | None = None) -> None:
+        x = x if out is None else out.copy_(x)
         cos, sin = turns[:, None].chunk(2, dim=-1)
         a, b = (x[..., 0::2], x[..., 1::2]) if adjacent else x.chunk(2, dim=-1)
         a[:], b[:] = a * cos - b * sin, a * sin + b * cos
@@ -140,12 +141,14 @@ class Reference(Backend[Stack, Slots]):
         if values is not None:
             cache.values[slots] = values.clamp(-limit, limit).to(self.cache_dtype)
 
+    def cached_keys(self, cache: Slots, pages: Tensor, length: int) -> Tensor:
+        return cache.keys[_slots(pages, length)].float()
+
     def paged_attention(self, q: Tensor, cache: Slots, paging: Paging, scale: float) -> Tensor:
         results = []
         for pages, (start, stop) in zip(paging.page_table, pairwise(paging.query_starts.tolist()), strict=True):
             ends = paging.lengths[start:stop]
-            positions = torch.arange(int(ends[-1]))
-            slots = pages[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+            slots = _slots(pages, int(ends[-1]))
             k, v = cache.keys[slots].float(), cache.values[slots].float()
             results.append(self.attention(q[start:stop], k, v, torch.zeros_like(ends), ends, scale))
         return torch.cat(results)
@@ -161,3 +164,8 @@ class Reference(Backend[Stack, Slots]):
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             results.append(torch.einsum("hgts,shd->thgd", weights, v[seen]).flatten(1, 2))
         return torch.cat(results).contiguous()
+
+
+def _slots(pages: Tensor, length: int) -> Tensor:
+    positions = torch.arange(length)
+    return pages[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE

@@ -1,7 +1,8 @@
 """Grouped-query attention over the paged cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,12 +11,21 @@ from moonlet.layers.basic import Linear
 from moonlet.weights.loader import Loader, Part
 
 
+class Extent(NamedTuple):
+    """A sequence's tokens in the step, and how many keys the last of them sees."""
+
+    start: int
+    stop: int
+    keys: int
+
+
 @dataclass(frozen=True)
 class Batch:
     """What every attention layer needs to know about a step's tokens."""
 
     turns: Tensor  # [tokens, rotary width]
     paging: Paging
+    extents: Sequence[Extent] = ()  # left out of captured steps, whose lengths change between replays
 
 
 @dataclass(frozen=True)

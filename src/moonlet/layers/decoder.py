@@ -60,6 +60,13 @@ class Decoder:
         body = load.at(config.body)
         self.embedding = body.table("embed_tokens.weight", config.vocabulary, config.hidden)
 
+        if config.tied:
+            load.ignore(config.head)
+        # The head's errors land on the logits directly, with no later layer to average them out.
+        # It is the largest matrix, so it is converted first, while there is memory to spare.
+        head = f"{config.body}.embed_tokens" if config.tied else config.head
+        self.head = Linear.load(load.at_least_int8(), head, config.vocabulary, config.hidden)
+
         self.blocks = []
         for index in range(config.layers):
             block = body.at(f"layers.{index}")
@@ -70,11 +77,6 @@ class Decoder:
                 block.ignore("")
 
         self.norm = Norm.rms(body, "norm", config.hidden, config.eps)
-        if config.tied:
-            load.ignore(config.head)
-        # The head's errors land on the logits directly, with no later layer to average them out.
-        head = f"{config.body}.embed_tokens" if config.tied else config.head
-        self.head = Linear.load(load.at_least_int8(), head, config.vocabulary, config.hidden)
 
     @property
     def cache_shapes(self) -> list[CacheShape]:

@@ -1,5 +1,6 @@
 """Rotary position angles."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,11 @@ def frequencies(width: int, theta: float) -> Tensor:
     return 1.0 / theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
 
 
+def turns_of(angles: Tensor) -> Tensor:
+    """`[tokens, pairs]` angles as the rope op takes them."""
+    return torch.cat((angles.cos(), angles.sin()), dim=1)
+
+
 def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
     """One spelling for `rope_theta` with `rope_scaling`, and for the newer `rope_parameters`."""
     given = {"rope_theta": config.get("rope_theta") or 10000.0}
@@ -26,10 +32,14 @@ def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
 class Rotary:
     frequencies: Tensor  # [pairs]
     axes: Tensor | None = None  # [pairs]: which axis of a position turns each pair; the first if None
+    amplitude: float = 1.0  # of the cosines and sines
+    score_gain: float = 1.0  # what latent attention multiplies its whole score by
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], width: int) -> "Rotary":
         rope = rope_parameters(config)
+        if rope["rope_type"] == "yarn":
+            return _yarn(rope, width)
         if rope["rope_type"] != "default":
             raise LoadError(
                 f"This model scales its positions by {rope['rope_type']!r}, which moonlet does not support."
@@ -40,4 +50,25 @@ class Rotary:
         """`[tokens, axes]` float positions to the cosines and sines that the rope op takes."""
         one_axis = self.axes is None or positions.shape[1] == 1
         angles = (positions[:, :1] if one_axis else positions[:, self.axes]) * self.frequencies
-        return torch.cat((angles.cos(), angles.sin()), dim=1)
+        return turns_of(angles) * self.amplitude
+
+
+def _yarn(rope: Mapping[str, Any], width: int) -> Rotary:
+    """Slow pairs are stretched by the factor, fast ones are kept, and a ramp joins them. It applies at every length."""
+    theta, factor = rope["rope_theta"], rope["factor"]
+
+    def pair_that_turns(times: float) -> float:
+        return width * math.log(rope["original_max_position_embeddings"] / (math.tau * times)) / (2 * math.log(theta))
+
+    def gain(strength: float) -> float:
+        return 0.1 * strength * math.log(max(factor, 1)) + 1
+
+    low = max(math.floor(pair_that_turns(rope.get("beta_fast") or 32)), 0)
+    high = min(math.ceil(pair_that_turns(rope.get("beta_slow") or 1)), width - 1)
+    stretched = ((torch.arange(width // 2) - low) / max(high - low, 0.001)).clamp(0, 1)
+    base, everywhere = frequencies(width, theta), gain(rope.get("mscale_all_dim") or 0)
+    return Rotary(
+        base * (1 - stretched) + base / factor * stretched,
+        amplitude=rope.get("attention_factor") or gain(rope.get("mscale") or 1) / everywhere,
+        score_gain=everywhere**2,
+    )

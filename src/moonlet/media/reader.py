@@ -1,11 +1,13 @@
 """From a media part's source to decoded content."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from PIL import Image
 
 from moonlet.media.fetch import Fetcher
 from moonlet.media.image import as_seen, decode_image
+from moonlet.media.video import Clip, Sampling, T, Video, decode_video
 
 
 @dataclass(frozen=True)
@@ -14,3 +16,6 @@ class MediaReader:
 
     def image(self, source: object) -> Image.Image:
         return as_seen(source) if isinstance(source, Image.Image) else decode_image(self.fetch(source))
+
+    def video(self, source: object, plan: Callable[[Clip], Sampling[T]]) -> Video[T]:
+        return decode_video(self.fetch(source), plan)

@@ -5,16 +5,16 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from moonlet.chat.conversation import Conversation, Media, Message, ToolCall
-from moonlet.chat.markup import Escaper, alternatives
+from moonlet.chat.conversation import THINKING_SWITCHES, Conversation, Media, Message, ToolCall
+from moonlet.chat.markers import Markers
+from moonlet.chat.markup import Escaper, Markup, alternatives
 from moonlet.chat.template import Template
 from moonlet.chat.tokenizer import JsonTokenizer, Tokenizer
 from moonlet.errors import LoadError, RequestError
 from moonlet.media.reader import MediaReader
+from moonlet.models.options import Options
 from moonlet.prompt import MediaItem, Prompt, Span
 from moonlet.weights.checkpoint import Checkpoint
-
-Options = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,13 @@ class Expansion:
 
 class Prompter:
     slots: ClassVar[Mapping[str, str]] = {}  # by kind of media: what the template writes for a part
+    foreign_kinds: ClassVar[Collection[str]] = ()  # unknown to the template, so we write their slots as text
     pads: ClassVar[Collection[str]] = ()  # tokens whose embeddings the encoders replace
     media_options: ClassVar[Collection[str]] = ()
     end_tokens: ClassVar[Collection[str]] = ()  # beyond those that the checkpoint names
     typeable: ClassVar[Collection[str]] = ()  # control tokens that clients may write, as they make no role or slot
+    markers = Markers()
+    video_tokens = 32768  # a video is sampled more sparsely to stay within this
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
         self.reader = reader
@@ -86,11 +89,15 @@ class Prompter:
     def render(self, conversation: Conversation) -> str:
         if self._template is None:
             raise RequestError("this checkpoint has no chat template", "messages")
+        if conversation.tools and not self._template.variables & {"tools", "tools_ts_str"}:
+            raise RequestError("this model's chat template has no place for tools", "tools")
         return self._template.render(self.escape(self.variables(conversation)))
 
     def variables(self, conversation: Conversation) -> dict[str, Any]:
+        switches = {} if conversation.thinking is None else dict.fromkeys(THINKING_SWITCHES, conversation.thinking)
         return {
             **conversation.template_variables,
+            **switches,
             "messages": [self.message(message) for message in conversation.messages],
             "tools": conversation.tools or None,
             "add_generation_prompt": True,
@@ -112,7 +119,23 @@ class Prompter:
         """The templates of text models take only strings; those of the others take parts."""
         if not self.slots:
             return "\n".join(part for part in message.parts if isinstance(part, str))
-        return message.content if isinstance(message.content, str) else template_parts(message)
+        return message.content if isinstance(message.content, str) else self.parts(message)
+
+    def parts(self, message: Message) -> list[dict[str, str]]:
+        def part(given: str | Media) -> dict[str, str]:
+            if isinstance(given, Media) and given.kind not in self.foreign_kinds:
+                return {"type": given.kind}
+            return {"type": "text", "text": given if isinstance(given, str) else Markup(self.slots[given.kind])}
+
+        return [part(given) for given in message.parts]
+
+    def opens_reasoning(self, tokens: Sequence[int]) -> bool:
+        """Whether the reply starts inside a think block. The prompt decides, since a template may ignore the switch."""
+        thinking = self.markers.thinking
+        if thinking is None:
+            return False
+        ending = self.tokenizer.encode(thinking.open + "\n" * thinking.padded)
+        return list(tokens[-len(ending) :]) == ending
 
     def tool_call(self, call: ToolCall) -> dict[str, Any]:
         try:
@@ -148,10 +171,6 @@ class Prompter:
             if key not in self.media_options:
                 known = ", ".join(self.media_options) or "none"
                 raise RequestError(f"unknown option {str(key)[:40]!r}; this model has {known}", "mm_processor_kwargs")
-
-
-def template_parts(message: Message) -> list[dict[str, str]]:
-    return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in message.parts]
 
 
 def _template_source(checkpoint: Checkpoint, tokenizer_config: Mapping[str, Any]) -> str | None:

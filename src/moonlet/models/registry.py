@@ -1,12 +1,14 @@
 """Which family serves which checkpoint."""
 
 from moonlet.errors import LoadError
-from moonlet.models import granite, llama, smolvlm
+from moonlet.models import granite, kimi, llama, smolvlm
 from moonlet.models.family import Family
 from moonlet.weights.checkpoint import Checkpoint
 
 _FAMILIES = {
     "GraniteMoeForCausalLM": granite.FAMILY,
+    "KimiK25ForConditionalGeneration": kimi.K2,
+    "KimiVLForConditionalGeneration": kimi.VL,
     "LlamaForCausalLM": llama.FAMILY,
     "SmolVLMForConditionalGeneration": smolvlm.FAMILY,
 }

@@ -1,14 +1,14 @@
 """Runs a decoder on a step's chunks: the batch tensors, the cache, and replay of decode steps."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from moonlet.kernels.interface import PAGE_SIZE, Paging
-from moonlet.layers.attention import Batch
+from moonlet.layers.attention import Batch, Extent
 from moonlet.layers.decoder import Decoder
 from moonlet.scheduler.scheduler import Chunk
 
@@ -44,7 +44,9 @@ class Forward:
 
         starts = [0, *accumulate(sizes)]
         indices = (torch.from_numpy(np.asarray(array, np.int32)) for array in (slots, lengths, starts))
-        self.decoder.forward(inputs, Batch(turns, Paging(*indices, self._page_table[: len(chunks)])), self._caches)
+        extents = [Extent(*pair, chunk.stop) for pair, chunk in zip(pairwise(starts), chunks, strict=True)]
+        batch = Batch(turns, Paging(*indices, self._page_table[: len(chunks)]), extents)
+        self.decoder.forward(inputs, batch, self._caches)
         last = [stop - 1 for chunk, stop in zip(chunks, starts[1:], strict=True) if chunk.samples]
         logits = self._logits[: len(last)]
         return inputs, self.decoder.logits(inputs[last], logits) if last else logits

@@ -18,6 +18,7 @@ _DESCRIPTIONS = (
     "processor_config.json",
     "tokenizer_config.json",
     "tokenizer.json",
+    "tiktoken.model",
     "chat_template.jinja",
     "chat_template.json",
     _INDEX,

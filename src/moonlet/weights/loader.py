@@ -54,14 +54,14 @@ class Loader:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def unquantized(self) -> "Loader":
-        return replace(self, quantized=None)
+        return replace(self, source=self.source.unquantized(), quantized=None)
 
     def at_least_int8(self) -> "Loader":
         return replace(self, quantized=self.quantized and INT8)
 
     def exact(self) -> "Loader":
         """For weights that must keep every stored bit."""
-        return replace(self, quantized=None, dtype=torch.float32)
+        return replace(self.unquantized(), dtype=torch.float32)
 
     def ignore(self, name: str) -> None:
         self.source.ignore(self.prefix + name)
@@ -102,7 +102,7 @@ class Loader:
         if dtype not in FLOATS:
             if not transposed:
                 return dtype  # quantized on disk, and never requantized
-            dtype = torch.float32
+            dtype = torch.float32  # its groups would lie along the wrong axis
         elif self.quantized and inputs % GROUP_SIZE == 0:
             return self.quantized
         if self.dtype == torch.float32:

@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moonlet.errors import LoadError
-from moonlet.kernels.matrix import Matrix
+from moonlet.kernels.matrix import GROUP_SIZE, Matrix
 from moonlet.weights.files import Entry
+from moonlet.weights.formats import from_fp8, from_packed
 
 Shape = tuple[int, ...]
 
@@ -34,18 +36,25 @@ class Source(ABC):
     def matrix(self, module: str, shape: Shape) -> Matrix:
         """The module's weights with all dimensions after the first as the inputs."""
 
-    @abstractmethod
-    def ignore(self, prefix: str) -> None:
+    def unquantized(self) -> "Source":
+        """The source for weights that quantizing tools leave alone. Only made-up weights need telling."""
+        return self
+
+    def ignore(self, prefix: str) -> None:  # noqa: B027
         """Declare that tensors whose names start so are not needed."""
 
-    @abstractmethod
-    def check_all_used(self) -> None: ...
+    def check_all_used(self) -> None:  # noqa: B027
+        """Raise if there is a tensor that was neither asked for nor ignored."""
 
 
 class Stored(Source):
-    """A checkpoint's tensors. One that is missing, misshapen or left over is an error."""
+    """A checkpoint's tensors. One that is missing, misshapen or left over is an error.
 
-    def __init__(self, entries: Mapping[str, Entry]) -> None:
+    A matrix's format is told by the tensors that are there. Configs' lists of what was left unquantized are incomplete.
+    """
+
+    def __init__(self, entries: Mapping[str, Entry], quantization: Mapping[str, Any] | None = None) -> None:
+        self._fp8_block: Any = (quantization or {}).get("weight_block_size")
         self._entries = entries
         self._unused = set(entries)
         self._ignored: set[str] = set()
@@ -57,10 +66,18 @@ class Stored(Source):
         return self._entry(name, shape, FLOATS).read()
 
     def check_matrix(self, module: str, shape: Shape) -> torch.dtype:
-        return self.check_tensor(f"{module}.weight", shape)
+        values, scales = self._stored_as(module, shape)
+        if values.dtype == torch.int32:
+            return INT4 if values.shape[1] * 8 == shape[1] else INT8
+        return torch.float32 if scales else values.dtype
 
     def matrix(self, module: str, shape: Shape) -> Matrix:
-        return Matrix(self.tensor(f"{module}.weight", shape).flatten(1))
+        values, scales = self._stored_as(module, shape)
+        if scales is None:
+            return Matrix(values.read().flatten(1))
+        if values.dtype == torch.int32:
+            return from_packed(values.read(), scales.read(), shape[1])
+        return from_fp8(values.read(), scales.read(), self._fp8_block)
 
     def ignore(self, prefix: str) -> None:
         self._ignored.add(prefix)
@@ -70,6 +87,24 @@ class Stored(Source):
         if left := sorted(name for name in self._unused if not name.startswith(ignored)):
             others = f" and {len(left) - 1:,} more" if len(left) > 1 else ""
             raise LoadError(f"The checkpoint holds {left[0]}{others}, which its config.json does not explain.")
+
+    def _stored_as(self, module: str, shape: Shape) -> tuple[Entry, Entry | None]:
+        """The values and their scales."""
+        if packed := self._entries.get(f"{module}.weight_packed"):
+            rows, inputs = shape[0], shape[-1]
+            scales = self._entries.get(f"{module}.weight_scale")
+            groups = scales.shape[-1] if scales and scales.shape else 1
+            if inputs % (groups * GROUP_SIZE):
+                raise LoadError(f"{module} has {groups} groups for {inputs} inputs; moonlet needs multiples of 32.")
+            words = inputs // 4 if packed.shape[1:] == (inputs // 4,) else inputs // 8
+            self._unused.discard(f"{module}.weight_shape")
+            values = self._entry(f"{module}.weight_packed", (rows, words), (torch.int32,))
+            return values, self._entry(f"{module}.weight_scale", (rows, groups), FLOATS)
+        if self._fp8_block and f"{module}.weight_scale_inv" in self._entries:
+            blocks = tuple(-(-size // block) for size, block in zip(shape, self._fp8_block, strict=True))
+            values = self._entry(f"{module}.weight", shape, (torch.float8_e4m3fn,))
+            return values, self._entry(f"{module}.weight_scale_inv", blocks, FLOATS)
+        return self._entry(f"{module}.weight", shape, FLOATS), None
 
     def _entry(self, name: str, shape: Shape, dtypes: tuple[torch.dtype, ...]) -> Entry:
         entry = self._entries.get(name)

@@ -44,11 +44,14 @@ class Native(Backend[Panels, Pages]):
         self._scratch = Scratch()
         self._recording: Recording | None = None
 
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._scratch.empty(shape, dtype) if self._recording else super().empty(shape, dtype)
+
     def quantize(self, weights: Tensor, bits: int) -> Matrix:
         rows, inputs = weights.shape
         assert inputs % GROUP_SIZE == 0
-        values = self._empty((rows, inputs * bits // 8), torch.int8 if bits == 8 else torch.uint8)
-        scales = self._empty((rows, inputs // GROUP_SIZE), torch.bfloat16)
+        values = self.empty((rows, inputs * bits // 8), torch.int8 if bits == 8 else torch.uint8)
+        scales = self.empty((rows, inputs // GROUP_SIZE), torch.bfloat16)
         levels = torch.tensor(PEAK_LEVELS[bits], dtype=torch.float32)
         source = weights.contiguous(), TYPES[weights.dtype], scales.numel()
         self._call("quantize", *source, bits, levels, len(levels), values, scales)
@@ -70,7 +73,7 @@ class Native(Backend[Panels, Pages]):
     ) -> Tensor:
         shape = (*x.shape[:-1], weight.outputs)
         if out is None:
-            out = self._empty(shape)
+            out = self.empty(shape)
         rows = _rows(x)
         assert rows[2:4] == (weight.count, weight.inputs) and out.shape == shape
         finish = weight.gated, bias, _ACTIVATIONS.index(activation), accumulate, float(scale)
@@ -79,7 +82,7 @@ class Native(Backend[Panels, Pages]):
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         shape = len(logits), routing.top_k
-        chosen, weights = self._empty(shape, torch.int32), self._empty(shape)
+        chosen, weights = self.empty(shape, torch.int32), self.empty(shape)
         rule = routing.top_k, routing.sigmoid, routing.groups, routing.top_groups, routing.normalize
         self._call("route", *_rows(logits), chosen, weights, bias, *rule, float(routing.scale))
         return chosen, weights
@@ -92,13 +95,13 @@ class Native(Backend[Panels, Pages]):
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor | None = None) -> Tensor:
         assert weight.shape == x.shape[-1:]
         if out is None:
-            out = self._empty(x.shape)
+            out = self.empty(x.shape)
         self._call("norm", *_rows(x), *_rows(out), weight, bias, float(eps))
         return out
 
-    def rope(self, x: Tensor, turns: Tensor, adjacent: bool) -> None:
+    def rope(self, x: Tensor, turns: Tensor, adjacent: bool, out: Tensor | None = None) -> None:
         assert turns.shape == (len(x), x.shape[-1])
-        self._call("rope", *_rows(x), *_rows(turns), adjacent)
+        self._call("rope", *_rows(x), *_rows(x if out is None else out), *_rows(turns), adjacent)
 
     def new_cache(self, shape: CacheShape, pages: int) -> Pages:
         return Pages.allocate(shape, pages, self.cache_dtype, untouched)
@@ -107,13 +110,17 @@ class Native(Backend[Panels, Pages]):
         assert keys.shape == (len(slots), cache.shape.heads, cache.shape.key_width)
         self._call("store", *cache.fields, *_rows(keys), *_rows(keys if values is None else values), _indices(slots))
 
+    def cached_keys(self, cache: Pages, pages: Tensor, length: int) -> Tensor:
+        used = cache.keys[:, pages[: -(-length // PAGE_SIZE)]]
+        return used.permute(1, 3, 0, 2).flatten(0, 1)[:length].float().contiguous()
+
     def paged_attention(self, q: Tensor, cache: Pages, paging: Paging, scale: float) -> Tensor:
         return self._attend(q, cache, paging.query_starts, paging.page_table, None, paging.lengths, scale)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
         """The paged kernel, on a float32 cache that lasts for this call."""
         count = -(-len(k) // PAGE_SIZE)
-        cache = Pages.allocate(CacheShape(k.shape[1], k.shape[2], v.shape[2]), count, torch.float32, self._empty)
+        cache = Pages.allocate(CacheShape(k.shape[1], k.shape[2], v.shape[2]), count, torch.float32, self.empty)
         in_order = torch.arange(len(k), dtype=torch.int32)
         self.store(cache, k, v, in_order)
         query_starts = torch.tensor([0, len(q)], dtype=torch.int32)
@@ -132,13 +139,10 @@ class Native(Backend[Panels, Pages]):
         self, q: Tensor, cache: Pages, starts: Tensor, table: Tensor, begins: Tensor | None, ends: Tensor, scale: float
     ) -> Tensor:
         assert q.shape[2] == cache.shape.key_width and q.shape[1] % cache.shape.heads == 0 and len(ends) == len(q)
-        out = self._empty((*q.shape[:2], cache.shape.value_width))
+        out = self.empty((*q.shape[:2], cache.shape.value_width))
         layout = _indices(starts), _indices(table), begins, _indices(ends), *table.shape
         self._call("attention", *_rows(q), *_rows(out), *cache.fields, *layout, float(scale))
         return out
-
-    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
-        return self._scratch.empty(shape, dtype) if self._recording else torch.empty(shape, dtype=dtype)
 
     def _call(self, op: str, *fields: Field) -> None:
         instruction = self._library.encode(op, fields)

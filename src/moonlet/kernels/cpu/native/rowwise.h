@@ -37,9 +37,9 @@ struct Norm {
   }
 };
 
-// Turns pairs of values in place. A token's row of `turns` holds its cosines, then its sines.
+// Turns pairs of values. `out` may be `x`. A token's row of `turns` holds its cosines, then its sines.
 struct Rope {
-  Rows x, turns;
+  Rows x, out, turns;
   int64_t adjacent;  // pairs are (2i, 2i + 1) rather than (i, i + width / 2)
 
   void run(Team& team) const {
@@ -47,7 +47,8 @@ struct Rope {
     team.evenly(x.tokens, [&](int64_t token) {
       const float *cos = turns.at(token), *sin = cos + half;
       for (int64_t head = 0; head < x.heads; head++) {
-        float* row = x.at(token, head);
+        float* row = out.at(token, head);
+        if (out.data != x.data) std::copy_n(x.at(token, head), x.width, row);
         if (adjacent) {
           for (int64_t i = 0; i < half; i++) turn(row[2 * i], row[2 * i + 1], cos[i], sin[i]);
         } else {

@@ -1,0 +1,122 @@
+"""Multi-head latent attention (MLA). Only a token's latent and its one rotary key are cached."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moonlet.kernels.interface import CacheShape, Paging
+from moonlet.layers.attention import Batch
+from moonlet.layers.basic import Linear, Norm
+from moonlet.weights.loader import Loader, Part
+
+_INNER_EPS = 1e-6  # of the two norms inside, whatever `rms_norm_eps` says
+
+# Expanding keys costs each head about as much as 170 absorbed queries save, at the published sizes.
+# Below a context of 512, attention is under a tenth of a prompt's arithmetic either way.
+EXPAND_FROM_QUERIES = 256
+EXPAND_FROM_KEYS = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentConfig:
+    hidden: int
+    heads: int
+    query_rank: int | None
+    rank: int  # of the latent
+    plain: int  # the width of a head's query and key without their rotary part
+    rotary: int
+    value: int
+    scale: float
+
+
+class LatentAttention:
+    """Two forms of the same sum. The absorbed one takes queries into the latent's space and reads the
+    cache as it is, which suits decoding. The expanded one rebuilds each head's keys and values, and
+    needs under a third of the arithmetic for each pair of tokens, which suits long prompts.
+    """
+
+    def __init__(self, load: Loader, config: LatentConfig) -> None:
+        self.ops, self.config = load.ops, config
+        c = config
+        self.cache_shape = CacheShape(1, c.rank + c.rotary, c.rank, latent=True)
+
+        rows, width = load.rank.heads(c.heads, c.plain + c.rotary), c.heads * (c.plain + c.rotary)
+        self.widen_query: tuple[Norm, Linear] | None = None
+        if c.query_rank:
+            query = Part("q_a_proj", (c.query_rank, c.hidden))
+            norm = Norm.rms(load, "q_a_layernorm", c.query_rank, _INNER_EPS)
+            self.widen_query = norm, Linear.fuse(load, Part("q_b_proj", (width, c.query_rank), rows=rows))
+        else:
+            query = Part("q_proj", (width, c.hidden), rows=rows)
+        self.project = Linear.fuse(load, query, Part("kv_a_proj_with_mqa", (c.rank + c.rotary, c.hidden)))
+        self.latent_norm = Norm.rms(load, "kv_a_layernorm", c.rank, _INNER_EPS)
+
+        def of_head(head: int, start: int, stop: int, transposed: bool = False) -> list[Part]:
+            """A head's rows of `kv_b_proj` make its key and then its value."""
+            first, shape = head * (c.plain + c.value), (c.heads * (c.plain + c.value), c.rank)
+            return [Part("kv_b_proj", shape, rows=slice(first + start, first + stop), transposed=transposed)]
+
+        # The two forms round this matrix along different axes, and agree only if it is rounded finely.
+        fine, heads = load.at_least_int8(), range(c.heads)[load.rank.heads(c.heads)]
+        self.absorb = fine.pack(*(of_head(head, 0, c.plain, transposed=True) for head in heads))
+        self.values = fine.pack(*(of_head(head, c.plain, c.plain + c.value) for head in heads))
+        self.expanders = [fine.pack(of_head(head, 0, c.plain + c.value)) for head in heads]
+        inputs = load.rank.heads(c.heads, c.value)
+        self.output = Linear.fuse(load, Part("o_proj", (c.hidden, c.heads * c.value), inputs=inputs))
+
+    def __call__(self, x: Tensor, batch: Batch, cache: Any, residual: Tensor) -> None:
+        c, ops = self.config, self.ops
+        projected = self.project(x)
+        q, latent = projected[:, : -c.rank - c.rotary], projected[:, None, -c.rank - c.rotary :]
+        if self.widen_query:
+            norm, widen = self.widen_query
+            q = widen(norm(q))
+        q = q.unflatten(1, (-1, c.plain + c.rotary))
+        self.latent_norm(latent[..., : c.rank], out=latent[..., : c.rank])
+        ops.rope(latent[..., c.rank :], batch.turns, adjacent=True)
+        ops.store(cache, latent, None, batch.paging.slots)
+
+        out = ops.empty((*q.shape[:2], c.value))
+        for sequences, tokens, expanded in self._pieces(batch):
+            attend = self._expanded if expanded else self._absorbed
+            attend(q[tokens], batch.turns[tokens], cache, batch.paging.of(sequences, tokens), out[tokens])
+        self.output.add_to(residual, out.flatten(1))
+
+    def _pieces(self, batch: Batch) -> list[tuple[slice, slice, bool]]:
+        """Runs of sequences that take the absorbed form, and one by one those that take the expanded."""
+        if not batch.extents or self.ops.invariant:
+            return [(slice(None), slice(None), False)]
+
+        def own_piece(index: int) -> int | None:
+            start, stop, keys = batch.extents[index]
+            return index if stop - start >= EXPAND_FROM_QUERIES and keys >= EXPAND_FROM_KEYS else None
+
+        pieces = []
+        for alone, group in groupby(range(len(batch.extents)), own_piece):
+            run = list(group)
+            tokens = slice(batch.extents[run[0]].start, batch.extents[run[-1]].stop)
+            pieces.append((slice(run[0], run[-1] + 1), tokens, alone is not None))
+        return pieces
+
+    def _absorbed(self, q: Tensor, turns: Tensor, cache: Any, paging: Paging, out: Tensor) -> None:
+        c, ops = self.config, self.ops
+        query = ops.empty((*q.shape[:2], c.rank + c.rotary))
+        ops.linear(q[..., : c.plain], self.absorb, out=query[..., : c.rank])
+        ops.rope(q[..., c.plain :], turns, adjacent=True, out=query[..., c.rank :])
+        ops.linear(ops.paged_attention(query, cache, paging, c.scale), self.values, out=out)
+
+    def _expanded(self, q: Tensor, turns: Tensor, cache: Any, paging: Paging, out: Tensor) -> None:
+        """One head at a time, so that memory stays within a few times the sequence's cache."""
+        c, ops = self.config, self.ops
+        ops.rope(q[..., c.plain :], turns, adjacent=True)
+        latent, rotary_key = ops.cached_keys(cache, paging.page_table[0], int(paging.lengths[-1])).split(
+            [c.rank, c.rotary], dim=2
+        )
+        begins = torch.zeros_like(paging.lengths)
+        for head, expander in enumerate(self.expanders):
+            k, v = ops.linear(latent, expander).split([c.plain, c.value], dim=2)
+            k = torch.cat((k, rotary_key), dim=2)
+            out[:, head, None] = ops.attention(q[:, head, None], k, v, begins, paging.lengths, c.scale)

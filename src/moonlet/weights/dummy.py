@@ -1,0 +1,72 @@
+"""Random weights in the formats that a config implies, for benchmarks and for planning without the files."""
+
+import copy
+import math
+import re
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moonlet.kernels.matrix import GROUP_SIZE, Matrix
+from moonlet.weights.source import INT4, INT8, Shape, Source
+
+_DEVIATION = 0.02
+_ROW_STEP = 37
+_OFFSETS = 2**20
+
+
+class Dummy(Source):
+    """Every tensor is a window on one run of random numbers, each row a little further along it.
+
+    Drawing billions of numbers would take minutes, and the kernels cannot tell the difference.
+    """
+
+    def __init__(self, quantization: Mapping[str, Any], seed: int) -> None:
+        self._seed = seed
+        self._noise: dict[torch.dtype, Tensor] = {}
+        groups = list(quantization.get("config_groups", {}).values())
+        self._packed = {4: INT4, 8: INT8}[groups[0]["weights"]["num_bits"]] if groups else None
+        patterns = [
+            entry[3:] if entry.startswith("re:") else re.escape(entry) + "$"
+            for entry in quantization.get("ignore") or []
+        ]
+        self._left_alone = re.compile("|".join(patterns) or "(?!)")
+
+    def unquantized(self) -> "Dummy":
+        plain = copy.copy(self)
+        plain._packed = None
+        return plain
+
+    def check_tensor(self, name: str, shape: Shape) -> torch.dtype:
+        return torch.bfloat16
+
+    def tensor(self, name: str, shape: Shape) -> Tensor:
+        if len(shape) == 1 and name.endswith("weight"):  # a norm's gain
+            return torch.ones(shape)
+        return self._window(name, math.prod(shape[:-1]), shape[-1], torch.bfloat16).reshape(shape)
+
+    def check_matrix(self, module: str, shape: Shape) -> torch.dtype:
+        packable = len(shape) == 2 and shape[1] % GROUP_SIZE == 0 and not self._left_alone.match(module)
+        return self._packed if self._packed and packable else torch.bfloat16
+
+    def matrix(self, module: str, shape: Shape) -> Matrix:
+        dtype, rows, inputs = self.check_matrix(module, shape), shape[0], math.prod(shape[1:])
+        if dtype == torch.bfloat16:
+            return Matrix(self._window(module, rows, inputs, dtype))
+        bits = 4 if dtype == INT4 else 8
+        # Scales of either sign, or the values' mean of -1/2 would give every row the same lean.
+        scales = self._window(module, rows, inputs // GROUP_SIZE, torch.bfloat16) * (12**0.5 / 2**bits)
+        return Matrix(self._window(module, rows, inputs * bits // 8, torch.uint8).view(dtype), scales)
+
+    def _window(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        needed = _OFFSETS + rows * _ROW_STEP + width
+        if len(self._noise.get(dtype, ())) < needed:
+            generator = torch.Generator().manual_seed(self._seed)
+            if dtype == torch.uint8:
+                self._noise[dtype] = torch.randint(256, (needed,), generator=generator, dtype=dtype)
+            else:
+                self._noise[dtype] = (torch.randn(needed, generator=generator) * _DEVIATION).to(dtype)
+        return self._noise[dtype].as_strided((rows, width), (_ROW_STEP, 1), zlib.crc32(name.encode()) % _OFFSETS)
