@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
     args = parser.parse_args()
 
-    tokens = JsonTokenizer(Checkpoint(args.model).text("tokenizer.json")).encode_text(TEXT)
+    tokens = JsonTokenizer.from_json(Checkpoint(args.model).text("tokenizer.json")).encode_text(TEXT)
     first = None
     for name in args.precisions:
         with LLM(args.model, **PRECISIONS[name]) as llm:

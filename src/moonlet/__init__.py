@@ -6,7 +6,19 @@ The names below are the public interface. Everything in the submodules may chang
 from typing import TYPE_CHECKING
 
 from moonlet.chat.conversation import ToolCall
-from moonlet.chat.events import CallArguments, CallStart, Event, Finish, Reasoning, Reply, Start, Text, Token, Usage
+from moonlet.chat.events import (
+    Audio,
+    CallArguments,
+    CallStart,
+    Event,
+    Finish,
+    Reasoning,
+    Reply,
+    Start,
+    Text,
+    Token,
+    Usage,
+)
 from moonlet.errors import EngineError, LoadError, MoonletError, RequestError
 from moonlet.sampling import Logprobs, SamplingParams
 
@@ -15,6 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "Audio",
     "CallArguments",
     "CallStart",
     "EngineError",

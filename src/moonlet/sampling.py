@@ -11,7 +11,7 @@ MAX_STOP_LENGTH = 1024
 
 # Inclusive bounds. They are vLLM's where it has them, so that its clients' requests stay valid.
 _BOUNDS = {
-    "max_tokens": (1, math.inf),
+    "max_tokens": (0, math.inf),
     "min_tokens": (0, math.inf),
     "temperature": (0, 1e6),
     "top_p": (0, 1),

@@ -22,6 +22,9 @@ class Settings:
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     dtype: Dtype = "auto"
     quantization: Quantization | None = None
+    quantize_towers: bool = False
+    language_model_only: bool = False
+    speech: bool = True
     kernels: Kernels = "auto"
     threads: int | None = None
     enforce_eager: bool = False

@@ -12,7 +12,7 @@ from tests.support.miniatures import SPECIAL, trained_tokenizer
 
 LIBRARY = trained_tokenizer(400, SPECIAL)
 LIBRARY.add_tokens(["<think>"])
-TOKENIZER = JsonTokenizer(LIBRARY.to_str())
+TOKENIZER = JsonTokenizer.from_json(LIBRARY.to_str())
 ESCAPE = Escaper(TOKENIZER.control)
 TRICKY = st.lists(st.sampled_from(["<|end|>", "<|", "end", "|>", "<", "image>", "<think>", " ", "é"])).map("".join)
 

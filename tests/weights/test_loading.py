@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from moonlet import LLM, LoadError
 from moonlet.kernels.reference import Reference
+from moonlet.models.family import Wanted
 from moonlet.models.registry import family_of
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.files import Entry, read_headers
@@ -87,10 +88,10 @@ def test_only_the_needed_files_are_fetched(llama, tmp_path, monkeypatch):
 def test_int4_leaves_routers_and_norms_alone_and_keeps_the_head_at_int8(granite):
     checkpoint = Checkpoint(str(granite))
     load = Loader(Stored(read_headers(checkpoint.shards())), Reference(False), quantized=INT4)
-    decoder = family_of(checkpoint).network(checkpoint, load).decoder
+    decoder = family_of(checkpoint).network(checkpoint, load, Wanted()).decoder
     block = decoder.blocks[0]
     weights = [
-        block.attention.qkv.weight,
+        block.attention.qk.weight,
         block.mlp.gate_up,
         block.mlp.down,
         block.mlp.router.weight,

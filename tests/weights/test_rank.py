@@ -8,6 +8,7 @@ import transformers
 from moonlet.kernels.interface import Paging
 from moonlet.kernels.reference import Reference
 from moonlet.layers.attention import Batch
+from moonlet.models.family import Wanted
 from moonlet.models.registry import family_of
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.files import read_headers
@@ -39,7 +40,7 @@ def test_the_shares_of_all_ranks_make_the_whole_model(name, count, stages, reque
 
     def run(rank, hidden):
         load = Loader(Stored(read_headers(checkpoint.shards())), Reference(True), torch.float32, rank=rank)
-        decoder = family_of(checkpoint).network(checkpoint, load).decoder
+        decoder = family_of(checkpoint).network(checkpoint, load, Wanted()).decoder
         load.source.check_all_used()
         hidden = decoder.embed(TOKENS) if hidden is None else hidden.clone()
         at = torch.arange(len(TOKENS))

@@ -42,6 +42,7 @@ class Conversation:
     tools: Sequence[Mapping[str, Any]] = ()  # in OpenAI's shape, which is what templates expect
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     media_options: Mapping[str, Any] = field(default_factory=dict)
+    voice: str | None = None  # speak the answer; "" for the model's default voice
 
     @property
     def thinking(self) -> bool | None:

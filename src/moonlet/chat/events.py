@@ -57,6 +57,14 @@ class CallArguments:
 
 
 @dataclass(frozen=True)
+class Audio:
+    """The next piece of the spoken answer: mono, 16-bit little-endian samples."""
+
+    pcm: bytes
+    sample_rate: int
+
+
+@dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
     completion_tokens: int
@@ -73,7 +81,7 @@ class Finish:
     usage: Usage
 
 
-Event = Start | Token | Reasoning | Text | CallStart | CallArguments | Finish
+Event = Start | Token | Reasoning | Text | CallStart | CallArguments | Audio | Finish
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,7 @@ class Reply:
     text: str
     reasoning: str
     tool_calls: list[ToolCall]
+    audio: Audio | None  # if any was spoken
     finish_reason: str
     stop_reason: str | int | None
     usage: Usage
@@ -99,10 +108,12 @@ def fold(events: Iterable[Event]) -> Reply:
     for event in body:
         if isinstance(event, CallArguments):
             arguments[event.index].append(event.text)
+    sounds = [event for event in body if isinstance(event, Audio)]
     return Reply(
         text="".join(event.text for event in body if isinstance(event, Text)),
         reasoning="".join(event.text for event in body if isinstance(event, Reasoning)),
         tool_calls=[ToolCall(call.id, call.name, "".join(arguments[call.index])) for call in calls],
+        audio=Audio(b"".join(sound.pcm for sound in sounds), sounds[0].sample_rate) if sounds else None,
         finish_reason=finish.reason,
         stop_reason=finish.stop_reason,
         usage=finish.usage,

@@ -83,6 +83,10 @@ def _part(given: object, field: str) -> str | Media:
     if type in ("text", "refusal"):
         return expect(part.get(type), str, f"{field}.{type}")
 
+    if type == "input_audio":
+        data = expect(expect(part.get(type), dict, f"{field}.{type}").get("data"), str, f"{field}.{type}.data")
+        return Media("audio", data if data.startswith(("data:", "http:", "https:")) else f"data:;base64,{data}", field)
+
     kind = type.removesuffix("_url")
     if kind not in _MEDIA_KINDS:
         raise RequestError(f"parts of type {type[:40]!r} are not supported", f"{field}.type")

@@ -50,7 +50,7 @@ class Parser:
     def __init__(self, markers: Markers, tokenizer: Tokenizer, reasoning: bool = False) -> None:
         self.state = State.REASONING if reasoning else State.ANSWER
         self.calls = CallWriter()
-        self._tokenizer, self._table = tokenizer, _transitions(markers)
+        self.tokenizer, self._table = tokenizer, _transitions(markers)
         self._spelled = {
             state: [m for m in moves if m not in tokenizer.control] for state, moves in self._table.items()
         }
@@ -67,7 +67,7 @@ class Parser:
         """A `hidden` token has no text, but is still a marker if it is one."""
         if marker := self._tokens.get(token):
             return self._flush() + self._switch(marker)
-        return self._read(self._utf8.decode(b"" if hidden else self._tokenizer.bytes_of(token)))
+        return self._read(self._utf8.decode(b"" if hidden else self.tokenizer.bytes_of(token)))
 
     def finish(self, complete: bool) -> list[Piece]:
         """Release what was held back. A reply that is not `complete` was cut off."""
@@ -132,6 +132,6 @@ class Parser:
             state = State.SECTION
         self._skip = " \n\r\t" if self.calls.count else self._padding
         # If no call follows an opener that was only text, it was part of the answer after all.
-        self._held = marker if state is State.OPENED and marker not in self._tokenizer.control else ""
+        self._held = marker if state is State.OPENED and marker not in self.tokenizer.control else ""
         self.state = state
         return [*events]

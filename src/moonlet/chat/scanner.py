@@ -9,6 +9,10 @@ class Scanner:
     def __init__(self) -> None:
         self._held = ""
 
+    @property
+    def holding(self) -> bool:
+        return bool(self._held)
+
     def feed(self, text: str, wanted: Collection[str]) -> tuple[str, str | None, str]:
         """Returns the text that is safe to pass on, the string found after it if any, and the text after that."""
         text = self._held + text

@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
+from typing import Any
 
 import tokenizers
 
@@ -44,16 +45,46 @@ class Tokenizer(ABC):
 
 
 class JsonTokenizer(Tokenizer):
-    """A `tokenizer.json`, run as the file describes it."""
+    """One run by the `tokenizers` library."""
 
-    def __init__(self, text: str) -> None:
+    @classmethod
+    def from_json(cls, text: str) -> "JsonTokenizer":
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+            tokenizer = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing more specific
             raise LoadError(f"tokenizer.json cannot be read ({error}); download it again.") from None
-        if '"ByteLevel"' not in json.dumps(json.loads(text).get("decoder")):
+        if "ByteLevel" not in repr(tokenizer.decoder):
             raise LoadError("tokenizer.json is not a byte-level tokenizer, the only kind that moonlet reads.")
+        return cls(tokenizer)
 
+    @classmethod
+    def from_merges(cls, vocabulary: str, merges: str, pattern: str, added: Mapping[str, Any]) -> "JsonTokenizer":
+        """From `vocab.json`, `merges.txt` and `added_tokens_decoder`. Text is normalized to NFC and split at `pattern`."""
+        try:
+            # A merge may begin with "#", and the version line is optional.
+            pairs = [tuple(line.split(" ")) for line in merges.split("\n") if line and not line.startswith("#version")]
+            ids = json.loads(vocabulary) | {entry["content"]: int(id) for id, entry in added.items()}
+            tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs))
+        except Exception as error:
+            raise LoadError(f"vocab.json and merges.txt cannot be read ({error}); download them again.") from None
+        steps = tokenizers.pre_tokenizers
+        tokenizer.normalizer = tokenizers.normalizers.NFC()
+        tokenizer.pre_tokenizer = steps.Sequence(
+            [
+                steps.Split(tokenizers.Regex(pattern), "isolated"),
+                steps.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+        tokenizer.add_tokens(
+            [
+                tokenizers.AddedToken(e["content"], special=e.get("special", False), normalized=False)
+                for e in added.values()
+            ]
+        )
+        return cls(tokenizer)
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        self._tokenizer = tokenizer
         added = self._tokenizer.get_added_tokens_decoder()
         self._words = {id: token.content for id, token in added.items()}
         # Markers such as <think> are not flagged special, since replies must keep them.

@@ -1,4 +1,4 @@
-"""Turns a request's tokens into events: parsing, stop strings and usage."""
+"""Turns a request's tokens into events, and decides where the reply ends."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -6,37 +6,59 @@ from typing import Literal
 from moonlet.chat.events import Event, Finish, Reasoning, Start, Text, Token, Usage
 from moonlet.chat.parser import Parser, Piece, State
 from moonlet.chat.scanner import Scanner
-from moonlet.chat.tokenizer import Tokenizer
 from moonlet.sampling import Logprobs, SamplingParams
 
 
 class ReplyWriter:
     """Stop strings apply to the answer alone. One that cut the reasoning short would leave no answer."""
 
-    def __init__(self, tokenizer: Tokenizer, parser: Parser, params: SamplingParams, prompt: Sequence[int]) -> None:
-        self._special, self._parser, self._params, self._prompt = tokenizer.special, parser, params, prompt
+    def __init__(
+        self, parser: Parser, params: SamplingParams, prompt: Sequence[int], stop_tokens: frozenset[int]
+    ) -> None:
+        self._parser, self._params, self._prompt, self._stop_tokens = parser, params, prompt, stop_tokens
         self._stops = Scanner()
         self._tokens = self._reasoning_tokens = self._cached = 0
+        self._answer_tokens: list[int] = []
+        self._doubtful: list[int] = []  # of the answer, unless they turn out to begin a stop string
+        self._doubtful_text = ""  # what has been passed on of those
         self.finished = False
 
-    def start(self, cached_tokens: int, prompt_logprobs: Sequence[Logprobs]) -> Start:
+    def start(self, cached_tokens: int, prompt_logprobs: Sequence[Logprobs]) -> list[Event]:
         self._cached = cached_tokens
-        return Start(self._prompt, cached_tokens, prompt_logprobs)
+        start = Start(self._prompt, cached_tokens, prompt_logprobs)
+        return [start, self._finish("length", None)] if self._params.max_tokens == 0 else [start]
 
-    def add(self, token: Token, end: Literal["stop", "length"] | None) -> list[Event]:
-        """`end` is "stop" if this token is a stop token, and "length" if it is the last allowed."""
+    def add(self, token: Token) -> list[Event]:
         params, parser = self._params, self._parser
-        hidden = (end == "stop" and not params.include_stop_str_in_output) or (
-            params.skip_special_tokens and token.id in self._special
-        )
-        was_reasoning = parser.state is State.REASONING
-        pieces = parser.feed(token.id, hidden)
         self._tokens += 1
-        self._reasoning_tokens += was_reasoning and (parser.state is State.REASONING or _has_reasoning(pieces))
-        if end:
-            pieces += parser.finish(complete=end == "stop")
+        stopped = token.id in self._stop_tokens
+        hidden = (stopped and not params.include_stop_str_in_output) or (
+            params.skip_special_tokens and token.id in parser.tokenizer.special
+        )
+        before, pieces = parser.state, parser.feed(token.id, hidden)
+        if before is State.REASONING:
+            self._reasoning_tokens += parser.state is before or any(isinstance(piece, Reasoning) for piece in pieces)
+        elif before is parser.state is State.ANSWER and not stopped:
+            self._doubtful.append(token.id)
+        if last := stopped or self._tokens == params.max_tokens:
+            pieces += parser.finish(complete=stopped)
 
-        events: list[Event] = [token]
+        events, stop_string = self._until_stop(pieces, last)
+        self._settle(events, stop_string)
+        if stop_string:
+            events.append(self._finish("stop", stop_string))
+        elif last:
+            requested = token.id if token.id in params.stop_token_ids else None
+            events.append(self._finish("stop" if stopped else "length", requested))
+        return [token, *events]
+
+    def take_answer_tokens(self) -> list[int]:
+        """The answer's new tokens, without reasoning, calls or a stop string: those that speech reads out."""
+        tokens, self._answer_tokens = self._answer_tokens, []
+        return tokens
+
+    def _until_stop(self, pieces: Sequence[Piece], last: bool) -> tuple[list[Event], str | None]:
+        params, events = self._params, list[Event]()
         for piece in pieces:
             if not isinstance(piece, Text):
                 events += [*_text(self._stops.flush()), piece]
@@ -44,11 +66,16 @@ class ReplyWriter:
             text, stop, _ = self._stops.feed(piece.text, params.stop_strings * (self._tokens > params.min_tokens))
             events += _text(text + stop if stop and params.include_stop_str_in_output else text)
             if stop:
-                return [*events, self._finish("stop", stop)]
-        if end:
-            requested = token.id if end == "stop" and token.id in params.stop_token_ids else None
-            events += [*_text(self._stops.flush()), self._finish(end, requested)]
-        return events
+                return events, stop
+        return [*events, *_text(self._stops.flush() if last else "")], None
+
+    def _settle(self, events: Sequence[Event], stop_string: str | None) -> None:
+        self._doubtful_text += "".join(event.text for event in events if isinstance(event, Text))
+        if stop_string:
+            self._doubtful = self._parser.tokenizer.encode_text(self._doubtful_text)
+        if not self._stops.holding:
+            self._answer_tokens += self._doubtful
+            self._doubtful, self._doubtful_text = [], ""
 
     def _finish(self, end: Literal["stop", "length"], stop_reason: str | int | None) -> Finish:
         self.finished = True
@@ -58,7 +85,3 @@ class ReplyWriter:
 
 def _text(text: str) -> list[Text]:
     return [Text(text)] if text else []
-
-
-def _has_reasoning(pieces: Sequence[Piece]) -> bool:
-    return any(isinstance(piece, Reasoning) for piece in pieces)

@@ -18,6 +18,7 @@ from moonlet.chat.writer import ReplyWriter
 from moonlet.engine.core import Core
 from moonlet.engine.generation import Generation
 from moonlet.engine.loading import load
+from moonlet.engine.stage import Job
 from moonlet.engine.worker import Worker
 from moonlet.errors import LoadError, RequestError
 from moonlet.media.fetch import Fetcher
@@ -68,13 +69,13 @@ class Engine:
         prompt = self.prompter.prompt(replace(conversation, media_options=options))
         markers = self.prompter.markers if conversation.tools else replace(self.prompter.markers, calls=None)
         parser = Parser(markers, self.tokenizer, self.prompter.opens_reasoning(prompt.tokens))
-        return self._generation(prompt, parser, params, cache_salt, "messages")
+        return self._generation(prompt, parser, params, cache_salt, "messages", conversation.voice)
 
     def complete(self, tokens: Sequence[int], params: SamplingParams, cache_salt: str = "") -> Generation:
         return self._generation(Prompt(tokens), Parser(Markers(), self.tokenizer), params, cache_salt, "prompt")
 
     def _generation(
-        self, prompt: Prompt, parser: Parser, params: SamplingParams, cache_salt: str, field: str
+        self, prompt: Prompt, parser: Parser, params: SamplingParams, cache_salt: str, field: str, voice: str | None = None
     ) -> Generation:
         length, limit = len(prompt.tokens), self.memory.context_length
         if not length:
@@ -100,9 +101,16 @@ class Engine:
         defaults = self._advice | {"seed": self._seeds.getrandbits(64)}
         params = replace(params, **{name: value for name, value in defaults.items() if getattr(params, name) is None})
         ends = () if params.ignore_eos else (token for token in self.prompter.stop_tokens if token < self.vocabulary)
-        max_tokens = min(params.max_tokens or limit, limit - length)
-        request = Request(prompt, params, max_tokens, frozenset({*ends, *params.stop_token_ids}), cache_salt)
-        return Generation(self._worker, request, ReplyWriter(self.tokenizer, parser, params, prompt.tokens))
+        stop_tokens = frozenset({*ends, *params.stop_token_ids})
+        params = replace(
+            params, max_tokens=min(limit if params.max_tokens is None else params.max_tokens, limit - length)
+        )
+        job = Job(
+            Request(prompt, params, stop_tokens, cache_salt),
+            ReplyWriter(parser, params, prompt.tokens, stop_tokens),
+            voice,
+        )
+        return Generation(self._worker, job)
 
 
 def _build(settings: Settings, checkpoint: Checkpoint, family: Family, interrupted: threading.Event) -> Core:

@@ -4,50 +4,49 @@ import asyncio
 import contextlib
 import queue
 from collections.abc import AsyncGenerator, Generator
+from dataclasses import dataclass
 
-from moonlet.chat.events import Event, Token
-from moonlet.chat.writer import ReplyWriter
-from moonlet.engine.core import Output
+from moonlet.chat.events import Event
+from moonlet.engine.stage import Job, Output, is_last
 from moonlet.engine.worker import Worker
 from moonlet.errors import EngineError
-from moonlet.runner.runner import Request
 
 
+@dataclass(frozen=True)
 class Generation:
-    """Nothing runs until it is iterated. Leaving the iteration early cancels the work."""
+    """Nothing runs until it is iterated, once. Leaving the iteration early cancels the work."""
 
-    def __init__(self, worker: Worker, request: Request, writer: ReplyWriter) -> None:
-        self._worker, self.request, self._writer = worker, request, writer
-        self._started = False
+    worker: Worker
+    job: Job
 
     def events(self) -> Generator[Event, None, None]:
         outputs: queue.SimpleQueue[Output] = queue.SimpleQueue()
-        id = self._worker.submit(self.request, outputs.put)
+        id = self.worker.submit(self.job, outputs.put)
         try:
-            while not self._writer.finished:
-                yield from self._read(outputs.get())
+            while not is_last(output := outputs.get()):
+                yield from _events(output)
+            yield from _events(output)
         finally:
-            self._worker.cancel(id)
+            self.worker.cancel(id)
 
     async def steps(self) -> AsyncGenerator[list[Event], None]:
-        """The events of each token together."""
+        """The events of each step together."""
         loop, outputs = asyncio.get_running_loop(), asyncio.Queue[Output]()
 
         def deliver(output: Output) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is listening
                 loop.call_soon_threadsafe(outputs.put_nowait, output)
 
-        id = self._worker.submit(self.request, deliver)
+        id = self.worker.submit(self.job, deliver)
         try:
-            while not self._writer.finished:
-                yield self._read(await outputs.get())
+            while not is_last(output := await outputs.get()):
+                yield _events(output)
+            yield _events(output)
         finally:
-            self._worker.cancel(id)
+            self.worker.cancel(id)
 
-    def _read(self, output: Output) -> list[Event]:
-        if isinstance(output, EngineError):
-            raise output
-        sample = output.sample
-        start = [] if self._started else [self._writer.start(output.cached_tokens, sample.prompt_logprobs)]
-        self._started = True
-        return [*start, *self._writer.add(Token(sample.token, sample.logprobs), output.end)]
+
+def _events(output: Output) -> list[Event]:
+    if isinstance(output, EngineError):
+        raise output
+    return output

@@ -9,7 +9,7 @@ from moonlet.engine.machine import available_memory, usable_cores
 from moonlet.engine.memory import MemoryPlan, plan_memory
 from moonlet.errors import LoadError
 from moonlet.kernels.choose import choose_backend
-from moonlet.models.family import Family, Network
+from moonlet.models.family import Family, Network, Wanted
 from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.dummy import Dummy
@@ -44,13 +44,17 @@ def load(settings: Settings, checkpoint: Checkpoint, family: Family, progress: P
         quantized=_QUANTIZED.get(settings.quantization),
     )
 
+    wanted = Wanted(not settings.language_model_only, settings.quantize_towers, settings.speech)
     sizes: list[int] = []
     try:
-        decoder = family.network(checkpoint, replace(loader, surveying=True, report=sizes.append)).decoder
+        survey = family.network(checkpoint, replace(loader, surveying=True, report=sizes.append), wanted)
     except KeyError as error:
         raise LoadError(f"The configuration of {checkpoint.name} lacks {error}.") from None
     loader.source.check_all_used()
-    token_bytes = sum(shape.elements for shape in decoder.cache_shapes) * ops.cache_dtype.itemsize
+    decoder = survey.decoder
+    shapes = decoder.cache_shapes + (survey.speech.talker.cache_shapes if survey.speech else [])
+    tap_bytes = 4 * decoder.config.hidden if decoder.config.tap else 0
+    token_bytes = sum(shape.elements for shape in shapes) * ops.cache_dtype.itemsize + tap_bytes
     memory = plan_memory(settings, sum(sizes), token_bytes, decoder.config.context_length, available_memory())
 
     done = 0
@@ -60,7 +64,7 @@ def load(settings: Settings, checkpoint: Checkpoint, family: Family, progress: P
         done += size
         progress(done, memory.weight_bytes)
 
-    return Loaded(family.network(checkpoint, replace(loader, report=report)), memory, ops.name, threads)
+    return Loaded(family.network(checkpoint, replace(loader, report=report), wanted), memory, ops.name, threads)
 
 
 def _source(settings: Settings, checkpoint: Checkpoint) -> Source:

@@ -13,9 +13,9 @@ from concurrent.futures import Future
 
 import torch
 
-from moonlet.engine.core import Core, Output
+from moonlet.engine.core import Core
+from moonlet.engine.stage import Job, Output, is_last
 from moonlet.errors import EngineError
-from moonlet.runner.runner import Request
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ Deliver = Callable[[Output], object]  # called on the engine's thread, so it mus
 class Worker:
     def __init__(self) -> None:
         self.closing = threading.Event()
-        self._inbox: queue.SimpleQueue[tuple[int, tuple[Request, Deliver] | None]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[int, tuple[Job, Deliver] | None]] = queue.SimpleQueue()
         self._receivers: dict[int, Deliver] = {}
         self._ids = itertools.count()
         self._lock = threading.Lock()  # so that nothing is submitted after the last look at the inbox
@@ -47,12 +47,12 @@ class Worker:
             self.close()
             raise
 
-    def submit(self, request: Request, deliver: Deliver) -> int:
+    def submit(self, job: Job, deliver: Deliver) -> int:
         with self._lock:
             if self._stopped:
                 raise self._stopped
             id = next(self._ids)
-            self._inbox.put((id, (request, deliver)))
+            self._inbox.put((id, (job, deliver)))
         return id
 
     def cancel(self, id: int) -> None:
@@ -83,13 +83,12 @@ class Worker:
         while not self.closing.is_set():
             if core.busy and self._inbox.empty():
                 for id, output in core.step():
-                    ended = isinstance(output, EngineError) or output.end
-                    (self._receivers.pop(id) if ended else self._receivers[id])(output)
+                    (self._receivers.pop(id) if is_last(output) else self._receivers[id])(output)
                 continue
             id, submitted = self._inbox.get()
             if submitted:
-                request, self._receivers[id] = submitted
-                core.add(id, request)
+                job, self._receivers[id] = submitted
+                core.add(id, job)
             else:
                 self._receivers.pop(id, None)
                 core.remove(id)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from moonlet.kernels.interface import CacheShape
@@ -37,7 +38,9 @@ class DecoderConfig:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     body: str = "model"  # where the tensors are
-    head: str = "lm_head"
+    embedding: str | None = "embed_tokens"
+    head: str | None = "lm_head"  # without one, the "logits" are the final states, normalized
+    tap: int | None = None  # after this many layers, the states of media tokens are kept for a later stage
 
 
 class Block:
@@ -58,20 +61,22 @@ class Decoder:
         """`layer` builds the two halves of the numbered block, from a loader at that block's names."""
         self.ops, self.config = load.ops, config
         body = load.at(config.body)
-        self.embedding = body.table("embed_tokens.weight", config.vocabulary, config.hidden)
-
-        if config.tied:
-            load.ignore(config.head)
+        shape, table = (config.vocabulary, config.hidden), config.embedding
+        self.embedding = body.table(f"{table}.weight", *shape) if table else torch.empty(0)
+        head = config.head
+        if head and config.tied:
+            load.ignore(head)
+            head = f"{config.body}.{table}"
         # The head's errors land on the logits directly, with no later layer to average them out.
         # It is the largest matrix, so it is converted first, while there is memory to spare.
-        head = f"{config.body}.embed_tokens" if config.tied else config.head
-        self.head = Linear.load(load.at_least_int8(), head, config.vocabulary, config.hidden)
+        self.head = Linear.load(load.at_least_int8(), head, *shape) if head else None
 
+        self.layers = load.rank.layers(config.layers)
         self.blocks = []
         for index in range(config.layers):
             block = body.at(f"layers.{index}")
             block.ignore("self_attn.rotary_emb.")  # frequencies that some exporters left behind
-            if index in load.rank.layers(config.layers):
+            if index in self.layers:
                 self.blocks.append(Block(block, config, *layer(block, index)))
             else:
                 block.ignore("")
@@ -85,10 +90,16 @@ class Decoder:
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embedding[tokens].float() * self.config.embedding_scale
 
-    def forward(self, hidden: Tensor, batch: Batch, caches: Sequence[Any]) -> None:
-        """Take `[tokens, hidden]` through this rank's blocks, in place."""
-        for block, cache in zip(self.blocks, caches, strict=True):
+    def forward(
+        self, hidden: Tensor, batch: Batch, caches: Sequence[Any], after: Callable[[int], None] | None = None
+    ) -> None:
+        """Take `[tokens, hidden]` through this rank's blocks in place, calling `after` with each layer's number."""
+        for layer, block, cache in zip(self.layers, self.blocks, caches, strict=True):
             block(hidden, batch, cache)
+            if after:
+                after(layer)
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        if self.head is None:
+            return self.norm(hidden, out)
         return self.ops.linear(self.norm(hidden), self.head.weight, scale=self.config.logit_scale, out=out)

@@ -44,7 +44,11 @@ class Rotary:
             raise LoadError(
                 f"This model scales its positions by {rope['rope_type']!r}, which moonlet does not support."
             )
-        return cls(frequencies(width, rope["rope_theta"]))
+        if not (sections := rope.get("mrope_section")):
+            return cls(frequencies(width, rope["rope_theta"]))
+        # Pairs take time, row and column in turn. Once an axis has had its share, time takes its place.
+        axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(width // 2)]
+        return cls(frequencies(width, rope["rope_theta"]), torch.tensor(axes))
 
     def turns(self, positions: Tensor) -> Tensor:
         """`[tokens, axes]` float positions to the cosines and sines that the rope op takes."""

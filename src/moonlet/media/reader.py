@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
+from moonlet.media.audio import decode_audio
 from moonlet.media.fetch import Fetcher
 from moonlet.media.image import as_seen, decode_image
 from moonlet.media.video import Clip, Sampling, T, Video, decode_video
@@ -19,3 +22,6 @@ class MediaReader:
 
     def video(self, source: object, plan: Callable[[Clip], Sampling[T]]) -> Video[T]:
         return decode_video(self.fetch(source), plan)
+
+    def audio(self, source: object, rate: int) -> NDArray[np.float32] | None:
+        return decode_audio(self.fetch(source), rate)

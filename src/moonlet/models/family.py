@@ -1,7 +1,7 @@
 """What a family of models provides to the engine."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -9,17 +9,38 @@ from torch import Tensor
 from moonlet.layers.decoder import Decoder
 from moonlet.media.reader import MediaReader
 from moonlet.models.prompter import Prompter
+from moonlet.models.speech import Speech
 from moonlet.prompt import MediaItem
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader
+from moonlet.weights.source import INT8
 
-Encoder = Callable[[Tensor], Tensor]  # an item's data to one row per placeholder
+# An item's data to one row per placeholder. A row may be several times the decoder's width: the
+# first part replaces the embedding, and the nth further part is added after the nth layer.
+Encoder = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Which optional parts of a network to build."""
+
+    media: bool = True
+    quantized_towers: bool = False
+    speech: bool = True
+
+    def towers(self, load: Loader, *names: str) -> Loader | None:
+        """The loader for the encoders, whose tensors' names start so, or None if they are not wanted."""
+        if not self.media:
+            load.ignore(*names)
+            return None
+        return replace(load.unquantized(), quantized=INT8 if self.quantized_towers else None)
 
 
 @dataclass(frozen=True)
 class Network:
     decoder: Decoder
     encoders: Mapping[str, Encoder] = field(default_factory=dict)  # by the kind of item
+    speech: Speech | None = None
 
     def encode(self, item: MediaItem) -> Tensor:
         return self.encoders[item.kind](torch.tensor(item.data))
@@ -29,5 +50,5 @@ class Network:
 class Family:
     """The two halves are separate, so that planning memory needs no tokenizer and prompting no weights."""
 
-    network: Callable[[Checkpoint, Loader], Network]
+    network: Callable[[Checkpoint, Loader, Wanted], Network]
     prompter: Callable[[Checkpoint, MediaReader], Prompter]

@@ -41,6 +41,7 @@ class Prompter:
     media_options: ClassVar[Collection[str]] = ()
     end_tokens: ClassVar[Collection[str]] = ()  # beyond those that the checkpoint names
     typeable: ClassVar[Collection[str]] = ()  # control tokens that clients may write, as they make no role or slot
+    raw_arguments: ClassVar[bool] = False  # past calls keep their JSON text, so the model's own turn stays cached
     markers = Markers()
     video_tokens = 32768  # a video is sampled more sparsely to stay within this
 
@@ -67,7 +68,7 @@ class Prompter:
     def load_tokenizer(self, checkpoint: Checkpoint) -> Tokenizer:
         if not checkpoint.has("tokenizer.json"):
             raise LoadError(f"{checkpoint.name} lacks tokenizer.json.")
-        return JsonTokenizer(checkpoint.text("tokenizer.json"))
+        return JsonTokenizer.from_json(checkpoint.text("tokenizer.json"))
 
     def prompt(self, conversation: Conversation) -> Prompt:
         self._check_media(conversation)
@@ -139,7 +140,7 @@ class Prompter:
 
     def tool_call(self, call: ToolCall) -> dict[str, Any]:
         try:
-            arguments = json.loads(call.arguments)
+            arguments = call.arguments if self.raw_arguments else json.loads(call.arguments)
         except ValueError:
             arguments = call.arguments  # a call that was cut off is still part of the history
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

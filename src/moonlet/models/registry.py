@@ -1,7 +1,7 @@
 """Which family serves which checkpoint."""
 
 from moonlet.errors import LoadError
-from moonlet.models import granite, kimi, llama, smolvlm
+from moonlet.models import granite, kimi, llama, qwen3_omni, smolvlm
 from moonlet.models.family import Family
 from moonlet.weights.checkpoint import Checkpoint
 
@@ -10,6 +10,7 @@ _FAMILIES = {
     "KimiK25ForConditionalGeneration": kimi.K2,
     "KimiVLForConditionalGeneration": kimi.VL,
     "LlamaForCausalLM": llama.FAMILY,
+    "Qwen3OmniMoeForConditionalGeneration": qwen3_omni.FAMILY,
     "SmolVLMForConditionalGeneration": smolvlm.FAMILY,
 }
 

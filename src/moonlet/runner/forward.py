@@ -1,6 +1,7 @@
 """Runs a decoder on a step's chunks: the batch tensors, the cache, and replay of decode steps."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -13,11 +14,21 @@ from moonlet.layers.decoder import Decoder
 from moonlet.scheduler.scheduler import Chunk
 
 
+@dataclass(frozen=True)
+class MediaRows:
+    """Consecutive media tokens of a step, and `[tokens, layers, hidden]` to add after the first layers."""
+
+    tokens: slice
+    deep: Tensor
+
+
 class Forward:
     def __init__(self, decoder: Decoder, pages: int, max_sequences: int, max_length: int, replay: bool) -> None:
         self.decoder, self._replay = decoder, replay
         config = decoder.config
         self._caches = [decoder.ops.new_cache(shape, pages) for shape in decoder.cache_shapes]
+        # Tapped states lie in the slots of their tokens, so that they come with a prefix hit.
+        self._taps = torch.empty(pages * PAGE_SIZE if config.tap else 0, config.hidden)
 
         # A captured step reads and writes these, and nothing else that changes between steps.
         self._hidden = torch.empty(max_sequences, config.hidden)
@@ -28,7 +39,9 @@ class Forward:
         self._page_table = torch.zeros(max_sequences, -(-max_length // PAGE_SIZE), dtype=torch.int32)
         self._captured: dict[int, Callable[[], object]] = {}
 
-    def __call__(self, chunks: Sequence[Chunk], inputs: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, chunks: Sequence[Chunk], inputs: Tensor, positions: Tensor, media: Sequence[MediaRows] = ()
+    ) -> tuple[Tensor, Tensor]:
         """The final states of all tokens, and the logits of the chunks that sample. Valid until the next call."""
         turns = self.decoder.config.rotary.turns(positions)
         table = self._page_table.numpy()
@@ -39,17 +52,28 @@ class Forward:
         slots = table[np.repeat(range(len(chunks)), sizes), places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
         lengths = places + 1
 
-        if self._replay and len(inputs) == len(chunks) and all(chunk.samples for chunk in chunks):
+        if self._replay and not media and len(inputs) == len(chunks) and all(chunk.samples for chunk in chunks):
             return self._decode(inputs, turns, torch.from_numpy(slots), torch.from_numpy(lengths))
 
         starts = [0, *accumulate(sizes)]
         indices = (torch.from_numpy(np.asarray(array, np.int32)) for array in (slots, lengths, starts))
         extents = [Extent(*pair, chunk.stop) for pair, chunk in zip(pairwise(starts), chunks, strict=True)]
         batch = Batch(turns, Paging(*indices, self._page_table[: len(chunks)]), extents)
-        self.decoder.forward(inputs, batch, self._caches)
+
+        def after(layer: int) -> None:
+            for rows in media:
+                if layer + 1 == self.decoder.config.tap:
+                    self._taps[batch.paging.slots[rows.tokens]] = inputs[rows.tokens]
+                if layer < rows.deep.shape[1]:
+                    inputs[rows.tokens] += rows.deep[:, layer]
+
+        self.decoder.forward(inputs, batch, self._caches, after)
         last = [stop - 1 for chunk, stop in zip(chunks, starts[1:], strict=True) if chunk.samples]
         logits = self._logits[: len(last)]
         return inputs, self.decoder.logits(inputs[last], logits) if last else logits
+
+    def tapped(self, pages: Sequence[int], positions: Sequence[int]) -> Tensor:
+        return self._taps[[pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE for position in positions]]
 
     def _decode(self, inputs: Tensor, turns: Tensor, slots: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         count = len(inputs)

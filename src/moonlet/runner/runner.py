@@ -9,7 +9,7 @@ from torch import Tensor
 from moonlet.errors import EngineError
 from moonlet.prompt import Prompt, Span
 from moonlet.runner.encodings import EncoderCache
-from moonlet.runner.forward import Forward
+from moonlet.runner.forward import Forward, MediaRows
 from moonlet.runner.sampler import Sampler, logprobs_of
 from moonlet.sampling import Logprobs, SamplingParams
 from moonlet.scheduler.scheduler import Chunk
@@ -21,7 +21,6 @@ _SCORED_AT_ONCE = 64  # prompt positions whose logits are held together
 class Request:
     prompt: Prompt
     params: SamplingParams  # with the defaults filled in
-    max_tokens: int
     stop_tokens: frozenset[int]
     cache_salt: str = ""
 
@@ -63,21 +62,22 @@ class Runner:
 
     def step(self, plan: Sequence[Chunk]) -> dict[int, Result]:
         results: dict[int, Result] = {}
-        chunks, inputs = [], []
+        chunks, inputs, media, offset = [], [], [], 0
         tokens = [self._states[chunk.request].tokens[chunk.start : chunk.stop] for chunk in plan]
         embedded = self._decoder.embed(torch.tensor([token for some in tokens for token in some]))
         for chunk, rows in zip(plan, embedded.split([len(some) for some in tokens]), strict=True):
             try:
-                self._place_media(chunk, rows)
+                media += self._place_media(chunk, rows, offset)
             except Exception as error:
                 results[chunk.request] = error
             else:
                 chunks.append(chunk)
                 inputs.append(rows)
+                offset += len(rows)
         if not chunks:
             return results
 
-        hidden, logits = self._forward(chunks, torch.cat(inputs), self._positions(chunks))
+        hidden, logits = self._forward(chunks, torch.cat(inputs), self._positions(chunks), media)
         next_logits = iter(logits)
         for chunk, states in zip(chunks, hidden.split([len(rows) for rows in inputs]), strict=True):
             row = next(next_logits) if chunk.samples else None
@@ -87,19 +87,27 @@ class Runner:
                 results[chunk.request] = error
         return results
 
-    def _place_media(self, chunk: Chunk, rows: Tensor) -> None:
-        """Replace the embeddings of the chunk's placeholders by encoder rows."""
-        state = self._states[chunk.request]
+    def tapped(self, chunk: Chunk) -> Tensor:
+        """The decoder's tapped states at the media tokens of a prompt that has been computed."""
+        spans = self._states[chunk.request].request.prompt.spans
+        return self._forward.tapped(chunk.pages, [index for span in spans for index in range(span.start, span.stop)])
+
+    def _place_media(self, chunk: Chunk, rows: Tensor, offset: int) -> list[MediaRows]:
+        """Replace the embeddings of the chunk's placeholders. `offset` is where the chunk begins in the step."""
+        state, placed = self._states[chunk.request], []
         spans = state.request.prompt.spans
         if not spans or chunk.start >= spans[-1].stop:
-            return
+            return []
         for span in spans:
-            start, stop = max(span.start, chunk.start), min(span.stop, chunk.stop)
+            start, stop = max(span.start, chunk.start) - chunk.start, min(span.stop, chunk.stop) - chunk.start
             if start < stop:
-                first = span.row + start - span.start
-                rows[start - chunk.start : stop - chunk.start] = self._rows(state, span)[first : first + stop - start]
+                first = span.row + chunk.start + start - span.start
+                encoded = self._rows(state, span)[first : first + stop - start].unflatten(1, (-1, rows.shape[1]))
+                rows[start:stop] = encoded[:, 0]
+                placed.append(MediaRows(slice(offset + start, offset + stop), encoded[:, 1:]))
         ahead = {span.item.digest for span in spans if span.stop > chunk.stop}
         state.held_rows = {digest: rows for digest, rows in state.held_rows.items() if digest in ahead}
+        return placed
 
     def _rows(self, state: _State, span: Span) -> Tensor:
         digest = span.item.digest

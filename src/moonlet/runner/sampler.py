@@ -19,7 +19,14 @@ class Sampler:
     The order is vLLM's: bias, penalties, temperature, min-p, top-k, top-p.
     """
 
-    def __init__(self, params: SamplingParams, prompt: Sequence[int], stop_tokens: Collection[int]) -> None:
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt: Sequence[int] = (),
+        stop_tokens: Collection[int] = (),
+        forbidden: Sequence[int] = (),
+    ) -> None:
+        self._forbidden = torch.tensor(forbidden, dtype=torch.int64)
         self._params = params
         self._random = random.Random(params.seed)
         self._stop_tokens = list(stop_tokens)
@@ -46,7 +53,7 @@ class Sampler:
         params = self._params
         too_short = self._sampled < params.min_tokens
         counting = self._counts and (params.presence_penalty or params.frequency_penalty)
-        if not (params.logit_bias or too_short or counting or self._seen):
+        if not (params.logit_bias or too_short or counting or self._seen or len(self._forbidden)):
             return logits
 
         logits = logits.clone()
@@ -58,6 +65,7 @@ class Sampler:
         if counting:
             counts = torch.tensor(list(self._counts.values()))
             logits[list(self._counts)] -= counts * params.frequency_penalty + params.presence_penalty
+        logits[self._forbidden] = -math.inf
         if too_short:
             logits[self._stop_tokens] = -math.inf
         return logits

@@ -18,7 +18,6 @@ _DESCRIPTIONS = (
     "processor_config.json",
     "tokenizer_config.json",
     "tokenizer.json",
-    "tiktoken.model",
     "chat_template.jinja",
     "chat_template.json",
     _INDEX,
@@ -26,7 +25,7 @@ _DESCRIPTIONS = (
 
 
 class Checkpoint:
-    """Opening one fetches only the small files that describe the model; `shards` fetches the weights."""
+    """Opening one fetches only the files that describe the model. Others are fetched when they are asked for."""
 
     def __init__(self, model: str, revision: str | None = None, download_dir: str | None = None) -> None:
         self.name = model
@@ -43,6 +42,8 @@ class Checkpoint:
         return (self.folder / name).is_file()
 
     def text(self, name: str) -> str:
+        if self._remote and not self.has(name):
+            self._download([name])
         try:
             return (self.folder / name).read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:

@@ -59,12 +59,17 @@ class Loader:
     def at_least_int8(self) -> "Loader":
         return replace(self, quantized=self.quantized and INT8)
 
+    def finer(self) -> "Loader":
+        """One step up: int8 for int4, and floats for int8."""
+        return replace(self, quantized=INT8 if self.quantized == INT4 else None)
+
     def exact(self) -> "Loader":
         """For weights that must keep every stored bit."""
         return replace(self.unquantized(), dtype=torch.float32)
 
-    def ignore(self, name: str) -> None:
-        self.source.ignore(self.prefix + name)
+    def ignore(self, *names: str) -> None:
+        for name in names:
+            self.source.ignore(self.prefix + name)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A small tensor, such as a norm's weight or a bias, in float32."""

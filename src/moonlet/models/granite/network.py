@@ -5,12 +5,12 @@ from moonlet.layers.attention import GroupedAttention
 from moonlet.layers.decoder import Attention, Decoder, Mlp
 from moonlet.layers.mlp import GatedParts, Mixture
 from moonlet.models.common import decoder_config, heads_of
-from moonlet.models.family import Network
+from moonlet.models.family import Network, Wanted
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader, Part
 
 
-def network(checkpoint: Checkpoint, load: Loader) -> Network:
+def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
     config = checkpoint.config
     hidden, width, count = config["hidden_size"], config["intermediate_size"], config["num_local_experts"]
     residual_scale = config.get("residual_multiplier", 1.0)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from moonlet.chat.conversation import Conversation, Message, ToolCall
+from moonlet.chat.conversation import Conversation, Message
 from moonlet.chat.markers import CALLS, THINKING, Markers
 from moonlet.models.kimi.prompter import PAD, KimiPrompter
 from moonlet.models.kimi.typescript import declare
@@ -12,6 +12,7 @@ from moonlet.models.kimi.typescript import declare
 
 class K2Prompter(KimiPrompter):
     slots = {"image": PAD, "video": "<|kimi_k25_video_placeholder|>"}  # noqa: RUF012
+    raw_arguments = True
     markers = Markers(THINKING["kimi_k2"], CALLS["kimi_k2"])
 
     def variables(self, conversation: Conversation) -> dict[str, Any]:
@@ -21,10 +22,6 @@ class K2Prompter(KimiPrompter):
         )
         # Without this variable the template falls back to JSON, which the model was not trained on.
         return variables | {"tools_ts_str": declare(tools) if tools else None}
-
-    def tool_call(self, call: ToolCall) -> dict[str, Any]:
-        """Arguments stay as the model wrote them, so that its own turn is a prefix-cache hit."""
-        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
     def video_markup(self, seconds: float) -> str:
         minutes, whole = divmod(int(seconds), 60)

@@ -8,7 +8,7 @@ from moonlet.layers.latent_attention import LatentAttention, LatentConfig
 from moonlet.layers.mlp import GatedMlp, Mixture, gated_parts
 from moonlet.layers.rotary import Rotary
 from moonlet.models.common import decoder_config, require
-from moonlet.models.family import Network
+from moonlet.models.family import Network, Wanted
 from moonlet.models.kimi.tower import MoonVit
 from moonlet.weights.checkpoint import Checkpoint, Config
 from moonlet.weights.loader import Loader, Part
@@ -37,7 +37,7 @@ class Experts:
             self.shared(x, residual)
 
 
-def network(checkpoint: Checkpoint, load: Loader) -> Network:
+def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
     config = checkpoint.config["text_config"]
     require(config, scoring_func="sigmoid", topk_method="noaux_tc", attention_bias=False, rope_interleave=True)
     rotary = Rotary.from_config(config, config["qk_rope_head_dim"])
@@ -59,4 +59,5 @@ def network(checkpoint: Checkpoint, load: Loader) -> Network:
         return LatentAttention(block.at("self_attn"), attention), mlp
 
     decoder = Decoder(load.at("language_model"), decoder_config(config, rotary=rotary), layer)
-    return Network(decoder, {"image": MoonVit(checkpoint, load.unquantized())})
+    tower = wanted.towers(load, "vision_tower.", "mm_projector.", "multi_modal_projector.")
+    return Network(decoder, {"image": MoonVit(checkpoint, tower)} if tower else {})

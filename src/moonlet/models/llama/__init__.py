@@ -4,4 +4,4 @@ from moonlet.models.common import llama_decoder
 from moonlet.models.family import Family, Network
 from moonlet.models.prompter import Prompter
 
-FAMILY = Family(lambda checkpoint, load: Network(llama_decoder(checkpoint.config, load)), Prompter)
+FAMILY = Family(lambda checkpoint, load, wanted: Network(llama_decoder(checkpoint.config, load)), Prompter)

@@ -5,7 +5,7 @@ from torch import Tensor
 from moonlet.layers.basic import Linear, Norm
 from moonlet.layers.encoder import EncoderBlock, EncoderConfig, merge_blocks, patches
 from moonlet.models.common import llama_decoder, require
-from moonlet.models.family import Network
+from moonlet.models.family import Network, Wanted
 from moonlet.models.smolvlm.config import image_config, text_config, vision_config
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader
@@ -47,6 +47,7 @@ class Tower:
         return self.project(merge_blocks(grid, self.merge).flatten(1))
 
 
-def network(checkpoint: Checkpoint, load: Loader) -> Network:
+def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
     decoder = llama_decoder(text_config(checkpoint), load, body="model.text_model")
-    return Network(decoder, {"image": Tower(checkpoint, load.at("model").unquantized())})
+    tower = wanted.towers(load.at("model"), "vision_model.", "connector.")
+    return Network(decoder, {"image": Tower(checkpoint, tower)} if tower else {})

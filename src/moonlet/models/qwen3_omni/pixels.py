@@ -1,0 +1,35 @@
+"""The sizes at which Qwen3-Omni takes images and video."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Sizing:
+    unit: int  # pixels on a token's side
+    min_pixels: float
+    max_pixels: float
+
+    def fitted(self, size: Size) -> Size:
+        """Whole tokens on both sides, with the area in bounds and the shape kept as far as that allows."""
+        unit, area = self.unit, size[0] * size[1]
+        units = [round(side / unit) for side in size]
+        if math.prod(units) * unit**2 > self.max_pixels:
+            units = [math.floor(side / math.sqrt(area / self.max_pixels) / unit) for side in size]
+        elif math.prod(units) * unit**2 < self.min_pixels:
+            units = [math.ceil(side * math.sqrt(self.min_pixels / area) / unit) for side in size]
+        # The vendor refuses an image so thin that one token's width takes it past the limit. We squeeze it.
+        longest = max(1, int(self.max_pixels // unit**2)) if min(units) <= 1 else max(units)
+        return unit * min(max(1, units[0]), longest), unit * min(max(1, units[1]), longest)
+
+    def tokens(self, size: Size) -> int:
+        return math.prod(self.fitted(size)) // self.unit**2
+
+    def pixels(self, image: Image.Image) -> NDArray[np.uint8]:
+        return np.asarray(image.resize(self.fitted(image.size), Image.Resampling.BICUBIC))

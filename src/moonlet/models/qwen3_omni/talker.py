@@ -1,0 +1,100 @@
+"""Qwen3-Omni's talker and code predictor, and what they take from the thinker."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from moonlet.layers.basic import Linear
+from moonlet.layers.decoder import Decoder
+from moonlet.models.qwen3_omni.code2wav import Code2Wav
+from moonlet.models.qwen3_omni.decoders import qwen_decoder
+from moonlet.models.speech import Predictor, Vocoder
+from moonlet.prompt import Prompt
+from moonlet.sampling import SamplingParams
+from moonlet.weights.checkpoint import Checkpoint, Config
+from moonlet.weights.loader import Loader
+
+_CONTROL_CODES = 1024  # the top ids of the talker's vocabulary
+_DEFAULT_VOICE = "ethan"
+
+
+class Projection:
+    def __init__(self, load: Loader, config: Config) -> None:
+        sizes = config["text_config"]
+        self.up = Linear.load(load, "linear_fc1", sizes["intermediate_size"], config["thinker_hidden_size"], bias=True)
+        self.down = Linear.load(load, "linear_fc2", sizes["hidden_size"], sizes["intermediate_size"], bias=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.up(x, "silu"))
+
+
+class OmniSpeech:
+    sample_rate = 24000
+
+    def __init__(self, checkpoint: Checkpoint, load: Loader, thinker: Decoder) -> None:
+        self._ids, self._thinker = checkpoint.config, thinker
+        config = self._config = checkpoint.config["talker_config"]
+        talker = load.at("talker")
+        self.talker = qwen_decoder(
+            config["text_config"], talker, shared_expert=True, embedding="codec_embedding", head="codec_head"
+        )
+        self._from_text = Projection(talker.unquantized().at("text_projection"), config)
+        self._from_media = Projection(talker.unquantized().at("hidden_projection"), config)
+        self.predictor = _predictor(config["code_predictor_config"], talker.at("code_predictor"))
+        self.vocoder: Vocoder = Code2Wav(checkpoint.config["code2wav_config"], load.unquantized().at("code2wav"))
+
+        named = {name.lower(): code for name, code in config["speaker_id"].items()}
+        self.voices = dict(sorted(named.items(), key=lambda voice: voice[0] != _DEFAULT_VOICE))
+        self.end_code = config["codec_eos_token_id"]
+        self.forbidden = [id for id in range(self.talker.config.vocabulary)[-_CONTROL_CODES:] if id != self.end_code]
+        self.end_of_text, self.padding = self._ids["tts_eos_token_id"], self._ids["tts_pad_token_id"]
+        advice = checkpoint.json("generation_config.json")
+        self.sampling = SamplingParams(
+            max_tokens=advice.get("talker_max_new_tokens", 4096),
+            temperature=advice.get("talker_temperature", 0.9),
+            top_k=advice.get("talker_top_k", 50),
+            top_p=advice.get("talker_top_p", 1.0),
+            repetition_penalty=advice.get("talker_repetition_penalty", 1.05),
+        )
+
+    def text_rows(self, tokens: Sequence[int]) -> Tensor:
+        return self._from_text(self._thinker.embed(torch.tensor(tokens)))
+
+    def opening(self, prompt: Prompt, tapped: Tensor, voice: str) -> tuple[Tensor, Tensor]:
+        """The user's turns, and then nine rows that open the answer and name the voice."""
+        tokens = list(prompt.tokens)
+        given = torch.arange(len(tokens))[:, None] if prompt.positions is None else torch.from_numpy(prompt.positions)
+        starts = [index for index, token in enumerate(tokens) if token == self._ids["im_start_token_id"]]
+        turns = [range(*pair) for pair in pairwise(starts) if tokens[pair[0] + 1] == self._ids["user_token_id"]]
+        kept = [index for turn in turns for index in turn]
+
+        codes = [self._config[f"codec_{name}_id"] for name in ("nothink", "think_bos", "think_eos", "pad", "bos")]
+        codes.insert(3, self.voices[voice])
+        header = [*tokens[starts[-1] : starts[-1] + 3], *[self.padding] * 4, self._ids["tts_bos_token_id"]]
+        text = self.text_rows([*(tokens[index] for index in kept), *header])
+        rows = torch.cat((text, torch.zeros_like(text[:1])))
+        rows[-len(codes) :] += self.talker.embed(torch.tensor(codes))
+
+        media = {index: n for n, index in enumerate(i for span in prompt.spans for i in range(span.start, span.stop))}
+        if places := [place for place, index in enumerate(kept) if index in media]:
+            rows[places] = self._from_media(tapped[[media[kept[place]] for place in places]])
+
+        # The turns keep their inner positions, and close up over what was left out between them.
+        positions, start = [], 0.0
+        for turn in turns:
+            positions.append(given[turn.start : turn.stop] - given[turn.start] + start)
+            start = float(positions[-1].max()) + 1
+        positions.append((torch.arange(len(header) + 1) + start)[:, None].expand(-1, given.shape[1]))
+        return rows, torch.cat(positions)
+
+
+def _predictor(config: Config, load: Loader) -> Predictor:
+    later, shape = range(config["num_code_groups"] - 1), (config["vocab_size"], config["hidden_size"])
+    return Predictor(
+        qwen_decoder(config, load, embedding=None, head=None, vocabulary=config["hidden_size"]),
+        [Linear.load(load.at_least_int8(), f"lm_head.{group}", *shape) for group in later],
+        [load.table(f"model.codec_embedding.{group}.weight", *shape) for group in later],
+        SamplingParams(temperature=1, top_k=50, top_p=0.8),  # these are in no file
+    )

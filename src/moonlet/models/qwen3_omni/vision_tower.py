@@ -1,0 +1,83 @@
+"""Qwen3-Omni's vision tower."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moonlet.layers.basic import Linear, Norm
+from moonlet.layers.encoder import EncoderBlock, EncoderConfig, merge_blocks, patches
+from moonlet.layers.rotary import frequencies, turns_of
+from moonlet.weights.checkpoint import Config
+from moonlet.weights.loader import Loader
+
+_EPS = 1e-6
+
+
+class Merger:
+    """Makes a token of each block of patches. The norm is over one patch, or over the joined block."""
+
+    def __init__(self, load: Loader, norm_width: int, joined: int, outputs: int) -> None:
+        self.norm_width, self.joined = norm_width, joined
+        self.norm = Norm.layer(load, "ln_q", norm_width, _EPS)
+        self.up = Linear.load(load, "mlp.0", joined, joined, bias=True)
+        self.down = Linear.load(load, "mlp.2", outputs, joined, bias=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.up(self.norm(x.view(-1, self.norm_width)).view(-1, self.joined), "gelu"))
+
+
+class VisionTower:
+    def __init__(self, config: Config, images: Config, load: Loader) -> None:
+        width, outputs = config["hidden_size"], config["out_hidden_size"]
+        self.patch, self.merge, self.frames = (
+            config["patch_size"],
+            config["spatial_merge_size"],
+            config["temporal_patch_size"],
+        )
+        self.mean, self.std = images.get("image_mean", [0.5] * 3), images.get("image_std", [0.5] * 3)
+        self.head_width = width // config["num_heads"]
+
+        block = EncoderConfig(
+            width=width,
+            heads=config["num_heads"],
+            mlp_width=config["intermediate_size"],
+            eps=_EPS,
+            activation="gelu_tanh",
+            norms=("norm1", "norm2"),
+            qkv=("attn.qkv",),
+            output="attn.proj",
+            mlp=("mlp.linear_fc1", "mlp.linear_fc2"),
+        )
+        self.embed = Linear.load(load, "patch_embed.proj", width, 3, self.frames, self.patch, self.patch, bias=True)
+        side = (
+            config["image_size"] // self.patch
+            if "image_size" in config
+            else int(config["num_position_embeddings"] ** 0.5)
+        )
+        self.table = load.tensor("pos_embed.weight", side * side, width).T.unflatten(1, (side, side))[None]
+        self.blocks = [EncoderBlock(load.at(f"blocks.{n}"), block) for n in range(config["depth"])]
+        joined = width * self.merge**2
+        self.merger = Merger(load.at("merger"), width, joined, outputs)
+        self.deep_mergers = {
+            block: Merger(load.at(f"merger_list.{n}"), joined, joined, outputs)
+            for n, block in enumerate(config["deepstack_visual_indexes"])
+        }
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """A pair of frames, or one image that stands for both. Each row ends with its deepstack features."""
+        grid = patches(pixels, self.patch, self.mean, self.std).expand(self.frames, *[-1] * 5).permute(1, 2, 3, 0, 4, 5)
+        rows, columns = grid.shape[:2]
+        table = F.interpolate(self.table, (rows, columns), mode="bilinear", align_corners=True)[0].permute(1, 2, 0)
+        places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).view(rows, columns, 2)
+
+        def by_block(values: Tensor) -> Tensor:
+            return merge_blocks(values, self.merge).reshape(rows * columns, -1)
+
+        x = self.embed(by_block(grid)).add_(by_block(table))
+        turns = turns_of((by_block(places)[:, :, None] * frequencies(self.head_width // 2, 10000)).flatten(1))
+        deep = []
+        for index, block in enumerate(self.blocks):
+            block(x, turns)
+            if index in self.deep_mergers:
+                deep.append(self.deep_mergers[index](x))
+        return torch.cat([self.merger(x), *deep], dim=1)

@@ -1,0 +1,59 @@
+"""What a family provides so that the engine can speak its answers.
+
+Speech is made of codec frames. For each, the talker picks the first code and the predictor the
+others. The talker's next input is that frame's embedding plus the row of the next text token.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from moonlet.layers.basic import Linear
+from moonlet.layers.decoder import Decoder
+from moonlet.prompt import Prompt
+from moonlet.sampling import SamplingParams
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A small decoder, started afresh for every frame. It has a head and a table for each later code."""
+
+    decoder: Decoder
+    heads: Sequence[Linear]
+    tables: Sequence[Tensor]
+    sampling: SamplingParams
+
+
+@dataclass
+class VocoderState:
+    """What one stream's earlier frames leave behind in each layer."""
+
+    frames: int = 0
+    tails: dict[Any, Tensor] = field(default_factory=dict)
+
+
+# `[streams, frames, codes]` to `[streams, samples]`. The streams have all begun, or none has.
+Vocoder = Callable[[Tensor, Sequence[VocoderState]], Tensor]
+
+
+class Speech(Protocol):
+    voices: Mapping[str, int]  # by lower-case name, the default first
+    sample_rate: int
+    talker: Decoder
+    sampling: SamplingParams  # of first codes; `max_tokens` is the most frames
+    forbidden: Sequence[int]  # ids of the talker that are not codes
+    end_code: int
+    predictor: Predictor
+    vocoder: Vocoder
+    end_of_text: int  # the text token after the answer's last
+    padding: int  # and the one for ever after that
+
+    def opening(self, prompt: Prompt, tapped: Tensor, voice: str) -> tuple[Tensor, Tensor]:
+        """The talker's first rows and their positions. The last row still lacks the first text token's.
+
+        `tapped` holds the text decoder's tapped states, one for each media token of the prompt.
+        """
+
+    def text_rows(self, tokens: Sequence[int]) -> Tensor: ...
