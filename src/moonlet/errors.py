@@ -16,6 +16,10 @@ class RequestError(MoonletError, ValueError):
         super().__init__(f"{field}: {message}" if field else message)
         self.field = field
 
+    def at(self, field: str) -> "RequestError":
+        """This error with a field, for code that knows where the faulty value came from."""
+        return self if self.field else RequestError(str(self), field)
+
 
 class EngineError(MoonletError):
     """A valid request could not be completed."""

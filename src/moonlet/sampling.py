@@ -3,11 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from moonlet.errors import RequestError
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_BAD_WORDS_LENGTH = 16384
 
 # Inclusive bounds. They are vLLM's where it has them, so that its clients' requests stay valid.
 _BOUNDS = {
@@ -20,6 +22,8 @@ _BOUNDS = {
     "repetition_penalty": (1e-6, 1e6),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
+    "thinking_token_budget": (-1, math.inf),
+    "truncate_prompt_tokens": (-1, math.inf),
     "logprobs": (0, math.inf),
     "prompt_logprobs": (0, math.inf),
 }
@@ -44,6 +48,12 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] = ()
+
+    structured_outputs: Mapping[str, Any] | None = None  # one of json, json_object, regex, choice and grammar
+    thinking_token_budget: int | None = None
+    truncate_prompt_tokens: int | None = None  # keep this many from the end; -1 for as many as fit
 
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
@@ -61,6 +71,10 @@ class SamplingParams:
                 raise RequestError(f"must be {allowed}, not {value}", name)
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise RequestError("each bias must be between -100 and 100", "logit_bias")
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise RequestError("must not be empty", "allowed_token_ids")
+        if sum(map(len, self.bad_words)) > MAX_BAD_WORDS_LENGTH:
+            raise RequestError(f"at most {MAX_BAD_WORDS_LENGTH} characters in all", "bad_words")
         if len(self.stop_strings) > MAX_STOP_STRINGS or any(len(s) > MAX_STOP_LENGTH for s in self.stop_strings):
             raise RequestError(f"at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters", "stop")
 

@@ -8,7 +8,23 @@ from moonlet.errors import LoadError
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["int8", "int4", "compressed-tensors", "fp8"]  # the last two only confirm what is stored
+ReasoningParser = Literal["kimi", "kimi_k2", "qwen3"]
+ToolCallParser = Literal["granite", "hermes", "kimi_k2"]
+StrictLevel = Literal["off", "function", "parameter"]
+LoadFormat = Literal["auto", "safetensors", "dummy"]
+GenerationConfig = Literal["auto", "vllm"]
 Kernels = Literal["auto", "avx512", "avx2", "portable", "reference"]
+
+CHOICES = {
+    "dtype": get_args(Dtype),
+    "quantization": get_args(Quantization),
+    "kernels": get_args(Kernels),
+    "load_format": get_args(LoadFormat),
+    "generation_config": get_args(GenerationConfig),
+    "reasoning_parser": get_args(ReasoningParser),
+    "tool_call_parser": get_args(ToolCallParser),
+    "tool_strict_level": get_args(StrictLevel),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +35,7 @@ class Settings:
     revision: str | None = None
     download_dir: str | None = None
 
-    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    load_format: LoadFormat = "auto"
     dtype: Dtype = "auto"
     quantization: Quantization | None = None
     quantize_towers: bool = False
@@ -37,18 +53,31 @@ class Settings:
     enable_prefix_caching: bool = True
 
     seed: int | None = None
-    generation_config: Literal["auto", "vllm"] = "auto"
+    generation_config: GenerationConfig = "auto"
     max_logprobs: int = 20
 
+    chat_template: str | None = None  # its source; the flag also takes a file
+    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_parser: ReasoningParser | None = None
+    tool_call_parser: ToolCallParser | None = None
+    tool_strict_level: StrictLevel = "parameter"
+
+    media_io_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    limit_mm_per_prompt: Mapping[str, Any] = field(default_factory=dict)
+    mm_processor_cache_gb: float = 1
+    max_pdf_pages: int = 32
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_video_tokens: int = 32768
     allowed_local_media_path: str | None = None
     allowed_media_domains: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for name, choices in ("dtype", Dtype), ("quantization", Quantization), ("kernels", Kernels):
-            if (value := getattr(self, name)) is not None and value not in get_args(choices):
-                raise LoadError(f"{flag(name)} must be one of {', '.join(get_args(choices))}, not {value!r}.")
+        for name, choices in CHOICES.items():
+            if (value := getattr(self, name)) is not None and value not in choices:
+                raise LoadError(f"{flag(name)} must be one of {', '.join(choices)}, not {value!r}.")
+        for kind, limit in self.limit_mm_per_prompt.items():
+            if not isinstance(limit.get("count", 0) if isinstance(limit, dict) else limit, int):
+                raise LoadError(f"--limit-mm-per-prompt needs a whole number for {kind}.")
         for name in "threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes":
             if (value := getattr(self, name)) is not None and value < 1:
                 raise LoadError(f"{flag(name)} must be at least 1, not {value}.")

@@ -26,11 +26,13 @@ class Pieces(Tokenizer):
 
 def write(pieces, tokens=None, end="length", **params):
     tokens = range(len(pieces)) if tokens is None else tokens
-    writer = ReplyWriter(Pieces(pieces), Parser(Markers(), Pieces(pieces)), SamplingParams(**params), [1, 2, 3])
-    events = [writer.start(0, ())]
-    for count, token in enumerate(tokens, 1):
+    stop_tokens = frozenset(tokens[-1:] if end == "stop" else ())
+    params = SamplingParams(max_tokens=len(tokens), **params)
+    writer = ReplyWriter(Parser(Markers(), Pieces(pieces)), params, [1, 2, 3], stop_tokens)
+    events = writer.start(0, ())
+    for token in tokens:
         if not writer.finished:
-            events += writer.add(Token(token, None), end if count == len(tokens) else None)
+            events += writer.add(Token(token, None))
     return fold(events)
 
 

@@ -1,18 +1,98 @@
 """What every endpoint works with."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from contextlib import aclosing
+from typing import Protocol
+
+from starlette.responses import Response
 
 from moonlet.api.errors import ApiError
+from moonlet.api.metrics import Metrics
+from moonlet.api.transport import EventStream, Json, json_response
+from moonlet.chat.events import Event
 from moonlet.engine.engine import Engine
+from moonlet.engine.generation import Generation
+from moonlet.engine.intake import Order
 
 
-@dataclass(frozen=True)
+class Translator(Protocol):
+    """Puts the events of a request's replies into one dialect. Replies are numbered from 0."""
+
+    def step(self, index: int, events: Sequence[Event]) -> Iterable[str]:
+        """The server-sent events for one step of one reply."""
+
+    def end(self, error: ApiError | None) -> Iterable[str]: ...
+
+    def whole(self, replies: Sequence[Sequence[Event]]) -> Json: ...
+
+
 class Service:
-    engine: Engine
-    names: Sequence[str]  # that a request may use; replies carry the first
+    def __init__(self, engine: Engine, names: Sequence[str], keep_alive: float = 15) -> None:
+        """Requests may use any of `names`; replies carry the first."""
+        self.engine, self.names, self._keep_alive = engine, names, keep_alive
+        self.metrics = Metrics(engine, names[0])
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
             message = f"The model {name[:200]!r} does not exist; this server has {', '.join(self.names)}."
             raise ApiError(404, message, "model", "model_not_found")
+
+    async def respond(
+        self, orders: Callable[[], Sequence[Order]], translator: Translator, stream: bool, count: int = 1
+    ) -> Response:
+        """Prepare the orders off the event loop, and answer with `count` replies to each."""
+        groups = await asyncio.to_thread(lambda: [self.engine.generations(order, count) for order in orders()])
+        if stream:
+            return EventStream(self._stream(groups, translator), self._keep_alive)
+        replies: list[list[Event]] = [[] for group in groups for _ in group]
+        async with aclosing(self._steps(groups)) as steps:
+            async for index, events in steps:
+                replies[index] += events
+        return await asyncio.to_thread(lambda: json_response(translator.whole(replies)))
+
+    async def _stream(
+        self, groups: Sequence[Sequence[Generation]], translator: Translator
+    ) -> AsyncGenerator[str, None]:
+        failure = None
+        try:
+            async with aclosing(self._steps(groups)) as steps:
+                async for index, events in steps:
+                    if text := "".join(translator.step(index, events)):
+                        yield text
+        except Exception as error:  # the status line has already gone out
+            failure = ApiError.of(error)
+        yield "".join(translator.end(failure))
+
+    async def _steps(self, groups: Sequence[Sequence[Generation]]) -> AsyncGenerator[tuple[int, list[Event]], None]:
+        """The steps of all replies, as they come."""
+        steps: asyncio.Queue[tuple[int, list[Event]] | Exception | None] = asyncio.Queue()
+
+        async def pump(index: int, generation: Generation, prompt_read: asyncio.Event, first: bool) -> None:
+            try:
+                if not first:
+                    await prompt_read.wait()  # replies to one prompt then share it through the prefix cache
+                watch = self.metrics.watch(generation.job)
+                async with aclosing(generation.steps()) as own:
+                    async for events in own:
+                        prompt_read.set()
+                        watch(events)
+                        steps.put_nowait((index, events))
+                steps.put_nowait(None)
+            except Exception as error:
+                steps.put_nowait(error)
+
+        pumps: list[asyncio.Task[None]] = []
+        for group in groups:
+            prompt_read = asyncio.Event()
+            for generation in group:
+                pumps.append(asyncio.create_task(pump(len(pumps), generation, prompt_read, generation is group[0])))
+        try:
+            for _ in pumps:
+                while step := await steps.get():
+                    if isinstance(step, Exception):
+                        raise step
+                    yield step
+        finally:
+            for task in pumps:
+                task.cancel()

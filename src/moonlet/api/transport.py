@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any, TypeVar
@@ -9,16 +10,21 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from moonlet.api.errors import ApiError
 from moonlet.errors import RequestError
 
+Json = dict[str, Any]
 Body = TypeVar("Body", bound=BaseModel)
 Handler = Callable[[Body], Awaitable[Response]]
 
 MAX_BODY_BYTES = 256 * 2**20
 _CLIENT_LEFT = 499
+_MAX_IGNORED_FIELDS = 200
+
+log = logging.getLogger(__name__)
+_ignored_fields: set[str] = set()  # each is logged once
 
 
 def to_json(value: object) -> str:
@@ -30,32 +36,66 @@ def json_response(value: object, status: int = 200) -> Response:
     return Response(to_json(value), status, media_type="application/json")
 
 
-def error_response(error: Exception) -> Response:
+def error_response(path: str, error: Exception) -> Response:
     failure = ApiError.of(error)
-    return json_response(failure.body(), failure.status)
+    return json_response(failure.anthropic() if path.startswith("/v1/messages") else failure.openai(), failure.status)
+
+
+def event(data: object, name: str | None = None) -> str:
+    return (f"event: {name}\n" if name else "") + f"data: {to_json(data)}\n\n"
 
 
 class EventStream(StreamingResponse):
     """Server-sent events. The generator is closed as soon as the client leaves, which cancels its work."""
 
-    def __init__(self, events: AsyncGenerator[str, None]) -> None:
-        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        self._events = events
+    def __init__(self, events: AsyncGenerator[str, None], keep_alive: float) -> None:
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(events, media_type="text/event-stream", headers=headers)
+        self._events, self._keep_alive = events, keep_alive
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._events):
-            await _unless_disconnected(self.stream_response(send), receive)
+            await _unless_disconnected(self._stream(send), receive)
+
+    async def _stream(self, send: Send) -> None:
+        silent = True
+
+        async def write(text: str, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+        async def keep_alive() -> None:
+            """A long prompt means minutes without a token, which proxies and clients take for a dead connection."""
+            nonlocal silent
+            while self._keep_alive:
+                await asyncio.sleep(self._keep_alive)
+                if silent:
+                    await write(": keep-alive\n\n")
+                silent = True
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        timer = asyncio.create_task(keep_alive())
+        try:
+            async for text in self._events:
+                silent = False
+                await write(text)
+        finally:
+            timer.cancel()
+        await write("", more=False)
 
 
 async def answer(request: Request, schema: type[Body], handle: Handler[Body]) -> Response:
     """Parse the body and run the handler, which is cancelled if the client leaves."""
     try:
-        body = await asyncio.to_thread(_parse, await _read(request), schema)
+        data = await _read(request)
+        if request.headers.get("content-type", "").startswith("multipart/form-data"):
+            body = _validate(await _form(request, data), schema)
+        else:
+            body = await asyncio.to_thread(lambda: _validate(_json(data), schema))
         return await _unless_disconnected(handle(body), request.receive) or Response(status_code=_CLIENT_LEFT)
     except ClientDisconnect:
         return Response(status_code=_CLIENT_LEFT)
     except Exception as error:
-        return error_response(error)
+        return error_response(request.url.path, error)
 
 
 Result = TypeVar("Result")
@@ -88,13 +128,29 @@ async def _read(request: Request) -> bytes:
     return bytes(body)
 
 
-def _parse(data: bytes, schema: type[Body]) -> Body:
+async def _form(request: Request, data: bytes) -> dict[str, Any]:
+    async def again() -> Message:
+        return {"type": "http.request", "body": data}
+
+    async with Request(request.scope, again).form() as form:
+        return {key: value if isinstance(value, str) else await value.read() for key, value in form.items()}
+
+
+def _json(data: bytes) -> dict[str, Any]:
     try:
-        fields: Any = json.loads(data)
+        fields = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"The request body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise RequestError("The request body must be a JSON object.")
+    return fields
+
+
+def _validate(fields: dict[str, Any], schema: type[Body]) -> Body:
+    for name in fields.keys() - schema.model_fields.keys() - _ignored_fields:
+        if len(_ignored_fields) < _MAX_IGNORED_FIELDS:
+            _ignored_fields.add(name)
+            log.warning(f"Requests have the field {name[:60]!r}, which moonlet ignores.")
     try:
         # Clients write null for a field that they leave to the server.
         return schema.model_validate({key: value for key, value in fields.items() if value is not None})

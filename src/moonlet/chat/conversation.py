@@ -4,12 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from moonlet.errors import RequestError
+
 THINKING_SWITCHES = ("thinking", "enable_thinking")  # Kimi's templates read the first, Qwen's the second
 
 
 @dataclass(frozen=True)
 class Media:
-    kind: str  # image, video or audio
+    kind: str  # image, video, audio or file
     source: object  # a URL, a path, bytes or a Pillow image
     field: str  # where it stood in the request, for errors
     low_detail: bool = False
@@ -40,9 +42,20 @@ class Message:
 class Conversation:
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] = ()  # in OpenAI's shape, which is what templates expect
+    tool_choice: str = "auto"  # or none, or required
+    only_tool: str | None = None  # the one tool that must be called, once
+    parallel_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False  # templates write their own
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     media_options: Mapping[str, Any] = field(default_factory=dict)
     voice: str | None = None  # speak the answer; "" for the model's default voice
+
+    def __post_init__(self) -> None:
+        names = [tool["function"]["name"] for tool in self.tools]
+        if self.tool_choice == "required" and not (self.only_tool in names if self.only_tool else names):
+            raise RequestError("asks for a tool that is not among the tools", "tool_choice")
 
     @property
     def thinking(self) -> bool | None:

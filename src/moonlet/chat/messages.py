@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _MEDIA_KINDS = ("image", "video", "audio")
-_TYPE_NAMES = {str: "a string", list: "a list", dict: "an object", bool: "true or false"}
+_TYPE_NAMES = {str: "a string", list: "a list", dict: "an object", int: "a whole number"}
 
 
 def expect(value: object, kind: type[T], field: str) -> T:
@@ -52,6 +52,36 @@ def read_tools(tools: object) -> list[dict[str, Any]]:
     ]
 
 
+def read_tool_choice(choice: object) -> tuple[str, str | None]:
+    """The mode, and the name of the one tool to call."""
+    if choice in (None, "auto", "none", "required"):
+        return str(choice or "auto"), None
+    if not isinstance(choice, dict) or choice.get("type") != "function":
+        raise RequestError("must be auto, none, required or a function", "tool_choice")
+    function = expect(choice.get("function"), dict, "tool_choice.function")
+    return "required", expect(function.get("name"), str, "tool_choice.function.name")
+
+
+def function_tool(tool: Mapping[str, Any], schema_key: str, field: str) -> dict[str, Any]:
+    """In the shape of chat completions, from the flat shape of the other dialects."""
+    function = {
+        "name": expect(tool.get("name") or None, str, f"{field}.name"),
+        "description": optional(tool, "description", str, field),
+        "parameters": optional(tool, schema_key, dict, field),
+    }
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def compact(parts: Sequence[str | Media]) -> str | Sequence[str | Media]:
+    """One piece of text as a plain string, which some templates treat differently from a list."""
+    return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts or ""
+
+
+def inline(data: str) -> str:
+    """Base64 as a URL. Some clients send a URL in its place."""
+    return data if data.startswith(("data:", "http:", "https:")) else f"data:;base64,{data}"
+
+
 def _message(message: dict[str, Any], field: str) -> Message:
     role = expect(message.get("role"), str, f"{field}.role")
     if role not in _ROLES:
@@ -85,7 +115,10 @@ def _part(given: object, field: str) -> str | Media:
 
     if type == "input_audio":
         data = expect(expect(part.get(type), dict, f"{field}.{type}").get("data"), str, f"{field}.{type}.data")
-        return Media("audio", data if data.startswith(("data:", "http:", "https:")) else f"data:;base64,{data}", field)
+        return Media("audio", inline(data), field)
+    if type == "file":
+        file = expect(part.get(type), dict, f"{field}.file")
+        return Media("file", inline(expect(file.get("file_data"), str, f"{field}.file.file_data")), field)
 
     kind = type.removesuffix("_url")
     if kind not in _MEDIA_KINDS:

@@ -1,11 +1,12 @@
 """Splits a model's output into reasoning, answer and tool calls as it is written."""
 
 import codecs
+from collections.abc import Sequence
 from enum import Enum, auto
 
 from moonlet.chat.calls import CallEvent, CallWriter, JsonCallReader, tagged_name
 from moonlet.chat.events import Reasoning, Text
-from moonlet.chat.markers import JsonCalls, Markers, TaggedCalls
+from moonlet.chat.markers import JsonCalls, Markers, TaggedCalls, Thinking
 from moonlet.chat.scanner import Scanner
 from moonlet.chat.tokenizer import Tokenizer
 
@@ -41,14 +42,26 @@ def _transitions(markers: Markers) -> dict[State, dict[str, State]]:
     return table
 
 
+def _prompt_ends_with(thinking: Thinking | None, tokenizer: Tokenizer, prompt: Sequence[int]) -> tuple[bool, bool]:
+    """Whether it ends with the marker that opens reasoning, and whether with the one that closes it."""
+    if thinking is None:
+        return False, False
+    ending = tokenizer.decode(prompt[-16:]).rstrip("\n")
+    return ending.endswith(thinking.open), ending.endswith(thinking.close)
+
+
 class Parser:
     """A marker that is a control token counts only as that token, so a model can still write about it.
 
     Any other marker is looked for in the text, however tokens cut it.
     """
 
-    def __init__(self, markers: Markers, tokenizer: Tokenizer, reasoning: bool = False) -> None:
-        self.state = State.REASONING if reasoning else State.ANSWER
+    def __init__(self, markers: Markers, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
+        """The end of the `prompt` tells where the reply starts, since a template may ignore the thinking switch."""
+        reasoning, closed = _prompt_ends_with(markers.thinking, tokenizer, prompt)
+        self.markers, self.thought = markers, reasoning or closed
+        self.state = self.previous_state = State.REASONING if reasoning else State.ANSWER
+        self.after_marker = ""  # what followed the last marker within its token
         self.calls = CallWriter()
         self.tokenizer, self._table = tokenizer, _transitions(markers)
         self._spelled = {
@@ -65,6 +78,7 @@ class Parser:
 
     def feed(self, token: int, hidden: bool = False) -> list[Piece]:
         """A `hidden` token has no text, but is still a marker if it is one."""
+        self.previous_state, self.after_marker = self.state, ""
         if marker := self._tokens.get(token):
             return self._flush() + self._switch(marker)
         return self._read(self._utf8.decode(b"" if hidden else self.tokenizer.bytes_of(token)))
@@ -100,6 +114,7 @@ class Parser:
                     self.state, self._skip = State.ANSWER, " \n\r\t"
             else:
                 before, marker, text = self._scanner.feed(text, self._spelled[self.state])
+                self.after_marker = text
                 pieces += self._write(before) + (self._switch(marker) if marker else [])
         return pieces
 

@@ -3,18 +3,20 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import tokenizers
 
-from moonlet.chat.markup import alternatives, unescape
+from moonlet.chat.markup import alternatives, unescape, well_formed
 from moonlet.errors import LoadError
 
 
 class Tokenizer(ABC):
     """Control tokens are those that ordinary text never encodes to. Special ones are also left out of replies."""
+
+    opening: Sequence[int] = ()  # what goes before a plain prompt, such as a BOS token
 
     def __init__(self, control: Mapping[str, int], special: Collection[int]) -> None:
         self.control, self.special = control, frozenset(special)
@@ -35,6 +37,10 @@ class Tokenizer(ABC):
             if piece:
                 tokens += [self.control[piece]] if index % 2 else self.encode_text(unescape(piece))
         return tokens
+
+    def encode_prompt(self, text: str, opened: bool = True) -> list[int]:
+        """A prompt that no template has seen. Its author writes the control tokens."""
+        return [*(self.opening if opened else ()), *self.encode(well_formed(text))]
 
     def bytes_of(self, token: int) -> bytes:
         """Part of a character, possibly. Empty for the unused ids that pad a model's vocabulary."""
@@ -59,10 +65,11 @@ class JsonTokenizer(Tokenizer):
 
     @classmethod
     def from_merges(cls, vocabulary: str, merges: str, pattern: str, added: Mapping[str, Any]) -> "JsonTokenizer":
-        """From `vocab.json`, `merges.txt` and `added_tokens_decoder`. Text is normalized to NFC and split at `pattern`."""
+        """From `vocab.json`, `merges.txt` and `added_tokens_decoder`. Text becomes NFC, split at `pattern`."""
         try:
             # A merge may begin with "#", and the version line is optional.
-            pairs = [tuple(line.split(" ")) for line in merges.split("\n") if line and not line.startswith("#version")]
+            lines = [line for line in merges.split("\n") if line and not line.startswith("#version")]
+            pairs = [(left, right) for left, right in (line.split(" ") for line in lines)]
             ids = json.loads(vocabulary) | {entry["content"]: int(id) for id, entry in added.items()}
             tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs))
         except Exception as error:
@@ -94,6 +101,7 @@ class JsonTokenizer(Tokenizer):
         self._tokenizer.encode_special_tokens = True  # that is, as ordinary text
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self.opening = self._tokenizer.encode("").ids
 
     def encode_text(self, text: str) -> list[int]:
         # The batch form lets go of the GIL, so a long prompt does not hold up the engine's thread.

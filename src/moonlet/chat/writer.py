@@ -35,7 +35,7 @@ class ReplyWriter:
         hidden = (stopped and not params.include_stop_str_in_output) or (
             params.skip_special_tokens and token.id in parser.tokenizer.special
         )
-        before, pieces = parser.state, parser.feed(token.id, hidden)
+        pieces, before = parser.feed(token.id, hidden), parser.previous_state
         if before is State.REASONING:
             self._reasoning_tokens += parser.state is before or any(isinstance(piece, Reasoning) for piece in pieces)
         elif before is parser.state is State.ANSWER and not stopped:

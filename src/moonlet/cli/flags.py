@@ -1,27 +1,19 @@
-"""The flags of `moonlet serve`, under vLLM's names."""
+"""The flags and variables of `moonlet serve`: one table, from which the parser, --help and the docs come."""
 
-import argparse
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any, get_args
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
 
-from moonlet.settings import Dtype, Kernels, Quantization, Settings
-
-
-@dataclass(frozen=True)
-class Launch:
-    settings: Settings
-    host: str = "127.0.0.1"
-    port: int = 8000
-    served_model_name: Sequence[str] = ()
+from moonlet.settings import CHOICES
 
 
 def amount(text: str) -> int:
     """32k is 32,000 and 32K is 32,768; likewise m and g."""
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text)):
-        raise ValueError(text)
+        raise ValueError("it must be a number, such as 4096 or 32k")
     base = 1024 if match[2].isupper() else 1000
     return int(float(match[1]) * base ** " kmg".index(match[2].lower() or " "))
 
@@ -30,40 +22,200 @@ def length(text: str) -> int | None:
     return None if text in ("-1", "auto") else amount(text)
 
 
+def dtype(text: str) -> str:
+    return {"half": "float16", "float": "float32"}.get(text, text)
+
+
 def json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := json.loads(text), dict):
-        raise ValueError(text)
+    if not isinstance(value := json.loads(text.removeprefix("\ufeff")), dict):
+        raise ValueError("it must be a JSON object")
     return value
 
 
-def parse(arguments: Sequence[str]) -> Launch:
-    parser = argparse.ArgumentParser("moonlet serve", argument_default=argparse.SUPPRESS, allow_abbrev=False)
-    add = parser.add_argument
-    add("model", help="a name on the Hugging Face Hub, or a folder")
-    add("--host")
-    add("--port", type=int)
-    add("--served-model-name", nargs="+")
-    add("--revision")
-    add("--download-dir")
-    add("--load-format", choices=["auto", "safetensors", "dummy"])
-    add("--batch-invariant", action="store_true")
-    add("--max-video-tokens", type=amount)
-    add("--dtype", choices=get_args(Dtype))
-    add("--quantization", choices=get_args(Quantization))
-    add("--kernels", choices=get_args(Kernels))
-    add("--threads", type=int)
-    add("--enforce-eager", action="store_true")
-    add("--max-model-len", type=length)
-    add("--max-num-seqs", type=int)
-    add("--max-num-batched-tokens", type=amount)
-    add("--kv-cache-memory-bytes", type=amount)
-    add("--enable-prefix-caching", action=argparse.BooleanOptionalAction)
-    add("--seed", type=int)
-    add("--generation-config", choices=["auto", "vllm"])
-    add("--max-logprobs", type=int)
-    add("--mm-processor-kwargs", type=json_object)
-    add("--allowed-local-media-path")
-    add("--allowed-media-domains", nargs="+")
-    given = vars(parser.parse_args(arguments))
-    settings = Settings(**{field.name: given.pop(field.name) for field in fields(Settings) if field.name in given})
-    return Launch(settings, **given)
+def json_list(text: str) -> list[str]:
+    if not isinstance(value := json.loads(text.removeprefix("\ufeff")), list):
+        raise ValueError('it must be a JSON list, such as ["*"]')
+    return value
+
+
+def template(text: str) -> str:
+    if "{" in text:
+        return text
+    data = Path(text).expanduser().read_bytes()
+    return data.decode(json.detect_encoding(data))  # which goes by the byte-order mark, if there is one
+
+
+def compilation(text: str) -> object:
+    return int(text) if text.isdigit() else json_object(text)
+
+
+@dataclass(frozen=True)
+class Flag:
+    """`read` parses the value; a flag without one is a switch, and has a `--no-` form.
+
+    An honoured flag sets the field of its name in `Settings` or `Launch`. A noticed one has no effect.
+    A refused one stops the launch, and an unbuilt one does so except in a dry run. Those three treat a
+    value that is `harmless` as if it were honoured.
+    """
+
+    names: str
+    read: Callable[[str], Any] | None
+    help: str
+    treatment: Literal["honoured", "noticed", "unbuilt", "refused"] = "honoured"
+    many: bool = False
+    harmless: Callable[[Any], bool] = lambda value: False
+
+    @property
+    def name(self) -> str:
+        return self.names.split()[0]
+
+    @property
+    def field(self) -> str:
+        return self.name.removeprefix("--").replace("-", "_")
+
+    @property
+    def choices(self) -> Sequence[str] | None:
+        return CHOICES.get(self.field)
+
+
+def _always(names: str, read: Callable[[str], Any] | None, help: str) -> Flag:
+    return Flag(names, read, help, "noticed", harmless=bool)
+
+
+def _noticed(names: str, read: Callable[[str], Any] | None, help: str, *harmless: object) -> Flag:
+    return Flag(names, read, help, "noticed", harmless=lambda value: value in harmless)
+
+
+def _unbuilt(names: str, read: Callable[[str], Any] | None, *harmless: object) -> Flag:
+    return Flag(
+        names, read, "moonlet runs in one process on a CPU for now", "unbuilt", harmless=lambda v: v in harmless
+    )
+
+
+def _replicas(names: str, read: Callable[[str], Any] | None, *harmless: object) -> Flag:
+    help = "run several servers behind a router instead"
+    return Flag(names, read, help, "refused", harmless=lambda value: value in harmless)
+
+
+_OWN_KERNELS = "moonlet has one set of kernels, chosen for the hardware"
+_NO_COMPILER = "moonlet compiles nothing at start-up"
+
+FLAGS: dict[str, list[Flag]] = {
+    "Model": [
+        Flag(
+            "--model --model-path", str, "A name on the Hugging Face Hub or a folder; or give it as the first argument"
+        ),
+        Flag("--revision", str, "The Hub branch, tag or commit"),
+        Flag("--download-dir", str, "Where Hub files are kept, instead of the Hugging Face cache"),
+        Flag("--load-format", str, "`dummy` makes up seeded random weights from config.json, for benchmarks"),
+        Flag("--dtype", dtype, "Type of unquantized weights. `float32` also turns off every lossy shortcut"),
+        Flag("--quantization -q", str, "`int8` and `int4` quantize while loading; a stored format's name is checked"),
+        Flag("--quantize-towers", None, "Keep the vision and audio towers in int8: faster, and slightly less exact"),
+        Flag("--language-model-only", None, "Load no towers, and refuse media"),
+        Flag("--speech", None, "`--no-speech` leaves Qwen3-Omni's talker unloaded"),
+        Flag("--dry-run", None, "Print the settings, notices and memory plan from config.json alone, and exit"),
+    ],
+    "Server": [
+        Flag("--host", str, "The address to listen on"),
+        Flag("--port", int, "The port to listen on; 0 takes a free one"),
+        Flag("--served-model-name", str, "Names that requests may use; replies carry the first", many=True),
+        Flag("--api-key", str, "Keys that open every route but /health and /ping; also `VLLM_API_KEY`", many=True),
+        Flag("--allowed-origins", json_list, "Origins that browsers may call from (CORS)"),
+        Flag("--allowed-methods", json_list, "Methods that browsers may use"),
+        Flag("--allowed-headers", json_list, "Headers that browsers may send"),
+        Flag("--allow-credentials", None, "Let browsers send credentials"),
+        Flag("--sse-keep-alive-interval", float, "Seconds between comments on a silent stream; 0 for none"),
+    ],
+    "Engine": [
+        Flag("--max-model-len", length, "Prompt plus reply. `32k` is 32,000, `32K` is 32,768; `auto` takes what fits"),
+        Flag("--max-num-seqs", int, "Most requests in a step"),
+        Flag("--max-num-batched-tokens", amount, "Most tokens in a step; longer prompts are read in chunks"),
+        Flag(
+            "--kv-cache-memory-bytes",
+            amount,
+            "Size of the cache. By default 4 GiB, or one full context if that is more",
+        ),
+        Flag("--enable-prefix-caching", None, "Reuse the cache of a prompt's start"),
+        Flag("--enforce-eager", None, "Do not record and replay decode steps"),
+        Flag("--batch-invariant", None, "Keep Kimi's long prompts bit-exact in any batch too, at some cost in speed"),
+        Flag("--kernels", str, "The instruction set, or the plain-torch reference"),
+        Flag("--threads", int, "By default the physical cores within the affinity mask and the CPU quota"),
+    ],
+    "Replies": [
+        Flag("--seed", int, "Seeds requests that bring no seed, and dummy weights"),
+        Flag("--generation-config", str, "`auto` takes sampling defaults from the checkpoint; `vllm` does not"),
+        Flag("--max-logprobs", int, "Most alternatives reported for a token"),
+        Flag("--chat-template", template, "A Jinja template, or a file that holds one"),
+        Flag("--default-chat-template-kwargs", json_object, "Template variables that a request may override"),
+        Flag("--reasoning-parser", str, "How reasoning is marked; by default the model's own way"),
+        Flag("--tool-call-parser", str, "How tool calls are marked; by default the model's own way"),
+        Flag(
+            "--tool-strict-level", str, "What automatic calls are held to: nothing, their names, or their schemas too"
+        ),
+    ],
+    "Media": [
+        Flag(
+            "--limit-mm-per-prompt", json_object, 'Items of each kind in a prompt, as in `{"image": 4}`; otherwise 999'
+        ),
+        Flag("--mm-processor-kwargs", json_object, "Defaults for the request field of that name"),
+        Flag("--media-io-kwargs", json_object, "Defaults for the request field of that name"),
+        Flag("--mm-processor-cache-gb", float, "GiB of decoded and resized media to keep; 0 for none"),
+        Flag(
+            "--max-video-tokens", amount, "A video is sampled more sparsely to stay within this, and 3/4 of the context"
+        ),
+        Flag("--max-pdf-pages", int, "Most pages in a PDF"),
+        Flag("--allowed-local-media-path", str, "The folder that `file:` URLs may read"),
+        Flag(
+            "--allowed-media-domains",
+            str,
+            "The only hosts to fetch from. Private addresses must be named here",
+            many=True,
+        ),
+    ],
+    "Accepted from vLLM": [
+        _always("--enable-auto-tool-choice", None, "it is always on"),
+        _always("--enable-prompt-tokens-details", None, "it is always on"),
+        _always("--trust-request-mm-kwargs", None, "it is always on"),
+        _always("--enable-chunked-prefill", None, "it is always on"),
+        _noticed("--trust-remote-code", None, "no code from a checkpoint is ever run"),
+        _noticed("--gpu-memory-utilization", float, "the model runs on a CPU"),
+        _noticed("--kv-cache-dtype", str, "the CPU's cache is float16", "auto"),
+        _noticed("--block-size", int, "a page holds 16 tokens", 16),
+        _noticed("--decode-context-parallel-size -dcp", int, "a request's cache is not split", 1),
+        _noticed("--mm-encoder-tp-mode", str, "encoders are never split", "data"),
+        _noticed("--mm-processor-cache-type", str, "there is one process, with one cache"),
+        _noticed("--speculative-config -sc", json_object, "there is no speculative decoding"),
+        _noticed("--moe-backend", str, _OWN_KERNELS),
+        _noticed("--attention-backend", str, _OWN_KERNELS),
+        _noticed("--attention-config -ac", json_object, _OWN_KERNELS),
+        _noticed("--all2all-backend", str, _OWN_KERNELS),
+        _noticed("--compilation-config -cc", compilation, _NO_COMPILER),
+        _noticed("--max-cudagraph-capture-size", int, _NO_COMPILER),
+        _noticed("--async-scheduling", None, "planning takes a negligible part of a step"),
+        _noticed("--disable-hybrid-kv-cache-manager", None, "all layers share one cache layout"),
+        _noticed("--disable-log-requests", None, "requests are never logged"),
+        _noticed("--disable-log-stats", None, "statistics are only at /metrics"),
+        _noticed("--swap-space", float, "preempted requests are computed again"),
+    ],
+    "Refused": [
+        _unbuilt("--device", str, "auto", "cpu"),
+        _unbuilt("--tensor-parallel-size -tp --tp", int, 1),
+        _unbuilt("--pipeline-parallel-size -pp", int, 1),
+        _unbuilt("--enable-expert-parallel -ep", None, False),
+        _unbuilt("--nnodes", int, 1),
+        _unbuilt("--node-rank", int, 0),
+        _unbuilt("--master-addr", str),
+        _unbuilt("--master-port", int),
+        _unbuilt("--headless", None, False),
+        Flag("--kv-transfer-config", json_object, "caches are not shared between servers, nor offloaded", "refused"),
+        _replicas("--data-parallel-size -dp", int, 1),
+        _replicas("--data-parallel-rank", int),
+        _replicas("--data-parallel-address", str),
+        _replicas("--data-parallel-rpc-port", int),
+        _replicas("--data-parallel-hybrid-lb", None, False),
+    ],
+}
+
+# Variables that start so tune vLLM's kernels and connectors, and get one notice between them.
+NOTICED_VARIABLES = ("VLLM_", "AITER_")
+API_KEY_VARIABLE = "VLLM_API_KEY"

@@ -2,10 +2,11 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
-from moonlet.cli import flags
+from moonlet.cli.launch import parse
 from moonlet.errors import MoonletError
 
 
@@ -16,10 +17,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.parse_args(arguments[:1])
     logging.basicConfig(format="%(message)s")
     try:
-        launch = flags.parse(arguments[1:])
-        from moonlet.cli.serve import serve  # only now, since torch takes seconds to import
+        launch = parse(arguments[1:], os.environ)
+        for notice in launch.notices:
+            print(notice, file=sys.stderr)
+        # Imported only now, since torch takes seconds.
+        if launch.dry_run:
+            from moonlet.cli.dry_run import dry_run
 
-        serve(launch)
+            dry_run(launch)
+        else:
+            from moonlet.cli.serve import serve
+
+            serve(launch)
     except MoonletError as error:
         print(error, file=sys.stderr)
         return 1

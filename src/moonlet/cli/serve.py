@@ -9,7 +9,7 @@ import uvicorn
 
 from moonlet.api.app import create_app
 from moonlet.api.service import Service
-from moonlet.cli.flags import Launch
+from moonlet.cli.launch import Launch
 from moonlet.engine.engine import Engine
 from moonlet.engine.memory import size
 from moonlet.errors import LoadError
@@ -19,11 +19,20 @@ def serve(launch: Launch) -> None:
     # The port is taken before the long wait, but refuses connections until the model is ready.
     with _bind(launch.host, launch.port) as listener:
         engine = Engine(launch.settings)
-        service = Service(engine, launch.served_model_name or [launch.settings.model])
-        config = uvicorn.Config(create_app(service), log_level="warning", timeout_graceful_shutdown=30)
+        engine.intake.grammars.prepare()
+        service = Service(engine, launch.served_model_name or [launch.settings.model], launch.sse_keep_alive_interval)
+        app = create_app(
+            service,
+            launch.api_key,
+            allow_origins=launch.allowed_origins,
+            allow_methods=launch.allowed_methods,
+            allow_headers=launch.allowed_headers,
+            allow_credentials=launch.allow_credentials,
+        )
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=30)
         gc.freeze()  # so that collections, which pause every stream, skip all that was loaded
         listener.listen(config.backlog)
-        print(_summary(service, _url(listener)), flush=True)
+        print(_summary(service, _url(listener), keyed=bool(launch.api_key)), flush=True)
         try:
             uvicorn.Server(config).run([listener])
         finally:
@@ -48,10 +57,11 @@ def _url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _summary(service: Service, url: str) -> str:
+def _summary(service: Service, url: str, keyed: bool) -> str:
     settings, loaded, memory = service.engine.settings, service.engine.core.loaded, service.engine.memory
     body = {"model": service.names[0], "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 100}
     precision = settings.quantization or ("16-bit" if settings.dtype == "auto" else settings.dtype)
+    key = ' -H "Authorization: Bearer $VLLM_API_KEY"' if keyed else ""
     return f"""
 moonlet is serving {settings.model} at {url}/v1
 
@@ -61,5 +71,5 @@ moonlet is serving {settings.model} at {url}/v1
   cache    up to {size(memory.cache_bytes)}, for {memory.cache_tokens:,} tokens
   context  {memory.context_length:,} tokens
 
-curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}
+curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(json.dumps(body))}
 """

@@ -10,14 +10,12 @@ from moonlet.engine.text_stage import TextStage
 from moonlet.engine.vocoder_stage import VocoderStage
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.models.speech import Speech
-from moonlet.runner.encodings import EncoderCache
 from moonlet.runner.forward import Forward
 from moonlet.runner.predictor import PredictorRunner
 from moonlet.runner.runner import Runner
 from moonlet.scheduler.scheduler import Limits, Scheduler
 from moonlet.settings import Settings
 
-_ENCODER_CACHE_BYTES = 256 * 2**20
 _ENCODER_COST_PER_TOKEN = 4  # a step's encoder budget, as a multiple of its token budget
 
 
@@ -36,7 +34,7 @@ class Core:
         replay = not settings.enforce_eager
         spoken = _speech_stages(network.speech, limits, memory.context_length, replay) if network.speech else ()
         forward = Forward(network.decoder, limits.pages, limits.sequences, memory.context_length, replay)
-        runner = Runner(forward, EncoderCache(network.encode, _ENCODER_CACHE_BYTES))
+        runner = Runner(forward, network.encode)
         self.text = TextStage(Scheduler(limits), runner, spoken[0] if spoken else None)
         self.stages: list[Stage] = [self.text, *spoken]
 

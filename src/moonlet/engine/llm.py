@@ -2,18 +2,28 @@
 
 import os
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 from moonlet.chat.conversation import Conversation
 from moonlet.chat.events import Event, Reply, fold
-from moonlet.chat.markup import well_formed
-from moonlet.chat.messages import read_messages, read_tools
+from moonlet.chat.messages import read_messages, read_tool_choice, read_tools
 from moonlet.engine.engine import Engine
+from moonlet.engine.intake import Order
+from moonlet.prompt import Prompt
 from moonlet.sampling import SamplingParams
 from moonlet.settings import Dtype, Quantization, Settings
 
 Messages = str | Sequence[Mapping[str, Any]]  # a string is one user message
-Tools = Sequence[Mapping[str, Any]]
+
+
+class ChatOptions(TypedDict, total=False):
+    """The first four are as in the HTTP API."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any]
+    chat_template_kwargs: Mapping[str, Any]
+    mm_processor_kwargs: Mapping[str, Any]
+    voice: str  # also speak the answer, in this voice
 
 
 class LLM:
@@ -34,48 +44,32 @@ class LLM:
         chosen = Settings(model=os.fspath(model), dtype=dtype, quantization=quantization, **settings)
         self._engine = Engine(chosen, trusted=True)
 
-    def chat(
-        self,
-        messages: Messages,
-        params: SamplingParams | None = None,
-        *,
-        tools: Tools | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
-    ) -> Reply:
+    def chat(self, messages: Messages, params: SamplingParams | None = None, **options: Unpack[ChatOptions]) -> Reply:
         """Answer a conversation. Messages are OpenAI's; media may also be paths, bytes or Pillow images."""
-        return fold(
-            self.stream(
-                messages,
-                params,
-                tools=tools,
-                chat_template_kwargs=chat_template_kwargs,
-                mm_processor_kwargs=mm_processor_kwargs,
-            )
-        )
+        return fold(self.stream(messages, params, **options))
 
     def stream(
-        self,
-        messages: Messages,
-        params: SamplingParams | None = None,
-        *,
-        tools: Tools | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        self, messages: Messages, params: SamplingParams | None = None, **options: Unpack[ChatOptions]
     ) -> Generator[Event, None, None]:
         """The events of `chat` as they happen. Closing or dropping the generator cancels the request."""
+        if unknown := options.keys() - ChatOptions.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}; sampling options go in SamplingParams")
         conversation = Conversation(
             read_messages([{"role": "user", "content": messages}] if isinstance(messages, str) else messages),
-            read_tools(tools),
-            template_variables=chat_template_kwargs or {},
-            media_options=mm_processor_kwargs or {},
+            read_tools(options.get("tools")),
+            *read_tool_choice(options.get("tool_choice")),
+            template_variables=options.get("chat_template_kwargs") or {},
+            media_options=options.get("mm_processor_kwargs") or {},
+            voice=options.get("voice"),
         )
-        yield from self._engine.chat(conversation, params or SamplingParams()).events()
+        [generation] = self._engine.generations(self._engine.order(conversation, params or SamplingParams()))
+        yield from generation.events()
 
     def generate(self, prompt: str | Sequence[int], params: SamplingParams | None = None) -> Reply:
         """Continue text or token ids, with no chat template. Names of control tokens in the text are those tokens."""
-        tokens = self._engine.tokenizer.encode(well_formed(prompt)) if isinstance(prompt, str) else list(prompt)
-        return fold(self._engine.complete(tokens, params or SamplingParams()).events())
+        tokens = self._engine.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else list(prompt)
+        [generation] = self._engine.generations(Order(Prompt(tokens), params or SamplingParams()))
+        return fold(generation.events())
 
     def close(self) -> None:
         """Stop the engine. Requests that are still running fail."""

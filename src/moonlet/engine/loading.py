@@ -9,6 +9,8 @@ from moonlet.engine.machine import available_memory, usable_cores
 from moonlet.engine.memory import MemoryPlan, plan_memory
 from moonlet.errors import LoadError
 from moonlet.kernels.choose import choose_backend
+from moonlet.kernels.interface import Ops
+from moonlet.kernels.reference import Reference
 from moonlet.models.family import Family, Network, Wanted
 from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
@@ -32,31 +34,21 @@ class Loaded:
     threads: int
 
 
+@dataclass(frozen=True)
+class Needs:
+    weight_bytes: int
+    token_bytes: int  # of cache, over all layers
+    model_length: int
+
+
 def load(settings: Settings, checkpoint: Checkpoint, family: Family, progress: Progress) -> Loaded:
     threads = settings.threads or usable_cores()
     torch.set_num_threads(threads)
     ops = choose_backend(settings.kernels, settings.dtype == "float32", threads)
     ops.invariant = settings.batch_invariant
-    loader = Loader(
-        _source(settings, checkpoint),
-        ops,
-        dtype=None if settings.dtype == "auto" else getattr(torch, settings.dtype),
-        quantized=_QUANTIZED.get(settings.quantization),
-    )
-
-    wanted = Wanted(not settings.language_model_only, settings.quantize_towers, settings.speech)
-    sizes: list[int] = []
-    try:
-        survey = family.network(checkpoint, replace(loader, surveying=True, report=sizes.append), wanted)
-    except KeyError as error:
-        raise LoadError(f"The configuration of {checkpoint.name} lacks {error}.") from None
-    loader.source.check_all_used()
-    decoder = survey.decoder
-    shapes = decoder.cache_shapes + (survey.speech.talker.cache_shapes if survey.speech else [])
-    tap_bytes = 4 * decoder.config.hidden if decoder.config.tap else 0
-    token_bytes = sum(shape.elements for shape in shapes) * ops.cache_dtype.itemsize + tap_bytes
-    memory = plan_memory(settings, sum(sizes), token_bytes, decoder.config.context_length, available_memory())
-
+    source = _source(settings, checkpoint)
+    needs = survey(settings, checkpoint, family, source, ops)
+    memory = plan_memory(settings, needs.weight_bytes, needs.token_bytes, needs.model_length, available_memory())
     done = 0
 
     def report(size: int) -> None:
@@ -64,7 +56,37 @@ def load(settings: Settings, checkpoint: Checkpoint, family: Family, progress: P
         done += size
         progress(done, memory.weight_bytes)
 
-    return Loaded(family.network(checkpoint, replace(loader, report=report), wanted), memory, ops.name, threads)
+    network = family.network(checkpoint, replace(_loader(settings, source, ops), report=report), _wanted(settings))
+    return Loaded(network, memory, ops.name, threads)
+
+
+def estimate(settings: Settings, checkpoint: Checkpoint, family: Family) -> Needs:
+    """What loading would need, from config.json alone."""
+    source = _source(replace(settings, load_format="dummy"), checkpoint)
+    return survey(settings, checkpoint, family, source, Reference(settings.dtype == "float32"))
+
+
+def survey(settings: Settings, checkpoint: Checkpoint, family: Family, source: Source, ops: Ops) -> Needs:
+    sizes: list[int] = []
+    loader = replace(_loader(settings, source, ops), surveying=True, report=sizes.append)
+    try:
+        network = family.network(checkpoint, loader, _wanted(settings))
+    except KeyError as error:
+        raise LoadError(f"The configuration of {checkpoint.name} lacks {error}.") from None
+    source.check_all_used()
+    config = network.decoder.config
+    shapes = network.decoder.cache_shapes + (network.speech.talker.cache_shapes if network.speech else [])
+    token_bytes = sum(shape.elements for shape in shapes) * ops.cache_dtype.itemsize
+    return Needs(sum(sizes), token_bytes + (4 * config.hidden if config.tap else 0), config.context_length)
+
+
+def _loader(settings: Settings, source: Source, ops: Ops) -> Loader:
+    dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    return Loader(source, ops, dtype, _QUANTIZED.get(settings.quantization))
+
+
+def _wanted(settings: Settings) -> Wanted:
+    return Wanted(not settings.language_model_only, settings.quantize_towers, settings.speech)
 
 
 def _source(settings: Settings, checkpoint: Checkpoint) -> Source:

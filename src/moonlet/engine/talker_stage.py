@@ -60,7 +60,7 @@ class TalkerStage:
             )
             for n, advice in enumerate((speech.sampling, speech.predictor.sampling), 1)
         )
-        first_codes = Sampler(first, forbidden=speech.forbidden)
+        first_codes = Sampler(first, forbidden=[[code] for code in speech.forbidden])
         self._utterances[id] = _Utterance([*rows[:-1]], [*positions], rows[-1], first_codes, Sampler(later))
         self.scheduler.add(Sequence(id, [0] * (len(rows) - 1), reusable=0))
 

@@ -62,6 +62,8 @@ class TextStage:
             events += job.writer.start(self.scheduler.sequences[id].cached or 0, sample.prompt_logprobs)
         if not job.writer.finished:
             events += job.writer.add(Token(sample.token, sample.logprobs))
+        if job.request.guide:
+            job.request.guide.advance(sample.token)
 
         if job.voice and self._talker:
             if first:

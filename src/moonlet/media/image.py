@@ -3,7 +3,7 @@
 import io
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from moonlet.errors import RequestError
 
@@ -18,7 +18,7 @@ def decode_image(data: bytes) -> Image.Image:
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         return as_seen(image)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise RequestError(f"this is not an image in a known format ({', '.join(_FORMATS)})") from None
     except Image.DecompressionBombError:
         raise RequestError(f"the image has more than the limit of {MAX_PIXELS:,} pixels") from None

@@ -33,7 +33,7 @@ class Mel:
         for start in range(0, len(frames), _FRAMES_AT_ONCE):
             power = np.abs(np.fft.rfft(frames[start : start + _FRAMES_AT_ONCE] * window)) ** 2
             levels[start : start + _FRAMES_AT_ONCE] = np.log10(np.maximum(power @ filters, 1e-10))
-        return (np.maximum(levels, levels.max() - 8) + np.float32(4)) / np.float32(4)
+        return np.asarray((np.maximum(levels, levels.max() - 8) + 4) / 4, np.float32)
 
     def _filters(self) -> NDArray[np.float64]:
         """`[frequencies, bins]`: triangles of equal area."""

@@ -1,10 +1,16 @@
 """From a conversation to a prompt. A family overrides the steps in which it differs."""
 
+import hashlib
 import json
+import re
+import uuid
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from PIL import Image
+
+from moonlet.cache import LruCache
 from moonlet.chat.conversation import THINKING_SWITCHES, Conversation, Media, Message, ToolCall
 from moonlet.chat.markers import Markers
 from moonlet.chat.markup import Escaper, Markup, alternatives
@@ -15,6 +21,8 @@ from moonlet.media.reader import MediaReader
 from moonlet.models.options import Options
 from moonlet.prompt import MediaItem, Prompt, Span
 from moonlet.weights.checkpoint import Checkpoint
+
+_BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,10 @@ class Expansion:
 
     markup: str
     runs: Sequence[Run]
+
+    @property
+    def size(self) -> int:
+        return sum(run.item.data.nbytes for run in self.runs if not run.row)
 
 
 class Prompter:
@@ -57,13 +69,21 @@ class Prompter:
         }
         names = {key: value["content"] if isinstance(value, dict) else value for key, value in named.items()}
         source = _template_source(checkpoint, config)
-        self._template = Template(source, names) if source else None
+        self._template, self._token_names = Template(source, names) if source else None, names
+        self.keep_prepared_media(0)
 
         ends = [checkpoint.json(name).get("eos_token_id") for name in ("generation_config.json", "config.json")]
         self.stop_tokens = frozenset(
             [token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])]
-            + [control[name] for name in (names.get("eos_token"), *self.end_tokens) if name in control]
+            + [control[name] for name in (names.get("eos_token", ""), *self.end_tokens) if name in control]
         )
+
+    def use_template(self, source: str) -> None:
+        self._template = Template(source, self._token_names)
+
+    def keep_prepared_media(self, capacity: float) -> None:
+        """Keep up to this many bytes, so that a conversation's earlier media are not decoded at every turn."""
+        self.prepared: LruCache[Expansion] = LruCache(capacity, lambda expansion: expansion.size)
 
     def load_tokenizer(self, checkpoint: Checkpoint) -> Tokenizer:
         if not checkpoint.has("tokenizer.json"):
@@ -80,28 +100,36 @@ class Prompter:
         runs: list[Run] = []
         for index, part in enumerate(media):
             try:
-                expansion = self.expand(part, conversation.media_options)
+                expansion = self._expand_once(part, conversation.media_options)
             except RequestError as error:
-                raise error if error.field else RequestError(str(error), part.field) from None
+                raise error.at(part.field) from None
             pieces[2 * index + 1] = expansion.markup
             runs += expansion.runs
-        return self.assemble(self.tokenizer.encode("".join(pieces)), runs)
+        opening = self.tokenizer.opening if conversation.add_special_tokens else ()
+        return self.assemble([*opening, *self.tokenizer.encode("".join(pieces))], runs)
 
     def render(self, conversation: Conversation) -> str:
         if self._template is None:
             raise RequestError("this checkpoint has no chat template", "messages")
         if conversation.tools and not self._template.variables & {"tools", "tools_ts_str"}:
             raise RequestError("this model's chat template has no place for tools", "tools")
-        return self._template.render(self.escape(self.variables(conversation)))
+        if not conversation.continue_final_message:
+            return self._template.render(self.escape(self.variables(conversation)))
+        # The prompt is cut where the last message's text ends, which a mark shows.
+        *earlier, last = conversation.messages
+        mark = uuid.uuid4().hex
+        last = replace(last, content=last.content + mark if isinstance(last.content, str) else [*last.content, mark])
+        whole = self.render(replace(conversation, messages=[*earlier, last], continue_final_message=False))
+        return whole.partition("\n" + mark if not isinstance(last.content, str) and not self.slots else mark)[0]
 
     def variables(self, conversation: Conversation) -> dict[str, Any]:
         switches = {} if conversation.thinking is None else dict.fromkeys(THINKING_SWITCHES, conversation.thinking)
         return {
             **conversation.template_variables,
             **switches,
-            "messages": [self.message(message) for message in conversation.messages],
+            "messages": [self.message(_without_billing(message)) for message in conversation.messages],
             "tools": conversation.tools or None,
-            "add_generation_prompt": True,
+            "add_generation_prompt": conversation.add_generation_prompt,
         }
 
     def message(self, message: Message) -> dict[str, Any]:
@@ -130,14 +158,6 @@ class Prompter:
 
         return [part(given) for given in message.parts]
 
-    def opens_reasoning(self, tokens: Sequence[int]) -> bool:
-        """Whether the reply starts inside a think block. The prompt decides, since a template may ignore the switch."""
-        thinking = self.markers.thinking
-        if thinking is None:
-            return False
-        ending = self.tokenizer.encode(thinking.open + "\n" * thinking.padded)
-        return list(tokens[-len(ending) :]) == ending
-
     def tool_call(self, call: ToolCall) -> dict[str, Any]:
         try:
             arguments = call.arguments if self.raw_arguments else json.loads(call.arguments)
@@ -162,6 +182,13 @@ class Prompter:
             done = place + 1
         return Prompt([*expanded, *tokens[done:]], spans)
 
+    def _expand_once(self, media: Media, options: Options) -> Expansion:
+        if isinstance(media.source, Image.Image):
+            return self.expand(media, options)
+        data = self.reader.fetch(media.source)
+        key = hashlib.sha256(data).digest(), media.kind, media.low_detail, repr(options)
+        return self.prepared.get(key, lambda: self.expand(replace(media, source=data), options))
+
     def _check_media(self, conversation: Conversation) -> None:
         for part in conversation.media:
             if part.kind not in self.slots:
@@ -172,6 +199,15 @@ class Prompter:
             if key not in self.media_options:
                 known = ", ".join(self.media_options) or "none"
                 raise RequestError(f"unknown option {str(key)[:40]!r}; this model has {known}", "mm_processor_kwargs")
+
+
+def _without_billing(message: Message) -> Message:
+    """Claude Code opens its system prompt with a line that changes every time, and would defeat the prefix cache."""
+    if message.role != "system":
+        return message
+    parts = [_BILLING_LINE.sub("", part) if isinstance(part, str) else part for part in message.parts]
+    kept = [new for new, old in zip(parts, message.parts, strict=True) if new or not old]
+    return replace(message, content=str(parts[0]) if isinstance(message.content, str) else kept or "")
 
 
 def _template_source(checkpoint: Checkpoint, tokenizer_config: Mapping[str, Any]) -> str | None:

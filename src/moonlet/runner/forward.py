@@ -49,21 +49,21 @@ class Forward:
             table[row, : len(chunk.pages)] = chunk.pages
         sizes = [chunk.stop - chunk.start for chunk in chunks]
         places = np.concatenate([np.arange(chunk.start, chunk.stop, dtype=np.int32) for chunk in chunks])
-        slots = table[np.repeat(range(len(chunks)), sizes), places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
-        lengths = places + 1
+        pages = table[np.repeat(range(len(chunks)), sizes), places // PAGE_SIZE]
+        slots, lengths = torch.from_numpy(pages * PAGE_SIZE + places % PAGE_SIZE), torch.from_numpy(places + 1)
 
         if self._replay and not media and len(inputs) == len(chunks) and all(chunk.samples for chunk in chunks):
-            return self._decode(inputs, turns, torch.from_numpy(slots), torch.from_numpy(lengths))
+            return self._decode(inputs, turns, slots, lengths)
 
         starts = [0, *accumulate(sizes)]
-        indices = (torch.from_numpy(np.asarray(array, np.int32)) for array in (slots, lengths, starts))
+        paging = Paging(slots, lengths, torch.tensor(starts, dtype=torch.int32), self._page_table[: len(chunks)])
         extents = [Extent(*pair, chunk.stop) for pair, chunk in zip(pairwise(starts), chunks, strict=True)]
-        batch = Batch(turns, Paging(*indices, self._page_table[: len(chunks)]), extents)
+        batch = Batch(turns, paging, extents)
 
         def after(layer: int) -> None:
             for rows in media:
                 if layer + 1 == self.decoder.config.tap:
-                    self._taps[batch.paging.slots[rows.tokens]] = inputs[rows.tokens]
+                    self._taps[slots[rows.tokens]] = inputs[rows.tokens]
                 if layer < rows.deep.shape[1]:
                     inputs[rows.tokens] += rows.deep[:, layer]
 

@@ -1,19 +1,21 @@
 """Carries out a plan: encode media, run the decoder, sample."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from moonlet.cache import LruCache
+from moonlet.chat.guide import Guide
 from moonlet.errors import EngineError
-from moonlet.prompt import Prompt, Span
-from moonlet.runner.encodings import EncoderCache
+from moonlet.prompt import MediaItem, Prompt, Span
 from moonlet.runner.forward import Forward, MediaRows
 from moonlet.runner.sampler import Sampler, logprobs_of
 from moonlet.sampling import Logprobs, SamplingParams
 from moonlet.scheduler.scheduler import Chunk
 
+_ENCODER_CACHE_BYTES = 256 * 2**20
 _SCORED_AT_ONCE = 64  # prompt positions whose logits are held together
 
 
@@ -23,6 +25,8 @@ class Request:
     params: SamplingParams  # with the defaults filled in
     stop_tokens: frozenset[int]
     cache_salt: str = ""
+    forbidden: Sequence[Sequence[int]] = ()  # runs of tokens
+    guide: Guide | None = None
 
 
 @dataclass(frozen=True)
@@ -47,14 +51,15 @@ class _State:
 
 
 class Runner:
-    def __init__(self, forward: Forward, encodings: EncoderCache) -> None:
-        self._forward, self._decoder, self.encodings = forward, forward.decoder, encodings
+    def __init__(self, forward: Forward, encode: Callable[[MediaItem], Tensor]) -> None:
+        self._forward, self._decoder, self._encode = forward, forward.decoder, encode
+        self.encodings: LruCache[Tensor] = LruCache(_ENCODER_CACHE_BYTES, lambda rows: rows.nbytes)
         self._states: dict[int, _State] = {}
 
     def add(self, id: int, request: Request) -> None:
         prompt = request.prompt
         shift = 0.0 if prompt.positions is None else float(prompt.positions.max()) + 1 - len(prompt.tokens)
-        sampler = Sampler(request.params, prompt.tokens, request.stop_tokens)
+        sampler = Sampler(request.params, prompt.tokens, request.stop_tokens, request.forbidden, request.guide)
         self._states[id] = _State(request, list(prompt.tokens), sampler, shift)
 
     def remove(self, id: int) -> None:
@@ -112,7 +117,7 @@ class Runner:
     def _rows(self, state: _State, span: Span) -> Tensor:
         digest = span.item.digest
         if digest not in state.held_rows:
-            rows = self.encodings.rows(span.item)
+            rows = self.encodings.get(digest, lambda: self._encode(span.item))
             spans = state.request.prompt.spans
             wanted = max(other.row + other.stop - other.start for other in spans if other.item.digest == digest)
             if len(rows) != wanted:

@@ -11,7 +11,7 @@ from moonlet.models.kimi.typescript import declare
 
 
 class K2Prompter(KimiPrompter):
-    slots = {"image": PAD, "video": "<|kimi_k25_video_placeholder|>"}  # noqa: RUF012
+    slots = {"image": PAD, "video": "<|kimi_k25_video_placeholder|>"}
     raw_arguments = True
     markers = Markers(THINKING["kimi_k2"], CALLS["kimi_k2"])
 

@@ -99,7 +99,7 @@ class KimiPrompter(Prompter):
 class VlPrompter(KimiPrompter):
     """No config key says whether the model thinks. One that does not never writes the markers."""
 
-    slots = {"image": PAD, "video": "<|video|>"}  # noqa: RUF012
+    slots = {"image": PAD, "video": "<|video|>"}
     foreign_kinds = ("video",)
     markers = Markers(THINKING["kimi"])
 

@@ -1,6 +1,6 @@
 """Qwen3-Omni's talker and code predictor, and what they take from the thinker."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import torch
@@ -46,9 +46,11 @@ class OmniSpeech:
         self.vocoder: Vocoder = Code2Wav(checkpoint.config["code2wav_config"], load.unquantized().at("code2wav"))
 
         named = {name.lower(): code for name, code in config["speaker_id"].items()}
-        self.voices = dict(sorted(named.items(), key=lambda voice: voice[0] != _DEFAULT_VOICE))
+        self.voices: Mapping[str, int] = dict(sorted(named.items(), key=lambda voice: voice[0] != _DEFAULT_VOICE))
         self.end_code = config["codec_eos_token_id"]
-        self.forbidden = [id for id in range(self.talker.config.vocabulary)[-_CONTROL_CODES:] if id != self.end_code]
+        self.forbidden: Sequence[int] = [
+            id for id in range(self.talker.config.vocabulary)[-_CONTROL_CODES:] if id != self.end_code
+        ]
         self.end_of_text, self.padding = self._ids["tts_eos_token_id"], self._ids["tts_pad_token_id"]
         advice = checkpoint.json("generation_config.json")
         self.sampling = SamplingParams(

@@ -24,7 +24,7 @@ eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"""
 
 
 class SmolVlmPrompter(Prompter):
-    slots = {"image": _PAD, "video": "<video>"}  # noqa: RUF012
+    slots = {"image": _PAD, "video": "<video>"}
     foreign_kinds = ("video",)
     pads = (_PAD,)
     media_options = ("size", "do_image_splitting", "fps", "num_frames")
@@ -35,7 +35,7 @@ class SmolVlmPrompter(Prompter):
         self._tile = config["image_size"]
         self._patches = (self._tile // config["patch_size"]) ** 2
         self._tokens = self._patches // config["scale_factor"] ** 2
-        self._defaults = {"size": {"longest_edge": 4 * self._tile}, "do_image_splitting": True} | images
+        self._defaults: Options = {"size": {"longest_edge": 4 * self._tile}, "do_image_splitting": True} | images
         self._video = {"fps": 1, "max_frames": 64} | images.get("video_sampling", {})
 
     def content(self, message: Message) -> list[dict[str, str]]:

@@ -1,0 +1,164 @@
+"""OpenAI's chat completions."""
+
+import base64
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+from starlette.responses import Response
+
+from moonlet.api.dialects.choices import Choices
+from moonlet.api.dialects.fields import OpenAiRequest, TemplateFields, finite
+from moonlet.api.service import Service
+from moonlet.api.transport import Json
+from moonlet.chat.conversation import Conversation
+from moonlet.chat.events import Audio, CallArguments, CallStart, Event, Finish, Reasoning, Start, Text, Token, fold
+from moonlet.chat.messages import read_messages, read_tool_choice, read_tools
+from moonlet.engine.intake import Order
+from moonlet.errors import RequestError
+from moonlet.media.sound_files import Format, SoundWriter
+
+
+class AudioOptions(BaseModel):
+    voice: str | None = None
+    format: Format | None = None
+
+
+class ChatFields(TemplateFields):
+    """What decides the prompt."""
+
+    tools: list[Any] = []
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+
+    def conversation(self, messages: object, voice: str | None = None) -> Conversation:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise RequestError("cannot be combined with add_generation_prompt", "continue_final_message")
+        return Conversation(
+            read_messages(messages),
+            read_tools(self.tools),
+            *read_tool_choice(self.tool_choice),
+            parallel_calls=self.parallel_tool_calls,
+            add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
+            add_special_tokens=bool(self.add_special_tokens),
+            voice=voice,
+            **self.template_fields(),
+        )
+
+
+class ChatRequest(OpenAiRequest, ChatFields):
+    messages: list[Any]
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0)
+    include_reasoning: bool = True
+    modalities: list[Literal["text", "audio"]] = []
+    audio: AudioOptions | None = None
+
+    @property
+    def spoken(self) -> AudioOptions | None:
+        return (
+            self.audio or AudioOptions() if "audio" in self.modalities or (self.audio and not self.modalities) else None
+        )
+
+
+async def create(service: Service, request: ChatRequest) -> Response:
+    if request.top_logprobs and not request.logprobs:
+        raise RequestError("needs logprobs to be true", "top_logprobs")
+    params = request.sampling(
+        max_tokens=request.max_completion_tokens or request.max_tokens,
+        logprobs=request.top_logprobs if request.logprobs else None,
+        prompt_logprobs=request.prompt_logprobs,
+    )
+
+    def orders() -> list[Order]:
+        conversation = request.conversation(request.messages, request.spoken.voice or "" if request.spoken else None)
+        return [service.engine.order(conversation, params, request.cache_salt)]
+
+    return await service.respond(orders, _Completion(service, request), request.stream, request.n)
+
+
+class _Completion(Choices):
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, service: Service, request: ChatRequest) -> None:
+        super().__init__(request, service.engine.tokenizer, request.head("chatcmpl-", service.names[0]))
+        self.request, self._speech = request, service.engine.core.loaded.network.speech
+        self._sounds: dict[int, SoundWriter] = {}
+
+    def body(self, replies: Sequence[Sequence[Event]]) -> Json:
+        choices = [self._choice(n, events) | {"message": self._message(n, events)} for n, events in enumerate(replies)]
+        return {"choices": choices} | self.about_prompt(replies[0])
+
+    def chunks(self, index: int, events: Sequence[Event]) -> Iterator[Json]:
+        if isinstance(events[0], Start):
+            opening = self.choice(index, ()) | {"delta": {"role": "assistant", "content": ""}}
+            yield {"choices": [opening]} | self.about_prompt(events)
+        delta, request = self._delta(index, events), self.request
+        if delta or isinstance(events[-1], Finish) or request.logprobs or request.return_token_ids:
+            yield {"choices": [self._choice(index, events) | {"delta": delta}]}
+
+    def _message(self, index: int, events: Sequence[Event]) -> Json:
+        reply = fold(events)
+        content = reply.text or (None if reply.tool_calls or reply.reasoning else "")
+        message: Json = {"role": "assistant", "content": content} | self._reasoning(reply.reasoning)
+        if reply.tool_calls:
+            message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in reply.tool_calls]
+        if self.request.spoken:
+            message["audio"] = self._audio(index, events) | {"transcript": reply.text}
+        return message
+
+    def _delta(self, index: int, events: Sequence[Event]) -> Json:
+        text = "".join(each.text for each in events if isinstance(each, Text))
+        delta: Json = {"content": text} if text else {}
+        delta |= self._reasoning("".join(each.text for each in events if isinstance(each, Reasoning)))
+        calls: dict[int, Json] = {}
+        for each in events:
+            if isinstance(each, CallStart):
+                calls[each.index] = _call(each.id, each.name, "")
+            elif isinstance(each, CallArguments):
+                calls.setdefault(each.index, {"function": {"arguments": ""}})["function"]["arguments"] += each.text
+        if calls:
+            delta["tool_calls"] = [{"index": number} | call for number, call in calls.items()]
+        if self.request.spoken and (text or any(isinstance(each, Audio | Finish) for each in events)):
+            delta["audio"] = {"transcript": text} if text else self._audio(index, events)
+        return delta
+
+    def _reasoning(self, text: str) -> Json:
+        """vLLM's clients read the first name, and SGLang's and Moonshot's the second."""
+        return {"reasoning": text, "reasoning_content": text} if text and self.request.include_reasoning else {}
+
+    def _audio(self, index: int, events: Sequence[Event]) -> Json:
+        request = self.request
+        assert request.spoken and self._speech
+        if index not in self._sounds:
+            format = request.spoken.format or ("pcm16" if request.stream else "wav")
+            self._sounds[index] = SoundWriter(format, self._speech.sample_rate, request.stream)
+        sound, last = self._sounds[index], isinstance(events[-1], Finish)
+        data = sound.write(b"".join(each.pcm for each in events if isinstance(each, Audio)))
+        audio = {
+            "id": f"audio-{self.head['id']}-{index}",
+            "data": base64.b64encode(data + (sound.close() if last else b"")).decode(),
+        }
+        return audio | ({"expires_at": self.head["created"]} if last else {})  # nothing is stored
+
+    def _choice(self, index: int, events: Sequence[Event]) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            text = self.request.token_text(self.tokenizer, token)
+            return {"token": text, "logprob": finite(logprob), "bytes": list(self.tokenizer.bytes_of(token))}
+
+        choice = self.choice(index, events)
+        if self.request.logprobs:
+            scored = [(each.id, each.logprobs) for each in events if isinstance(each, Token) and each.logprobs]
+            content = [entry(id, s.value) | {"top_logprobs": [entry(*pair) for pair in s.top]} for id, s in scored]
+            choice["logprobs"] = {"content": content}
+        return choice
+
+
+def _call(id: str, name: str, arguments: str) -> Json:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}

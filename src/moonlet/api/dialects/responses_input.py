@@ -1,0 +1,115 @@
+"""Reads the items and tools of OpenAI's Responses API."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from moonlet.api.transport import Json
+from moonlet.chat.conversation import Media, Message, ToolCall
+from moonlet.chat.messages import compact, expect, function_tool, inline, objects, optional
+from moonlet.errors import RequestError
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+
+# A custom tool takes free text. To the model it is a function of one string.
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+@dataclass(frozen=True)
+class Declared:
+    name: str
+    namespace: str | None
+    custom: bool
+    function: Json  # as the model sees it
+
+
+def flat_name(name: str, namespace: str | None) -> str:
+    return f"{namespace}__{name}" if namespace else name
+
+
+def read_tools(tools: object, field: str = "tools", namespace: str | None = None) -> Iterator[Declared]:
+    """Hosted tools, such as a web search, are skipped: they would run on the vendor's servers."""
+    for tool, at in objects(tools, field):
+        if tool.get("type") == "namespace":
+            yield from read_tools(tool.get("tools") or [], f"{at}.tools", expect(tool.get("name"), str, f"{at}.name"))
+        elif tool.get("type") in ("function", "custom"):
+            name, custom = expect(tool.get("name"), str, f"{at}.name"), tool["type"] == "custom"
+            shown = tool | {"name": flat_name(name, namespace)}
+            if custom:
+                grammar = (optional(tool, "format", dict, at) or {}).get("definition")
+                notes = [tool.get("description"), grammar and f"The input must follow this grammar:\n{grammar}"]
+                shown |= {"parameters": _FREE_TEXT, "description": "\n".join(map(str, filter(None, notes))) or None}
+            yield Declared(name, namespace, custom, function_tool(shown, "parameters", at))
+
+
+def read_items(items: str | Sequence[object]) -> list[Message]:
+    """The reasoning, text and calls of one turn are separate items here, and one message to a template."""
+    if isinstance(items, str):
+        return [Message("user", items)]
+    messages: list[Message] = []
+    for item, field in objects(items, "input"):
+        if (message := _item(item, field)) is None:
+            continue
+        last = messages[-1] if messages else None
+        if (
+            last
+            and last.role == message.role == "assistant"
+            and not (message.reasoning or (message.content and last.content))
+        ):
+            calls = [*last.tool_calls, *message.tool_calls]
+            messages[-1] = replace(last, content=last.content or message.content, tool_calls=calls)
+        else:
+            messages.append(message)
+    return messages
+
+
+def _item(item: Json, field: str) -> Message | None:
+    match item.get("type") or "message":
+        case "message":
+            if (role := expect(item.get("role"), str, f"{field}.role")) not in _ROLES:
+                raise RequestError(f"must be one of {', '.join(_ROLES)}", f"{field}.role")
+            return Message(_ROLES[role], _content(item.get("content"), f"{field}.content"))
+        case "reasoning":
+            key = "content" if item.get("content") else "summary"
+            text = "".join(
+                optional(part, "text", str, at) or "" for part, at in objects(item.get(key) or [], f"{field}.{key}")
+            )
+            return Message("assistant", reasoning=text) if text else None
+        case "function_call" | "custom_tool_call" as kind:
+            name = flat_name(expect(item.get("name"), str, f"{field}.name"), optional(item, "namespace", str, field))
+            arguments = optional(item, "arguments", str, field) or "{}"
+            if kind == "custom_tool_call":
+                arguments = json.dumps({"input": item.get("input")}, ensure_ascii=False)
+            call = ToolCall(expect(item.get("call_id"), str, f"{field}.call_id"), name, arguments)
+            return Message("assistant", tool_calls=[call])
+        case "function_call_output" | "custom_tool_call_output":
+            id = expect(item.get("call_id"), str, f"{field}.call_id")
+            return Message("tool", _content(item.get("output") or "", f"{field}.output"), tool_call_id=id)
+        case str(kind) if kind.endswith(("_call", "_call_output")):
+            return None  # the trace of a hosted tool
+        case kind:
+            raise RequestError(
+                f"items of type {str(kind)[:40]!r} are not supported; nothing is stored here", f"{field}.type"
+            )
+
+
+def _content(content: object, field: str) -> str | Sequence[str | Media]:
+    return content if isinstance(content, str) else compact([_part(*pair) for pair in objects(content, field)])
+
+
+def _part(part: Json, field: str) -> str | Media:
+    match part.get("type"):
+        case "input_text" | "output_text" | "text":
+            return expect(part.get("text"), str, f"{field}.text")
+        case "refusal":
+            return expect(part.get("refusal"), str, f"{field}.refusal")
+        case "input_image":
+            url = expect(part.get("image_url"), str, f"{field}.image_url")
+            return Media("image", url, field, low_detail=part.get("detail") == "low")
+        case "input_file":
+            url = optional(part, "file_url", str, field) or inline(
+                expect(part.get("file_data"), str, f"{field}.file_data")
+            )
+            return Media("file", url, field)
+        case kind:
+            raise RequestError(f"parts of type {str(kind)[:40]!r} are not supported", f"{field}.type")

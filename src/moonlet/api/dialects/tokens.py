@@ -1,0 +1,45 @@
+"""vLLM's /tokenize and /detokenize."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from starlette.responses import Response
+
+from moonlet.api.dialects.chat import ChatFields
+from moonlet.api.dialects.fields import ModelRequest
+from moonlet.api.service import Service
+from moonlet.api.transport import json_response
+from moonlet.errors import RequestError
+from moonlet.sampling import SamplingParams
+
+
+class TokenizeRequest(ModelRequest, ChatFields):
+    prompt: str | None = None
+    messages: list[Any] | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: list[int]
+
+
+async def tokenize(service: Service, request: TokenizeRequest) -> Response:
+    engine = service.engine
+
+    def encode() -> Sequence[int]:
+        if request.prompt is not None:
+            return engine.tokenizer.encode_prompt(request.prompt, request.add_special_tokens is not False)
+        return engine.order(request.conversation(request.messages), SamplingParams()).prompt.tokens
+
+    tokens = await asyncio.to_thread(encode)
+    texts = [engine.tokenizer.decode([token]) for token in tokens] if request.return_token_strs else None
+    limit = engine.memory.context_length
+    return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": texts})
+
+
+async def detokenize(service: Service, request: DetokenizeRequest) -> Response:
+    vocabulary = service.engine.core.loaded.network.decoder.config.vocabulary
+    if not all(0 <= token < vocabulary for token in request.tokens):
+        raise RequestError(f"token ids must be from 0 to {vocabulary - 1}", "tokens")
+    return json_response({"prompt": await asyncio.to_thread(service.engine.tokenizer.decode, request.tokens)})

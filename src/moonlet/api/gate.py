@@ -1,0 +1,46 @@
+"""What every request passes first: its key is checked, and its id is echoed."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from moonlet.api.errors import ApiError
+from moonlet.api.transport import error_response
+
+_OPEN_PATHS = ("/health", "/ping")
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app, self._digests = app, [_digest(key.encode()) for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start" and (id := headers.get("x-request-id")):
+                MutableHeaders(scope=message)["x-request-id"] = id
+            await send(message)
+
+        app = self._app
+        if self._digests and scope["path"] not in _OPEN_PATHS and not self._admits(headers):
+            app = error_response(
+                scope["path"], ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+            )
+        return await app(scope, receive, send_with_id)
+
+    def _admits(self, headers: Headers) -> bool:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        digests = [_digest(key.encode("latin-1")) for key in offered if key]
+        return any(hmac.compare_digest(digest, known) for digest in digests for known in self._digests)
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests have one length, so comparing them tells nothing about a key's."""
+    return hashlib.sha256(key).digest()

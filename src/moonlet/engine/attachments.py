@@ -1,0 +1,59 @@
+"""Holds a conversation's media to the operator's settings, and turns PDFs into pages."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from moonlet.chat.conversation import Conversation, Media
+from moonlet.errors import RequestError
+from moonlet.media.pdf import render_pages
+from moonlet.models.prompter import Prompter
+from moonlet.settings import Settings
+
+_DEFAULT_ITEMS = 999
+
+
+def with_media_resolved(conversation: Conversation, settings: Settings, prompter: Prompter) -> Conversation:
+    options = {**settings.mm_processor_kwargs, **io_options(settings.media_io_kwargs), **conversation.media_options}
+    conversation = replace(conversation, media_options=options)
+    if not (media := list(conversation.media)):
+        return conversation
+    if settings.language_model_only:
+        raise RequestError("the server was started with --language-model-only, and takes no media", media[0].field)
+    counts: Counter[str] = Counter()
+
+    def resolved(part: str | Media) -> Iterator[str | Media]:
+        if isinstance(part, str):
+            yield part
+            return
+        for item in _pages(part, settings, prompter) if part.kind == "file" else [part]:
+            counts[item.kind] += 1
+            given = settings.limit_mm_per_prompt.get(item.kind, _DEFAULT_ITEMS)
+            if counts[item.kind] > (limit := given.get("count", _DEFAULT_ITEMS) if isinstance(given, dict) else given):
+                raise RequestError(f"a prompt may hold {limit} {item.kind} items (--limit-mm-per-prompt)", item.field)
+            yield item
+
+    messages = [
+        m if isinstance(m.content, str) else replace(m, content=[item for part in m.content for item in resolved(part)])
+        for m in conversation.messages
+    ]
+    return replace(conversation, messages=messages)
+
+
+def io_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """vLLM's `media_io_kwargs` as the processor options of the same names. Its -1 means "not set"."""
+    video = given.get("video") or {}
+    if given.keys() - {"video"} or not isinstance(video, dict) or video.keys() - {"num_frames", "fps"}:
+        raise RequestError("the known options are video.num_frames and video.fps", "media_io_kwargs")
+    return {key: value for key, value in video.items() if value != -1}
+
+
+def _pages(file: Media, settings: Settings, prompter: Prompter) -> list[Media]:
+    try:
+        if "image" not in prompter.slots:
+            raise RequestError("this model cannot see, so it cannot read a PDF")
+        pages = render_pages(prompter.reader.fetch(file.source), settings.max_pdf_pages)
+    except RequestError as error:
+        raise error.at(file.field) from None
+    return [replace(file, kind="image", source=page) for page in pages]

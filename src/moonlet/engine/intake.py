@@ -1,0 +1,143 @@
+"""Checks a request against the model and the settings, and makes a job of it."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from moonlet.chat.conversation import Conversation
+from moonlet.chat.grammar import Grammars
+from moonlet.chat.guide import Guide
+from moonlet.chat.markers import Markers
+from moonlet.chat.parser import Parser
+from moonlet.chat.writer import ReplyWriter
+from moonlet.engine.attachments import with_media_resolved
+from moonlet.engine.loading import Loaded
+from moonlet.engine.stage import Job
+from moonlet.errors import RequestError
+from moonlet.models.prompter import Prompter
+from moonlet.prompt import Prompt
+from moonlet.runner.runner import Request
+from moonlet.sampling import SamplingParams
+from moonlet.settings import Settings
+
+_ADVISED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class Order:
+    """A prompt and what is asked about it. Each of a request's `n` replies is a job made from this."""
+
+    prompt: Prompt
+    params: SamplingParams
+    cache_salt: str = ""
+    conversation: Conversation | None = None
+
+
+class Intake:
+    def __init__(self, settings: Settings, loaded: Loaded, prompter: Prompter, advice: Mapping[str, Any]) -> None:
+        self._settings, self._prompter, self._speech = settings, prompter, loaded.network.speech
+        self._context, self._vocabulary = loaded.memory.context_length, loaded.network.decoder.config.vocabulary
+        self._advice = {name: advice[name] for name in _ADVISED if name in advice}
+        self._seeds = random.Random(settings.seed)
+        self._end_tokens = [token for token in prompter.stop_tokens if token < self._vocabulary]
+        self.grammars = Grammars(prompter.tokenizer, self._vocabulary, self._end_tokens)
+        prompter.video_tokens = min(settings.max_video_tokens, self._context * 3 // 4)
+
+    def resolve(self, conversation: Conversation) -> Conversation:
+        """The conversation with the server's defaults applied and its PDFs rendered."""
+        settings = self._settings
+        defaults = dict(settings.default_chat_template_kwargs)
+        if conversation.thinking is not None:  # the request's switch beats the server's, however each is spelled
+            defaults |= {"thinking": conversation.thinking, "enable_thinking": conversation.thinking}
+        return replace(
+            with_media_resolved(conversation, settings, self._prompter),
+            template_variables={**defaults, **conversation.template_variables},
+            tools=() if conversation.tool_choice == "none" else conversation.tools,
+            voice=self._voice(conversation.voice),
+        )
+
+    def jobs(self, order: Order, count: int) -> Iterator[Job]:
+        prompt, params = self._fitted(order), order.params
+        defaults: dict[str, Any] = self._advice | {"seed": self._seeds.getrandbits(64)}
+        params = replace(params, **{name: value for name, value in defaults.items() if getattr(params, name) is None})
+        room = self._context - len(prompt.tokens)
+        params = replace(params, max_tokens=room if params.max_tokens is None else min(params.max_tokens, room))
+        stop_tokens = frozenset({*(() if params.ignore_eos else self._end_tokens), *params.stop_token_ids})
+        encode = self._prompter.tokenizer.encode_text
+        bad = [encode(space + word.strip()) for word in params.bad_words if word.strip() for space in ("", " ")]
+
+        for index in range(count):
+            own = replace(params, seed=(params.seed or 0) + index)
+            parser = self._parser(order.conversation, prompt.tokens)
+            guide = self._guide(order.conversation, params, parser)
+            request = Request(prompt, own, stop_tokens, order.cache_salt, bad, guide)
+            voice = order.conversation.voice if order.conversation else None
+            yield Job(request, ReplyWriter(parser, own, prompt.tokens, stop_tokens), voice)
+
+    def _fitted(self, order: Order) -> Prompt:
+        prompt, params, field = order.prompt, order.params, "messages" if order.conversation else "prompt"
+        keep = self._context - 1 if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
+        if keep and keep < len(prompt.tokens):
+            if prompt.spans:
+                raise RequestError("a prompt with media cannot be truncated", "truncate_prompt_tokens")
+            prompt = Prompt(prompt.tokens[-keep:])
+        if not prompt.tokens:
+            raise RequestError("is empty", field)
+        if len(prompt.tokens) + (params.max_tokens != 0) > self._context:
+            # Agents recognise this wording, and shorten their history when they see it.
+            raise RequestError(
+                f"This model's maximum context length is {self._context} tokens. However, the prompt has "
+                f"{len(prompt.tokens)} tokens, which leaves no room for a reply.",
+                field,
+            )
+        lists = {name: getattr(params, name) for name in ("logit_bias", "stop_token_ids", "allowed_token_ids")}
+        for name, tokens in ({field: prompt.tokens} | lists).items():
+            if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
+                raise RequestError(f"token ids must be from 0 to {self._vocabulary - 1}", name)
+        for name in "logprobs", "prompt_logprobs":
+            if (getattr(params, name) or 0) > self._settings.max_logprobs:
+                raise RequestError(f"at most {self._settings.max_logprobs} alternatives (--max-logprobs)", name)
+        return prompt
+
+    def _voice(self, asked: str | None) -> str | None:
+        if asked is None:
+            return None
+        if self._speech is None:
+            cause = "this model cannot speak" if self._settings.speech else "the server was started with --no-speech"
+            raise RequestError(f"audio was asked for, but {cause}", "modalities")
+        voices = self._speech.voices
+        if asked and asked.lower() not in voices:
+            raise RequestError(f"there is no voice {asked[:40]!r}; this model has {', '.join(voices)}", "audio.voice")
+        return asked.lower() or next(iter(voices))
+
+    def _parser(self, conversation: Conversation | None, tokens: Sequence[int]) -> Parser:
+        prompter = self._prompter
+        if conversation is None:
+            return Parser(Markers(), prompter.tokenizer)
+        markers = prompter.markers if conversation.tools else replace(prompter.markers, calls=None)
+        return Parser(markers, prompter.tokenizer, tokens)
+
+    def _guide(self, conversation: Conversation | None, params: SamplingParams, parser: Parser) -> Guide | None:
+        budget = None if params.thinking_token_budget == -1 else params.thinking_token_budget
+        answer = calls = None
+        if params.structured_outputs:
+            answer = self.grammars.answer(
+                params.structured_outputs, params.structured_outputs.get("field", "structured_outputs")
+            )
+        must_call = conversation is not None and conversation.tool_choice == "required"
+        if conversation and conversation.thinking is False and not parser.thought:
+            budget = 0  # the template has no switch, so a think block is closed as soon as it opens
+        if conversation and conversation.tools:
+            level, form = self._settings.tool_strict_level, parser.markers.calls
+            if form is None and must_call:
+                raise RequestError("this model has no known format for tool calls (--tool-call-parser)", "tool_choice")
+            if form and (level != "off" or must_call):
+                named = [tool for tool in conversation.tools if tool["function"]["name"] == conversation.only_tool]
+                single = bool(named) or not conversation.parallel_calls
+                calls = self.grammars.calls(
+                    form, named or conversation.tools, single, level == "parameter" or must_call
+                )
+        if answer is None and calls is None and (budget is None or parser.markers.thinking is None):
+            return None
+        return Guide(parser, self._end_tokens, budget=budget, answer=answer, calls=calls, must_call=must_call)
