@@ -2,7 +2,7 @@ MODEL ?= HuggingFaceTB/SmolVLM2-256M-Video-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test lint
+.PHONY: serve test lint docs
 
 serve: .venv/installed
 	$(BIN)/moonlet serve $(MODEL) $(FLAGS)
@@ -15,6 +15,11 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tables of flags come from the code. What stands above them is written by hand.
+docs: .venv/installed
+	$(BIN)/python -c "from pathlib import Path; from moonlet.cli.launch import manual; \
+	page = Path('docs/flags.md'); page.write_text(page.read_text().partition('\n## ')[0] + manual())"
 
 # Python sources are used in place; a change to the C++ or the dependencies installs again.
 .venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/moonlet/kernels/cpu/native/*)

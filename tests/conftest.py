@@ -1,8 +1,10 @@
 import pytest
+import torch
 from hypothesis import settings
 
 from moonlet import LLM
-from tests.support import miniatures
+from moonlet.runner.sampler import Sampler
+from tests.support import kimi, miniatures, qwen
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,3 +29,38 @@ def smolvlm(tmp_path_factory):
 def llm(smolvlm):
     with LLM(smolvlm, dtype="float32") as llm:
         yield llm
+
+
+@pytest.fixture(scope="session")
+def kimi_vl(tmp_path_factory):
+    return kimi.vl(tmp_path_factory.mktemp("kimi_vl"))
+
+
+@pytest.fixture(scope="session")
+def kimi_k2(tmp_path_factory):
+    return kimi.k2(tmp_path_factory.mktemp("kimi_k2"))
+
+
+@pytest.fixture(scope="session")
+def omni(tmp_path_factory):
+    return qwen.omni(tmp_path_factory.mktemp("omni"))
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """`script(engine, text)` makes this process's models want to write that. Grammars can still overrule them."""
+
+    def write(engine, text):
+        tokens, vocabulary = engine.tokenizer.encode(text), engine.core.loaded.network.decoder.config.vocabulary
+
+        def adjusted(sampler, logits):
+            if len(logits) != vocabulary:
+                return original(sampler, logits)  # speech
+            sampler.done = getattr(sampler, "done", 0)
+            sampler.done += sampler._reply[-1:] == [tokens[sampler.done]] and sampler.done + 1 < len(tokens)
+            return logits.index_fill(0, torch.tensor(tokens[sampler.done]), 1000)
+
+        monkeypatch.setattr(Sampler, "_adjusted", adjusted)
+
+    original = Sampler._adjusted
+    return write

@@ -18,7 +18,7 @@ class Pieces(Tokenizer):
         self.pieces = pieces
 
     def encode_text(self, text):
-        raise NotImplementedError
+        return []
 
     def _ordinary_bytes(self, token):
         return self.pieces[token]

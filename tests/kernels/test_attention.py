@@ -91,3 +91,11 @@ def test_the_reference_is_the_same_when_it_works_in_pieces(monkeypatch):
     whole = Reference(exact=True).attention(*arguments)
     monkeypatch.setattr("moonlet.kernels.reference._SCORES_AT_ONCE", 700)
     assert_close(Reference(exact=True).attention(*arguments), whole)
+
+
+def test_cached_keys_come_back_in_order(native):
+    keys, pages = torch.randn(21, 2, 10), indices([3, 1, 0])
+    for ops in native(), Reference(exact=True):
+        cache = ops.new_cache(CacheShape(2, 10, 6, latent=True), 4)
+        ops.store(cache, keys, None, indices([*range(48, 64), *range(16, 21)]))
+        assert torch.equal(ops.cached_keys(cache, pages, 21), keys)

@@ -1,12 +1,13 @@
 import pytest
 import torch
 import transformers
+from PIL import Image
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
-from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_string
+from transformers.models.smolvlm.processing_smolvlm import DEFAULT_VIDEO_INTRO, get_image_prompt_string
 
-from moonlet import LLM
+from moonlet import LLM, SamplingParams
 from tests.support.oracle import assert_matches, greedy
-from tests.support.samples import image_part, picture, user
+from tests.support.samples import image_part, media_part, picture, prompt_text, user, video_file
 
 
 class Oracle:
@@ -65,3 +66,16 @@ def test_real_weights():
     with LLM(model, dtype="float32", max_num_batched_tokens=32) as llm:
         reply = llm.chat(user(image_part(image), "Describe it."), greedy(), mm_processor_kwargs=options)
     Oracle(model).check(reply, [image], "Describe it.", 2e-3, **options)
+
+
+def test_the_real_model_follows_a_video():
+    frames = [Image.new("RGB", (64, 48), colour) for colour in ["red"] * 5 + ["blue"] * 5]
+    with LLM("HuggingFaceTB/SmolVLM2-256M-Video-Instruct") as llm:
+        video = media_part("video", video_file(frames, 5, format="mp4", codec="h264", pixels="yuv420p"))
+        reply = llm.chat(
+            user(video, "Which colors appear in this video?"), SamplingParams(temperature=0, max_tokens=40)
+        )
+        opening = DEFAULT_VIDEO_INTRO.format(frame_count="two", video_duration="0:00:02")
+        tile = get_image_prompt_string(0, 0, 64, "<fake_token_around_image>", "<image>", "<global-img>")
+        assert f"User: {opening}\nFrame from 00:00:{tile}\nFrame from 00:01:{tile}\n\nWhich" in prompt_text(llm, reply)
+    assert "red" in reply.text.lower() and "blue" in reply.text.lower()

@@ -30,13 +30,14 @@ def oracle(model):
 
 
 def check(model, tolerance, **settings):
+    cases = [(messages, None) for messages, _ in CASES] if "SmolLM2" in str(model) else CASES  # it has no tools
     with LLM(model, dtype="float32", **settings) as llm, ThreadPoolExecutor() as pool:
-        replies = list(pool.map(lambda case: llm.chat(case[0], greedy(), tools=case[1]), CASES))
+        replies = list(pool.map(lambda case: llm.chat(case[0], greedy(), tools=case[1]), cases))
         replies.append(llm.chat(CASES[2][0], greedy()))
     assert replies[-1].usage.cached_tokens > 0
 
     reference, tokenizer = oracle(model), transformers.AutoTokenizer.from_pretrained(model)
-    for (messages, tools), reply in zip([*CASES, CASES[2]], replies, strict=True):
+    for (messages, tools), reply in zip([*cases, cases[2]], replies, strict=True):
         prompt = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, return_dict=False)
         assert reply.prompt_token_ids == prompt
         assert_matches(reply, reference, tolerance)

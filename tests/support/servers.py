@@ -3,14 +3,22 @@
 import contextlib
 import http.server
 import re
+import socket
 import subprocess
 import sys
 import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+import anthropic
 import httpx
 import openai
+import uvicorn
+
+from moonlet.api.app import create_app
+from moonlet.api.service import Service
+from moonlet.engine.engine import Engine
+from moonlet.settings import Settings
 
 MOONLET = str(Path(sys.executable).with_name("moonlet"))
 
@@ -18,13 +26,22 @@ MOONLET = str(Path(sys.executable).with_name("moonlet"))
 @dataclass
 class Server:
     url: str
-    summary: str
-    process: subprocess.Popen
     http: httpx.Client
     client: openai.OpenAI
+    anthropic: anthropic.Anthropic
+    summary: str = ""
+    engine: Engine | None = None
 
     def chat(self, **body):
         return self.http.post("/v1/chat/completions", json={"model": "m"} | body)
+
+
+@contextlib.contextmanager
+def connected(url, key, **fields):
+    with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, timeout=120, trust_env=False) as http:
+        options = {"api_key": key, "max_retries": 0}
+        clients = openai.OpenAI(base_url=f"{url}/v1", **options), anthropic.Anthropic(base_url=url, **options)
+        yield Server(url, http, *clients, **fields)
 
 
 @contextlib.contextmanager
@@ -37,12 +54,8 @@ def serving(model, *flags, api_key="none"):
                 summary += line
                 if line.startswith("curl"):
                     break
-            url = re.search(r"http://127\.0\.0\.1:\d+", summary)[0]
-            headers = {"Authorization": f"Bearer {api_key}"}
-            with httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as http:
-                yield Server(
-                    url, summary, process, http, openai.OpenAI(base_url=f"{url}/v1", api_key=api_key, max_retries=0)
-                )
+            with connected(re.search(r"http://127\.0\.0\.1:\d+", summary)[0], api_key, summary=summary) as server:
+                yield server
         finally:
             process.terminate()
 
@@ -71,3 +84,18 @@ def hosting(routes):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server.server_port, seen
         server.shutdown()
+
+
+@contextlib.contextmanager
+def serving_here(model, keep_alive=15, **settings):
+    """The same server inside this process, for tests that reach into it."""
+    engine = Engine(Settings(model=str(model), **settings))
+    server = uvicorn.Server(uvicorn.Config(create_app(Service(engine, ["m"], keep_alive)), log_level="warning"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        with connected(f"http://127.0.0.1:{listener.getsockname()[1]}", "none", engine=engine) as clients:
+            yield clients
+        server.should_exit = True
+        thread.join()
+    engine.close()

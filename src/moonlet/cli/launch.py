@@ -61,6 +61,17 @@ def describe(flag: Flag) -> str:
     return f"{flag.help} (default: {shown})"
 
 
+def manual() -> str:
+    """The tables of docs/flags.md."""
+
+    def row(flag: Flag) -> str:
+        names = ", ".join(f"`{name}`" for name in flag.names.split())
+        return f"| {names} | {describe(flag)}{'. One of ' + ', '.join(flag.choices) if flag.choices else ''} |\n"
+
+    head = "\n## {}\n\n| Flag | Meaning |\n|---|---|\n"
+    return "".join(head.format(title) + "".join(map(row, flags)) for title, flags in FLAGS.items())
+
+
 def _parser() -> argparse.ArgumentParser:
     usage = "moonlet serve MODEL [flags]"
     parser = argparse.ArgumentParser("moonlet serve", usage, argument_default=argparse.SUPPRESS, allow_abbrev=False)

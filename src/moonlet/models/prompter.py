@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -14,6 +14,7 @@ from moonlet.cache import LruCache
 from moonlet.chat.conversation import THINKING_SWITCHES, Conversation, Media, Message, ToolCall
 from moonlet.chat.markers import Markers
 from moonlet.chat.markup import Escaper, Markup, alternatives
+from moonlet.chat.messages import compact
 from moonlet.chat.template import Template
 from moonlet.chat.tokenizer import JsonTokenizer, Tokenizer
 from moonlet.errors import LoadError, RequestError
@@ -127,7 +128,7 @@ class Prompter:
         return {
             **conversation.template_variables,
             **switches,
-            "messages": [self.message(_without_billing(message)) for message in conversation.messages],
+            "messages": [self.message(message) for message in _without_billing(conversation.messages)],
             "tools": conversation.tools or None,
             "add_generation_prompt": conversation.add_generation_prompt,
         }
@@ -201,13 +202,14 @@ class Prompter:
                 raise RequestError(f"unknown option {str(key)[:40]!r}; this model has {known}", "mm_processor_kwargs")
 
 
-def _without_billing(message: Message) -> Message:
+def _without_billing(messages: Sequence[Message]) -> Iterator[Message]:
     """Claude Code opens its system prompt with a line that changes every time, and would defeat the prefix cache."""
-    if message.role != "system":
-        return message
-    parts = [_BILLING_LINE.sub("", part) if isinstance(part, str) else part for part in message.parts]
-    kept = [new for new, old in zip(parts, message.parts, strict=True) if new or not old]
-    return replace(message, content=str(parts[0]) if isinstance(message.content, str) else kept or "")
+    for message in messages:
+        first = message.parts[0]
+        if message.role != "system" or not isinstance(first, str) or not (line := _BILLING_LINE.match(first)):
+            yield message
+        elif rest := [part for part in (first[line.end() :], *message.parts[1:]) if part]:
+            yield replace(message, content=compact(rest))
 
 
 def _template_source(checkpoint: Checkpoint, tokenizer_config: Mapping[str, Any]) -> str | None:

@@ -48,9 +48,8 @@ class OmniSpeech:
         named = {name.lower(): code for name, code in config["speaker_id"].items()}
         self.voices: Mapping[str, int] = dict(sorted(named.items(), key=lambda voice: voice[0] != _DEFAULT_VOICE))
         self.end_code = config["codec_eos_token_id"]
-        self.forbidden: Sequence[int] = [
-            id for id in range(self.talker.config.vocabulary)[-_CONTROL_CODES:] if id != self.end_code
-        ]
+        control = range(self.talker.config.vocabulary)[-_CONTROL_CODES:]
+        self.forbidden: Sequence[int] = [id for id in control if id != self.end_code]
         self.end_of_text, self.padding = self._ids["tts_eos_token_id"], self._ids["tts_pad_token_id"]
         advice = checkpoint.json("generation_config.json")
         self.sampling = SamplingParams(

@@ -1,0 +1,109 @@
+import shlex
+import shutil
+import socket
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from moonlet import LoadError
+from moonlet.cli.flags import FLAGS
+from moonlet.cli.launch import Launch, manual, parse
+from moonlet.cli.main import main
+from moonlet.settings import Settings
+
+
+def launch(line, **environment):
+    return parse(shlex.split(line), environment)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'M --max-model-len 32K --no-enable-prefix-caching --mm-processor-kwargs \'{"size": {"longest_edge": 5}}\'',
+        "--model-path M --max_model_len=32768 --no_enable_prefix_caching --mm_processor_kwargs.size.longest_edge 5",
+        "--max-model-len 1 --model M --max-model-len 32K --no-enable-prefix-caching "
+        "--mm-processor-kwargs.size='{\"longest_edge\": 5}'",
+    ],
+)
+def test_spellings(line):
+    wanted = Settings(
+        model="M", max_model_len=32768, enable_prefix_caching=False, mm_processor_kwargs={"size": {"longest_edge": 5}}
+    )
+    assert launch(line) == Launch(wanted, [])
+
+
+def test_lengths_and_the_default_address():
+    assert [launch(f"M --max-model-len {text}").settings.max_model_len for text in ("32k", "-1", "auto")] == [
+        32000,
+        None,
+        None,
+    ]
+    assert launch("M").host == "127.0.0.1"
+
+
+def test_flags_and_variables_without_effect_get_one_line_each():
+    line = "M --trust-remote-code -cc.pass_config.fuse true --enable-auto-tool-choice -tp 1 --mm-encoder-tp-mode data"
+    result = launch(
+        line + """ --kv-transfer-config '{"kv_connector": "SimpleCPUOffloadConnector"}'""",
+        VLLM_ROCM_USE_AITER="1",
+        VLLM_API_KEY="k",
+        HOME="/",
+    )
+    assert [notice.split()[0] for notice in result.notices] == [
+        "--trust-remote-code",
+        "--compilation-config",
+        "--kv-transfer-config",
+        "These",
+    ]
+    assert result.notices[-1].endswith(": VLLM_ROCM_USE_AITER.") and result.api_key == ["k"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("M --tensor-paralel-size 8", "did you mean --tensor-parallel-size"),
+        ("M -tp 8", "--tensor-parallel-size is not supported"),
+        ("M -dp 2 --dry-run", "--data-parallel-size is not supported"),
+        ("""M --kv-transfer-config '{"kv_connector": "NixlConnector"}'""", "--kv-transfer-config is not supported"),
+        ("M --max-num-seqs 0", "at least 1"),
+    ],
+)
+def test_refusals(line, message):
+    with pytest.raises(LoadError, match=message):
+        launch(line)
+
+
+def test_invalid_json_is_an_error_even_in_a_noticed_flag(capsys):
+    with pytest.raises(SystemExit):
+        launch("M --compilation-config '{oops'")
+    assert "--compilation-config" in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_file_as_editors_save_it(tmp_path, encoding):
+    (tmp_path / "t.jinja").write_text("é{{ messages }}", encoding)
+    assert launch(f"M --chat-template {tmp_path}/t.jinja").settings.chat_template == "é{{ messages }}"
+
+
+def test_a_dry_run_needs_only_the_config_and_says_when_the_machine_is_too_small(kimi_k2, tmp_path, capsys, monkeypatch):
+    shutil.copy(kimi_k2 / "config.json", tmp_path)
+    monkeypatch.setattr("moonlet.cli.dry_run.available_memory", lambda: 2**20)
+    assert main(["serve", str(tmp_path), "-tp", "8", "--api-key", "hunter2", "--dry-run"]) == 0
+    output = "".join(capsys.readouterr())
+    assert (
+        all(text in output for text in ("would be refused", "KiB a token", "would not start"))
+        and "hunter2" not in output
+    )
+
+
+def test_a_port_in_use_is_reported_before_the_model_is_looked_for(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", "/no/such/model", "--port", str(taken.getsockname()[1])]) == 1
+    assert "choose another --port" in capsys.readouterr().err
+
+
+def test_every_setting_has_a_flag_and_the_docs_match_the_table():
+    honoured = {flag.field for group in FLAGS.values() for flag in group if flag.treatment == "honoured"}
+    assert honoured == {field.name for field in (*fields(Settings), *fields(Launch))} - {"settings", "notices"}
+    assert (Path(__file__).parents[2] / "docs" / "flags.md").read_text().endswith(manual()), "run `make docs`"

@@ -1,0 +1,121 @@
+"""A Qwen3-Omni miniature, written by `transformers` and so in its newer config spelling."""
+
+# ruff: noqa: E501
+
+import torch
+import transformers
+
+from tests.support.miniatures import randomized, trained_tokenizer, write_json
+
+ORDINARY = 400
+NAMES = [
+    *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"),
+    *("<|video_pad|>", "<|audio_start|>", "<|audio_end|>", "<|audio_pad|>", "<tts_pad>", "<tts_text_bos>"),
+    *("<tts_text_eod>", "<tool_call>", "</tool_call>", "<think>", "</think>"),
+]
+IDS = {name: id for id, name in enumerate(NAMES, ORDINARY)}
+
+# A role is one letter, so that it is one token of the tiny vocabulary.
+TEMPLATE = """\
+{% set slots = {'image': '<|vision_start|><|image_pad|><|vision_end|>', 'audio': '<|audio_start|><|audio_pad|><|audio_end|>',
+                'video': '<|vision_start|><|video_pad|><|vision_end|>'} %}
+{% if tools %}<|im_start|>s
+{{ tools | tojson }}<|im_end|>
+{% endif %}
+{% for m in messages %}<|im_start|>{{ m.role[0] }}
+{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}\
+{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}{{ slots.get(p.type) or p.text }}{% endfor %}{% endif %}\
+{% for c in m.tool_calls %}<tool_call>{{ c.function.name }} {{ c.function.arguments }}</tool_call>{% endfor %}<|im_end|>
+{% endfor %}<|im_start|>a
+{{ '<think>\\n\\n</think>\\n\\n' if enable_thinking is false }}"""
+
+CODES, FRAMES = 48, 21
+
+
+def _decoder(hidden, **sizes):
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 24, "num_hidden_layers": 2}
+    return heads | {"hidden_size": hidden, "intermediate_size": 64, "max_position_embeddings": 4096} | sizes
+
+
+def _config(vocabulary):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 3, 3], "interleaved": True}
+    experts = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
+    media = {f"{kind}_token_id": IDS[f"<|{kind}_pad|>"] for kind in ("image", "video", "audio")} | {
+        "audio_start_token_id": IDS["<|audio_start|>"],
+        "vision_start_token_id": IDS["<|vision_start|>"],
+        "position_id_per_seconds": 13,
+    }
+    vision = {"depth": 3, "hidden_size": 144, "num_heads": 2, "intermediate_size": 40, "out_hidden_size": 64}
+    audio = {"d_model": 32, "encoder_attention_heads": 2, "encoder_ffn_dim": 40, "encoder_layers": 2, "output_dim": 64}
+    codec = ["pad", "bos", "eos_token", "nothink", "think_bos", "think_eos"]
+    return transformers.Qwen3OmniMoeConfig(
+        thinker_config=media
+        | {
+            "text_config": _decoder(
+                64, **experts, vocab_size=ORDINARY + 32, num_hidden_layers=4, rope_parameters=dict(rope)
+            ),
+            "vision_config": vision
+            | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 25, "patch_size": 16},
+            "audio_config": audio
+            | {"downsample_hidden_size": 6, "n_window": 50, "n_window_infer": 200, "num_mel_bins": 128},
+        },
+        talker_config=media
+        | {f"codec_{name}_id": CODES + n for n, name in enumerate(codec, 100)}
+        | {
+            "text_config": _decoder(
+                32, **experts, vocab_size=CODES + 1024, shared_expert_intermediate_size=32, rope_parameters=dict(rope)
+            ),
+            "code_predictor_config": _decoder(32, vocab_size=CODES, num_code_groups=5),
+            "num_code_groups": 5,
+            "thinker_hidden_size": 64,
+            "accept_hidden_layer": 3,
+            "speaker_id": {"chelsie": CODES + 200, "ethan": CODES + 201},
+            "spatial_merge_size": 2,
+        },
+        code2wav_config={
+            "hidden_size": 32,
+            "intermediate_size": 40,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+            "codebook_size": CODES,
+            "num_quantizers": 5,
+            "sliding_window": 5,
+            "decoder_dim": 32,
+            "upsample_rates": [5, 4, 3],
+            "upsampling_ratios": [2, 2],
+        },
+        im_start_token_id=IDS["<|im_start|>"],
+        im_end_token_id=IDS["<|im_end|>"],
+        tts_pad_token_id=IDS["<tts_pad>"],
+        tts_bos_token_id=IDS["<tts_text_bos>"],
+        tts_eos_token_id=IDS["<tts_text_eod>"],
+        **{f"{role}_token_id": vocabulary[role[0]] for role in ("system", "user", "assistant")},
+    )
+
+
+def omni(folder):
+    tokenizer = trained_tokenizer(ORDINARY)
+    tokenizer.model.save(str(folder))
+    model = randomized(transformers.Qwen3OmniMoeForConditionalGeneration(_config(tokenizer.get_vocab())))
+    with torch.no_grad():
+        model.code2wav.decoder[-1].conv.weight *= 2**-9  # keeps the wave clear of the clamp
+        model.code2wav.decoder[-1].conv.bias.zero_()
+        model.talker.codec_head.weight[CODES + 102] = 0  # the end code never wins, so speech runs to its limit
+    model.bfloat16().save_pretrained(folder)
+
+    added = {
+        str(id): {"content": name, "special": "tool" not in name and "think" not in name} for name, id in IDS.items()
+    }
+    config = {"added_tokens_decoder": added, "tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|im_end|>"}
+    write_json(folder / "tokenizer_config.json", config)
+    write_json(folder / "chat_template.json", {"chat_template": TEMPLATE})
+    write_json(folder / "preprocessor_config.json", {"min_pixels": 3136, "max_pixels": 40 * 32 * 32})
+    write_json(folder / "generation_config.json", {"talker_max_new_tokens": FRAMES})
+    return folder
+
+
+def oracle(folder):
+    model = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+    model.talker.config.audio_config = model.thinker.config.audio_config  # it reads this for sound, but lacks it
+    return model
