@@ -1,5 +1,6 @@
 import pytest
 import torch
+from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
 from moonlet import LLM
@@ -8,6 +9,14 @@ from tests.support import kimi, miniatures, qwen
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_weight_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", HF_HOME)  # downloads stay where they are
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ ToolCallParser = Literal["granite", "hermes", "kimi_k2"]
 StrictLevel = Literal["off", "function", "parameter"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 GenerationConfig = Literal["auto", "vllm"]
-Kernels = Literal["auto", "avx512", "avx2", "portable", "reference"]
+Kernels = Literal["auto", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_dot", "portable", "reference"]
 
 CHOICES = {
     "dtype": get_args(Dtype),
@@ -39,6 +39,8 @@ class Settings:
     dtype: Dtype = "auto"
     quantization: Quantization | None = None
     quantize_towers: bool = False
+    weight_cache: bool = True
+    weight_cache_dir: str | None = None
     language_model_only: bool = False
     speech: bool = True
     kernels: Kernels = "auto"

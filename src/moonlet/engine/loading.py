@@ -1,12 +1,14 @@
 """Builds the network: first a survey of the headers, then the memory plan, then the weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
 
 from moonlet.engine.machine import available_memory, usable_cores
 from moonlet.engine.memory import MemoryPlan, plan_memory
+from moonlet.engine.weight_cache import locate
 from moonlet.errors import LoadError
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.interface import Ops
@@ -36,9 +38,13 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Needs:
-    weight_bytes: int
+    pieces: Sequence[int]  # the bytes of each weight, in the order of loading
     token_bytes: int  # of cache, over all layers
     model_length: int
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.pieces)
 
 
 def load(settings: Settings, checkpoint: Checkpoint, family: Family, progress: Progress) -> Loaded:
@@ -56,7 +62,9 @@ def load(settings: Settings, checkpoint: Checkpoint, family: Family, progress: P
         done += size
         progress(done, memory.weight_bytes)
 
-    network = family.network(checkpoint, replace(_loader(settings, source, ops), report=report), _wanted(settings))
+    cached = settings.weight_cache and settings.quantization in _QUANTIZED and settings.load_format != "dummy"
+    with ops.shelved(*locate(settings, checkpoint, needs.pieces), needs.weight_bytes) if cached else nullcontext():
+        network = family.network(checkpoint, replace(_loader(settings, source, ops), report=report), _wanted(settings))
     return Loaded(network, memory, ops.name, threads)
 
 
@@ -77,7 +85,7 @@ def survey(settings: Settings, checkpoint: Checkpoint, family: Family, source: S
     config = network.decoder.config
     shapes = network.decoder.cache_shapes + (network.speech.talker.cache_shapes if network.speech else [])
     token_bytes = sum(shape.elements for shape in shapes) * ops.cache_dtype.itemsize
-    return Needs(sum(sizes), token_bytes + (4 * config.hidden if config.tap else 0), config.context_length)
+    return Needs(sizes, token_bytes + (4 * config.hidden if config.tap else 0), config.context_length)
 
 
 def _loader(settings: Settings, source: Source, ops: Ops) -> Loader:

@@ -6,7 +6,9 @@ Activations are float32. An argument described as rows is `[tokens, width]` or
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
 import torch
@@ -143,6 +145,10 @@ class Backend(ABC, Generic[Weight, Cache]):
     @abstractmethod
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
         """Attention without a cache, in memory linear in the tokens. Query i sees keys [begins[i], ends[i])."""
+
+    def shelved(self, path: Path, key: str, size: int) -> AbstractContextManager[None]:
+        """Within this, `pack` may take its results from a file that an earlier start wrote under the same key."""
+        return nullcontext()
 
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
         """A faster way to repeat `step`, which must consist of ops and views on fixed buffers."""

@@ -1,13 +1,16 @@
 """The native CPU backend. Each method lays out the arguments of one struct in `native/`."""
 
-from collections.abc import Callable, Iterable
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from moonlet.kernels.cpu import panels
+from moonlet.kernels.cpu import panels, shelf
 from moonlet.kernels.cpu.library import Field, Library
 from moonlet.kernels.cpu.memory import Arena, untouched
 from moonlet.kernels.cpu.panels import TYPES, Panels
@@ -41,6 +44,7 @@ class Native(Backend[Panels, Pages]):
         self._library = library
         self._threads = threads
         self._arena = Arena()
+        self._pack: shelf.Pack = lambda make: make()
         self._scratch = Scratch()
         self._recording: Recording | None = None
 
@@ -58,7 +62,18 @@ class Native(Backend[Panels, Pages]):
         return Matrix(values, scales)
 
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Panels:
-        return panels.pack(matrices, count, gated, lanes=self._library.lanes, exact=self.exact, arena=self._arena)
+        lanes = self._library.lanes
+        return self._pack(lambda: panels.pack(matrices, count, gated, lanes=lanes, exact=self.exact, arena=self._arena))
+
+    @contextmanager
+    def shelved(self, path: Path, key: str, size: int) -> Iterator[None]:
+        build = hashlib.sha256(self._library.path.read_bytes()).hexdigest()  # which decides the layout
+        unshelved = self._pack
+        try:
+            with shelf.shelved(path, key + build, size) as self._pack:
+                yield
+        finally:
+            self._pack = unshelved
 
     def linear(
         self,

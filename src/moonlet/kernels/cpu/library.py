@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moonlet.kernels import cpu
 
-INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # fastest first
+INSTRUCTION_SETS = ("avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_dot", "portable")  # fastest first
 
 # One 8-byte field of an op's arguments. A tensor stands for its address, None for a null pointer.
 Field = int | float | Tensor | None
@@ -22,7 +22,7 @@ class Library:
         found = [path for folder in cpu.__path__ if (path := Path(folder, name)).exists()]
         if not found:
             raise OSError(f"{name} was not built")
-        self.instruction_set = instruction_set
+        self.instruction_set, self.path = instruction_set, found[0]
         self._dll = ctypes.CDLL(str(found[0]))
         self._dll.moonlet_run.argtypes = ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64
         self._dll.moonlet_run.restype = None

@@ -5,6 +5,12 @@
 #include "quantize.h"
 #include "rowwise.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 using namespace moonlet;
@@ -46,11 +52,19 @@ EXPORT void moonlet_run(const char* program, int64_t size, int64_t threads) {
 // system saves the wide registers. Every processor with AVX2 and FMA has F16C.
 EXPORT bool moonlet_supports(const char* instruction_set) {
   auto is = [&](const char* name) { return std::strcmp(instruction_set, name) == 0; };
-#ifdef __x86_64__
-  if (is("avx2")) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (is("avx512"))
-    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  unsigned eax = 0, ebx, ecx, edx;
+  if (is("avx2")) return avx2;
+  if (is("avx2_vnni")) return avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 4);
+  if (is("avx512")) return avx512;
+  if (is("avx512_vnni")) return avx512 && __builtin_cpu_supports("avx512vnni");
+#elif defined(__aarch64__) && defined(__linux__)
+  if (is("neon_dot")) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  if (is("neon_dot")) return true;
 #endif
   return is("portable");
 }

@@ -11,6 +11,8 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -18,7 +20,7 @@
 
 namespace moonlet {
 
-#if defined(__AVX512BW__)
+#if defined(__AVX512BW__) || defined(MOONLET_WIDE_TILES)  // tests use the latter on processors without AVX-512
 constexpr int lanes = 16, registers = 32;
 #elif defined(__AVX2__)
 constexpr int lanes = 8, registers = 16;
@@ -84,16 +86,14 @@ INLINE Ints join_pairs(Ints x) { return (Ints)_mm256_madd_epi16((__m256i)x, _mm2
 
 #else
 
-INLINE Floats fma(Floats a, Floats b, Floats c) {
-#ifdef __aarch64__
-  UNROLL for (int i = 0; i < lanes; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
-  return c;
-#else
-  return a * b + c;
-#endif
-}
-
 INLINE Words extend(Halves x) { return __builtin_convertvector(x, Words); }
+
+#ifdef __aarch64__
+INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats widen(Halves x) { return vcvt_f32_f16((float16x4_t)x); }
+INLINE Halves narrow(Floats x) { return (Halves)vcvt_f16_f32(x); }
+#else
+INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
 // float16 and float32 exponents differ by 112; multiplying by 2^112 also gets subnormals right.
 INLINE Floats widen(Halves x) {
@@ -111,6 +111,7 @@ INLINE Halves narrow(Floats x) {
   half = size == size ? half : Words{} + 0x7e00;
   return __builtin_convertvector(half | ((Words)x >> 16 & 0x8000), Halves);
 }
+#endif
 
 INLINE Ints pair_products(Ints w, Ints x) {
   using Signed = int16_t __attribute__((vector_size(4 * lanes)));
@@ -130,6 +131,21 @@ INLINE void add_pairs(Ints& sum, Ints x) { asm volatile("vpaddw %1, %0, %0" : "+
 INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
 INLINE void add_ints(Ints& sum, Ints x) { sum += x; }
 INLINE void add_pairs(Ints& sum, Ints x) { sum = (Ints)((Pairs)sum + (Pairs)x); }
+#endif
+
+// One instruction for all four byte products of a lane, where there is one. Arm's takes signed weights.
+#if defined(__AVX512VNNI__)
+constexpr bool has_dots = true, signed_dots = false;
+INLINE void add_dots(Ints& sum, Ints w, Ints x) { asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x)); }
+#elif defined(__AVXVNNI__)
+constexpr bool has_dots = true, signed_dots = false;
+INLINE void add_dots(Ints& sum, Ints w, Ints x) { asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x)); }
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr bool has_dots = true, signed_dots = true;
+INLINE void add_dots(Ints& sum, Ints w, Ints x) { sum = vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x); }
+#else
+constexpr bool has_dots = false, signed_dots = false;
+INLINE void add_dots(Ints& sum, Ints w, Ints x) { add_ints(sum, join_pairs(pair_products(w, x))); }
 #endif
 
 // Loading a value again is cheaper than the register that the compiler would keep it in.

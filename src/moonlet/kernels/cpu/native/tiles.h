@@ -129,15 +129,17 @@ template <Type type, class Scale, int Tokens> struct IntegerTile {
   // The `step`th four weights of every row in a group.
   static INLINE Ints four_weights(const char* group, int step) {
     if constexpr (nibbles) return (Ints)(read<Words>(group + step / 2 * sizeof(Ints)) >> step % 2 * 4 & 0x0f0f0f0f);
-    else return read<Ints>(group + step * sizeof(Ints));
+    else return (Ints)(read<Words>(group + step * sizeof(Ints)) ^ (signed_dots ? 0x80808080 : 0));
   }
 
-  // Each 16-bit half of a lane gets 16 nibble products, at most 16 * 15 * 127 = 30480, so nibbles
-  // widen once per group. Two byte products already fill 16 bits.
+  // Without a dot instruction nibble products stay in 16 bits for a whole group, and widen once:
+  // each half of a lane gets 16 of them, at most 16 * 15 * 127 = 30480.
+  static constexpr bool in_pairs = nibbles && !has_dots;
+
   static INLINE void add_products(Ints& dots, Ints w, Ints x, int step) {
-    Ints products = nibbles ? pair_products(w, x) : join_pairs(pair_products(w, x));
-    if (step == 0) dots = products;
-    else nibbles ? add_pairs(dots, products) : add_ints(dots, products);
+    if constexpr (has_dots) add_dots(dots, w, x);
+    else if (step == 0) dots = in_pairs ? pair_products(w, x) : join_pairs(pair_products(w, x));
+    else in_pairs ? add_pairs(dots, pair_products(w, x)) : add_dots(dots, w, x);
   }
 
   static void run(const Weight& weight, int64_t strip, int64_t next, const void* const* rows, Strip* out) {
@@ -157,7 +159,7 @@ template <Type type, class Scale, int Tokens> struct IntegerTile {
         prefetch<Panels * lanes * sizeof(Scale)>(next_scales);
         next_scales += Panels * lanes * sizeof(Scale);
 
-        Ints dots[Tokens][Panels];
+        Ints dots[Tokens][Panels] = {};
         UNROLL for (int step = 0; step < group_size / 4; step++) {
           Ints w[Panels];
           UNROLL for (int p = 0; p < Panels; p++) w[p] = four_weights(at + p * panel_bytes, step);
@@ -172,7 +174,7 @@ template <Type type, class Scale, int Tokens> struct IntegerTile {
         UNROLL for (int p = 0; p < Panels; p++) scale[p] = load(scales + p * groups * lanes);
         UNROLL for (int t = 0; t < Tokens; t++) {
           UNROLL for (int p = 0; p < Panels; p++) {
-            Ints dot = (nibbles ? join_pairs(dots[t][p]) : dots[t][p]) + x[t][group].offset;
+            Ints dot = (in_pairs ? join_pairs(dots[t][p]) : dots[t][p]) + (nibbles || !signed_dots ? x[t][group].offset : 0);
             sums[t][p] = fma(to_floats(dot), scale[p] * x[t][group].scale, sums[t][p]);
           }
         }

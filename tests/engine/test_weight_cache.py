@@ -1,0 +1,56 @@
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from moonlet import LLM
+from moonlet.kernels.cpu.backend import Native
+from tests.support.oracle import greedy
+
+
+@pytest.fixture
+def start(granite, tmp_path, monkeypatch):
+    """Starts a copy of the model. Returns its answer, and whether any weight was quantized."""
+    model, calls, quantize = shutil.copytree(granite, tmp_path / "model"), [], Native.quantize
+    monkeypatch.setattr("moonlet.kernels.choose.failing_ops", lambda ops: [])
+    monkeypatch.setattr(Native, "quantize", lambda *args: calls.append(1) or quantize(*args))
+
+    def start(**settings):
+        calls.clear()
+        with LLM(model, **{"quantization": "int4", "weight_cache_dir": str(tmp_path / "cache")} | settings) as llm:
+            return llm.chat("Hello", greedy()).logprobs, bool(calls)
+
+    return start
+
+
+def test_a_second_start_quantizes_nothing_and_answers_alike(start):
+    answer, worked = start()
+    assert worked and start() == (answer, False) and start(weight_cache=False) == (answer, True)
+    assert start(quantization="int8")[1] and start(dtype="float32")[1] and start() == (answer, False)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-100], lambda data: data[:999] + bytes(64) + data[1063:]]
+)
+def test_a_damaged_cache_is_rebuilt(start, tmp_path, damage):
+    answer, _ = start()
+    [path] = (tmp_path / "cache").iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert [start(), start()] == [(answer, True), (answer, False)]
+
+
+def test_changed_weights_replace_their_cache(start, tmp_path):
+    answer, _ = start()
+    shard = tmp_path / "model" / "model.safetensors"
+    save_file(
+        {name: -tensor if "o_proj" in name else tensor.clone() for name, tensor in load_file(shard).items()}, shard
+    )
+    changed, worked = start()
+    assert worked and changed != answer and len(list((tmp_path / "cache").iterdir())) == 1
+
+
+def test_a_full_disk_only_skips_the_cache(start, tmp_path, monkeypatch, caplog):
+    usage = shutil.disk_usage(tmp_path)._replace(free=10**6)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert start()[1] and start()[1]
+    assert "not cached" in caplog.text and not list((tmp_path / "cache").iterdir())

@@ -1,0 +1,102 @@
+"""Kernels for processors that this is not: Arm under qemu, and AVX-512's tile shapes in portable code."""
+
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from moonlet.kernels.cpu.backend import Native
+from moonlet.kernels.selftest import failing_ops
+from tests.kernels import test_attention, test_matmul, test_rowwise
+
+ARM = ["aarch64-linux-gnu-g++", "-static"]
+BUILDS = {  # compiler, what runs the program, lanes
+    "neon_dot": ([*ARM, "-march=armv8.2-a+dotprod"], ["qemu-aarch64", "-cpu", "neoverse-n1"], 4),
+    "arm portable": (ARM, ["qemu-aarch64", "-cpu", "cortex-a53"], 4),
+    "16 lanes": (["c++", "-DMOONLET_WIDE_TILES"], [], 16),
+}
+
+
+class Remote:
+    """Stands in for a `Library`. It sends each op's memory to `emulated.cpp` and takes it back."""
+
+    def __init__(self, name, process, lanes):
+        self.instruction_set, self._process, self.lanes = name, process, lanes
+
+    def encode(self, op, fields):
+        return op, fields
+
+    def run(self, instruction, threads):
+        op, fields = instruction
+        storages, memory, words, pointers = {}, bytearray(), [], []
+        for index, field in enumerate(fields):
+            if isinstance(field, torch.Tensor):
+                # Packed weights lie side by side in a large arena, so only what a tensor spans is sent.
+                span = 1 + sum((size - 1) * stride for size, stride in zip(field.shape, field.stride(), strict=True))
+                data = field.as_strided([span], [1]).view(torch.uint8)
+                if (key := (field.data_ptr(), len(data))) not in storages:
+                    storages[key] = len(memory), data, data.clone()
+                    memory += data.numpy().tobytes() + bytes(-len(data) % 64)
+                pointers.append(index)
+                field = storages[key][0]
+            words.append(struct.pack("d" if type(field) is float else "q", field or 0))
+
+        head = struct.pack(
+            f"16s3q{8 * len(words)}s{len(pointers)}q",
+            op.encode(),
+            len(words),
+            len(pointers),
+            len(memory),
+            b"".join(words),
+            *pointers,
+        )
+        self._process.stdin.write(head + memory)
+        self._process.stdin.flush()
+        result = torch.frombuffer(bytearray(self._process.stdout.read(len(memory))), dtype=torch.uint8)
+        for start, data, before in storages.values():
+            if not torch.equal(after := result[start : start + len(data)], before):
+                data.copy_(after)
+
+
+@pytest.fixture(scope="module", params=BUILDS)
+def emulated(request, tmp_path_factory):
+    compiler, emulator, lanes = BUILDS[request.param]
+    if missing := [tool for tool in compiler[:1] + emulator[:1] if not shutil.which(tool)]:
+        pytest.skip(f"needs {' and '.join(missing)}")
+    program, source = tmp_path_factory.mktemp("emulated") / "ops", Path(__file__).with_name("emulated.cpp")
+    subprocess.run([*compiler, "-std=c++17", "-O1", "-w", "-ffp-contract=off", source, "-o", program], check=True)
+    torch.manual_seed(0)
+    with subprocess.Popen([*emulator, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield lambda exact=True, threads=1: Native(Remote(request.param, process, lanes), exact, 1)
+
+
+def test_the_self_test(emulated):
+    assert failing_ops(emulated(exact=True)) == failing_ops(emulated(exact=False)) == []
+
+
+@pytest.mark.parametrize("format", test_matmul.FORMATS)
+def test_products(emulated, format):
+    test_matmul.test_linear_on_every_tile_size(emulated, format, 17)
+    test_matmul.test_experts(emulated, format, False, 33, 5, 5)
+    test_matmul.test_a_tokens_experts_give_the_same_bits_in_any_batch(emulated, format)
+
+
+@pytest.mark.parametrize(("bits", "byte"), [(8, 127), (8, -128), (4, 255)])
+def test_integers(emulated, bits, byte):
+    for tokens in range(1, 8):
+        test_matmul.test_integer_products_err_by_no_more_than_rounding_the_activations(
+            emulated, bits, torch.float16, tokens
+        )
+    test_matmul.test_integer_sums_do_not_overflow_at_the_extremes(emulated, bits, byte, [1, 1])
+    test_matmul.test_nan_and_zero_activations_survive_rounding(emulated, bits)
+    test_matmul.test_quantize(emulated, bits, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("shape", "heads"), test_attention.SHAPES[1::3])
+def test_attention_and_norms(emulated, shape, heads):
+    test_attention.test_paged_attention(emulated, shape, heads, False, [(70, 70), (1, 200), (33, 129)])
+    test_attention.test_the_float16_cache_rounds_and_saturates_as_the_reference_does(emulated)
+    test_rowwise.test_norm(emulated, 15, True)
