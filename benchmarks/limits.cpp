@@ -1,4 +1,4 @@
-// This machine's ceilings, as one line of JSON. `limits.py` builds it for the processor at hand.
+// This machine's ceilings, as one line of JSON. `machine.py` builds it for the processor at hand.
 #include <omp.h>
 #include <sys/mman.h>
 
@@ -60,6 +60,6 @@ int main() {
   std::memset(data, 1, size);
   double bytes = std::max({read_rate<1>(data, size), read_rate<2>(data, size), read_rate<4>(data, size), read_rate<8>(data, size)});
   double floats = compute_rate<Floats>(2, [](Floats sum, Floats x) { return fma(x, x, sum); });
-  double integers = compute_rate<Ints>(8, [](Ints sum, Ints x) { return sum + join_pairs(unsigned_pair_products(sum, x)); });
+  double integers = compute_rate<Ints>(8, [](Ints sum, Ints x) { return add_dots(sum, sum, x), sum; });
   std::printf("{\"bytes\": %g, \"float32\": %g, \"int8\": %g}\n", bytes, floats, integers);
 }

@@ -19,7 +19,9 @@ int main() {
   const std::map<std::string, Op> ops = {
       {"attention", moonlet_attention}, {"experts", moonlet_experts}, {"linear", moonlet_linear}, {"norm", moonlet_norm},
       {"quantize", moonlet_quantize},   {"rope", moonlet_rope},       {"route", moonlet_route},   {"store", moonlet_store}};
-  for (Team team;;) {
+  Commons commons;
+  commons.prepare(1);
+  for (Team team(commons, 0, 1);;) {
     auto name = receive<char>(16);
     auto counts = receive<int64_t>(3);
     auto arguments = receive<int64_t>(counts[0]);

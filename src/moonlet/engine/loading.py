@@ -65,6 +65,7 @@ def load(settings: Settings, checkpoint: Checkpoint, family: Family, progress: P
     cached = settings.weight_cache and settings.quantization in _QUANTIZED and settings.load_format != "dummy"
     with ops.shelved(*locate(settings, checkpoint, needs.pieces), needs.weight_bytes) if cached else nullcontext():
         network = family.network(checkpoint, replace(_loader(settings, source, ops), report=report), _wanted(settings))
+    progress(memory.weight_bytes, memory.weight_bytes)
     return Loaded(network, memory, ops.name, threads)
 
 

@@ -88,7 +88,7 @@ class Decoder:
         return [block.attention.cache_shape for block in self.blocks]
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.embedding[tokens].float() * self.config.embedding_scale
+        return self.embedding.index_select(0, tokens).float().mul_(self.config.embedding_scale)
 
     def forward(
         self, hidden: Tensor, batch: Batch, caches: Sequence[Any], after: Callable[[int], None] | None = None

@@ -52,9 +52,10 @@ class Rotary:
 
     def turns(self, positions: Tensor) -> Tensor:
         """`[tokens, axes]` float positions to the cosines and sines that the rope op takes."""
-        one_axis = self.axes is None or positions.shape[1] == 1
-        angles = (positions[:, :1] if one_axis else positions[:, self.axes]) * self.frequencies
-        return turns_of(angles) * self.amplitude
+        if positions.shape[1] > 1:
+            positions = positions[:, :1] if self.axes is None else positions[:, self.axes]
+        turns = turns_of(positions * self.frequencies)
+        return turns if self.amplitude == 1 else turns * self.amplitude
 
 
 def _yarn(rope: Mapping[str, Any], width: int) -> Rotary:

@@ -22,6 +22,13 @@ class MediaRows:
     deep: Tensor
 
 
+@dataclass(frozen=True)
+class _Captured:
+    inputs: tuple[Tensor, ...]  # embeddings, turns, slots and lengths
+    replay: Callable[[], object]
+    logits: Tensor
+
+
 class Forward:
     def __init__(self, decoder: Decoder, pages: int, max_sequences: int, max_length: int, replay: bool) -> None:
         self.decoder, self._replay = decoder, replay
@@ -37,20 +44,20 @@ class Forward:
         self._slots, self._lengths = torch.empty(2, max_sequences, dtype=torch.int32)
         self._query_starts = torch.arange(max_sequences + 1, dtype=torch.int32)
         self._page_table = torch.zeros(max_sequences, -(-max_length // PAGE_SIZE), dtype=torch.int32)
-        self._captured: dict[int, Callable[[], object]] = {}
+        self._table_rows = self._page_table.numpy()
+        self._captured: dict[int, _Captured] = {}
 
     def __call__(
         self, chunks: Sequence[Chunk], inputs: Tensor, positions: Tensor, media: Sequence[MediaRows] = ()
     ) -> tuple[Tensor, Tensor]:
         """The final states of all tokens, and the logits of the chunks that sample. Valid until the next call."""
         turns = self.decoder.config.rotary.turns(positions)
-        table = self._page_table.numpy()
         for row, chunk in enumerate(chunks):
-            table[row, : len(chunk.pages)] = chunk.pages
+            self._table_rows[row, : len(chunk.pages)] = chunk.pages
         sizes = [chunk.stop - chunk.start for chunk in chunks]
-        places = np.concatenate([np.arange(chunk.start, chunk.stop, dtype=np.int32) for chunk in chunks])
-        pages = table[np.repeat(range(len(chunks)), sizes), places // PAGE_SIZE]
-        slots, lengths = torch.from_numpy(pages * PAGE_SIZE + places % PAGE_SIZE), torch.from_numpy(places + 1)
+        places = [(chunk.pages, place) for chunk in chunks for place in range(chunk.start, chunk.stop)]
+        indices = [[_slot(*place) for place in places], [place + 1 for _, place in places]]
+        slots, lengths = (torch.from_numpy(row) for row in np.array(indices, np.int32))
 
         if self._replay and not media and len(inputs) == len(chunks) and all(chunk.samples for chunk in chunks):
             return self._decode(inputs, turns, slots, lengths)
@@ -73,22 +80,29 @@ class Forward:
         return inputs, self.decoder.logits(inputs[last], logits) if last else logits
 
     def tapped(self, pages: Sequence[int], positions: Sequence[int]) -> Tensor:
-        return self._taps[[pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE for position in positions]]
+        return self._taps[[_slot(pages, position) for position in positions]]
 
     def _decode(self, inputs: Tensor, turns: Tensor, slots: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        count = len(inputs)
-        self._hidden[:count], self._turns[:count] = inputs, turns
-        self._slots[:count], self._lengths[:count] = slots, lengths
-        hidden, logits = self._hidden[:count], self._logits[:count]
+        if (count := len(inputs)) not in self._captured:
+            self._captured[count] = self._capture(count)
+        captured = self._captured[count]
+        for buffer, values in zip(captured.inputs, (inputs, turns, slots, lengths), strict=True):
+            buffer.copy_(values)
+        captured.replay()
+        return captured.inputs[0], captured.logits
+
+    def _capture(self, count: int) -> _Captured:
+        hidden, turns, logits = self._hidden[:count], self._turns[:count], self._logits[:count]
+        paging = Paging(
+            self._slots[:count], self._lengths[:count], self._query_starts[: count + 1], self._page_table[:count]
+        )
 
         def step() -> None:
-            paging = Paging(
-                self._slots[:count], self._lengths[:count], self._query_starts[: count + 1], self._page_table[:count]
-            )
-            self.decoder.forward(hidden, Batch(self._turns[:count], paging), self._caches)
+            self.decoder.forward(hidden, Batch(turns, paging), self._caches)
             self.decoder.logits(hidden, logits)
 
-        if count not in self._captured:
-            self._captured[count] = self.decoder.ops.capture(step)
-        self._captured[count]()
-        return hidden, logits
+        return _Captured((hidden, turns, paging.slots, paging.lengths), self.decoder.ops.capture(step), logits)
+
+
+def _slot(pages: Sequence[int], position: int) -> int:
+    return pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE

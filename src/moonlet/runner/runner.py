@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -67,25 +68,29 @@ class Runner:
 
     def step(self, plan: Sequence[Chunk]) -> dict[int, Result]:
         results: dict[int, Result] = {}
-        chunks, inputs, media, offset = [], [], [], 0
+        chunks, media = [], []
         tokens = [self._states[chunk.request].tokens[chunk.start : chunk.stop] for chunk in plan]
-        embedded = self._decoder.embed(torch.tensor([token for some in tokens for token in some]))
-        for chunk, rows in zip(plan, embedded.split([len(some) for some in tokens]), strict=True):
+        embedded = self._decoder.embed(torch.from_numpy(np.concatenate(tokens)))
+        offset, failed_rows = 0, []
+        for chunk in plan:
+            size = chunk.stop - chunk.start
             try:
-                media += self._place_media(chunk, rows, offset)
+                media += self._place_media(chunk, embedded, offset, offset - len(failed_rows))
+                chunks.append(chunk)
             except Exception as error:
                 results[chunk.request] = error
-            else:
-                chunks.append(chunk)
-                inputs.append(rows)
-                offset += len(rows)
+                failed_rows += range(offset, offset + size)
+            offset += size
         if not chunks:
             return results
+        if failed_rows:
+            embedded = embedded[np.delete(np.arange(offset), failed_rows)]
 
-        hidden, logits = self._forward(chunks, torch.cat(inputs), self._positions(chunks), media)
-        next_logits = iter(logits)
-        for chunk, states in zip(chunks, hidden.split([len(rows) for rows in inputs]), strict=True):
-            row = next(next_logits) if chunk.samples else None
+        hidden, logits = self._forward(chunks, embedded, self._positions(chunks), media)
+        offset = sampled = 0
+        for chunk in chunks:
+            states, row = hidden[offset : offset + chunk.stop - chunk.start], logits[sampled] if chunk.samples else None
+            offset, sampled = offset + len(states), sampled + chunk.samples
             try:
                 results[chunk.request] = self._finish(chunk, states, row)
             except Exception as error:
@@ -97,8 +102,8 @@ class Runner:
         spans = self._states[chunk.request].request.prompt.spans
         return self._forward.tapped(chunk.pages, [index for span in spans for index in range(span.start, span.stop)])
 
-    def _place_media(self, chunk: Chunk, rows: Tensor, offset: int) -> list[MediaRows]:
-        """Replace the embeddings of the chunk's placeholders. `offset` is where the chunk begins in the step."""
+    def _place_media(self, chunk: Chunk, embedded: Tensor, row: int, offset: int) -> list[MediaRows]:
+        """Replace the embeddings of the placeholders of the chunk at `row`. It will begin at `offset` in the step."""
         state, placed = self._states[chunk.request], []
         spans = state.request.prompt.spans
         if not spans or chunk.start >= spans[-1].stop:
@@ -107,8 +112,8 @@ class Runner:
             start, stop = max(span.start, chunk.start) - chunk.start, min(span.stop, chunk.stop) - chunk.start
             if start < stop:
                 first = span.row + chunk.start + start - span.start
-                encoded = self._rows(state, span)[first : first + stop - start].unflatten(1, (-1, rows.shape[1]))
-                rows[start:stop] = encoded[:, 0]
+                encoded = self._rows(state, span)[first : first + stop - start].unflatten(1, (-1, embedded.shape[1]))
+                embedded[row + start : row + stop] = encoded[:, 0]
                 placed.append(MediaRows(slice(offset + start, offset + stop), encoded[:, 1:]))
         ahead = {span.item.digest for span in spans if span.stop > chunk.stop}
         state.held_rows = {digest: rows for digest, rows in state.held_rows.items() if digest in ahead}
@@ -133,10 +138,10 @@ class Runner:
             given = state.request.prompt.positions
             split = chunk.start if given is None else min(max(chunk.start, len(given)), chunk.stop)
             if given is not None and split > chunk.start:
-                pieces.append(torch.from_numpy(given[chunk.start : split]))
-            pieces.append((torch.arange(split, chunk.stop) + state.position_shift)[:, None])
+                pieces.append(given[chunk.start : split])
+            pieces.append(np.arange(split, chunk.stop, dtype=np.float32)[:, None] + np.float32(state.position_shift))
         axes = max(piece.shape[1] for piece in pieces)
-        return torch.cat([piece.expand(-1, axes) for piece in pieces])
+        return torch.from_numpy(np.concatenate([piece.repeat(axes // piece.shape[1], 1) for piece in pieces]))
 
     def _finish(self, chunk: Chunk, hidden: Tensor, logits: Tensor | None) -> Sample | None:
         state = self._states[chunk.request]

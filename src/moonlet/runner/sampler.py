@@ -48,8 +48,7 @@ class Sampler:
     def sample(self, logits: Tensor) -> int:
         """Pick the next token. `logits` is left as it was."""
         logits = self._adjusted(logits)
-        best = _argmax(logits)
-        if not math.isfinite(logits[best]):
+        if not math.isfinite(logits.numpy()[best := _argmax(logits)]):
             raise EngineError("The model produced logits that are not finite numbers.")
         if self._guide:
             logits = _restricted(logits, self._guide.allowed(best))

@@ -26,7 +26,7 @@ struct Query {
 };
 
 template <class Element> struct KeyBlock {
-  const Element *keys[block_pages], *values[block_pages];
+  const Element *keys[block_pages], *values[block_pages], *next_keys[block_pages];
   int32_t first, count;  // position of its first key; keys that the cache holds
   int64_t key_width, value_width, value_stride;
   float scale;
@@ -47,6 +47,13 @@ template <class Element> struct KeyBlock {
     UNROLL for (int v = 0; v < Vectors; v++) columns[v] = keys[(key + v * lanes) / page_size] + (key + v * lanes) % page_size;
     Floats sums[Queries][Vectors] = {};
     for (int64_t d = 0; d < key_width; d++) {
+      // A small tile means decoding, which waits on memory: fetch what comes next while reading these keys.
+      if constexpr (Queries < tile_tokens) {
+        UNROLL for (int at = 0; at < Vectors * lanes; at += page_size) {
+          __builtin_prefetch(values[(key + at) / page_size] + d * page_size);
+          __builtin_prefetch(next_keys[(key + at) / page_size] + d * page_size, 0, 2);
+        }
+      }
       Floats k[Vectors];
       UNROLL for (int v = 0; v < Vectors; v++) k[v] = load(columns[v] + d * page_size);
       UNROLL for (int r = 0; r < Queries; r++) {
@@ -175,15 +182,16 @@ struct Attention {
   template <class Element>
   KeyBlock<Element> open(const int32_t* pages, int64_t head, int32_t first, int32_t end, Element* latent_values) const {
     const int64_t stride = cache.value_stride(), last_page = (end - 1) / page_size;
-    KeyBlock<Element> block{{}, {}, first, std::min(block_keys, end - first), cache.key_width, cache.value_width, stride, (float)scale};
+    KeyBlock<Element> block{{}, {}, {}, first, std::min(block_keys, end - first), cache.key_width, cache.value_width, stride, (float)scale};
     for (int p = 0; p < block_pages; p++) {
       // Past the end the last page stands in. Its scores are masked.
       int64_t page = pages[std::min<int64_t>(first / page_size + p, last_page)];
       block.keys[p] = cache.key_page<Element>(head, page);
+      block.next_keys[p] = cache.key_page<Element>(head, pages[std::min<int64_t>(first / page_size + block_pages + p, last_page)]);
       if (cache.values) {
         block.values[p] = cache.value_page<Element>(head, page);
-      } else if (p * page_size < block.count) {
-        unpack_latent_values(cache, block.keys[p], latent_values + p * page_size * stride);
+      } else {
+        if (p * page_size < block.count) unpack_latent_values(cache, block.keys[p], latent_values + p * page_size * stride);
         block.values[p] = latent_values + p * page_size * stride;
       }
     }

@@ -7,7 +7,7 @@
 // A latent cache has no `values`: they are the first `value_width` dimensions of the keys.
 #pragma once
 
-#include "op.h"
+#include "team.h"
 
 namespace moonlet {
 

@@ -80,22 +80,23 @@ struct Experts {
   struct Grouping {
     int32_t *choices, *starts, *active;  // [choices], [experts + 1], and the experts with any choice
     int64_t active_count = 0;
+
+    int64_t after(int64_t n) const { return active[std::min(n + 1, active_count - 1)]; }
   };
 
   void run(Team& team) const {
     const Grouping grouping = group(team);
     const int64_t choices = x.tokens * top_k, width = down.inputs;
-    Rows hidden{team.shared<float>(Team::hidden, choices * width), choices, 1, width, width, 0};
+    Rows hidden{team.shared<float>(Commons::hidden, choices * width), choices, 1, width, width, 0};
     expand(team, grouping, hidden);
     contract(team, grouping, hidden);
   }
 
   Grouping group(Team& team) const {
     const int64_t choices = x.tokens * top_k;
-    int32_t* memory = team.shared<int32_t>(Team::grouping, choices + 2 * expert_count + 1);
+    int32_t* memory = team.shared<int32_t>(Commons::grouping, choices + 2 * expert_count + 1);
     Grouping g{memory, memory + choices, memory + choices + expert_count + 1};
-#pragma omp single
-    {
+    team.evenly(1, [&](int64_t) {
       // A counting sort: each start begins at its expert's end and steps back as choices are placed.
       std::fill_n(g.starts, expert_count + 1, 0);
       for (int64_t choice = 0; choice < choices; choice++) g.starts[experts[choice]]++;
@@ -103,18 +104,18 @@ struct Experts {
         if (g.starts[e]) g.active[active++] = e;
       for (int64_t e = 0; e < expert_count; e++) g.starts[e + 1] += g.starts[e];
       for (int64_t choice = choices; choice--;) g.choices[--g.starts[experts[choice]]] = choice;
-    }
+    });
     for (int64_t e = 0; e < expert_count; e++) g.active_count += g.starts[e + 1] > g.starts[e];
     return g;
   }
 
   void expand(Team& team, const Grouping& g, const Rows& hidden) const {
-    Inputs inputs(team, Team::inputs, x, gate_up);
-    Slabs slabs(team, gate_up, 4, g.active_count);
+    Inputs inputs(team, Commons::inputs, x, gate_up);
+    Slabs slabs(team, gate_up, 32, g.active_count);
     team.each(g.active_count * slabs.count, [&](int64_t task) {
       int64_t expert = g.active[task / slabs.count], slab = task % slabs.count, first = g.starts[expert];
       multiply(
-          gate_up, slabs.at(slab, expert), inputs, g.starts[expert + 1] - first,
+          gate_up, slabs.along(slab, expert, g.after(task / slabs.count)), inputs, g.starts[expert + 1] - first,
           [&](int64_t i) { return inputs.row(g.choices[first + i] / (int32_t)top_k); },
           [&](int64_t i, int64_t strip, const Strip& sums) { store_gated(hidden.at(first + i), hidden.width, strip, sums); });
     });
@@ -123,13 +124,13 @@ struct Experts {
   // A task owns some output columns and visits the experts in order. No two threads add to one
   // place, and a token's sum has the same order whatever else is in the batch.
   void contract(Team& team, const Grouping& g, const Rows& hidden) const {
-    Inputs inputs(team, Team::hidden_inputs, hidden, down);
-    Slabs slabs(team, down, 4);
+    Inputs inputs(team, Commons::hidden_inputs, hidden, down);
+    Slabs slabs(team, down, 8);
     team.each(slabs.count, [&](int64_t slab) {
       for (int64_t n = 0; n < g.active_count; n++) {
         int64_t expert = g.active[n], first = g.starts[expert];
         multiply(
-            down, slabs.at(slab, expert, n + 1 < g.active_count ? g.active[n + 1] : -1), inputs, g.starts[expert + 1] - first,
+            down, slabs.across(slab, expert, g.after(n)), inputs, g.starts[expert + 1] - first,
             [&](int64_t i) { return inputs.row(first + i); },
             [&](int64_t i, int64_t strip, const Strip& sums) {
               int32_t choice = g.choices[first + i];

@@ -5,6 +5,13 @@
 #include "quantize.h"
 #include "rowwise.h"
 
+#ifdef _OPENMP
+#include <omp.h>
+#else
+static int omp_get_thread_num() { return 0; }
+static int omp_get_num_threads() { return 1; }
+#endif
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
@@ -37,14 +44,17 @@ EXPORT const int64_t moonlet_lanes = lanes;
 
 // Runs a program, a sequence of (Op, arguments), in one parallel region.
 EXPORT void moonlet_run(const char* program, int64_t size, int64_t threads) {
-  thread_local Team teams_by_caller;
-  Team& team = teams_by_caller;
-  team.threads = threads;
+  thread_local Commons commons_by_caller;
+  Commons& commons = commons_by_caller;
+  commons.prepare(threads);
 #pragma omp parallel num_threads(threads)
-  for (const char* at = program; at < program + size;) {
-    Op next = read<Op>(at);
-    next.run(at + sizeof(Op), team);
-    at += sizeof(Op) + next.size;
+  {
+    Team team(commons, omp_get_thread_num(), omp_get_num_threads());
+    for (const char* at = program; at < program + size;) {
+      Op next = read<Op>(at);
+      next.run(at + sizeof(Op), team);
+      at += sizeof(Op) + next.size;
+    }
   }
 }
 

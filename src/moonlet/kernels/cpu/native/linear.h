@@ -16,13 +16,13 @@ struct Linear {
   double scale;
 
   void run(Team& team) const {
-    Inputs inputs(team, Team::inputs, x, weight);
+    Inputs inputs(team, Commons::inputs, x, weight);
     int64_t span = inputs.cached_tokens(), spans = ceil_div(x.tokens, span);
-    Slabs slabs(team, weight, weight.strips * x.tokens > 256 * team.threads ? 8 : 1, x.heads * spans);
+    Slabs slabs(team, weight, 32, x.heads * spans);
     team.each(x.heads * spans * slabs.count, [&](int64_t task) {
       int64_t slab = task % slabs.count, first = task / slabs.count % spans * span, head = task / slabs.count / spans;
       multiply(
-          weight, slabs.at(slab, head), inputs, std::min(span, x.tokens - first),
+          weight, slabs.along(slab, head, std::min(head + 1, x.heads - 1)), inputs, std::min(span, x.tokens - first),
           [&](int64_t token) { return inputs.row(first + token, head); },
           [&](int64_t token, int64_t strip, const Strip& sums) { finish(out.at(first + token, head), strip, sums); });
     });

@@ -39,7 +39,7 @@ inline void round_to_block(const float* x, bool for_nibbles, Block& block) {
 // Activations in the form that a weight's tiles read. The whole team constructs this together.
 class Inputs {
  public:
-  Inputs(Team& team, Team::Slot slot, const Rows& x, const Weight& weight) : x_(x), groups_(x.width / group_size) {
+  Inputs(Team& team, Commons::Slot slot, const Rows& x, const Weight& weight) : x_(x), groups_(x.width / group_size) {
     if (!weight.integer_inputs) return;
     blocks_ = team.shared<Block>(slot, x.tokens * x.heads * groups_);
     team.evenly(x.tokens * x.heads, [&](int64_t row) {
@@ -67,22 +67,29 @@ class Inputs {
   Block* blocks_ = nullptr;
 };
 
-// Strips [begin, end) of one matrix of a stack. The same strips of matrix `next` will follow, if it is not -1.
+// Strips [begin, end) of one matrix of a stack, and the strip of the stack that its thread will read next.
 struct Slab {
-  int64_t matrix, begin, end, next = -1;
+  int64_t matrix, begin, end, following;
 };
 
 // A matrix's strips cut into slabs, the unit of work that a thread claims.
 struct Slabs {
   int64_t strips, count;
 
-  // Several slabs per thread even out the finish, and few keep each stream of weights long.
-  // `copies` is how many such matrices the team shares out at once.
+  // Enough for `per_thread` each, when the team shares out `copies` such matrices at once.
   Slabs(const Team& team, const Weight& weight, int64_t per_thread, int64_t copies = 1)
       : strips(weight.strips), count(std::min(strips, ceil_div(per_thread * team.threads, std::max<int64_t>(1, copies)))) {}
 
-  Slab at(int64_t index, int64_t matrix, int64_t next = -1) const {
-    return {matrix, strips * index / count, strips * (index + 1) / count, next};
+  int64_t begin(int64_t index) const { return strips * index / count; }
+
+  // For a thread that goes on along the matrix, and after its end to `next_matrix`.
+  Slab along(int64_t index, int64_t matrix, int64_t next_matrix) const {
+    return {matrix, begin(index), begin(index + 1), index + 1 < count ? matrix * strips + begin(index + 1) : next_matrix * strips};
+  }
+
+  // For a thread that goes on to the same slab of `next_matrix`.
+  Slab across(int64_t index, int64_t matrix, int64_t next_matrix) const {
+    return {matrix, begin(index), begin(index + 1), next_matrix * strips + begin(index)};
   }
 };
 
@@ -100,7 +107,7 @@ void multiply(const Weight& weight, const Slab& slab, const Inputs& inputs, int6
     for (int t = 0; t < count; t++) rows[t] = row_of(first + t);
     for (int64_t strip = slab.begin; strip < slab.end; strip++) {
       const int64_t here = slab.matrix * weight.strips + strip;
-      const int64_t next = strip + 1 < slab.end ? here + 1 : slab.next < 0 ? here : slab.next * weight.strips + slab.begin;
+      const int64_t next = strip + 1 < slab.end ? here + 1 : first + span < tokens ? here + 1 + slab.begin - slab.end : slab.following;
       for (int tile = 0, done = 0; tile < tile_count; tile++) {
         const int size = smaller + (tile < larger_tiles);
         // Only the last tile fetches ahead, so that the others have the nearest cache to themselves.

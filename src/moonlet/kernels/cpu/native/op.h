@@ -55,36 +55,6 @@ class Buffer {
   size_t size_ = 0;
 };
 
-struct Team {
-  enum Slot { inputs, hidden, hidden_inputs, grouping, slots };
-
-  int64_t threads = 1;
-  Buffer buffers[slots];
-
-  // Shares the tasks out, and returns once all are done.
-  template <class F> void each(int64_t tasks, F f) const {
-#pragma omp for schedule(dynamic)
-    for (int64_t task = 0; task < tasks; task++) f(task);
-  }
-
-  // The same for many small tasks of equal cost.
-  template <class F> void evenly(int64_t tasks, F f) const {
-#pragma omp for schedule(static)
-    for (int64_t task = 0; task < tasks; task++) f(task);
-  }
-
-  // Memory that the whole team sees. Every thread must make the same call.
-  template <class T> T* shared(Slot slot, int64_t count) {
-    size_t bytes = count * sizeof(T);
-    if (!buffers[slot].holds(bytes)) {
-#pragma omp barrier
-#pragma omp single
-      buffers[slot].reserve(bytes);
-    }
-    return (T*)buffers[slot].reserve(bytes);
-  }
-};
-
 // Memory for this thread alone, valid until its next call.
 inline float* private_floats(int64_t count) {
   thread_local Buffer buffer;

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "op.h"
+#include "team.h"
 
 namespace moonlet {
 

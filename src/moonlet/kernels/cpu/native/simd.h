@@ -148,6 +148,15 @@ constexpr bool has_dots = false, signed_dots = false;
 INLINE void add_dots(Ints& sum, Ints w, Ints x) { add_ints(sum, join_pairs(pair_products(w, x))); }
 #endif
 
+// Tells the core that this is a spin loop, so that it favours its other hardware thread.
+INLINE void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 // Loading a value again is cheaper than the register that the compiler would keep it in.
 INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 

@@ -15,7 +15,7 @@
 // A strip is four consecutive panels. Matrices are padded with rows of zeros to whole strips.
 #pragma once
 
-#include "op.h"
+#include "team.h"
 
 namespace moonlet {
 
@@ -167,7 +167,7 @@ template <Type type, class Scale, int Tokens> struct IntegerTile {
             Ints input = splat(read<int32_t>(x[t][group].values + 4 * step));
             UNROLL for (int p = 0; p < Panels; p++) add_products(dots[t][p], w[p], input, step);
           }
-          forget_loads();
+          if (Tokens > 1) forget_loads();
         }
 
         Floats scale[Panels];

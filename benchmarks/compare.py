@@ -1,0 +1,68 @@
+"""Measures this machine's limits, and moonlet against llama.cpp through HTTP, taking turns.
+
+GGUF is a folder of llama.cpp's conversions: granite-Q4_0.gguf, granite-Q8_0.gguf, granite-F16.gguf,
+smolvlm2-f16.gguf and mmproj-f16.gguf.
+"""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.machine import THREADS, describe, launched, limits, moonlet
+from benchmarks.workloads import IN_SECONDS, WORKLOADS
+
+GRANITE, SMOLVLM = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+
+# moonlet's arguments, llama.cpp's files, and the workloads
+ROWS = {
+    "int4": ([GRANITE, "--quantization", "int4"], ["granite-Q4_0"], ["decode", "prefill", "batch", "agent"]),
+    "int8": ([GRANITE, "--quantization", "int8"], ["granite-Q8_0"], ["decode", "prefill", "batch"]),
+    "16-bit": ([GRANITE], ["granite-F16"], ["decode", "prefill"]),
+    "vision": ([SMOLVLM], ["smolvlm2-f16", "mmproj-f16"], ["image"]),
+}
+
+# Granite reads 366 M weights of experts and attention for a token, 12.6 M of values and 50 M of the head.
+TOKEN_BYTES = {"int4": 366e6 * 4.5 / 8 + 62.9e6 * 8.5 / 8, "int8": 416e6 * 8.5 / 8 + 12.6e6 * 2, "16-bit": 429e6 * 2}
+TOKEN_OPERATIONS = 0.81e9  # in a prompt of 1,024
+
+
+def share_of_limit(row: str, workload: str, rate: float, found: dict[str, float]) -> str:
+    if workload == "decode":
+        return f"{rate * TOKEN_BYTES[row] / found['bytes']:.0%}"
+    if workload == "prefill":
+        return f"{rate * TOKEN_OPERATIONS / found['float32' if row == '16-bit' else 'int8']:.0%}"
+    return ""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("llama_server", metavar="LLAMA_SERVER")
+    parser.add_argument("gguf", metavar="GGUF", type=Path)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rounds", type=int, default=3, help="of each workload; the best counts")
+    args = parser.parse_args()
+
+    print(describe(found := limits()), "\n")
+    print("| | workload | moonlet | llama.cpp | times as fast | share of the limit |\n|---|---|---|---|---|---|")
+    for row in args.rows:
+        arguments, files, workloads = ROWS[row]
+        peer = [args.llama_server, "-a", "m", "-t", str(THREADS), "-fa", "on", "-np", "16", "-c", "8192", "-kvu"]
+        for flag, name in zip(("-m", "--mmproj"), files, strict=False):
+            peer += [flag, str(args.gguf / f"{name}.gguf")]
+        with launched(moonlet(*arguments)):
+            pass  # so that the start that counts is a warm one
+        with launched(moonlet(*arguments)) as ours, launched(peer) as theirs:
+            for name in workloads:
+                runs = [[WORKLOADS[name](server.client) for server in (ours, theirs)] for _ in range(args.rounds)]
+                a, b = map(min if name in IN_SECONDS else max, zip(*runs, strict=True))
+                unit, ratio = ("s", b / a) if name in IN_SECONDS else ("tok/s", a / b)
+                print(
+                    f"| {row} | {name}, {unit} | {a:.3g} | {b:.3g} | {ratio:.2f} | {share_of_limit(row, name, a, found)} |",
+                    flush=True,
+                )
+            print(f"| {row} | launch to answer, s | {ours.first_answer:.1f} | {theirs.first_answer:.1f} | | |")
+            print(f"| {row} | peak RSS, GiB | {ours.peak_gib:.2f} | {theirs.peak_gib:.2f} | | |", flush=True)
+    print("\nAfterwards:", describe(limits()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""This machine's limits, and servers to measure on it."""
+
+import contextlib
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from benchmarks.workloads import Client
+from moonlet.engine.machine import usable_cores
+
+THREADS = usable_cores()
+
+
+def limits() -> dict[str, float]:
+    """Bytes read, float32 operations and int8 operations, each per second."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_name("limits.cpp"), Path(folder, "limits")
+        subprocess.run(["c++", "-std=c++17", "-O3", "-march=native", "-fopenmp", source, "-o", program], check=True)
+        return json.loads(subprocess.check_output(program, env=os.environ | {"OMP_NUM_THREADS": str(THREADS)}))
+
+
+def describe(found: dict[str, float]) -> str:
+    memory, floats, integers = (found[key] / 1e9 for key in ("bytes", "float32", "int8"))
+    return f"{THREADS} threads: {memory:.1f} GB/s, {floats:.0f} GFLOP/s in float32, {integers:.0f} Gop/s in int8"
+
+
+def moonlet(model: str, *flags: str) -> list[str]:
+    return [str(Path(sys.executable).with_name("moonlet")), "serve", model, "--served-model-name", "m", *flags]
+
+
+@dataclass
+class Server:
+    client: Client
+    pid: int
+    first_answer: float  # seconds from launch
+
+    @property
+    def peak_gib(self) -> float:
+        status = dict(line.split(":", 1) for line in Path(f"/proc/{self.pid}/status").read_text().splitlines())
+        return int(status["VmHWM"].split()[0]) / 2**20
+
+
+@contextlib.contextmanager
+def launched(command: list[str]) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    client, start = Client(f"http://127.0.0.1:{port}", random.Random(0)), time.perf_counter()
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log) as process,
+    ):
+        try:
+            while True:
+                with contextlib.suppress(httpx.HTTPError):
+                    client.chat(client.prompt(16), 2)
+                    break
+                if process.poll() is not None:
+                    log.seek(0)
+                    sys.exit(log.read().decode(errors="replace"))
+                time.sleep(0.1)
+            yield Server(client, process.pid, time.perf_counter() - start)
+        finally:
+            process.terminate()
