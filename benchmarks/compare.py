@@ -55,10 +55,8 @@ def main() -> None:
                 runs = [[WORKLOADS[name](server.client) for server in (ours, theirs)] for _ in range(args.rounds)]
                 a, b = map(min if name in IN_SECONDS else max, zip(*runs, strict=True))
                 unit, ratio = ("s", b / a) if name in IN_SECONDS else ("tok/s", a / b)
-                print(
-                    f"| {row} | {name}, {unit} | {a:.3g} | {b:.3g} | {ratio:.2f} | {share_of_limit(row, name, a, found)} |",
-                    flush=True,
-                )
+                share = share_of_limit(row, name, a, found)
+                print(f"| {row} | {name}, {unit} | {a:.3g} | {b:.3g} | {ratio:.2f} | {share} |", flush=True)
             print(f"| {row} | launch to answer, s | {ours.first_answer:.1f} | {theirs.first_answer:.1f} | | |")
             print(f"| {row} | peak RSS, GiB | {ours.peak_gib:.2f} | {theirs.peak_gib:.2f} | | |", flush=True)
     print("\nAfterwards:", describe(limits()))

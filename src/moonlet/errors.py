@@ -23,3 +23,10 @@ class RequestError(MoonletError, ValueError):
 
 class EngineError(MoonletError):
     """A valid request could not be completed."""
+
+
+def prompt_too_long(context: int, amount: str, field: str) -> RequestError:
+    """Agents recognise this wording, and shorten their history when they see it."""
+    return RequestError(
+        f"This model's maximum context length is {context} tokens. However, the prompt has {amount}.", field
+    )

@@ -70,6 +70,13 @@ class Settings:
     max_pdf_pages: int = 32
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_video_tokens: int = 32768
+    max_image_pixels: int = 80_000_000
+    max_video_frames: int = 216_000
+    max_audio_seconds: int = 3600
+    max_media_bytes: int = 256 * 2**20
+    media_fetch_timeout: float = 30
+    max_prompt_chars: int | None = None
+    max_schema_bytes: int = 2 * 2**20
     allowed_local_media_path: str | None = None
     allowed_media_domains: tuple[str, ...] = ()
 
@@ -80,9 +87,10 @@ class Settings:
         for kind, limit in self.limit_mm_per_prompt.items():
             if not isinstance(limit.get("count", 0) if isinstance(limit, dict) else limit, int):
                 raise LoadError(f"--limit-mm-per-prompt needs a whole number for {kind}.")
-        for name in "threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes":
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise LoadError(f"{flag(name)} must be at least 1, not {value}.")
+        for name, value in vars(self).items():
+            counts = name.startswith("max_") or name in ("threads", "kv_cache_memory_bytes")
+            if counts and value is not None and value < (least := 0 if name == "max_logprobs" else 1):
+                raise LoadError(f"{flag(name)} must be at least {least}, not {value}.")
 
 
 def flag(name: str) -> str:

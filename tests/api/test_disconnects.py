@@ -16,7 +16,7 @@ def test_a_stalled_stream_is_kept_alive_and_a_client_that_leaves_frees_its_work(
     monkeypatch.setattr(Core, "remove", lambda *args: (remove(*args), removed.set()))
     monkeypatch.setattr(Core, "step", lambda core: removed.wait(0.01) * [])  # so only a cancellation can end it
 
-    with serving_here(llama, keep_alive=0.01) as server:
+    with serving_here(llama, sse_keep_alive_interval=0.01) as server:
         body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "stream": stream})
         with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=30) as client:
             head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: m\r\nContent-Length: {len(body)}\r\n\r\n"

@@ -5,6 +5,8 @@
 import re
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from moonlet import SamplingParams, Token
 from moonlet.chat.events import fold
@@ -158,3 +160,23 @@ def test_call_ids_never_repeat_and_use_safe_characters():
 def test_a_stop_string_ends_the_answer_and_not_the_reasoning():
     reply = parse("k2", "One. Two.</think>Three. Four.<end>", range(99), "<think>", stop=".")
     assert (reply.reasoning, reply.text, reply.usage.reasoning_tokens) == ("One. Two.", "Three", 9)
+
+
+FRAGMENTS = [SECTION, CALL, ARGUMENTS, END_CALL, END_SECTION, *vars(THINKING["kimi"]).values(), "<think>", "</think>"]
+FRAGMENTS += ["<tool_call>", "</tool_call>", "<|tool_call|>", '{"name": "a"', ', "arguments": ', *'{}[]"\\,:\n a◁<']
+
+
+@settings(max_examples=400)
+@given(
+    st.sampled_from(list(FAMILIES)),
+    st.lists(st.sampled_from([fragment for fragment in FRAGMENTS if isinstance(fragment, str)]), max_size=14).map(
+        "".join
+    ),
+    st.sets(st.integers(0, 150)),
+)
+def test_any_output_parses_alike_however_it_is_cut(family, output, cuts):
+    replies = [parse(family, output + "<end>", each) for each in ((), cuts, range(999))]
+    assert (
+        len({(r.reasoning, r.text, r.finish_reason, *((c.name, c.arguments) for c in r.tool_calls)) for r in replies})
+        == 1
+    )

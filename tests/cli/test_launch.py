@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from moonlet import LoadError
+from moonlet.api.options import ServerOptions
 from moonlet.cli.flags import FLAGS
 from moonlet.cli.launch import Launch, manual, parse
 from moonlet.cli.main import main
@@ -30,7 +31,7 @@ def test_spellings(line):
     wanted = Settings(
         model="M", max_model_len=32768, enable_prefix_caching=False, mm_processor_kwargs={"size": {"longest_edge": 5}}
     )
-    assert launch(line) == Launch(wanted, [])
+    assert launch(line) == Launch(wanted, ServerOptions(), [])
 
 
 def test_lengths_and_the_default_address():
@@ -39,7 +40,7 @@ def test_lengths_and_the_default_address():
         None,
         None,
     ]
-    assert launch("M").host == "127.0.0.1"
+    assert launch("M").server.host == "127.0.0.1"
 
 
 def test_flags_and_variables_without_effect_get_one_line_each():
@@ -56,7 +57,7 @@ def test_flags_and_variables_without_effect_get_one_line_each():
         "--kv-transfer-config",
         "These",
     ]
-    assert result.notices[-1].endswith(": VLLM_ROCM_USE_AITER.") and result.api_key == ["k"]
+    assert result.notices[-1].endswith(": VLLM_ROCM_USE_AITER.") and result.server.api_key == ["k"]
 
 
 @pytest.mark.parametrize(
@@ -105,5 +106,5 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_for(capsys):
 
 def test_every_setting_has_a_flag_and_the_docs_match_the_table():
     honoured = {flag.field for group in FLAGS.values() for flag in group if flag.treatment == "honoured"}
-    assert honoured == {field.name for field in (*fields(Settings), *fields(Launch))} - {"settings", "notices"}
+    assert honoured == {field.name for field in (*fields(Settings), *fields(ServerOptions))} | {"dry_run"}
     assert (Path(__file__).parents[2] / "docs" / "flags.md").read_text().endswith(manual()), "run `make docs`"

@@ -30,6 +30,10 @@ def test_a_clip_too_short_to_reflect_is_refused():
     [
         (44100, "wav", "pcm_s24le"),
         (8000, "wav", "pcm_mulaw"),
+        (8000, "wav", "pcm_alaw"),
+        (22050, "wav", "pcm_u8"),
+        (96000, "wav", "pcm_f32le"),
+        (48000, "ogg", "libopus"),
         (48000, "flac", "flac"),
         (44100, "mp3", "libmp3lame"),
         (48000, "webm", "libopus"),
@@ -67,3 +71,8 @@ def test_a_whole_wav_states_its_length():
     writer = SoundWriter("wav", 24000, streaming=False)
     with wave.open(io.BytesIO(writer.write(b"\1\0" * 10) + writer.close())) as file:
         assert file.getparams()[:4] == (1, 2, 24000, 10)
+
+
+def test_a_wav_that_was_written_to_a_pipe_is_not_refused_for_its_stated_length():
+    writer = SoundWriter("wav", 16000)
+    assert len(decode_audio(writer.write(tone(1).tobytes()), 16000, max_seconds=2)) == 16000

@@ -1,4 +1,5 @@
 import base64
+import itertools
 import socket
 import time
 
@@ -24,6 +25,7 @@ def site():
         "/moved": (302, {"Location": "/file"}, b""),
         "/loop": (302, {"Location": "/loop"}, b""),
         "/slow": (200, {}, drip),
+        "/slow-headers": (None, {}, lambda: itertools.chain([b"HTTP/1.1 200 OK\r\nA: "], drip())),
         "/to-file": (302, {"Location": "file:///nowhere"}, b""),
     }
     with hosting(routes) as (port, seen):
@@ -82,6 +84,7 @@ def test_a_name_is_judged_by_the_address_that_it_resolves_to(address, monkeypatc
         ("/loop", {}, "redirects more than"),
         ("/missing", {}, "HTTP 404"),
         ("/file", {"max_bytes": 100}, "larger than the limit"),
+        ("/slow-headers", {"seconds": 0.2}, "more than 0.2 seconds"),
         ("/slow", {"seconds": 0.2}, "more than 0.2 seconds"),
     ],
 )

@@ -1,4 +1,5 @@
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
@@ -6,6 +7,7 @@ from moonlet import RequestError
 from moonlet.media.image import decode_image
 from tests.support.samples import encoded, picture
 
+pillow_heif.register_heif_opener()
 PHOTO = picture(64, 40)
 
 
@@ -14,15 +16,37 @@ def distance(image, wanted):
     return np.abs(np.asarray(image, int) - np.asarray(wanted.convert("RGB"), int)).mean()
 
 
-@pytest.mark.parametrize("format", ["PNG", "BMP", "TIFF", "JPEG", "WEBP", "GIF"])
+@pytest.mark.parametrize("format", ["PNG", "BMP", "TIFF", "JPEG", "WEBP", "GIF", "AVIF", "HEIF"])
 def test_formats(format):
     assert distance(decode_image(encoded(PHOTO, format)), PHOTO) < 8
 
 
-def test_a_phone_photo_is_turned_upright():
+@pytest.mark.parametrize(
+    ("mode", "format", "options"),
+    [
+        ("RGB", "JPEG", {"progressive": True}),
+        ("CMYK", "JPEG", {}),
+        ("CMYK", "TIFF", {}),
+        ("P", "PNG", {}),
+        ("RGBA", "WEBP", {}),
+        ("RGB", "JPEG", {"exif": b"Exif\0\0junk"}),
+    ],
+)
+def test_forms_within_a_format(mode, format, options):
+    image = PHOTO.quantize() if mode == "P" else PHOTO.convert(mode)
+    assert distance(decode_image(encoded(image, format, **options)), PHOTO) < 8
+
+
+def test_a_palettes_transparent_colour_is_white():
+    image = Image.new("P", (2, 2))
+    assert decode_image(encoded(image, transparency=0)).getpixel((0, 0)) == (255, 255, 255)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
+def test_a_phone_photo_is_turned_upright(format):
     exif = Image.Exif()
     exif[0x0112] = 6  # to view, turn a quarter clockwise
-    sideways = encoded(PHOTO.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif, quality=95)
+    sideways = encoded(PHOTO.transpose(Image.Transpose.ROTATE_90), format, exif=exif.tobytes())
     assert distance(decode_image(sideways), PHOTO) < 8
 
 
@@ -44,4 +68,4 @@ def test_what_cannot_be_decoded_says_why(data, cause):
 
 def test_too_many_pixels_are_refused_from_the_header():
     with pytest.raises(RequestError, match="limit of 80,000,000 pixels"):
-        decode_image(encoded(Image.new("1", (9000, 9000)))[:100])
+        decode_image(encoded(Image.new("1", (9000, 9000)))[:100], 80_000_000)

@@ -70,3 +70,9 @@ def test_a_list_of_other_files_is_not_followed(tmp_path, monkeypatch):
 def test_a_file_with_only_sound():
     with pytest.raises(RequestError, match="no video stream"):
         first_and_last(sound_file(tone(1)))
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska"])
+def test_one_frame(format):
+    video = first_and_last(video_file(FRAMES[9:10], 25, format=format, codec="h264", pixels="yuv420p"))
+    assert (video.clip.frames, video.frames) == (1, [9, 9])

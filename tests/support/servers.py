@@ -16,6 +16,7 @@ import openai
 import uvicorn
 
 from moonlet.api.app import create_app
+from moonlet.api.options import ServerOptions
 from moonlet.api.service import Service
 from moonlet.engine.engine import Engine
 from moonlet.settings import Settings
@@ -31,6 +32,7 @@ class Server:
     anthropic: anthropic.Anthropic
     summary: str = ""
     engine: Engine | None = None
+    process: subprocess.Popen | None = None
 
     def chat(self, **body):
         return self.http.post("/v1/chat/completions", json={"model": "m"} | body)
@@ -45,16 +47,18 @@ def connected(url, key, **fields):
 
 
 @contextlib.contextmanager
-def serving(model, *flags, api_key="none"):
+def serving(model, *flags, api_key="none", log=None):
     command = [MOONLET, "serve", str(model), "--port", "0", "--served-model-name", "m", *map(str, flags)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
         try:
             summary = ""
             for line in process.stdout:
                 summary += line
                 if line.startswith("curl"):
                     break
-            with connected(re.search(r"http://127\.0\.0\.1:\d+", summary)[0], api_key, summary=summary) as server:
+            with connected(
+                re.search(r"http://127\.0\.0\.1:\d+", summary)[0], api_key, summary=summary, process=process
+            ) as server:
                 yield server
         finally:
             process.terminate()
@@ -69,10 +73,15 @@ def hosting(routes):
         def do_GET(self):
             seen.append((self.headers["Host"], self.path))
             status, headers, body = routes.get(self.path, (404, {}, b""))
+            if status is None:  # the body is the whole response
+                return self.write(body)
             self.send_response(status)
             for name, value in headers.items():
                 self.send_header(name, value)
             self.end_headers()
+            return self.write(body)
+
+        def write(self, body):
             with contextlib.suppress(ConnectionError):
                 for piece in [body] if isinstance(body, bytes) else body():
                     self.wfile.write(piece)
@@ -87,11 +96,17 @@ def hosting(routes):
 
 
 @contextlib.contextmanager
-def serving_here(model, keep_alive=15, **settings):
+def serving_here(model, **settings):
     """The same server inside this process, for tests that reach into it."""
+    options = {name: settings.pop(name) for name in list(settings) if name in ServerOptions.__dataclass_fields__}
     engine = Engine(Settings(model=str(model), **settings))
-    server = uvicorn.Server(uvicorn.Config(create_app(Service(engine, ["m"], keep_alive)), log_level="warning"))
+    server = uvicorn.Server(
+        uvicorn.Config(
+            create_app(Service(engine, ServerOptions(served_model_name=["m"], **options))), log_level="warning"
+        )
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         with connected(f"http://127.0.0.1:{listener.getsockname()[1]}", "none", engine=engine) as clients:

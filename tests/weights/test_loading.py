@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
 from moonlet import LLM, LoadError
@@ -99,3 +100,19 @@ def test_int4_leaves_routers_and_norms_alone_and_keeps_the_head_at_int8(granite)
     ]
     assert [weight.matrices[0].values.dtype for weight in weights] == [INT4, INT4, INT4, torch.bfloat16, torch.int8]
     assert block.mlp_norm.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("failure", "remedy"),
+    [
+        (errors.GatedRepoError, "accept its terms.*HF_TOKEN"),
+        (errors.LocalEntryNotFoundError, "check the name and the network"),
+    ],
+)
+def test_a_download_that_fails_names_the_remedy(failure, remedy, monkeypatch):
+    def snapshot_download(*args, **options):
+        raise failure.__new__(failure)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    with pytest.raises(LoadError, match=remedy):
+        LLM("someone/model")

@@ -1,7 +1,10 @@
 """The routes."""
 
+import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -18,7 +21,8 @@ from moonlet.api.dialects.fields import ModelRequest
 from moonlet.api.errors import ApiError
 from moonlet.api.gate import Gate
 from moonlet.api.service import Service
-from moonlet.api.transport import answer, error_response, json_response
+from moonlet.api.transport import Json, answer, error_response, json_response
+from moonlet.chat.schemas import rewritten
 
 Endpoint = Callable[[Service, Any], Awaitable[Response]]
 
@@ -34,16 +38,23 @@ _POSTS: dict[str, tuple[type[ModelRequest], Endpoint]] = {
 }
 
 
-def create_app(service: Service, keys: Sequence[str] = (), **cors: Any) -> FastAPI:
-    """`cors` are the options of Starlette's middleware."""
-    app = FastAPI(title="moonlet", version=version("moonlet"), docs_url=None, redoc_url=None)
+def create_app(service: Service) -> FastAPI:
+    engine, options, started = service.engine, service.options, int(time.time())
+    app = FastAPI(title="moonlet", version=version("moonlet"), docs_url=None, redoc_url=None, lifespan=_lifespan)
     app.add_exception_handler(HTTPException, lambda request, error: error_response(request.url.path, error))
-    app.add_middleware(Gate, keys)
-    app.add_middleware(CORSMiddleware, **cors)  # outermost, since a browser's preflight carries no key
-    engine, started = service.engine, int(time.time())
+    app.add_middleware(Gate, options)
+    app.add_middleware(  # outermost, since a browser's preflight carries no key
+        CORSMiddleware,
+        allow_origins=options.allowed_origins,
+        allow_methods=options.allowed_methods,
+        allow_headers=options.allowed_headers,
+        allow_credentials=options.allow_credentials,
+    )
 
     for path, (schema, endpoint) in _POSTS.items():
-        app.post(path)(_route(service, schema, endpoint))
+        media_type = "multipart/form-data" if "audio" in path else "application/json"
+        body = {"required": True, "content": {media_type: {"schema": _inlined(schema.model_json_schema())}}}
+        app.post(path, openapi_extra={"requestBody": body})(_route(service, schema, endpoint))
 
     @app.get("/health")
     @app.get("/ping")
@@ -68,6 +79,19 @@ def create_app(service: Service, keys: Sequence[str] = (), **cors: Any) -> FastA
     return app
 
 
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    # These threads mostly wait for media URLs. The default of a few would let slow hosts hold up every request.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(128, "moonlet-prepare"))
+    yield
+
+
+def _inlined(schema: Json) -> Json:
+    """A schema without references, which in an OpenAPI document would start from the wrong root."""
+    definitions = schema.pop("$defs", {})
+    return rewritten(schema, lambda part: definitions[part["$ref"].split("/")[-1]] if "$ref" in part else part)
+
+
 def _route(
     service: Service, schema: type[ModelRequest], endpoint: Endpoint
 ) -> Callable[[Request], Awaitable[Response]]:
@@ -77,6 +101,6 @@ def _route(
         return await endpoint(service, body)
 
     async def route(request: Request) -> Response:
-        return await answer(request, schema, partial(handle, request.headers.get("x-request-id")))
+        return await answer(request, schema, service.options, partial(handle, request.headers.get("x-request-id")))
 
     return route

@@ -36,6 +36,6 @@ class ApiError(Exception):
         return {"error": {"message": self.message, "type": kind, "param": self.field, "code": self.code or self.status}}
 
     def anthropic(self) -> dict[str, Any]:
-        kinds = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+        kinds = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
         kind = kinds.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": self.message}}

@@ -1,21 +1,22 @@
-"""What every request passes first: its key is checked, and its id is echoed."""
+"""What every request passes first: its key is checked, it is counted, and its id is echoed."""
 
 import hashlib
 import hmac
-from collections.abc import Sequence
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from moonlet.api.errors import ApiError
+from moonlet.api.options import ServerOptions
 from moonlet.api.transport import error_response
 
 _OPEN_PATHS = ("/health", "/ping")
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
-        self._app, self._digests = app, [_digest(key.encode()) for key in keys]
+    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+        self._app, self._digests = app, [_digest(key.encode()) for key in options.api_key]
+        self._room = options.max_open_requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -27,12 +28,22 @@ class Gate:
                 MutableHeaders(scope=message)["x-request-id"] = id
             await send(message)
 
-        app = self._app
-        if self._digests and scope["path"] not in _OPEN_PATHS and not self._admits(headers):
-            app = error_response(
-                scope["path"], ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+        path = scope["path"]
+        if self._digests and path not in _OPEN_PATHS and not self._admits(headers):
+            refusal = error_response(path, ApiError(401, "The API key is missing or wrong.", code="invalid_api_key"))
+            return await refusal(scope, receive, send_with_id)
+        counted = scope["method"] == "POST" and path not in _OPEN_PATHS
+        if counted and not self._room:
+            refusal = error_response(
+                path, ApiError(503, "The server's queue is full (--max-open-requests); try again.")
             )
-        return await app(scope, receive, send_with_id)
+            refusal.headers["Retry-After"] = "1"
+            return await refusal(scope, receive, send_with_id)
+        self._room -= counted
+        try:
+            return await self._app(scope, receive, send_with_id)
+        finally:
+            self._room += counted
 
     def _admits(self, headers: Headers) -> bool:
         scheme, _, token = headers.get("authorization", "").partition(" ")

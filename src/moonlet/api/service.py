@@ -9,11 +9,13 @@ from starlette.responses import Response
 
 from moonlet.api.errors import ApiError
 from moonlet.api.metrics import Metrics
+from moonlet.api.options import ServerOptions
 from moonlet.api.transport import EventStream, Json, json_response
 from moonlet.chat.events import Event
 from moonlet.engine.engine import Engine
 from moonlet.engine.generation import Generation
 from moonlet.engine.intake import Order
+from moonlet.errors import RequestError
 
 
 class Translator(Protocol):
@@ -28,10 +30,10 @@ class Translator(Protocol):
 
 
 class Service:
-    def __init__(self, engine: Engine, names: Sequence[str], keep_alive: float = 15) -> None:
-        """Requests may use any of `names`; replies carry the first."""
-        self.engine, self.names, self._keep_alive = engine, names, keep_alive
-        self.metrics = Metrics(engine, names[0])
+    def __init__(self, engine: Engine, options: ServerOptions) -> None:
+        self.engine, self.options = engine, options
+        self.names = options.served_model_name or [engine.settings.model]  # replies carry the first
+        self.metrics = Metrics(engine, self.names[0])
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -42,9 +44,11 @@ class Service:
         self, orders: Callable[[], Sequence[Order]], translator: Translator, stream: bool, count: int = 1
     ) -> Response:
         """Prepare the orders off the event loop, and answer with `count` replies to each."""
+        if count > self.options.max_n:
+            raise RequestError(f"must be at most {self.options.max_n} (--max-n)", "n")
         groups = await asyncio.to_thread(lambda: [self.engine.generations(order, count) for order in orders()])
         if stream:
-            return EventStream(self._stream(groups, translator), self._keep_alive)
+            return EventStream(self._stream(groups, translator), self.options.sse_keep_alive_interval)
         replies: list[list[Event]] = [[] for group in groups for _ in group]
         async with aclosing(self._steps(groups)) as steps:
             async for index, events in steps:

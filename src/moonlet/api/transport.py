@@ -1,30 +1,23 @@
-"""Bodies in and replies out, the same way for every endpoint."""
+"""Sends replies, whole or streamed, and stops work for a client that has left."""
 
 import asyncio
 import json
-import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
+from moonlet.api.body import Body, read_body
 from moonlet.api.errors import ApiError
-from moonlet.errors import RequestError
+from moonlet.api.options import ServerOptions
 
 Json = dict[str, Any]
-Body = TypeVar("Body", bound=BaseModel)
 Handler = Callable[[Body], Awaitable[Response]]
 
-MAX_BODY_BYTES = 256 * 2**20
 _CLIENT_LEFT = 499
-_MAX_IGNORED_FIELDS = 200
-
-log = logging.getLogger(__name__)
-_ignored_fields: set[str] = set()  # each is logged once
 
 
 def to_json(value: object) -> str:
@@ -83,14 +76,10 @@ class EventStream(StreamingResponse):
         await write("", more=False)
 
 
-async def answer(request: Request, schema: type[Body], handle: Handler[Body]) -> Response:
+async def answer(request: Request, schema: type[Body], options: ServerOptions, handle: Handler[Body]) -> Response:
     """Parse the body and run the handler, which is cancelled if the client leaves."""
     try:
-        data = await _read(request)
-        if request.headers.get("content-type", "").startswith("multipart/form-data"):
-            body = _validate(await _form(request, data), schema)
-        else:
-            body = await asyncio.to_thread(lambda: _validate(_json(data), schema))
+        body = await read_body(request, schema, options)
         return await _unless_disconnected(handle(body), request.receive) or Response(status_code=_CLIENT_LEFT)
     except ClientDisconnect:
         return Response(status_code=_CLIENT_LEFT)
@@ -114,57 +103,3 @@ async def _unless_disconnected(work: Awaitable[Result], receive: Receive) -> Res
         watching.cancel()
         await asyncio.wait([working, watching])
     return None if working.cancelled() else working.result()
-
-
-async def _read(request: Request) -> bytes:
-    too_large = ApiError(413, f"The request body is larger than the limit of {MAX_BODY_BYTES:,} bytes.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(body)
-
-
-async def _form(request: Request, data: bytes) -> dict[str, Any]:
-    async def again() -> Message:
-        return {"type": "http.request", "body": data}
-
-    async with Request(request.scope, again).form() as form:
-        return {key: value if isinstance(value, str) else await value.read() for key, value in form.items()}
-
-
-def _json(data: bytes) -> dict[str, Any]:
-    try:
-        fields = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"The request body is not valid JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise RequestError("The request body must be a JSON object.")
-    return fields
-
-
-def _validate(fields: dict[str, Any], schema: type[Body]) -> Body:
-    for name in fields.keys() - schema.model_fields.keys() - _ignored_fields:
-        if len(_ignored_fields) < _MAX_IGNORED_FIELDS:
-            _ignored_fields.add(name)
-            log.warning(f"Requests have the field {name[:60]!r}, which moonlet ignores.")
-    try:
-        # Clients write null for a field that they leave to the server.
-        return schema.model_validate({key: value for key, value in fields.items() if value is not None})
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise RequestError(first["msg"][0].lower() + first["msg"][1:], _field_name(fields, first["loc"])) from None
-
-
-def _field_name(value: Any, location: tuple[int | str, ...]) -> str:
-    """pydantic's locations also name the members of unions, which are not in the request."""
-    name = ""
-    for step in location:
-        if isinstance(value, dict) and (step in value or not name):
-            name, value = f"{name}.{step}", value.get(step)
-        elif isinstance(value, list) and isinstance(step, int):
-            name, value = f"{name}[{step}]", value[step]
-    return name.removeprefix(".")

@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 
 Tool = Mapping[str, Any]
 
-MAX_GRAMMAR_BYTES = 2 * 2**20
-
 # Whitespace is bounded everywhere, so that a hot model cannot loop on it.
 _ESCAPES = {"json_allow_general_unicode_escapes": True, "coerce_one_of": True}
 _ANSWER_OPTIONS = _ESCAPES | {"whitespace_pattern": r" |\n[ \t]{0,24}"}
@@ -34,7 +32,8 @@ _CALL_OPTIONS = _ESCAPES | {
 class Grammars:
     """Compiling happens on the caller's thread and without the GIL, so it never stalls the engine."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, stop_tokens: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, stop_tokens: Collection[int], max_bytes: int) -> None:
+        self._max_bytes = max_bytes
         self._tokenizer, self._vocabulary, self._stop_tokens = tokenizer, vocabulary, sorted(stop_tokens)
         self._matchers: LruCache[LLMatcher] = LruCache(64)  # agents send the same tools every turn
         self._lock = threading.Lock()
@@ -84,8 +83,8 @@ class Grammars:
                 raise RequestError(f"cannot be compiled: {_first_lines(matcher.get_error())}", field)
             return matcher
 
-        if len(text := json.dumps(source)) > MAX_GRAMMAR_BYTES:
-            raise RequestError(f"is larger than the limit of {MAX_GRAMMAR_BYTES:,} bytes", field)
+        if len(text := json.dumps(source)) > self._max_bytes:
+            raise RequestError(f"is larger than the limit of {self._max_bytes:,} bytes (--max-schema-bytes)", field)
         return self._matchers.get(hashlib.sha256(text.encode()).digest(), compile).deep_copy()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from moonlet.chat.markup import alternatives, unescape, well_formed
+from moonlet.chat.markup import alternatives, unescape
 from moonlet.errors import LoadError
 
 
@@ -37,10 +37,6 @@ class Tokenizer(ABC):
             if piece:
                 tokens += [self.control[piece]] if index % 2 else self.encode_text(unescape(piece))
         return tokens
-
-    def encode_prompt(self, text: str, opened: bool = True) -> list[int]:
-        """A prompt that no template has seen. Its author writes the control tokens."""
-        return [*(self.opening if opened else ()), *self.encode(well_formed(text))]
 
     def bytes_of(self, token: int) -> bytes:
         """Part of a character, possibly. Empty for the unused ids that pad a model's vocabulary."""

@@ -1,7 +1,5 @@
 """`moonlet serve --dry-run`."""
 
-from dataclasses import fields
-
 from moonlet.cli.launch import Launch
 from moonlet.engine.loading import estimate
 from moonlet.engine.machine import available_memory
@@ -18,10 +16,13 @@ def dry_run(launch: Launch) -> None:
     needs, available = estimate(settings, checkpoint, family_of(checkpoint)), available_memory()
 
     print("Settings")
-    values = {field.name: getattr(owner, field.name) for owner in (launch, settings) for field in fields(owner)}
-    values |= {"api_key": ["(hidden)"] * len(launch.api_key), "chat_template": settings.chat_template and "(given)"}
+    values = vars(settings) | vars(launch.server)
+    values |= {
+        "api_key": ["(hidden)"] * len(launch.server.api_key),
+        "chat_template": settings.chat_template and "(given)",
+    }
     for name, value in values.items():
-        if name not in ("settings", "notices", "dry_run") and value not in (None, (), [], {}):
+        if value not in (None, (), [], {}):
             print(f"  {flag(name):32}{' '.join(value) if isinstance(value, list | tuple) else value}")
 
     length, per_token = settings.max_model_len or needs.model_length, needs.token_bytes

@@ -53,7 +53,7 @@ def compilation(text: str) -> object:
 class Flag:
     """`read` parses the value; a flag without one is a switch, and has a `--no-` form.
 
-    An honoured flag sets the field of its name in `Settings` or `Launch`. A noticed one has no effect.
+    An honoured flag sets the field of its name in `Settings` or `ServerOptions`. A noticed one has no effect.
     A refused one stops the launch, and an unbuilt one does so except in a dry run. Those three treat a
     value that is `harmless` as if it were honoured.
     """
@@ -126,6 +126,7 @@ FLAGS: dict[str, list[Flag]] = {
         Flag("--allowed-methods", json_list, "Methods that browsers may use"),
         Flag("--allowed-headers", json_list, "Headers that browsers may send"),
         Flag("--allow-credentials", None, "Let browsers send credentials"),
+        Flag("--shutdown-timeout", int, "Seconds that running requests get to finish after SIGTERM"),
         Flag("--sse-keep-alive-interval", float, "Seconds between comments on a silent stream; 0 for none"),
     ],
     "Engine": [
@@ -165,7 +166,6 @@ FLAGS: dict[str, list[Flag]] = {
         Flag(
             "--max-video-tokens", amount, "A video is sampled more sparsely to stay within this, and 3/4 of the context"
         ),
-        Flag("--max-pdf-pages", int, "Most pages in a PDF"),
         Flag("--allowed-local-media-path", str, "The folder that `file:` URLs may read"),
         Flag(
             "--allowed-media-domains",
@@ -173,6 +173,24 @@ FLAGS: dict[str, list[Flag]] = {
             "The only hosts to fetch from. Private addresses must be named here",
             many=True,
         ),
+    ],
+    "Limits": [
+        Flag("--max-body-bytes", amount, "Largest request body"),
+        Flag("--max-json-depth", int, "Deepest nesting in a request"),
+        Flag("--max-open-requests", int, "Most requests running or queued; further ones get a 503 with Retry-After"),
+        Flag("--max-n", int, "Most replies to one prompt"),
+        Flag(
+            "--max-prompt-chars",
+            amount,
+            "Longest text to tokenize. By default 16 for each token of the context, or 1m if that is more",
+        ),
+        Flag("--max-schema-bytes", amount, "Largest output format, or all tools together"),
+        Flag("--max-media-bytes", amount, "Largest file fetched from a URL"),
+        Flag("--media-fetch-timeout", float, "Seconds to fetch one URL, redirects included"),
+        Flag("--max-image-pixels", amount, "Most pixels in an image or a video frame"),
+        Flag("--max-video-frames", amount, "Most frames in a video file, sampled or not"),
+        Flag("--max-audio-seconds", int, "Longest sound"),
+        Flag("--max-pdf-pages", int, "Most pages in a PDF"),
     ],
     "Accepted from vLLM": [
         _always("--enable-auto-tool-choice", None, "it is always on"),

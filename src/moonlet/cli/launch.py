@@ -8,6 +8,7 @@ from dataclasses import MISSING, dataclass, fields
 from functools import partial
 from typing import Any
 
+from moonlet.api.options import ServerOptions
 from moonlet.cli.flags import API_KEY_VARIABLE, FLAGS, NOTICED_VARIABLES, Flag
 from moonlet.errors import LoadError
 from moonlet.settings import Settings
@@ -18,17 +19,12 @@ _BY_NAME = {name: flag for group in FLAGS.values() for flag in group for name in
 @dataclass(frozen=True)
 class Launch:
     settings: Settings
+    server: ServerOptions
     notices: Sequence[str]
     dry_run: bool = False
-    host: str = "127.0.0.1"
-    port: int = 8000
-    served_model_name: Sequence[str] = ()
-    api_key: Sequence[str] = ()
-    allowed_origins: Sequence[str] = ("*",)
-    allowed_methods: Sequence[str] = ("*",)
-    allowed_headers: Sequence[str] = ("*",)
-    allow_credentials: bool = False
-    sse_keep_alive_interval: float = 15
+
+
+_FIELDS = (*fields(Settings), *fields(ServerOptions), *fields(Launch))
 
 
 def parse(arguments: Sequence[str], environment: Mapping[str, str]) -> Launch:
@@ -47,17 +43,26 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str]) -> Launch:
     if key := environment.get(API_KEY_VARIABLE):
         given.setdefault("api_key", [key])
     settings = Settings(**{field.name: given.pop(field.name) for field in fields(Settings) if field.name in given})
-    return Launch(settings, notices, **given)
+    dry_run = given.pop("dry_run", False)
+    return Launch(settings, ServerOptions(**given), notices, dry_run)
 
 
 def describe(flag: Flag) -> str:
     """The flag's line in --help and in the docs."""
     if flag.treatment != "honoured":
         return f"{'No effect' if flag.treatment == 'noticed' else 'Refused'}: {flag.help}"
-    default = next(field.default for field in (*fields(Settings), *fields(Launch)) if field.name == flag.field)
+    default = next(field.default for field in _FIELDS if field.name == flag.field)
     if default is MISSING or default is None or default is False or default == ():
         return flag.help
-    shown = "on" if default is True else json.dumps(default) if isinstance(default, tuple) else default
+    shown = (
+        "on"
+        if default is True
+        else json.dumps(default)
+        if isinstance(default, tuple)
+        else f"{default:,}"
+        if isinstance(default, int) and default > 9999
+        else default
+    )
     return f"{flag.help} (default: {shown})"
 
 

@@ -16,23 +16,18 @@ from moonlet.errors import LoadError
 
 
 def serve(launch: Launch) -> None:
+    options = launch.server
     # The port is taken before the long wait, but refuses connections until the model is ready.
-    with _bind(launch.host, launch.port) as listener:
+    with _bind(options.host, options.port) as listener:
         engine = Engine(launch.settings)
         engine.intake.grammars.prepare()
-        service = Service(engine, launch.served_model_name or [launch.settings.model], launch.sse_keep_alive_interval)
-        app = create_app(
-            service,
-            launch.api_key,
-            allow_origins=launch.allowed_origins,
-            allow_methods=launch.allowed_methods,
-            allow_headers=launch.allowed_headers,
-            allow_credentials=launch.allow_credentials,
+        service = Service(engine, options)
+        config = uvicorn.Config(
+            create_app(service), log_level="warning", timeout_graceful_shutdown=options.shutdown_timeout
         )
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=30)
         gc.freeze()  # so that collections, which pause every stream, skip all that was loaded
         listener.listen(config.backlog)
-        print(_summary(service, _url(listener), keyed=bool(launch.api_key)), flush=True)
+        print(_summary(service, _url(listener)), flush=True)
         try:
             uvicorn.Server(config).run([listener])
         finally:
@@ -57,11 +52,11 @@ def _url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _summary(service: Service, url: str, keyed: bool) -> str:
+def _summary(service: Service, url: str) -> str:
     settings, loaded, memory = service.engine.settings, service.engine.core.loaded, service.engine.memory
     body = {"model": service.names[0], "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 100}
     precision = settings.quantization or ("16-bit" if settings.dtype == "auto" else settings.dtype)
-    key = ' -H "Authorization: Bearer $VLLM_API_KEY"' if keyed else ""
+    key = ' -H "Authorization: Bearer $VLLM_API_KEY"' if service.options.api_key else ""
     return f"""
 moonlet is serving {settings.model} at {url}/v1
 

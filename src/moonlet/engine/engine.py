@@ -64,8 +64,10 @@ class Engine:
 
 
 def _prompter(settings: Settings, checkpoint: Checkpoint, family: Family, trusted: bool) -> Prompter:
-    fetcher = Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path, trusted)
-    prompter = family.prompter(checkpoint, MediaReader(fetcher))
+    fetch_limits = settings.max_media_bytes, settings.media_fetch_timeout
+    fetcher = Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path, trusted, *fetch_limits)
+    reader = MediaReader(fetcher, settings.max_image_pixels, settings.max_video_frames, settings.max_audio_seconds)
+    prompter = family.prompter(checkpoint, reader)
     prompter.keep_prepared_media(settings.mm_processor_cache_gb * 2**30)
     if settings.chat_template:
         prompter.use_template(settings.chat_template)

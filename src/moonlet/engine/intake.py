@@ -14,8 +14,8 @@ from moonlet.chat.writer import ReplyWriter
 from moonlet.engine.attachments import with_media_resolved
 from moonlet.engine.loading import Loaded
 from moonlet.engine.stage import Job
-from moonlet.errors import RequestError
-from moonlet.models.prompter import Prompter
+from moonlet.errors import RequestError, prompt_too_long
+from moonlet.models.prompter import Budget, Prompter
 from moonlet.prompt import Prompt
 from moonlet.runner.runner import Request
 from moonlet.sampling import SamplingParams
@@ -41,8 +41,12 @@ class Intake:
         self._advice = {name: advice[name] for name in _ADVISED if name in advice}
         self._seeds = random.Random(settings.seed)
         self._end_tokens = [token for token in prompter.stop_tokens if token < self._vocabulary]
-        self.grammars = Grammars(prompter.tokenizer, self._vocabulary, self._end_tokens)
-        prompter.video_tokens = min(settings.max_video_tokens, self._context * 3 // 4)
+        self.grammars = Grammars(prompter.tokenizer, self._vocabulary, self._end_tokens, settings.max_schema_bytes)
+        prompter.budget = Budget(
+            tokens=self._context,
+            characters=settings.max_prompt_chars or max(10**6, 16 * self._context),
+            video_tokens=min(settings.max_video_tokens, self._context * 3 // 4),
+        )
 
     def resolve(self, conversation: Conversation) -> Conversation:
         """The conversation with the server's defaults applied and its PDFs rendered."""
@@ -85,11 +89,8 @@ class Intake:
         if not prompt.tokens:
             raise RequestError("is empty", field)
         if len(prompt.tokens) + (params.max_tokens != 0) > self._context:
-            # Agents recognise this wording, and shorten their history when they see it.
-            raise RequestError(
-                f"This model's maximum context length is {self._context} tokens. However, the prompt has "
-                f"{len(prompt.tokens)} tokens, which leaves no room for a reply.",
-                field,
+            raise prompt_too_long(
+                self._context, f"{len(prompt.tokens)} tokens, which leaves no room for a reply", field
             )
         lists = {name: getattr(params, name) for name in ("logit_bias", "stop_token_ids", "allowed_token_ids")}
         for name, tokens in ({field: prompt.tokens} | lists).items():

@@ -24,8 +24,10 @@ def opened(data: bytes, kind: str) -> Iterator[InputContainer]:
     try:
         with av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore") as container:
             yield container
-    except (av.FFmpegError, OSError) as error:
-        raise RequestError(f"the {kind} cannot be decoded: {error.strerror or error}") from None
+    except RequestError:
+        raise
+    except (av.FFmpegError, OSError, ValueError, AttributeError) as error:  # the last when there is no decoder
+        raise RequestError(f"the {kind} cannot be decoded: {getattr(error, 'strerror', None) or error}") from None
 
 
 def frames_of(container: InputContainer, stream: Stream) -> Iterator[Frame]:

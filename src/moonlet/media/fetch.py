@@ -4,14 +4,21 @@ import base64
 import binascii
 import ipaddress
 import socket
+import ssl
+import threading
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
 
 from moonlet.errors import RequestError
+
+if TYPE_CHECKING:
+    import httpx
 
 _MAX_REDIRECTS = 5
 
@@ -59,46 +66,46 @@ class Fetcher:
         import httpx
 
         deadline = time.monotonic() + self.seconds
+        # No proxy from the environment: it would resolve the name again, out of our sight.
+        client = httpx.Client(trust_env=False, verify=_tls())
+        # The library's timeout starts anew with every byte, so a host could drip them for ever.
+        watchdog = threading.Timer(self.seconds, client.close)
+        watchdog.start()
         try:
             target = httpx.URL(url)
-            # No proxy from the environment: it would resolve the name again, out of our sight.
-            with httpx.Client(trust_env=False, verify=httpx.create_ssl_context()) as client:
-                for _ in range(_MAX_REDIRECTS + 1):
-                    if target.scheme not in ("http", "https"):
-                        raise RequestError("the url redirects to something other than http or https")
-                    host = target.raw_host.decode()
-                    # Connecting to the address that was checked leaves a name no time to change.
-                    with client.stream(
-                        "GET",
-                        target.copy_with(host=self._address_of(host)),
-                        headers={
-                            "Host": target.netloc.decode(),
-                            "User-Agent": "moonlet",
-                            "Accept-Encoding": "identity",
-                        },
-                        extensions={"sni_hostname": host},
-                        timeout=max(deadline - time.monotonic(), 0.001),
-                    ) as response:
-                        if response.has_redirect_location:
-                            target = target.join(response.headers["Location"])
-                            continue
-                        if response.status_code != 200:
-                            raise RequestError(f"the url answered with HTTP {response.status_code}")
-                        self._check_size(int(response.headers.get("Content-Length", 0)))
-                        body = bytearray()
-                        for piece in response.iter_raw():
-                            body += piece
-                            self._check_size(len(body))
-                            if time.monotonic() > deadline:
-                                raise httpx.ReadTimeout("")
-                        return bytes(body)
+            for _ in range(_MAX_REDIRECTS + 1):
+                if isinstance(found := self._get(client, target, deadline - time.monotonic()), bytes):
+                    return found
+                target = found
         except RequestError:
             raise
-        except httpx.TimeoutException:
-            raise RequestError(f"the url took more than {self.seconds:g} seconds to fetch") from None
-        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, RuntimeError) as error:
+            if time.monotonic() >= deadline or isinstance(error, httpx.TimeoutException):
+                raise RequestError(f"the url took more than {self.seconds:g} seconds (--media-fetch-timeout)") from None
             raise RequestError(f"the url cannot be fetched: {error}") from None
+        finally:
+            watchdog.cancel()
+            client.close()
         raise RequestError(f"the url redirects more than {_MAX_REDIRECTS} times")
+
+    def _get(self, client: "httpx.Client", url: "httpx.URL", seconds: float) -> "bytes | httpx.URL":
+        """The body, or where a redirect leads. Connecting to the checked address leaves a name no time to change."""
+        if url.scheme not in ("http", "https"):
+            raise RequestError("the url redirects to something other than http or https")
+        host = url.raw_host.decode()
+        headers = {"Host": url.netloc.decode(), "User-Agent": "moonlet", "Accept-Encoding": "identity"}
+        pinned, tls = url.copy_with(host=self._address_of(host)), {"sni_hostname": host}
+        with client.stream("GET", pinned, headers=headers, extensions=tls, timeout=max(seconds, 0.001)) as response:
+            if response.has_redirect_location:
+                return url.join(response.headers["Location"])
+            if response.status_code != 200:
+                raise RequestError(f"the url answered with HTTP {response.status_code}")
+            self._check_size(int(response.headers.get("Content-Length", 0)))
+            body = bytearray()
+            for piece in response.iter_raw():
+                body += piece
+                self._check_size(len(body))
+            return bytes(body)
 
     def _address_of(self, host: str) -> str:
         named = host.lower() in {domain.lower().strip("[]") for domain in self.allowed_domains}
@@ -113,7 +120,14 @@ class Fetcher:
 
     def _check_size(self, size: int) -> None:
         if size > self.max_bytes:
-            raise RequestError(f"the file is larger than the limit of {self.max_bytes:,} bytes")
+            raise RequestError(f"the file is larger than the limit of {self.max_bytes:,} bytes (--max-media-bytes)")
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    import httpx
+
+    return httpx.create_ssl_context()
 
 
 def _is_public(address: str) -> bool:

@@ -16,12 +16,15 @@ from moonlet.media.video import Clip, Sampling, T, Video, decode_video
 @dataclass(frozen=True)
 class MediaReader:
     fetch: Fetcher
+    max_pixels: int
+    max_frames: int
+    max_seconds: int
 
     def image(self, source: object) -> Image.Image:
-        return as_seen(source) if isinstance(source, Image.Image) else decode_image(self.fetch(source))
+        return as_seen(source) if isinstance(source, Image.Image) else decode_image(self.fetch(source), self.max_pixels)
 
     def video(self, source: object, plan: Callable[[Clip], Sampling[T]]) -> Video[T]:
-        return decode_video(self.fetch(source), plan)
+        return decode_video(self.fetch(source), plan, self.max_pixels, self.max_frames)
 
     def audio(self, source: object, rate: int) -> NDArray[np.float32] | None:
-        return decode_audio(self.fetch(source), rate)
+        return decode_audio(self.fetch(source), rate, self.max_seconds)

@@ -1,6 +1,7 @@
 """Samples frames from a video. Only the sampled frames are kept, already resized."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Generic, TypeVar
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from PIL import Image
 
 from moonlet.errors import RequestError
-from moonlet.media.image import MAX_PIXELS
+from moonlet.media.image import check_pixels
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -41,28 +42,29 @@ class Video(Generic[T]):
     frames: list[T]
 
 
-def decode_video(data: bytes, plan: Callable[[Clip], Sampling[T]]) -> Video[T]:
+def decode_video(
+    data: bytes, plan: Callable[[Clip], Sampling[T]], max_pixels: float = math.inf, max_frames: float = math.inf
+) -> Video[T]:
     """Headers often lack the number of frames or overstate it, so packets are counted. If even fewer
     frames decode, the video is sampled again from those that exist.
     """
-    clip = _survey(data)
+    clip = _survey(data, max_pixels, max_frames)
     while True:
         sampling = plan(clip)
-        kept, count = _collect(data, sampling, clip.size)
+        kept, count = _collect(data, sampling, clip.size, max_pixels)
         if count == clip.frames:
             return Video(clip, sampling.indices, [kept[index] for index in sampling.indices])
         clip = replace(clip, frames=count)
 
 
-def _survey(data: bytes) -> Clip:
+def _survey(data: bytes, max_pixels: float, max_frames: float) -> Clip:
     import av
 
     from moonlet.media.container import frames_of, opened
 
     with opened(data, "video") as container:
         stream = _picture_stream(container)
-        if stream.width * stream.height > MAX_PIXELS:
-            raise RequestError(f"the video's frames have more than the limit of {MAX_PIXELS:,} pixels")
+        check_pixels(stream.width, stream.height, max_pixels)
         if not isinstance(first := next(frames_of(container, stream), None), av.VideoFrame):
             raise RequestError("no frame of the video can be decoded")
         size = (first.height, first.width) if first.rotation % 180 else (first.width, first.height)
@@ -73,6 +75,10 @@ def _survey(data: bytes) -> Clip:
             for packet in container.demux(stream):
                 if packet.size and not packet.is_discard:
                     times.append(packet.pts)
+                if len(times) > max_frames:
+                    raise RequestError(
+                        f"the video has more than the limit of {max_frames:,} frames (--max-video-frames)"
+                    )
         rate = float(stream.average_rate or stream.guessed_rate or 1)
         stamps = [float(time * stream.time_base) for time in times if time is not None and stream.time_base]
 
@@ -84,7 +90,7 @@ def _survey(data: bytes) -> Clip:
     return Clip(max(1, len(times)), rate, size)
 
 
-def _collect(data: bytes, sampling: Sampling[T], size: tuple[int, int]) -> tuple[dict[int, T], int]:
+def _collect(data: bytes, sampling: Sampling[T], size: tuple[int, int], max_pixels: float) -> tuple[dict[int, T], int]:
     import av
 
     from moonlet.media.container import frames_of, opened
@@ -92,7 +98,9 @@ def _collect(data: bytes, sampling: Sampling[T], size: tuple[int, int]) -> tuple
     wanted, kept, count = set(sampling.indices), {}, 0
     with opened(data, "video") as container:
         for count, frame in enumerate(frames_of(container, _picture_stream(container)), 1):
-            if count - 1 in wanted and isinstance(frame, av.VideoFrame):
+            assert isinstance(frame, av.VideoFrame)
+            check_pixels(frame.width, frame.height, max_pixels)
+            if count - 1 in wanted:
                 image = frame.to_image().rotate(frame.rotation, expand=True)  # type: ignore[no-untyped-call]
                 # A call or a screen recording may change size midway.
                 kept[count - 1] = sampling.prepare(image if image.size == size else image.resize(size))

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 import re
+import threading
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,11 +15,11 @@ from PIL import Image
 from moonlet.cache import LruCache
 from moonlet.chat.conversation import THINKING_SWITCHES, Conversation, Media, Message, ToolCall
 from moonlet.chat.markers import Markers
-from moonlet.chat.markup import Escaper, Markup, alternatives
+from moonlet.chat.markup import Escaper, Markup, alternatives, well_formed
 from moonlet.chat.messages import compact
 from moonlet.chat.template import Template
 from moonlet.chat.tokenizer import JsonTokenizer, Tokenizer
-from moonlet.errors import LoadError, RequestError
+from moonlet.errors import LoadError, RequestError, prompt_too_long
 from moonlet.media.reader import MediaReader
 from moonlet.models.options import Options
 from moonlet.prompt import MediaItem, Prompt, Span
@@ -47,6 +49,13 @@ class Expansion:
         return sum(run.item.data.nbytes for run in self.runs if not run.row)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    tokens: int
+    characters: int  # of text, checked before it is tokenized
+    video_tokens: int  # a video is sampled more sparsely to stay within this
+
+
 class Prompter:
     slots: ClassVar[Mapping[str, str]] = {}  # by kind of media: what the template writes for a part
     foreign_kinds: ClassVar[Collection[str]] = ()  # unknown to the template, so we write their slots as text
@@ -56,10 +65,11 @@ class Prompter:
     typeable: ClassVar[Collection[str]] = ()  # control tokens that clients may write, as they make no role or slot
     raw_arguments: ClassVar[bool] = False  # past calls keep their JSON text, so the model's own turn stays cached
     markers = Markers()
-    video_tokens = 32768  # a video is sampled more sparsely to stay within this
+    budget: Budget  # set by the engine, once it knows how long the context is
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
         self.reader = reader
+        self._decoding = threading.Semaphore(os.cpu_count() or 1)  # more at once would only add to the memory in use
         self.tokenizer = self.load_tokenizer(checkpoint)
         control = self.tokenizer.control
         self.escape = Escaper({*control, *self.slots.values()} - {*self.typeable})
@@ -93,7 +103,10 @@ class Prompter:
 
     def prompt(self, conversation: Conversation) -> Prompt:
         self._check_media(conversation)
-        pieces = alternatives(self.slots.values()).split(self.render(conversation))
+        texts = (text for message in conversation.messages for text in (*message.parts, message.reasoning))
+        self._check_length(sum(len(text) for text in texts if isinstance(text, str)), "messages")
+        self._check_length(len(markup := self.render(conversation)), "messages")
+        pieces = alternatives(self.slots.values()).split(markup)
         media = list(conversation.media)
         if pieces[1::2] != [self.slots[part.kind] for part in media]:
             raise RequestError("the model's chat template has no place for media in one of these messages", "messages")
@@ -106,8 +119,15 @@ class Prompter:
                 raise error.at(part.field) from None
             pieces[2 * index + 1] = expansion.markup
             runs += expansion.runs
+            if (count := sum(run.count for run in runs)) > self.budget.tokens:  # before the rest is decoded
+                raise prompt_too_long(self.budget.tokens, f"at least {count} tokens of media", "messages")
         opening = self.tokenizer.opening if conversation.add_special_tokens else ()
         return self.assemble([*opening, *self.tokenizer.encode("".join(pieces))], runs)
+
+    def encode_plain(self, text: str, opened: bool = True) -> list[int]:
+        """A prompt that no template has seen. Its author writes the control tokens."""
+        self._check_length(len(text), "prompt")
+        return [*(self.tokenizer.opening if opened else ()), *self.tokenizer.encode(well_formed(text))]
 
     def render(self, conversation: Conversation) -> str:
         if self._template is None:
@@ -188,7 +208,17 @@ class Prompter:
             return self.expand(media, options)
         data = self.reader.fetch(media.source)
         key = hashlib.sha256(data).digest(), media.kind, media.low_detail, repr(options)
-        return self.prepared.get(key, lambda: self.expand(replace(media, source=data), options))
+
+        def expand() -> Expansion:
+            with self._decoding:
+                return self.expand(replace(media, source=data), options)
+
+        return self.prepared.get(key, expand)
+
+    def _check_length(self, characters: int, field: str) -> None:
+        if characters > self.budget.characters:
+            amount = f"{characters:,} characters, and at most {self.budget.characters:,} are read (--max-prompt-chars)"
+            raise prompt_too_long(self.budget.tokens, amount, field)
 
     def _check_media(self, conversation: Conversation) -> None:
         for part in conversation.media:

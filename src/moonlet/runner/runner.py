@@ -71,7 +71,7 @@ class Runner:
         chunks, media = [], []
         tokens = [self._states[chunk.request].tokens[chunk.start : chunk.stop] for chunk in plan]
         embedded = self._decoder.embed(torch.from_numpy(np.concatenate(tokens)))
-        offset, failed_rows = 0, []
+        offset, failed_rows = 0, list[int]()
         for chunk in plan:
             size = chunk.stop - chunk.start
             try:

@@ -135,7 +135,7 @@ class _Reply(Blocks):
 
     def started(self, start: Start) -> Iterator[Json]:
         usage = _usage(len(start.prompt_token_ids), start.cached_tokens, 0)
-        message = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": message}
 
     def opened(self, block: Block) -> Iterator[Json]:

@@ -7,7 +7,7 @@ from pydantic import StrictInt
 from starlette.responses import Response
 
 from moonlet.api.dialects.choices import Choices
-from moonlet.api.dialects.fields import MAX_REPLIES, OpenAiRequest, finite
+from moonlet.api.dialects.fields import OpenAiRequest, finite
 from moonlet.api.service import Service
 from moonlet.api.transport import Json
 from moonlet.chat.events import Event, Start, Text, Token
@@ -36,15 +36,15 @@ class CompletionRequest(OpenAiRequest):
 async def create(service: Service, request: CompletionRequest) -> Response:
     if request.suffix:
         raise RequestError("filling in before a suffix is not supported", "suffix")
-    if len(request.prompts) * request.n > 8 * MAX_REPLIES:
-        raise RequestError(f"a request may ask for {8 * MAX_REPLIES} completions", "prompt")
+    if len(request.prompts) > 1 and len(request.prompts) * request.n > (most := service.options.max_open_requests):
+        raise RequestError(f"a request may ask for {most} completions (--max-open-requests)", "prompt")
     scored = request.logprobs if request.echo and request.logprobs is not None else request.prompt_logprobs
     params = request.sampling(max_tokens=request.max_tokens, logprobs=request.logprobs, prompt_logprobs=scored)
-    tokenizer = service.engine.tokenizer
+    prompter = service.engine.prompter
 
     def orders() -> list[Order]:
         prompts = (
-            tokenizer.encode_prompt(p, request.add_special_tokens) if isinstance(p, str) else p for p in request.prompts
+            prompter.encode_plain(p, request.add_special_tokens) if isinstance(p, str) else p for p in request.prompts
         )
         return [Order(Prompt(tokens), params, request.cache_salt) for tokens in prompts]
 

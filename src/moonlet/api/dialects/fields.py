@@ -16,8 +16,6 @@ from moonlet.engine.attachments import io_options
 from moonlet.errors import RequestError
 from moonlet.sampling import Logprobs, SamplingParams
 
-MAX_REPLIES = 128  # to one request
-
 _REFUSED = {
     "chat_template": "a template from the client is never run; the server takes one with --chat-template",
     "use_beam_search": "beam search is not supported",
@@ -131,7 +129,7 @@ class TemplateFields(BaseModel):
 class OpenAiRequest(GenerationRequest):
     """What chat and plain completions share."""
 
-    n: int = Field(1, ge=1, le=MAX_REPLIES)
+    n: int = Field(1, ge=1)
     stream_options: StreamOptions = StreamOptions()
     prompt_logprobs: int | None = None
     return_token_ids: bool = False

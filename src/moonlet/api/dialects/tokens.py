@@ -29,7 +29,7 @@ async def tokenize(service: Service, request: TokenizeRequest) -> Response:
 
     def encode() -> Sequence[int]:
         if request.prompt is not None:
-            return engine.tokenizer.encode_prompt(request.prompt, request.add_special_tokens is not False)
+            return engine.prompter.encode_plain(request.prompt, request.add_special_tokens is not False)
         return engine.order(request.conversation(request.messages), SamplingParams()).prompt.tokens
 
     tokens = await asyncio.to_thread(encode)

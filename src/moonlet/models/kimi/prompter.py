@@ -83,7 +83,7 @@ class KimiPrompter(Prompter):
         marks = len(self.tokenizer.encode(self.video_markup(0))) - 1
 
         def plan(clip: Clip) -> Sampling[Pixels]:
-            affordable = max(1, self.video_tokens // (sizing.tokens(clip.size) + marks)) * self.frames_per_item
+            affordable = max(1, self.budget.video_tokens // (sizing.tokens(clip.size) + marks)) * self.frames_per_item
             wanted = max(1, round(clip.frames * min(fps, clip.rate) / clip.rate))
             taken = min(wanted, affordable, count(options, "num_frames", wanted))
             return Sampling(np.linspace(0, clip.frames - 1, taken).round().astype(int).tolist(), sizing.pixels)

@@ -112,9 +112,9 @@ class OmniPrompter(Prompter):
         def plan(clip: Clip) -> Sampling[Pixels]:
             wanted = min(max(clip.seconds * fps, _MIN_FRAMES), count(options, "num_frames", _MAX_FRAMES), _MAX_FRAMES)
             pairs = max(1, int(min(wanted, clip.frames) // pair))
-            share = max(self.video_tokens * sizing.unit**2 / pairs, 1.05 * sizing.min_pixels)
+            share = max(self.budget.video_tokens * sizing.unit**2 / pairs, 1.05 * sizing.min_pixels)
             fitted = replace(sizing, max_pixels=min(sizing.max_pixels, share))
-            taken = pair * max(1, min(pairs, self.video_tokens // fitted.tokens(clip.size)))
+            taken = pair * max(1, min(pairs, self.budget.video_tokens // fitted.tokens(clip.size)))
             return Sampling([n * clip.frames // taken for n in range(taken)], fitted.pixels)
 
         video = self.reader.video(data, plan)

@@ -63,7 +63,7 @@ class SmolVlmPrompter(Prompter):
         """One tile for each frame, introduced in the words that the model was trained with."""
         fps, most = number(options, "fps", self._video["fps"]), self._video["max_frames"]
         per_frame = self._tokens + len(self.tokenizer.encode(_frame_markup(0))) - 1
-        limit = min(count(options, "num_frames", most), most, self.video_tokens // per_frame)
+        limit = min(count(options, "num_frames", most), most, self.budget.video_tokens // per_frame)
 
         def plan(clip: Clip) -> Sampling[Image.Image]:
             taken = max(1, min(round(fps * clip.seconds), limit, clip.frames))
