@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from moonlet import LLM, Audio, Finish, RequestError, SamplingParams, Token
 from moonlet.chat.conversation import Conversation
 from moonlet.chat.messages import read_messages
-from tests.support import qwen
+from tests.support import kimi, qwen
 from tests.support.miniatures import edited
 from tests.support.oracle import assert_matches, greedy
 from tests.support.samples import image_part, media_part, picture, prompt_text, sound_file, tone, user, video_file
@@ -211,3 +212,24 @@ def test_speech_that_cannot_be_given_is_refused(omni, model, llm):
     with LLM(omni, speech=False) as silent, pytest.raises(RequestError, match="--no-speech"):
         assert silent._engine.memory.weight_bytes < model._engine.memory.weight_bytes
         silent.chat("Hi", voice="ethan")
+
+
+def test_an_int4_copy_equals_the_same_values_stored_as_floats(omni, tmp_path):
+    packed, floats = load_file(omni / "model.safetensors"), load_file(omni / "model.safetensors")
+    for name in [name for name in packed if name.startswith("thinker.model.layers") and name.endswith("_proj.weight")]:
+        stored, floats[name] = kimi.pack(packed.pop(name), 4, 32)
+        packed |= {name.removesuffix("weight") + key: value.contiguous() for key, value in stored.items()}
+    scores = []
+    for tensors, changes in (packed, {"quantization_config": kimi.compressed()}), (floats, {}):
+        folder = edited(omni, tmp_path / str(len(scores)), **changes)
+        save_file(tensors, folder / "model.safetensors")
+        with LLM(folder, dtype="float32") as llm:
+            scores.append([logprobs.value for logprobs in llm.chat("Hello", greedy()).logprobs])
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_dummy_weights_see_hear_and_speak(omni, quantization):
+    messages = user(image_part(picture(64, 64)), media_part("audio", sound_file(tone(1))))
+    with LLM(omni, load_format="dummy", quantization=quantization, quantize_towers=bool(quantization)) as llm:
+        assert llm.chat(messages, greedy(allowed_token_ids=range(400)), voice="ethan").audio.pcm

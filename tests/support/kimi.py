@@ -120,7 +120,7 @@ def _weights(text):
     return tensors
 
 
-def _pack(weight, bits, group):
+def pack(weight, bits, group):
     """As compressed-tensors stores a matrix, and the values that this stands for."""
     groups = weight.float().unflatten(1, (-1, group))
     scales = (groups.abs().amax(-1, keepdim=True) / 2 ** (bits - 1)).bfloat16()
@@ -150,8 +150,8 @@ def compressed(bits=4, group=32, **weights):
 
 
 FORMATS = {
-    "int4": (compressed(), lambda weight: _pack(weight, 4, 32)),
-    "int8": (compressed(8, 64), lambda weight: _pack(weight, 8, 64)),
+    "int4": (compressed(), lambda weight: pack(weight, 4, 32)),
+    "int8": (compressed(8, 64), lambda weight: pack(weight, 8, 64)),
     "fp8": ({"quant_method": "fp8", "weight_block_size": [48, 48]}, _fp8),
 }
 

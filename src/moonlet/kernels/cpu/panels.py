@@ -31,7 +31,9 @@ def pack(matrices: Iterable[Matrix], count: int, gated: bool, *, lanes: int, exa
             matrix = Matrix(matrix.float())  # bfloat16 is read in pairs
         unit = torch.int16 if matrix.values.dtype == torch.float16 else torch.int32
         stored = matrix.values ^ -128 if matrix.values.dtype == torch.int8 else matrix.values  # value + 128
-        units = stored.contiguous().view(unit)
+        flat = stored.contiguous().view(-1)
+        aligned = flat.storage_offset() * flat.itemsize % unit.itemsize == 0  # a view of one row may not be
+        units = (flat if aligned else flat.clone()).view(unit).view(len(stored), -1)
         outputs = len(units) // 2 if gated else len(units)
         strips = -(-outputs * (2 if gated else 1) // (STRIP_PANELS * lanes))
 

@@ -1,0 +1,68 @@
+"""Kimi-VL or Qwen3-Omni at full size in int4, with random weights, through the Python API."""
+
+import argparse
+import random
+import time
+
+from PIL import Image
+
+from benchmarks.machine import describe, limits
+from moonlet import LLM, Audio, SamplingParams, Token
+from moonlet.weights.checkpoint import Checkpoint
+
+# What a decoded token reads: weights in int4, weights in int8, and the routers in 16 bits.
+ACTIVE = {"kimi_vl": (2183e6, 392e6, 3.4e6), "qwen3_omni_moe": (2668e6, 361e6, 12.6e6)}
+
+
+def sampled(tokens: int) -> SamplingParams:
+    """Varied tokens, so that routing spreads over the experts."""
+    return SamplingParams(max_tokens=tokens, temperature=1, top_k=-1, top_p=1, ignore_eos=True)
+
+
+def seconds(work) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def decode_rate(llm: LLM) -> float:
+    stamps = [time.perf_counter() for event in llm.stream("Hello", sampled(49)) if isinstance(event, Token)]
+    return (len(stamps) - 1) / (stamps[-1] - stamps[0])
+
+
+def real_time_factor(llm: LLM) -> float:
+    """Seconds of work for a second of speech, once the text is done."""
+    pieces = []
+    for event in llm.stream("Hello", sampled(2), voice=""):
+        if isinstance(event, Audio):
+            pieces.append((time.perf_counter(), len(event.pcm) / 2 / event.sample_rate))
+            if len(pieces) == 5:
+                break
+    return (pieces[-1][0] - pieces[0][0]) / sum(length for _, length in pieces[1:])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="only its config and tokenizer files are read")
+    parser.add_argument("--speech", action="store_true")
+    args = parser.parse_args()
+
+    int4, int8, routers = ACTIVE[Checkpoint(args.model).config["model_type"]]
+    print(describe(found := limits()))
+    with LLM(args.model, load_format="dummy", quantization="int4", max_model_len=2048, speech=args.speech) as llm:
+        rate = max(decode_rate(llm) for _ in range(3))
+        share = rate * (int4 * 4.5 + int8 * 8.5 + routers * 16) / 8 / found["bytes"]
+        print(f"decode   {rate:.1f} tok/s, {share:.0%} of the memory limit", flush=True)
+        prompt = random.Random(0).choices(range(100_000), k=1024)
+        print(f"prefill  {1024 / seconds(lambda: llm.generate(prompt, sampled(1))):.0f} tok/s", flush=True)
+        content = [{"type": "image", "image": Image.effect_noise((640, 480), 50)}]
+        print(
+            f"image    {seconds(lambda: llm.chat([{'role': 'user', 'content': content}], sampled(1))):.1f} s",
+            flush=True,
+        )
+        if args.speech:
+            print(f"speech   {real_time_factor(llm):.2f} s for each second")
+
+
+if __name__ == "__main__":
+    main()
