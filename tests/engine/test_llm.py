@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from moonlet import LLM, EngineError, Finish, RequestError, SamplingParams, Start, Text, Token
+from moonlet import LLM, EngineError, Finish, LoadError, RequestError, SamplingParams, Start, Text, Token
 from moonlet.models.family import Network
 from moonlet.scheduler.scheduler import Scheduler
 from tests.support.miniatures import edited
@@ -151,3 +151,23 @@ print(moonlet.LLM({str(llama)!r}).chat("Hi", moonlet.SamplingParams(max_tokens=3
     assert (
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "length\n"
     )
+
+
+def test_a_request_that_cannot_be_set_up_fails_alone(llm):
+    with pytest.raises(TypeError):
+        llm.generate([40.5])
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(EngineError):
+        patch.setattr("moonlet.runner.runner.Sampler", lambda *args: 1 / 0)
+        llm.chat("Hello")
+    assert idle_pool(llm).available == idle_pool(llm).count
+
+
+def test_the_servers_media_options_are_defaults_and_are_checked_at_start_up(smolvlm, llama):
+    messages = user(image_part(picture(96, 96)))
+    with LLM(smolvlm, mm_processor_kwargs={"do_image_splitting": False}) as llm:
+        replies = [llm.chat(messages, greedy(1), mm_processor_kwargs=own) for own in ({}, {"do_image_splitting": True})]
+    assert [reply.prompt_token_ids.count(3) for reply in replies] == [16, 10 * 16]
+    with pytest.raises(LoadError, match="unknown option 'colour'"):
+        LLM(smolvlm, mm_processor_kwargs={"colour": 1})
+    with LLM(llama, media_io_kwargs={"video": {"num_frames": 8}}) as llm:
+        assert llm.chat("Hello", greedy(1)).token_ids

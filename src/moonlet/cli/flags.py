@@ -41,7 +41,8 @@ def json_list(text: str) -> list[str]:
 def template(text: str) -> str:
     if "{" in text:
         return text
-    data = Path(text).expanduser().read_bytes()
+    if not (data := Path(text).expanduser().read_bytes()):
+        raise ValueError("the file is empty")
     return data.decode(json.detect_encoding(data))  # which goes by the byte-order mark, if there is one
 
 

@@ -15,8 +15,6 @@ _DEFAULT_ITEMS = 999
 
 
 def with_media_resolved(conversation: Conversation, settings: Settings, prompter: Prompter) -> Conversation:
-    options = {**settings.mm_processor_kwargs, **io_options(settings.media_io_kwargs), **conversation.media_options}
-    conversation = replace(conversation, media_options=options)
     if not (media := list(conversation.media)):
         return conversation
     if settings.language_model_only:
@@ -38,7 +36,12 @@ def with_media_resolved(conversation: Conversation, settings: Settings, prompter
         m if isinstance(m.content, str) else replace(m, content=[item for part in m.content for item in resolved(part)])
         for m in conversation.messages
     ]
-    return replace(conversation, messages=messages)
+    options = default_options(settings) | dict(conversation.media_options)
+    return replace(conversation, messages=messages, media_options=options)
+
+
+def default_options(settings: Settings) -> dict[str, Any]:
+    return io_options(settings.media_io_kwargs) | dict(settings.mm_processor_kwargs)
 
 
 def io_options(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,12 +10,13 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from moonlet.chat.conversation import Conversation
 from moonlet.chat.markers import CALLS, THINKING
+from moonlet.engine.attachments import default_options
 from moonlet.engine.core import Core
 from moonlet.engine.generation import Generation
 from moonlet.engine.intake import Intake, Order
 from moonlet.engine.loading import load
 from moonlet.engine.worker import Worker
-from moonlet.errors import LoadError
+from moonlet.errors import LoadError, RequestError
 from moonlet.media.fetch import Fetcher
 from moonlet.media.reader import MediaReader
 from moonlet.models.family import Family
@@ -69,6 +70,10 @@ def _prompter(settings: Settings, checkpoint: Checkpoint, family: Family, truste
     reader = MediaReader(fetcher, settings.max_image_pixels, settings.max_video_frames, settings.max_audio_seconds)
     prompter = family.prompter(checkpoint, reader)
     prompter.keep_prepared_media(settings.mm_processor_cache_gb * 2**30)
+    try:
+        prompter.check_options(default_options(settings) if prompter.slots else {})
+    except RequestError as error:  # or else every request with media would get it
+        raise LoadError(f"The server's {error}.") from None
     if settings.chat_template:
         prompter.use_template(settings.chat_template)
     if settings.reasoning_parser:

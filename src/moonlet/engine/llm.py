@@ -1,5 +1,6 @@
 """The Python API."""
 
+import operator
 import os
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
@@ -67,7 +68,9 @@ class LLM:
 
     def generate(self, prompt: str | Sequence[int], params: SamplingParams | None = None) -> Reply:
         """Continue text or token ids, with no chat template. Names of control tokens in the text are those tokens."""
-        tokens = self._engine.prompter.encode_plain(prompt) if isinstance(prompt, str) else list(prompt)
+        tokens = (
+            self._engine.prompter.encode_plain(prompt) if isinstance(prompt, str) else [*map(operator.index, prompt)]
+        )
         [generation] = self._engine.generations(Order(Prompt(tokens), params or SamplingParams()))
         return fold(generation.events())
 

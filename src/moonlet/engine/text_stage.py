@@ -24,8 +24,8 @@ class TextStage:
         media = [MediaSpan(s.start, s.stop, s.item.digest, 0 if s.row else s.item.cost) for s in prompt.spans]
         # Scoring a prompt needs the logits of all its tokens, and the cache holds none.
         reusable = None if request.params.prompt_logprobs is None else 0
-        self.scheduler.add(Sequence(id, list(prompt.tokens), media, request.cache_salt, reusable))
         self.runner.add(id, request)
+        self.scheduler.add(Sequence(id, list(prompt.tokens), media, request.cache_salt, reusable))
         self._jobs[id] = job
 
     def remove(self, id: int) -> None:

@@ -14,7 +14,7 @@ from concurrent.futures import Future
 import torch
 
 from moonlet.engine.core import Core
-from moonlet.engine.stage import Job, Output, is_last
+from moonlet.engine.stage import Job, Output, failure, is_last
 from moonlet.errors import EngineError
 
 log = logging.getLogger(__name__)
@@ -88,7 +88,10 @@ class Worker:
             id, submitted = self._inbox.get()
             if submitted:
                 job, self._receivers[id] = submitted
-                core.add(id, job)
+                try:
+                    core.add(id, job)
+                except Exception as error:
+                    self._receivers.pop(id)(failure(error))
             else:
                 self._receivers.pop(id, None)
                 core.remove(id)

@@ -226,7 +226,10 @@ class Prompter:
                 raise RequestError(
                     f"this model takes {' and '.join(['text', *self.slots])}, not {part.kind}", part.field
                 )
-        for key in conversation.media_options:
+        self.check_options(conversation.media_options)
+
+    def check_options(self, options: Options) -> None:
+        for key in options:
             if key not in self.media_options:
                 known = ", ".join(self.media_options) or "none"
                 raise RequestError(f"unknown option {str(key)[:40]!r}; this model has {known}", "mm_processor_kwargs")
