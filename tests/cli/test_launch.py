@@ -108,3 +108,8 @@ def test_every_setting_has_a_flag_and_the_docs_match_the_table():
     honoured = {flag.field for group in FLAGS.values() for flag in group if flag.treatment == "honoured"}
     assert honoured == {field.name for field in (*fields(Settings), *fields(ServerOptions))} | {"dry_run"}
     assert (Path(__file__).parents[2] / "docs" / "flags.md").read_text().endswith(manual()), "run `make docs`"
+
+
+def test_a_json_flag_from_a_file_saved_on_windows():
+    settings = parse(["M", "--limit-mm-per-prompt", '\ufeff{\r\n  "image": 2\r\n}\r\n'], {}).settings
+    assert settings.limit_mm_per_prompt == {"image": 2}
