@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from huggingface_hub.constants import HF_HOME
@@ -6,6 +8,8 @@ from hypothesis import settings
 from moonlet import LLM
 from moonlet.runner.sampler import Sampler
 from tests.support import kimi, miniatures, qwen
+
+os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -19,17 +19,23 @@ class LruCache(Generic[T]):
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         """`make` runs outside the lock, so that a slow value holds up nobody else."""
+        if (value := self.find(key)) is None:
+            self.put(key, value := make())
+        return value
+
+    def find(self, key: Hashable) -> T | None:
         with self._lock:
             self.queries += 1
-            if key in self._values:
-                self.hits += 1
-                self._values.move_to_end(key)
-                return self._values[key]
-        value = make()
+            if key not in self._values:
+                return None
+            self.hits += 1
+            self._values.move_to_end(key)
+            return self._values[key]
+
+    def put(self, key: Hashable, value: T) -> None:
         with self._lock:
             if key not in self._values:
                 self._values[key] = value
                 self._size += self._size_of(value)
             while self._size > self._capacity:
                 self._size -= self._size_of(self._values.popitem(last=False)[1])
-        return value

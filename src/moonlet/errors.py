@@ -25,6 +25,10 @@ class EngineError(MoonletError):
     """A valid request could not be completed."""
 
 
+class RankError(EngineError):
+    """A process of a split model died, hung or lost step. No request can be completed after that."""
+
+
 def prompt_too_long(context: int, amount: str, field: str) -> RequestError:
     """Agents recognise this wording, and shorten their history when they see it."""
     return RequestError(

@@ -1,7 +1,7 @@
 """How a model is loaded and run: the same object behind the command line and the Python API."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 from moonlet.errors import LoadError
@@ -13,18 +13,29 @@ ToolCallParser = Literal["granite", "hermes", "kimi_k2"]
 StrictLevel = Literal["off", "function", "parameter"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 GenerationConfig = Literal["auto", "vllm"]
-Kernels = Literal["auto", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_dot", "portable", "reference"]
+Kernels = Literal["auto", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_dot", "portable", "triton", "reference"]
+Device = Literal["auto", "cpu", "cuda"]
+CacheDtype = Literal["auto", "fp8"]
+Compression = Literal["int8", "int4"]
 
 CHOICES = {
     "dtype": get_args(Dtype),
     "quantization": get_args(Quantization),
     "kernels": get_args(Kernels),
+    "device": get_args(Device),
+    "kv_cache_dtype": get_args(CacheDtype),
+    "all_reduce_quantization": get_args(Compression),
     "load_format": get_args(LoadFormat),
     "generation_config": get_args(GenerationConfig),
     "reasoning_parser": get_args(ReasoningParser),
     "tool_call_parser": get_args(ToolCallParser),
     "tool_strict_level": get_args(StrictLevel),
 }
+
+_OF_A_MACHINE = (
+    *("model", "revision", "download_dir", "weight_cache", "weight_cache_dir"),
+    *("kernels", "threads", "node_rank", "gpu_memory_utilization"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,14 +54,26 @@ class Settings:
     weight_cache_dir: str | None = None
     language_model_only: bool = False
     speech: bool = True
+    device: Device = "auto"
     kernels: Kernels = "auto"
     threads: int | None = None
     enforce_eager: bool = False
     batch_invariant: bool = False
 
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    enable_expert_parallel: bool = False
+    all_reduce_quantization: Compression | None = None
+    nnodes: int = 1
+    node_rank: int = 0
+    master_addr: str = "127.0.0.1"
+    master_port: int = 29501
+
     max_model_len: int | None = None
     max_num_seqs: int = 256
-    max_num_batched_tokens: int = 1024
+    max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float = 0.92
+    kv_cache_dtype: CacheDtype = "auto"
     kv_cache_memory_bytes: int | None = None
     enable_prefix_caching: bool = True
 
@@ -88,9 +111,46 @@ class Settings:
             if not isinstance(limit.get("count", 0) if isinstance(limit, dict) else limit, int):
                 raise LoadError(f"--limit-mm-per-prompt needs a whole number for {kind}.")
         for name, value in vars(self).items():
-            counts = name.startswith("max_") or name in ("threads", "kv_cache_memory_bytes")
+            counts = (
+                name.startswith("max_")
+                or name.endswith("_size")
+                or name in ("threads", "kv_cache_memory_bytes", "nnodes")
+            )
             if counts and value is not None and value < (least := 0 if name == "max_logprobs" else 1):
                 raise LoadError(f"{flag(name)} must be at least {least}, not {value}.")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise LoadError(
+                f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
+            )
+        if self.ranks % self.nnodes:
+            raise LoadError(
+                f"The parallel sizes make {self.ranks} ranks, which --nnodes {self.nnodes} does not divide."
+            )
+        if not 0 <= self.node_rank < self.nnodes:
+            raise LoadError(f"--node-rank must be from 0 to {self.nnodes - 1}, not {self.node_rank}.")
+        if self.device == "cuda" and not self.may_use_gpu:
+            raise LoadError(f"--kernels {self.kernels} is for a CPU, and --device is cuda.")
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def may_use_gpu(self) -> bool:
+        return self.kernels in ("auto", "triton", "reference")
+
+    def step_tokens(self, gpu: bool) -> int:
+        return self.max_num_batched_tokens or (8192 if gpu else 1024)
+
+    def without_effect(self, gpu: bool) -> list[str]:
+        """A notice for each setting that was changed in vain."""
+        names = ["batch_invariant"] if gpu else ["gpu_memory_utilization", "kv_cache_dtype"]
+        changed = [name for name in names if getattr(self, name) != getattr(Settings, name)]
+        return [f"{flag(name)} has no effect: the model runs on a {'GPU' if gpu else 'CPU'}." for name in changed]
+
+    def following(self, leader: "Settings") -> "Settings":
+        """The leader's settings, but for those that describe a machine."""
+        return replace(leader, **{name: getattr(self, name) for name in _OF_A_MACHINE})
 
 
 def flag(name: str) -> str:

@@ -64,7 +64,10 @@ def test_flags_and_variables_without_effect_get_one_line_each():
     ("line", "message"),
     [
         ("M --tensor-paralel-size 8", "did you mean --tensor-parallel-size"),
-        ("M -tp 8", "--tensor-parallel-size is not supported"),
+        ("M -tp 3 --nnodes 2", "--nnodes 2 does not divide"),
+        ("M -tp 2 --nnodes 2 --node-rank 2", "from 0 to 1"),
+        ("M --headless", "--node-rank"),
+        ("M --gpu-memory-utilization 90", "at most 1"),
         ("M -dp 2 --dry-run", "--data-parallel-size is not supported"),
         ("""M --kv-transfer-config '{"kv_connector": "NixlConnector"}'""", "--kv-transfer-config is not supported"),
         ("M --max-num-seqs 0", "at least 1"),
@@ -73,6 +76,12 @@ def test_flags_and_variables_without_effect_get_one_line_each():
 def test_refusals(line, message):
     with pytest.raises(LoadError, match=message):
         launch(line)
+
+
+def test_the_variable_for_a_compressed_all_reduce_is_honoured():
+    result = launch("M", VLLM_ROCM_QUICK_REDUCE_QUANTIZATION="INT4")
+    assert (result.settings.all_reduce_quantization, result.notices) == ("int4", [])
+    assert launch("M", VLLM_ROCM_QUICK_REDUCE_QUANTIZATION="NONE").settings.all_reduce_quantization is None
 
 
 def test_invalid_json_is_an_error_even_in_a_noticed_flag(capsys):
@@ -89,13 +98,10 @@ def test_a_template_file_as_editors_save_it(tmp_path, encoding):
 
 def test_a_dry_run_needs_only_the_config_and_says_when_the_machine_is_too_small(kimi_k2, tmp_path, capsys, monkeypatch):
     shutil.copy(kimi_k2 / "config.json", tmp_path)
-    monkeypatch.setattr("moonlet.cli.dry_run.available_memory", lambda: 2**20)
-    assert main(["serve", str(tmp_path), "-tp", "8", "--api-key", "hunter2", "--dry-run"]) == 0
+    monkeypatch.setattr("moonlet.engine.hardware.available_memory", lambda: 2**20)
+    assert main(["serve", str(tmp_path), "-tp", "3", "--api-key", "hunter2", "--dry-run"]) == 0
     output = "".join(capsys.readouterr())
-    assert (
-        all(text in output for text in ("would be refused", "KiB a token", "would not start"))
-        and "hunter2" not in output
-    )
+    assert all(text in output for text in ("\n     2 ", "cache a token", "would not start")) and "hunter2" not in output
 
 
 def test_a_port_in_use_is_reported_before_the_model_is_looked_for(capsys):
@@ -106,7 +112,7 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_for(capsys):
 
 def test_every_setting_has_a_flag_and_the_docs_match_the_table():
     honoured = {flag.field for group in FLAGS.values() for flag in group if flag.treatment == "honoured"}
-    assert honoured == {field.name for field in (*fields(Settings), *fields(ServerOptions))} | {"dry_run"}
+    assert honoured == {field.name for field in (*fields(Settings), *fields(ServerOptions))} | {"dry_run", "headless"}
     assert (Path(__file__).parents[2] / "docs" / "flags.md").read_text().endswith(manual()), "run `make docs`"
 
 

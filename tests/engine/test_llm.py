@@ -54,7 +54,7 @@ def test_every_way_to_give_an_image_gives_the_same_answer(llm, tmp_path):
 def test_caches_tell_pictures_apart(smolvlm):
     with LLM(smolvlm) as llm:
         first, other, again = (llm.chat(user(image_part(picture(64, 64, n)), "What?"), greedy()) for n in (1, 2, 1))
-        encodings = llm._engine.core.text.runner.encodings
+        encodings = llm._engine.core.text.runner.encodings.cache
         encoded_before = encodings.queries - encodings.hits
         llm.chat(user("Look.", image_part(picture(64, 64, 1))), greedy())
         assert encodings.queries - encodings.hits == encoded_before

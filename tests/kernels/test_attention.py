@@ -1,11 +1,11 @@
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from moonlet.kernels.interface import PAGE_SIZE, CacheShape, Paging
+from moonlet.kernels.interface import CPU_DEFAULT, EXACT, PAGE_SIZE, CacheShape, Heads, Paging
 from moonlet.kernels.reference import Reference
 
 PAGES = 48
@@ -19,7 +19,9 @@ def attend(ops, shape, queries, keys, values):
     """Each sequence's queries are its last tokens. Pages are scattered, and unused slots hold NaN."""
     cache = ops.new_cache(shape, PAGES)
     nothing = torch.full((PAGES * PAGE_SIZE, shape.heads, shape.key_width), torch.nan)
-    ops.store(cache, nothing, None if shape.latent else nothing[..., : shape.value_width], indices(range(len(nothing))))
+    ops.store(
+        cache, Heads(nothing, None if shape.latent else nothing[..., : shape.value_width]), indices(range(len(nothing)))
+    )
 
     free = torch.randperm(PAGES, generator=torch.Generator().manual_seed(1)).tolist()
     table, lengths = torch.zeros(len(keys), 20, dtype=torch.int32), []
@@ -27,9 +29,10 @@ def attend(ops, shape, queries, keys, values):
         pages = [free.pop() for _ in range(0, len(k), PAGE_SIZE)]
         row[: len(pages)] = indices(pages)
         slots = indices(pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in range(len(k)))
-        ops.store(cache, k, None if shape.latent else v, slots)
+        ops.store(cache, Heads(k, None if shape.latent else v), slots)
         lengths += range(len(k) - len(q) + 1, len(k) + 1)
-    paging = Paging(slots, indices(lengths), indices([0, *accumulate(map(len, queries))]), table)
+    decoding = len(list(takewhile(lambda q: len(q) == 1, queries)))
+    paging = Paging(slots, indices(lengths), indices([0, *accumulate(map(len, queries))]), table, decoding)
     return ops.paged_attention(torch.cat(queries), cache, paging, 0.2)
 
 
@@ -53,7 +56,12 @@ SHAPES = [
 @pytest.mark.parametrize("sizes", [[(1, 1)], [(1, 64), (1, 65), (1, 16), (1, 17)], [(70, 70), (1, 200), (33, 129)]])
 def test_paged_attention(native, shape, heads, exact, sizes):
     data = sequences(shape, heads, sizes)
-    assert_close(attend(native(exact), shape, *data), attend(Reference(exact), shape, *data), atol=3e-5, rtol=1e-4)
+    assert_close(
+        attend(native(exact), shape, *data),
+        attend(Reference(EXACT if exact else CPU_DEFAULT), shape, *data),
+        atol=3e-5,
+        rtol=1e-4,
+    )
 
 
 @pytest.mark.parametrize(("shape", "heads"), SHAPES)
@@ -81,21 +89,21 @@ def test_attention_without_a_cache(native, tokens, window, causal):
     ends = at + 1 if causal else (begins + window).clamp(max=tokens)
     mask = (at >= begins[:, None]) & (at < ends[:, None])
     wanted = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), mask, scale=0.3).transpose(0, 1)
-    for ops in native(), Reference(exact=True):
+    for ops in native(), Reference(EXACT):
         assert_close(ops.attention(q, k, v, begins, ends, 0.3), wanted, atol=2e-5, rtol=1e-4)
 
 
 def test_the_reference_is_the_same_when_it_works_in_pieces(monkeypatch):
     q, k, v = torch.randn(3, 50, 2, 8)
     arguments = q, k, v, indices([0] * 50), indices(range(1, 51)), 0.3
-    whole = Reference(exact=True).attention(*arguments)
+    whole = Reference(EXACT).attention(*arguments)
     monkeypatch.setattr("moonlet.kernels.reference._SCORES_AT_ONCE", 700)
-    assert_close(Reference(exact=True).attention(*arguments), whole)
+    assert_close(Reference(EXACT).attention(*arguments), whole)
 
 
 def test_cached_keys_come_back_in_order(native):
     keys, pages = torch.randn(21, 2, 10), indices([3, 1, 0])
-    for ops in native(), Reference(exact=True):
+    for ops in native(), Reference(EXACT):
         cache = ops.new_cache(CacheShape(2, 10, 6, latent=True), 4)
-        ops.store(cache, keys, None, indices([*range(48, 64), *range(16, 21)]))
+        ops.store(cache, Heads(keys), indices([*range(48, 64), *range(16, 21)]))
         assert torch.equal(ops.cached_keys(cache, pages, 21), keys)

@@ -5,11 +5,12 @@ from moonlet.kernels import cpu
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.cpu.backend import Native
 from moonlet.kernels.cpu.library import usable_instruction_sets
+from moonlet.kernels.interface import CPU, CPU_DEFAULT, EXACT
 
 
-@pytest.mark.parametrize("exact", [True, False])
-def test_the_fastest_native_kernels_are_the_default(exact, caplog):
-    assert choose_backend("auto", exact, 2).name == usable_instruction_sets()[0]
+@pytest.mark.parametrize("precision", [EXACT, CPU_DEFAULT])
+def test_the_fastest_native_kernels_are_the_default(precision, caplog):
+    assert choose_backend("auto", precision, CPU, 2).name == usable_instruction_sets()[0]
     assert not caplog.messages
 
 
@@ -18,16 +19,16 @@ def test_a_missing_or_broken_library_falls_back_with_one_line(contents, tmp_path
     if contents:
         (tmp_path / "libportable.so").write_bytes(contents)
     monkeypatch.setattr(cpu, "__path__", [str(tmp_path)])
-    assert choose_backend("auto", False, 2).name == "reference"
+    assert choose_backend("auto", CPU_DEFAULT, CPU, 2).name == "reference"
     [line] = caplog.messages
     assert "did not load" in line and "reference" in line and "\n" not in line
     with pytest.raises(LoadError, match="did not load"):
-        choose_backend("portable", False, 2)
+        choose_backend("portable", CPU_DEFAULT, CPU, 2)
 
 
 def test_kernels_that_fail_their_self_test_are_passed_over(monkeypatch, caplog):
     first = usable_instruction_sets()[0]
     rope = Native.rope
     monkeypatch.setattr(Native, "rope", lambda ops, *args, **kwargs: ops.name == first or rope(ops, *args, **kwargs))
-    assert choose_backend("auto", False, 2).name != first
-    assert f"The {first} kernels failed their self-test (norm and rope)" in caplog.text
+    assert choose_backend("auto", CPU_DEFAULT, CPU, 2).name != first
+    assert f"The {first} kernels failed the rope self-test" in caplog.text

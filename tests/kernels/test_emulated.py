@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from moonlet.kernels.cpu.backend import Native
-from moonlet.kernels.selftest import failing_ops
+from moonlet.kernels.interface import CPU_DEFAULT, EXACT
+from moonlet.kernels.selftest import self_test
 from tests.kernels import test_attention, test_matmul, test_rowwise
 
 ARM = ["aarch64-linux-gnu-g++", "-static"]
@@ -70,11 +71,13 @@ def emulated(request, tmp_path_factory):
     subprocess.run([*compiler, "-std=c++17", "-O1", "-w", "-ffp-contract=off", source, "-o", program], check=True)
     torch.manual_seed(0)
     with subprocess.Popen([*emulator, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        yield lambda exact=True, threads=1: Native(Remote(request.param, process, lanes), exact, 1)
+        yield lambda exact=True, threads=1: Native(
+            Remote(request.param, process, lanes), EXACT if exact else CPU_DEFAULT, 1
+        )
 
 
 def test_the_self_test(emulated):
-    assert failing_ops(emulated(exact=True)) == failing_ops(emulated(exact=False)) == []
+    assert [verdict for exact in (True, False) for verdict in self_test(emulated(exact)) if verdict.fault] == []
 
 
 @pytest.mark.parametrize("format", test_matmul.FORMATS)

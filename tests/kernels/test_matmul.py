@@ -2,11 +2,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from moonlet.kernels.interface import Routing
+from moonlet.kernels.interface import EXACT, Routing
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.reference import Reference
 
-REFERENCE = Reference(exact=True)
+REFERENCE = Reference(EXACT)
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 FORMATS = [*FLOATS, 8, 4]
 
@@ -81,9 +81,9 @@ def test_activations_over_their_whole_range(native, activation):
 def test_linear_by_head_adds_into_a_view_and_touches_nothing_else(native, format):
     x, before = torch.randn(9, 3, 70)[..., :64], torch.randn(9, 3, 30)
     results = []
-    for ops, weight in both(native(), [matrix(21, 64, format) for _ in range(3)]):
+    for ops, weight in both(native(), [matrix(21, 64, format) for _ in range(4)]):
         results.append(before.clone())
-        ops.linear(x, weight, scale=0.3, out=results[-1][..., 2:23], accumulate=True)
+        ops.linear(x, weight, scale=0.3, out=results[-1][..., 2:23], accumulate=True, first=1)
     assert_close(*results)
 
 
@@ -97,19 +97,31 @@ def test_gated_linear(native, format, width):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize(("tokens", "count", "top_k"), [(1, 7, 3), (5, 40, 2), (33, 5, 5), (450, 3, 2)])
-def test_experts(native, format, exact, tokens, count, top_k):
+def test_experts(native, format, exact, tokens, count, top_k, first=0, others=0):
     hidden, width = (70, 27) if format in FLOATS else (96, 160)
     gate_up, down = ([matrix(*shape, format) for _ in range(count)] for shape in [(2 * width, hidden), (hidden, width)])
     x, before = torch.randn(2, tokens, hidden)
-    choice = REFERENCE.route(torch.randn(tokens, count), Routing(top_k))
+    choice = REFERENCE.route(torch.randn(tokens, count + others), Routing(top_k))
 
     def added(ops):
         out = before.clone()
-        ops.experts(x, ops.pack(gate_up, count, gated=True), ops.pack(down, count), *choice, out)
+        ops.experts(x, ops.pack(gate_up, count, gated=True), ops.pack(down, count), *choice, out, first)
         return out - before
 
     got, wanted = added(native(exact)), added(REFERENCE)
     assert (got - wanted).norm() < (1e-5 if exact or format in FLOATS else 0.03) * wanted.norm()
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_other_ranks_experts_are_skipped(native, tokens):
+    test_experts(native, 4, True, tokens, 4, 3, first=2, others=5)
+
+
+def test_a_rank_may_have_none_of_the_chosen_experts(native):
+    ops, out = native(exact=False), torch.ones(1, 32)
+    gate_up, down = ops.pack([matrix(64, 32, 4)], 1, gated=True), ops.pack([matrix(32, 32, 4)], 1)
+    ops.experts(torch.randn(1, 32), gate_up, down, torch.tensor([[0, 2]]).int(), torch.ones(1, 2), out, first=1)
+    assert (out == 1).all()
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -33,3 +33,9 @@ def test_torch_work_is_refused_while_recording(native, work):
     x = torch.ones(3, 4)
     with pytest.raises(RuntimeError, match="cannot be part of a recorded step"):
         native().capture(lambda: work(x))
+
+
+def test_a_declared_host_call_runs_in_its_place_at_every_replay(native):
+    ops, x, gain = native(), torch.ones(1, 4), torch.full((4,), 3.0)
+    replay = ops.capture(lambda: (ops.norm(x, gain, None, 0, x), ops.host(x.neg_), ops.norm(x, gain, None, 0, x)))
+    assert [replay() and x[0, 0].item() for _ in range(2)] == [-3, 3]

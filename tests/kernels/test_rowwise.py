@@ -2,9 +2,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from moonlet.kernels.interface import EXACT, CacheShape, Heads
 from moonlet.kernels.reference import Reference
 
-REFERENCE = Reference(exact=True)
+REFERENCE = Reference(EXACT)
 
 
 @pytest.mark.parametrize("width", [2, 15, 16, 72, 1153])
@@ -27,3 +28,32 @@ def test_rope_turns_a_view_in_place(native, width, adjacent):
     REFERENCE.rope(wanted[:, 1:4, 3:], turns, adjacent)
     assert_close(got, wanted)
     assert not torch.equal(got, before)
+
+
+@pytest.mark.parametrize(
+    ("width", "normed", "rotary", "adjacent"), [(24, 24, 24, False), (43, 27, 16, True), (8, 0, 8, False)]
+)
+def test_the_cache_write_normalizes_and_rotates(native, width, normed, rotary, adjacent):
+    rows, turns, gains = (
+        torch.randn(5, 12, width),
+        torch.randn(5, rotary),
+        torch.randn(2, normed) if normed else [None] * 2,
+    )
+    slots, results = torch.tensor([4, 0, 3, 1, 2]).int(), []
+    for ops in native(), REFERENCE:
+        cache, (q, k, v) = ops.new_cache(CacheShape(3, width, width), 1), rows.clone().split([6, 3, 3], dim=1)
+        ops.store(cache, Heads(k, v, q, *gains, 1e-3), slots, turns, adjacent)
+        results.append((q, ops.cached_keys(cache, slots[1:2], 5)))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_embedding_gives_zeros_outside_its_table(native, dtype):
+    table, out = torch.randn(4, 21).to(dtype), torch.ones(5, 21)
+    native().embed(table, torch.tensor([10, 13, 9, 14, -1]).int(), 3.0, out, first=10)
+    assert_close(out, torch.cat((table[[0, 3]].float() * 3, torch.zeros(3, 21))))
+
+
+def test_turns(native):
+    arguments = torch.rand(7, 3) * 250_000, torch.rand(11), torch.arange(11).int() % 3, 1.2
+    assert_close(native().turns(*arguments), REFERENCE.turns(*arguments))

@@ -1,3 +1,4 @@
+import itertools
 import math
 from collections import Counter
 
@@ -6,14 +7,20 @@ import torch
 import transformers
 
 from moonlet import EngineError, SamplingParams
-from moonlet.runner.sampler import Sampler, logprobs_of
+from moonlet.runner.draw import NOT_FINITE, draw, draw_together
+from moonlet.runner.logprobs import PendingLogprobs
+from moonlet.runner.sampler import Sampler
 
 LOGITS = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15]).log()
 
 
 def draws(count, logits=LOGITS, prompt=(), stop=(), **params):
     sampler = Sampler(SamplingParams(**{"seed": 0} | params), prompt, stop)
-    return [sampler.sample(logits) for _ in range(count)]
+    tokens = []
+    for _ in range(count):
+        tokens += draw([sampler.scores(logits)], [sampler.rule()]).tolist()
+        sampler.accept(tokens[-1])
+    return tokens
 
 
 @pytest.mark.parametrize(
@@ -45,6 +52,17 @@ def test_top_p_keeps_as_many_tokens_as_transformers(spread):
     assert sorted(logits[list(drawn)].tolist()) == sorted(logits[kept].tolist())
 
 
+def test_drawing_rows_together_gives_the_tokens_of_drawing_them_one_by_one():
+    options = itertools.product([0, 0.6, 1.5], [None, 1, 7, 10**30], [None, 0, 0.8], [None, 0.2], range(5))
+    names = "temperature", "top_k", "top_p", "min_p", "seed"
+    rules = [Sampler(SamplingParams(**dict(zip(names, values, strict=True)))).rule() for values in options]
+    scores = torch.randn(len(rules), 300, generator=torch.Generator().manual_seed(0)) * 2
+    scores[:, ::3], scores[5, 7], scores[200, 7], scores[300] = -math.inf, math.nan, math.inf, -math.inf
+    tokens = draw_together(scores, rules)
+    assert torch.equal(tokens, draw(scores.unbind(), rules))
+    assert (tokens == NOT_FINITE).nonzero()[:, 0].tolist() == [5, 200, 300]
+
+
 def test_a_seed_fixes_the_draws():
     assert draws(30, seed=1) == draws(30, seed=1) != draws(30, seed=2)
 
@@ -73,6 +91,6 @@ def test_logits_that_are_not_finite_are_an_error(temperature, value):
 
 
 def test_logprobs():
-    logprobs = logprobs_of(LOGITS + 7, 4, 2)
+    [logprobs] = PendingLogprobs(LOGITS[None] + 7, [4], 2).read()
     assert (math.exp(logprobs.value), logprobs.rank) == (pytest.approx(0.15), 3)
     assert [(token, round(math.exp(value), 5)) for token, value in logprobs.top] == [(1, 0.4), (3, 0.3)]

@@ -1,4 +1,4 @@
-from collections import Counter
+from collections import Counter, deque
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,6 +16,8 @@ def scheduler(**limits):
 def step(scheduler):
     plan = scheduler.plan()
     for chunk in plan:
+        if chunk.samples:
+            scheduler.expect(chunk.request)
         scheduler.complete(chunk, 9 if chunk.samples else None)
     return [(chunk.request, chunk.start, chunk.stop) for chunk in plan]
 
@@ -72,6 +74,14 @@ def test_a_chunk_stops_before_an_item_that_the_encoder_budget_cannot_cover():
     assert [step(s), step(s)] == [[(0, 0, 6)], [(0, 6, 20)]]
 
 
+def test_a_pipeline_decodes_its_sequences_in_as_many_groups_as_it_has_stages():
+    s = scheduler(stages=2)
+    for id in range(4):
+        s.add(Sequence(id, [1, 2]))
+    step(s)
+    assert [[chunk.request for chunk in s.plan()] for _ in range(3)] == [[0, 1], [2, 3], []]
+
+
 REQUESTS = st.fixed_dictionaries(
     {
         "prompt": st.lists(st.integers(0, 1), min_size=1, max_size=20),
@@ -89,22 +99,32 @@ LIMITS = st.builds(
     tokens=st.integers(1, 24),
     encoder_cost=st.integers(0, 8),
     prefix_caching=st.booleans(),
+    stages=st.integers(1, 3),
 )
 
 
 @settings(max_examples=300)
-@given(LIMITS, st.lists(REQUESTS, min_size=1, max_size=10))
-def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind(limits, requests):
+@given(LIMITS, st.booleans(), st.lists(REQUESTS, min_size=1, max_size=10))
+def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind(limits, overlap, requests):
     s, size = Scheduler(limits), limits.page_size
     memory = {}  # slot -> what the real cache would depend on
-    ended = set()
+    ended, started, unread = set(), deque(), []
+    truth = [list(request["prompt"]) for request in requests]  # with the tokens that the scheduler has yet to learn
 
     def history(sequence, position):
-        return tuple(sequence.tokens[: position + 1]), [span.digest for span in sequence.media_in(0, position + 1)]
+        digests = [span.digest for span in sequence.media_in(0, position + 1)]
+        return truth[sequence.id][: position + 1], digests
 
     def end(id):
         s.remove(id)
         ended.add(id)
+
+    def read():
+        while unread:
+            if (id := (chunk := unread.pop(0)).request) not in ended:
+                s.complete(chunk, truth[id][chunk.stop] if chunk.samples else None)
+                if len(truth[id]) == len(requests[id]["prompt"]) + requests[id]["reply"] == chunk.stop + chunk.samples:
+                    end(id)
 
     for now in range(3000):
         for id, request in enumerate(requests):
@@ -116,7 +136,7 @@ def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind
                 end(id)
 
         plan = s.plan()
-        assert bool(plan) == bool(s.sequences)
+        assert plan or started or unread or not s.sequences
         assert sum(chunk.stop - chunk.start for chunk in plan) <= limits.tokens and len(s.running) <= limits.sequences
         owners = Counter(page for sequence in s.sequences.values() for page in sequence.pages)
         assert [owners[page] for page in range(limits.pages)] == s.pool.owners
@@ -130,10 +150,18 @@ def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind
                     assert owners[page] == 1
                     memory[page, position % size] = history(sequence, position)
                 assert memory[page, position % size] == history(sequence, position)
-            s.complete(chunk, sum(sequence.tokens) % 2 if chunk.samples else None)
-            request = requests[chunk.request]
-            if len(sequence.tokens) == len(request["prompt"]) + request["reply"]:
-                end(chunk.request)
+
+        started += [plan] if plan else []
+        read()
+        if started and (not plan or len(started) == limits.stages):
+            for chunk in started.popleft():
+                unread.append(chunk)
+                if chunk.samples and chunk.request not in ended:
+                    assert chunk.stop == len(truth[chunk.request])  # each position is sampled once
+                    truth[chunk.request].append(sum(truth[chunk.request]) % 2)
+                    s.expect(chunk.request)
+        if not overlap:
+            read()
         if len(ended) == len(requests):
             break
 

@@ -47,8 +47,8 @@ def connected(url, key, **fields):
 
 
 @contextlib.contextmanager
-def serving(model, *flags, api_key="none", log=None):
-    command = [MOONLET, "serve", str(model), "--port", "0", "--served-model-name", "m", *map(str, flags)]
+def serving(model, *flags, api_key="none", log=None, launcher=()):
+    command = [*launcher, MOONLET, "serve", str(model), "--port", "0", "--served-model-name", "m", *map(str, flags)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
         try:
             summary = ""

@@ -6,6 +6,7 @@ from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
 from moonlet import LLM, LoadError
+from moonlet.kernels.interface import CPU_DEFAULT
 from moonlet.kernels.reference import Reference
 from moonlet.models.family import Wanted
 from moonlet.models.registry import family_of
@@ -88,7 +89,7 @@ def test_only_the_needed_files_are_fetched(llama, tmp_path, monkeypatch):
 
 def test_int4_leaves_routers_and_norms_alone_and_keeps_the_head_at_int8(granite):
     checkpoint = Checkpoint(str(granite))
-    load = Loader(Stored(read_headers(checkpoint.shards())), Reference(False), quantized=INT4)
+    load = Loader(Stored(read_headers(checkpoint.shards())), Reference(CPU_DEFAULT), quantized=INT4)
     decoder = family_of(checkpoint).network(checkpoint, load, Wanted()).decoder
     block = decoder.blocks[0]
     weights = [

@@ -60,7 +60,7 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/ping")
     @app.post("/ping")
     async def health() -> Response:
-        return Response() if engine.alive else error_response("/health", ApiError(503, "The engine has stopped."))
+        return error_response("/health", ApiError(503, str(engine.stopped))) if engine.stopped else Response()
 
     @app.get("/version")
     async def show_version() -> Response:

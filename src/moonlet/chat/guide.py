@@ -1,7 +1,7 @@
 """Steers one reply: it closes reasoning at its budget, and holds answers and tool calls to their grammars."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -54,8 +54,8 @@ class Guide:
         inner = (form.call, form.arguments, form.end_call, form.end_section) if isinstance(form, TaggedCalls) else ()
         self._banned = [parser.tokenizer.control[marker] for marker in inner if marker in parser.tokenizer.control]
 
-    def allowed(self, favourite: int) -> Allowed:
-        """`favourite` is the token that the model likes best. It shows whether the model means to think or to call."""
+    def allowed(self, favourite: Callable[[], int]) -> Allowed:
+        """The token that the model likes best shows whether it means to think or to call. Asking may stall a GPU."""
         if not self._forced and not self._active:
             self._decide(favourite)
         if self._forced:
@@ -82,19 +82,19 @@ class Guide:
             self._calls.try_consume_tokens(begun)
             self._active = self._calls
 
-    def _decide(self, favourite: int) -> None:
+    def _decide(self, favourite: Callable[[], int]) -> None:
         thinking, form = self._parser.markers.thinking, self._parser.markers.calls
         if thinking and self._parser.state is State.REASONING:
             self._may_think = False
             if self._budget is not None and self._reasoning_tokens >= self._budget:
                 self._forced += self._encode(thinking.close)
         elif self._answer or self._must_call:
-            if thinking and self._may_think and favourite == self._encode(thinking.open)[0]:
+            if thinking and self._may_think and favourite() == self._encode(thinking.open)[0]:
                 self._forced += self._encode(thinking.open)
             elif thinking and thinking.padded and self._reasoning_tokens:
                 self._forced += self._encode("\n\n")
                 self._reasoning_tokens = 0
-            elif form and self._calls and (self._must_call or favourite == self._encode(form.openers[0])[0]):
+            elif form and self._calls and (self._must_call or favourite() == self._encode(form.openers[0])[0]):
                 self._forced += self._encode(form.openers[0])
             else:
                 self._active = self._answer

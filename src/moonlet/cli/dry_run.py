@@ -1,19 +1,26 @@
 """`moonlet serve --dry-run`."""
 
+import sys
+
+import torch
+
 from moonlet.cli.launch import Launch
-from moonlet.engine.loading import estimate
-from moonlet.engine.machine import available_memory
-from moonlet.engine.memory import plan_memory, size
+from moonlet.engine.hardware import Hardware, device_of, uses_gpu
+from moonlet.engine.memory import DoesNotFit, size
+from moonlet.engine.planner import Layout
+from moonlet.engine.survey import Blueprint
 from moonlet.errors import LoadError
-from moonlet.models.registry import family_of
+from moonlet.kernels.interface import CPU
 from moonlet.settings import flag
-from moonlet.weights.checkpoint import Checkpoint
 
 
 def dry_run(launch: Launch) -> None:
-    settings = launch.settings
-    checkpoint = Checkpoint(settings.model, settings.revision, settings.download_dir)
-    needs, available = estimate(settings, checkpoint, family_of(checkpoint)), available_memory()
+    settings, gpu = launch.settings, uses_gpu(launch.settings)
+    here = Hardware.of(torch.device("cuda", 0) if gpu and torch.cuda.is_available() else CPU)
+    layout = Layout(Blueprint.of(settings), here)
+    ranks, length = layout.ranks, settings.max_model_len or layout.ranks[0].model_length
+    for notice in settings.without_effect(gpu):
+        print(notice, file=sys.stderr)
 
     print("Settings")
     values = vars(settings) | vars(launch.server)
@@ -25,13 +32,15 @@ def dry_run(launch: Launch) -> None:
         if value not in (None, (), [], {}):
             print(f"  {flag(name):32}{' '.join(value) if isinstance(value, list | tuple) else value}")
 
-    length, per_token = settings.max_model_len or needs.model_length, needs.token_bytes
-    print("\nMemory")
-    print(f"  weights  {size(needs.weight_bytes)} ({needs.weight_bytes / 1e9:.1f} GB)")
-    print(f"  cache    {per_token / 1024:.1f} KiB a token, {size(per_token * length)} for {length:,} tokens")
-    print(f"  free     {size(available)} on this machine\n")
+    print(f"\nMemory\n  rank     weights  cache a token  for {length:,} tokens")
+    for rank, needs in enumerate(ranks):
+        cache = f"{needs.token_bytes / 1e3:.1f} kB"
+        print(f"  {rank:4}  {size(needs.held_bytes):>10}  {cache:>13}  {size(needs.token_bytes * length)}")
+    print(f"  {size(here.budget(settings))} is available on {'each GPU' if here.gpus else 'this machine'}\n")
     try:
-        plan = plan_memory(settings, needs.weight_bytes, needs.token_bytes, needs.model_length, available)
-        print(f"It fits, with a context of {plan.context_length:,} tokens.")
+        device_of(settings, 0, settings.ranks // settings.nnodes)
+        print(f"It fits, with a context of {layout.memory().context_length:,} tokens.")
     except LoadError as error:
-        print(f"It would not start on this machine. {error}")
+        print(
+            f"It would not start on this machine. {layout.advised(error) if isinstance(error, DoesNotFit) else error}"
+        )

@@ -26,6 +26,14 @@ def dtype(text: str) -> str:
     return {"half": "float16", "float": "float32"}.get(text, text)
 
 
+def cache_dtype(text: str) -> str:
+    return "fp8" if text.startswith("fp8") else "auto" if text in ("bfloat16", "float16") else text
+
+
+def device(text: str) -> str:
+    return "cuda" if text in ("gpu", "rocm") else text
+
+
 def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value := json.loads(text.removeprefix("\ufeff")), dict):
         raise ValueError("it must be a JSON object")
@@ -55,14 +63,13 @@ class Flag:
     """`read` parses the value; a flag without one is a switch, and has a `--no-` form.
 
     An honoured flag sets the field of its name in `Settings` or `ServerOptions`. A noticed one has no effect.
-    A refused one stops the launch, and an unbuilt one does so except in a dry run. Those three treat a
-    value that is `harmless` as if it were honoured.
+    A refused one stops the launch. Those two treat a value that is `harmless` as if it were honoured.
     """
 
     names: str
     read: Callable[[str], Any] | None
     help: str
-    treatment: Literal["honoured", "noticed", "unbuilt", "refused"] = "honoured"
+    treatment: Literal["honoured", "noticed", "refused"] = "honoured"
     many: bool = False
     harmless: Callable[[Any], bool] = lambda value: False
 
@@ -87,19 +94,13 @@ def _noticed(names: str, read: Callable[[str], Any] | None, help: str, *harmless
     return Flag(names, read, help, "noticed", harmless=lambda value: value in harmless)
 
 
-def _unbuilt(names: str, read: Callable[[str], Any] | None, *harmless: object) -> Flag:
-    return Flag(
-        names, read, "moonlet runs in one process on a CPU for now", "unbuilt", harmless=lambda v: v in harmless
-    )
-
-
 def _replicas(names: str, read: Callable[[str], Any] | None, *harmless: object) -> Flag:
     help = "run several servers behind a router instead"
     return Flag(names, read, help, "refused", harmless=lambda value: value in harmless)
 
 
 _OWN_KERNELS = "moonlet has one set of kernels, chosen for the hardware"
-_NO_COMPILER = "moonlet compiles nothing at start-up"
+_NO_COMPILER = "moonlet has no graph compiler"
 
 FLAGS: dict[str, list[Flag]] = {
     "Model": [
@@ -133,17 +134,47 @@ FLAGS: dict[str, list[Flag]] = {
     "Engine": [
         Flag("--max-model-len", length, "Prompt plus reply. `32k` is 32,000, `32K` is 32,768; `auto` takes what fits"),
         Flag("--max-num-seqs", int, "Most requests in a step"),
-        Flag("--max-num-batched-tokens", amount, "Most tokens in a step; longer prompts are read in chunks"),
+        Flag(
+            "--max-num-batched-tokens",
+            amount,
+            "Most tokens in a step, by default 8,192 on a GPU and 1,024 on a CPU; longer prompts are read in chunks",
+        ),
+        Flag("--gpu-memory-utilization", float, "The share of each GPU's memory to fill"),
+        Flag("--kv-cache-dtype", cache_dtype, "`fp8` halves a GPU's cache, as unscaled E4M3"),
         Flag(
             "--kv-cache-memory-bytes",
             amount,
-            "Size of the cache. By default 4 GiB, or one full context if that is more",
+            "Size of each rank's cache. On a CPU the default is 4 GiB, or one full context if that is more",
         ),
         Flag("--enable-prefix-caching", None, "Reuse the cache of a prompt's start"),
-        Flag("--enforce-eager", None, "Do not record and replay decode steps"),
-        Flag("--batch-invariant", None, "Keep Kimi's long prompts bit-exact in any batch too, at some cost in speed"),
-        Flag("--kernels", str, "The instruction set, or the plain-torch reference"),
-        Flag("--threads", int, "By default the physical cores within the affinity mask and the CPU quota"),
+        Flag("--enforce-eager", None, "Do not replay decode steps, as CUDA graphs or as recordings"),
+        Flag(
+            "--batch-invariant",
+            None,
+            "On a CPU, keep Kimi's long prompts bit-exact in any batch too, at some cost in speed",
+        ),
+        Flag("--device", device, "`auto` takes a GPU if there is one. `cuda` stands for AMD's too"),
+        Flag("--kernels", str, "A CPU's instruction set, the GPU's kernels, or the plain-torch reference"),
+        Flag("--threads", int, "For each rank. By default its share of the physical cores, within any CPU quota"),
+    ],
+    "Several devices": [
+        Flag(
+            "--tensor-parallel-size -tp --tp",
+            int,
+            "Ranks that split each layer. A rank is a GPU, or a process on a CPU",
+        ),
+        Flag("--pipeline-parallel-size -pp", int, "Stages of consecutive layers, each with that many ranks"),
+        Flag("--enable-expert-parallel -ep", None, "Give each rank whole experts instead of a slice of each"),
+        Flag(
+            "--all-reduce-quantization",
+            str,
+            "Compress the large sums of prompts; also `VLLM_ROCM_QUICK_REDUCE_QUANTIZATION`",
+        ),
+        Flag("--nnodes", int, "Machines, which get equally many ranks"),
+        Flag("--node-rank", int, "Which of them this is. The first serves"),
+        Flag("--master-addr", str, "The first machine's address, as the others reach it"),
+        Flag("--master-port", int, "Where the ranks meet there"),
+        Flag("--headless", None, "Serve no API, as every machine but the first does anyway"),
     ],
     "Replies": [
         Flag("--seed", int, "Seeds requests that bring no seed, and dummy weights"),
@@ -199,35 +230,24 @@ FLAGS: dict[str, list[Flag]] = {
         _always("--trust-request-mm-kwargs", None, "it is always on"),
         _always("--enable-chunked-prefill", None, "it is always on"),
         _noticed("--trust-remote-code", None, "no code from a checkpoint is ever run"),
-        _noticed("--gpu-memory-utilization", float, "the model runs on a CPU"),
-        _noticed("--kv-cache-dtype", str, "the CPU's cache is float16", "auto"),
         _noticed("--block-size", int, "a page holds 16 tokens", 16),
         _noticed("--decode-context-parallel-size -dcp", int, "a request's cache is not split", 1),
-        _noticed("--mm-encoder-tp-mode", str, "encoders are never split", "data"),
-        _noticed("--mm-processor-cache-type", str, "there is one process, with one cache"),
+        _noticed("--mm-encoder-tp-mode", str, "encoders are whole on each rank, which share out the items", "data"),
+        _noticed("--mm-processor-cache-type", str, "one process prepares all media"),
         _noticed("--speculative-config -sc", json_object, "there is no speculative decoding"),
         _noticed("--moe-backend", str, _OWN_KERNELS),
         _noticed("--attention-backend", str, _OWN_KERNELS),
         _noticed("--attention-config -ac", json_object, _OWN_KERNELS),
         _noticed("--all2all-backend", str, _OWN_KERNELS),
         _noticed("--compilation-config -cc", compilation, _NO_COMPILER),
-        _noticed("--max-cudagraph-capture-size", int, _NO_COMPILER),
-        _noticed("--async-scheduling", None, "planning takes a negligible part of a step"),
+        _noticed("--max-cudagraph-capture-size", int, "every batch size has a graph"),
+        _noticed("--async-scheduling", None, "on a GPU it is always on", True),
         _noticed("--disable-hybrid-kv-cache-manager", None, "all layers share one cache layout"),
         _noticed("--disable-log-requests", None, "requests are never logged"),
         _noticed("--disable-log-stats", None, "statistics are only at /metrics"),
         _noticed("--swap-space", float, "preempted requests are computed again"),
     ],
     "Refused": [
-        _unbuilt("--device", str, "auto", "cpu"),
-        _unbuilt("--tensor-parallel-size -tp --tp", int, 1),
-        _unbuilt("--pipeline-parallel-size -pp", int, 1),
-        _unbuilt("--enable-expert-parallel -ep", None, False),
-        _unbuilt("--nnodes", int, 1),
-        _unbuilt("--node-rank", int, 0),
-        _unbuilt("--master-addr", str),
-        _unbuilt("--master-port", int),
-        _unbuilt("--headless", None, False),
         Flag("--kv-transfer-config", json_object, "caches are not shared between servers, nor offloaded", "refused"),
         _replicas("--data-parallel-size -dp", int, 1),
         _replicas("--data-parallel-rank", int),
@@ -240,3 +260,5 @@ FLAGS: dict[str, list[Flag]] = {
 # Variables that start so tune vLLM's kernels and connectors, and get one notice between them.
 NOTICED_VARIABLES = ("VLLM_", "AITER_")
 API_KEY_VARIABLE = "VLLM_API_KEY"
+COMPRESSION_VARIABLE = "VLLM_ROCM_QUICK_REDUCE_QUANTIZATION"
+COMPRESSIONS = {"INT4": "int4", "INT6": "int8", "INT8": "int8", "FP": None, "NONE": None}  # never coarser than asked

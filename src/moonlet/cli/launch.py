@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from moonlet.api.options import ServerOptions
-from moonlet.cli.flags import API_KEY_VARIABLE, FLAGS, NOTICED_VARIABLES, Flag
+from moonlet.cli.flags import API_KEY_VARIABLE, COMPRESSION_VARIABLE, COMPRESSIONS, FLAGS, NOTICED_VARIABLES, Flag
 from moonlet.errors import LoadError
 from moonlet.settings import Settings
 
@@ -22,6 +22,7 @@ class Launch:
     server: ServerOptions
     notices: Sequence[str]
     dry_run: bool = False
+    headless: bool = False
 
 
 _FIELDS = (*fields(Settings), *fields(ServerOptions), *fields(Launch))
@@ -38,13 +39,19 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str]) -> Launch:
         _set(given, [flag.field, *path], value)
 
     notices = list(_take_others(given))
-    if idle := sorted(name for name in environment if name.startswith(NOTICED_VARIABLES) and name != API_KEY_VARIABLE):
+    honoured = {API_KEY_VARIABLE}
+    if (level := environment.get(COMPRESSION_VARIABLE, "").upper()) in COMPRESSIONS:
+        given.setdefault("all_reduce_quantization", COMPRESSIONS[level])
+        honoured.add(COMPRESSION_VARIABLE)
+    if idle := sorted(name for name in environment.keys() - honoured if name.startswith(NOTICED_VARIABLES)):
         notices.append(f"These variables have no effect: {', '.join(idle)}.")
     if key := environment.get(API_KEY_VARIABLE):
         given.setdefault("api_key", [key])
     settings = Settings(**{field.name: given.pop(field.name) for field in fields(Settings) if field.name in given})
-    dry_run = given.pop("dry_run", False)
-    return Launch(settings, ServerOptions(**given), notices, dry_run)
+    modes = {name: given.pop(name, False) for name in ("dry_run", "headless")}
+    if modes["headless"] and settings.node_rank == 0:
+        raise LoadError("--headless is for the machines after the first; give it a --node-rank above 0.")
+    return Launch(settings, ServerOptions(**given), notices, **modes)
 
 
 def describe(flag: Flag) -> str:
@@ -54,15 +61,9 @@ def describe(flag: Flag) -> str:
     default = next(field.default for field in _FIELDS if field.name == flag.field)
     if default is MISSING or default is None or default is False or default == ():
         return flag.help
-    shown = (
-        "on"
-        if default is True
-        else json.dumps(default)
-        if isinstance(default, tuple)
-        else f"{default:,}"
-        if isinstance(default, int) and default > 9999
-        else default
-    )
+    if isinstance(default, bool | tuple):
+        return f"{flag.help} (default: {'on' if default is True else json.dumps(default)})"
+    shown = f"{default:,}" if isinstance(default, int) and default > 99999 else default
     return f"{flag.help} (default: {shown})"
 
 
@@ -144,7 +145,5 @@ def _take_others(given: dict[str, Any]) -> Iterator[str]:
         offloading = isinstance(value, dict) and "Offload" in str(value.get("kv_connector"))  # wires up no other server
         if flag.treatment == "noticed" or offloading:
             yield f"{flag.name} has no effect: {flag.help}."
-        elif flag.treatment == "unbuilt" and given.get("dry_run"):
-            yield f"{flag.name} would be refused: {flag.help}."
         else:
             raise LoadError(f"{flag.name} is not supported: {flag.help}.")

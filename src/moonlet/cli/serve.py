@@ -1,22 +1,35 @@
 """`moonlet serve`."""
 
+import asyncio
 import gc
 import json
+import math
+import os
 import shlex
+import signal
 import socket
+import time
+from types import FrameType
 
+import torch
 import uvicorn
 
 from moonlet.api.app import create_app
 from moonlet.api.service import Service
 from moonlet.cli.launch import Launch
 from moonlet.engine.engine import Engine
+from moonlet.engine.follower import follow
 from moonlet.engine.memory import size
-from moonlet.errors import LoadError
+from moonlet.errors import EngineError, LoadError
+from moonlet.ranks.seat import Seat
+
+_FAILING_SECONDS = 3  # for which /health tells of a dead engine, before the process exits
 
 
 def serve(launch: Launch) -> None:
-    options = launch.server
+    options, seat = launch.server, Seat.of(launch.settings, os.environ)
+    if seat.rank:
+        follow(launch.settings, seat)
     # The port is taken before the long wait, but refuses connections until the model is ready.
     with _bind(options.host, options.port) as listener:
         engine = Engine(launch.settings)
@@ -28,10 +41,39 @@ def serve(launch: Launch) -> None:
         gc.freeze()  # so that collections, which pause every stream, skip all that was loaded
         listener.listen(config.backlog)
         print(_summary(service, _url(listener)), flush=True)
+        server = _Server(config, engine)
         try:
-            uvicorn.Server(config).run([listener])
+            server.run([listener])
         finally:
             engine.close()
+        if server.fault:
+            raise server.fault
+
+
+class _Server(uvicorn.Server):
+    """SIGTERM lets running requests finish. Ctrl-C ends them with an error, and so does an engine that dies."""
+
+    def __init__(self, config: uvicorn.Config, engine: Engine) -> None:
+        super().__init__(config)
+        self._engine, self._interrupted, self._leave_at = engine, False, math.inf
+        self.fault: EngineError | None = None
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._interrupted |= sig == signal.SIGINT
+        super().handle_exit(sig, frame)
+
+    async def on_tick(self, counter: int) -> bool:
+        if not self.fault and self._engine.stopped:
+            self.fault, self._leave_at = self._engine.stopped, time.monotonic() + _FAILING_SECONDS
+        return await super().on_tick(counter) or time.monotonic() > self._leave_at
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._interrupted:
+            await asyncio.to_thread(self._engine.abort, "The server was interrupted.")
+        if self._engine.stopped:
+            self.config.timeout_graceful_shutdown = _FAILING_SECONDS
+        await super().shutdown(sockets)
+        await asyncio.to_thread(self._engine.close)  # here, since uvicorn goes on to raise its signal again
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -56,14 +98,16 @@ def _summary(service: Service, url: str) -> str:
     settings, loaded, memory = service.engine.settings, service.engine.core.loaded, service.engine.memory
     body = {"model": service.names[0], "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 100}
     precision = settings.quantization or ("16-bit" if settings.dtype == "auto" else settings.dtype)
+    ops, each = loaded.network.decoder.ops, " on rank 0" if settings.ranks > 1 else ""
+    device = torch.cuda.get_device_name(ops.device) if ops.device.type == "cuda" else f"CPU, {loaded.threads} threads"
     key = ' -H "Authorization: Bearer $VLLM_API_KEY"' if service.options.api_key else ""
     return f"""
 moonlet is serving {settings.model} at {url}/v1
 
-  device   CPU, {loaded.threads} threads
-  kernels  {loaded.kernels}
-  weights  {size(memory.weight_bytes)}, {precision}
-  cache    up to {size(memory.cache_bytes)}, for {memory.cache_tokens:,} tokens
+  device   {f"{settings.ranks} ranks, each " * (settings.ranks > 1)}{device}
+  kernels  {ops.name}
+  weights  {size(memory.weight_bytes)}{each}, {precision}
+  cache    up to {size(memory.cache_bytes)}{each}, for {memory.cache_tokens:,} tokens
   context  {memory.context_length:,} tokens
 
 curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(json.dumps(body))}

@@ -10,32 +10,30 @@ from moonlet.engine.text_stage import TextStage
 from moonlet.engine.vocoder_stage import VocoderStage
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.models.speech import Speech
-from moonlet.runner.forward import Forward
+from moonlet.runner.forward import Capacity, Forward
 from moonlet.runner.predictor import PredictorRunner
 from moonlet.runner.runner import Runner
 from moonlet.scheduler.scheduler import Limits, Scheduler
 from moonlet.settings import Settings
 
-_ENCODER_COST_PER_TOKEN = 4  # a step's encoder budget, as a multiple of its token budget
+_ENCODER_COST_PER_TOKEN = 4  # each rank's encoder budget for a step, as a multiple of the token budget
 
 
 class Core:
     def __init__(self, settings: Settings, loaded: Loaded) -> None:
         self.loaded = loaded
-        network, memory, budget = loaded.network, loaded.memory, settings.max_num_batched_tokens
         limits = Limits(
-            pages=memory.pages,
+            pages=loaded.capacity.pages,
             page_size=PAGE_SIZE,
-            sequences=min(settings.max_num_seqs, budget),  # each running sequence needs a token of every step
-            tokens=budget,
-            encoder_cost=_ENCODER_COST_PER_TOKEN * budget,
+            sequences=loaded.capacity.sequences,
+            tokens=loaded.step_tokens,
+            encoder_cost=_ENCODER_COST_PER_TOKEN * loaded.step_tokens * settings.tensor_parallel_size,
             prefix_caching=settings.enable_prefix_caching,
+            stages=loaded.executor.depth,
         )
-        replay = not settings.enforce_eager
-        spoken = _speech_stages(network.speech, limits, memory.context_length, replay) if network.speech else ()
-        forward = Forward(network.decoder, limits.pages, limits.sequences, memory.context_length, replay)
-        runner = Runner(forward, network.encode)
-        self.text = TextStage(Scheduler(limits), runner, spoken[0] if spoken else None)
+        speech, replay = loaded.network.speech, not settings.enforce_eager
+        spoken = _speech_stages(speech, limits, loaded.capacity.length, replay) if speech else ()
+        self.text = TextStage(Scheduler(limits), Runner(loaded.executor), spoken[0] if spoken else None)
         self.stages: list[Stage] = [self.text, *spoken]
 
     @property
@@ -61,8 +59,8 @@ class Core:
 def _speech_stages(speech: Speech, limits: Limits, context: int, replay: bool) -> tuple[TalkerStage, VocoderStage]:
     # The talker reads at most the whole prompt, a page of rows that open the answer, and its frames.
     extra = PAGE_SIZE + (speech.sampling.max_tokens or 0)
-    limits = replace(limits, pages=limits.pages + extra // PAGE_SIZE + 1, prefix_caching=False)
-    forward = Forward(speech.talker, limits.pages, limits.sequences, context + extra, replay)
+    limits = replace(limits, pages=limits.pages + extra // PAGE_SIZE + 1, prefix_caching=False, stages=1)
+    forward = Forward(speech.talker, Capacity(limits.pages, limits.sequences, context + extra), replay)
     vocoder = VocoderStage(speech)
     predict = PredictorRunner(speech.predictor, limits.sequences, replay)
     return TalkerStage(speech, Scheduler(limits), forward, predict, vocoder), vocoder

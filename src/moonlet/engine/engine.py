@@ -1,9 +1,10 @@
 """A loaded model, behind both the server and the Python API."""
 
+import os
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
@@ -13,19 +14,22 @@ from moonlet.chat.markers import CALLS, THINKING
 from moonlet.engine.attachments import default_options
 from moonlet.engine.core import Core
 from moonlet.engine.generation import Generation
+from moonlet.engine.hardware import Hardware, device_of
 from moonlet.engine.intake import Intake, Order
 from moonlet.engine.loading import load
+from moonlet.engine.memory import DoesNotFit
+from moonlet.engine.planner import Layout
+from moonlet.engine.survey import Blueprint
 from moonlet.engine.worker import Worker
-from moonlet.errors import LoadError, RequestError
+from moonlet.errors import EngineError, LoadError, RequestError
+from moonlet.kernels.interface import CPU_DEFAULT
 from moonlet.media.fetch import Fetcher
 from moonlet.media.reader import MediaReader
-from moonlet.models.family import Family
 from moonlet.models.prompter import Prompter
-from moonlet.models.registry import family_of
+from moonlet.ranks.mesh import Mesh
+from moonlet.ranks.seat import Seat
 from moonlet.sampling import SamplingParams
 from moonlet.settings import Settings
-from moonlet.weights.checkpoint import Checkpoint
-from moonlet.weights.formats import quantization_of
 
 
 class Engine:
@@ -37,24 +41,30 @@ class Engine:
     def __init__(self, settings: Settings, trusted: bool = False) -> None:
         """If `trusted`, requests come from the operator, and their media may be any file or address."""
         self.settings = settings
-        checkpoint = Checkpoint(settings.model, settings.revision, settings.download_dir)
-        family = family_of(checkpoint)
-        quantization_of(checkpoint.config)  # a format that we lack is refused before its download
-        self.prompter = _prompter(settings, checkpoint, family, trusted)
+        blueprint, seat = Blueprint.of(settings), Seat.of(settings, os.environ)
+        if seat.rank:
+            raise LoadError(
+                f"This process is rank {seat.rank}, and only `moonlet serve` can be one of the later ranks."
+            )
+        self.prompter = _prompter(blueprint, trusted)
         self.tokenizer = self.prompter.tokenizer
-        if settings.load_format != "dummy":
-            checkpoint.shards()  # downloads here, where Ctrl-C can interrupt it
+        layout = Layout(blueprint, Hardware.of(device_of(settings, 0, seat.local_size)))
 
         self._worker = Worker()
-        self.core = self._worker.start(partial(_build, settings, checkpoint, family, self._worker.closing))
+        try:
+            _prepare(layout)
+            self.core = self._start(blueprint, Mesh(settings, seat) if seat.size > 1 else None)
+        except DoesNotFit as error:
+            raise layout.advised(error) from None
         self.close = weakref.finalize(self, self._worker.close)
         self.memory = self.core.loaded.memory
-        advice = checkpoint.json("generation_config.json") if settings.generation_config == "auto" else {}
+        advice = blueprint.checkpoint.json("generation_config.json") if settings.generation_config == "auto" else {}
         self.intake = Intake(settings, self.core.loaded, self.prompter, advice)
 
     @property
-    def alive(self) -> bool:
-        return self._worker.alive
+    def stopped(self) -> EngineError | None:
+        """Why no more requests can be answered, once that is so."""
+        return self._worker.stopped
 
     def order(self, conversation: Conversation, params: SamplingParams, cache_salt: str = "") -> Order:
         conversation = self.intake.resolve(conversation)
@@ -63,12 +73,49 @@ class Engine:
     def generations(self, order: Order, count: int = 1) -> list[Generation]:
         return [Generation(self._worker, job) for job in self.intake.jobs(order, count)]
 
+    def _start(self, blueprint: Blueprint, mesh: Mesh | None) -> Core:
+        worker = self._worker
+        # Ends every request and every other rank at once, without waiting for the step to end.
+        self.abort: Callable[[str], object] = mesh.watch.fail if mesh else lambda why: worker.abandon(EngineError(why))
 
-def _prompter(settings: Settings, checkpoint: Checkpoint, family: Family, trusted: bool) -> Prompter:
+        def build() -> Core:
+            if mesh:
+                mesh.watch.start(lambda reason: worker.abandon(EngineError(reason)))
+            core = _build(blueprint, mesh, worker.closing)
+            if mesh:
+                mesh.watch.busy = lambda: core.busy
+            return core
+
+        def finish(fault: EngineError | None) -> None:
+            if mesh and fault:
+                mesh.watch.fail(str(fault))
+            elif mesh and not mesh.watch.failure:
+                mesh.close()
+
+        try:
+            return worker.start(build, finish)
+        except BaseException as error:
+            self.abort(str(error) if isinstance(error, LoadError) else "Rank 0 did not finish loading.")
+            worker.close()
+            raise
+
+
+def _prepare(layout: Layout) -> None:
+    """Refuse what cannot work before the long waits, and download here, where Ctrl-C can interrupt it."""
+    blueprint = layout.blueprint
+    if blueprint.settings.ranks > 1:
+        blueprint.estimate(CPU_DEFAULT)  # raises if the model cannot be split so
+    if blueprint.settings.load_format != "dummy" and blueprint.checkpoint.lacks_download:
+        layout.memory()
+        blueprint.checkpoint.shards()
+
+
+def _prompter(blueprint: Blueprint, trusted: bool) -> Prompter:
+    settings = blueprint.settings
     fetch_limits = settings.max_media_bytes, settings.media_fetch_timeout
     fetcher = Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path, trusted, *fetch_limits)
     reader = MediaReader(fetcher, settings.max_image_pixels, settings.max_video_frames, settings.max_audio_seconds)
-    prompter = family.prompter(checkpoint, reader)
+    prompter = blueprint.family.prompter(blueprint.checkpoint, reader)
     prompter.keep_prepared_media(settings.mm_processor_cache_gb * 2**30)
     try:
         prompter.check_options(default_options(settings) if prompter.slots else {})
@@ -83,7 +130,7 @@ def _prompter(settings: Settings, checkpoint: Checkpoint, family: Family, truste
     return prompter
 
 
-def _build(settings: Settings, checkpoint: Checkpoint, family: Family, interrupted: threading.Event) -> Core:
+def _build(blueprint: Blueprint, mesh: Mesh | None, interrupted: threading.Event) -> Core:
     columns = "Loading weights", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn()
     bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False)
     task = bar.add_task("", total=None)
@@ -95,7 +142,7 @@ def _build(settings: Settings, checkpoint: Checkpoint, family: Family, interrupt
         bar.update(task, completed=done, total=total)
 
     try:
-        return Core(settings, load(settings, checkpoint, family, progress))
+        return Core(blueprint.settings, load(blueprint, progress, mesh))
     finally:
         if bar.live.is_started:
             bar.stop()

@@ -75,8 +75,8 @@ class Intake:
             own = replace(params, seed=(params.seed or 0) + index)
             parser = self._parser(order.conversation, prompt.tokens)
             guide = self._guide(order.conversation, params, parser)
-            request = Request(prompt, own, stop_tokens, order.cache_salt, bad, guide)
             voice = order.conversation.voice if order.conversation else None
+            request = Request(prompt, own, stop_tokens, order.cache_salt, bad, guide, spoken=bool(voice))
             yield Job(request, ReplyWriter(parser, own, prompt.tokens, stop_tokens), voice)
 
     def _fitted(self, order: Order) -> Prompt:

@@ -1,28 +1,31 @@
-"""Builds the network: first a survey of the headers, then the memory plan, then the weights."""
+"""Builds a rank's share of the network: first a survey of the headers, then the memory plan, then the weights."""
 
-from collections.abc import Callable, Sequence
+import logging
+import os
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 import torch
 
-from moonlet.engine.machine import available_memory, usable_cores
+from moonlet.engine.hardware import Hardware, device_of, precision_of
+from moonlet.engine.machine import cpus_of_rank, usable_cores
 from moonlet.engine.memory import MemoryPlan, plan_memory
+from moonlet.engine.planner import rank_budget, tightest
+from moonlet.engine.survey import QUANTIZED, Blueprint, Needs
 from moonlet.engine.weight_cache import locate
-from moonlet.errors import LoadError
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.interface import Ops
-from moonlet.kernels.reference import Reference
-from moonlet.models.family import Family, Network, Wanted
+from moonlet.models.family import Network
+from moonlet.ranks.mesh import Mesh
+from moonlet.ranks.seat import Seat
+from moonlet.runner.executor import Executor
+from moonlet.runner.forward import Capacity
+from moonlet.runner.split import SplitExecutor
 from moonlet.settings import Settings
-from moonlet.weights.checkpoint import Checkpoint
-from moonlet.weights.dummy import Dummy
-from moonlet.weights.files import read_headers
-from moonlet.weights.formats import quantization_of
-from moonlet.weights.loader import Loader
-from moonlet.weights.source import INT4, INT8, Source, Stored
+from moonlet.weights.loader import Piece
 
-_QUANTIZED: dict[str | None, torch.dtype] = {"int8": INT8, "int4": INT4}
+log = logging.getLogger(__name__)
 
 # Told the bytes loaded so far and in all.
 Progress = Callable[[int, int], object]
@@ -31,78 +34,78 @@ Progress = Callable[[int, int], object]
 @dataclass(frozen=True)
 class Loaded:
     network: Network
+    executor: Executor
     memory: MemoryPlan
-    kernels: str
+    capacity: Capacity
+    step_tokens: int
     threads: int
 
 
-@dataclass(frozen=True)
-class Needs:
-    pieces: Sequence[int]  # the bytes of each weight, in the order of loading
-    token_bytes: int  # of cache, over all layers
-    model_length: int
-
-    @property
-    def weight_bytes(self) -> int:
-        return sum(self.pieces)
-
-
-def load(settings: Settings, checkpoint: Checkpoint, family: Family, progress: Progress) -> Loaded:
-    threads = settings.threads or usable_cores()
-    torch.set_num_threads(threads)
-    ops = choose_backend(settings.kernels, settings.dtype == "float32", threads)
-    ops.invariant = settings.batch_invariant
-    source = _source(settings, checkpoint)
-    needs = survey(settings, checkpoint, family, source, ops)
-    memory = plan_memory(settings, needs.weight_bytes, needs.token_bytes, needs.model_length, available_memory())
+def load(blueprint: Blueprint, progress: Progress, mesh: Mesh | None = None) -> Loaded:
+    """Call this on the thread that is to run the model."""
+    if mesh:
+        blueprint = replace(blueprint, settings=mesh.agree(blueprint.settings, blueprint.checkpoint.config))
+    settings, seat = blueprint.settings, mesh.seat if mesh else Seat()
+    ops, threads = _backend(settings, seat)
+    rank, source = blueprint.rank(seat.rank), blueprint.source(ops.device)
+    needs = blueprint.survey(source, ops.precision, seat.rank)
+    memory = _memory(settings, needs, Hardware.of(ops.device), mesh)
+    if mesh:
+        mesh.connect(settings, ops.device)
+        rank = replace(rank, peers=mesh.peers if rank.count > 1 else None)
     done = 0
 
-    def report(size: int) -> None:
+    def report(piece: Piece) -> None:
         nonlocal done
-        done += size
+        done += piece.held
         progress(done, memory.weight_bytes)
 
-    cached = settings.weight_cache and settings.quantization in _QUANTIZED and settings.load_format != "dummy"
-    with ops.shelved(*locate(settings, checkpoint, needs.pieces), needs.weight_bytes) if cached else nullcontext():
-        network = family.network(checkpoint, replace(_loader(settings, source, ops), report=report), _wanted(settings))
+    cached = settings.weight_cache and settings.quantization in QUANTIZED and settings.load_format != "dummy"
+    place = locate(settings, blueprint.checkpoint, seat.rank, needs.pieces) if cached else None
+    with ops.shelved(*place, needs.held_bytes) if place else nullcontext():
+        network = blueprint.build(replace(blueprint.loader(source, ops, rank), report=report))
     progress(memory.weight_bytes, memory.weight_bytes)
-    return Loaded(network, memory, ops.name, threads)
+
+    tokens = settings.step_tokens(ops.asynchronous)
+    # Each running sequence needs a token of every step.
+    capacity = Capacity(memory.pages, min(settings.max_num_seqs, tokens), memory.context_length)
+    if not mesh:
+        return Loaded(
+            network, Executor(network, capacity, not settings.enforce_eager), memory, capacity, tokens, threads
+        )
+    mesh.exchange("loaded", True)  # or the quick ones would time out in their first collective
+    executor = SplitExecutor(network, capacity, not settings.enforce_eager, mesh)
+    mesh.exchange("ready", True)
+    return Loaded(network, executor, memory, capacity, tokens, threads)
 
 
-def estimate(settings: Settings, checkpoint: Checkpoint, family: Family) -> Needs:
-    """What loading would need, from config.json alone."""
-    source = _source(replace(settings, load_format="dummy"), checkpoint)
-    return survey(settings, checkpoint, family, source, Reference(settings.dtype == "float32"))
+def _backend(settings: Settings, seat: Seat) -> tuple[Ops, int]:
+    device = device_of(settings, seat.local_rank, seat.local_size)
+    threads = settings.threads or max(1, usable_cores() // seat.local_size)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.allow_tf32 = settings.dtype != "float32"  # for the convolutions of audio and speech
+    elif seat.local_size > 1 and (cpus := cpus_of_rank(seat.local_rank, seat.local_size)):
+        os.sched_setaffinity(0, cpus)  # this thread and those that it starts; memory then comes from their node
+    torch.set_num_threads(threads)
+    ops = choose_backend(settings.kernels, precision_of(settings, device.type == "cuda"), device, threads)
+    ops.invariant = settings.batch_invariant and not ops.asynchronous
+    for notice in settings.without_effect(ops.asynchronous) if seat.rank == 0 else ():
+        log.warning(notice)
+    return ops, threads
 
 
-def survey(settings: Settings, checkpoint: Checkpoint, family: Family, source: Source, ops: Ops) -> Needs:
-    sizes: list[int] = []
-    loader = replace(_loader(settings, source, ops), surveying=True, report=sizes.append)
-    try:
-        network = family.network(checkpoint, loader, _wanted(settings))
-    except KeyError as error:
-        raise LoadError(f"The configuration of {checkpoint.name} lacks {error}.") from None
-    source.check_all_used()
-    config = network.decoder.config
-    shapes = network.decoder.cache_shapes + (network.speech.talker.cache_shapes if network.speech else [])
-    token_bytes = sum(shape.elements for shape in shapes) * ops.cache_dtype.itemsize
-    return Needs(sizes, token_bytes + (4 * config.hidden if config.tap else 0), config.context_length)
-
-
-def _loader(settings: Settings, source: Source, ops: Ops) -> Loader:
-    dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    return Loader(source, ops, dtype, _QUANTIZED.get(settings.quantization))
-
-
-def _wanted(settings: Settings) -> Wanted:
-    return Wanted(not settings.language_model_only, settings.quantize_towers, settings.speech)
-
-
-def _source(settings: Settings, checkpoint: Checkpoint) -> Source:
-    stored = quantization_of(checkpoint.config)
-    if settings.quantization not in (None, *_QUANTIZED, stored.get("quant_method")):
-        actual = stored.get("quant_method", "not quantized")
-        raise LoadError(f"--quantization is {settings.quantization}, but {checkpoint.name} is {actual}.")
-    if settings.load_format == "dummy":
-        return Dummy(stored, settings.seed or 0)
-    return Stored(read_headers(checkpoint.shards()), stored)
+def _memory(settings: Settings, needs: Needs, hardware: Hardware, mesh: Mesh | None) -> MemoryPlan:
+    held = [needs.held_bytes]
+    if mesh:
+        first = mesh.seat.rank - mesh.seat.local_rank
+        held = mesh.exchange("weights", needs.held_bytes)[first : first + mesh.seat.local_size]
+    memory = plan_memory(settings, needs, rank_budget(settings, hardware, needs.held_bytes, held), bool(hardware.gpus))
+    if mesh:
+        memory = tightest([memory, *(MemoryPlan(**plan) for plan in mesh.exchange("memory", asdict(memory)))])
+    if memory.context_length < (settings.max_model_len or needs.model_length) and not (mesh and mesh.seat.rank):
+        log.warning(
+            f"The context is {memory.context_length:,} tokens and not the model's {needs.model_length:,}: "
+            "that is what the cache holds."
+        )
+    return memory

@@ -2,11 +2,13 @@
 
 import math
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 
 
 def usable_cores() -> int:
@@ -14,13 +16,36 @@ def usable_cores() -> int:
 
     OMP_NUM_THREADS is not consulted: GPU recipes set it to 1, and would cripple a CPU.
     """
-    if hasattr(os, "sched_getaffinity"):
-        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cores = len({_read(Path(topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
-    else:
-        cores = psutil.cpu_count(logical=False) or 1
+    cores = len(_cores()) if hasattr(os, "sched_getaffinity") else psutil.cpu_count(logical=False) or 1
     quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
     return max(1, min(cores, math.floor(quota[0] / quota[1]))) if quota else cores
+
+
+def cpus_of_rank(rank: int, ranks: int) -> set[int]:
+    """The CPUs for one of a machine's ranks: whole cores, within one NUMA node if there are enough ranks for that.
+
+    Empty if there are too few cores to go round.
+    """
+    by_node: defaultdict[str, list[list[int]]] = defaultdict(list)
+    for core in _cores():
+        by_node[min((node.name for node in (_CPUS / f"cpu{core[0]}").glob("node*")), default="")].append(core)
+    nodes = list(by_node.values())
+    if ranks <= len(nodes):
+        cores = [core for node in nodes[len(nodes) * rank // ranks : len(nodes) * (rank + 1) // ranks] for core in node]
+    else:
+        home = rank * len(nodes) // ranks
+        node, sharing = nodes[home], [other for other in range(ranks) if other * len(nodes) // ranks == home]
+        place, count = sharing.index(rank), len(sharing)
+        cores = node[len(node) * place // count : len(node) * (place + 1) // count] if len(node) >= count else []
+    return {cpu for core in cores for cpu in core}
+
+
+def _cores() -> list[list[int]]:
+    """The allowed CPUs, grouped by physical core."""
+    cores: defaultdict[object, list[int]] = defaultdict(list)
+    for cpu in sorted(os.sched_getaffinity(0)):
+        cores[_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu].append(cpu)
+    return list(cores.values())
 
 
 def available_memory() -> int:

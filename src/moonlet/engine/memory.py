@@ -1,16 +1,17 @@
-"""Divides memory between the weights and the cache, before any weight is read."""
+"""Divides one rank's memory between the weights and the cache, before any weight is read."""
 
-import logging
 from dataclasses import dataclass
 
+from moonlet.engine.survey import Needs
 from moonlet.errors import LoadError
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.settings import Settings
 
-log = logging.getLogger(__name__)
-
-_WORKING_MEMORY = 2**30  # activations, logits, encoder rows and decoded media
 _USUAL_CACHE = 4 * 2**30
+
+
+class DoesNotFit(LoadError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -30,31 +31,40 @@ class MemoryPlan:
 
 
 def size(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
-def plan_memory(settings: Settings, weights: int, token_bytes: int, model_length: int, available: int) -> MemoryPlan:
-    """The cache is a limit, not a cost: its pages take memory only once they are used."""
-    length = settings.max_model_len or model_length
-    if length > model_length:
-        raise LoadError(f"--max-model-len {length:,} is more than the {model_length:,} positions that the model has.")
-    room = available - weights - _WORKING_MEMORY
-    if room < PAGE_SIZE * token_bytes:
-        remedy = "a larger machine" if settings.quantization == "int4" else "--quantization int8 or int4"
+def working_bytes(settings: Settings, needs: Needs, gpu: bool) -> int:
+    """Activations, logits and encoder rows. A CPU can borrow for a rare large item, and a GPU cannot."""
+    if not gpu:
+        return 2**30
+    # The fixed part is for graphs, NCCL, sorting logits and expanded attention. A token of a step takes its float32
+    # states a few times over, and a 16-bit row for each of up to eight experts.
+    return 3 * 2**30 + settings.step_tokens(gpu) * needs.hidden * 48 + needs.encoder_bytes
+
+
+def plan_memory(settings: Settings, needs: Needs, budget: int, gpu: bool) -> MemoryPlan:
+    """A GPU's cache takes all that is left. A CPU's is a limit, whose pages take memory only once they are used."""
+    length, token_bytes = settings.max_model_len or needs.model_length, needs.token_bytes
+    if length > needs.model_length:
         raise LoadError(
-            f"The model needs {size(weights + _WORKING_MEMORY)} of memory and {size(available)} is free; try {remedy}."
+            f"--max-model-len {length:,} is more than the {needs.model_length:,} positions that the model has."
         )
+    fixed = needs.held_bytes + working_bytes(settings, needs, gpu)
+    if (room := budget - fixed) < 2 * PAGE_SIZE * token_bytes:
+        each = " on a rank" if settings.ranks > 1 else ""
+        raise DoesNotFit(f"The model needs {size(fixed)} of memory{each} and {size(max(budget, 0))} is available.")
 
     one_context = (length + PAGE_SIZE) * token_bytes
-    # A full prefix cache stays resident, so by default half of the room is left to the rest of the machine.
+    # A full prefix cache stays resident, so by default half of a CPU's room is left to the rest of the machine.
     limit = room if settings.max_model_len else room // 2
     usual = min(max(one_context, min(_USUAL_CACHE, one_context * settings.max_num_seqs, room // 2)), limit)
+    # A GPU's is no larger than all sequences together could fill twice.
+    usual = min(room, 2 * one_context * settings.max_num_seqs) if gpu else usual
     pages = (settings.kv_cache_memory_bytes or usual) // (PAGE_SIZE * token_bytes)
-    if (fitting := pages * PAGE_SIZE) < length:
-        if settings.max_model_len or not pages:
-            raise LoadError(
-                f"A context of {length:,} tokens needs {size(length * token_bytes)} of cache and there is room for "
-                f"{fitting:,}; lower --max-model-len or raise --kv-cache-memory-bytes."
-            )
-        log.warning(f"The context is {fitting:,} tokens and not the model's {length:,}: that is what the cache holds.")
-    return MemoryPlan(weights, token_bytes, pages, min(length, fitting))
+    if (fitting := pages * PAGE_SIZE) < length and (settings.max_model_len or not pages):
+        raise DoesNotFit(
+            f"A context of {length:,} tokens needs {size(length * token_bytes)} of cache and there is room for "
+            f"{fitting:,}; lower --max-model-len or raise --kv-cache-memory-bytes."
+        )
+    return MemoryPlan(needs.held_bytes, token_bytes, pages, min(length, fitting))

@@ -4,9 +4,11 @@ import logging
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
+
 from moonlet.chat.events import Event, Finish
 from moonlet.chat.writer import ReplyWriter
-from moonlet.errors import EngineError
+from moonlet.errors import EngineError, RankError
 from moonlet.runner.runner import Request
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,9 @@ def is_last(output: Output) -> bool:
 
 
 def failure(error: Exception) -> EngineError:
+    """What to tell a request that met this error. One that dooms every later request too is raised again."""
+    if isinstance(error, RankError | torch.AcceleratorError):
+        raise error
     if isinstance(error, EngineError):
         return error
     log.error("A request failed inside a step.", exc_info=error)

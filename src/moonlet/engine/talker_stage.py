@@ -10,10 +10,13 @@ from torch import Tensor
 from moonlet.chat.events import Finish
 from moonlet.engine.stage import Job, Output, failure
 from moonlet.engine.vocoder_stage import VocoderStage
+from moonlet.kernels.transfer import upload
 from moonlet.models.speech import Speech
+from moonlet.runner.draw import draw
 from moonlet.runner.forward import Forward
 from moonlet.runner.predictor import PredictorRunner
 from moonlet.runner.sampler import Sampler
+from moonlet.runner.step import Step
 from moonlet.scheduler.scheduler import Chunk, Scheduler
 from moonlet.scheduler.sequence import Sequence
 
@@ -37,13 +40,8 @@ class TalkerStage:
     def __init__(
         self, speech: Speech, scheduler: Scheduler, forward: Forward, predict: PredictorRunner, vocoder: VocoderStage
     ) -> None:
-        self._speech, self.scheduler, self._forward, self._predict, self._vocoder = (
-            speech,
-            scheduler,
-            forward,
-            predict,
-            vocoder,
-        )
+        self._speech, self.scheduler, self._vocoder = speech, scheduler, vocoder
+        self._forward, self._predict = forward, predict
         self._utterances: dict[int, _Utterance] = {}
 
     @property
@@ -99,7 +97,7 @@ class TalkerStage:
         for (id, utterance), row in zip(ready.items(), rows, strict=True):
             utterance.rows.append(row + utterance.waiting)
             utterance.waiting = None
-            self.scheduler.sequences[id].tokens.append(0)
+            self.scheduler.expect(id)
 
     def _run(self, plan: Items[Chunk]) -> list[tuple[int, Output]]:
         # A stalled utterance can be catching up on its opening, or after a preemption. That makes no frame.
@@ -107,39 +105,43 @@ class TalkerStage:
         pieces = [(self._utterances[chunk.request], slice(chunk.start, chunk.stop)) for chunk in plan]
         inputs = torch.stack([row for utterance, some in pieces for row in utterance.rows[some]])
         places = torch.broadcast_tensors(*(place for utterance, some in pieces for place in utterance.positions[some]))
-        hidden, logits = self._forward(plan, inputs, torch.stack(places))
+        step = Step(
+            plan, torch.stack(places).expand(-1, self._speech.talker.config.rotary.axis_count).contiguous().numpy()
+        )
+        hidden, logits = self._forward(step, inputs)
+        if logits is None:
+            return []
 
+        ids = [chunk.request for chunk in plan if chunk.samples]
+        samplers = [self._utterances[id].first_codes for id in ids]
+        scores = [sampler.scores(row) for sampler, row in zip(samplers, logits, strict=True)]
+        codes = draw(scores, [sampler.rule() for sampler in samplers])
+        later_codes, embeddings = self._predict(
+            self._speech.talker.norm(hidden[upload(step.sampled, hidden.device)]),
+            self._speech.talker.embed(codes.int()),
+            [self._utterances[id].later_codes for id in ids],
+        )
         failures: list[tuple[int, Output]] = []
-        speaking: dict[int, tuple[int, int]] = {}  # request -> its last row, and its frame's first code
-        next_logits, end = iter(logits), 0
-        for chunk in plan:
-            self.scheduler.complete(chunk, None)
-            end += chunk.stop - chunk.start
+        frames = torch.cat((codes[:, None], later_codes), dim=1).tolist()
+        for id, frame, embedding in zip(ids, frames, embeddings, strict=True):
             try:
-                code = self._utterances[chunk.request].first_codes.sample(next(next_logits)) if chunk.samples else None
+                self._add_frame(id, frame, embedding)
             except Exception as error:
-                failures.append((chunk.request, failure(error)))
-                continue
-            if code == self._speech.end_code:
-                self._end(chunk.request)
-            elif code is not None:
-                speaking[chunk.request] = end - 1, code
-        if speaking:
-            rows, codes = zip(*speaking.values(), strict=True)
-            self._make_frames(list(speaking), hidden[list(rows)], codes)
+                failures.append((id, failure(error)))
         return failures
 
-    def _make_frames(self, ids: Items[int], hidden: Tensor, first_codes: Items[int]) -> None:
-        talker, samplers = self._speech.talker, [self._utterances[id].later_codes for id in ids]
-        later_codes, embeddings = self._predict(talker.norm(hidden), talker.embed(torch.tensor(first_codes)), samplers)
-        for id, first, later, embedding in zip(ids, first_codes, later_codes, embeddings, strict=True):
-            utterance = self._utterances[id]
-            self._vocoder.add(id, [first, *later])
-            utterance.frames += 1
-            utterance.waiting = embedding
-            utterance.positions.append(utterance.positions[-1] + 1)
-            if utterance.frames == self._speech.sampling.max_tokens:
-                self._end(id)
+    def _add_frame(self, id: int, frame: list[int], embedding: Tensor) -> None:
+        utterance = self._utterances[id]
+        utterance.first_codes.accept(frame[0])
+        if frame[0] == self._speech.end_code:
+            return self._end(id)
+        for code in frame[1:]:
+            utterance.later_codes.accept(code)
+        self._vocoder.add(id, frame)
+        utterance.frames += 1
+        utterance.waiting = embedding
+        utterance.positions.append(utterance.positions[-1] + 1)
+        return self._end(id) if utterance.frames == self._speech.sampling.max_tokens else None
 
     def _end(self, id: int) -> None:
         """The talker is done, though the text may not be."""

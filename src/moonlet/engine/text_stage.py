@@ -1,11 +1,13 @@
 """The first stage: prompts in, text out."""
 
 import time
+from collections import deque
+from collections.abc import Callable
 
 from moonlet.chat.events import Event, Finish, Token
 from moonlet.engine.stage import Job, Output, failure
 from moonlet.engine.talker_stage import TalkerStage
-from moonlet.runner.runner import Runner, Sample
+from moonlet.runner.runner import Flight, Runner, Sample
 from moonlet.scheduler.scheduler import Chunk, Scheduler
 from moonlet.scheduler.sequence import MediaSpan, Sequence
 
@@ -13,11 +15,14 @@ from moonlet.scheduler.sequence import MediaSpan, Sequence
 class TextStage:
     def __init__(self, scheduler: Scheduler, runner: Runner, talker: TalkerStage | None) -> None:
         self.scheduler, self.runner, self._talker = scheduler, runner, talker
+        self._overlap = runner.executor.decoder.ops.asynchronous
         self._jobs: dict[int, Job] = {}
+        self._started: deque[Flight] = deque()
+        self._sampled: Flight | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._jobs or self._started or self._sampled)
 
     def add(self, id: int, job: Job) -> None:
         request, prompt = job.request, job.request.prompt
@@ -34,31 +39,39 @@ class TextStage:
             self.runner.remove(id)
 
     def step(self) -> list[tuple[int, Output]]:
-        plan, now = self.scheduler.plan(), time.monotonic()
-        for chunk in plan:
-            job = self._jobs[chunk.request]
-            job.started_at = job.started_at or now
-        try:
-            results = self.runner.step(plan)
-        except Exception as error:  # not one request's fault, but the next step may well work
-            results = dict.fromkeys((chunk.request for chunk in plan), failure(error))
+        """A GPU works on this step while the last is read and written out. Its draw must wait for that, since
+        penalties and grammars depend on the last token. A request that turns out to have ended wastes one row.
+        """
+        if plan := self.scheduler.plan():
+            for chunk in plan:
+                job = self._jobs[chunk.request]
+                job.started_at = job.started_at or time.monotonic()
+            self._started.append(_tried(self.runner.start, Flight(plan)))
+        outputs = self._read()
+        if self._started and (not plan or len(self._started) == self.runner.executor.depth):
+            self._sampled = _tried(self.runner.sample, self._started.popleft())
+            for id in self._sampled.drawn:
+                self.scheduler.expect(id)
+        return outputs if self._overlap else outputs + self._read()
 
+    def _read(self) -> list[tuple[int, Output]]:
+        flight, self._sampled = self._sampled, None
         outputs: list[tuple[int, Output]] = []
-        for chunk in plan:
+        for chunk, result in self.runner.read(flight) if flight else ():
             try:
-                if isinstance(result := results[chunk.request], Exception):
+                if isinstance(result, Exception):
                     raise result
                 self.scheduler.complete(chunk, result.token if result else None)
                 if result:
                     outputs.append((chunk.request, self._write(chunk, result)))
             except Exception as error:
                 outputs.append((chunk.request, failure(error)))
+                self.remove(chunk.request)
         return outputs
 
     def _write(self, chunk: Chunk, sample: Sample) -> list[Event]:
-        id, job = chunk.request, self._jobs[chunk.request]
-        first, events = chunk.stop == len(job.request.prompt.tokens), []
-        if first:
+        id, job, events = chunk.request, self._jobs[chunk.request], []
+        if chunk.stop == len(job.request.prompt.tokens):
             events += job.writer.start(self.scheduler.sequences[id].cached or 0, sample.prompt_logprobs)
         if not job.writer.finished:
             events += job.writer.add(Token(sample.token, sample.logprobs))
@@ -66,10 +79,19 @@ class TextStage:
             job.request.guide.advance(sample.token)
 
         if job.voice and self._talker:
-            if first:
-                self._talker.add(id, job, self.runner.tapped(chunk))
+            if sample.tapped is not None:
+                self._talker.add(id, job, sample.tapped)
             finish = events.pop() if job.writer.finished else None
             self._talker.say(id, job.writer.take_answer_tokens(), finish if isinstance(finish, Finish) else None)
         if job.writer.finished:
             self.remove(id)
         return events
+
+
+def _tried(move: Callable[[Flight], None], flight: Flight) -> Flight:
+    try:
+        move(flight)
+    except Exception as error:  # not one request's fault, but the next step may well work
+        flight.failures = dict.fromkeys((chunk.request for chunk in flight.plan), failure(error))
+        flight.drawn = {}
+    return flight

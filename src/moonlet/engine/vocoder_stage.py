@@ -61,4 +61,6 @@ class VocoderStage:
         waves = self._speech.vocoder(torch.tensor([stream.frames for stream in streams]), [s.state for s in streams])
         for stream in streams:
             stream.frames = []
-        return [Audio((wave * 32767).round().short().numpy().tobytes(), self._speech.sample_rate) for wave in waves]
+        return [
+            Audio(wave.tobytes(), self._speech.sample_rate) for wave in (waves * 32767).round().short().cpu().numpy()
+        ]

@@ -13,8 +13,8 @@ from moonlet.weights.checkpoint import Checkpoint
 _UNUSED_SECONDS = 30 * 24 * 3600
 
 
-def locate(settings: Settings, checkpoint: Checkpoint, layout: object) -> tuple[Path, str]:
-    """The file and its key. One model at one precision has one file, which a newer revision replaces."""
+def locate(settings: Settings, checkpoint: Checkpoint, rank: int, layout: object) -> tuple[Path, str]:
+    """The file and its key. One rank of a model at one precision has one file, which a newer revision replaces."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(settings.weight_cache_dir).expanduser() if settings.weight_cache_dir else home / "moonlet"
     model = str(checkpoint.folder.resolve()) if Path(settings.model).is_dir() else settings.model
@@ -24,6 +24,7 @@ def locate(settings: Settings, checkpoint: Checkpoint, layout: object) -> tuple[
         settings.quantize_towers,
         settings.language_model_only,
         settings.speech,
+        (rank, settings.tensor_parallel_size, settings.pipeline_parallel_size, settings.enable_expert_parallel),
     )
     path = folder / f"{_digest(model, precision)[:32]}.weights"
 

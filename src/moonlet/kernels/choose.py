@@ -1,40 +1,70 @@
 """Picks the fastest backend that works on this machine."""
 
 import logging
+import os
+
+import torch
 
 from moonlet.errors import LoadError
 from moonlet.kernels.cpu.backend import Native
 from moonlet.kernels.cpu.library import Library, usable_instruction_sets
-from moonlet.kernels.interface import Ops
+from moonlet.kernels.interface import Ops, Precision
 from moonlet.kernels.reference import Reference
-from moonlet.kernels.selftest import failing_ops
+from moonlet.kernels.selftest import self_test
 
 log = logging.getLogger(__name__)
 
 
-def choose_backend(wanted: str, exact: bool, threads: int) -> Ops:
-    """`wanted` is "auto", "reference" or an instruction set. Only "auto" falls back, and says so."""
+def choose_backend(wanted: str, precision: Precision, device: torch.device, threads: int) -> Ops:
+    """`wanted` is a value of --kernels. Only "auto" falls back to another backend, and says so."""
     if wanted == "reference":
-        return Reference(exact)
+        return Reference(precision, device)
+    try:
+        if wanted == "triton" or device.type == "cuda":
+            return _triton(precision, device)
+        return _native(wanted, precision, threads)
+    except LoadError as error:
+        if wanted != "auto":
+            raise
+        log.warning(f"{error} The slow reference kernels are used instead.")
+        return Reference(precision, device)
+
+
+def _triton(precision: Precision, device: torch.device) -> Ops:
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise LoadError("The triton kernels need a GPU, or TRITON_INTERPRET=1 to be interpreted on a CPU.")
+    try:
+        from moonlet.kernels.gpu.backend import Triton
+
+        ops = Triton(precision, device)
+    except Exception as error:  # not installed, or it found no C compiler for its launcher
+        raise LoadError(f"Triton did not start ({error}); it comes with torch's GPU builds, and needs gcc.") from None
+    for check, op, fault in self_test(ops):
+        if fault:
+            had_graphs = ops.graphs
+            ops.fall_back(op)
+            graphs = ", and graphs are off" if had_graphs and not ops.graphs else ""
+            log.warning(f"The {check} kernel failed its self-test ({fault}); the reference replaces it{graphs}.")
+    return ops
+
+
+def _native(wanted: str, precision: Precision, threads: int) -> Ops:
     try:
         usable = usable_instruction_sets()
     except OSError as error:
-        usable, fault = [], f"The native kernels did not load ({error})"
-    else:
-        fault = f"This processor cannot run the {wanted} kernels; it has {', '.join(usable)}"
+        raise LoadError(f"The native kernels did not load ({error}); reinstall moonlet with a C++ compiler.") from None
+    fault = f"This processor cannot run the {wanted} kernels; it has {', '.join(usable)}"
 
     for name in usable if wanted == "auto" else [name for name in usable if name == wanted]:
         try:
-            ops = Native(Library(name), exact, threads)
-            if not (failed := failing_ops(ops)):
-                if name != usable[0] and wanted == "auto":
-                    log.warning(f"{fault}; using the {name} kernels.")
-                return ops
-            fault = f"The {name} kernels failed their self-test ({', '.join(failed)})"
+            ops = Native(Library(name), precision, threads)
         except OSError as error:
             fault = f"The {name} kernels did not load ({error})"
-
-    if wanted != "auto":
-        raise LoadError(f"{fault}.")
-    log.warning(f"{fault}; using the slow reference kernels. Reinstall moonlet with a C++ compiler to fix this.")
-    return Reference(exact)
+            continue
+        if failed := next((verdict for verdict in self_test(ops) if verdict.fault), None):
+            fault = f"The {name} kernels failed the {failed.check} self-test ({failed.fault})"
+            continue
+        if name != usable[0] and wanted == "auto":
+            log.warning(f"{fault}; using the {name} kernels.")
+        return ops
+    raise LoadError(f"{fault}.")

@@ -1,15 +1,16 @@
 """The ops that every backend provides. Models call these and never branch on format or device.
 
-Activations are float32. An argument described as rows is `[tokens, width]` or
-`[tokens, heads, width]`, and may be any view whose last dimension is contiguous.
+An argument described as rows is `[tokens, width]` or `[tokens, heads, width]`, and may be any view whose
+last dimension is contiguous. Rows are float32 or of the backend's `dtype`: a norm gives the latter, and a
+linear layer keeps the type that it is given. A residual stream thus stays float32 while its branches are narrow.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +20,18 @@ from moonlet.kernels.matrix import Matrix
 PAGE_SIZE = 16  # tokens in a page of the cache
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
+
+
+CPU = torch.device("cpu")
+
+
+class Precision(NamedTuple):
+    activations: torch.dtype
+    cache: torch.dtype
+
+
+EXACT = Precision(torch.float32, torch.float32)  # no lossy shortcut
+CPU_DEFAULT = Precision(torch.float32, torch.float16)
 
 
 @dataclass(frozen=True)
@@ -35,6 +48,17 @@ class CacheShape:
         return self.heads * (self.key_width + (0 if self.latent else self.value_width))
 
 
+class Heads(NamedTuple):
+    """A step's `[tokens, heads, width]` on their way into the cache. A latent cache takes no values."""
+
+    k: Tensor
+    v: Tensor | None = None
+    q: Tensor | None = None
+    k_gain: Tensor | None = None  # of an RMS norm over as much of each head's start as it covers
+    q_gain: Tensor | None = None
+    eps: float = 0.0
+
+
 @dataclass(frozen=True)
 class Paging:
     """Where a step's tokens lie in the cache. The tokens of a sequence are consecutive. All int32."""
@@ -43,13 +67,15 @@ class Paging:
     lengths: Tensor  # [tokens]: how many keys each token sees, itself included
     query_starts: Tensor  # [sequences + 1]
     page_table: Tensor  # [sequences, at least as many pages as the longest has]
+    decoding: int = 0  # this many sequences at the start are known to have one token each
 
     def of(self, sequences: slice, tokens: slice) -> "Paging":
         """The paging of some consecutive sequences, whose tokens these are."""
         if sequences == slice(None):
             return self
         starts = self.query_starts[sequences.start : sequences.stop + 1] - tokens.start
-        return Paging(self.slots[tokens], self.lengths[tokens], starts, self.page_table[sequences])
+        decoding = max(0, min(self.decoding, sequences.stop) - sequences.start)
+        return Paging(self.slots[tokens], self.lengths[tokens], starts, self.page_table[sequences], decoding)
 
 
 @dataclass(frozen=True)
@@ -73,14 +99,16 @@ class Backend(ABC, Generic[Weight, Cache]):
 
     name: str
     invariant = False  # layers must not pick a form of their arithmetic by the size of the batch
+    asynchronous = False  # ops return before they have run
+    scratch_bytes = 2**26  # what a layer that works in pieces may take for one
 
-    def __init__(self, exact: bool) -> None:
-        self.exact = exact  # no lossy shortcut: float32 in every product and in the cache
-        self.cache_dtype = torch.float32 if exact else torch.float16
+    def __init__(self, precision: Precision, device: torch.device = CPU) -> None:
+        self.precision, self.device = precision, device
+        self.dtype, self.cache_dtype = precision
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
         """Room for an intermediate result. Unlike `torch.empty`, this may be used in a captured step."""
-        return torch.empty(shape, dtype=dtype)
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
 
     @abstractmethod
     def quantize(self, weights: Tensor, bits: int) -> Matrix:
@@ -104,20 +132,34 @@ class Backend(ABC, Generic[Weight, Cache]):
         scale: float = 1.0,
         out: Tensor | None = None,
         accumulate: bool = False,
+        first: int = 0,
     ) -> Tensor:
-        """scale * activation(x W^T + bias), written or added to `out`. Head h meets matrix h."""
+        """scale * activation(x W^T + bias), written or added to `out`. Head h meets matrix `first` + h."""
+
+    @abstractmethod
+    def embed(self, table: Tensor, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
+        """Write the scaled rows of int32 `tokens`. The table starts at token `first`; tokens outside it give zeros."""
 
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each token's experts (int32) and their weights, `[tokens, top_k]`. `bias` sways only the choice."""
 
     @abstractmethod
-    def experts(self, x: Tensor, gate_up: Weight, down: Weight, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
-        """Add the weighted outputs of each token's chosen experts to `out`."""
+    def experts(
+        self, x: Tensor, gate_up: Weight, down: Weight, chosen: Tensor, weights: Tensor, out: Tensor, first: int = 0
+    ) -> None:
+        """Add the weighted outputs of each token's chosen experts to `out`.
+
+        The stacks start at expert `first`, and choices outside them are skipped.
+        """
 
     @abstractmethod
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor | None = None) -> Tensor:
         """Layer norm of each row, or RMS norm when there is no bias. `out` may be `x`."""
+
+    @abstractmethod
+    def turns(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
+        """What `rope` takes, from `[tokens, axes]` positions. Pair i turns by positions[axes[i]] * frequencies[i]."""
 
     @abstractmethod
     def rope(self, x: Tensor, turns: Tensor, adjacent: bool, out: Tensor | None = None) -> None:
@@ -131,8 +173,13 @@ class Backend(ABC, Generic[Weight, Cache]):
         """One layer's cache, with undefined contents."""
 
     @abstractmethod
-    def store(self, cache: Cache, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
-        """Write `[tokens, heads, width]` keys and values. A latent cache takes no values."""
+    def store(
+        self, cache: Cache, heads: Heads, slots: Tensor, turns: Tensor | None = None, adjacent: bool = False
+    ) -> None:
+        """Normalize queries and keys, rotate as much of their end as `turns` covers, and cache keys and values.
+
+        The queries change in place. The keys may.
+        """
 
     @abstractmethod
     def cached_keys(self, cache: Cache, pages: Tensor, length: int) -> Tensor:
@@ -150,8 +197,16 @@ class Backend(ABC, Generic[Weight, Cache]):
         """Within this, `pack` may take its results from a file that an earlier start wrote under the same key."""
         return nullcontext()
 
+    def batch_sizes(self, most: int) -> Sequence[int]:
+        """The sizes to capture at start-up, to which decode steps are padded. If none, each is captured as it comes."""
+        return ()
+
+    def host(self, work: Callable[[], object]) -> None:
+        """Do something that is not an op, such as a collective. In a captured step it is done at every replay."""
+        work()
+
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
-        """A faster way to repeat `step`, which must consist of ops and views on fixed buffers."""
+        """A faster way to repeat `step`, which must consist of ops and views on fixed buffers. It may run it."""
         return step
 
 

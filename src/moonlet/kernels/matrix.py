@@ -35,6 +35,9 @@ class Matrix:
             levels = torch.stack((levels & 15, levels >> 4), dim=-1).to(torch.int8) - 8
         return (levels.reshape(*self.scales.shape, GROUP_SIZE) * self.scales.float()[..., None]).flatten(1)
 
+    def to(self, device: torch.device) -> "Matrix":
+        return Matrix(self.values.to(device), None if self.scales is None else self.scales.to(device))
+
     def cut(self, rows: slice, inputs: slice) -> "Matrix":
         """A view of some rows and inputs. Quantized inputs must be cut on group borders."""
         if self.scales is None:

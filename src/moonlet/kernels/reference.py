@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moonlet.kernels.interface import PAGE_SIZE, Activation, Backend, CacheShape, Paging, Routing
+from moonlet.kernels.interface import PAGE_SIZE, Activation, Backend, CacheShape, Heads, Paging, Routing
 from moonlet.kernels.matrix import GROUP_SIZE, PEAK_LEVELS, Matrix
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -22,11 +22,19 @@ _SCORES_AT_ONCE = 2**24  # bounds attention's memory
 
 @dataclass(frozen=True)
 class Stack:
-    matrices: list[Matrix]
+    """The tensors of several `Matrix`es, each with one more dimension in front."""
+
+    values: Tensor
+    scales: Tensor | None
     gated: bool
+    outputs: int
+    inputs: int
+
+    def matrix(self, index: int) -> Matrix:
+        return Matrix(self.values[index], None if self.scales is None else self.scales[index])
 
     def apply(self, index: int, x: Tensor) -> Tensor:
-        y = x @ self.matrices[index].float().T
+        y = x.float() @ self.matrix(index).float().T
         if not self.gated:
             return y
         gate, up = y.chunk(2, dim=-1)
@@ -37,6 +45,7 @@ class Stack:
 class Slots:
     keys: Tensor  # [slots, heads, width]
     values: Tensor  # a view of `keys` in a latent cache
+    latent: bool
 
 
 class Reference(Backend[Stack, Slots]):
@@ -44,7 +53,7 @@ class Reference(Backend[Stack, Slots]):
 
     def quantize(self, weights: Tensor, bits: int) -> Matrix:
         """Round each group at several trial steps, fit a scale to each by least squares, keep the best."""
-        w = weights.float().unflatten(1, (-1, GROUP_SIZE))
+        w = weights.to(self.device).float().unflatten(1, (-1, GROUP_SIZE))
 
         def nearest(scale: Tensor) -> Tensor:
             return (w / scale).nan_to_num(0, 0, 0).round().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
@@ -66,10 +75,17 @@ class Reference(Backend[Stack, Slots]):
         return Matrix(values, scales[..., 0])
 
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Stack:
-        # Copies, because a view would keep its checkpoint file mapped and open.
-        return Stack(
-            [Matrix(m.values.clone(), None if m.scales is None else m.scales.clone()) for m in matrices], gated
-        )
+        values = scales = None
+        for index, matrix in zip(range(count), matrices, strict=True):
+            if values is None:
+                values = self.empty((count, *matrix.values.shape), matrix.values.dtype)
+                if matrix.scales is not None:
+                    scales = self.empty((count, *matrix.scales.shape), matrix.scales.dtype)
+            values[index].copy_(matrix.values)
+            if scales is not None and matrix.scales is not None:
+                scales[index].copy_(matrix.scales)
+        assert values is not None
+        return Stack(values, scales, gated, values.shape[1] // (2 if gated else 1), matrix.inputs)
 
     def linear(
         self,
@@ -81,19 +97,25 @@ class Reference(Backend[Stack, Slots]):
         scale: float = 1.0,
         out: Tensor | None = None,
         accumulate: bool = False,
+        first: int = 0,
     ) -> Tensor:
         if x.ndim == 2:
-            y = weight.apply(0, x)
+            y = weight.apply(first, x)
         else:
-            y = torch.stack([weight.apply(head, x[:, head]) for head in range(x.shape[1])], dim=1)
+            y = torch.stack([weight.apply(first + head, x[:, head]) for head in range(x.shape[1])], dim=1)
         if bias is not None:
             y = y + bias
         if activation:
             y = _ACTIVATIONS[activation](y)
         y = y * scale
         if out is None:
-            return y
+            return y.to(x.dtype)
         return out.add_(y) if accumulate else out.copy_(y)
+
+    def embed(self, table: Tensor, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
+        rows = tokens - first
+        nearest = rows.clamp(0, len(table) - 1)
+        out.copy_(table.index_select(0, nearest)).mul_(torch.where(rows == nearest, scale, 0.0)[:, None])
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
@@ -111,16 +133,23 @@ class Reference(Backend[Stack, Slots]):
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return chosen.int(), weights * routing.scale
 
-    def experts(self, x: Tensor, gate_up: Stack, down: Stack, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
+    def experts(
+        self, x: Tensor, gate_up: Stack, down: Stack, chosen: Tensor, weights: Tensor, out: Tensor, first: int = 0
+    ) -> None:
         for expert in chosen.unique().tolist():
-            tokens, places = torch.where(chosen == expert)
-            y = down.apply(expert, gate_up.apply(expert, x[tokens]))
-            out.index_add_(0, tokens, y * weights[tokens, places, None])
+            if 0 <= expert - first < len(down.values):
+                tokens, places = torch.where(chosen == expert)
+                y = down.apply(expert - first, gate_up.apply(expert - first, x[tokens]))
+                out.index_add_(0, tokens, (y * weights[tokens, places, None]).to(out.dtype))
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor | None = None) -> Tensor:
-        shape = x.shape[-1:]
+        x, shape = x.float(), x.shape[-1:]
         y = F.rms_norm(x, list(shape), weight, eps) if bias is None else F.layer_norm(x, shape, weight, bias, eps)
-        return y if out is None else out.copy_(y)
+        return y.to(self.dtype) if out is None else out.copy_(y)
+
+    def turns(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
+        angles = positions.index_select(1, axes) * frequencies
+        return torch.cat((angles.cos(), angles.sin()), dim=1) * amplitude
 
     def rope(self, x: Tensor, turns: Tensor, adjacent: bool, out: Tensor | None = None) -> None:
         x = x if out is None else out.copy_(x)
@@ -130,42 +159,48 @@ class Reference(Backend[Stack, Slots]):
 
     def new_cache(self, shape: CacheShape, pages: int) -> Slots:
         def rows(width: int) -> Tensor:
-            return torch.empty(pages * PAGE_SIZE, shape.heads, width, dtype=self.cache_dtype)
+            return self.empty((pages * PAGE_SIZE, shape.heads, width), self.cache_dtype)
 
         keys = rows(shape.key_width)
-        return Slots(keys, keys[..., : shape.value_width] if shape.latent else rows(shape.value_width))
+        return Slots(keys, keys[..., : shape.value_width] if shape.latent else rows(shape.value_width), shape.latent)
 
-    def store(self, cache: Slots, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
+    def store(
+        self, cache: Slots, heads: Heads, slots: Tensor, turns: Tensor | None = None, adjacent: bool = False
+    ) -> None:
+        for x, gain in (heads.q, heads.q_gain), (heads.k, heads.k_gain):
+            if x is not None and gain is not None:
+                self.norm(x[..., : len(gain)], gain, None, heads.eps, x[..., : len(gain)])
+            if x is not None and turns is not None:
+                self.rope(x[..., -turns.shape[1] :], turns, adjacent)
         limit = torch.finfo(self.cache_dtype).max
-        cache.keys[slots] = keys.clamp(-limit, limit).to(self.cache_dtype)
-        if values is not None:
-            cache.values[slots] = values.clamp(-limit, limit).to(self.cache_dtype)
+        for stored, x in (cache.keys, heads.k), (cache.values, heads.v):
+            if x is not None:  # as bytes, since not every device can index fp8
+                stored.view(torch.uint8)[slots] = x.float().clamp(-limit, limit).to(self.cache_dtype).view(torch.uint8)
 
     def cached_keys(self, cache: Slots, pages: Tensor, length: int) -> Tensor:
-        return cache.keys[_slots(pages, length)].float()
+        return _sequence(cache.keys, pages, length).to(self.dtype)
 
     def paged_attention(self, q: Tensor, cache: Slots, paging: Paging, scale: float) -> Tensor:
         results = []
         for pages, (start, stop) in zip(paging.page_table, pairwise(paging.query_starts.tolist()), strict=True):
             ends = paging.lengths[start:stop]
-            slots = _slots(pages, int(ends[-1]))
-            k, v = cache.keys[slots].float(), cache.values[slots].float()
+            k, v = (_sequence(stored, pages, int(ends[-1])) for stored in (cache.keys, cache.values))
             results.append(self.attention(q[start:stop], k, v, torch.zeros_like(ends), ends, scale))
         return torch.cat(results)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
-        results = []
+        results, k, v = [], k.float(), v.float()
         size = max(1, _SCORES_AT_ONCE // (q.shape[1] * len(k)))
-        for queries, begin, end in zip(q.split(size), begins.split(size), ends.split(size), strict=True):
-            seen = torch.arange(int(begin.min()), int(end.max()))
+        for queries, begin, end in zip(q.float().split(size), begins.split(size), ends.split(size), strict=True):
+            seen = torch.arange(int(begin.min()), int(end.max()), device=q.device)
             hidden = (seen < begin[:, None]) | (seen >= end[:, None])
             # t: query, s: key, h: cached head, g: query head within it, d: width
             scores = torch.einsum("thgd,shd->hgts", queries.unflatten(1, (k.shape[1], -1)), k[seen]) * scale
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             results.append(torch.einsum("hgts,shd->thgd", weights, v[seen]).flatten(1, 2))
-        return torch.cat(results).contiguous()
+        return torch.cat(results).to(self.dtype).contiguous()
 
 
-def _slots(pages: Tensor, length: int) -> Tensor:
-    positions = torch.arange(length)
-    return pages[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+def _sequence(stored: Tensor, pages: Tensor, length: int) -> Tensor:
+    used = stored.view(torch.uint8).unflatten(0, (-1, PAGE_SIZE)).index_select(0, pages[: -(-length // PAGE_SIZE)])
+    return used.flatten(0, 1)[:length].view(stored.dtype)

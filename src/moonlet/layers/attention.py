@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from moonlet.kernels.interface import CacheShape, Paging
-from moonlet.layers.basic import Linear, Norm
+from moonlet.kernels.interface import CacheShape, Heads, Paging
+from moonlet.layers.basic import Linear
 from moonlet.weights.loader import Loader, Part
 
 
@@ -25,11 +25,12 @@ class Batch:
 
     turns: Tensor  # [tokens, rotary width]
     paging: Paging
+    partial_sums: Tensor | None = None  # zeros [tokens, hidden], where a rank gathers its part of a branch
     extents: Sequence[Extent] = ()  # left out of captured steps, whose lengths change between replays
 
 
 @dataclass(frozen=True)
-class Heads:
+class HeadCounts:
     queries: int
     cached: int
     width: int
@@ -40,7 +41,7 @@ class GroupedAttention:
         self,
         load: Loader,
         hidden: int,
-        heads: Heads,
+        heads: HeadCounts,
         *,
         bias: bool = False,
         scale: float | None = None,
@@ -51,24 +52,25 @@ class GroupedAttention:
         self.scale = scale or heads.width**-0.5
         self.residual_scale = residual_scale
 
-        q_rows, kv_rows = load.rank.heads(heads.queries, heads.width), load.rank.heads(heads.cached, heads.width)
-        q = Part("q_proj", (heads.queries * heads.width, hidden), rows=q_rows)
-        k, v = (Part(name, (heads.cached * heads.width, hidden), rows=kv_rows) for name in ("k_proj", "v_proj"))
-        self.qk = Linear.fuse(load, q, k, bias=bias)
+        queries, cached = (
+            load.rank.heads(heads.queries, heads.width),
+            load.rank.cached_heads(heads.queries, heads.cached),
+        )
+        q = Part("q_proj", (heads.queries * heads.width, hidden), rows=queries)
+        rows = [slice(head * heads.width, (head + 1) * heads.width) for head in cached]
+        k, v = ([Part(f"{name}_proj", (heads.cached * heads.width, hidden), rows=r) for r in rows] for name in "kv")
         # The values are about 3% of a layer's active weights, but on Granite a third of what int4 loses.
-        self.values = Linear.fuse(load.finer(), v, bias=bias)
-        self.output = Linear.fuse(load, Part("o_proj", q.shape[::-1], inputs=q_rows), bias=bias)
-        self.head_counts = [part.size[0] // heads.width for part in (q, k)]
-        self.cache_shape = CacheShape(self.head_counts[1], heads.width, heads.width)
-        names = ("q_norm", "k_norm") if head_norm_eps else ()
-        self.head_norms = [Norm.rms(load, name, heads.width, head_norm_eps or 0) for name in names]
+        projections = [(load, [q, *k]), (load.finer(), v)] if load.quantized else [(load, [q, *k, *v])]
+        self.projections = [Linear.fuse(loader, *parts, bias=bias) for loader, parts in projections]
+        self.output = Linear.fuse(load, Part("o_proj", q.shape[::-1], inputs=queries), bias=bias)
+        self.head_counts = [q.size[0] // heads.width, len(cached), len(cached)]
+        self.cache_shape = CacheShape(len(cached), heads.width, heads.width)
+        self.eps = head_norm_eps or 0.0
+        self.k_gain, self.q_gain = (load.tensor(f"{n}_norm.weight", heads.width) if self.eps else None for n in "kq")
 
     def __call__(self, x: Tensor, batch: Batch, cache: Any, residual: Tensor) -> None:
-        qk, v = (project(x).unflatten(1, (-1, self.width)) for project in (self.qk, self.values))
-        q, k = qk.split(self.head_counts, dim=1)
-        for norm, heads in zip(self.head_norms, (q, k), strict=False):
-            norm(heads, out=heads)
-        self.ops.rope(qk, batch.turns, adjacent=False)
-        self.ops.store(cache, k, v, batch.paging.slots)
+        heads = [project(x).unflatten(1, (-1, self.width)) for project in self.projections]
+        q, k, v = [*heads[0].split(self.head_counts[: 4 - len(heads)], dim=1), *heads[1:]]
+        self.ops.store(cache, Heads(k, v, q, self.k_gain, self.q_gain, self.eps), batch.paging.slots, batch.turns)
         attended = self.ops.paged_attention(q, cache, batch.paging, self.scale)
         self.output.add_to(residual, attended.flatten(1), self.residual_scale)

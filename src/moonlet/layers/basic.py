@@ -24,7 +24,9 @@ class Linear:
     @classmethod
     def fuse(cls, load: Loader, *parts: Part, bias: bool = False) -> "Linear":
         """Several projections of one input as a single product, their outputs side by side."""
-        biases = [load.tensor(f"{part.module}.bias", part.shape[0])[part.rows] for part in parts if bias]
+        stored = {part.module: part.shape[0] for part in parts if bias}
+        whole = {module: load.tensor(f"{module}.bias", size) for module, size in stored.items()}
+        biases = [whole[part.module][part.rows] for part in parts if bias]
         # Where ranks split the inputs their results are summed, and the bias must count once.
         repeated = load.rank.index > 0 and parts[0].inputs != slice(None)
         return cls(load.ops, load.pack(parts), torch.cat(biases) if bias and not repeated else None)

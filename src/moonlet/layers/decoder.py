@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from moonlet.kernels.interface import CacheShape
 from moonlet.layers.attention import Batch
-from moonlet.layers.basic import Linear, Norm
+from moonlet.layers.basic import Norm
 from moonlet.layers.rotary import Rotary
+from moonlet.layers.vocabulary import Embedding, Head
 from moonlet.weights.loader import Loader
+from moonlet.weights.rank import Peers
 
 
 class Attention(Protocol):
@@ -41,17 +42,30 @@ class DecoderConfig:
     embedding: str | None = "embed_tokens"
     head: str | None = "lm_head"  # without one, the "logits" are the final states, normalized
     tap: int | None = None  # after this many layers, the states of media tokens are kept for a later stage
+    planes: int = 1  # of a media token: its embedding, and what is added after each of the first layers
 
 
 class Block:
     def __init__(self, load: Loader, config: DecoderConfig, attention: Attention, mlp: Mlp) -> None:
-        self.rank, self.attention, self.mlp = load.rank, attention, mlp
+        self.ops, self.peers, self.attention, self.mlp = load.ops, load.rank.peers, attention, mlp
         self.attention_norm = Norm.rms(load, "input_layernorm", config.hidden, config.eps)
         self.mlp_norm = Norm.rms(load, "post_attention_layernorm", config.hidden, config.eps)
 
     def __call__(self, hidden: Tensor, batch: Batch, cache: Any) -> None:
-        self.rank.add_up(partial(self.attention, self.attention_norm(hidden), batch, cache), hidden)
-        self.rank.add_up(partial(self.mlp, self.mlp_norm(hidden)), hidden)
+        sums = hidden if batch.partial_sums is None else batch.partial_sums
+        self.attention(self.attention_norm(hidden), batch, cache, sums)
+        if self.peers:
+            self.ops.host(partial(_add_up, self.peers, sums, hidden))
+        self.mlp(self.mlp_norm(hidden), sums)
+        if self.peers:
+            self.ops.host(partial(_add_up, self.peers, sums, hidden))
+
+
+def _add_up(peers: Peers, sums: Tensor, hidden: Tensor) -> None:
+    """Only the branch is summed over ranks, so that the residual is never rounded on the way."""
+    peers.sum(sums, compressible=True)
+    hidden.add_(sums)
+    sums.zero_()
 
 
 class Decoder:
@@ -59,17 +73,19 @@ class Decoder:
         self, load: Loader, config: DecoderConfig, layer: Callable[[Loader, int], tuple[Attention, Mlp]]
     ) -> None:
         """`layer` builds the two halves of the numbered block, from a loader at that block's names."""
-        self.ops, self.config = load.ops, config
-        body = load.at(config.body)
-        shape, table = (config.vocabulary, config.hidden), config.embedding
-        self.embedding = body.table(f"{table}.weight", *shape) if table else torch.empty(0)
-        head = config.head
-        if head and config.tied:
-            load.ignore(head)
-            head = f"{config.body}.{table}"
-        # The head's errors land on the logits directly, with no later layer to average them out.
-        # It is the largest matrix, so it is converted first, while there is memory to spare.
-        self.head = Linear.load(load.at_least_int8(), head, *shape) if head else None
+        self.ops, self.rank, self.config, self.turns = load.ops, load.rank, config, config.rotary.on(load.ops)
+        body, shape = load.at(config.body), (config.vocabulary, config.hidden)
+        if config.head and (config.tied or load.rank.stage):
+            load.ignore(config.head)
+        if load.rank.stage:
+            body.ignore("norm.", f"{config.embedding}.")
+        else:
+            # The head is the largest matrix, so it is converted first, while there is memory to spare.
+            place, name = (body.copied(), config.embedding) if config.tied else (load, config.head)
+            self.head = Head(place, name, *shape, config.logit_scale) if name else None
+            self.norm = Norm.rms(body, "norm", config.hidden, config.eps)
+            if config.embedding:
+                self.embed = Embedding(body, config.embedding, *shape, config.embedding_scale)
 
         self.layers = load.rank.layers(config.layers)
         self.blocks = []
@@ -81,14 +97,12 @@ class Decoder:
             else:
                 block.ignore("")
 
-        self.norm = Norm.rms(body, "norm", config.hidden, config.eps)
-
     @property
     def cache_shapes(self) -> list[CacheShape]:
         return [block.attention.cache_shape for block in self.blocks]
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self.embedding.index_select(0, tokens).float().mul_(self.config.embedding_scale)
+    def partial_sums(self, tokens: int) -> Tensor | None:
+        return self.ops.empty((tokens, self.config.hidden)).zero_() if self.rank.peers else None
 
     def forward(
         self, hidden: Tensor, batch: Batch, caches: Sequence[Any], after: Callable[[int], None] | None = None
@@ -100,6 +114,4 @@ class Decoder:
                 after(layer)
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        if self.head is None:
-            return self.norm(hidden, out)
-        return self.ops.linear(self.norm(hidden), self.head.weight, scale=self.config.logit_scale, out=out)
+        return self.head(self.norm(hidden), out) if self.head else self.norm(hidden, out)

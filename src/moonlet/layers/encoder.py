@@ -26,6 +26,11 @@ class EncoderConfig:
     output: str
     mlp: tuple[str, str]
 
+    @property
+    def position_bytes(self) -> int:
+        """A bound on the memory that a position takes in a block: in float32, the states and the widest branch."""
+        return 4 * (6 * self.width + self.mlp_width)
+
 
 class EncoderBlock:
     def __init__(self, load: Loader, config: EncoderConfig) -> None:
@@ -49,14 +54,14 @@ class EncoderBlock:
         if turns is not None:
             self.ops.rope(qkv[:, : 2 * heads], turns, self.config.adjacent_pairs)
         q, k, v = qkv.chunk(3, dim=1)
-        begins = torch.arange(len(x), dtype=torch.int32) // window * window
+        begins = torch.arange(len(x), dtype=torch.int32, device=x.device) // window * window
         attended = self.ops.attention(q, k, v, begins, (begins + window).clamp(max=len(x)), q.shape[-1] ** -0.5)
         self.output.add_to(x, attended.flatten(1))
 
 
 def patches(pixels: Tensor, size: int, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     """uint8 `[frames, height, width, 3]` to normalized `[frames, rows, columns, 3, size, size]`."""
-    values = (pixels / 255 - torch.tensor(mean)) / torch.tensor(std)
+    values = (pixels / 255 - torch.tensor(mean).to(pixels.device)) / torch.tensor(std).to(pixels.device)
     return values.unflatten(2, (-1, size)).unflatten(1, (-1, size)).permute(0, 1, 3, 5, 2, 4)
 
 

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from moonlet.kernels.interface import CacheShape, Paging
+from moonlet.kernels.interface import CacheShape, Heads, Paging
 from moonlet.layers.attention import Batch
 from moonlet.layers.basic import Linear, Norm
 from moonlet.weights.loader import Loader, Part
@@ -52,7 +51,7 @@ class LatentAttention:
         else:
             query = Part("q_proj", (width, c.hidden), rows=rows)
         self.project = Linear.fuse(load, query, Part("kv_a_proj_with_mqa", (c.rank + c.rotary, c.hidden)))
-        self.latent_norm = Norm.rms(load, "kv_a_layernorm", c.rank, _INNER_EPS)
+        self.latent_gain = load.tensor("kv_a_layernorm.weight", c.rank)
 
         def of_head(head: int, start: int, stop: int, transposed: bool = False) -> list[Part]:
             """A head's rows of `kv_b_proj` make its key and then its value."""
@@ -63,7 +62,7 @@ class LatentAttention:
         fine, heads = load.at_least_int8(), range(c.heads)[load.rank.heads(c.heads)]
         self.absorb = fine.pack(*(of_head(head, 0, c.plain, transposed=True) for head in heads))
         self.values = fine.pack(*(of_head(head, c.plain, c.plain + c.value) for head in heads))
-        self.expanders = [fine.pack(of_head(head, 0, c.plain + c.value)) for head in heads]
+        self.keys = fine.copied().used(0).pack(*(of_head(head, 0, c.plain) for head in heads))
         inputs = load.rank.heads(c.heads, c.value)
         self.output = Linear.fuse(load, Part("o_proj", (c.hidden, c.heads * c.value), inputs=inputs))
 
@@ -75,14 +74,15 @@ class LatentAttention:
             norm, widen = self.widen_query
             q = widen(norm(q))
         q = q.unflatten(1, (-1, c.plain + c.rotary))
-        self.latent_norm(latent[..., : c.rank], out=latent[..., : c.rank])
-        ops.rope(latent[..., c.rank :], batch.turns, adjacent=True)
-        ops.store(cache, latent, None, batch.paging.slots)
+        ops.store(cache, Heads(latent, k_gain=self.latent_gain, eps=_INNER_EPS), batch.paging.slots, batch.turns, True)
 
         out = ops.empty((*q.shape[:2], c.value))
         for sequences, tokens, expanded in self._pieces(batch):
-            attend = self._expanded if expanded else self._absorbed
-            attend(q[tokens], batch.turns[tokens], cache, batch.paging.of(sequences, tokens), out[tokens])
+            operands = q[tokens], batch.turns[tokens], cache, batch.paging.of(sequences, tokens), out[tokens]
+            if expanded:
+                self._expanded(*operands, batch.extents[sequences.start].keys)
+            else:
+                self._absorbed(*operands)
         self.output.add_to(residual, out.flatten(1))
 
     def _pieces(self, batch: Batch) -> list[tuple[slice, slice, bool]]:
@@ -108,15 +108,17 @@ class LatentAttention:
         ops.rope(q[..., c.plain :], turns, adjacent=True, out=query[..., c.rank :])
         ops.linear(ops.paged_attention(query, cache, paging, c.scale), self.values, out=out)
 
-    def _expanded(self, q: Tensor, turns: Tensor, cache: Any, paging: Paging, out: Tensor) -> None:
-        """One head at a time, so that memory stays within a few times the sequence's cache."""
+    def _expanded(self, q: Tensor, turns: Tensor, cache: Any, paging: Paging, out: Tensor, length: int) -> None:
+        """As many heads at a time as the backend has room for."""
         c, ops = self.config, self.ops
         ops.rope(q[..., c.plain :], turns, adjacent=True)
-        latent, rotary_key = ops.cached_keys(cache, paging.page_table[0], int(paging.lengths[-1])).split(
-            [c.rank, c.rotary], dim=2
-        )
-        begins = torch.zeros_like(paging.lengths)
-        for head, expander in enumerate(self.expanders):
-            k, v = ops.linear(latent, expander).split([c.plain, c.value], dim=2)
-            k = torch.cat((k, rotary_key), dim=2)
-            out[:, head, None] = ops.attention(q[:, head, None], k, v, begins, paging.lengths, c.scale)
+        latent, rotary_key = ops.cached_keys(cache, paging.page_table[0], length).split([c.rank, c.rotary], dim=2)
+        begins = paging.lengths.new_zeros(len(q))
+        size = max(1, ops.scratch_bytes // (length * (c.plain + c.rotary + c.value) * ops.dtype.itemsize))
+        for first in range(0, q.shape[1], size):
+            queries = q[:, first : first + size]
+            k, latents = ops.empty((length, *queries.shape[1:])), latent.expand(-1, queries.shape[1], -1)
+            ops.linear(latents, self.keys, out=k[..., : c.plain], first=first)
+            k[..., c.plain :] = rotary_key
+            v = ops.linear(latents, self.values, first=first)
+            out[:, first : first + size] = ops.attention(queries, k, v, begins, paging.lengths, c.scale)

@@ -1,14 +1,16 @@
 """Rotary position angles."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moonlet.errors import LoadError
+from moonlet.kernels.interface import Ops
 
 
 def frequencies(width: int, theta: float) -> Tensor:
@@ -31,7 +33,7 @@ def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Rotary:
     frequencies: Tensor  # [pairs]
-    axes: Tensor | None = None  # [pairs]: which axis of a position turns each pair; the first if None
+    axes: tuple[int, ...] = ()  # which axis of a position turns each pair; by default the first
     amplitude: float = 1.0  # of the cosines and sines
     score_gain: float = 1.0  # what latent attention multiplies its whole score by
 
@@ -48,14 +50,17 @@ class Rotary:
             return cls(frequencies(width, rope["rope_theta"]))
         # Pairs take time, row and column in turn. Once an axis has had its share, time takes its place.
         axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(width // 2)]
-        return cls(frequencies(width, rope["rope_theta"]), torch.tensor(axes))
+        return cls(frequencies(width, rope["rope_theta"]), tuple(axes))
 
-    def turns(self, positions: Tensor) -> Tensor:
-        """`[tokens, axes]` float positions to the cosines and sines that the rope op takes."""
-        if positions.shape[1] > 1:
-            positions = positions[:, :1] if self.axes is None else positions[:, self.axes]
-        turns = turns_of(positions * self.frequencies)
-        return turns if self.amplitude == 1 else turns * self.amplitude
+    @cached_property
+    def axis_count(self) -> int:
+        return 3 if self.axes else 1
+
+    def on(self, ops: Ops) -> Callable[[Tensor], Tensor]:
+        """The function from `[tokens, axes]` float positions to the cosines and sines that the rope op takes."""
+        frequencies = self.frequencies.to(ops.device)
+        axes = torch.tensor(self.axes or [0] * len(frequencies), dtype=torch.int32).to(ops.device)
+        return lambda positions: ops.turns(positions, frequencies, axes, self.amplitude)
 
 
 def _yarn(rope: Mapping[str, Any], width: int) -> Rotary:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from moonlet.errors import LoadError
-from moonlet.layers.attention import GroupedAttention, Heads
+from moonlet.layers.attention import GroupedAttention, HeadCounts
 from moonlet.layers.decoder import Attention, Decoder, DecoderConfig, Mlp
 from moonlet.layers.mlp import GatedMlp
 from moonlet.layers.rotary import Rotary
@@ -18,10 +18,10 @@ def require(config: Config, **supported: object) -> None:
             raise LoadError(f"config.json sets {key} to {config[key]!r}, and moonlet supports only {value!r} here.")
 
 
-def heads_of(config: Config) -> Heads:
+def heads_of(config: Config) -> HeadCounts:
     queries = config["num_attention_heads"]
     width = config.get("head_dim") or config["hidden_size"] // queries
-    return Heads(queries, config.get("num_key_value_heads") or queries, width)
+    return HeadCounts(queries, config.get("num_key_value_heads") or queries, width)
 
 
 def decoder_config(config: Config, **overrides: Any) -> DecoderConfig:

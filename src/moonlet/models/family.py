@@ -29,21 +29,25 @@ class Wanted:
     speech: bool = True
 
     def towers(self, load: Loader, *names: str) -> Loader | None:
-        """The loader for the encoders, whose tensors' names start so, or None if they are not wanted."""
-        if not self.media:
+        """The loader for the encoders, whose tensors' names start so, or None if they are not wanted here.
+
+        Each rank of the first stage has them whole.
+        """
+        if not self.media or load.rank.stage:
             load.ignore(*names)
             return None
-        return replace(load.unquantized(), quantized=INT8 if self.quantized_towers else None)
+        return replace(load.alone().unquantized(), quantized=INT8 if self.quantized_towers else None)
 
 
 @dataclass(frozen=True)
 class Network:
     decoder: Decoder
     encoders: Mapping[str, Encoder] = field(default_factory=dict)  # by the kind of item
-    speech: Speech | None = None
+    speech: Speech | None = None  # on rank 0 alone
+    encoder_bytes: int = 0  # of working memory, for the largest item
 
     def encode(self, item: MediaItem) -> Tensor:
-        return self.encoders[item.kind](torch.tensor(item.data))
+        return self.encoders[item.kind](torch.tensor(item.data).to(self.decoder.ops.device)).float()
 
 
 @dataclass(frozen=True)

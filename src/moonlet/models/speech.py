@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from moonlet.layers.basic import Linear
 from moonlet.layers.decoder import Decoder
+from moonlet.layers.vocabulary import Embedding, Head
 from moonlet.prompt import Prompt
 from moonlet.sampling import SamplingParams
 
@@ -21,8 +21,8 @@ class Predictor:
     """A small decoder, started afresh for every frame. It has a head and a table for each later code."""
 
     decoder: Decoder
-    heads: Sequence[Linear]
-    tables: Sequence[Tensor]
+    heads: Sequence[Head]
+    tables: Sequence[Embedding]
     sampling: SamplingParams
 
 
@@ -51,7 +51,7 @@ class Speech(Protocol):
     padding: int  # and the one for ever after that
 
     def opening(self, prompt: Prompt, tapped: Tensor, voice: str) -> tuple[Tensor, Tensor]:
-        """The talker's first rows and their positions. The last row still lacks the first text token's.
+        """The talker's first rows and, on the host, their positions. The last row still lacks the first text token's.
 
         `tapped` holds the text decoder's tapped states, one for each media token of the prompt.
         """

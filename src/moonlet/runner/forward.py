@@ -1,108 +1,160 @@
-"""Runs a decoder on a step's chunks: the batch tensors, the cache, and replay of decode steps."""
+"""Runs a rank's share of a decoder on a step: the batch tensors, the cache, and replay of decode steps."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise, takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from moonlet.kernels.interface import PAGE_SIZE, Paging
+from moonlet.kernels.transfer import upload
 from moonlet.layers.attention import Batch, Extent
 from moonlet.layers.decoder import Decoder
-from moonlet.scheduler.scheduler import Chunk
+from moonlet.runner.step import Step
 
 
-@dataclass(frozen=True)
-class MediaRows:
-    """Consecutive media tokens of a step, and `[tokens, layers, hidden]` to add after the first layers."""
-
-    tokens: slice
-    deep: Tensor
+class Capacity(NamedTuple):
+    pages: int
+    sequences: int
+    length: int
 
 
-@dataclass(frozen=True)
-class _Captured:
-    inputs: tuple[Tensor, ...]  # embeddings, turns, slots and lengths
-    replay: Callable[[], object]
-    logits: Tensor
+class Computed(NamedTuple):
+    """Valid until the next step."""
+
+    hidden: Tensor  # of all rows, after this rank's last layer
+    logits: Tensor | None  # of the sampled rows, if there are any and this rank has all layers
+
+
+class _Staged:
+    """A fixed buffer on the device, which the host fills through an array. On a CPU the two are one."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: Any, device: torch.device) -> None:
+        self.array = np.zeros(shape, dtype)
+        self.tensor = upload(self.array, device)
+        self._apart = device.type != "cpu"
+
+    def send(self, rows: int, columns: int | None = None) -> None:
+        if self._apart:
+            self.tensor[:rows, :columns].copy_(upload(self.array[:rows, :columns].copy(), self.tensor.device))
 
 
 class Forward:
-    def __init__(self, decoder: Decoder, pages: int, max_sequences: int, max_length: int, replay: bool) -> None:
-        self.decoder, self._replay = decoder, replay
-        config = decoder.config
-        self._caches = [decoder.ops.new_cache(shape, pages) for shape in decoder.cache_shapes]
-        # Tapped states lie in the slots of their tokens, so that they come with a prefix hit.
-        self._taps = torch.empty(pages * PAGE_SIZE if config.tap else 0, config.hidden)
+    def __init__(self, decoder: Decoder, capacity: Capacity, replay: bool, from_tokens: bool = False) -> None:
+        """Steps bring their tokens if `from_tokens`, and otherwise their rows."""
+        self.decoder, self._replay, self._from_tokens = decoder, replay, from_tokens
+        ops, config, most = decoder.ops, decoder.config, capacity.sequences
+        self._spare_page = capacity.pages  # where rows of padding write and read
+        self._caches = [ops.new_cache(shape, capacity.pages + 1) for shape in decoder.cache_shapes]
 
         # A captured step reads and writes these, and nothing else that changes between steps.
-        self._hidden = torch.empty(max_sequences, config.hidden)
-        self._turns = torch.empty(max_sequences, 2 * len(config.rotary.frequencies))
-        self._logits = torch.empty(max_sequences, config.vocabulary)
-        self._slots, self._lengths = torch.empty(2, max_sequences, dtype=torch.int32)
-        self._query_starts = torch.arange(max_sequences + 1, dtype=torch.int32)
-        self._page_table = torch.zeros(max_sequences, -(-max_length // PAGE_SIZE), dtype=torch.int32)
-        self._table_rows = self._page_table.numpy()
-        self._captured: dict[int, _Captured] = {}
+        self._indices = _Staged((3, most), np.int32, ops.device)  # tokens, slots and lengths
+        self._positions = _Staged((most, config.rotary.axis_count), np.float32, ops.device)
+        self._page_table = _Staged((most, -(-capacity.length // PAGE_SIZE)), np.int32, ops.device)
+        self._starts = upload(np.arange(most + 1, dtype=np.int32), ops.device)
+        self._hidden = ops.empty((most, config.hidden), torch.float32).zero_()
+        self._partial = decoder.partial_sums(most)
+        self._logits = ops.empty((most, config.vocabulary), torch.float32) if decoder.rank.stages == 1 else None
+
+        self._sizes = ops.batch_sizes(most) if replay else ()
+        self._captured: dict[int, tuple[Callable[[], object], Computed]] = {}
+        for size in reversed(self._sizes):  # largest first, so that the others fit in its memory
+            self._stage(Step((), self._positions.array[:0]), size)
+            self._capture(size)
 
     def __call__(
-        self, chunks: Sequence[Chunk], inputs: Tensor, positions: Tensor, media: Sequence[MediaRows] = ()
-    ) -> tuple[Tensor, Tensor]:
-        """The final states of all tokens, and the logits of the chunks that sample. Valid until the next call."""
-        turns = self.decoder.config.rotary.turns(positions)
-        for row, chunk in enumerate(chunks):
-            self._table_rows[row, : len(chunk.pages)] = chunk.pages
-        sizes = [chunk.stop - chunk.start for chunk in chunks]
-        places = [(chunk.pages, place) for chunk in chunks for place in range(chunk.start, chunk.stop)]
-        indices = [[_slot(*place) for place in places], [place + 1 for _, place in places]]
-        slots, lengths = (torch.from_numpy(row) for row in np.array(indices, np.int32))
+        self,
+        step: Step,
+        rows: Tensor | None = None,
+        media: Tensor | None = None,
+        complete: Callable[[Tensor], None] | None = None,
+    ) -> Computed:
+        """`media` is `[media rows, planes, hidden]`: embeddings, then what is added after each of the first layers.
+        The tapped states replace the embeddings there. `complete` fills in tokens that were still on the device.
+        """
+        count = len(step.chunks)
+        decoding = len(step.positions) == count and not step.media and all(chunk.samples for chunk in step.chunks)
+        if not (self._replay and decoding):
+            return self._run(step, rows, media, complete)
 
-        if self._replay and not media and len(inputs) == len(chunks) and all(chunk.samples for chunk in chunks):
-            return self._decode(inputs, turns, slots, lengths)
+        size = next((size for size in self._sizes if size >= count), count)
+        self._stage(step, size)
+        replay, computed = self._captured.get(size) or self._capture(size)
+        if rows is not None:
+            self._hidden[:count] = rows
+            self._hidden[count:size] = 0
+        if complete:
+            complete(self._indices.tensor[0, :count])
+        replay()
+        if size == count:
+            return computed
+        return Computed(computed.hidden[:count], None if computed.logits is None else computed.logits[:count])
 
-        starts = [0, *accumulate(sizes)]
-        paging = Paging(slots, lengths, torch.tensor(starts, dtype=torch.int32), self._page_table[: len(chunks)])
-        extents = [Extent(*pair, chunk.stop) for pair, chunk in zip(pairwise(starts), chunks, strict=True)]
-        batch = Batch(turns, paging, extents)
+    def _run(
+        self, step: Step, rows: Tensor | None, media: Tensor | None, complete: Callable[[Tensor], None] | None
+    ) -> Computed:
+        decoder, starts, count = self.decoder, step.starts, len(step.chunks)
+        send = partial(upload, device=decoder.ops.device)
+        places = None if media is None else send(step.media)
+        if rows is None:
+            tokens = send(np.array(step.tokens, np.int32))
+            if complete:
+                complete(tokens)
+            rows = decoder.embed(tokens)
+            if media is not None:
+                rows[places] = media[:, 0]
+        hidden = rows
 
         def after(layer: int) -> None:
-            for rows in media:
-                if layer + 1 == self.decoder.config.tap:
-                    self._taps[slots[rows.tokens]] = inputs[rows.tokens]
-                if layer < rows.deep.shape[1]:
-                    inputs[rows.tokens] += rows.deep[:, layer]
+            if media is not None and layer + 1 == decoder.config.tap:
+                media[:, 0] = hidden[places]
+            if media is not None and layer + 1 < media.shape[1]:
+                hidden[places] += media[:, layer + 1]
 
-        self.decoder.forward(inputs, batch, self._caches, after)
-        last = [stop - 1 for chunk, stop in zip(chunks, starts[1:], strict=True) if chunk.samples]
-        logits = self._logits[: len(last)]
-        return inputs, self.decoder.logits(inputs[last], logits) if last else logits
+        self._stage_pages(step, count)
+        extents = [Extent(*pair, chunk.stop) for pair, chunk in zip(pairwise(starts), step.chunks, strict=True)]
+        decoding = len(list(takewhile(lambda extent: extent.stop - extent.start == 1, extents)))
+        slots, lengths, query_starts = (send(np.array(each, np.int32)) for each in (step.slots, step.lengths, starts))
+        paging = Paging(slots, lengths, query_starts, self._page_table.tensor[:count], decoding)
+        turns = decoder.turns(send(step.positions))
+        decoder.forward(hidden, Batch(turns, paging, decoder.partial_sums(len(hidden)), extents), self._caches, after)
+        if self._logits is None or not (sampled := step.sampled):
+            return Computed(hidden, None)
+        return Computed(hidden, decoder.logits(hidden[send(sampled)], self._logits[: len(sampled)]))
 
-    def tapped(self, pages: Sequence[int], positions: Sequence[int]) -> Tensor:
-        return self._taps[[_slot(pages, position) for position in positions]]
+    def _stage(self, step: Step, size: int) -> None:
+        count, indices = len(step.chunks), self._indices.array
+        indices[:, :count] = step.tokens or [0] * count, step.slots, step.lengths
+        self._positions.array[:count] = step.positions
+        if count < size:
+            indices[:, count:size] = [[0], [self._spare_page * PAGE_SIZE], [1]]
+            self._page_table.array[count:size, 0] = self._spare_page
+        self._stage_pages(step, size)
+        self._indices.send(3)
+        self._positions.send(size)
 
-    def _decode(self, inputs: Tensor, turns: Tensor, slots: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        if (count := len(inputs)) not in self._captured:
-            self._captured[count] = self._capture(count)
-        captured = self._captured[count]
-        for buffer, values in zip(captured.inputs, (inputs, turns, slots, lengths), strict=True):
-            buffer.copy_(values)
-        captured.replay()
-        return captured.inputs[0], captured.logits
+    def _stage_pages(self, step: Step, size: int) -> None:
+        widest = 1
+        for row, chunk in enumerate(step.chunks):
+            self._page_table.array[row, : len(chunk.pages)] = chunk.pages
+            widest = max(widest, len(chunk.pages))
+        self._page_table.send(size, widest)
 
-    def _capture(self, count: int) -> _Captured:
-        hidden, turns, logits = self._hidden[:count], self._turns[:count], self._logits[:count]
-        paging = Paging(
-            self._slots[:count], self._lengths[:count], self._query_starts[: count + 1], self._page_table[:count]
-        )
+    def _capture(self, size: int) -> tuple[Callable[[], object], Computed]:
+        decoder, hidden, positions = self.decoder, self._hidden[:size], self._positions.tensor[:size]
+        tokens, slots, lengths = self._indices.tensor[:, :size]
+        paging = Paging(slots, lengths, self._starts[: size + 1], self._page_table.tensor[:size], size)
+        sums, logits = (None if buffer is None else buffer[:size] for buffer in (self._partial, self._logits))
 
         def step() -> None:
-            self.decoder.forward(hidden, Batch(turns, paging), self._caches)
-            self.decoder.logits(hidden, logits)
+            if self._from_tokens:
+                decoder.embed(tokens, hidden)
+            decoder.forward(hidden, Batch(decoder.turns(positions), paging, sums), self._caches)
+            if logits is not None:
+                decoder.logits(hidden, logits)
 
-        return _Captured((hidden, turns, paging.slots, paging.lengths), self.decoder.ops.capture(step), logits)
-
-
-def _slot(pages: Sequence[int], position: int) -> int:
-    return pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+        self._captured[size] = decoder.ops.capture(step), Computed(hidden, logits)
+        return self._captured[size]

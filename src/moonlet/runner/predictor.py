@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.models.speech import Predictor
-from moonlet.runner.forward import Forward
+from moonlet.runner.draw import draw
+from moonlet.runner.forward import Capacity, Forward
 from moonlet.runner.sampler import Sampler
+from moonlet.runner.step import Step
 from moonlet.scheduler.scheduler import Chunk
 
 
@@ -19,18 +22,20 @@ class PredictorRunner:
         self._predictor, length = predictor, len(predictor.heads) + 1
         size = -(-length // PAGE_SIZE)
         self._pages = [list(range(n * size, (n + 1) * size)) for n in range(max_frames)]
-        self._forward = Forward(predictor.decoder, max_frames * size, max_frames, length, replay)
+        self._forward = Forward(predictor.decoder, Capacity(max_frames * size, 2 * max_frames, length), replay)
 
-    def __call__(self, states: Tensor, first: Tensor, samplers: Sequence[Sampler]) -> tuple[list[list[int]], Tensor]:
+    def __call__(self, states: Tensor, first: Tensor, samplers: Sequence[Sampler]) -> tuple[Tensor, Tensor]:
         """From the talker's states and the first codes' embeddings: the later codes, and each frame's embedding."""
-        codes: list[list[int]] = [[] for _ in samplers]
-        total, inputs, start = first, torch.stack((states, first), dim=1).flatten(0, 1), 0
-        for stop, (head, table) in enumerate(zip(self._predictor.heads, self._predictor.tables, strict=True), 2):
-            chunks = [Chunk(n, start, stop, self._pages[n], True) for n in range(len(samplers))]
-            positions = torch.arange(start, stop, dtype=torch.float32).repeat(len(samplers))[:, None]
-            logits = head(self._forward(chunks, inputs, positions)[1])
-            for frame, sampler, row in zip(codes, samplers, logits, strict=True):
-                frame.append(sampler.sample(row))
-            inputs, start = table[[frame[-1] for frame in codes]].float(), stop
+        codes, total, frames = [], first, len(samplers)
+        # The first two positions go as two sequences on the same pages, which makes that a decode step too.
+        inputs, places = torch.cat((states, first)), [0, 1]
+        for head, table in zip(self._predictor.heads, self._predictor.tables, strict=True):
+            chunks = [Chunk(n, place, place + 1, self._pages[n], True) for place in places for n in range(frames)]
+            final = self._forward(
+                Step(chunks, np.array([[chunk.start] for chunk in chunks], np.float32)), inputs
+            ).logits
+            assert final is not None
+            codes.append(draw(head(final[-frames:]).unbind(), [sampler.rule() for sampler in samplers]))
+            inputs, places = table(codes[-1].int()), [places[-1] + 1]
             total = total + inputs
-        return codes, total
+        return torch.stack(codes, dim=1), total

@@ -1,22 +1,27 @@
-"""Carries out a plan: encode media, run the decoder, sample."""
+"""Carries out a plan in three moves: `start` queues the decoder, `sample` queues the draw, and `read` waits for it.
 
-from collections.abc import Callable, Sequence
+A GPU's next step can start before the last one's tokens are read, and a pipeline can start several before it samples.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from moonlet.cache import LruCache
 from moonlet.chat.guide import Guide
-from moonlet.errors import EngineError
-from moonlet.prompt import MediaItem, Prompt, Span
-from moonlet.runner.forward import Forward, MediaRows
-from moonlet.runner.sampler import Sampler, logprobs_of
+from moonlet.kernels.transfer import Download
+from moonlet.prompt import Prompt
+from moonlet.runner.draw import draw
+from moonlet.runner.encodings import Attached, Encodings
+from moonlet.runner.executor import Executor
+from moonlet.runner.logprobs import PendingLogprobs
+from moonlet.runner.sampler import Sampler
+from moonlet.runner.step import Step, slot
 from moonlet.sampling import Logprobs, SamplingParams
 from moonlet.scheduler.scheduler import Chunk
 
-_ENCODER_CACHE_BYTES = 256 * 2**20
 _SCORED_AT_ONCE = 64  # prompt positions whose logits are held together
 
 
@@ -28,6 +33,7 @@ class Request:
     cache_salt: str = ""
     forbidden: Sequence[Sequence[int]] = ()  # runs of tokens
     guide: Guide | None = None
+    spoken: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Sample:
     token: int
     logprobs: Logprobs | None
     prompt_logprobs: Sequence[Logprobs] = ()  # with the first sample; from the second prompt token on
+    tapped: Tensor | None = None  # with the first sample of a spoken reply: the states of the prompt's media
 
 
 # For a chunk that does not sample, None. A failure belongs to that one request.
@@ -42,121 +49,140 @@ Result = Sample | Exception | None
 
 
 @dataclass
+class Flight:
+    """A plan on its way through the three moves. Requests may be removed between them."""
+
+    plan: Sequence[Chunk]
+    step: Step | None = None  # of the chunks that had not failed by the start
+    failures: dict[int, Exception] = field(default_factory=dict)
+    scored: dict[int, tuple[int, range]] = field(default_factory=dict)  # the first scored row, and the positions
+    drawn: dict[int, int] = field(default_factory=dict)  # each request's place in the draw
+    tokens: Download | None = None
+
+
+@dataclass
 class _State:
     request: Request
-    tokens: list[int]
+    tokens: list[int]  # the last may still be on the device, and is then written as `Step.tokens` says
     sampler: Sampler
+    media: Attached
     position_shift: float  # position minus index, for tokens past the prompt
-    held_rows: dict[bytes, Tensor] = field(default_factory=dict)  # of items that a chunk ended inside
+    scored: int = 0
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    logprobs: PendingLogprobs | None = None
+    tapped: Tensor | None = None
 
 
 class Runner:
-    def __init__(self, forward: Forward, encode: Callable[[MediaItem], Tensor]) -> None:
-        self._forward, self._decoder, self._encode = forward, forward.decoder, encode
-        self.encodings: LruCache[Tensor] = LruCache(_ENCODER_CACHE_BYTES, lambda rows: rows.nbytes)
+    def __init__(self, executor: Executor) -> None:
+        self.executor, self.encodings = executor, Encodings(executor.encode, executor.decoder.config)
         self._states: dict[int, _State] = {}
+        self._unread: Tensor | None = None
 
     def add(self, id: int, request: Request) -> None:
         prompt = request.prompt
         shift = 0.0 if prompt.positions is None else float(prompt.positions.max()) + 1 - len(prompt.tokens)
         sampler = Sampler(request.params, prompt.tokens, request.stop_tokens, request.forbidden, request.guide)
-        self._states[id] = _State(request, list(prompt.tokens), sampler, shift)
+        self._states[id] = _State(request, list(prompt.tokens), sampler, Attached(prompt.spans), shift)
 
     def remove(self, id: int) -> None:
         del self._states[id]
 
-    def step(self, plan: Sequence[Chunk]) -> dict[int, Result]:
-        results: dict[int, Result] = {}
-        chunks, media = [], []
-        tokens = [self._states[chunk.request].tokens[chunk.start : chunk.stop] for chunk in plan]
-        embedded = self._decoder.embed(torch.from_numpy(np.concatenate(tokens)))
-        offset, failed_rows = 0, list[int]()
-        for chunk in plan:
-            size = chunk.stop - chunk.start
+    def start(self, flight: Flight) -> None:
+        pairs = [(self._states[chunk.request], chunk) for chunk in flight.plan]
+        if with_media := [(state.media, chunk) for state, chunk in pairs if state.media.within(chunk)]:
+            self.encodings.prepare(with_media)
+        chunks, tokens, media_rows, media, scored_rows = [], list[int](), list[int](), list[Tensor](), list[int]()
+        for state, chunk in pairs:
             try:
-                media += self._place_media(chunk, embedded, offset, offset - len(failed_rows))
-                chunks.append(chunk)
+                places, pieces = self.encodings.take(state.media, chunk) if state.media.held else ([], [])
             except Exception as error:
-                results[chunk.request] = error
-                failed_rows += range(offset, offset + size)
-            offset += size
-        if not chunks:
-            return results
-        if failed_rows:
-            embedded = embedded[np.delete(np.arange(offset), failed_rows)]
+                flight.failures[chunk.request] = error
+                continue
+            media_rows += (len(tokens) + place for place in places)
+            media += pieces
+            if state.request.params.prompt_logprobs is not None:
+                # Position i scores token i + 1. After a preemption, some have been scored already.
+                positions = range(state.scored, min(chunk.stop, len(state.request.prompt.tokens) - 1))
+                flight.scored[chunk.request] = len(scored_rows), positions
+                scored_rows += (len(tokens) + position - chunk.start for position in positions)
+                state.scored += len(positions)
+            chunks.append(chunk)
+            tokens += state.tokens[chunk.start : chunk.stop]
+        if chunks:
+            step = Step(chunks, self._positions(chunks), tokens, media_rows, scored_rows)
+            self.executor.start(step, torch.cat(media) if media else None, self._unread)
+            flight.step = step
 
-        hidden, logits = self._forward(chunks, embedded, self._positions(chunks), media)
-        offset = sampled = 0
-        for chunk in chunks:
-            states, row = hidden[offset : offset + chunk.stop - chunk.start], logits[sampled] if chunk.samples else None
-            offset, sampled = offset + len(states), sampled + chunk.samples
+    def sample(self, flight: Flight) -> None:
+        """The flight before this one must have been read."""
+        if flight.step is None:
+            return
+        logits, rows, scores = self.executor.finish(), [], []
+        sampled = {chunk.request: row for row, chunk in enumerate(c for c in flight.step.chunks if c.samples)}
+        for chunk in flight.step.chunks:
+            if not (state := self._states.get(chunk.request)):
+                continue
             try:
-                results[chunk.request] = self._finish(chunk, states, row)
+                if chunk.request in flight.scored:
+                    self._score(state, *flight.scored[chunk.request])
+                if chunk.samples and logits is not None:
+                    scores.append(state.sampler.scores(row := logits[sampled[chunk.request]]))
+                    rows.append((state, chunk, row))
             except Exception as error:
-                results[chunk.request] = error
+                flight.failures[chunk.request] = error
+        if not rows:
+            return
+
+        drawn = draw(scores, [state.sampler.rule() for state, _, _ in rows])
+        for place, (state, chunk, row) in enumerate(rows):
+            request = state.request
+            flight.drawn[chunk.request] = place
+            state.tokens.append(-1 - place)
+            if request.params.logprobs is not None:
+                state.logprobs = PendingLogprobs(row[None], drawn[place, None], request.params.logprobs)
+            if request.spoken and chunk.stop == len(request.prompt.tokens):
+                places = (index for span in request.prompt.spans for index in range(span.start, span.stop))
+                state.tapped = self.executor.tapped([slot(chunk.pages, index) for index in places])
+        self._unread, flight.tokens = drawn, Download(drawn)
+
+    def read(self, flight: Flight) -> list[tuple[Chunk, Result]]:
+        """The results of the requests that are still here."""
+        [tokens] = flight.tokens.lists() if flight.tokens else [[]]
+        self._unread, results = None, list[tuple[Chunk, Result]]()
+        for chunk in flight.plan:
+            if state := self._states.get(chunk.request):
+                try:
+                    place = flight.drawn.get(chunk.request)
+                    result = flight.failures.get(chunk.request) if place is None else _sample(state, tokens[place])
+                except Exception as error:
+                    result = error
+                results.append((chunk, result))
         return results
 
-    def tapped(self, chunk: Chunk) -> Tensor:
-        """The decoder's tapped states at the media tokens of a prompt that has been computed."""
-        spans = self._states[chunk.request].request.prompt.spans
-        return self._forward.tapped(chunk.pages, [index for span in spans for index in range(span.start, span.stop)])
+    def _positions(self, chunks: Sequence[Chunk]) -> np.ndarray:
+        pairs = [(self._states[chunk.request], chunk) for chunk in chunks]
+        counted = [index + state.position_shift for state, chunk in pairs for index in range(chunk.start, chunk.stop)]
+        positions, row = np.empty((len(counted), self.executor.decoder.config.rotary.axis_count), np.float32), 0
+        positions.T[:] = counted
+        for state, chunk in pairs:
+            if (given := state.request.prompt.positions) is not None and chunk.start < len(given):
+                piece = given[chunk.start : chunk.stop]
+                positions[row : row + len(piece)] = piece
+            row += chunk.stop - chunk.start
+        return positions
 
-    def _place_media(self, chunk: Chunk, embedded: Tensor, row: int, offset: int) -> list[MediaRows]:
-        """Replace the embeddings of the placeholders of the chunk at `row`. It will begin at `offset` in the step."""
-        state, placed = self._states[chunk.request], []
-        spans = state.request.prompt.spans
-        if not spans or chunk.start >= spans[-1].stop:
-            return []
-        for span in spans:
-            start, stop = max(span.start, chunk.start) - chunk.start, min(span.stop, chunk.stop) - chunk.start
-            if start < stop:
-                first = span.row + chunk.start + start - span.start
-                encoded = self._rows(state, span)[first : first + stop - start].unflatten(1, (-1, embedded.shape[1]))
-                embedded[row + start : row + stop] = encoded[:, 0]
-                placed.append(MediaRows(slice(offset + start, offset + stop), encoded[:, 1:]))
-        ahead = {span.item.digest for span in spans if span.stop > chunk.stop}
-        state.held_rows = {digest: rows for digest, rows in state.held_rows.items() if digest in ahead}
-        return placed
+    def _score(self, state: _State, first_row: int, positions: range) -> None:
+        request = state.request
+        for done in range(0, len(positions), _SCORED_AT_ONCE):
+            tokens = [request.prompt.tokens[position + 1] for position in positions[done : done + _SCORED_AT_ONCE]]
+            logits = self.executor.score(first_row + done, first_row + done + len(tokens))
+            state.prompt_logprobs += PendingLogprobs(logits, tokens, request.params.prompt_logprobs or 0).read()
 
-    def _rows(self, state: _State, span: Span) -> Tensor:
-        digest = span.item.digest
-        if digest not in state.held_rows:
-            rows = self.encodings.get(digest, lambda: self._encode(span.item))
-            spans = state.request.prompt.spans
-            wanted = max(other.row + other.stop - other.start for other in spans if other.item.digest == digest)
-            if len(rows) != wanted:
-                raise EngineError(f"The encoder made {len(rows)} rows for {wanted} placeholders.")
-            state.held_rows[digest] = rows
-        return state.held_rows[digest]
 
-    def _positions(self, chunks: Sequence[Chunk]) -> Tensor:
-        """`[tokens, axes]`, with one axis unless some prompt in the step gives more."""
-        pieces = []
-        for chunk in chunks:
-            state = self._states[chunk.request]
-            given = state.request.prompt.positions
-            split = chunk.start if given is None else min(max(chunk.start, len(given)), chunk.stop)
-            if given is not None and split > chunk.start:
-                pieces.append(given[chunk.start : split])
-            pieces.append(np.arange(split, chunk.stop, dtype=np.float32)[:, None] + np.float32(state.position_shift))
-        axes = max(piece.shape[1] for piece in pieces)
-        return torch.from_numpy(np.concatenate([piece.repeat(axes // piece.shape[1], 1) for piece in pieces]))
-
-    def _finish(self, chunk: Chunk, hidden: Tensor, logits: Tensor | None) -> Sample | None:
-        state = self._states[chunk.request]
-        params, prompt = state.request.params, state.request.prompt.tokens
-        if params.prompt_logprobs is not None:
-            # Position i scores token i + 1. After a preemption, some have been scored already.
-            stop = min(chunk.stop, len(prompt) - 1)
-            for start in range(len(state.prompt_logprobs), stop, _SCORED_AT_ONCE):
-                rows = hidden[start - chunk.start : min(start + _SCORED_AT_ONCE, stop) - chunk.start]
-                for position, row in enumerate(self._decoder.logits(rows), start):
-                    state.prompt_logprobs.append(logprobs_of(row, prompt[position + 1], params.prompt_logprobs))
-        if logits is None:
-            return None
-
-        token = state.sampler.sample(logits)
-        state.tokens.append(token)
-        logprobs = None if params.logprobs is None else logprobs_of(logits, token, params.logprobs)
-        return Sample(token, logprobs, state.prompt_logprobs if chunk.stop == len(prompt) else ())
+def _sample(state: _State, token: int) -> Sample:
+    state.sampler.accept(token)
+    state.tokens[-1] = token
+    sample = Sample(token, state.logprobs.read()[0] if state.logprobs else None, state.prompt_logprobs, state.tapped)
+    state.prompt_logprobs, state.tapped = [], None
+    return sample

@@ -1,27 +1,25 @@
-"""From a row of logits to a token."""
+"""What one request does to its logits before a token is drawn: bias, then penalties, then its grammar."""
 
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from moonlet.chat.guide import Allowed, Guide
 from moonlet.errors import EngineError
-from moonlet.sampling import Logprobs, SamplingParams
+from moonlet.kernels.transfer import upload
+from moonlet.runner.draw import NOT_FINITE, Rule
+from moonlet.sampling import SamplingParams
 
 _GREEDY_BELOW = 1e-5  # a lower temperature would overflow, and picks the best token anyway
 _RULED_OUT = 1e30  # finite, so that rules which leave no token between them give way to a grammar
 
 
 class Sampler:
-    """One request's sampler. It has its own random numbers, so a seed means the same in any batch.
-
-    The order is vLLM's: bias, penalties, grammar, temperature, min-p, top-k, top-p.
-    """
+    """It has its own random numbers, so a seed means the same in any batch."""
 
     def __init__(
         self,
@@ -39,28 +37,34 @@ class Sampler:
         self._reply: list[int] = []
         self._counts: Counter[int] = Counter()
 
+        temperature = 1.0 if params.temperature is None else params.temperature
+        self._filters = (
+            temperature if temperature >= _GREEDY_BELOW else 0,
+            params.min_p or 0,
+            min(params.top_k, 2**31) if params.top_k and params.top_k > 0 else math.inf,
+            1 if params.top_p is None else params.top_p,
+        )
         endings: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         for *start, last in filter(None, forbidden):
             endings[tuple(start)].append(last)
-        self._endings = {start: torch.tensor(tokens) for start, tokens in endings.items()}
+        self._endings = {start: np.array(tokens, np.int64) for start, tokens in endings.items()}
         self._start_lengths = {len(start) for start in endings}
 
-    def sample(self, logits: Tensor) -> int:
-        """Pick the next token. `logits` is left as it was."""
-        logits = self._adjusted(logits)
-        if not math.isfinite(logits.numpy()[best := _argmax(logits)]):
-            raise EngineError("The model produced logits that are not finite numbers.")
-        if self._guide:
-            logits = _restricted(logits, self._guide.allowed(best))
-            best = _argmax(logits)
-        temperature = 1.0 if self._params.temperature is None else self._params.temperature
-        token = best if temperature < _GREEDY_BELOW else self._draw(((logits - logits[best]) / temperature).exp_())
+    def scores(self, logits: Tensor) -> Tensor:
+        """What to draw the next token from. `logits` is left as it was."""
+        scores = self._adjusted(logits)
+        return _restricted(scores, self._guide.allowed(lambda: int(scores.argmax()))) if self._guide else scores
 
+    def rule(self) -> Rule:
+        return Rule(*self._filters, self._random.random())
+
+    def accept(self, token: int) -> None:
+        if token == NOT_FINITE:
+            raise EngineError("The model produced logits that are not finite numbers.")
         self._reply.append(token)
         self._counts[token] += 1
         if self._seen is not None:
             self._seen.add(token)
-        return token
 
     def _adjusted(self, logits: Tensor) -> Tensor:
         params, reply = self._params, self._reply
@@ -69,67 +73,35 @@ class Sampler:
         if not (params.logit_bias or params.allowed_token_ids or too_short or counting or self._seen or self._endings):
             return logits
 
+        def at(tokens: Iterable[int]) -> Tensor:
+            return upload(np.fromiter(tokens, np.int64), logits.device)
+
+        def amounts(values: Iterable[float]) -> Tensor:
+            return upload(np.fromiter(values, np.float32), logits.device)
+
         logits = logits.clone()
         if params.logit_bias:
-            logits[list(params.logit_bias)] += torch.tensor(list(params.logit_bias.values()))
+            logits[at(params.logit_bias)] += amounts(params.logit_bias.values())
         if self._seen and (penalty := params.repetition_penalty):
-            seen = torch.tensor(list(self._seen))
-            logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+            values = logits[seen := at(self._seen)]
+            logits[seen] = (values / penalty).where(values > 0, values * penalty)
         if counting:
-            counts = torch.tensor(list(self._counts.values()))
-            logits[list(self._counts)] -= counts * params.frequency_penalty + params.presence_penalty
-        if allowed := list(params.allowed_token_ids or ()):
-            logits[torch.ones_like(logits, dtype=torch.bool).index_fill_(0, torch.tensor(allowed), False)] -= _RULED_OUT
+            counts = amounts(self._counts.values())
+            logits[at(self._counts)] -= counts * params.frequency_penalty + params.presence_penalty
+        if params.allowed_token_ids:
+            logits -= logits.new_full(logits.shape, _RULED_OUT).index_fill_(0, at(params.allowed_token_ids), 0)
         for length in self._start_lengths:
             if (endings := self._endings.get(tuple(reply[-length:]) if length else ())) is not None:
-                logits[endings] -= _RULED_OUT
+                logits[upload(endings, logits.device)] -= _RULED_OUT
         if too_short:
-            logits[self._stop_tokens] -= _RULED_OUT
+            logits[at(self._stop_tokens)] -= _RULED_OUT
         return logits
 
-    def _draw(self, weights: Tensor) -> int:
-        """Draw in proportion to `weights`, whose largest is 1, from the tokens that the filters keep."""
-        params, tokens = self._params, None
-        if params.min_p:
-            weights[weights < params.min_p] = 0
-        if params.top_k and 0 < params.top_k < len(weights):
-            weights, tokens = weights.topk(params.top_k)
-        if params.top_p is not None and params.top_p < 1:
-            weights, kept = _nucleus(weights, params.top_p)
-            tokens = kept if tokens is None else tokens[kept]
 
-        running = weights.cumsum(0, dtype=torch.float64)
-        index = int(torch.searchsorted(running, running[-1] * self._random.random(), right=True))
-        return index if tokens is None else int(tokens[index])
-
-
-def _argmax(logits: Tensor) -> int:
-    """The first NaN if there is one. NumPy's search is vectorized, and several times as fast as torch's."""
-    return int(logits.numpy().argmax())
-
-
-def _restricted(logits: Tensor, allowed: Allowed) -> Tensor:
-    values = logits.numpy()
+def _restricted(scores: Tensor, allowed: Allowed) -> Tensor:
     if allowed.mask is not None:
-        bits = np.unpackbits(np.frombuffer(allowed.mask, np.uint8), count=len(values), bitorder="little")
-        return torch.from_numpy(np.where(bits.view(bool), values, np.float32(-np.inf)))
+        bits = np.unpackbits(np.frombuffer(allowed.mask, np.uint8), count=len(scores), bitorder="little")
+        return scores.where(upload(bits.view(bool), scores.device), -math.inf)
     if allowed.only is not None:
-        return torch.full_like(logits, -math.inf).index_fill_(0, torch.tensor(allowed.only), 0)
-    return logits.index_fill(0, torch.tensor(allowed.banned), -math.inf) if allowed.banned else logits
-
-
-def _nucleus(weights: Tensor, share: float) -> tuple[Tensor, Tensor]:
-    """The fewest largest weights that make up `share` of the total, and their indices."""
-    total = float(weights.sum())
-    # Weights under this bound add up to less than the share left out, so they need not be sorted.
-    candidates = (weights >= min(1.0, (1 - share) * total / len(weights))).nonzero()[:, 0]
-    ordered, order = weights[candidates].sort(descending=True, stable=True)
-    count = int(torch.searchsorted(ordered.cumsum(0, dtype=torch.float64), share * total)) + 1
-    return ordered[:count], candidates[order[:count]]
-
-
-def logprobs_of(logits: Tensor, token: int, alternatives: int) -> Logprobs:
-    values = logits.log_softmax(0)
-    top = values.topk(min(alternatives, len(values)))
-    rank = int((values > values[token]).sum()) + 1
-    return Logprobs(float(values[token]), rank, tuple(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
+        return scores.new_full(scores.shape, -math.inf).index_fill_(0, upload([allowed.only], scores.device), 0)
+    return scores.index_fill(0, upload(allowed.banned, scores.device), -math.inf) if allowed.banned else scores

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from moonlet.scheduler.pages import PagePool
 from moonlet.scheduler.sequence import Sequence
 
+_UNKNOWN = -1
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -15,6 +17,7 @@ class Limits:
     tokens: int  # in a step
     encoder_cost: int  # in a step, though one item always gets through
     prefix_caching: bool = True
+    stages: int = 1  # of a pipeline, which is kept full by decoding the sequences in that many groups
 
 
 @dataclass(frozen=True)
@@ -64,26 +67,33 @@ class Scheduler:
         self.pool.release(sequence.pages)
 
     def plan(self) -> list[Chunk]:
-        """The next step. Each chunk must be `complete`d, or its request removed, before the next plan."""
+        """The next step. Earlier ones need not be complete, as long as steps run in order."""
         self._grow()
         budget = _Budget(self.limits.tokens, self.limits.encoder_cost)
         # Decoding goes first, so that a long prompt delays a stream by one step at most.
-        by_urgency = sorted(self.running, key=lambda sequence: len(sequence.tokens) - sequence.computed > 1)
-        chunks = [self._cut(sequence, budget) for sequence in by_urgency]
+        decoding = [sequence for sequence in self.running if len(sequence.tokens) - sequence.computed == 1]
+        reading = [sequence for sequence in self.running if len(sequence.tokens) - sequence.computed > 1]
+        group = -(-len(self.running) // self.limits.stages)
+        chunks = [self._cut(sequence, budget) for sequence in decoding[:group] + reading]
         while budget.tokens and self.waiting and self._admit(self.waiting[0]):
             self.running.append(self.waiting.popleft())
             chunks.append(self._cut(self.running[-1], budget))
         return [chunk for chunk in chunks if chunk.stop > chunk.start]
 
+    def expect(self, request: int) -> None:
+        """Record that a token has been drawn. Its position can be planned before its value is known."""
+        sequence = self.sequences[request]
+        sequence.tokens.append(_UNKNOWN)
+        sequence.sampling = False
+
     def complete(self, chunk: Chunk, token: int | None) -> None:
-        """Record that a chunk was computed, and the token that it sampled."""
+        """Record that a chunk was computed, and the value of the token that was expected of it."""
         sequence, size = self.sequences[chunk.request], self.limits.page_size
-        sequence.computed = chunk.stop
-        if self.limits.prefix_caching:
+        if token is not None:
+            sequence.tokens[chunk.stop] = token
+        if self.limits.prefix_caching and chunk.pages is sequence.pages:  # else it was preempted meanwhile
             for page in range(chunk.start // size, chunk.stop // size):
                 self.pool.publish(sequence.pages[page], sequence.page_key(page, size))
-        if token is not None:
-            sequence.tokens.append(token)
 
     def _missing_pages(self, sequence: Sequence) -> int:
         return -(-len(sequence.tokens) // self.limits.page_size) - len(sequence.pages)
@@ -107,7 +117,7 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> bool:
         """Claim pages for the whole prompt at once, so that half-read prompts never starve each other."""
-        if len(self.running) >= self.limits.sequences:
+        if len(self.running) >= self.limits.sequences or sequence.sampling:
             return False
         size = self.limits.page_size
         # The last token is always computed: its logits are needed, and the cache does not hold them.
@@ -132,4 +142,5 @@ class Scheduler:
                 budget.encoder_cost -= span.cost
                 budget.encoding = True
         budget.tokens -= stop - start
-        return Chunk(sequence.id, start, stop, sequence.pages, stop == len(sequence.tokens))
+        sequence.computed, sequence.sampling = stop, stop == len(sequence.tokens)
+        return Chunk(sequence.id, start, stop, sequence.pages, sequence.sampling)

@@ -59,13 +59,20 @@ class Checkpoint:
             raise LoadError(f"{name} of {self.name} does not hold a JSON object.")
         return contents
 
+    @property
+    def lacks_download(self) -> bool:
+        return self._remote and not all(map(self.has, self._shard_names()))
+
     def shards(self) -> list[Path]:
-        names = sorted(set(self.json(_INDEX).get("weight_map", {}).values())) or [_SINGLE]
-        if self._remote and not all(map(self.has, names)):
+        names = self._shard_names()
+        if self.lacks_download:
             self._download(names)
         if missing := [name for name in names if not self.has(name)]:
             raise LoadError(f"{self.name} lacks {missing[0]}; moonlet needs all the weights, as safetensors.")
         return [self.folder / name for name in names]
+
+    def _shard_names(self) -> list[str]:
+        return sorted(set(self.json(_INDEX).get("weight_map", {}).values())) or [_SINGLE]
 
     def _download(self, names: Iterable[str]) -> None:
         from huggingface_hub import errors, snapshot_download

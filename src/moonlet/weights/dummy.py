@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moonlet.kernels.interface import CPU
 from moonlet.kernels.matrix import GROUP_SIZE, Matrix
 from moonlet.weights.source import INT4, INT8, Shape, Source
 
@@ -24,8 +25,8 @@ class Dummy(Source):
     Drawing billions of numbers would take minutes, and the kernels cannot tell the difference.
     """
 
-    def __init__(self, quantization: Mapping[str, Any], seed: int) -> None:
-        self._seed = seed
+    def __init__(self, quantization: Mapping[str, Any], seed: int, device: torch.device = CPU) -> None:
+        self._seed, self._device = seed, device
         self._noise: dict[torch.dtype, Tensor] = {}
         groups = list(quantization.get("config_groups", {}).values())
         self._packed = {4: INT4, 8: INT8}[groups[0]["weights"]["num_bits"]] if groups else None
@@ -66,7 +67,7 @@ class Dummy(Source):
         if len(self._noise.get(dtype, ())) < needed:
             generator = torch.Generator().manual_seed(self._seed)
             if dtype == torch.uint8:
-                self._noise[dtype] = torch.randint(256, (needed,), generator=generator, dtype=dtype)
+                self._noise[dtype] = torch.randint(256, (needed,), generator=generator, dtype=dtype).to(self._device)
             else:
-                self._noise[dtype] = (torch.randn(needed, generator=generator) * _DEVIATION).to(dtype)
+                self._noise[dtype] = (torch.randn(needed, generator=generator) * _DEVIATION).to(self._device, dtype)
         return self._noise[dtype].as_strided((rows, width), (_ROW_STEP, 1), zlib.crc32(name.encode()) % _OFFSETS)

@@ -7,7 +7,7 @@ against the headers and adds up the memory, so that a fault shows before the lon
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +38,19 @@ class Part:
         size = len(range(rows)[self.rows]), len(range(math.prod(inputs))[self.inputs])
         return size[::-1] if self.transposed else size
 
+    @property
+    def keeps_groups(self) -> bool:
+        """Whether its inputs are whole quantization groups of the stored matrix."""
+        return not (self.transposed or (self.inputs.start or 0) % GROUP_SIZE or (self.inputs.stop or 0) % GROUP_SIZE)
+
+
+class Piece(NamedTuple):
+    """The bytes of one weight."""
+
+    held: int
+    proper: int  # without what widening or a second copy adds
+    read: float  # for a decoded token, on average
+
 
 @dataclass(frozen=True)
 class Loader:
@@ -47,7 +60,9 @@ class Loader:
     quantized: torch.dtype | None = None  # INT8 or INT4, for the float matrices that allow it
     rank: Rank = field(default_factory=Rank)
     surveying: bool = False
-    report: Callable[[int], object] = lambda size: None  # told the bytes of each piece taken
+    report: Callable[[Piece], object] = lambda piece: None
+    use: float = 1.0  # the share of these weights that a decoded token reads
+    again: bool = False  # these weights are a second copy
     prefix: str = ""
 
     def at(self, name: str) -> "Loader":
@@ -67,47 +82,64 @@ class Loader:
         """For weights that must keep every stored bit."""
         return replace(self.unquantized(), dtype=torch.float32)
 
+    def used(self, share: float) -> "Loader":
+        return replace(self, use=self.use * share)
+
+    def copied(self) -> "Loader":
+        return replace(self, again=True)
+
+    def alone(self) -> "Loader":
+        """For a part that is not split, and that decoding text does not read."""
+        return replace(self, rank=Rank(), use=0)
+
+    def skip(self, *parts: Part) -> None:
+        """Leave these matrices to other ranks."""
+        self.ignore(*(f"{part.module}." for part in parts))
+
     def ignore(self, *names: str) -> None:
         for name in names:
             self.source.ignore(self.prefix + name)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A small tensor, such as a norm's weight or a bias, in float32."""
-        self.report(4 * math.prod(shape))
+        stored = self.source.check_tensor(self.prefix + name, shape)
+        self._report(4 * math.prod(shape), stored.itemsize * math.prod(shape))
         if self.surveying:
-            self.source.check_tensor(self.prefix + name, shape)
             return torch.zeros(()).expand(shape)
-        return self.source.tensor(self.prefix + name, shape).to(torch.float32, copy=True)
+        return self.source.tensor(self.prefix + name, shape).to(self.ops.device, torch.float32, copy=True)
 
-    def table(self, name: str, *shape: int) -> Tensor:
-        """An embedding table as it is stored. It stays in its file, and only rows in use take memory."""
-        dtype = self.source.check_tensor(self.prefix + name, shape)
-        self.report(dtype.itemsize * math.prod(shape))
-        return torch.zeros(()).expand(shape) if self.surveying else self.source.tensor(self.prefix + name, shape)
+    def table(self, name: str, *shape: int, rows: slice = ALL) -> Tensor:
+        """An embedding table as it is stored. On a CPU it stays in its file, and only rows in use take memory."""
+        stored, table = self.source.check_tensor(self.prefix + name, shape), torch.zeros(()).expand(shape)[rows]
+        self.used(0)._report(stored.itemsize * table.numel())
+        return table if self.surveying else self.source.tensor(self.prefix + name, shape)[rows].to(self.ops.device)
 
     def pack(self, *stack: Sequence[Part], gated: bool = False) -> Any:
         """A weight for the backend. Each matrix of the stack is the rows of its parts, joined."""
         stored = {self.source.check_matrix(self.prefix + part.module, part.shape) for parts in stack for part in parts}
         sizes = [part.size for part in stack[0]]
         rows, inputs = sum(size[0] for size in sizes), sizes[0][1]
-        dtype = self._dtype_for(stored, inputs, stack[0][0].transposed)
+        dtype = self._dtype_for(stored, inputs, stack[0][0].keeps_groups)
         bits = _BITS[dtype] + 16 / GROUP_SIZE if dtype in _BITS else 8 * dtype.itemsize
 
         def matrix(parts: Sequence[Part]) -> Matrix:
-            self.report(int(rows * inputs * bits / 8))
-            return Matrix.join([self._convert(part, dtype) for part in parts])
+            self._report(int(rows * inputs * bits / 8))
+            return Matrix.join([self._convert(part, dtype).to(self.ops.device) for part in parts])
 
         if self.surveying:
-            return self.report(int(rows * inputs * bits / 8) * len(stack))
+            return self._report(int(rows * inputs * bits / 8) * len(stack))
         return self.ops.pack(map(matrix, stack), len(stack), gated)
 
-    def _dtype_for(self, stored: set[torch.dtype], inputs: int, transposed: bool) -> torch.dtype:
+    def _report(self, held: int, proper: int | None = None) -> None:
+        self.report(Piece(held, 0 if self.again else proper or held, held * self.use))
+
+    def _dtype_for(self, stored: set[torch.dtype], inputs: int, keeps_groups: bool) -> torch.dtype:
         # Formats are only mixed in unusual checkpoints; float32 holds any of them without loss.
         dtype = stored.pop() if len(stored) == 1 else torch.float32
         if dtype not in FLOATS:
-            if not transposed:
+            if keeps_groups:
                 return dtype  # quantized on disk, and never requantized
-            dtype = torch.float32  # its groups would lie along the wrong axis
+            dtype = torch.float32
         elif self.quantized and inputs % GROUP_SIZE == 0:
             return self.quantized
         if self.dtype == torch.float32:
@@ -118,7 +150,10 @@ class Loader:
         matrix = self.source.matrix(self.prefix + part.module, part.shape)
         if part.index is not None:
             matrix = Matrix(matrix.values[part.index].view(part.shape[1:]))
-        matrix = matrix.cut(part.rows, part.inputs)
+        if matrix.scales is not None and not part.keeps_groups:
+            matrix = Matrix(matrix.cut(part.rows, ALL).float()).cut(ALL, part.inputs)
+        else:
+            matrix = matrix.cut(part.rows, part.inputs)
         if matrix.values.dtype == dtype and not part.transposed:
             return matrix
         weights = matrix.values if matrix.scales is None else matrix.float()

@@ -83,8 +83,8 @@ class Stored(Source):
         self._ignored.add(prefix)
 
     def check_all_used(self) -> None:
-        ignored = tuple(self._ignored)
-        if left := sorted(name for name in self._unused if not name.startswith(ignored)):
+        lengths = {len(prefix) for prefix in self._ignored}  # there may be tens of thousands, of a few lengths
+        if left := sorted(name for name in self._unused if not any(name[:n] in self._ignored for n in lengths)):
             others = f" and {len(left) - 1:,} more" if len(left) > 1 else ""
             raise LoadError(f"The checkpoint holds {left[0]}{others}, which its config.json does not explain.")
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,17 @@ from moonlet.kernels.cpu.library import Field, Library
 from moonlet.kernels.cpu.memory import Arena, untouched
 from moonlet.kernels.cpu.panels import TYPES, Panels
 from moonlet.kernels.cpu.recording import Recording, Scratch
-from moonlet.kernels.interface import PAGE_SIZE, Activation, Backend, CacheShape, Paging, Routing
+from moonlet.kernels.interface import (
+    EXACT,
+    PAGE_SIZE,
+    Activation,
+    Backend,
+    CacheShape,
+    Heads,
+    Paging,
+    Precision,
+    Routing,
+)
 from moonlet.kernels.matrix import GROUP_SIZE, PEAK_LEVELS, Matrix
 
 _ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh")  # `Activation` in activations.h
@@ -38,8 +49,8 @@ class Pages:
 
 
 class Native(Backend[Panels, Pages]):
-    def __init__(self, library: Library, exact: bool, threads: int) -> None:
-        super().__init__(exact)
+    def __init__(self, library: Library, precision: Precision, threads: int) -> None:
+        super().__init__(precision)
         self.name = library.instruction_set
         self._library = library
         self._threads = threads
@@ -48,8 +59,8 @@ class Native(Backend[Panels, Pages]):
         self._scratch = Scratch()
         self._recording: Recording | None = None
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
-        return self._scratch.empty(shape, dtype) if self._recording else super().empty(shape, dtype)
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+        return self._scratch.empty(shape, dtype or self.dtype) if self._recording else super().empty(shape, dtype)
 
     def quantize(self, weights: Tensor, bits: int) -> Matrix:
         rows, inputs = weights.shape
@@ -62,8 +73,8 @@ class Native(Backend[Panels, Pages]):
         return Matrix(values, scales)
 
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Panels:
-        lanes = self._library.lanes
-        return self._pack(lambda: panels.pack(matrices, count, gated, lanes=lanes, exact=self.exact, arena=self._arena))
+        lanes, exact = self._library.lanes, self.precision == EXACT
+        return self._pack(lambda: panels.pack(matrices, count, gated, lanes=lanes, exact=exact, arena=self._arena))
 
     @contextmanager
     def shelved(self, path: Path, key: str, size: int) -> Iterator[None]:
@@ -85,15 +96,21 @@ class Native(Backend[Panels, Pages]):
         scale: float = 1.0,
         out: Tensor | None = None,
         accumulate: bool = False,
+        first: int = 0,
     ) -> Tensor:
         shape = (*x.shape[:-1], weight.outputs)
         if out is None:
             out = self.empty(shape)
         rows = _rows(x)
-        assert rows[2:4] == (weight.count, weight.inputs) and out.shape == shape
+        assert first + rows[2] <= weight.count and rows[3] == weight.inputs and out.shape == shape
         finish = weight.gated, bias, _ACTIVATIONS.index(activation), accumulate, float(scale)
-        self._call("linear", *rows, *_rows(out), *weight.fields, *finish)
+        self._call("linear", *rows, *_rows(out), *weight.fields, first, *finish)
         return out
+
+    def embed(self, table: Tensor, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
+        assert table.stride(1) == 1 and out.shape == (len(tokens), table.shape[1])
+        source = table, TYPES[table.dtype], first, len(table), table.stride(0)
+        self._call("embed", *_rows(out), _indices(tokens), *source, float(scale))
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         shape = len(logits), routing.top_k
@@ -102,9 +119,11 @@ class Native(Backend[Panels, Pages]):
         self._call("route", *_rows(logits), chosen, weights, bias, *rule, float(routing.scale))
         return chosen, weights
 
-    def experts(self, x: Tensor, gate_up: Panels, down: Panels, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
+    def experts(
+        self, x: Tensor, gate_up: Panels, down: Panels, chosen: Tensor, weights: Tensor, out: Tensor, first: int = 0
+    ) -> None:
         assert x.shape[1] == gate_up.inputs and gate_up.outputs == down.inputs and out.shape == (len(x), down.outputs)
-        choices = _indices(chosen), weights, down.count, chosen.shape[1]
+        choices = _indices(chosen), weights, first, down.count, chosen.shape[1]
         self._call("experts", *_rows(x), *_rows(out), *gate_up.fields, *down.fields, *choices)
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor | None = None) -> Tensor:
@@ -114,6 +133,11 @@ class Native(Backend[Panels, Pages]):
         self._call("norm", *_rows(x), *_rows(out), weight, bias, float(eps))
         return out
 
+    def turns(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
+        out = self.empty((len(positions), 2 * len(frequencies)))
+        self._call("turns", *_rows(positions), *_rows(out), frequencies, _indices(axes), float(amplitude))
+        return out
+
     def rope(self, x: Tensor, turns: Tensor, adjacent: bool, out: Tensor | None = None) -> None:
         assert turns.shape == (len(x), x.shape[-1])
         self._call("rope", *_rows(x), *_rows(x if out is None else out), *_rows(turns), adjacent)
@@ -121,9 +145,13 @@ class Native(Backend[Panels, Pages]):
     def new_cache(self, shape: CacheShape, pages: int) -> Pages:
         return Pages.allocate(shape, pages, self.cache_dtype, untouched)
 
-    def store(self, cache: Pages, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
-        assert keys.shape == (len(slots), cache.shape.heads, cache.shape.key_width)
-        self._call("store", *cache.fields, *_rows(keys), *_rows(keys if values is None else values), _indices(slots))
+    def store(
+        self, cache: Pages, heads: Heads, slots: Tensor, turns: Tensor | None = None, adjacent: bool = False
+    ) -> None:
+        assert heads.k.shape == (len(slots), cache.shape.heads, cache.shape.key_width)
+        rows = (field for x in (heads.q, heads.k, heads.v, turns) for field in _rows(x))
+        norms = heads.q_gain, heads.k_gain, 0 if heads.k_gain is None else len(heads.k_gain), float(heads.eps)
+        self._call("store", *cache.fields, *rows, _indices(slots), *norms, adjacent)
 
     def cached_keys(self, cache: Pages, pages: Tensor, length: int) -> Tensor:
         used = cache.keys[:, pages[: -(-length // PAGE_SIZE)]]
@@ -137,9 +165,15 @@ class Native(Backend[Panels, Pages]):
         count = -(-len(k) // PAGE_SIZE)
         cache = Pages.allocate(CacheShape(k.shape[1], k.shape[2], v.shape[2]), count, torch.float32, self.empty)
         in_order = torch.arange(len(k), dtype=torch.int32)
-        self.store(cache, k, v, in_order)
+        self.store(cache, Heads(k, v), in_order)
         query_starts = torch.tensor([0, len(q)], dtype=torch.int32)
         return self._attend(q, cache, query_starts, in_order[None, :count], _indices(begins), ends, scale)
+
+    def host(self, work: Callable[[], object]) -> None:
+        if self._recording:
+            self._recording.steps.append(work)
+        else:
+            work()
 
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
         recording = self._recording = Recording()
@@ -148,7 +182,7 @@ class Native(Backend[Panels, Pages]):
                 step()
         finally:
             self._recording = None
-        return partial(self._library.run, b"".join(recording.instructions), self._threads)
+        return recording.replay(partial(self._library.run, threads=self._threads))
 
     def _attend(
         self, q: Tensor, cache: Pages, starts: Tensor, table: Tensor, begins: Tensor | None, ends: Tensor, scale: float
@@ -162,13 +196,15 @@ class Native(Backend[Panels, Pages]):
     def _call(self, op: str, *fields: Field) -> None:
         instruction = self._library.encode(op, fields)
         if self._recording:
-            self._recording.instructions.append(instruction)
+            self._recording.steps.append(instruction)
         else:
             self._library.run(instruction, self._threads)
 
 
-def _rows(x: Tensor) -> tuple[Field, ...]:
+def _rows(x: Tensor | None) -> tuple[Any, ...]:
     """`Rows` in op.h."""
+    if x is None:
+        return (0,) * 6
     shape, strides = x.shape, x.stride()
     assert x.dtype == torch.float32 and (strides[-1] == 1 or shape[-1] == 1)
     if len(shape) == 2:

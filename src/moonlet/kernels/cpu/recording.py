@@ -3,6 +3,9 @@
 import math
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -36,11 +39,19 @@ class Scratch:
 
 
 class Recording(TorchFunctionMode):
-    """Collects instructions. A torch computation in between would be skipped on replay, so it is refused."""
+    """Collects instructions and declared host calls. Other torch work would be skipped on replay, so it is refused."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.instructions: list[bytes] = []
+        self.steps: list[Any] = []
+
+    def replay(self, run: Callable[[bytes], object]) -> Callable[[], object]:
+        """The instructions between two host calls become one program."""
+        calls: list[Callable[[], object]] = []
+        for native, steps in groupby(self.steps, lambda step: isinstance(step, bytes)):
+            run_of = list(steps)
+            calls += [partial(run, b"".join(run_of))] if native else run_of
+        return lambda: [call() for call in calls]
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name = func.__name__

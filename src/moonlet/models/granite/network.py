@@ -16,14 +16,13 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
     residual_scale = config.get("residual_multiplier", 1.0)
     # A softmax over the chosen logits equals a softmax over all of them, normalized again.
     routing = Routing(config["num_experts_per_tok"], scale=residual_scale)
-    share = load.rank.share(width)
 
-    def expert(index: int) -> GatedParts:
+    def expert(index: int, share: slice) -> GatedParts:
         """Experts are stacked in two tensors. In the first, each has its gate rows and then its up rows."""
-        shape = count, 2 * width, hidden
+        shape, (start, stop, _) = (count, 2 * width, hidden), share.indices(width)
         return (
-            Part("input_linear", shape, rows=share, index=index),
-            Part("input_linear", shape, rows=slice(width + share.start, width + share.stop), index=index),
+            Part("input_linear", shape, rows=slice(start, stop), index=index),
+            Part("input_linear", shape, rows=slice(width + start, width + stop), index=index),
             Part("output_linear", (count, hidden, width), inputs=share, index=index),
         )
 
@@ -37,7 +36,7 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
             residual_scale=residual_scale,
         )
         router = Part("router.layer", (count, hidden))
-        return attention, Mixture(block.at("block_sparse_moe"), router, [expert(e) for e in range(count)], routing)
+        return attention, Mixture(block.at("block_sparse_moe"), router, width, expert, routing)
 
     scales = {
         "embedding_scale": config.get("embedding_multiplier", 1.0),

@@ -15,3 +15,13 @@ def vision_config(checkpoint: Checkpoint) -> Config:
 def image_config(checkpoint: Checkpoint) -> Config:
     config = checkpoint.json("preprocessor_config.json")
     return {"image_mean": [0.5] * 3, "image_std": [0.5] * 3} | dict(config.get("media_proc_cfg", config))
+
+
+def patch_limit(images: Config) -> int:
+    return images.get("in_patch_limit") or images.get("in_token_limit", 4096)
+
+
+def most_patches(images: Config) -> int:
+    """In one item, which is an image or a chunk of frames."""
+    chunk = (images.get("in_patch_limit_each_frame") or 0) * images.get("temporal_merge_kernel_size", 1)
+    return max(patch_limit(images), chunk)

@@ -5,7 +5,7 @@ from torch import Tensor
 from moonlet.kernels.interface import Routing
 from moonlet.layers.decoder import Attention, Decoder, Mlp
 from moonlet.layers.latent_attention import LatentAttention, LatentConfig
-from moonlet.layers.mlp import GatedMlp, Mixture, gated_parts
+from moonlet.layers.mlp import GatedMlp, Mixture, named_experts
 from moonlet.layers.rotary import Rotary
 from moonlet.models.common import decoder_config, require
 from moonlet.models.family import Network, Wanted
@@ -25,9 +25,8 @@ class Experts:
             groups=config.get("n_group") or 1,
             top_groups=config.get("topk_group") or 1,
         )
-        experts = [gated_parts(load, f"experts.{index}.", hidden, width) for index in range(count)]
         bias = load.tensor("gate.e_score_correction_bias", count)
-        self.routed = Mixture(load, Part("gate", (count, hidden)), experts, routing, bias)
+        self.routed = Mixture(load, Part("gate", (count, hidden)), width, named_experts(hidden, width), routing, bias)
         shared = config.get("n_shared_experts")
         self.shared = GatedMlp(load.at("shared_experts"), hidden, shared * width) if shared else None
 
@@ -59,5 +58,7 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
         return LatentAttention(block.at("self_attn"), attention), mlp
 
     decoder = Decoder(load.at("language_model"), decoder_config(config, rotary=rotary), layer)
-    tower = wanted.towers(load, "vision_tower.", "mm_projector.", "multi_modal_projector.")
-    return Network(decoder, {"image": MoonVit(checkpoint, tower)} if tower else {})
+    if not (towers := wanted.towers(load, "vision_tower.", "mm_projector.", "multi_modal_projector.")):
+        return Network(decoder)
+    tower = MoonVit(checkpoint, towers)
+    return Network(decoder, {"image": tower}, encoder_bytes=tower.working_bytes)

@@ -11,7 +11,7 @@ from moonlet.chat.markers import THINKING, Markers
 from moonlet.chat.tokenizer import Tokenizer
 from moonlet.media.reader import MediaReader
 from moonlet.media.video import Clip, Sampling, Video
-from moonlet.models.kimi.config import image_config, vision_config
+from moonlet.models.kimi.config import image_config, patch_limit, vision_config
 from moonlet.models.kimi.pixels import Sizing
 from moonlet.models.options import Options, count, number
 from moonlet.models.prompter import Expansion, Prompter, Run
@@ -49,7 +49,7 @@ class KimiPrompter(Prompter):
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
         super().__init__(checkpoint, reader)
         vision, images = vision_config(checkpoint), image_config(checkpoint)
-        limit = images.get("in_patch_limit") or images.get("in_token_limit", 4096)
+        limit = patch_limit(images)
         # Kimi-VL's own processor refuses a side of 512 patches. Shrinking it serves the image.
         side = images.get("patch_limit_on_one_side", 510)
         self.image_sizing = Sizing(vision["patch_size"], vision["merge_kernel_size"][0], limit, side)

@@ -7,7 +7,7 @@ from torch import Tensor
 from moonlet.layers.basic import Linear, Norm
 from moonlet.layers.encoder import EncoderBlock, EncoderConfig, merge_blocks, patches
 from moonlet.layers.rotary import frequencies, turns_of
-from moonlet.models.kimi.config import image_config, is_k2, vision_config
+from moonlet.models.kimi.config import image_config, is_k2, most_patches, vision_config
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader
 
@@ -34,6 +34,7 @@ class MoonVit:
             output="wo",
             mlp=("mlp.fc0", "mlp.fc1"),
         )
+        self.working_bytes = most_patches(images) * block.position_bytes
         tower, table = load.at("vision_tower"), (config["init_pos_emb_height"], config["init_pos_emb_width"], width)
         self.embed = Linear.load(tower, "patch_embed.proj", width, 3, self.patch, self.patch, bias=True)
         self.table = tower.tensor("patch_embed.pos_emb.weight", *table).permute(2, 0, 1)[None]
@@ -56,7 +57,7 @@ class MoonVit:
         frames, rows, columns = grid.shape[:3]
         x = self.embed(grid.reshape(frames * rows * columns, -1))
         x.view(frames, rows * columns, -1).add_(self._positions(frames, rows, columns))
-        turns = self._turns(rows, columns).repeat(frames, 1)
+        turns = self._turns(rows, columns).to(x.device).repeat(frames, 1)
         for block in self.blocks:
             block(x, turns)
         pooled = self.norm(x).view(frames, rows, columns, -1).mean(0)
@@ -67,7 +68,7 @@ class MoonVit:
         if frames == 1:
             return space
         angles = torch.arange(frames)[:, None] * frequencies(space.shape[1], 10000)
-        return space + torch.cat((angles.sin(), angles.cos()), dim=1)[:, None]
+        return space + torch.cat((angles.sin(), angles.cos()), dim=1).to(space.device)[:, None]
 
     def _turns(self, rows: int, columns: int) -> Tensor:
         """Pairs turn by the column and by the row alternately, the column first."""

@@ -45,7 +45,9 @@ class AudioTower:
         angles = torch.arange(self.framing.tokens(self.framing.chunk))[:, None] * 10000 ** -torch.linspace(
             0, 1, width // 2
         )
-        self.positions = torch.cat((angles.sin(), angles.cos()), dim=1)  # they restart in every chunk
+        self.positions = torch.cat((angles.sin(), angles.cos()), dim=1).to(
+            load.ops.device
+        )  # they restart in every chunk
 
         block = EncoderConfig(
             width=width,

@@ -48,7 +48,7 @@ class WindowedBlock:
         q, new = qkv[:, : self.heads.queries], qkv[:, self.heads.queries :]
         kv = torch.cat((state.tails.get(self, new[:0]), new))
         state.tails[self] = kv[-self.window :]
-        ends = torch.arange(len(kv) - len(q), len(kv), dtype=torch.int32) + 1
+        ends = torch.arange(len(kv) - len(q), len(kv), dtype=torch.int32, device=q.device) + 1
         k, v = kv.chunk(2, dim=1)
         return self.ops.attention(q, k, v, (ends - self.window).clamp(min=0), ends, self.heads.width**-0.5)
 
@@ -84,8 +84,8 @@ class Code2Wav:
     def __init__(self, config: Config, load: Loader) -> None:
         hidden, codes, size = config["hidden_size"], config["num_quantizers"], config["codebook_size"]
         self.table = load.table("code_embedding.weight", codes * size, hidden)
-        self.offsets = torch.arange(codes) * size
-        self.rotary = Rotary.from_config(config, heads_of(config).width)
+        self.offsets = torch.arange(codes, device=load.ops.device) * size
+        self.turns = Rotary.from_config(config, heads_of(config).width).on(load.ops)
         body = load.at("pre_transformer")
         self.blocks = [WindowedBlock(body.at(f"layers.{n}"), config) for n in range(config["num_hidden_layers"])]
         self.norm = Norm.rms(body, "norm", hidden, config["rms_norm_eps"])
@@ -109,12 +109,13 @@ class Code2Wav:
 
     def __call__(self, codes: Tensor, states: States) -> Tensor:
         streams, frames = codes.shape[:2]
+        codes = codes.to(self.offsets.device)
         x = self.table[codes + self.offsets].float().mean(2).flatten(0, 1)
         positions = torch.tensor([state.frames for state in states])[:, None] + torch.arange(frames)
-        turns = self.rotary.turns(positions.view(-1, 1).float())
+        turns = self.turns(positions.view(-1, 1).float().to(x.device))
         for block in self.blocks:
             x = block(x, turns, states)
         for state in states:
             state.frames += frames
-        x = self.norm(x).unflatten(0, (streams, frames)).transpose(1, 2)
+        x = self.norm(x).float().unflatten(0, (streams, frames)).transpose(1, 2)
         return chain(self.layers, x, [state.tails for state in states])[:, 0].clamp(-1, 1)

@@ -7,7 +7,7 @@ from torch import Tensor
 from moonlet.kernels.interface import Routing
 from moonlet.layers.attention import GroupedAttention
 from moonlet.layers.decoder import Attention, Decoder, Mlp
-from moonlet.layers.mlp import GatedMlp, Mixture, gated_parts
+from moonlet.layers.mlp import GatedMlp, Mixture, gated_parts, named_experts
 from moonlet.models.common import decoder_config, heads_of, require
 from moonlet.weights.checkpoint import Config
 from moonlet.weights.loader import Loader, Part
@@ -18,13 +18,13 @@ _SHARED = Routing(top_k=1, sigmoid=True, normalize=False)
 
 class Experts:
     def __init__(self, load: Loader, config: Config, count: int, shared: bool) -> None:
-        hidden = config["hidden_size"]
-        experts = [gated_parts(load, f"experts.{n}.", hidden, config["moe_intermediate_size"]) for n in range(count)]
+        hidden, width = config["hidden_size"], config["moe_intermediate_size"]
         routing = Routing(config["num_experts_per_tok"], normalize=config.get("norm_topk_prob", True))
-        self.mixtures = [Mixture(load, Part("gate", (count, hidden)), experts, routing)]
+        self.mixtures = [Mixture(load, Part("gate", (count, hidden)), width, named_experts(hidden, width), routing)]
         if shared:
-            expert = gated_parts(load, "shared_expert.", hidden, config["shared_expert_intermediate_size"])
-            self.mixtures.append(Mixture(load, Part("shared_expert_gate", (1, hidden)), [expert], _SHARED))
+            gate, size = Part("shared_expert_gate", (1, hidden)), config["shared_expert_intermediate_size"]
+            expert = gated_parts("shared_expert.", hidden, size)
+            self.mixtures.append(Mixture(load, gate, size, lambda index, share: expert, _SHARED))
 
     def __call__(self, x: Tensor, residual: Tensor) -> None:
         for mixture in self.mixtures:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from moonlet.layers.vocabulary import Embedding
 from moonlet.models.family import Encoder, Network, Wanted
 from moonlet.models.qwen3_omni.audio_tower import AudioTower
 from moonlet.models.qwen3_omni.decoders import qwen_decoder
@@ -17,13 +18,22 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
         wanted.speech and checkpoint.config.get("enable_audio_output", True) and checkpoint.config.get("talker_config")
     )
     tap = checkpoint.config["talker_config"]["accept_hidden_layer"] if speaks else None
-    decoder = qwen_decoder(config["text_config"], thinker, tap=tap)
+    planes = 1 + len(config["vision_config"]["deepstack_visual_indexes"])
+    decoder = qwen_decoder(config["text_config"], thinker, tap=tap, planes=planes)
 
-    encoders: dict[str, Encoder] = {}
+    encoders, encoder_bytes = dict[str, Encoder](), 0
     if towers := wanted.towers(thinker, "visual.", "audio_tower."):
         audio = AudioTower(config["audio_config"], towers.at("audio_tower"))
         vision = VisionTower(config["vision_config"], checkpoint.json("preprocessor_config.json"), towers.at("visual"))
         encoders = {"image": vision, "audio": audio, "brief audio": partial(audio, padded=False)}
-    if not speaks:
+        encoder_bytes = vision.working_bytes  # half a minute of sound needs less than the largest image
+    if not (speaks and load.rank.leads):
         load.ignore("talker.", "code2wav.")
-    return Network(decoder, encoders, OmniSpeech(checkpoint, load, decoder) if speaks else None)
+        return Network(decoder, encoders, encoder_bytes=encoder_bytes)
+
+    words = decoder.embed
+    if load.rank.count > 1:  # the talker runs on this rank alone, and so needs the whole table
+        words = Embedding(
+            thinker.alone().copied(), "model.embed_tokens", decoder.config.vocabulary, decoder.config.hidden
+        )
+    return Network(decoder, encoders, OmniSpeech(checkpoint, load.alone(), words), encoder_bytes)

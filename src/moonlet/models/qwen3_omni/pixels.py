@@ -9,6 +9,8 @@ from PIL import Image
 
 Size = tuple[int, int]
 
+MAX_PIXELS = 12_845_056  # of an image by default, and of a frame at most
+
 
 @dataclass(frozen=True)
 class Sizing:

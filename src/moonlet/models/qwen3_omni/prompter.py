@@ -18,7 +18,7 @@ from moonlet.models.options import Options, count, number, switch
 from moonlet.models.prompter import Expansion, Prompter, Run
 from moonlet.models.qwen3_omni import timeline
 from moonlet.models.qwen3_omni.audio_tower import Framing
-from moonlet.models.qwen3_omni.pixels import Sizing
+from moonlet.models.qwen3_omni.pixels import MAX_PIXELS, Sizing
 from moonlet.models.qwen3_omni.timeline import Placed
 from moonlet.prompt import MediaItem, Prompt
 from moonlet.weights.checkpoint import Checkpoint
@@ -52,7 +52,7 @@ class OmniPrompter(Prompter):
         vision, audio = config["vision_config"], config["audio_config"]
         self._merge, self._pair = vision["spatial_merge_size"], vision["temporal_patch_size"]
         unit = vision["patch_size"] * self._merge
-        self._image_sizing = Sizing(unit, files.get("min_pixels") or 3136, files.get("max_pixels") or 12_845_056)
+        self._image_sizing = Sizing(unit, files.get("min_pixels") or 3136, files.get("max_pixels") or MAX_PIXELS)
         self._frame_sizing = Sizing(unit, *_FRAME_PIXELS)
         self._positions_per_second = config["position_id_per_seconds"]
         self._framing = Framing.of(audio)
@@ -148,6 +148,6 @@ def _expansion(runs: Sequence[Placed], kind: str) -> Expansion:
 
 
 def _limited(sizing: Sizing, media: Media, options: Options) -> Sizing:
-    limit = 12_845_056 if media.kind == "video" else sizing.max_pixels
+    limit = MAX_PIXELS if media.kind == "video" else sizing.max_pixels
     most = min(number(options, "max_pixels", sizing.max_pixels), _LOW_DETAIL_PIXELS if media.low_detail else limit)
     return replace(sizing, min_pixels=min(number(options, "min_pixels", sizing.min_pixels), most), max_pixels=most)

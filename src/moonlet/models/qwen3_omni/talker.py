@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moonlet.layers.basic import Linear
-from moonlet.layers.decoder import Decoder
+from moonlet.layers.vocabulary import Embedding, Head
 from moonlet.models.qwen3_omni.code2wav import Code2Wav
 from moonlet.models.qwen3_omni.decoders import qwen_decoder
 from moonlet.models.speech import Predictor, Vocoder
@@ -33,8 +33,8 @@ class Projection:
 class OmniSpeech:
     sample_rate = 24000
 
-    def __init__(self, checkpoint: Checkpoint, load: Loader, thinker: Decoder) -> None:
-        self._ids, self._thinker = checkpoint.config, thinker
+    def __init__(self, checkpoint: Checkpoint, load: Loader, words: Embedding) -> None:
+        self._ids, self._words = checkpoint.config, words
         config = self._config = checkpoint.config["talker_config"]
         talker = load.at("talker")
         self.talker = qwen_decoder(
@@ -61,7 +61,7 @@ class OmniSpeech:
         )
 
     def text_rows(self, tokens: Sequence[int]) -> Tensor:
-        return self._from_text(self._thinker.embed(torch.tensor(tokens)))
+        return self._from_text(self._words.of(list(tokens)))
 
     def opening(self, prompt: Prompt, tapped: Tensor, voice: str) -> tuple[Tensor, Tensor]:
         """The user's turns, and then nine rows that open the answer and name the voice."""
@@ -76,7 +76,7 @@ class OmniSpeech:
         header = [*tokens[starts[-1] : starts[-1] + 3], *[self.padding] * 4, self._ids["tts_bos_token_id"]]
         text = self.text_rows([*(tokens[index] for index in kept), *header])
         rows = torch.cat((text, torch.zeros_like(text[:1])))
-        rows[-len(codes) :] += self.talker.embed(torch.tensor(codes))
+        rows[-len(codes) :] += self.talker.embed.of(codes)
 
         media = {index: n for n, index in enumerate(i for span in prompt.spans for i in range(span.start, span.stop))}
         if places := [place for place, index in enumerate(kept) if index in media]:
@@ -95,7 +95,7 @@ def _predictor(config: Config, load: Loader) -> Predictor:
     later, shape = range(config["num_code_groups"] - 1), (config["vocab_size"], config["hidden_size"])
     return Predictor(
         qwen_decoder(config, load, embedding=None, head=None, vocabulary=config["hidden_size"]),
-        [Linear.load(load.at_least_int8(), f"lm_head.{group}", *shape) for group in later],
-        [load.table(f"model.codec_embedding.{group}.weight", *shape) for group in later],
+        [Head(load, f"lm_head.{group}", *shape) for group in later],
+        [Embedding(load, f"model.codec_embedding.{group}", *shape) for group in later],
         SamplingParams(temperature=1, top_k=50, top_p=0.8),  # these are in no file
     )

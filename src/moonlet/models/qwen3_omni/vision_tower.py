@@ -7,6 +7,7 @@ from torch import Tensor
 from moonlet.layers.basic import Linear, Norm
 from moonlet.layers.encoder import EncoderBlock, EncoderConfig, merge_blocks, patches
 from moonlet.layers.rotary import frequencies, turns_of
+from moonlet.models.qwen3_omni.pixels import MAX_PIXELS
 from moonlet.weights.checkpoint import Config
 from moonlet.weights.loader import Loader
 
@@ -48,6 +49,8 @@ class VisionTower:
             output="attn.proj",
             mlp=("mlp.linear_fc1", "mlp.linear_fc2"),
         )
+        pixels = max(images.get("max_pixels") or 0, MAX_PIXELS)
+        self.working_bytes = pixels // self.patch**2 * block.position_bytes + pixels * 3 * 4 * (1 + self.frames)
         self.embed = Linear.load(load, "patch_embed.proj", width, 3, self.frames, self.patch, self.patch, bias=True)
         side = (
             config["image_size"] // self.patch
@@ -74,7 +77,9 @@ class VisionTower:
             return merge_blocks(values, self.merge).reshape(rows * columns, -1)
 
         x = self.embed(by_block(grid)).add_(by_block(table))
-        turns = turns_of((by_block(places)[:, :, None] * frequencies(self.head_width // 2, 10000)).flatten(1))
+        turns = turns_of((by_block(places)[:, :, None] * frequencies(self.head_width // 2, 10000)).flatten(1)).to(
+            x.device
+        )
         deep = []
         for index, block in enumerate(self.blocks):
             block(x, turns)

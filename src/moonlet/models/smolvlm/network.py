@@ -31,6 +31,7 @@ class Tower:
             output="self_attn.out_proj",
             mlp=("mlp.fc1", "mlp.fc2"),
         )
+        self.working_bytes = self.side**2 * block.position_bytes
         tower = load.at("vision_model")
         self.embed = Linear.load(tower, "embeddings.patch_embedding", width, 3, self.patch, self.patch, bias=True)
         self.positions = tower.tensor("embeddings.position_embedding.weight", self.side**2, width)
@@ -49,5 +50,7 @@ class Tower:
 
 def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
     decoder = llama_decoder(text_config(checkpoint), load, body="model.text_model")
-    tower = wanted.towers(load.at("model"), "vision_model.", "connector.")
-    return Network(decoder, {"image": Tower(checkpoint, tower)} if tower else {})
+    if not (towers := wanted.towers(load.at("model"), "vision_model.", "connector.")):
+        return Network(decoder)
+    tower = Tower(checkpoint, towers)
+    return Network(decoder, {"image": tower}, encoder_bytes=tower.working_bytes)

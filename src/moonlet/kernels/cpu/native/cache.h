@@ -7,7 +7,7 @@
 // A latent cache has no `values`: they are the first `value_width` dimensions of the keys.
 #pragma once
 
-#include "team.h"
+#include "rowwise.h"
 
 namespace moonlet {
 
@@ -29,16 +29,29 @@ struct Cache {
   }
 };
 
+// Normalizes and rotates queries and keys in place, and caches keys and values. Rows that are absent have no heads.
 struct Store {
   Cache cache;
-  Rows keys, values;
+  Rows queries, keys, values, turns;
   const int32_t* slots;  // [tokens]: page * page_size + place in the page
+  const float *query_gain, *key_gain;
+  int64_t normed;
+  double eps;
+  int64_t adjacent;
 
   void run(Team& team) const {
+    const int64_t sharing = queries.heads / cache.heads;
     team.evenly(cache.heads * keys.tokens, [&](int64_t task) {
       int64_t head = task / keys.tokens, token = task % keys.tokens;
+      for (int64_t i = 0; i < sharing; i++) prepare(queries.at(token, head * sharing + i), query_gain, token);
+      prepare(keys.at(token, head), key_gain, token);
       cache.type == Type::float16 ? put<Float16>(token, head) : put<float>(token, head);
     });
+  }
+
+  void prepare(float* row, const float* gain, int64_t token) const {
+    if (gain) normalize(row, row, normed, gain, nullptr, eps);
+    if (turns.data) rotate(row + keys.width - turns.width, turns.at(token), turns.width, adjacent);
   }
 
   template <class Element> void put(int64_t token, int64_t head) const {

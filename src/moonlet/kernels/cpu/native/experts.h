@@ -74,7 +74,7 @@ struct Experts {
   Weight gate_up, down;
   const int32_t* experts;  // [choices]
   const float* weights;    // [choices]
-  int64_t expert_count, top_k;
+  int64_t first_expert, expert_count, top_k;  // choices outside the stacks are skipped
 
   // The choices sorted by expert, so that each expert's weights are read once for all its tokens.
   struct Grouping {
@@ -86,7 +86,7 @@ struct Experts {
 
   void run(Team& team) const {
     const Grouping grouping = group(team);
-    const int64_t choices = x.tokens * top_k, width = down.inputs;
+    const int64_t choices = grouping.starts[expert_count], width = down.inputs;
     Rows hidden{team.shared<float>(Commons::hidden, choices * width), choices, 1, width, width, 0};
     expand(team, grouping, hidden);
     contract(team, grouping, hidden);
@@ -99,11 +99,14 @@ struct Experts {
     team.evenly(1, [&](int64_t) {
       // A counting sort: each start begins at its expert's end and steps back as choices are placed.
       std::fill_n(g.starts, expert_count + 1, 0);
-      for (int64_t choice = 0; choice < choices; choice++) g.starts[experts[choice]]++;
+      auto held = [&](int64_t choice) { return uint64_t(experts[choice] - first_expert) < uint64_t(expert_count); };
+      for (int64_t choice = 0; choice < choices; choice++)
+        if (held(choice)) g.starts[experts[choice] - first_expert]++;
       for (int64_t e = 0, active = 0; e < expert_count; e++)
         if (g.starts[e]) g.active[active++] = e;
       for (int64_t e = 0; e < expert_count; e++) g.starts[e + 1] += g.starts[e];
-      for (int64_t choice = choices; choice--;) g.choices[--g.starts[experts[choice]]] = choice;
+      for (int64_t choice = choices; choice--;)
+        if (held(choice)) g.choices[--g.starts[experts[choice] - first_expert]] = choice;
     });
     for (int64_t e = 0; e < expert_count; e++) g.active_count += g.starts[e + 1] > g.starts[e];
     return g;

@@ -32,6 +32,7 @@ template <class Arguments> constexpr Op op() {
 }
 
 EXPORT const Op moonlet_attention = op<Attention>();
+EXPORT const Op moonlet_embed = op<Embed>();
 EXPORT const Op moonlet_experts = op<Experts>();
 EXPORT const Op moonlet_linear = op<Linear>();
 EXPORT const Op moonlet_norm = op<Norm>();
@@ -39,6 +40,7 @@ EXPORT const Op moonlet_quantize = op<Quantize>();
 EXPORT const Op moonlet_rope = op<Rope>();
 EXPORT const Op moonlet_route = op<Route>();
 EXPORT const Op moonlet_store = op<Store>();
+EXPORT const Op moonlet_turns = op<Turns>();
 
 EXPORT const int64_t moonlet_lanes = lanes;
 

@@ -5,11 +5,11 @@
 
 namespace moonlet {
 
-// Head h of `x` meets matrix h of the stack.
+// Head h of `x` meets matrix `first_matrix` + h of the stack.
 struct Linear {
   Rows x, out;
   Weight weight;
-  int64_t gated;
+  int64_t first_matrix, gated;
   const float* bias;
   Activation activation;
   int64_t accumulate;
@@ -22,7 +22,7 @@ struct Linear {
     team.each(x.heads * spans * slabs.count, [&](int64_t task) {
       int64_t slab = task % slabs.count, first = task / slabs.count % spans * span, head = task / slabs.count / spans;
       multiply(
-          weight, slabs.along(slab, head, std::min(head + 1, x.heads - 1)), inputs, std::min(span, x.tokens - first),
+          weight, slabs.along(slab, first_matrix + head, first_matrix + std::min(head + 1, x.heads - 1)), inputs, std::min(span, x.tokens - first),
           [&](int64_t token) { return inputs.row(first + token, head); },
           [&](int64_t token, int64_t strip, const Strip& sums) { finish(out.at(first + token, head), strip, sums); });
     });

@@ -1,4 +1,4 @@
-// Ops that treat each row on its own: norms and rotary positions.
+// Ops that treat each row on its own: embeddings, norms and rotary positions.
 #pragma once
 
 #include <cmath>
@@ -7,7 +7,47 @@
 
 namespace moonlet {
 
-// RMS norm, or layer norm when there is a bias. `out` may be `x`.
+// The table holds `count` tokens from `first` on. Others give zeros.
+struct Embed {
+  Rows out;
+  const int32_t* tokens;
+  const void* table;
+  Type type;
+  int64_t first, count, stride;
+  double scale;
+
+  void run(Team& team) const {
+    team.evenly(out.tokens, [&](int64_t i) {
+      const int64_t row = tokens[i] - first;
+      if (row < 0 || row >= count) return (void)std::fill_n(out.at(i), out.width, 0.0f);
+      with_float_type(type, [&](auto element) {
+        for (int64_t d = 0; d < out.width; d += lanes) {
+          decltype(element) values[lanes] = {};  // the row may end where its file's mapping does
+          std::copy_n((const decltype(element)*)table + row * stride + d, std::min<int64_t>(lanes, out.width - d), values);
+          store(out.at(i) + d, load(values) * (float)scale, out.width - d);
+        }
+      });
+    });
+  }
+};
+
+// RMS norm, or layer norm when there is a bias. `to` may be `from`.
+inline void normalize(const float* from, float* to, int64_t width, const float* weight, const float* bias, float eps) {
+  Floats sums{}, squares{};
+  if (bias)
+    for (int64_t i = 0; i < width; i += lanes) sums += load(from + i, width - i);
+  const float mean = sum_of(sums) / width;
+  for (int64_t i = 0; i < width; i += lanes) {
+    Floats centred = lane_numbers() < (int32_t)(width - i) ? load(from + i, width - i) - mean : Floats{};
+    squares = fma(centred, centred, squares);
+  }
+  const float factor = 1 / std::sqrt(sum_of(squares) / width + eps);
+  for (int64_t i = 0; i < width; i += lanes) {
+    Floats y = (load(from + i, width - i) - mean) * factor * load(weight + i, width - i);
+    store(to + i, bias ? y + load(bias + i, width - i) : y, width - i);
+  }
+}
+
 struct Norm {
   Rows x, out;
   const float *weight, *bias;
@@ -15,53 +55,57 @@ struct Norm {
 
   void run(Team& team) const {
     team.evenly(x.tokens * x.heads, [&](int64_t row) {
-      normalize(x.at(row / x.heads, row % x.heads), out.at(row / x.heads, row % x.heads));
+      normalize(x.at(row / x.heads, row % x.heads), out.at(row / x.heads, row % x.heads), x.width, weight, bias, eps);
     });
-  }
-
-  void normalize(const float* from, float* to) const {
-    const int64_t width = x.width;
-    Floats sums{}, squares{};
-    if (bias)
-      for (int64_t i = 0; i < width; i += lanes) sums += load(from + i, width - i);
-    const float mean = sum_of(sums) / width;
-    for (int64_t i = 0; i < width; i += lanes) {
-      Floats centred = lane_numbers() < (int32_t)(width - i) ? load(from + i, width - i) - mean : Floats{};
-      squares = fma(centred, centred, squares);
-    }
-    const float factor = 1 / std::sqrt(sum_of(squares) / width + (float)eps);
-    for (int64_t i = 0; i < width; i += lanes) {
-      Floats y = (load(from + i, width - i) - mean) * factor * load(weight + i, width - i);
-      store(to + i, bias ? y + load(bias + i, width - i) : y, width - i);
-    }
   }
 };
 
-// Turns pairs of values. `out` may be `x`. A token's row of `turns` holds its cosines, then its sines.
-struct Rope {
-  Rows x, out, turns;
-  int64_t adjacent;  // pairs are (2i, 2i + 1) rather than (i, i + width / 2)
+// A token's row of turns holds the cosines of its pairs' angles, then their sines.
+struct Turns {
+  Rows positions, out;
+  const float* frequencies;
+  const int32_t* axes;
+  double amplitude;
 
   void run(Team& team) const {
-    const int64_t half = x.width / 2;
-    team.evenly(x.tokens, [&](int64_t token) {
-      const float *cos = turns.at(token), *sin = cos + half;
-      for (int64_t head = 0; head < x.heads; head++) {
-        float* row = out.at(token, head);
-        if (out.data != x.data) std::copy_n(x.at(token, head), x.width, row);
-        if (adjacent) {
-          for (int64_t i = 0; i < half; i++) turn(row[2 * i], row[2 * i + 1], cos[i], sin[i]);
-        } else {
-          for (int64_t i = 0; i < half; i++) turn(row[i], row[i + half], cos[i], sin[i]);
-        }
+    const int64_t pairs = out.width / 2;
+    team.evenly(out.tokens, [&](int64_t token) {
+      for (int64_t i = 0; i < pairs; i++) {
+        const float angle = positions.at(token)[axes[i]] * frequencies[i];
+        out.at(token)[i] = std::cos(angle) * (float)amplitude;
+        out.at(token)[pairs + i] = std::sin(angle) * (float)amplitude;
       }
     });
   }
+};
 
-  static INLINE void turn(float& a, float& b, float cos, float sin) {
-    float first = a * cos - b * sin;
+// Pairs are (2i, 2i + 1) if `adjacent`, else (i, i + width / 2).
+inline void rotate(float* row, const float* turns, int64_t width, bool adjacent) {
+  const int64_t half = width / 2;
+  auto turn = [&](float& a, float& b, int64_t pair) {
+    const float cos = turns[pair], sin = turns[half + pair], first = a * cos - b * sin;
     b = a * sin + b * cos;
     a = first;
+  };
+  if (adjacent) {
+    for (int64_t i = 0; i < half; i++) turn(row[2 * i], row[2 * i + 1], i);
+  } else {
+    for (int64_t i = 0; i < half; i++) turn(row[i], row[i + half], i);
+  }
+}
+
+// `out` may be `x`.
+struct Rope {
+  Rows x, out, turns;
+  int64_t adjacent;
+
+  void run(Team& team) const {
+    team.evenly(x.tokens, [&](int64_t token) {
+      for (int64_t head = 0; head < x.heads; head++) {
+        if (out.data != x.data) std::copy_n(x.at(token, head), x.width, out.at(token, head));
+        rotate(out.at(token, head), turns.at(token), x.width, adjacent);
+      }
+    });
   }
 };
 

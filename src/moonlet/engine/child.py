@@ -1,0 +1,28 @@
+"""The program of a rank that another on the same machine has started."""
+
+import json
+import os
+import signal
+import sys
+import threading
+
+
+def _leave_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends all ranks
+    orders = json.loads(sys.stdin.readline())
+    threading.Thread(target=_leave_with_parent, daemon=True).start()  # before the seconds that importing torch takes
+
+    from moonlet.engine.follower import follow
+    from moonlet.ranks.seat import Seat
+    from moonlet.settings import Settings
+
+    follow(Settings(**orders["settings"]), Seat(**orders["seat"]))
+
+
+if __name__ == "__main__":
+    main()

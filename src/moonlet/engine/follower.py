@@ -1,0 +1,48 @@
+"""The life of every rank but the first: load a share of the model, and compute what rank 0 announces."""
+
+import logging
+import os
+import sys
+import time
+from typing import NoReturn
+
+import torch
+
+from moonlet.engine.loading import load
+from moonlet.engine.survey import Blueprint
+from moonlet.errors import MoonletError
+from moonlet.ranks.mesh import Mesh
+from moonlet.ranks.seat import Seat
+from moonlet.runner.split import SplitExecutor
+from moonlet.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def follow(settings: Settings, seat: Seat) -> NoReturn:
+    """It ends the process, without the clean-up in which a broken collective would hang."""
+
+    def leave(reason: str) -> NoReturn:
+        if seat.local_rank == 0:  # the first rank of each machine speaks for it
+            print(reason, file=sys.stderr, flush=True)
+        os._exit(1)
+
+    mesh = Mesh(settings, seat)
+    mesh.watch.start(leave)
+    try:
+        with torch.inference_mode():
+            executor = load(Blueprint.of(settings), lambda *done: None, mesh).executor
+            assert isinstance(executor, SplitExecutor)
+            executor.follow()
+            mesh.close()
+    except KeyboardInterrupt:
+        mesh.watch.fail(f"Rank {seat.rank} was interrupted.")
+    except MoonletError as error:
+        mesh.watch.fail(f"Rank {seat.rank}: {error}")
+    except Exception as error:
+        log.exception(f"Rank {seat.rank} failed.")
+        mesh.watch.fail(f"Rank {seat.rank} failed ({type(error).__name__}); its log has the cause.")
+    else:
+        os._exit(0)
+    time.sleep(5)  # the watch was first, and is leaving on another thread
+    os._exit(1)

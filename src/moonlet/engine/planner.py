@@ -1,0 +1,77 @@
+"""Whether a model fits some hardware, from config.json alone, and what would make it fit."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from moonlet.engine.hardware import Hardware, precision_of
+from moonlet.engine.memory import DoesNotFit, MemoryPlan, plan_memory
+from moonlet.engine.survey import Blueprint, Needs
+from moonlet.errors import LoadError
+from moonlet.settings import Settings
+
+
+def rank_budget(settings: Settings, hardware: Hardware, own: int, neighbours: Sequence[int]) -> int:
+    """Ranks on one machine's CPUs share equally what the weights of them all, `neighbours`, leave over."""
+    budget = hardware.budget(settings)
+    return budget if hardware.gpus else own + (budget - sum(neighbours)) // len(neighbours)
+
+
+def tightest(plans: Sequence[MemoryPlan]) -> MemoryPlan:
+    """Rank 0's plan, with no more pages than every rank has."""
+    pages, length = min(plan.pages for plan in plans), min(plan.context_length for plan in plans)
+    return replace(plans[0], pages=pages, context_length=length)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A model split as its settings say, on machines that are all like this one."""
+
+    blueprint: Blueprint
+    hardware: Hardware
+
+    @cached_property
+    def ranks(self) -> list[Needs]:
+        settings = self.blueprint.settings
+        precision = precision_of(settings, bool(self.hardware.gpus))
+        return [self.blueprint.estimate(precision, rank) for rank in range(settings.ranks)]
+
+    def memory(self) -> MemoryPlan:
+        settings, plans = self.blueprint.settings, []
+        local = settings.ranks // settings.nnodes
+        for rank, needs in enumerate(self.ranks):
+            neighbours = [other.held_bytes for other in self.ranks[rank // local * local :][:local]]
+            budget = rank_budget(settings, self.hardware, needs.held_bytes, neighbours)
+            plans.append(plan_memory(settings, needs, budget, bool(self.hardware.gpus)))
+        return tightest(plans)
+
+    @property
+    def fits(self) -> bool:
+        with contextlib.suppress(LoadError):
+            return bool(self.memory())
+        return False
+
+    def changed(self, **settings: object) -> "Layout":
+        return Layout(self.blueprint.changed(**settings), self.hardware)
+
+    def advised(self, error: DoesNotFit) -> DoesNotFit:
+        """The error, with the flags that would mend it. None of them is ever applied unasked."""
+        remedies = " or ".join(self._remedies())
+        return DoesNotFit(f"{error} " + (f"It would fit with {remedies}." if remedies else "It needs more hardware."))
+
+    def _remedies(self) -> Iterator[str]:
+        settings = self.blueprint.settings
+        more = range(settings.ranks + 1, self.hardware.gpus + 1)
+        kinds: list[dict[str, dict[str, object]]] = [
+            {"--max-model-len auto": {"max_model_len": None}},
+            {f"--tensor-parallel-size {n}": {"tensor_parallel_size": n, "pipeline_parallel_size": 1} for n in more},
+            {"--no-speech": {"speech": False}, "--language-model-only": {"language_model_only": True}},
+            {
+                "--quantization int8": {"quantization": "int8"},
+                "--quantization int4": {"quantization": "int4"},
+                "--quantization int4 --no-speech": {"quantization": "int4", "speech": False},
+            },
+        ]
+        for kind in kinds:  # the mildest of each
+            yield from next(([flags] for flags, changes in kind.items() if self.changed(**changes).fits), [])

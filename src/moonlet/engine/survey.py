@@ -1,0 +1,103 @@
+"""What a rank's share of a network needs, found by building it without reading a weight."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from moonlet.errors import LoadError
+from moonlet.kernels.interface import CPU, Ops, Precision
+from moonlet.kernels.reference import Reference
+from moonlet.models.family import Family, Network, Wanted
+from moonlet.models.registry import family_of
+from moonlet.settings import Settings
+from moonlet.weights.checkpoint import Checkpoint
+from moonlet.weights.dummy import Dummy
+from moonlet.weights.files import read_headers
+from moonlet.weights.formats import quantization_of
+from moonlet.weights.loader import Loader, Piece
+from moonlet.weights.rank import Rank
+from moonlet.weights.source import INT4, INT8, Source, Stored
+
+QUANTIZED: dict[str | None, torch.dtype] = {"int8": INT8, "int4": INT4}
+
+
+@dataclass(frozen=True)
+class Needs:
+    pieces: Sequence[Piece]  # in the order of loading
+    token_bytes: int  # of cache, over all layers
+    model_length: int
+    hidden: int = 0
+    encoder_bytes: int = 0
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(piece.held for piece in self.pieces)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(piece.proper for piece in self.pieces)
+
+    @property
+    def read_bytes(self) -> float:
+        return sum(piece.read for piece in self.pieces)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that decides what a rank builds."""
+
+    settings: Settings
+    checkpoint: Checkpoint
+    family: Family
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Blueprint":
+        checkpoint = Checkpoint(settings.model, settings.revision, settings.download_dir)
+        return cls(settings, checkpoint, family_of(checkpoint))
+
+    def __post_init__(self) -> None:
+        """A format that we lack is refused here, before its download."""
+        stored, asked = quantization_of(self.checkpoint.config).get("quant_method"), self.settings.quantization
+        if asked not in (None, *QUANTIZED, stored):
+            raise LoadError(f"--quantization is {asked}, but {self.checkpoint.name} is {stored or 'not quantized'}.")
+
+    def changed(self, **settings: object) -> "Blueprint":
+        return replace(self, settings=replace(self.settings, **settings))  # type: ignore[arg-type]
+
+    def rank(self, number: int) -> Rank:
+        count, stages = self.settings.tensor_parallel_size, self.settings.pipeline_parallel_size
+        return Rank(number % count, count, number // count, stages, self.settings.enable_expert_parallel)
+
+    def source(self, device: torch.device = CPU) -> Source:
+        stored = quantization_of(self.checkpoint.config)
+        if self.settings.load_format == "dummy":
+            return Dummy(stored, self.settings.seed or 0, device)
+        return Stored(read_headers(self.checkpoint.shards()), stored)
+
+    def loader(self, source: Source, ops: Ops, rank: Rank) -> Loader:
+        dtype = None if self.settings.dtype == "auto" else getattr(torch, self.settings.dtype)
+        return Loader(source, ops, dtype, QUANTIZED.get(self.settings.quantization), rank)
+
+    def build(self, loader: Loader) -> Network:
+        wanted = Wanted(not self.settings.language_model_only, self.settings.quantize_towers, self.settings.speech)
+        try:
+            return self.family.network(self.checkpoint, loader, wanted)
+        except KeyError as error:
+            raise LoadError(f"The configuration of {self.checkpoint.name} lacks {error}.") from None
+
+    def survey(self, source: Source, precision: Precision, rank: int = 0) -> Needs:
+        """It also checks every name and shape against the source."""
+        pieces: list[Piece] = []
+        loader = self.loader(source, Reference(precision), self.rank(rank))
+        network = self.build(replace(loader, surveying=True, report=pieces.append))
+        source.check_all_used()
+        config, speech = network.decoder.config, network.speech
+        shapes = network.decoder.cache_shapes + (speech.talker.cache_shapes if speech else [])
+        token_bytes = sum(shape.elements for shape in shapes) * precision.cache.itemsize
+        token_bytes += 4 * config.hidden if speech else 0
+        return Needs(pieces, token_bytes, config.context_length, config.hidden, network.encoder_bytes)
+
+    def estimate(self, precision: Precision, rank: int = 0) -> Needs:
+        """From config.json alone."""
+        return self.survey(self.changed(load_format="dummy").source(), precision, rank)

@@ -1,0 +1,50 @@
+"""The two ends of a decoder. Ranks split both by token."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from moonlet.kernels.transfer import upload
+from moonlet.weights.loader import Loader, Part
+
+
+class Embedding:
+    def __init__(self, load: Loader, module: str, vocabulary: int, hidden: int, scale: float = 1.0) -> None:
+        self.ops, self.peers, self.scale = load.ops, load.rank.peers, scale
+        self.rows = load.rank.vocabulary(vocabulary)
+        self.table = load.table(f"{module}.weight", vocabulary, hidden, rows=self.rows)
+
+    def __call__(self, tokens: Tensor, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = self.ops.empty((len(tokens), self.table.shape[1]), torch.float32)
+        self.ops.embed(self.table, tokens, self.scale, out, self.rows.start)
+        if self.peers:
+            self.ops.host(partial(self.peers.sum, out))
+        return out
+
+    def of(self, tokens: list[int]) -> Tensor:
+        return self(upload(tokens, self.ops.device).int())
+
+
+class Head:
+    def __init__(self, load: Loader, module: str, vocabulary: int, hidden: int, scale: float = 1.0) -> None:
+        self.ops, self.rank, self.vocabulary, self.scale = load.ops, load.rank, vocabulary, scale
+        self.rows = load.rank.vocabulary(vocabulary)
+        # Its errors land on the logits directly, with no later layer to average them out.
+        self.weight = load.at_least_int8().pack([Part(module, (vocabulary, hidden), rows=self.rows)])
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = self.ops.empty((len(x), self.vocabulary), torch.float32)
+        self.ops.linear(x, self.weight, scale=self.scale, out=out[:, self.rows])
+        if self.rank.peers:
+            self.ops.host(partial(self._gather, out))
+        return out
+
+    def _gather(self, logits: Tensor) -> None:
+        assert self.rank.peers
+        own = logits[:, self.rows]
+        padded = logits.new_empty((len(logits), -(-self.vocabulary // self.rank.count)))
+        padded[:, : own.shape[1]] = own
+        logits.copy_(self.rank.peers.gather(padded).transpose(0, 1).flatten(1)[:, : self.vocabulary])

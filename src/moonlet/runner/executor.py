@@ -1,0 +1,76 @@
+"""The network and its caches, as the runner sees them. It knows steps, and nothing of requests."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moonlet.kernels.interface import PAGE_SIZE
+from moonlet.kernels.transfer import upload
+from moonlet.models.family import Network
+from moonlet.prompt import MediaItem
+from moonlet.runner.forward import Capacity, Forward
+from moonlet.runner.step import Step
+
+
+class Finished(NamedTuple):
+    logits: Tensor | None  # of the sampled rows
+    scored: Tensor | None  # the final states of the scored rows
+    media: Tensor | None  # `[media rows, planes, hidden]`, with the tapped states first
+
+
+class Executor:
+    """Up to `depth` steps may have been started and not finished. They finish in order."""
+
+    depth = 1
+
+    def __init__(self, network: Network, capacity: Capacity, replay: bool) -> None:
+        self.decoder, self.device, self._network = network.decoder, network.decoder.ops.device, network
+        self._forward = Forward(self.decoder, capacity, replay, from_tokens=self.decoder.rank.stage == 0)
+        # Tapped states lie in the slots of their tokens, so that they come with a prefix hit.
+        slots = capacity.pages * PAGE_SIZE if network.speech else 0
+        self._taps = self.decoder.ops.empty((slots, self.decoder.config.hidden), torch.float32)
+        self._started: deque[tuple[Step, Callable[[], Finished]]] = deque()
+        self._scored: Tensor | None = None
+
+    def encode(self, items: Sequence[MediaItem]) -> list[Tensor | Exception]:
+        results: list[Tensor | Exception] = []
+        for item in items:
+            try:
+                results.append(self._network.encode(item))
+            except Exception as error:
+                results.append(error)
+        return results
+
+    def start(self, step: Step, media: Tensor | None, drawn: Tensor | None) -> None:
+        """`drawn` is the last draw, if the step refers to it."""
+        self._compute(step, media, None if drawn is None else partial(fill_in, drawn))
+
+    def finish(self) -> Tensor | None:
+        """The logits of the oldest step's sampled rows. They, and `score`, are valid until the next step starts."""
+        step, result = self._started.popleft()
+        logits, self._scored, media = result()
+        if media is not None and self._network.speech:
+            slots = step.slots
+            self._taps[upload([slots[row] for row in step.media], self.device)] = media[:, 0]
+        return logits
+
+    def score(self, start: int, stop: int) -> Tensor:
+        """The logits of some of the scored rows of the step last finished."""
+        assert self._scored is not None
+        return self.decoder.logits(self._scored[start:stop])
+
+    def tapped(self, slots: Sequence[int]) -> Tensor:
+        return self._taps[upload(slots, self.device)]
+
+    def _compute(self, step: Step, media: Tensor | None, complete: Callable[[Tensor], None] | None) -> None:
+        hidden, logits = self._forward(step, None, media, complete)
+        finished = Finished(logits, hidden[upload(step.scored, self.device)] if step.scored else None, media)
+        self._started.append((step, lambda: finished))
+
+
+def fill_in(drawn: Tensor, tokens: Tensor) -> None:
+    tokens.copy_(torch.where(tokens < 0, drawn[(-1 - tokens).clamp(min=0)], tokens))

@@ -1,0 +1,161 @@
+"""The executor of a model that is split over ranks. Rank 0 announces each call, and the others make it too.
+
+Steps travel the stages in a ring. The last hands the few states that are wanted back to the first, which has the head.
+"""
+
+import contextlib
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from moonlet.errors import EngineError, RankError
+from moonlet.kernels.transfer import upload
+from moonlet.models.family import Network
+from moonlet.prompt import MediaItem
+from moonlet.ranks.mesh import Mesh
+from moonlet.ranks.messages import Message
+from moonlet.runner.executor import Executor, Finished, fill_in
+from moonlet.runner.forward import Capacity
+from moonlet.runner.step import Step
+
+
+class SplitExecutor(Executor):
+    def __init__(self, network: Network, capacity: Capacity, replay: bool, mesh: Mesh) -> None:
+        super().__init__(network, capacity, replay)
+        self._mesh, self._rank = mesh, self.decoder.rank
+        self.depth = self._rank.stages
+        self._first_stage = range(1, self._rank.count)
+
+    def encode(self, items: Sequence[MediaItem]) -> list[Tensor | Exception]:
+        shares, results = share_out([item.cost for item in items], self._rank.count), dict[int, Tensor | Exception]()
+        helpers = [rank for rank in self._first_stage if shares[rank]]
+        with self._in_step():
+            for rank in helpers:
+                arrays = {str(index): items[index].data for index in shares[rank]}
+                self._mesh.mail.post(Message("encode", [items[index].kind for index in shares[rank]], arrays), [rank])
+            results |= zip(shares[0], super().encode([items[index] for index in shares[0]]), strict=True)
+            for rank in helpers:
+                for index, shape in zip(shares[rank], self._mesh.mail.take(rank).values, strict=True):
+                    if isinstance(shape, str):
+                        results[index] = EngineError(f"The encoder failed on rank {rank} ({shape}).")
+                    else:
+                        self._mesh.peers.receive(rows := self._rows(*shape), rank)()
+                        results[index] = rows
+        return [results[index] for index in range(len(items))]
+
+    def start(self, step: Step, media: Tensor | None, drawn: Tensor | None) -> None:
+        with self._in_step(Message("start", arrays=step.arrays()), range(1, self._mesh.seat.size)):
+            if self._rank.stage:
+                hidden = self._handed(self._rows(len(step.positions)))
+                media = self._handed(self._media_rows(step)) if step.media else None
+                return self._hand_on(step, self._forward(step, hidden, media).hidden, media)
+
+            if step.media:
+                self._mesh.peers.broadcast(media := self._media_rows(step) if media is None else media)
+            complete = partial(self._complete, drawn) if min(step.tokens) < 0 else None
+            if self.depth == 1:
+                return self._compute(step, media, complete)
+            self._hand_on(step, self._forward(step, None, media, complete).hidden, media)
+            return self._started.append((step, self._await_return(step)))
+
+    def finish(self) -> Tensor | None:
+        with self._in_step(Message("finish"), self._first_stage):
+            return super().finish()
+
+    def score(self, start: int, stop: int) -> Tensor:
+        with self._in_step(Message("score", [start, stop]), self._first_stage):
+            return super().score(start, stop)
+
+    def follow(self) -> None:
+        """Do as rank 0 says, until it says to stop."""
+        while (message := self._mesh.mail.take(0)).kind != "stop":
+            match message.kind:
+                case "encode":
+                    self._help_encode(message)
+                case "start":
+                    self.start(Step.of(message.arrays), None, None)
+                case "finish":
+                    self.finish()
+                case "score":
+                    self.score(*message.values)
+
+    @contextlib.contextmanager
+    def _in_step(self, announcement: Message | None = None, ranks: Sequence[int] = ()) -> Iterator[None]:
+        """After an error in here the ranks no longer agree on what comes next, so it ends them all."""
+        try:
+            if announcement and self._rank.leads:
+                self._mesh.mail.post(announcement, ranks)
+            yield
+        except Exception as error:
+            raise RankError(f"Rank {self._mesh.seat.rank} lost step with the others ({error}).") from error
+
+    def _help_encode(self, message: Message) -> None:
+        inputs = zip(message.values, message.arrays.values(), strict=True)
+        results = super().encode([MediaItem(kind, data, 0, b"") for kind, data in inputs])
+        shapes = [list(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__ for rows in results]
+        self._mesh.mail.post(Message("encoded", shapes), [0])
+        for rows in results:
+            if isinstance(rows, Tensor):
+                self._mesh.peers.send(rows, 0)
+
+    def _complete(self, drawn: Tensor | None, tokens: Tensor) -> None:
+        if drawn is not None:
+            fill_in(drawn, tokens)
+        self._mesh.peers.broadcast(tokens)
+
+    def _handed(self, tensor: Tensor) -> Tensor:
+        """One rank of a stage receives, so that the link between machines carries a single copy."""
+        if self._rank.index == 0:
+            self._mesh.onward.receive(tensor, self._rank.stage - 1)()
+        self._mesh.peers.broadcast(tensor)
+        return tensor
+
+    def _hand_on(self, step: Step, hidden: Tensor, media: Tensor | None) -> None:
+        if self._rank.index:
+            return
+        if self._rank.stage + 1 < self.depth:
+            for tensor in hidden.clone(), *([] if media is None else [media]):  # the next step reuses `hidden`
+                self._mesh.onward.send(tensor, self._rank.stage + 1)
+            return
+        states = hidden[upload([*step.sampled, *step.scored], self.device)]
+        if media is not None and self.decoder.config.tap:
+            states = torch.cat((states, media[:, 0]))
+        if len(states):
+            self._mesh.back.send(states, 0)
+
+    def _await_return(self, step: Step) -> Callable[[], Finished]:
+        """The receive is posted at once, so that the last stage never waits on the first."""
+        counts = [len(step.sampled), len(step.scored), len(step.media) if self.decoder.config.tap else 0]
+        states = self._rows(sum(counts))
+        arrived = self._mesh.back.receive(states, self.depth - 1) if len(states) and self._rank.leads else None
+
+        def finished() -> Finished:
+            if arrived:
+                arrived()
+            sampled, scored, tapped = states.split(counts)
+            if wanted := counts[0] + counts[1]:
+                self._mesh.peers.broadcast(states[:wanted])
+            logits = self.decoder.logits(sampled) if counts[0] else None
+            return Finished(logits, scored, tapped[:, None] if counts[2] else None)
+
+        return finished
+
+    def _rows(self, count: int, width: int | None = None) -> Tensor:
+        return self.decoder.ops.empty((count, width or self.decoder.config.hidden), torch.float32)
+
+    def _media_rows(self, step: Step) -> Tensor:
+        return self._rows(len(step.media) * self.decoder.config.planes).unflatten(0, (len(step.media), -1))
+
+
+def share_out(costs: Sequence[int], ranks: int) -> list[list[int]]:
+    """Each rank's items. The dearest goes first, to the rank with the least so far."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        load, rank = loads[0]
+        shares[rank].append(index)
+        heapq.heapreplace(loads, (load + costs[index], rank))
+    return shares

@@ -1,0 +1,102 @@
+"""Whole miniatures through the Triton backend on a pretend GPU, against the CPU, which is held to `transformers`."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from moonlet import LLM, SamplingParams
+from moonlet.kernels.interface import EXACT
+from moonlet.layers import latent_attention
+from tests.support.card import Pretend
+from tests.support.miniatures import edited
+from tests.support.oracle import greedy
+from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
+
+
+@pytest.fixture
+def on_card(monkeypatch):
+    def start(model, **settings):
+        with monkeypatch.context() as patch:
+            patch.setattr("moonlet.engine.loading.choose_backend", lambda kernels, precision, *_: Pretend(precision))
+            llm = LLM(model, kernels="triton", **{"max_num_seqs": 1, "max_model_len": 256} | settings)
+        return llm, llm._engine.core.loaded.network.decoder.ops.driver
+
+    return start
+
+
+def assert_same(got, wanted, tolerance=1e-3):
+    assert got.token_ids == wanted.token_ids
+    assert [x.value for x in got.logprobs] == pytest.approx([x.value for x in wanted.logprobs], abs=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("granite", "float32"), ("smolvlm", "float16"), ("kimi_vl", "float16"), ("kimi_k2", "float32")],
+)
+def test_each_family_gives_the_reference_tokens(name, dtype, on_card, request, monkeypatch):
+    monkeypatch.setattr(latent_attention, "EXPAND_FROM_QUERIES", 8)
+    monkeypatch.setattr(latent_attention, "EXPAND_FROM_KEYS", 16)
+    model = request.getfixturevalue(name)
+    messages = "Hi" if name == "granite" else user(image_part(picture(28, 56)), "Hi")
+    options = {"mm_processor_kwargs": {"do_image_splitting": False}} if name == "smolvlm" else {}
+    llm, driver = on_card(model, dtype=dtype, max_num_batched_tokens=14)
+    with llm, LLM(model, dtype="float32", kernels="reference") as cpu:
+        replies = [each.chat(messages, greedy(3), **options) for each in (llm, cpu)]
+    assert_same(*replies, 1e-3 if dtype == "float32" else 0.03)
+    assert driver.replays >= 2
+
+
+def test_qwen3_omni_sees_hears_and_speaks(omni, on_card, tmp_path):
+    model = edited(omni, tmp_path, "generation_config.json", talker_max_new_tokens=2)
+    messages = user(image_part(picture(64, 64)), media_part("audio", sound_file(tone(0.3))))
+    llm, _ = on_card(model, dtype="float32")
+    with llm, LLM(model, dtype="float32") as cpu:
+        got, wanted = (each.chat(messages, greedy(2), voice="") for each in (llm, cpu))
+    assert_same(got, wanted)
+    waves = [np.frombuffer(reply.audio.pcm, np.int16).astype(int) for reply in (got, wanted)]
+    assert np.abs(waves[0] - waves[1]).max() <= 2 < np.abs(waves[1]).max()
+
+
+def test_speech_runs_in_16_bits(omni, on_card, tmp_path):
+    llm, _ = on_card(edited(omni, tmp_path, "generation_config.json", talker_max_new_tokens=1), enforce_eager=True)
+    with llm:
+        assert any(llm.chat(user(media_part("audio", sound_file(tone(0.3)))), greedy(1), voice="").audio.pcm)
+
+
+def test_padded_overlapped_steps_never_make_the_host_wait(llama, on_card):
+    rules = {
+        "presence_penalty": 1,
+        "repetition_penalty": 1.2,
+        "logit_bias": {9: 2},
+        "min_tokens": 2,
+        "bad_words": ["a"],
+    }
+    requests = [
+        SamplingParams(temperature=0, max_tokens=5, logprobs=2, **rules),
+        SamplingParams(
+            seed=1, top_k=20, top_p=0.9, min_p=0.01, max_tokens=4, logprobs=0, allowed_token_ids=range(50, 99)
+        ),
+        SamplingParams(seed=2, max_tokens=4, logprobs=0, prompt_logprobs=1, structured_outputs={"regex": "[a-f]{40}"}),
+    ]
+    prompts = [[40, 41], [42] * 17, [43, 44, 45]]
+    llm, driver = on_card(llama, dtype="float32", max_num_seqs=4)
+    driver.waits.clear()
+    with llm, LLM(llama, dtype="float32") as cpu, ThreadPoolExecutor(3) as pool:
+        for got, wanted in zip(*[list(pool.map(each.generate, prompts, requests)) for each in (llm, cpu)], strict=True):
+            assert_same(got, wanted)
+    assert driver.waits == [] and driver.replays >= 3
+
+
+def test_the_pretend_card_notices_what_it_is_there_for():
+    def mistakes():
+        ops = Pretend(EXACT)
+        x = ops.empty((3,)).zero_()
+        float(x[0]), x[[0, 1]], torch.ones(2).to(ops.device)
+        with pytest.raises(AssertionError, match="mixes devices"):
+            x + torch.ones(3)
+        return ops.driver.waits
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(mistakes).result() == ["__float__", "__getitem__", "to"]
