@@ -2,13 +2,16 @@ MODEL ?= HuggingFaceTB/SmolVLM2-256M-Video-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test lint docs
+.PHONY: serve test test-install lint docs
 
 serve: .venv/installed
 	$(BIN)/moonlet serve $(MODEL) $(FLAGS)
 
 test: .venv/installed
 	$(BIN)/pytest $(FLAGS)
+
+test-install: .venv/installed
+	$(BIN)/pytest -m install
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -18,7 +21,7 @@ lint: .venv/installed
 
 # The tables of flags come from the code. What stands above them is written by hand.
 docs: .venv/installed
-	$(BIN)/python -c "from pathlib import Path; from moonlet.cli.launch import manual; \
+	$(BIN)/python -c "from pathlib import Path; from moonlet.cli.manual import manual; \
 	page = Path('docs/flags.md'); page.write_text(page.read_text().partition('\n## ')[0] + manual())"
 
 # Python sources are used in place; a change to the C++ or the dependencies installs again.

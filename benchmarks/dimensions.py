@@ -39,8 +39,8 @@ _INT4_EXPERTS = {
 KIMI_K2 = _kimi(
     "KimiK25ForConditionalGeneration", "vt_",
     hidden_size=7168, num_hidden_layers=61, num_attention_heads=64, q_lora_rank=1536, max_position_embeddings=262144,
-    intermediate_size=18432, moe_intermediate_size=2048, n_routed_experts=384, n_shared_experts=1, num_experts_per_tok=8,
-    quantization_config=_INT4_EXPERTS,
+    intermediate_size=18432, moe_intermediate_size=2048, n_routed_experts=384, n_shared_experts=1,
+    num_experts_per_tok=8, quantization_config=_INT4_EXPERTS,
 )  # fmt: skip
 
 _MIXTURE = {"num_experts": 128, "rope_scaling": {"rope_type": "default", "mrope_section": [24, 20, 20]}}

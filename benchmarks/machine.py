@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import random
 import socket
 import subprocess
 import sys
@@ -13,9 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx
-
-from benchmarks.workloads import Client
+from moonlet import MoonletError
+from moonlet.cli.load import Client
 from moonlet.engine.machine import usable_cores
 
 THREADS = usable_cores()
@@ -54,14 +52,14 @@ class Server:
 def launched(command: list[str]) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    client, start = Client(f"http://127.0.0.1:{port}", random.Random(0)), time.perf_counter()
+    client, start = Client(f"http://127.0.0.1:{port}", "m", seed=0), time.perf_counter()
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log) as process,
     ):
         try:
             while True:
-                with contextlib.suppress(httpx.HTTPError):
+                with contextlib.suppress(MoonletError):
                     client.chat(client.prompt(16), 2)
                     break
                 if process.poll() is not None:

@@ -8,10 +8,9 @@ from PIL import Image
 
 from benchmarks.machine import describe, limits
 from moonlet import LLM, Audio, SamplingParams, Token
-from moonlet.weights.checkpoint import Checkpoint
-
-# What a decoded token reads: weights in int4, weights in int8, and the routers in 16 bits.
-ACTIVE = {"kimi_vl": (2183e6, 392e6, 3.4e6), "qwen3_omni_moe": (2668e6, 361e6, 12.6e6)}
+from moonlet.engine.survey import Blueprint
+from moonlet.kernels.interface import CPU_DEFAULT
+from moonlet.settings import Settings
 
 
 def sampled(tokens: int) -> SamplingParams:
@@ -47,11 +46,11 @@ def main() -> None:
     parser.add_argument("--speech", action="store_true")
     args = parser.parse_args()
 
-    int4, int8, routers = ACTIVE[Checkpoint(args.model).config["model_type"]]
+    read_bytes = Blueprint.of(Settings(model=args.model, quantization="int4")).estimate(CPU_DEFAULT).read_bytes
     print(describe(found := limits()))
     with LLM(args.model, load_format="dummy", quantization="int4", max_model_len=2048, speech=args.speech) as llm:
         rate = max(decode_rate(llm) for _ in range(3))
-        share = rate * (int4 * 4.5 + int8 * 8.5 + routers * 16) / 8 / found["bytes"]
+        share = rate * read_bytes / found["bytes"]
         print(f"decode   {rate:.1f} tok/s, {share:.0%} of the memory limit", flush=True)
         prompt = random.Random(0).choices(range(100_000), k=1024)
         print(f"prefill  {1024 / seconds(lambda: llm.generate(prompt, sampled(1))):.0f} tok/s", flush=True)

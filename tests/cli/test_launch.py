@@ -9,8 +9,9 @@ import pytest
 from moonlet import LoadError
 from moonlet.api.options import ServerOptions
 from moonlet.cli.flags import FLAGS
-from moonlet.cli.launch import Launch, manual, parse
+from moonlet.cli.launch import Launch, parse
 from moonlet.cli.main import main
+from moonlet.cli.manual import manual
 from moonlet.settings import Settings
 
 
@@ -40,7 +41,7 @@ def test_lengths_and_the_default_address():
         None,
         None,
     ]
-    assert launch("M").server.host == "127.0.0.1"
+    assert launch("M").options.host == "127.0.0.1"
 
 
 def test_flags_and_variables_without_effect_get_one_line_each():
@@ -57,7 +58,7 @@ def test_flags_and_variables_without_effect_get_one_line_each():
         "--kv-transfer-config",
         "These",
     ]
-    assert result.notices[-1].endswith(": VLLM_ROCM_USE_AITER.") and result.server.api_key == ["k"]
+    assert result.notices[-1].endswith(": VLLM_ROCM_USE_AITER.") and result.options.api_key == ["k"]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,7 @@ def test_a_dry_run_needs_only_the_config_and_says_when_the_machine_is_too_small(
     monkeypatch.setattr("moonlet.engine.hardware.available_memory", lambda: 2**20)
     assert main(["serve", str(tmp_path), "-tp", "3", "--api-key", "hunter2", "--dry-run"]) == 0
     output = "".join(capsys.readouterr())
-    assert all(text in output for text in ("\n     2 ", "cache a token", "would not start")) and "hunter2" not in output
+    assert all(text in output for text in ("\n2 ", "Cache a token", "would not start")) and "hunter2" not in output
 
 
 def test_a_port_in_use_is_reported_before_the_model_is_looked_for(capsys):
@@ -112,7 +113,7 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_for(capsys):
 
 def test_every_setting_has_a_flag_and_the_docs_match_the_table():
     honoured = {flag.field for group in FLAGS.values() for flag in group if flag.treatment == "honoured"}
-    assert honoured == {field.name for field in (*fields(Settings), *fields(ServerOptions))} | {"dry_run", "headless"}
+    assert honoured == {field.name for field in (*fields(Settings), *fields(ServerOptions))}
     assert (Path(__file__).parents[2] / "docs" / "flags.md").read_text().endswith(manual()), "run `make docs`"
 
 

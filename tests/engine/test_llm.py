@@ -143,7 +143,7 @@ def test_dropping_the_model_ends_its_thread(llama):
 def test_the_engine_runs_without_the_web_stack_or_transformers(llama):
     script = f"""
 import sys
-sys.modules.update(dict.fromkeys(["av", "fastapi", "pydantic", "starlette", "transformers", "uvicorn"]))
+sys.modules.update(dict.fromkeys(["av", "fastapi", "pydantic", "triton", "starlette", "transformers", "uvicorn"]))
 import moonlet
 assert "torch" not in sys.modules
 print(moonlet.LLM({str(llama)!r}).chat("Hi", moonlet.SamplingParams(max_tokens=3, ignore_eos=True)).finish_reason)

@@ -31,11 +31,12 @@ def test_eight_ranks_tile_every_tensor_of_k2(expert_parallel, tmp_path, monkeypa
         size = shape[0], math.prod(shape[1:])
         taken[module, *size].append((range(size[0])[rows], range(size[1])[inputs]))
 
-    def pack(load, *stack, gated=False):
+    def pack(load, *stack, **options):
         for part in (part for parts in stack for part in parts if not load.again):
             assert part.keeps_groups or ".experts." not in load.prefix + part.module
             note(load.prefix + part.module, part.shape, part.rows, part.inputs)
 
+    monkeypatch.setattr(Loader, "estimating", False)
     monkeypatch.setattr(Loader, "pack", pack)
     monkeypatch.setattr(Loader, "table", lambda load, name, *shape, rows: note(load.prefix + name, shape, rows, ALL))
     for rank in range(8):

@@ -47,9 +47,9 @@ def connected(url, key, **fields):
 
 
 @contextlib.contextmanager
-def serving(model, *flags, api_key="none", log=None, launcher=()):
-    command = [*launcher, MOONLET, "serve", str(model), "--port", "0", "--served-model-name", "m", *map(str, flags)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
+def serving(model, *flags, api_key="none", log=None, launcher=(), program=MOONLET, cwd=None):
+    command = [*launcher, program, "serve", str(model), "--port", "0", "--served-model-name", "m", *map(str, flags)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, cwd=cwd) as process:
         try:
             summary = ""
             for line in process.stdout:

@@ -16,6 +16,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
+from moonlet.api import playground
 from moonlet.api.dialects import anthropic, chat, completions, responses, tokens, transcriptions
 from moonlet.api.dialects.fields import ModelRequest
 from moonlet.api.errors import ApiError
@@ -73,8 +74,11 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/v1/models")
     async def models() -> Response:
         card = {"object": "model", "created": started, "owned_by": "moonlet", "root": engine.settings.model}
-        cards = [{"id": name, **card, "max_model_len": engine.memory.context_length} for name in service.names]
-        return json_response({"object": "list", "data": cards})
+        card |= {"max_model_len": engine.memory.context_length, "capabilities": engine.capabilities}
+        return json_response({"object": "list", "data": [{"id": name, **card} for name in service.names]})
+
+    for path in playground.FILES:
+        app.router.add_route(path, lambda request: playground.respond(request.scope["path"]), include_in_schema=False)
 
     return app
 

@@ -6,11 +6,12 @@ import hmac
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from moonlet.api import playground
 from moonlet.api.errors import ApiError
 from moonlet.api.options import ServerOptions
 from moonlet.api.transport import error_response
 
-_OPEN_PATHS = ("/health", "/ping")
+_OPEN_PATHS = ("/health", "/ping", *playground.FILES)
 
 
 class Gate:

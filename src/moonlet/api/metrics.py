@@ -94,7 +94,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """What the engine counts for itself, read when it is asked for."""
-        scheduler, media = self._engine.core.text.scheduler, self._engine.prompter.prepared
+        scheduler, media = self._engine.core.text.scheduler, self._engine.prompter.expansions.cache
         pool, limits = scheduler.pool, scheduler.limits
         readings = [
             (GaugeMetricFamily, "num_requests_running", "Requests that hold cache pages.", len(scheduler.running)),

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
+    dry_run: bool = False
+    headless: bool = False
+
     host: str = "127.0.0.1"
     port: int = 8000
     served_model_name: Sequence[str] = ()

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from typing import Protocol
 
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
 from moonlet.api.errors import ApiError
 from moonlet.api.metrics import Metrics
@@ -26,7 +26,7 @@ class Translator(Protocol):
 
     def end(self, error: ApiError | None) -> Iterable[str]: ...
 
-    def whole(self, replies: Sequence[Sequence[Event]]) -> Json: ...
+    def whole(self, replies: Sequence[Sequence[Event]]) -> Json | str: ...
 
 
 class Service:
@@ -53,7 +53,8 @@ class Service:
         async with aclosing(self._steps(groups)) as steps:
             async for index, events in steps:
                 replies[index] += events
-        return await asyncio.to_thread(lambda: json_response(translator.whole(replies)))
+        whole = await asyncio.to_thread(translator.whole, replies)
+        return PlainTextResponse(whole) if isinstance(whole, str) else await asyncio.to_thread(json_response, whole)
 
     async def _stream(
         self, groups: Sequence[Sequence[Generation]], translator: Translator

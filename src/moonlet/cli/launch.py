@@ -1,96 +1,90 @@
-"""Reads a launch line, in any of vLLM's spellings."""
+"""Reads a command line, in any of vLLM's spellings."""
 
 import argparse
 import difflib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from moonlet.api.options import ServerOptions
+from moonlet.cli.commands import COMMANDS, Command
 from moonlet.cli.flags import API_KEY_VARIABLE, COMPRESSION_VARIABLE, COMPRESSIONS, FLAGS, NOTICED_VARIABLES, Flag
+from moonlet.cli.manual import describe
 from moonlet.errors import LoadError
 from moonlet.settings import Settings
 
-_BY_NAME = {name: flag for group in FLAGS.values() for flag in group for name in flag.names.split()}
+Options = TypeVar("Options")
+
+_SETTINGS = [field.name for field in fields(Settings)]
 
 
 @dataclass(frozen=True)
-class Launch:
+class Launch(Generic[Options]):
+    """The line of a command that takes a model."""
+
     settings: Settings
-    server: ServerOptions
+    options: Options
     notices: Sequence[str]
-    dry_run: bool = False
-    headless: bool = False
 
 
-_FIELDS = (*fields(Settings), *fields(ServerOptions), *fields(Launch))
-
-
-def parse(arguments: Sequence[str], environment: Mapping[str, str]) -> Launch:
-    parser, (plain, dotted) = _parser(), _respelled(arguments)
-    given = vars(parser.parse_args(plain))
-    if "first" in given:
-        given["model"] = given.pop("first")
-    if "model" not in given:
-        parser.error("name a model, as in: moonlet serve HuggingFaceTB/SmolLM2-135M-Instruct")
+def parse(arguments: Sequence[str], environment: Mapping[str, str], command: Command = COMMANDS["serve"]) -> Any:
+    """A `Launch`, or the options alone for a command without a model."""
+    parser, flags = _parser(command)
+    plain, dotted = _respelled(arguments, flags)
+    given = vars(parser.parse_intermixed_args(plain))
     for flag, path, value in dotted:
         _set(given, [flag.field, *path], value)
 
-    notices = list(_take_others(given))
-    honoured = {API_KEY_VARIABLE}
-    if (level := environment.get(COMPRESSION_VARIABLE, "").upper()) in COMPRESSIONS:
-        given.setdefault("all_reduce_quantization", COMPRESSIONS[level])
-        honoured.add(COMPRESSION_VARIABLE)
-    if idle := sorted(name for name in environment.keys() - honoured if name.startswith(NOTICED_VARIABLES)):
-        notices.append(f"These variables have no effect: {', '.join(idle)}.")
-    if key := environment.get(API_KEY_VARIABLE):
-        given.setdefault("api_key", [key])
-    settings = Settings(**{field.name: given.pop(field.name) for field in fields(Settings) if field.name in given})
-    modes = {name: given.pop(name, False) for name in ("dry_run", "headless")}
-    if modes["headless"] and settings.node_rank == 0:
+    words = given.pop("words", [])
+    if command.takes_model and words and ("model" not in given or command.name != "chat"):
+        given["model"] = words.pop(0)
+    if command.takes_model and "model" not in given:
+        parser.error(f"name a model, as in: moonlet {command.name} HuggingFaceTB/SmolLM2-135M-Instruct")
+    if command.name == "chat":
+        given["inputs"] = words
+    elif command.name == "bench" and len(words) == 1:
+        given["url"] = words[0]
+    elif words:
+        parser.error(f"unexpected argument {words[-1]!r}")
+    if not (command.takes_model and command.options):
+        return command.options and command.options(**given)
+
+    notices = [*_take_others(given), *_take_variables(given, environment, command)]
+    settings = Settings(**{name: given.pop(name) for name in _SETTINGS if name in given})
+    if given.get("headless") and settings.node_rank == 0:
         raise LoadError("--headless is for the machines after the first; give it a --node-rank above 0.")
-    return Launch(settings, ServerOptions(**given), notices, **modes)
+    return Launch(settings, command.options(**given), notices)
 
 
-def describe(flag: Flag) -> str:
-    """The flag's line in --help and in the docs."""
-    if flag.treatment != "honoured":
-        return f"{'No effect' if flag.treatment == 'noticed' else 'Refused'}: {flag.help}"
-    default = next(field.default for field in _FIELDS if field.name == flag.field)
-    if default is MISSING or default is None or default is False or default == ():
-        return flag.help
-    if isinstance(default, bool | tuple):
-        return f"{flag.help} (default: {'on' if default is True else json.dumps(default)})"
-    shown = f"{default:,}" if isinstance(default, int) and default > 99999 else default
-    return f"{flag.help} (default: {shown})"
-
-
-def manual() -> str:
-    """The tables of docs/flags.md."""
-
-    def row(flag: Flag) -> str:
-        names = ", ".join(f"`{name}`" for name in flag.names.split())
-        return f"| {names} | {describe(flag)}{'. One of ' + ', '.join(flag.choices) if flag.choices else ''} |\n"
-
-    head = "\n## {}\n\n| Flag | Meaning |\n|---|---|\n"
-    return "".join(head.format(title) + "".join(map(row, flags)) for title, flags in FLAGS.items())
-
-
-def _parser() -> argparse.ArgumentParser:
-    usage = "moonlet serve MODEL [flags]"
-    parser = argparse.ArgumentParser("moonlet serve", usage, argument_default=argparse.SUPPRESS, allow_abbrev=False)
-    parser.add_argument("first", nargs="?", help=argparse.SUPPRESS)
-    for title, flags in FLAGS.items():
-        group = parser.add_argument_group(title)
+def _parser(command: Command) -> tuple[argparse.ArgumentParser, dict[str, Flag]]:
+    """Also its flags by each of their names."""
+    borrows = command.takes_model and command.flags is not FLAGS
+    parser = argparse.ArgumentParser(
+        f"moonlet {command.name}",
+        f"moonlet {command.name} {command.arguments} [flags]",
+        f"{command.summary}.",
+        "It also takes the model's and the engine's flags from `moonlet serve --help`." if borrows else None,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    shared = [
+        flag for group in FLAGS.values() for flag in group if flag.field in _SETTINGS or flag.treatment != "honoured"
+    ]
+    by_name: dict[str, Flag] = {}
+    for title, flags in {**command.flags, "": shared * borrows}.items():
+        group = parser.add_argument_group(title or None)
         for flag in flags:
             options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
             if flag.read:
                 options = {"type": partial(_read, flag), "choices": flag.choices, "nargs": "+" if flag.many else None}
                 options["metavar"] = None if flag.choices else "X"
-            group.add_argument(*flag.names.split(), help=describe(flag), **options)
-    return parser
+            group.add_argument(
+                *flag.names.split(), help=describe(flag, command) if title else argparse.SUPPRESS, **options
+            )
+            by_name |= dict.fromkeys(flag.names.split(), flag)
+    return parser, by_name
 
 
 def _read(flag: Flag, text: str) -> object:
@@ -101,19 +95,21 @@ def _read(flag: Flag, text: str) -> object:
         raise argparse.ArgumentTypeError(f"cannot read {text[:80]!r}: {error}") from None
 
 
-def _respelled(arguments: Sequence[str]) -> tuple[list[str], list[tuple[Flag, list[str], object]]]:
+def _respelled(
+    arguments: Sequence[str], flags: Mapping[str, Flag]
+) -> tuple[list[str], list[tuple[Flag, list[str], object]]]:
     """The arguments with dashes for underscores, and apart from them those that set a path inside a JSON flag."""
     plain, dotted, rest = [], [], iter(arguments)
     for argument in rest:
-        if not argument.lstrip("-")[:1].isalpha() or not argument.startswith("-") or argument in ("-h", "--help"):
+        spelled, equals, value = argument.partition("=")
+        if not spelled.lstrip("-")[:1].isalpha() or spelled[0] != "-" or " " in spelled or spelled in ("-h", "--help"):
             plain.append(argument)
             continue
-        spelled, equals, value = argument.partition("=")
         name, *path = spelled.split(".")
         name = name.replace("_", "-")
-        flag = _BY_NAME.get(name) or _BY_NAME.get(name.replace("--no-", "--", 1))
+        flag = flags.get(name) or flags.get(name.replace("--no-", "--", 1))
         if flag is None:
-            [nearest] = difflib.get_close_matches(name, _BY_NAME, n=1, cutoff=0)
+            [nearest] = difflib.get_close_matches(name, [*flags, "--help"], n=1, cutoff=0)
             raise LoadError(f"There is no flag {name}; did you mean {nearest}?")
         if path:
             dotted.append((flag, path, _json_or_text(value if equals else next(rest, ""))))
@@ -147,3 +143,15 @@ def _take_others(given: dict[str, Any]) -> Iterator[str]:
             yield f"{flag.name} has no effect: {flag.help}."
         else:
             raise LoadError(f"{flag.name} is not supported: {flag.help}.")
+
+
+def _take_variables(given: dict[str, Any], environment: Mapping[str, str], command: Command) -> Iterator[str]:
+    """Flags win over variables. Those without effect get one notice between them."""
+    honoured = {API_KEY_VARIABLE}
+    if (key := environment.get(API_KEY_VARIABLE)) and command.name == "serve":
+        given.setdefault("api_key", [key])
+    if (level := environment.get(COMPRESSION_VARIABLE, "").upper()) in COMPRESSIONS:
+        given.setdefault("all_reduce_quantization", COMPRESSIONS[level])
+        honoured.add(COMPRESSION_VARIABLE)
+    if idle := sorted(name for name in environment.keys() - honoured if name.startswith(NOTICED_VARIABLES)):
+        yield f"These variables have no effect: {', '.join(idle)}."

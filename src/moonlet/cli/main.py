@@ -1,37 +1,46 @@
 """The `moonlet` command."""
 
 import argparse
+import importlib
 import logging
 import os
 import sys
 from collections.abc import Sequence
 
+from moonlet.cli.commands import COMMANDS
 from moonlet.cli.launch import parse
 from moonlet.errors import MoonletError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="moonlet", description="Serve multimodal mixture-of-experts models.")
-    parser.add_argument("command", choices=["serve"], help="start an OpenAI-compatible server")
-    arguments = sys.argv[1:] if arguments is None else arguments
-    parser.parse_args(arguments[:1])
+    parser = argparse.ArgumentParser(
+        "moonlet",
+        "moonlet COMMAND ...",
+        "Run multimodal mixture-of-experts models.\n\n"
+        + "\n".join(f"  {c.name:8}{c.summary}" for c in COMMANDS.values()),
+        "Each command has a --help of its own.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    first, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if first == "--version":
+        print(importlib.import_module("importlib.metadata").version("moonlet"))
+        return 0
+    command = COMMANDS[parser.parse_args([first]).command]
+
     logging.basicConfig(format="%(message)s")
     try:
-        launch = parse(arguments[1:], os.environ)
-        for notice in launch.notices:
+        line = parse(rest, os.environ, command)
+        for notice in line.notices if command.takes_model else ():
             print(notice, file=sys.stderr)
         # Imported only now, since torch takes seconds.
-        if launch.dry_run:
-            from moonlet.cli.dry_run import dry_run
-
-            dry_run(launch)
-        else:
-            from moonlet.cli.serve import serve
-
-            serve(launch)
+        return importlib.import_module(f"moonlet.cli.{command.name}").run(line) or 0
     except MoonletError as error:
         print(error, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -15,7 +15,9 @@ import torch
 import uvicorn
 
 from moonlet.api.app import create_app
+from moonlet.api.options import ServerOptions
 from moonlet.api.service import Service
+from moonlet.cli.dry_run import dry_run
 from moonlet.cli.launch import Launch
 from moonlet.engine.engine import Engine
 from moonlet.engine.follower import follow
@@ -26,8 +28,10 @@ from moonlet.ranks.seat import Seat
 _FAILING_SECONDS = 3  # for which /health tells of a dead engine, before the process exits
 
 
-def serve(launch: Launch) -> None:
-    options, seat = launch.server, Seat.of(launch.settings, os.environ)
+def run(launch: Launch[ServerOptions]) -> None:
+    if launch.options.dry_run:
+        return dry_run(launch)
+    options, seat = launch.options, Seat.of(launch.settings, os.environ)
     if seat.rank:
         follow(launch.settings, seat)
     # The port is taken before the long wait, but refuses connections until the model is ready.
@@ -46,8 +50,9 @@ def serve(launch: Launch) -> None:
             server.run([listener])
         finally:
             engine.close()
-        if server.fault:
-            raise server.fault
+    if server.fault:
+        raise server.fault
+    return None
 
 
 class _Server(uvicorn.Server):
@@ -102,7 +107,7 @@ def _summary(service: Service, url: str) -> str:
     device = torch.cuda.get_device_name(ops.device) if ops.device.type == "cuda" else f"CPU, {loaded.threads} threads"
     key = ' -H "Authorization: Bearer $VLLM_API_KEY"' if service.options.api_key else ""
     return f"""
-moonlet is serving {settings.model} at {url}/v1
+moonlet is serving {settings.model} at {url}/v1, with a playground at {url}
 
   device   {f"{settings.ranks} ranks, each " * (settings.ranks > 1)}{device}
   kernels  {ops.name}

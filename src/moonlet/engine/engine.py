@@ -6,9 +6,6 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
-
 from moonlet.chat.conversation import Conversation
 from moonlet.chat.markers import CALLS, THINKING
 from moonlet.engine.attachments import default_options
@@ -19,12 +16,14 @@ from moonlet.engine.intake import Intake, Order
 from moonlet.engine.loading import load
 from moonlet.engine.memory import DoesNotFit
 from moonlet.engine.planner import Layout
+from moonlet.engine.progress import ProgressLine
 from moonlet.engine.survey import Blueprint
 from moonlet.engine.worker import Worker
 from moonlet.errors import EngineError, LoadError, RequestError
 from moonlet.kernels.interface import CPU_DEFAULT
 from moonlet.media.fetch import Fetcher
 from moonlet.media.reader import MediaReader
+from moonlet.models.expansion import Expansions
 from moonlet.models.prompter import Prompter
 from moonlet.ranks.mesh import Mesh
 from moonlet.ranks.seat import Seat
@@ -65,6 +64,17 @@ class Engine:
     def stopped(self) -> EngineError | None:
         """Why no more requests can be answered, once that is so."""
         return self._worker.stopped
+
+    @property
+    def capabilities(self) -> dict[str, object]:
+        prompter, speech = self.prompter, self.core.loaded.network.speech
+        media = [] if self.settings.language_model_only else [*prompter.slots]
+        return {
+            "inputs": ["text", *media, *["pdf"] * ("image" in media)],
+            "voices": [*speech.voices] if speech else [],
+            "reasoning": prompter.markers.thinking is not None,
+            "tools": prompter.takes_tools and prompter.markers.calls is not None,
+        }
 
     def order(self, conversation: Conversation, params: SamplingParams, cache_salt: str = "") -> Order:
         conversation = self.intake.resolve(conversation)
@@ -116,7 +126,7 @@ def _prompter(blueprint: Blueprint, trusted: bool) -> Prompter:
     fetcher = Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path, trusted, *fetch_limits)
     reader = MediaReader(fetcher, settings.max_image_pixels, settings.max_video_frames, settings.max_audio_seconds)
     prompter = blueprint.family.prompter(blueprint.checkpoint, reader)
-    prompter.keep_prepared_media(settings.mm_processor_cache_gb * 2**30)
+    prompter.expansions = Expansions(reader.fetch, settings.mm_processor_cache_gb * 2**30)
     try:
         prompter.check_options(default_options(settings) if prompter.slots else {})
     except RequestError as error:  # or else every request with media would get it
@@ -131,18 +141,14 @@ def _prompter(blueprint: Blueprint, trusted: bool) -> Prompter:
 
 
 def _build(blueprint: Blueprint, mesh: Mesh | None, interrupted: threading.Event) -> Core:
-    columns = "Loading weights", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn()
-    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False)
-    task = bar.add_task("", total=None)
+    line = ProgressLine()
 
     def progress(done: int, total: int) -> None:
         if interrupted.is_set():
             raise LoadError("Loading was interrupted.")
-        bar.start()  # not before the survey has passed, so that its error stands alone
-        bar.update(task, completed=done, total=total)
+        line.show(done, total)
 
     try:
         return Core(blueprint.settings, load(blueprint, progress, mesh))
     finally:
-        if bar.live.is_started:
-            bar.stop()
+        line.close()

@@ -23,6 +23,10 @@ class Hardware:
         free, total = torch.cuda.mem_get_info(device)
         return cls(torch.cuda.device_count(), total, free)
 
+    @classmethod
+    def here(cls, settings: Settings) -> "Hardware":
+        return cls.of(torch.device("cuda", 0) if uses_gpu(settings) and torch.cuda.is_available() else CPU)
+
     def budget(self, settings: Settings) -> int:
         """What one GPU's rank may take, or all ranks on a machine's CPUs together."""
         if not self.gpus:

@@ -1,7 +1,7 @@
 """Checks a request against the model and the settings, and makes a job of it."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -79,6 +79,10 @@ class Intake:
             request = Request(prompt, own, stop_tokens, order.cache_salt, bad, guide, spoken=bool(voice))
             yield Job(request, ReplyWriter(parser, own, prompt.tokens, stop_tokens), voice)
 
+    def check_tokens(self, tokens: Collection[int] | None, field: str) -> None:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
+            raise RequestError(f"token ids must be from 0 to {self._vocabulary - 1}", field)
+
     def _fitted(self, order: Order) -> Prompt:
         prompt, params, field = order.prompt, order.params, "messages" if order.conversation else "prompt"
         keep = self._context - 1 if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
@@ -94,8 +98,7 @@ class Intake:
             )
         lists = {name: getattr(params, name) for name in ("logit_bias", "stop_token_ids", "allowed_token_ids")}
         for name, tokens in ({field: prompt.tokens} | lists).items():
-            if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
-                raise RequestError(f"token ids must be from 0 to {self._vocabulary - 1}", name)
+            self.check_tokens(tokens, name)
         for name in "logprobs", "prompt_logprobs":
             if (getattr(params, name) or 0) > self._settings.max_logprobs:
                 raise RequestError(f"at most {self._settings.max_logprobs} alternatives (--max-logprobs)", name)

@@ -60,7 +60,12 @@ def load(blueprint: Blueprint, progress: Progress, mesh: Mesh | None = None) -> 
         done += piece.held
         progress(done, memory.weight_bytes)
 
-    cached = settings.weight_cache and settings.quantization in QUANTIZED and settings.load_format != "dummy"
+    cached = (
+        settings.weight_cache
+        and not ops.asynchronous
+        and settings.quantization in QUANTIZED
+        and settings.load_format != "dummy"
+    )
     place = locate(settings, blueprint.checkpoint, seat.rank, needs.pieces) if cached else None
     with ops.shelved(*place, needs.held_bytes) if place else nullcontext():
         network = blueprint.build(replace(blueprint.loader(source, ops, rank), report=report))

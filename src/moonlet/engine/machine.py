@@ -5,8 +5,6 @@ import os
 from collections import defaultdict
 from pathlib import Path
 
-import psutil
-
 _CGROUP = Path("/sys/fs/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 
@@ -16,7 +14,11 @@ def usable_cores() -> int:
 
     OMP_NUM_THREADS is not consulted: GPU recipes set it to 1, and would cripple a CPU.
     """
-    cores = len(_cores()) if hasattr(os, "sched_getaffinity") else psutil.cpu_count(logical=False) or 1
+    if not hasattr(os, "sched_getaffinity"):
+        import psutil
+
+        return psutil.cpu_count(logical=False) or 1
+    cores = len(_cores())
     quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
     return max(1, min(cores, math.floor(quota[0] / quota[1]))) if quota else cores
 
@@ -49,6 +51,8 @@ def _cores() -> list[list[int]]:
 
 
 def available_memory() -> int:
+    import psutil  # on first use, so that a bare GPU image needs none
+
     limit = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
     available = psutil.virtual_memory().available
     return min(available, limit[0] - psutil.Process().memory_info().rss) if limit else available

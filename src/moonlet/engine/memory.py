@@ -31,7 +31,7 @@ class MemoryPlan:
 
 
 def size(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+    return f"{count / 1e9:.1f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
 
 
 def working_bytes(settings: Settings, needs: Needs, gpu: bool) -> int:

@@ -70,7 +70,8 @@ class GroupedAttention:
 
     def __call__(self, x: Tensor, batch: Batch, cache: Any, residual: Tensor) -> None:
         heads = [project(x).unflatten(1, (-1, self.width)) for project in self.projections]
-        q, k, v = [*heads[0].split(self.head_counts[: 4 - len(heads)], dim=1), *heads[1:]]
+        heads[:1] = heads[0].split(self.head_counts[: 4 - len(heads)], dim=1)
+        q, k, v = heads
         self.ops.store(cache, Heads(k, v, q, self.k_gain, self.q_gain, self.eps), batch.paging.slots, batch.turns)
         attended = self.ops.paged_attention(q, cache, batch.paging, self.scale)
         self.output.add_to(residual, attended.flatten(1), self.residual_scale)

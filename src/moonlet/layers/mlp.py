@@ -60,11 +60,12 @@ class Mixture:
         self.router = Linear.fuse(load.exact(), router)
         share = slice(0, width) if load.rank.whole_experts else load.rank.share(width)
         self.own = load.rank.experts(self.count) if share.stop > share.start else range(0)
-        load.skip(*(part for index in range(self.count) if index not in self.own for part in expert(index, ALL)))
-        if experts := [expert(index, share) for index in self.own]:
+        others = () if load.estimating else (index for index in range(self.count) if index not in self.own)
+        load.skip(*(part for index in others for part in expert(index, ALL)))
+        if experts := [expert(index, share) for index in (self.own[:1] if load.estimating else self.own)]:
             load = load.used(routing.top_k / self.count)
-            self.gate_up = load.pack(*([gate, up] for gate, up, _ in experts), gated=True)
-            self.down = load.pack(*([down] for _, _, down in experts))
+            self.gate_up = load.pack(*([gate, up] for gate, up, _ in experts), gated=True, count=len(self.own))
+            self.down = load.pack(*([down] for _, _, down in experts), count=len(self.own))
 
     def __call__(self, x: Tensor, residual: Tensor) -> None:
         if self.own:

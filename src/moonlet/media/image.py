@@ -38,6 +38,15 @@ def decode_image(data: bytes, max_pixels: float = math.inf) -> Image.Image:
         raise RequestError(f"the image cannot be decoded: {error}") from None
 
 
+def is_image(data: bytes) -> bool:
+    """By its header alone. A damaged one counts, so that decoding it can say what is wrong."""
+    try:
+        _open(data)
+    except Exception as error:
+        return not isinstance(error, UnidentifiedImageError) and data[4:8] != b"ftyp"
+    return True
+
+
 def _open(data: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(data), formats=_FORMATS)

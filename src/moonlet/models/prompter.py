@@ -1,18 +1,12 @@
 """From a conversation to a prompt. A family overrides the steps in which it differs."""
 
-import hashlib
 import json
-import os
 import re
-import threading
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from PIL import Image
-
-from moonlet.cache import LruCache
 from moonlet.chat.conversation import THINKING_SWITCHES, Conversation, Media, Message, ToolCall
 from moonlet.chat.markers import Markers
 from moonlet.chat.markup import Escaper, Markup, alternatives, well_formed
@@ -21,32 +15,12 @@ from moonlet.chat.template import Template
 from moonlet.chat.tokenizer import JsonTokenizer, Tokenizer
 from moonlet.errors import LoadError, RequestError, prompt_too_long
 from moonlet.media.reader import MediaReader
+from moonlet.models.expansion import Expansion, Expansions, Run
 from moonlet.models.options import Options
-from moonlet.prompt import MediaItem, Prompt, Span
+from moonlet.prompt import Prompt, Span
 from moonlet.weights.checkpoint import Checkpoint
 
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
-
-
-@dataclass(frozen=True)
-class Run:
-    """`count` placeholders in a row, for an item's encoder rows from `row` on."""
-
-    item: MediaItem
-    count: int
-    row: int = 0
-
-
-@dataclass(frozen=True)
-class Expansion:
-    """What replaces a media part's slot: markup with one pad token for each run, in order."""
-
-    markup: str
-    runs: Sequence[Run]
-
-    @property
-    def size(self) -> int:
-        return sum(run.item.data.nbytes for run in self.runs if not run.row)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +43,7 @@ class Prompter:
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
         self.reader = reader
-        self._decoding = threading.Semaphore(os.cpu_count() or 1)  # more at once would only add to the memory in use
+        self.expansions = Expansions(reader.fetch)
         self.tokenizer = self.load_tokenizer(checkpoint)
         control = self.tokenizer.control
         self.escape = Escaper({*control, *self.slots.values()} - {*self.typeable})
@@ -81,7 +55,6 @@ class Prompter:
         names = {key: value["content"] if isinstance(value, dict) else value for key, value in named.items()}
         source = _template_source(checkpoint, config)
         self._template, self._token_names = Template(source, names) if source else None, names
-        self.keep_prepared_media(0)
 
         ends = [checkpoint.json(name).get("eos_token_id") for name in ("generation_config.json", "config.json")]
         self.stop_tokens = frozenset(
@@ -92,9 +65,9 @@ class Prompter:
     def use_template(self, source: str) -> None:
         self._template = Template(source, self._token_names)
 
-    def keep_prepared_media(self, capacity: float) -> None:
-        """Keep up to this many bytes, so that a conversation's earlier media are not decoded at every turn."""
-        self.prepared: LruCache[Expansion] = LruCache(capacity, lambda expansion: expansion.size)
+    @property
+    def takes_tools(self) -> bool:
+        return bool(self._template and self._template.variables & {"tools", "tools_ts_str"})
 
     def load_tokenizer(self, checkpoint: Checkpoint) -> Tokenizer:
         if not checkpoint.has("tokenizer.json"):
@@ -114,7 +87,7 @@ class Prompter:
         runs: list[Run] = []
         for index, part in enumerate(media):
             try:
-                expansion = self._expand_once(part, conversation.media_options)
+                expansion = self.expansions.get(part, conversation.media_options, self.expand)
             except RequestError as error:
                 raise error.at(part.field) from None
             pieces[2 * index + 1] = expansion.markup
@@ -132,7 +105,7 @@ class Prompter:
     def render(self, conversation: Conversation) -> str:
         if self._template is None:
             raise RequestError("this checkpoint has no chat template", "messages")
-        if conversation.tools and not self._template.variables & {"tools", "tools_ts_str"}:
+        if conversation.tools and not self.takes_tools:
             raise RequestError("this model's chat template has no place for tools", "tools")
         if not conversation.continue_final_message:
             return self._template.render(self.escape(self.variables(conversation)))
@@ -202,18 +175,6 @@ class Prompter:
             expanded += [tokens[place]] * run.count
             done = place + 1
         return Prompt([*expanded, *tokens[done:]], spans)
-
-    def _expand_once(self, media: Media, options: Options) -> Expansion:
-        if isinstance(media.source, Image.Image):
-            return self.expand(media, options)
-        data = self.reader.fetch(media.source)
-        key = hashlib.sha256(data).digest(), media.kind, media.low_detail, repr(options)
-
-        def expand() -> Expansion:
-            with self._decoding:
-                return self.expand(replace(media, source=data), options)
-
-        return self.prepared.get(key, expand)
 
     def _check_length(self, characters: int, field: str) -> None:
         if characters > self.budget.characters:

@@ -82,6 +82,10 @@ class Loader:
         """For weights that must keep every stored bit."""
         return replace(self.unquantized(), dtype=torch.float32)
 
+    @property
+    def estimating(self) -> bool:
+        return self.surveying and self.source.made_up
+
     def used(self, share: float) -> "Loader":
         return replace(self, use=self.use * share)
 
@@ -114,8 +118,11 @@ class Loader:
         self.used(0)._report(stored.itemsize * table.numel())
         return table if self.surveying else self.source.tensor(self.prefix + name, shape)[rows].to(self.ops.device)
 
-    def pack(self, *stack: Sequence[Part], gated: bool = False) -> Any:
-        """A weight for the backend. Each matrix of the stack is the rows of its parts, joined."""
+    def pack(self, *stack: Sequence[Part], gated: bool = False, count: int | None = None) -> Any:
+        """A weight for the backend. Each matrix of the stack is the rows of its parts, joined.
+
+        An estimate may give just one, and a `count`.
+        """
         stored = {self.source.check_matrix(self.prefix + part.module, part.shape) for parts in stack for part in parts}
         sizes = [part.size for part in stack[0]]
         rows, inputs = sum(size[0] for size in sizes), sizes[0][1]
@@ -127,7 +134,7 @@ class Loader:
             return Matrix.join([self._convert(part, dtype).to(self.ops.device) for part in parts])
 
         if self.surveying:
-            return self._report(int(rows * inputs * bits / 8) * len(stack))
+            return self._report(int(rows * inputs * bits / 8) * (count or len(stack)))
         return self.ops.pack(map(matrix, stack), len(stack), gated)
 
     def _report(self, held: int, proper: int | None = None) -> None:

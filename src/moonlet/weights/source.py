@@ -22,6 +22,8 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 class Source(ABC):
     """The `check` methods look at headers only. A module is a tensor's name without `.weight`."""
 
+    made_up = False  # then all experts are alike, and there is nothing to check
+
     @abstractmethod
     def check_tensor(self, name: str, shape: Shape) -> torch.dtype: ...
 

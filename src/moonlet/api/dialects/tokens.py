@@ -10,7 +10,6 @@ from moonlet.api.dialects.chat import ChatFields
 from moonlet.api.dialects.fields import ModelRequest
 from moonlet.api.service import Service
 from moonlet.api.transport import json_response
-from moonlet.errors import RequestError
 from moonlet.sampling import SamplingParams
 
 
@@ -39,7 +38,5 @@ async def tokenize(service: Service, request: TokenizeRequest) -> Response:
 
 
 async def detokenize(service: Service, request: DetokenizeRequest) -> Response:
-    vocabulary = service.engine.core.loaded.network.decoder.config.vocabulary
-    if not all(0 <= token < vocabulary for token in request.tokens):
-        raise RequestError(f"token ids must be from 0 to {vocabulary - 1}", "tokens")
+    service.engine.intake.check_tokens(request.tokens, "tokens")
     return json_response({"prompt": await asyncio.to_thread(service.engine.tokenizer.decode, request.tokens)})

@@ -1,10 +1,9 @@
 """OpenAI's audio transcriptions, as a question to a model that hears."""
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
 
 from moonlet.api.dialects.fields import GenerationRequest
 from moonlet.api.errors import ApiError
@@ -33,16 +32,13 @@ async def create(service: Service, request: TranscriptionRequest) -> Response:
     conversation = Conversation([message])
     params = request.model_copy(update={"response_format": None}).sampling(max_tokens=request.max_completion_tokens)
 
-    response = await service.respond(
-        lambda: [service.engine.order(conversation, params)], _Transcript(), request.stream
-    )
-    if request.response_format == "text" and not request.stream:
-        return PlainTextResponse(json.loads(bytes(response.body))["text"])
-    return response
+    transcript = _Transcript(request.response_format == "text")
+    return await service.respond(lambda: [service.engine.order(conversation, params)], transcript, request.stream)
 
 
 class _Transcript:
-    def __init__(self) -> None:
+    def __init__(self, plain: bool) -> None:
+        self._plain = plain
         self._events: list[Event] = []
 
     def step(self, index: int, events: Sequence[Event]) -> Iterator[str]:
@@ -52,10 +48,14 @@ class _Transcript:
         )
 
     def end(self, error: ApiError | None) -> Iterator[str]:
-        yield event(error.openai() if error else {"type": "transcript.text.done"} | self.whole([self._events]))
+        yield event(error.openai() if error else {"type": "transcript.text.done"} | _summary(self._events))
         yield "data: [DONE]\n\n"
 
-    def whole(self, replies: Sequence[Sequence[Event]]) -> Json:
-        reply = fold(replies[0])
-        tokens = {"input_tokens": reply.usage.prompt_tokens, "output_tokens": reply.usage.completion_tokens}
-        return {"text": reply.text, "usage": {"type": "tokens", **tokens, "total_tokens": sum(tokens.values())}}
+    def whole(self, replies: Sequence[Sequence[Event]]) -> Json | str:
+        return fold(replies[0]).text if self._plain else _summary(replies[0])
+
+
+def _summary(events: Sequence[Event]) -> Json:
+    reply = fold(events)
+    tokens = {"input_tokens": reply.usage.prompt_tokens, "output_tokens": reply.usage.completion_tokens}
+    return {"text": reply.text, "usage": {"type": "tokens", **tokens, "total_tokens": sum(tokens.values())}}

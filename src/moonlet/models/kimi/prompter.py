@@ -11,10 +11,11 @@ from moonlet.chat.markers import THINKING, Markers
 from moonlet.chat.tokenizer import Tokenizer
 from moonlet.media.reader import MediaReader
 from moonlet.media.video import Clip, Sampling, Video
+from moonlet.models.expansion import Expansion, Run
 from moonlet.models.kimi.config import image_config, patch_limit, vision_config
 from moonlet.models.kimi.pixels import Sizing
 from moonlet.models.options import Options, count, number
-from moonlet.models.prompter import Expansion, Prompter, Run
+from moonlet.models.prompter import Prompter
 from moonlet.prompt import MediaItem
 from moonlet.weights.checkpoint import Checkpoint
 

@@ -14,8 +14,9 @@ from moonlet.errors import RequestError
 from moonlet.media.mel import Mel
 from moonlet.media.reader import MediaReader
 from moonlet.media.video import Clip, Sampling
+from moonlet.models.expansion import Expansion, Run
 from moonlet.models.options import Options, count, number, switch
-from moonlet.models.prompter import Expansion, Prompter, Run
+from moonlet.models.prompter import Prompter
 from moonlet.models.qwen3_omni import timeline
 from moonlet.models.qwen3_omni.audio_tower import Framing
 from moonlet.models.qwen3_omni.pixels import MAX_PIXELS, Sizing

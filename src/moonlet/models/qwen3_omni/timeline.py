@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from moonlet.models.prompter import Run
+from moonlet.models.expansion import Run
 from moonlet.prompt import Prompt
 
 Places = NDArray[np.float32]

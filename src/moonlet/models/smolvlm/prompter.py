@@ -10,8 +10,9 @@ from moonlet.chat.conversation import Media, Message
 from moonlet.errors import RequestError
 from moonlet.media.reader import MediaReader
 from moonlet.media.video import Clip, Sampling
+from moonlet.models.expansion import Expansion, Run
 from moonlet.models.options import Options, count, number, switch
-from moonlet.models.prompter import Expansion, Prompter, Run
+from moonlet.models.prompter import Prompter
 from moonlet.models.smolvlm import tiles
 from moonlet.models.smolvlm.config import image_config, vision_config
 from moonlet.prompt import MediaItem

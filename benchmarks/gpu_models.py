@@ -1,0 +1,146 @@
+"""The part of `gpu.py` that runs whole models through the Python API."""
+
+import gc
+import json
+import random
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+from PIL import Image
+
+from benchmarks.dimensions import MODELS
+from benchmarks.gpu_ops import Bench, Rows
+from moonlet import LLM, SamplingParams
+from moonlet.engine.survey import Blueprint
+from moonlet.settings import Settings
+from tests.support import kimi, qwen
+
+MINIATURES = {"Kimi-VL": kimi.vl, "Kimi-K2.5": kimi.k2, "Qwen3-Omni": qwen.omni}
+
+
+def _tokens(count: int) -> list[int]:
+    return random.choices(range(400), k=count)
+
+
+def _params(tokens: int, **options: object) -> SamplingParams:
+    return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, **options)
+
+
+def check(name: str, bench: Bench) -> Rows:
+    """In float32: text against `transformers`, and a picture against the reference kernels."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = MINIATURES[name](Path(folder))
+        oracle = qwen.oracle(model).thinker if name == "Qwen3-Omni" else kimi.oracle(model)
+        picture = [
+            {
+                "role": "user",
+                "content": [{"type": "image", "image": Image.effect_mandelbrot((96, 64), (-2, -1, 1, 1), 9)}],
+            }
+        ]
+        start = partial(LLM, model, dtype="float32", max_num_seqs=1, max_model_len=512, speech=False)
+        with start() as llm, start(kernels="reference") as plain:
+            text = llm.generate(_tokens(40), _params(8, logprobs=0))
+            seen, wanted = (each.chat(picture, _params(4, logprobs=0)) for each in (llm, plain))
+    with torch.no_grad():
+        best = (
+            oracle(input_ids=torch.tensor([text.prompt_token_ids + text.token_ids[:-1]]))
+            .logits[0, -8:]
+            .log_softmax(-1)
+            .max(-1)
+        )
+    ours = torch.tensor([each.value for each in text.logprobs + seen.logprobs])
+    error = float((ours - torch.tensor(best.values.tolist() + [each.value for each in wanted.logprobs])).abs().max())
+    same = text.token_ids == best.indices.tolist() and seen.token_ids == wanted.token_ids
+    yield (
+        f"Check: {name} miniature",
+        f"{'passed' if same and error < 2e-3 else 'FAILED'}, log-probabilities within {error:.0e}",
+    )
+
+
+def timing(name: str, bench: Bench) -> Rows:
+    context, long, steps, streams = bench.size(1024), bench.size(8192), bench.size(1024, 4), bench.size(64, 2)
+    with tempfile.TemporaryDirectory() as folder:
+        model = MINIATURES[name](Path(folder))  # for its tokenizer
+        config = json.loads((model / "config.json").read_text()) if bench.rehearsal else MODELS[name]
+        (model / "config.json").write_text(json.dumps(config))
+        text = config.get("thinker_config", config)["text_config"]
+        settings = {"load_format": "dummy", "language_model_only": True, "speech": False}
+        needs = Blueprint.of(Settings(model=str(model), **settings)).estimate(bench.ops.precision)
+        with LLM(model, max_model_len=long + steps, max_num_seqs=streams, **settings) as llm:
+
+            def run(length: int, tokens: int) -> None:
+                llm.generate(_tokens(length), _params(tokens))
+
+            decode = _decode_seconds(bench, partial(run, context), bench.size(256, 4))
+            prefill, start = bench.seconds(partial(run, long, 1), 3), time.perf_counter()
+            with ThreadPoolExecutor(streams) as pool:
+                list(pool.map(run, [long] * streams, [steps] * streams))
+            serving = time.perf_counter() - start
+    llm = None
+    gc.collect()
+    torch.cuda.empty_cache()
+    their_decode, their_prefill = _transformers(bench, text, context, long)
+
+    read = needs.read_bytes + context * needs.token_bytes
+    # Two operations for each 16-bit weight but the head's, which meets one token; attention sees half the keys.
+    widths = (
+        text["qk_nope_head_dim"] + text["qk_rope_head_dim"] + text["v_head_dim"]
+        if "v_head_dim" in text
+        else 2 * text["head_dim"]
+    )
+    work = (
+        needs.read_bytes
+        - 2 * text["vocab_size"] * text["hidden_size"]
+        + text["num_hidden_layers"] * text["num_attention_heads"] * widths * long
+    )
+    yield (
+        f"{name}: decode after {context:,}",
+        f"{1 / decode:,.0f} tok/s",
+        f"{read / bench.bandwidth / decode:.0%} of bandwidth",
+        f"transformers: {1 / their_decode:,.1f} tok/s",
+    )
+    yield (
+        f"{name}: prefill of {long:,}",
+        f"{long / prefill:,.0f} tok/s",
+        f"{work * long / bench.flops / prefill:.0%} of matmul",
+        f"transformers: {long / their_prefill:,.0f} tok/s",
+    )
+    yield f"{name}: {streams} requests, {long:,} in and {steps:,} out", f"{streams * steps / serving:,.0f} output tok/s"
+
+
+def _decode_seconds(bench: Bench, generate: partial, tokens: int) -> float:
+    """For one token: what a long reply takes beyond a reply of one."""
+    long, short = (bench.seconds(partial(generate, count), 1) for count in (tokens + 1, 1))
+    return max(long - short, 1e-9) / tokens
+
+
+def _transformers(bench: Bench, text: dict, context: int, long: int) -> tuple[float, float]:
+    """The same decoder's seconds for a token and for a long prompt."""
+    sizes = {key: value for key, value in text.items() if key not in ("rope_scaling", "rope_parameters", "model_type")}
+    if "v_head_dim" in text:
+        config = transformers.DeepseekV3Config(**sizes | {"num_key_value_heads": text["num_attention_heads"]})
+    else:
+        config = transformers.Qwen3MoeConfig(**sizes)
+    with bench.device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+    def run(length: int, tokens: int) -> None:
+        prompt = torch.tensor([_tokens(length)], device=bench.device)
+        model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            min_new_tokens=tokens,
+            max_new_tokens=tokens,
+            do_sample=False,
+        )
+
+    return _decode_seconds(bench, partial(run, context), bench.size(32, 4)), bench.seconds(partial(run, long, 1), 1)
+
+
+CHECKS = [partial(check, name) for name in MINIATURES]
+TIMINGS = [partial(timing, name) for name in ("Kimi-VL", "Qwen3-Omni")]

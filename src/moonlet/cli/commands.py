@@ -1,0 +1,132 @@
+"""The commands, with the flags of those other than `serve`. Nothing here is slow to import."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from moonlet.api.options import ServerOptions
+from moonlet.cli.flags import FLAGS, Flag, amount
+
+# As their makers state them: bytes, and bytes a second.
+GPUS = {"H100": (80e9, 3.35e12), "H200": (141e9, 4.8e12), "MI300X": (192e9, 5.3e12), "MI355X": (288e9, 8e12)}
+
+
+class Devices(NamedTuple):
+    number: int
+    memory: int
+
+
+def quantity(text: str) -> int:
+    """Of bytes, or bytes a second. A bare number is in GB."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([MGT])(I?)B?)?(?:/S)?", text.strip().upper())) or not float(
+        match[1]
+    ):
+        raise ValueError("it must be a size, such as 32GB or 1.5TiB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** (2 + "MGT".index(match[2] or "G")))
+
+
+def devices(text: str) -> Devices:
+    if not (match := re.fullmatch(r"(?:([1-9]\d{0,2}) *[X×*] *)?(.+)", text.strip().upper())):
+        raise ValueError("it must be like 8x141GB or 8xH200")
+    return Devices(int(match[1] or 1), int(GPUS[match[2]][0]) if match[2] in GPUS else quantity(match[2]))
+
+
+def count(text: str) -> int:
+    if (value := amount(text)) < 1:
+        raise ValueError("it must be at least 1")
+    return value
+
+
+def picture_size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d{0,3})[x×]([1-9]\d{0,3})", text)):
+        raise ValueError("it must be like 1024x768")
+    return int(match[1]), int(match[2])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    inputs: Sequence[str] = ()
+    system: str | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    thinking: bool | None = None
+    speak: str | None = None
+    voice: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions:
+    devices: Devices | None = None
+    memory: int | None = None
+    bandwidth: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchOptions:
+    url: str = "http://127.0.0.1:8000"
+    model: str | None = None
+    api_key: str | None = None
+    requests: int | None = None
+    concurrency: int = 1
+    input_tokens: int = 128
+    output_tokens: int = 128
+    image: tuple[int, int] | None = None
+    ignore_eos: bool = True
+    json: bool = False
+
+
+@dataclass(frozen=True)
+class Command:
+    """The function `run` of the module of its name carries it out."""
+
+    name: str
+    summary: str
+    arguments: str
+    options: type | None
+    flags: Mapping[str, Sequence[Flag]]
+    takes_model: bool = False  # and with it the flags of the engine
+
+
+_CHAT = [
+    Flag("--system", str, "The system prompt"),
+    Flag("--max-tokens", count, "Most tokens in a reply"),
+    Flag("--temperature", float, "0 for the likeliest token; by default the checkpoint's advice"),
+    Flag("--thinking", None, "Switch reasoning on or off"),
+    Flag("--speak", str, "Save the spoken answer to this .wav, .mp3, .flac or .opus file; later ones are numbered"),
+    Flag("--voice", str, "In which voice"),
+]
+_PLAN = [
+    Flag("--devices", devices, f"GPUs, as in `8x141GB`, or by name: {', '.join(GPUS)}. By default this machine"),
+    Flag("--memory", quantity, "A CPU with this much free memory, as in `32GB`"),
+    Flag("--bandwidth", quantity, "Of one device's memory, as in `200GB/s`, for the ceiling on speed"),
+]
+_BENCH = [
+    Flag("--model", str, "By default the first that the server lists"),
+    Flag("--api-key", str, "Also `OPENAI_API_KEY`"),
+    Flag("--requests", count, "How many in all; by default four for each stream"),
+    Flag("--concurrency", count, "How many at once"),
+    Flag("--input-tokens", count, "About how long each random prompt is"),
+    Flag("--output-tokens", count, "How long each reply is"),
+    Flag("--image", picture_size, "Add a random picture of this size to each prompt, as in `1024x768`"),
+    Flag("--ignore-eos", None, "Run each reply to its full length; `--no-ignore-eos` for a server that refuses this"),
+    Flag("--json", None, "Print JSON instead of a table"),
+]
+
+COMMANDS = {
+    command.name: command
+    for command in (
+        Command("serve", "Start an OpenAI-compatible server and a playground", "MODEL", ServerOptions, FLAGS, True),
+        Command(
+            "chat",
+            "Talk to a model in the terminal",
+            "MODEL [PROMPT] [FILE...]",
+            ChatOptions,
+            {"moonlet chat": _CHAT},
+            True,
+        ),
+        Command("plan", "See what fits, before any download", "MODEL", PlanOptions, {"moonlet plan": _PLAN}, True),
+        Command("bench", "Measure any OpenAI-compatible server", "[URL]", BenchOptions, {"moonlet bench": _BENCH}),
+        Command("doctor", "Test this installation, and describe it for a bug report", "", None, {}),
+    )
+}

@@ -1,0 +1,166 @@
+"""The load generator: streamed chat requests that time any OpenAI-compatible server."""
+
+import base64
+import io
+import json
+import random
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import httpx
+import numpy as np
+from PIL import Image
+
+from moonlet.errors import MoonletError
+
+Json = dict[str, Any]
+
+# Common words, which are one token each in the usual vocabularies.
+_WORDS = """about after again air also animal answer around back before book both call change city come could country
+day down earth end even every eye family find first food form found give good great hand head help here high home house
+just keep kind know land large last learn letter life light line little live long look make mean most move much name
+near need never next night number often only open other over own page paper part people picture place plant play point
+read right river run same school sea second set show side small sound start state story study take tell thing think
+time tree turn under want water well word work world write year"""
+
+
+@dataclass(frozen=True)
+class Timing:
+    text: str
+    arrivals: Sequence[float]  # of the chunks that brought tokens, in seconds from the request
+    ended: float
+    prompt_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class Report:
+    timings: Sequence[Timing]
+    failures: Sequence[str]
+    seconds: float
+
+    def figures(self) -> Json:
+        firsts, lasts = [timing.arrivals[0] for timing in self.timings], [timing.ended for timing in self.timings]
+        gaps = [later - earlier for timing in self.timings for earlier, later in pairwise(timing.arrivals)]
+        prompt, output = (
+            sum(getattr(timing, name) for timing in self.timings) for name in ("prompt_tokens", "output_tokens")
+        )
+        return {
+            "requests": len(self.timings),
+            "failed": len(self.failures),
+            "seconds": self.seconds,
+            "prompt_tokens": prompt,
+            "output_tokens": output,
+            "requests_per_second": len(self.timings) / self.seconds,
+            "output_tokens_per_second": output / self.seconds,
+            "total_tokens_per_second": (prompt + output) / self.seconds,
+            "time_to_first_token_ms": _spread(firsts),
+            "inter_token_latency_ms": _spread(gaps),
+            "request_latency_ms": _spread(lasts),
+        }
+
+
+class Client:
+    """Its prompts are random, so that they meet no prefix cache."""
+
+    def __init__(
+        self,
+        url: str,
+        model: str | None = None,
+        key: str | None = None,
+        ignore_eos: bool = True,
+        seed: int | None = None,
+    ) -> None:
+        self.url = (
+            (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+        )
+        self._model, self._extras, self._random = model, {"ignore_eos": True} if ignore_eos else {}, random.Random(seed)
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        # A proxy would be measured too.
+        limits, timeout = httpx.Limits(max_connections=None), httpx.Timeout(3600, connect=10)
+        self._http = httpx.Client(headers=headers, timeout=timeout, limits=limits, trust_env=False)
+
+    def words(self, role: str, count: int) -> Json:
+        return {"role": role, "content": " ".join(self._random.choices(_WORDS.split(), k=count))}
+
+    def prompt(self, words: int, picture: tuple[int, int] | None = None) -> list[Json]:
+        """It has a system message of its own, or the template's would be a shared prefix."""
+        if picture is None:
+            return [self.words("system", max(1, words - 8)), self.words("user", min(8, words))]
+        noise = Image.frombytes("RGB", (64, 48), self._random.randbytes(64 * 48 * 3))
+        noise.resize(picture).save(file := io.BytesIO(), "PNG")
+        image = {
+            "type": "image_url",
+            "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
+        }
+        return [{"role": "user", "content": [image, {"type": "text", "text": self.words("user", words)["content"]}]}]
+
+    def chat(self, messages: Sequence[Json], tokens: int) -> Timing:
+        try:
+            self._model = self._model or _checked(self._http.get(f"{self.url}/v1/models")).json()["data"][0]["id"]
+            body = {"model": self._model, "messages": messages, "max_tokens": tokens, "temperature": 0} | self._extras
+            return self._stream(body | {"stream": True, "stream_options": {"include_usage": True}})
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
+            raise MoonletError(f"{self.url} did not answer as an OpenAI-compatible server does ({error}).") from None
+
+    def load(self, prompts: Sequence[Sequence[Json]], tokens: int, concurrency: int) -> Report:
+        def attempt(messages: Sequence[Json]) -> Timing | str:
+            try:
+                return self.chat(messages, tokens)
+            except MoonletError as error:
+                return str(error)
+
+        start, pool = time.perf_counter(), ThreadPoolExecutor(concurrency)
+        try:
+            results = list(pool.map(attempt, prompts))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        timings, failures = (
+            [each for each in results if isinstance(each, Timing)],
+            [each for each in results if isinstance(each, str)],
+        )
+        return Report(timings, failures, time.perf_counter() - start)
+
+    def _stream(self, body: Json) -> Timing:
+        text, arrivals, usage, finished, start = "", list[float](), dict[str, int](), False, time.perf_counter()
+        with self._http.stream("POST", f"{self.url}/v1/chat/completions", json=body) as response:
+            for line in _checked(response).iter_lines():
+                chunk = json.loads(line[5:]) if line.startswith("data:") and line[5:].strip() != "[DONE]" else {}
+                if chunk.get("error"):
+                    raise MoonletError(f"The server failed in the middle of a reply: {chunk['error']}")
+                usage = chunk.get("usage") or usage
+                for choice in chunk.get("choices") or ():
+                    delta, finished = choice.get("delta") or {}, finished or bool(choice.get("finish_reason"))
+                    text += delta.get("content") or ""
+                    if any(map(delta.get, ("content", "reasoning", "reasoning_content", "tool_calls"))) or (
+                        finished and not arrivals
+                    ):
+                        arrivals.append(time.perf_counter() - start)
+        if not finished:
+            raise ValueError("its stream ended without a finish_reason")
+        return Timing(
+            text,
+            arrivals,
+            time.perf_counter() - start,
+            usage.get("prompt_tokens", 0),
+            usage.get("completion_tokens", len(arrivals)),
+        )
+
+
+def _checked(response: httpx.Response) -> httpx.Response:
+    if not response.is_success:
+        raise MoonletError(
+            f"The server answered {response.status_code}: {response.read()[:300].decode(errors='replace')}"
+        )
+    return response
+
+
+def _spread(seconds: Sequence[float]) -> dict[str, float] | None:
+    if not seconds:
+        return None
+    values = np.array(seconds) * 1000
+    return {"mean": float(values.mean())} | {f"p{share}": float(np.percentile(values, share)) for share in (50, 90, 99)}

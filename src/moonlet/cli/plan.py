@@ -1,0 +1,118 @@
+"""`moonlet plan`."""
+
+import contextlib
+import json
+import shlex
+from collections.abc import Iterator
+from dataclasses import fields
+
+from moonlet.cli.commands import GPUS, PlanOptions
+from moonlet.cli.launch import Launch
+from moonlet.cli.table import table
+from moonlet.engine.hardware import Hardware
+from moonlet.engine.memory import DoesNotFit, size
+from moonlet.engine.planner import Layout
+from moonlet.engine.survey import QUANTIZED, Blueprint
+from moonlet.errors import LoadError
+from moonlet.settings import Settings, flag
+
+_GPUS_IN_A_MACHINE = 8
+_ASSUMED_BANDWIDTH = {"GPU": 1e12, "CPU": 50e9}
+_USEFUL_CONTEXT = 8192
+
+
+def run(launch: Launch[PlanOptions]) -> None:
+    settings, options = launch.settings, launch.options
+    if options.devices and options.memory:
+        raise LoadError("Give --devices for GPUs or --memory for a CPU, not both.")
+    hardware = (
+        Hardware(*(options.devices or (0, options.memory or 0)))
+        if options.devices or options.memory
+        else Hardware.here(settings)
+    )
+    layout = _split(Layout(Blueprint.of(settings), hardware))
+    layouts: dict[str, Layout] = {settings.quantization or "as stored": layout}
+    if settings.quantization not in QUANTIZED:
+        layouts |= {str(name): layout.changed(quantization=name) for name in QUANTIZED}
+
+    bandwidth, source = _bandwidth(options, hardware)
+    where = (
+        f"{hardware.gpus} × {size(hardware.memory)} of GPU memory"
+        if hardware.gpus
+        else f"a CPU with {size(hardware.memory)}"
+    )
+    whole = layout.changed(tensor_parallel_size=1, pipeline_parallel_size=1, nnodes=1).ranks[0]
+    print(f"{settings.model} on {where}\n")
+    print(
+        table(
+            [
+                ["Precision", "Weights", "Held by a rank", "Context that fits", "Decode ceiling"],
+                *(_row(*pair, bandwidth) for pair in layouts.items()),
+            ]
+        )
+    )
+    print(
+        f"\nThe cache takes {whole.token_bytes / 1e3:.1f} kB a token; the model has {whole.model_length:,} positions."
+    )
+    print(f"The ceiling is one stream reading its weights at {bandwidth / 1e9:,.0f} GB/s ({source}).\n")
+
+    fitting = [each for each in layouts.values() if each.fits]
+    if not fitting:
+        try:
+            layout.memory()
+        except DoesNotFit as error:
+            raise layout.advised(error) from None
+    enough = min(_USEFUL_CONTEXT, settings.max_model_len or whole.model_length)
+    best = next((each for each in fitting if each.memory().context_length >= enough), fitting[-1])
+    if best is not layout:
+        print("As it is stored it does not fit well, so this line lowers its precision:")
+    print(*_launch_lines(best.blueprint.settings), sep="\n")
+
+
+def _split(layout: Layout) -> Layout:
+    """Over all GPUs, with layers split as widely as the heads and one machine allow."""
+    gpus = layout.hardware.gpus
+    if gpus < 2 or layout.blueprint.settings.ranks > 1:
+        return layout
+    machines = next(n for n in range(-(-gpus // _GPUS_IN_A_MACHINE), gpus + 1) if gpus % n == 0)
+    for width in (width for width in range(gpus // machines, 0, -1) if gpus // machines % width == 0):
+        split = layout.changed(tensor_parallel_size=width, pipeline_parallel_size=gpus // width, nnodes=machines)
+        with contextlib.suppress(LoadError):
+            if split.ranks:
+                return split
+    return layout
+
+
+def _bandwidth(options: PlanOptions, hardware: Hardware) -> tuple[float, str]:
+    if options.bandwidth:
+        return options.bandwidth, "as given"
+    for name, (memory, bandwidth) in GPUS.items():
+        if hardware.gpus and memory <= hardware.memory < 1.1 * memory:  # makers' gigabytes are often GiB
+            return bandwidth, f"an {name}'s"
+    return _ASSUMED_BANDWIDTH["GPU" if hardware.gpus else "CPU"], "assumed; set --bandwidth"
+
+
+def _row(name: str, layout: Layout, bandwidth: float) -> list[str]:
+    whole = layout.changed(tensor_parallel_size=1, pipeline_parallel_size=1, nnodes=1).ranks[0]
+    # A stage's GPUs read at the same time, and the stages in turn. A CPU's ranks share one memory.
+    together = layout.blueprint.settings.tensor_parallel_size if layout.hardware.gpus else 1
+    seconds = sum(needs.read_bytes for needs in layout.ranks) / together / bandwidth
+    context = f"{layout.memory().context_length:,}" if layout.fits else "does not fit"
+    held = max(needs.held_bytes for needs in layout.ranks)
+    return [name, size(whole.weight_bytes), size(held), context, f"{1 / seconds:,.0f} tok/s"]
+
+
+def _launch_lines(settings: Settings) -> Iterator[str]:
+    words, plain = ["moonlet", "serve", settings.model], Settings(model=settings.model)
+    for name in (field.name for field in fields(Settings) if field.name not in ("node_rank", "master_addr")):
+        if (value := getattr(settings, name)) == getattr(plain, name):
+            continue
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        elif isinstance(value, list | tuple):
+            words += [flag(name), *value]
+        else:
+            words += [flag(name), json.dumps(value) if isinstance(value, dict) else str(value)]
+    for node in range(settings.nnodes):
+        place = f" --master-addr FIRST_MACHINE --node-rank {node}{' --headless' * (node > 0)}"
+        yield shlex.join(words) + place * (settings.nnodes > 1)

@@ -1,0 +1,76 @@
+import shlex
+
+import pytest
+
+from benchmarks.dimensions import KIMI_K2, KIMI_VL, QWEN3_OMNI, written
+from moonlet import LLM, LoadError
+from moonlet.cli.launch import parse
+from moonlet.cli.main import main
+from moonlet.weights.checkpoint import Checkpoint
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    def run(config, line, status=0):
+        assert main(["plan", written(config, tmp_path), *shlex.split(line)]) == status
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+def launched(output):
+    return [parse(shlex.split(line)[2:], {}).settings for line in output.splitlines() if line.startswith("moonlet")]
+
+
+# The totals of the published files. A latent cache has 576 values a layer, of two bytes.
+@pytest.mark.parametrize(
+    ("config", "weights", "cache"),
+    [(KIMI_K2, "595.", 61 * 1152), (KIMI_VL, "32.8 GB", 27 * 1152), (QWEN3_OMNI, "70.5 GB", 126976)],
+)
+def test_the_published_sizes(plan, config, weights, cache):
+    output = plan(config, "--memory 2TB")
+    assert f"as stored  {weights}" in output and f"{cache / 1000:.1f} kB a token" in output
+
+
+def test_the_ceiling_is_the_bandwidth_over_the_bytes_that_a_token_reads(plan):
+    attention = 2048 * (16 * 192 + 576) + 512 * 16 * 256 + 2048 * 2048
+    read = 2 * (27 * attention + 3 * 2048 * 11264 + 26 * (8 * 3 * 2048 * 1408 + 64 * 2048) + 163840 * 2048)
+    assert f" {4.8e12 / read:,.0f} tok/s" in plan(KIMI_VL, "--devices H200")
+
+
+def test_the_launch_line_keeps_the_precision_if_it_can_and_the_flags_that_were_given(plan):
+    [settings] = launched(plan(KIMI_VL, "--devices 2x80GB --max-model-len 32K --no-speech"))
+    assert (settings.tensor_parallel_size, settings.quantization) == (2, None)
+    assert (settings.max_model_len, settings.speech) == (32768, False)
+    output = plan(KIMI_VL, "--memory 16GiB")
+    assert launched(output)[0].quantization == "int4" and "lowers its precision" in output
+
+
+def test_gpus_that_the_heads_or_a_machine_cannot_span_become_stages(plan):
+    assert [(s.tensor_parallel_size, s.pipeline_parallel_size) for s in launched(plan(KIMI_VL, "--devices 6x24"))] == [
+        (2, 3)
+    ]
+    assert [(s.nnodes, s.node_rank, s.ranks) for s in launched(plan(KIMI_VL, "--devices 16xH100"))] == [
+        (2, 0, 16),
+        (2, 1, 16),
+    ]
+
+
+def test_what_cannot_fit_fails(plan):
+    assert "needs more hardware" in plan(KIMI_K2, "--devices 4x80GB", status=1)
+
+
+@pytest.mark.parametrize("line", ["--devices 0x80GB", "--devices lots", "--memory 0", "--memory 5PB"])
+def test_sizes_that_make_no_sense(plan, line, capsys):
+    with pytest.raises(SystemExit):
+        plan(KIMI_VL, line)
+    assert "it must be" in capsys.readouterr().err
+
+
+def test_serving_names_the_flags_that_would_fit_before_any_download(kimi_vl, tmp_path, monkeypatch):
+    for name in "tiktoken.model", "tokenizer_config.json":
+        (tmp_path / name).write_bytes((kimi_vl / name).read_bytes())
+    monkeypatch.setattr("moonlet.engine.hardware.available_memory", lambda: 16 * 10**9)
+    monkeypatch.setattr(Checkpoint, "lacks_download", True)
+    with pytest.raises(LoadError, match=r"16\.0 GB is available\. It would fit with --quantization int4\.$"):
+        LLM(written(KIMI_VL, tmp_path))

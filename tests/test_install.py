@@ -1,0 +1,65 @@
+"""Each way to install gives a `moonlet` that serves, from outside the checkout."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.servers import serving
+
+pytestmark = pytest.mark.install
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, **options):
+    done = subprocess.run(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
+    assert done.returncode == 0, done.stdout[-3000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def place(tmp_path_factory):
+    """A new environment, and beside it an sdist and the wheel that was built from that."""
+    folder = tmp_path_factory.mktemp("install")
+    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
+    run(sys.executable, "-m", "venv", folder / "venv")
+    return folder
+
+
+def installed(place, source, **variables):
+    pip = place / "venv" / "bin" / "pip"
+    run(pip, "uninstall", "--yes", "moonlet")
+    options = "--verbose", "--no-compile", "--no-cache-dir", "--constraint", ROOT / "constraints.txt"
+    return run(pip, "install", *options, source, cwd=place, env=os.environ | variables)
+
+
+def answer(place, model, *flags, log=None):
+    with serving(model, *flags, program=place / "venv" / "bin" / "moonlet", cwd=place, log=log) as server:
+        assert server.http.get("/playground/page.js").is_success
+        reply = server.chat(messages=[{"role": "user", "content": "Hi"}], max_tokens=3, ignore_eos=True).json()
+        assert reply["usage"]["completion_tokens"] == 3
+        return server.summary
+
+
+def test_the_wheel(place, granite):
+    installed(place, *place.glob("*.whl"))
+    assert "reference" not in answer(place, granite, "--tensor-parallel-size", "2")
+    assert [*place.glob("venv/lib/*/site-packages/moonlet/py.typed")]
+    assert [*place.glob("venv/lib/*/site-packages/moonlet-*/licenses/LICENSE")]
+
+
+def test_from_git(place, granite):
+    installed(place, f"git+{ROOT.as_uri()}")
+    assert "reference" not in answer(place, granite)
+
+
+def test_the_sdist_without_a_compiler_says_what_was_lost(place, granite):
+    assert "No C++ compiler" in installed(place, *place.glob("*.tar.gz"), CXX="/bin/false")
+    with (place / "log").open("w") as log:
+        assert "kernels  reference" in answer(place, granite, log=log)
+    assert "reinstall moonlet with a C++ compiler" in (place / "log").read_text()
