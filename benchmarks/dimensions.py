@@ -48,6 +48,7 @@ QWEN3_OMNI = {
     "architectures": ["Qwen3OmniMoeForConditionalGeneration"],
     "tts_pad_token_id": 0, "tts_eos_token_id": 0,
     "thinker_config": {
+        "position_id_per_seconds": 13,
         "text_config": _qwen(2048, 48, 32, 4, 152064, moe_intermediate_size=768, num_experts_per_tok=8, **_MIXTURE),
         "vision_config": {
             "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "out_hidden_size": 2048,

@@ -25,7 +25,12 @@ def main() -> int:
     parser.add_argument("--rehearse", action="store_true")
     args = parser.parse_args()
     sys.path[:1] = [str(ROOT)] + [str(ROOT / "src")] * (not args.rehearse)
-    os.environ |= {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(args.rehearse))}
+    os.environ |= {
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "TRANSFORMERS_VERBOSITY": "error",
+        "TRITON_INTERPRET": str(int(args.rehearse)),
+    }
 
     import torch
 
@@ -36,9 +41,8 @@ def main() -> int:
     started, bench, failed = time.monotonic(), gpu_ops.Bench(args.rehearse), False
     parts = {"kernels": [gpu_ops.checks], "ops": [gpu_ops.experts, gpu_ops.attention]}
     parts |= {"miniatures": gpu_models.CHECKS, "models": gpu_models.TIMINGS}
-    print(
-        f"{bench.ops.card.name}, torch {torch.__version__}\n\n| | moonlet | Of the limit | Beside it |\n|---|---|---|---|"
-    )
+    print(f"{bench.ops.card.name}, torch {torch.__version__}\n")
+    print("| | moonlet | Of the limit | Beside it |\n|---|---|---|---|")
     for part in [gpu_ops.Bench.limits, *(part for name in args.parts for part in parts[name])]:
         try:
             for row in part(bench):

@@ -14,6 +14,7 @@ from moonlet.chat.tokenizer import JsonTokenizer
 from moonlet.weights.checkpoint import Checkpoint
 
 TEXT = "\n".join(topics.values())
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CHUNK = 512
 PRECISIONS = {
     "float32": {"dtype": "float32"},
@@ -23,8 +24,8 @@ PRECISIONS = {
 }
 
 
-def perplexity(llm: LLM, tokens: list[int], chunks: int) -> float:
-    losses = []
+def perplexity(llm: LLM, model: str, chunks: int) -> float:
+    tokens, losses = JsonTokenizer.from_json(Checkpoint(model).text("tokenizer.json")).encode_text(TEXT), []
     for start in range(0, chunks * CHUNK, CHUNK):
         reply = llm.generate(tokens[start : start + CHUNK], SamplingParams(max_tokens=1, prompt_logprobs=0))
         losses += [-logprobs.value for logprobs in reply.prompt_logprobs[CHUNK // 2 :]]
@@ -33,16 +34,15 @@ def perplexity(llm: LLM, tokens: list[int], chunks: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--chunks", type=int, default=6)
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
     args = parser.parse_args()
 
-    tokens = JsonTokenizer.from_json(Checkpoint(args.model).text("tokenizer.json")).encode_text(TEXT)
     first = None
     for name in args.precisions:
         with LLM(args.model, **PRECISIONS[name]) as llm:
-            value = perplexity(llm, tokens, args.chunks)
+            value = perplexity(llm, args.model, args.chunks)
         first = first or value
         print(f"{name:8} {value:.4f} {value / first - 1:+.2%}", flush=True)
 

@@ -1,3 +1,4 @@
+import re
 import shlex
 
 import pytest
@@ -35,7 +36,7 @@ def test_the_published_sizes(plan, config, weights, cache):
 def test_the_ceiling_is_the_bandwidth_over_the_bytes_that_a_token_reads(plan):
     attention = 2048 * (16 * 192 + 576) + 512 * 16 * 256 + 2048 * 2048
     read = 2 * (27 * attention + 3 * 2048 * 11264 + 26 * (8 * 3 * 2048 * 1408 + 64 * 2048) + 163840 * 2048)
-    assert f" {4.8e12 / read:,.0f} tok/s" in plan(KIMI_VL, "--devices H200")
+    assert int(re.search(r"(\d+) tok/s", plan(KIMI_VL, "--devices H200"))[1]) == pytest.approx(4.8e12 / read, abs=1)
 
 
 def test_the_launch_line_keeps_the_precision_if_it_can_and_the_flags_that_were_given(plan):

@@ -209,5 +209,5 @@ def test_dummy_weights_need_no_files_follow_the_seed_and_have_the_stored_size(ki
         with LLM(folder, load_format="dummy", seed=seed) as llm:
             replies.append(llm.chat(user(image_part(picture(30, 30))), greedy()).logprobs)
     assert replies[0] == replies[1] != replies[2]
-    with LLM(kimi_k2) as real:
+    with LLM(kimi_k2) as real, LLM(folder, load_format="dummy") as llm:
         assert llm._engine.memory.weight_bytes == real._engine.memory.weight_bytes

@@ -93,13 +93,13 @@ def test_int4_leaves_routers_and_norms_alone_and_keeps_the_head_at_int8(granite)
     decoder = family_of(checkpoint).network(checkpoint, load, Wanted()).decoder
     block = decoder.blocks[0]
     weights = [
-        block.attention.qk.weight,
+        block.attention.projections[0].weight,
         block.mlp.gate_up,
         block.mlp.down,
         block.mlp.router.weight,
         decoder.head.weight,
     ]
-    assert [weight.matrices[0].values.dtype for weight in weights] == [INT4, INT4, INT4, torch.bfloat16, torch.int8]
+    assert [weight.values.dtype for weight in weights] == [INT4, INT4, INT4, torch.bfloat16, torch.int8]
     assert block.mlp_norm.weight.dtype == torch.float32
 
 

@@ -1,5 +1,6 @@
 """What a model is to run on: some GPUs, or a machine's CPUs."""
 
+import gc
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,8 @@ class Hardware:
     def of(cls, device: torch.device) -> "Hardware":
         if device.type != "cuda":
             return cls(0, available_memory())
+        gc.collect()  # a model that was closed earlier in this process
+        torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
         return cls(torch.cuda.device_count(), total, free)
 

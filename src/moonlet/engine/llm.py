@@ -10,6 +10,7 @@ from moonlet.chat.events import Event, Reply, fold
 from moonlet.chat.messages import read_messages, read_tool_choice, read_tools
 from moonlet.engine.engine import Engine
 from moonlet.engine.intake import Order
+from moonlet.errors import EngineError
 from moonlet.prompt import Prompt
 from moonlet.sampling import SamplingParams
 from moonlet.settings import Dtype, Quantization, Settings
@@ -43,7 +44,13 @@ class LLM:
         **settings: Any,
     ) -> None:
         chosen = Settings(model=os.fspath(model), dtype=dtype, quantization=quantization, **settings)
-        self._engine = Engine(chosen, trusted=True)
+        self._open: Engine | None = Engine(chosen, trusted=True)
+
+    @property
+    def _engine(self) -> Engine:
+        if self._open is None:
+            raise EngineError("The model has been closed.")
+        return self._open
 
     def chat(self, messages: Messages, params: SamplingParams | None = None, **options: Unpack[ChatOptions]) -> Reply:
         """Answer a conversation. Messages are OpenAI's; media may also be paths, bytes or Pillow images."""
@@ -75,8 +82,10 @@ class LLM:
         return fold(generation.events())
 
     def close(self) -> None:
-        """Stop the engine. Requests that are still running fail."""
-        self._engine.close()
+        """Stop the engine and let go of its memory. Requests that are still running fail."""
+        engine, self._open = self._open, None
+        if engine:
+            engine.close()
 
     def __enter__(self) -> Self:
         return self
