@@ -1,11 +1,13 @@
 """The `moonlet` command."""
 
 import argparse
+import gc
 import importlib
 import logging
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from moonlet.cli.commands import COMMANDS
 from moonlet.cli.launch import parse
@@ -34,8 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         line = parse(rest, os.environ, command)
         for notice in line.notices if command.takes_model else ():
             print(notice, file=sys.stderr)
-        # Imported only now, since torch takes seconds.
-        return importlib.import_module(f"moonlet.cli.{command.name}").run(line) or 0
+        return _imported(command.name).run(line) or 0
     except MoonletError as error:
         print(error, file=sys.stderr)
         return 1
@@ -44,3 +45,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has had enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _imported(command: str) -> ModuleType:
+    """Only now, since torch takes seconds. A fifth of those would go to searching its new objects for garbage."""
+    gc.disable()
+    try:
+        return importlib.import_module(f"moonlet.cli.{command}")
+    finally:
+        gc.freeze()
+        gc.enable()

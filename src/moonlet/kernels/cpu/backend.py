@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moonlet.kernels.cpu import panels, shelf
+from moonlet.kernels.cpu import shelf
 from moonlet.kernels.cpu.library import Field, Library
-from moonlet.kernels.cpu.memory import Arena, untouched
-from moonlet.kernels.cpu.panels import TYPES, Panels
+from moonlet.kernels.cpu.memory import untouched
+from moonlet.kernels.cpu.panels import TYPES, Packer, Panels
 from moonlet.kernels.cpu.recording import Recording, Scratch
 from moonlet.kernels.interface import (
     EXACT,
@@ -29,6 +29,7 @@ from moonlet.kernels.interface import (
 )
 from moonlet.kernels.matrix import GROUP_SIZE, PEAK_LEVELS, Matrix
 
+_INTEGERS = {16: torch.int16, 8: torch.int8, 4: torch.uint8}
 _ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh")  # `Activation` in activations.h
 
 
@@ -54,7 +55,7 @@ class Native(Backend[Panels, Pages]):
         self.name = library.instruction_set
         self._library = library
         self._threads = threads
-        self._arena = Arena()
+        self._packer = Packer(self._call, library.lanes, precision == EXACT)
         self._pack: shelf.Pack = lambda make: make()
         self._scratch = Scratch()
         self._recording: Recording | None = None
@@ -65,16 +66,17 @@ class Native(Backend[Panels, Pages]):
     def quantize(self, weights: Tensor, bits: int) -> Matrix:
         rows, inputs = weights.shape
         assert inputs % GROUP_SIZE == 0
-        values = self.empty((rows, inputs * bits // 8), torch.int8 if bits == 8 else torch.uint8)
+        values = self.empty((rows, inputs * bits // 8), torch.uint8).view(_INTEGERS[bits])
         scales = self.empty((rows, inputs // GROUP_SIZE), torch.bfloat16)
         levels = torch.tensor(PEAK_LEVELS[bits], dtype=torch.float32)
         source = weights.contiguous(), TYPES[weights.dtype], scales.numel()
         self._call("quantize", *source, bits, levels, len(levels), values, scales)
         return Matrix(values, scales)
 
-    def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Panels:
-        lanes, exact = self._library.lanes, self.precision == EXACT
-        return self._pack(lambda: panels.pack(matrices, count, gated, lanes=lanes, exact=exact, arena=self._arena))
+    def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False, busy: bool = False) -> Panels:
+        if busy and self._library.quick_words and self.precision != EXACT:
+            matrices = (m if m.scales is not None or m.inputs % GROUP_SIZE else self.quantize(m.values, 16) for m in matrices)
+        return self._pack(lambda: self._packer.pack(matrices, count, gated))
 
     @contextmanager
     def shelved(self, path: Path, key: str, size: int) -> Iterator[None]:

@@ -1,6 +1,7 @@
 // The C interface that `library.py` loads. Nothing here depends on Python or on torch.
 #include "attention.h"
 #include "experts.h"
+#include "interleave.h"
 #include "linear.h"
 #include "quantize.h"
 #include "rowwise.h"
@@ -34,6 +35,7 @@ template <class Arguments> constexpr Op op() {
 EXPORT const Op moonlet_attention = op<Attention>();
 EXPORT const Op moonlet_embed = op<Embed>();
 EXPORT const Op moonlet_experts = op<Experts>();
+EXPORT const Op moonlet_interleave = op<Interleave>();
 EXPORT const Op moonlet_linear = op<Linear>();
 EXPORT const Op moonlet_norm = op<Norm>();
 EXPORT const Op moonlet_quantize = op<Quantize>();
@@ -43,6 +45,7 @@ EXPORT const Op moonlet_store = op<Store>();
 EXPORT const Op moonlet_turns = op<Turns>();
 
 EXPORT const int64_t moonlet_lanes = lanes;
+EXPORT const int64_t moonlet_quick_words = quick_words;
 
 // Runs a program, a sequence of (Op, arguments), in one parallel region.
 EXPORT void moonlet_run(const char* program, int64_t size, int64_t threads) {

@@ -8,11 +8,14 @@
 //
 //   float32, float16   one input
 //   bfloat16           two inputs, widened by one shift and one mask
+//   int16              two inputs
 //   int8               four inputs, each stored as value + 128
 //   int4               eight inputs, lowest nibble first, each stored as value + 8
 //
-// Integer formats have one scale per row and group of 32 inputs, laid out [panel][group][lane].
-// A strip is four consecutive panels. Matrices are padded with rows of zeros to whole strips.
+// A strip is four panels of consecutive rows. Matrices are padded with rows of zeros to whole strips.
+// Values are laid out [panel of its strip][strip][unit][lane], so that a run of strips is four long
+// streams far apart. One core reads that a quarter faster than one stream, or than four short ones.
+// Integer formats have one scale per row and group of 32 inputs, laid out [strip][group][panel][lane].
 #pragma once
 
 #include "team.h"
@@ -28,6 +31,7 @@ struct Weight {
   const char* scales;
   Type type, scale_type;
   int64_t strips, inputs;  // of each matrix
+  int64_t stream_bytes;    // from a panel to the next of its strip
   int64_t integer_inputs;  // whether activations are rounded to `Block`s
 };
 
@@ -37,6 +41,13 @@ struct Block {
   int8_t values[group_size];
   float scale;
   int32_t offset;  // -8 or -128 times the sum of `values`, which undoes the weights' offset
+};
+
+// The same for int16 weights. Both sides stay within 2^13, so that a group's 32 products fit 32 bits.
+struct WordBlock {
+  static constexpr float limit = 8191;
+  int16_t values[group_size];
+  float scale;
 };
 
 using Strip = Floats[strip_panels];
@@ -51,10 +62,15 @@ constexpr int integer_tile_tokens = registers == 16 ? 4 : tile_tokens;
 // A tile takes the whole strip at once when `sums_per_panel` leave room for the operands.
 constexpr int panels_for(int sums_per_panel) { return sums_per_panel * strip_panels <= registers * 3 / 4 ? strip_panels : 2; }
 
-// A tile asks for the strip that comes next at the pace at which it reads its own, one stream per
-// panel. The hardware alone would start over at every 4 KB page and every expert.
 template <int Bytes> INLINE void prefetch(const char* at) {
   UNROLL for (int line = 0; line < Bytes; line += 64) __builtin_prefetch(at + line, 0, 2);
+}
+
+// How far ahead of `offset` in a strip of `size` bytes a tile fetches, when the next strip starts `jump` bytes on.
+// A large tile has the time to bring in all of the next. A small one only stays a little ahead of the hardware.
+template <int Tokens> INLINE int64_t lead(int64_t offset, int64_t size, int64_t jump, int64_t near = 512) {
+  if (Tokens > 2 || size < near) return jump;
+  return offset + near < size ? near : near + jump - size;
 }
 
 template <Type> struct Unit;
@@ -92,21 +108,21 @@ template <Type type, class Scale, int Tokens> struct FloatTile {
     using U = Unit<type>;
     constexpr int Panels = panels_for(Tokens), unit_bytes = U::bytes * lanes;
     const int64_t inputs = weight.inputs, groups = inputs / group_size, panel_bytes = inputs / U::inputs * unit_bytes;
-    const int64_t ahead = (next - strip) * strip_panels * panel_bytes;
+    const int64_t jump = (next - strip) * panel_bytes, stream = weight.stream_bytes;
     const float* x[Tokens];
     UNROLL for (int t = 0; t < Tokens; t++) x[t] = (const float*)rows[t];
 
     for (int first = 0; first < strip_panels; first += Panels) {
-      const int64_t panel = strip * strip_panels + first;
-      const char* at = weight.values + panel * panel_bytes;
+      const char *start = weight.values + first * stream + strip * panel_bytes, *at = start;
       Floats sums[Tokens][Panels] = {};
       for (int64_t k = 0; k < inputs; k += U::inputs, at += unit_bytes) {
-        UNROLL for (int p = 0; p < Panels; p++) prefetch<unit_bytes>(at + p * panel_bytes + ahead);
+        const char* coming = at + lead<Tokens>(at - start, panel_bytes, jump);
+        UNROLL for (int p = 0; p < Panels; p++) prefetch<unit_bytes>(coming + p * stream);
         UNROLL for (int i = 0; i < U::inputs; i++) {
           Floats w[Panels];
           UNROLL for (int p = 0; p < Panels; p++) {
-            w[p] = U::value(at + p * panel_bytes, i);
-            if constexpr (type >= Type::int8) w[p] *= load((const Scale*)weight.scales + ((panel + p) * groups + k / group_size) * lanes);
+            w[p] = U::value(at + p * stream, i);
+            if constexpr (type >= Type::int8) w[p] *= load((const Scale*)weight.scales + (strip * groups + k / group_size) * strip_rows + (first + p) * lanes);
           }
           UNROLL for (int t = 0; t < Tokens; t++) {
             Floats input = splat(x[t][k + i]);
@@ -144,25 +160,24 @@ template <Type type, class Scale, int Tokens> struct IntegerTile {
 
   static void run(const Weight& weight, int64_t strip, int64_t next, const void* const* rows, Strip* out) {
     const int64_t groups = weight.inputs / group_size, panel_bytes = groups * group_bytes;
-    const int64_t ahead = (next - strip) * strip_panels * panel_bytes;
-    const char* next_scales = weight.scales + next * groups * strip_rows * sizeof(Scale);
+    const int64_t jump = (next - strip) * panel_bytes, stream = weight.stream_bytes;
+    constexpr int scale_bytes = strip_rows * sizeof(Scale);  // of a group
     const Block* x[Tokens];
     UNROLL for (int t = 0; t < Tokens; t++) x[t] = (const Block*)rows[t];
 
     for (int first = 0; first < strip_panels; first += Panels) {
-      const int64_t panel = strip * strip_panels + first;
-      const char* at = weight.values + panel * panel_bytes;
-      const Scale* scales = (const Scale*)weight.scales + panel * groups * lanes;
+      const char* at = weight.values + first * stream + strip * panel_bytes;
+      const Scale* scales = (const Scale*)weight.scales + strip * groups * strip_rows + first * lanes;
       Floats sums[Tokens][Panels] = {};
-      for (int64_t group = 0; group < groups; group++, at += group_bytes, scales += lanes) {
-        UNROLL for (int p = 0; p < Panels; p++) prefetch<group_bytes>(at + p * panel_bytes + ahead);
-        prefetch<Panels * lanes * sizeof(Scale)>(next_scales);
-        next_scales += Panels * lanes * sizeof(Scale);
+      for (int64_t group = 0; group < groups; group++, at += group_bytes, scales += strip_rows) {
+        const int64_t ahead = lead<Tokens>(group * group_bytes, panel_bytes, jump);
+        UNROLL for (int p = 0; p < Panels; p++) prefetch<group_bytes>(at + p * stream + ahead);
+        prefetch<Panels * lanes * sizeof(Scale)>((const char*)scales + ahead / group_bytes * scale_bytes);
 
         Ints dots[Tokens][Panels] = {};
         UNROLL for (int step = 0; step < group_size / 4; step++) {
           Ints w[Panels];
-          UNROLL for (int p = 0; p < Panels; p++) w[p] = four_weights(at + p * panel_bytes, step);
+          UNROLL for (int p = 0; p < Panels; p++) w[p] = four_weights(at + p * stream, step);
           UNROLL for (int t = 0; t < Tokens; t++) {
             Ints input = splat(read<int32_t>(x[t][group].values + 4 * step));
             UNROLL for (int p = 0; p < Panels; p++) add_products(dots[t][p], w[p], input, step);
@@ -171,7 +186,7 @@ template <Type type, class Scale, int Tokens> struct IntegerTile {
         }
 
         Floats scale[Panels];
-        UNROLL for (int p = 0; p < Panels; p++) scale[p] = load(scales + p * groups * lanes);
+        UNROLL for (int p = 0; p < Panels; p++) scale[p] = load(scales + p * lanes);
         UNROLL for (int t = 0; t < Tokens; t++) {
           UNROLL for (int p = 0; p < Panels; p++) {
             Ints dot = (in_pairs ? join_pairs(dots[t][p]) : dots[t][p]) + (nibbles || !signed_dots ? x[t][group].offset : 0);
@@ -180,6 +195,41 @@ template <Type type, class Scale, int Tokens> struct IntegerTile {
         }
       }
       UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (int p = 0; p < Panels; p++) out[t][first + p] = sums[t][p];
+    }
+  }
+};
+
+// `WordBlock`s against int16 weights: nearly float's precision, at up to twice its rate. The registers are all
+// taken by the integer sums, so the float ones stay in memory, which they visit once for each group.
+template <Type, class Scale, int Tokens> struct WordTile {
+  static void run(const Weight& weight, int64_t strip, int64_t next, const void* const* rows, Strip* out) {
+    constexpr int Panels = panels_for(Tokens), group_bytes = group_size / 2 * sizeof(Ints);
+    const int64_t groups = weight.inputs / group_size, jump = (next - strip) * groups * group_bytes, stream = weight.stream_bytes;
+    const WordBlock* x[Tokens];
+    UNROLL for (int t = 0; t < Tokens; t++) x[t] = (const WordBlock*)rows[t];
+    std::memset(out, 0, Tokens * sizeof(Strip));
+
+    for (int first = 0; first < strip_panels; first += Panels) {
+      const char* at = weight.values + first * stream + strip * groups * group_bytes;
+      const Scale* scales = (const Scale*)weight.scales + strip * groups * strip_rows + first * lanes;
+      for (int64_t group = 0; group < groups; group++, at += group_bytes, scales += strip_rows) {
+        if (jump) UNROLL for (int p = 0; p < Panels; p++) prefetch<group_bytes>(at + p * stream + jump);
+        Ints dots[Tokens][Panels] = {};
+        UNROLL for (int step = 0; step < group_size / 2; step++) {
+          Ints w[Panels];
+          UNROLL for (int p = 0; p < Panels; p++) w[p] = read<Ints>(at + p * stream + step * sizeof(Ints));
+          UNROLL for (int t = 0; t < Tokens; t++) {
+            Ints input = splat(read<int32_t>(x[t][group].values + 2 * step));
+            UNROLL for (int p = 0; p < Panels; p++) add_words(dots[t][p], w[p], input);
+          }
+          forget_loads();
+        }
+        UNROLL for (int p = 0; p < Panels; p++) {
+          const Floats scale = load(scales + p * lanes);
+          UNROLL for (int t = 0; t < Tokens; t++)
+            out[t][first + p] = fma(to_floats(dots[t][p]), scale * x[t][group].scale, out[t][first + p]);
+        }
+      }
     }
   }
 };
@@ -195,6 +245,7 @@ struct Tiles {
       case Type::float32: return floats<Type::float32>();
       case Type::float16: return floats<Type::float16>();
       case Type::bfloat16: return floats<Type::bfloat16>();
+      case Type::int16: return table<WordTile, Type::int16, BFloat16>(std::make_integer_sequence<int, tile_tokens>());
       case Type::int8: return scaled<Type::int8>(weight);
       default: return scaled<Type::int4>(weight);
     }
