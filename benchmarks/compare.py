@@ -39,6 +39,7 @@ def main() -> None:
     parser.add_argument("gguf", metavar="GGUF", type=Path)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=3, help="of each workload; the best counts")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     args = parser.parse_args()
 
     print(describe(found := limits()), "\n")
@@ -51,7 +52,7 @@ def main() -> None:
         with launched(moonlet(*arguments)):
             pass  # so that the start that counts is a warm one
         with launched(moonlet(*arguments)) as ours, launched(peer) as theirs:
-            for name in workloads:
+            for name in (name for name in workloads if name in args.workloads):
                 runs = [[WORKLOADS[name](server.client) for server in (ours, theirs)] for _ in range(args.rounds)]
                 a, b = map(min if name in IN_SECONDS else max, zip(*runs, strict=True))
                 unit, ratio = ("s", b / a) if name in IN_SECONDS else ("tok/s", a / b)

@@ -24,8 +24,6 @@ BUILDS = {  # compiler, what runs the program, lanes
 class Remote:
     """Stands in for a `Library`. It sends each op's memory to `emulated.cpp` and takes it back."""
 
-    quick_words = True
-
     def __init__(self, name, process, lanes):
         self.instruction_set, self._process, self.lanes = name, process, lanes
 

@@ -70,22 +70,6 @@ def test_nan_and_zero_activations_survive_rounding(native, bits):
     assert (y[0] == 0).all() and y[1].isnan().all()
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 7, 200])
-def test_a_towers_products_keep_more_bits_than_float16(native, tokens):
-    ops, weights, x = native(exact=False), matrix(75, 160, torch.bfloat16), torch.randn(tokens, 160)
-    ops._library.quick_words = True
-    x[-1, 5] = 300  # as towers' outliers are
-    got, wanted = ops.linear(x, ops.pack([weights], 1, busy=True)), x @ weights.float().T
-    assert 0 < (got - wanted).norm() < 2**-11 * wanted.norm()
-
-
-def test_a_towers_sums_do_not_overflow_and_carry_nan(native):
-    ops, x = native(exact=False), torch.tensor([[1.0], [-1], [0], [torch.nan]]).repeat(1, 64)
-    ops._library.quick_words = True
-    weights = torch.linspace(1, 2, 99)[:, None].repeat(1, 64)  # every way in which a scale can round
-    assert_close(ops.linear(x, ops.pack([Matrix(weights)], 1, busy=True)), x @ weights.T, rtol=1e-3, atol=0, equal_nan=True)
-
-
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
 def test_activations_over_their_whole_range(native, activation):
     x = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e4, -100, -88, 88, 100, 1e4])])[:, None]

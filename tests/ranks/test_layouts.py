@@ -69,10 +69,10 @@ def test_speech_deepstack_and_the_tap_cross_ranks_and_stages(omni):
         assert np.abs(waves[0] - waves[1]).max() <= 2
 
 
-def test_tokens_that_are_still_on_the_device_reach_every_rank(llama, monkeypatch):
+def test_tokens_that_are_still_on_the_device_reach_every_rank(llama):
     with LLM(llama, dtype="float32") as whole:
         wanted = replies(whole, False)
     with LLM(llama, dtype="float32", tensor_parallel_size=2, pipeline_parallel_size=2) as split:
-        split._engine.core.text._overlap = True  # as on a GPU
+        split._engine.core.text.runner.overlaps = True  # as on a GPU
         for pair in zip(replies(split, False), wanted, strict=True):
             assert_same(*pair)

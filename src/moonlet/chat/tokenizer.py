@@ -107,7 +107,7 @@ class JsonTokenizer(Tokenizer):
     def _ordinary_bytes(self, token: int) -> bytes:
         if token in self._words:
             return str(self._words[token]).encode()
-        return bytes(_byte_of()[character] for character in self._tokenizer.id_to_token(token) or "")
+        return bytes(map(_byte_of().__getitem__, self._tokenizer.id_to_token(token) or ""))
 
 
 @cache

@@ -123,7 +123,9 @@ FLAGS: dict[str, list[Flag]] = {
         Flag("--host", str, "The address to listen on"),
         Flag("--port", int, "The port to listen on; 0 takes a free one"),
         Flag("--served-model-name", str, "Names that requests may use; replies carry the first", many=True),
-        Flag("--api-key", str, "Keys that open every route but health and the playground; also `VLLM_API_KEY`", many=True),
+        Flag(
+            "--api-key", str, "Keys that open every route but health and the playground; also `VLLM_API_KEY`", many=True
+        ),
         Flag("--allowed-origins", json_list, "Origins that browsers may call from (CORS)"),
         Flag("--allowed-methods", json_list, "Methods that browsers may use"),
         Flag("--allowed-headers", json_list, "Headers that browsers may send"),

@@ -109,7 +109,7 @@ class TalkerStage:
             plan, torch.stack(places).expand(-1, self._speech.talker.config.rotary.axis_count).contiguous().numpy()
         )
         hidden, logits = self._forward(step, inputs)
-        if logits is None:
+        if not logits:
             return []
 
         ids = [chunk.request for chunk in plan if chunk.samples]

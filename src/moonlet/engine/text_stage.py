@@ -15,7 +15,6 @@ from moonlet.scheduler.sequence import MediaSpan, Sequence
 class TextStage:
     def __init__(self, scheduler: Scheduler, runner: Runner, talker: TalkerStage | None) -> None:
         self.scheduler, self.runner, self._talker = scheduler, runner, talker
-        self._overlap = runner.executor.decoder.ops.asynchronous
         self._jobs: dict[int, Job] = {}
         self._started: deque[Flight] = deque()
         self._sampled: Flight | None = None
@@ -47,12 +46,12 @@ class TextStage:
                 job = self._jobs[chunk.request]
                 job.started_at = job.started_at or time.monotonic()
             self._started.append(_tried(self.runner.start, Flight(plan)))
-        outputs = self._read()
+        outputs = self._read() if self._sampled else []
         if self._started and (not plan or len(self._started) == self.runner.executor.depth):
             self._sampled = _tried(self.runner.sample, self._started.popleft())
             for id in self._sampled.drawn:
                 self.scheduler.expect(id)
-        return outputs if self._overlap else outputs + self._read()
+        return outputs if self.runner.overlaps else outputs + self._read()
 
     def _read(self) -> list[tuple[int, Output]]:
         flight, self._sampled = self._sampled, None

@@ -115,11 +115,10 @@ class Backend(ABC, Generic[Weight, Cache]):
         """Round `[rows, inputs]` floats to 8 or 4 bits, with a bfloat16 scale for each group."""
 
     @abstractmethod
-    def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False, busy: bool = False) -> Weight:
+    def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Weight:
         """Lay out a stack of `count` matrices of one shape and format, holding one at a time.
 
         A gated matrix has the gate's rows and then the up projection's, and gives silu(gate) * up.
-        A `busy` one always meets many tokens at once, so that arithmetic is what limits it.
         """
 
     @abstractmethod

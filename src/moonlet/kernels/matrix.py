@@ -14,7 +14,6 @@ class Matrix:
     """`[rows, inputs]` weights. The type of `values` tells the format:
 
     floats  the weights themselves
-    int16   weight = value * scale, and the value is within 2^13
     int8    weight = value * scale
     uint8   two inputs to a byte, the even one in the low half; weight = (half - 8) * scale
 
@@ -59,5 +58,5 @@ class Matrix:
 
 
 # The integers that quantizing tries mapping a group's largest weight to. They are negative because
-# the range reaches one further on that side. More than four bits gain nothing from a search.
-PEAK_LEVELS = {16: [-8000.0], 8: [-127.0], 4: [-7.0, -7.3, -7.6, -7.8, -8.0, -8.2, -8.4, -8.7, -9.0]}
+# the range reaches one further on that side. Eight bits gain nothing from a search.
+PEAK_LEVELS = {8: [-127.0], 4: [-7.0, -7.3, -7.6, -7.8, -8.0, -8.2, -8.4, -8.7, -9.0]}

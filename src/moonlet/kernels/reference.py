@@ -74,7 +74,7 @@ class Reference(Backend[Stack, Slots]):
             values = halves[:, 0::2] | halves[:, 1::2] << 4
         return Matrix(values, scales[..., 0])
 
-    def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False, busy: bool = False) -> Stack:
+    def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Stack:
         values = scales = None
         for index, matrix in zip(range(count), matrices, strict=True):
             if values is None:

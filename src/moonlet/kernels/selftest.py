@@ -42,10 +42,10 @@ def _indices(ops: Ops, values: object) -> Tensor:
     return torch.tensor(values, dtype=torch.int32).to(ops.device)
 
 
-def _linear(stored: torch.dtype | int, ops: Ops, random: Random, busy: bool = False) -> Tensor:
+def _linear(stored: torch.dtype | int, ops: Ops, random: Random) -> Tensor:
     weights = random(70, 64)
     matrix = ops.quantize(weights, stored) if isinstance(stored, int) else Matrix(weights.to(stored))
-    weight = ops.pack([matrix], 1, busy=busy)
+    weight = ops.pack([matrix], 1)
     return torch.cat([ops.linear(random(tokens, 64), weight, random(70), "gelu") for tokens in (1, 11)])
 
 
@@ -100,7 +100,6 @@ _CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
     "float32 matmul": ("linear", partial(_linear, torch.float32)),
     "float16 matmul": ("linear", partial(_linear, torch.float16)),
     "bfloat16 matmul": ("linear", partial(_linear, torch.bfloat16)),
-    "tower matmul": ("linear", partial(_linear, torch.bfloat16, busy=True)),
     "int8 matmul": ("linear", partial(_linear, 8)),
     "int4 matmul": ("linear", partial(_linear, 4)),
     "routing": ("route", _route),

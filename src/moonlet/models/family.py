@@ -36,7 +36,7 @@ class Wanted:
         if not self.media or load.rank.stage:
             load.ignore(*names)
             return None
-        return replace(load.alone().unquantized(), quantized=INT8 if self.quantized_towers else None, busy=True)
+        return replace(load.alone().unquantized(), quantized=INT8 if self.quantized_towers else None)
 
 
 @dataclass(frozen=True)

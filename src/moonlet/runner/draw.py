@@ -32,8 +32,12 @@ class Rule(NamedTuple):
 def draw(scores: Sequence[Tensor], rules: Sequence[Rule]) -> Tensor:
     """An int64 token for each row, on the rows' device."""
     if scores[0].is_cpu:
-        return torch.from_numpy(np.array([_one(row, rule) for row, rule in zip(scores, rules, strict=True)], np.int64))
+        return torch.tensor(draw_each(scores, rules))
     return draw_together(torch.stack(list(scores)), rules)
+
+
+def draw_each(scores: Sequence[Tensor], rules: Sequence[Rule]) -> list[int]:
+    return list(map(_one, scores, rules))
 
 
 def draw_together(scores: Tensor, rules: Sequence[Rule]) -> Tensor:

@@ -17,7 +17,7 @@ from moonlet.runner.step import Step
 
 
 class Finished(NamedTuple):
-    logits: Tensor | None  # of the sampled rows
+    logits: Sequence[Tensor]  # of the sampled rows
     scored: Tensor | None  # the final states of the scored rows
     media: Tensor | None  # `[media rows, planes, hidden]`, with the tapped states first
 
@@ -49,7 +49,7 @@ class Executor:
         """`drawn` is the last draw, if the step refers to it."""
         self._compute(step, media, None if drawn is None else partial(fill_in, drawn))
 
-    def finish(self) -> Tensor | None:
+    def finish(self) -> Sequence[Tensor]:
         """The logits of the oldest step's sampled rows. They, and `score`, are valid until the next step starts."""
         step, result = self._started.popleft()
         logits, self._scored, media = result()

@@ -1,6 +1,6 @@
 """Runs a rank's share of a decoder on a step: the batch tensors, the cache, and replay of decode steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ class Computed(NamedTuple):
     """Valid until the next step."""
 
     hidden: Tensor  # of all rows, after this rank's last layer
-    logits: Tensor | None  # of the sampled rows, if there are any and this rank has all layers
+    logits: Sequence[Tensor]  # of each sampled row, if this rank has all layers
 
 
 class _Staged:
@@ -91,7 +91,7 @@ class Forward:
         replay()
         if size == count:
             return computed
-        return Computed(computed.hidden[:count], None if computed.logits is None else computed.logits[:count])
+        return Computed(computed.hidden[:count], computed.logits[:count])
 
     def _run(
         self, step: Step, rows: Tensor | None, media: Tensor | None, complete: Callable[[Tensor], None] | None
@@ -122,8 +122,8 @@ class Forward:
         turns = decoder.turns(send(step.positions))
         decoder.forward(hidden, Batch(turns, paging, decoder.partial_sums(len(hidden)), extents), self._caches, after)
         if self._logits is None or not (sampled := step.sampled):
-            return Computed(hidden, None)
-        return Computed(hidden, decoder.logits(hidden[send(sampled)], self._logits[: len(sampled)]))
+            return Computed(hidden, ())
+        return Computed(hidden, decoder.logits(hidden[send(sampled)], self._logits[: len(sampled)]).unbind())
 
     def _stage(self, step: Step, size: int) -> None:
         count, indices = len(step.chunks), self._indices.array
@@ -156,5 +156,5 @@ class Forward:
             if logits is not None:
                 decoder.logits(hidden, logits)
 
-        self._captured[size] = decoder.ops.capture(step), Computed(hidden, logits)
+        self._captured[size] = decoder.ops.capture(step), Computed(hidden, () if logits is None else logits.unbind())
         return self._captured[size]

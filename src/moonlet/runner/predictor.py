@@ -34,8 +34,9 @@ class PredictorRunner:
             final = self._forward(
                 Step(chunks, np.array([[chunk.start] for chunk in chunks], np.float32)), inputs
             ).logits
-            assert final is not None
-            codes.append(draw(head(final[-frames:]).unbind(), [sampler.rule() for sampler in samplers]))
+            codes.append(
+                draw(head(torch.stack(list(final[-frames:]))).unbind(), [sampler.rule() for sampler in samplers])
+            )
             inputs, places = table(codes[-1].int()), [places[-1] + 1]
             total = total + inputs
         return torch.stack(codes, dim=1), total

@@ -13,7 +13,7 @@ from torch import Tensor
 from moonlet.chat.guide import Guide
 from moonlet.kernels.transfer import Download
 from moonlet.prompt import Prompt
-from moonlet.runner.draw import draw
+from moonlet.runner.draw import draw, draw_each
 from moonlet.runner.encodings import Attached, Encodings
 from moonlet.runner.executor import Executor
 from moonlet.runner.logprobs import PendingLogprobs
@@ -57,7 +57,7 @@ class Flight:
     failures: dict[int, Exception] = field(default_factory=dict)
     scored: dict[int, tuple[int, range]] = field(default_factory=dict)  # the first scored row, and the positions
     drawn: dict[int, int] = field(default_factory=dict)  # each request's place in the draw
-    tokens: Download | None = None
+    tokens: Download | Sequence[int] = ()
 
 
 @dataclass
@@ -78,6 +78,7 @@ class Runner:
         self.executor, self.encodings = executor, Encodings(executor.encode, executor.decoder.config)
         self._states: dict[int, _State] = {}
         self._unread: Tensor | None = None
+        self.overlaps = executor.decoder.ops.asynchronous  # a draw may be read after the next start
 
     def add(self, id: int, request: Request) -> None:
         prompt = request.prompt
@@ -126,7 +127,7 @@ class Runner:
             try:
                 if chunk.request in flight.scored:
                     self._score(state, *flight.scored[chunk.request])
-                if chunk.samples and logits is not None:
+                if chunk.samples:
                     scores.append(state.sampler.scores(row := logits[sampled[chunk.request]]))
                     rows.append((state, chunk, row))
             except Exception as error:
@@ -134,21 +135,26 @@ class Runner:
         if not rows:
             return
 
-        drawn = draw(scores, [state.sampler.rule() for state, _, _ in rows])
+        rules = [state.sampler.rule() for state, _, _ in rows]
+        drawn: Tensor | list[int]
+        if self.overlaps:
+            drawn = self._unread = draw(scores, rules)
+            flight.tokens = Download(drawn)
+        else:  # just after a step has flushed the processor's caches, each call to torch takes some 30 µs
+            drawn = flight.tokens = draw_each(scores, rules)
         for place, (state, chunk, row) in enumerate(rows):
             request = state.request
             flight.drawn[chunk.request] = place
             state.tokens.append(-1 - place)
             if request.params.logprobs is not None:
-                state.logprobs = PendingLogprobs(row[None], drawn[place, None], request.params.logprobs)
+                state.logprobs = PendingLogprobs(row[None], drawn[place : place + 1], request.params.logprobs)
             if request.spoken and chunk.stop == len(request.prompt.tokens):
                 places = (index for span in request.prompt.spans for index in range(span.start, span.stop))
                 state.tapped = self.executor.tapped([slot(chunk.pages, index) for index in places])
-        self._unread, flight.tokens = drawn, Download(drawn)
 
     def read(self, flight: Flight) -> list[tuple[Chunk, Result]]:
         """The results of the requests that are still here."""
-        [tokens] = flight.tokens.lists() if flight.tokens else [[]]
+        tokens = flight.tokens.lists()[0] if isinstance(flight.tokens, Download) else flight.tokens
         self._unread, results = None, list[tuple[Chunk, Result]]()
         for chunk in flight.plan:
             if state := self._states.get(chunk.request):

@@ -61,7 +61,7 @@ class SplitExecutor(Executor):
             self._hand_on(step, self._forward(step, None, media, complete).hidden, media)
             return self._started.append((step, self._await_return(step)))
 
-    def finish(self) -> Tensor | None:
+    def finish(self) -> Sequence[Tensor]:
         with self._in_step(Message("finish"), self._first_stage):
             return super().finish()
 
@@ -138,7 +138,7 @@ class SplitExecutor(Executor):
             sampled, scored, tapped = states.split(counts)
             if wanted := counts[0] + counts[1]:
                 self._mesh.peers.broadcast(states[:wanted])
-            logits = self.decoder.logits(sampled) if counts[0] else None
+            logits = self.decoder.logits(sampled).unbind() if counts[0] else ()
             return Finished(logits, scored, tapped[:, None] if counts[2] else None)
 
         return finished

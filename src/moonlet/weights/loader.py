@@ -62,7 +62,6 @@ class Loader:
     surveying: bool = False
     report: Callable[[Piece], object] = lambda piece: None
     use: float = 1.0  # the share of these weights that a decoded token reads
-    busy: bool = False  # these weights always meet many tokens at once
     again: bool = False  # these weights are a second copy
     prefix: str = ""
 
@@ -136,7 +135,7 @@ class Loader:
 
         if self.surveying:
             return self._report(int(rows * inputs * bits / 8) * (count or len(stack)))
-        return self.ops.pack(map(matrix, stack), len(stack), gated, self.busy)
+        return self.ops.pack(map(matrix, stack), len(stack), gated)
 
     def _report(self, held: int, proper: int | None = None) -> None:
         self.report(Piece(held, 0 if self.again else proper or held, held * self.use))

@@ -29,7 +29,6 @@ from moonlet.kernels.interface import (
 )
 from moonlet.kernels.matrix import GROUP_SIZE, PEAK_LEVELS, Matrix
 
-_INTEGERS = {16: torch.int16, 8: torch.int8, 4: torch.uint8}
 _ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh")  # `Activation` in activations.h
 
 
@@ -66,16 +65,14 @@ class Native(Backend[Panels, Pages]):
     def quantize(self, weights: Tensor, bits: int) -> Matrix:
         rows, inputs = weights.shape
         assert inputs % GROUP_SIZE == 0
-        values = self.empty((rows, inputs * bits // 8), torch.uint8).view(_INTEGERS[bits])
+        values = self.empty((rows, inputs * bits // 8), torch.int8 if bits == 8 else torch.uint8)
         scales = self.empty((rows, inputs // GROUP_SIZE), torch.bfloat16)
         levels = torch.tensor(PEAK_LEVELS[bits], dtype=torch.float32)
         source = weights.contiguous(), TYPES[weights.dtype], scales.numel()
         self._call("quantize", *source, bits, levels, len(levels), values, scales)
         return Matrix(values, scales)
 
-    def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False, busy: bool = False) -> Panels:
-        if busy and self._library.quick_words and self.precision != EXACT:
-            matrices = (m if m.scales is not None or m.inputs % GROUP_SIZE else self.quantize(m.values, 16) for m in matrices)
+    def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Panels:
         return self._pack(lambda: self._packer.pack(matrices, count, gated))
 
     @contextmanager

@@ -29,7 +29,6 @@ class Library:
         self._dll.moonlet_supports.restype = ctypes.c_bool
         self._headers: dict[str, tuple[int, int]] = {}
         self.lanes = ctypes.c_int64.in_dll(self._dll, "moonlet_lanes").value
-        self.quick_words = bool(ctypes.c_int64.in_dll(self._dll, "moonlet_quick_words").value)  # see simd.h
 
     def encode(self, op: str, fields: tuple[Field, ...]) -> bytes:
         """One instruction of a program: the op's address and size, then its arguments."""

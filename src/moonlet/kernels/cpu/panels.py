@@ -11,8 +11,7 @@ from moonlet.kernels.cpu.memory import Arena
 from moonlet.kernels.matrix import Matrix
 
 STRIP_PANELS = 4
-# `Type` in op.h
-TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3, torch.uint8: 4, torch.int16: 5}
+TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3, torch.uint8: 4}  # `Type` in op.h
 
 
 @dataclass(frozen=True)

@@ -35,13 +35,12 @@ INLINE Floats gelu(Floats x) {
 
 enum class Activation : int64_t { none, silu, gelu, gelu_tanh };
 
-INLINE Floats activate(Activation activation, Floats x) {
-  switch (activation) {
-    case Activation::silu: return silu(x);
-    case Activation::gelu: return gelu(x);
-    case Activation::gelu_tanh: return gelu_tanh(x);
-    default: return x;
-  }
+// Several vectors at once, so that their long chains of dependent steps overlap.
+template <int Count> INLINE void activate(Activation activation, Floats (&x)[Count]) {
+  auto apply = [&](auto f) { UNROLL for (Floats& each : x) each = f(each); };
+  if (activation == Activation::silu) apply([](Floats each) { return silu(each); });
+  if (activation == Activation::gelu) apply([](Floats each) { return gelu(each); });
+  if (activation == Activation::gelu_tanh) apply([](Floats each) { return gelu_tanh(each); });
 }
 
 }  // namespace moonlet

@@ -45,7 +45,6 @@ EXPORT const Op moonlet_store = op<Store>();
 EXPORT const Op moonlet_turns = op<Turns>();
 
 EXPORT const int64_t moonlet_lanes = lanes;
-EXPORT const int64_t moonlet_quick_words = quick_words;
 
 // Runs a program, a sequence of (Op, arguments), in one parallel region.
 EXPORT void moonlet_run(const char* program, int64_t size, int64_t threads) {

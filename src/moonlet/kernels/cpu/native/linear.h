@@ -30,9 +30,13 @@ struct Linear {
 
   INLINE void finish(float* row, int64_t strip, const Strip& sums) const {
     if (gated) return store_gated(row, out.width, strip, sums);
+    Strip y;
+    UNROLL for (int p = 0; p < strip_panels; p++) y[p] = sums[p];
+    if (bias) each_panel(strip, out.width, [&](int p, int64_t column, int64_t left) { y[p] += load(bias + column, left); });
+    activate(activation, y);
     each_panel(strip, out.width, [&](int p, int64_t column, int64_t left) {
-      Floats y = activate(activation, bias ? sums[p] + load(bias + column, left) : sums[p]) * (float)scale;
-      store(row + column, accumulate ? y + load(row + column, left) : y, left);
+      const Floats scaled = y[p] * (float)scale;
+      store(row + column, accumulate ? scaled + load(row + column, left) : scaled, left);
     });
   }
 };

@@ -36,49 +36,35 @@ inline void round_to_block(const float* x, bool for_nibbles, Block& block) {
   block.offset = sum == sum ? (for_nibbles ? -8 : -128) * (int32_t)sum : 0;
 }
 
-inline void round_to_words(const float* x, WordBlock& block) {
-  Floats peaks{}, sums{};
-  UNROLL for (int i = 0; i < group_size; i += lanes) peaks = max(peaks, abs(load(x + i))), sums += load(x + i);
-  const float peak = std::max(max_of(peaks), 1e-30f), inverse = WordBlock::limit / peak;
-  int32_t rounded[group_size];
-  UNROLL for (int i = 0; i < group_size; i += lanes) write(rounded + i, to_ints(load(x + i) * inverse));
-  for (int i = 0; i < group_size; i++) block.values[i] = rounded[i];
-  block.scale = peak / WordBlock::limit + sum_of(sums) * 0;  // which carries a NaN on
-}
-
 // Activations in the form that a weight's tiles read. The whole team constructs this together.
 class Inputs {
  public:
-  Inputs(Team& team, Commons::Slot slot, const Rows& x, const Weight& weight) : x_(x), row_bytes_(x.width * sizeof(float)) {
+  Inputs(Team& team, Commons::Slot slot, const Rows& x, const Weight& weight) : x_(x), groups_(x.width / group_size) {
     if (!weight.integer_inputs) return;
-    const int64_t groups = x.width / group_size;
-    row_bytes_ = groups * (weight.type == Type::int16 ? sizeof(WordBlock) : sizeof(Block));
-    blocks_ = team.shared<char>(slot, x.tokens * x.heads * row_bytes_);
+    blocks_ = team.shared<Block>(slot, x.tokens * x.heads * groups_);
     team.evenly(x.tokens * x.heads, [&](int64_t row) {
       const float* values = x.at(row / x.heads, row % x.heads);
-      char* blocks = blocks_ + row * row_bytes_;
-      for (int64_t group = 0; group < groups; group++, values += group_size) {
-        if (weight.type == Type::int16) round_to_words(values, ((WordBlock*)blocks)[group]);
-        else round_to_block(values, weight.type == Type::int4, ((Block*)blocks)[group]);
-      }
+      for (int64_t group = 0; group < groups_; group++)
+        round_to_block(values + group * group_size, weight.type == Type::int4, blocks_[row * groups_ + group]);
     });
   }
 
   const void* row(int64_t token, int64_t head = 0) const {
-    return blocks_ ? (const void*)(blocks_ + (token * x_.heads + head) * row_bytes_) : x_.at(token, head);
+    return blocks_ ? (const void*)(blocks_ + (token * x_.heads + head) * groups_) : x_.at(token, head);
   }
 
   // How many tokens stay in the L2 cache (512 KB on the smallest targets) while weights stream by.
   int64_t cached_tokens() const {
-    return std::clamp<int64_t>(192 * 1024 / row_bytes_ / tile_tokens, 4, max_tokens / tile_tokens) * tile_tokens;
+    int64_t row_bytes = blocks_ ? groups_ * sizeof(Block) : x_.width * sizeof(float);
+    return std::clamp<int64_t>(192 * 1024 / row_bytes / tile_tokens, 4, max_tokens / tile_tokens) * tile_tokens;
   }
 
   static constexpr int64_t max_tokens = 192;
 
  private:
   Rows x_;
-  int64_t row_bytes_;
-  char* blocks_ = nullptr;
+  int64_t groups_;
+  Block* blocks_ = nullptr;
 };
 
 // Strips [begin, end) of one matrix of a stack, and the strip of the stack that its thread will read next.

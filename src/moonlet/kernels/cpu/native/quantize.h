@@ -1,4 +1,4 @@
-// Rounds weights to int16, int8 or int4 in groups of 32. `reference.quantize` states the method.
+// Rounds weights to int8 or int4 in groups of 32. `reference.quantize` states the method.
 #pragma once
 
 #include "tiles.h"
@@ -28,7 +28,7 @@ struct Quantize {
         Words packed{};
         for (int i = 0; i < per_word; i++) {
           Ints q = to_ints(nearest(w[word * per_word + i] * inverse));
-          packed |= (Words)(bits == 4 ? q + 8 : q & ((1 << (int)bits) - 1)) << (int)(i * bits);
+          packed |= (Words)(bits == 4 ? q + 8 : q & 255) << (int)(i * bits);
         }
         for (int lane = 0; lane < count; lane++) write<uint32_t>(values + ((first + lane) * bits + word) * 4, packed[lane]);
       }

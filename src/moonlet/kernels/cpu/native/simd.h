@@ -148,24 +148,6 @@ constexpr bool has_dots = false, signed_dots = false;
 INLINE void add_dots(Ints& sum, Ints w, Ints x) { add_ints(sum, join_pairs(pair_products(w, x))); }
 #endif
 
-// Both products of a lane's two int16s. They outrun floats where they have an instruction of their own, or where the
-// sum can go to another port than the product, which with AVX-512 it cannot.
-#if defined(__AVX512VNNI__)
-constexpr bool quick_words = true;
-INLINE void add_words(Ints& sum, Ints w, Ints x) { asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x)); }
-#elif defined(__AVXVNNI__)
-constexpr bool quick_words = true;
-INLINE void add_words(Ints& sum, Ints w, Ints x) { asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x)); }
-#elif defined(__AVX2__) && !defined(__AVX512BW__)
-constexpr bool quick_words = true;
-INLINE void add_words(Ints& sum, Ints w, Ints x) { add_ints(sum, (Ints)_mm256_madd_epi16((__m256i)w, (__m256i)x)); }
-#else
-constexpr bool quick_words = false;
-INLINE void add_words(Ints& sum, Ints w, Ints x) {
-  sum += ((Ints)((Words)w << 16) >> 16) * ((Ints)((Words)x << 16) >> 16) + (w >> 16) * (x >> 16);
-}
-#endif
-
 // Tells the core that this is a spin loop, so that it favours its other hardware thread.
 INLINE void relax() {
 #if defined(__x86_64__)

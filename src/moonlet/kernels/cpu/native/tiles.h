@@ -8,7 +8,6 @@
 //
 //   float32, float16   one input
 //   bfloat16           two inputs, widened by one shift and one mask
-//   int16              two inputs
 //   int8               four inputs, each stored as value + 128
 //   int4               eight inputs, lowest nibble first, each stored as value + 8
 //
@@ -41,13 +40,6 @@ struct Block {
   int8_t values[group_size];
   float scale;
   int32_t offset;  // -8 or -128 times the sum of `values`, which undoes the weights' offset
-};
-
-// The same for int16 weights. Both sides stay within 2^13, so that a group's 32 products fit 32 bits.
-struct WordBlock {
-  static constexpr float limit = 8191;
-  int16_t values[group_size];
-  float scale;
 };
 
 using Strip = Floats[strip_panels];
@@ -199,41 +191,6 @@ template <Type type, class Scale, int Tokens> struct IntegerTile {
   }
 };
 
-// `WordBlock`s against int16 weights: nearly float's precision, at up to twice its rate. The registers are all
-// taken by the integer sums, so the float ones stay in memory, which they visit once for each group.
-template <Type, class Scale, int Tokens> struct WordTile {
-  static void run(const Weight& weight, int64_t strip, int64_t next, const void* const* rows, Strip* out) {
-    constexpr int Panels = panels_for(Tokens), group_bytes = group_size / 2 * sizeof(Ints);
-    const int64_t groups = weight.inputs / group_size, jump = (next - strip) * groups * group_bytes, stream = weight.stream_bytes;
-    const WordBlock* x[Tokens];
-    UNROLL for (int t = 0; t < Tokens; t++) x[t] = (const WordBlock*)rows[t];
-    std::memset(out, 0, Tokens * sizeof(Strip));
-
-    for (int first = 0; first < strip_panels; first += Panels) {
-      const char* at = weight.values + first * stream + strip * groups * group_bytes;
-      const Scale* scales = (const Scale*)weight.scales + strip * groups * strip_rows + first * lanes;
-      for (int64_t group = 0; group < groups; group++, at += group_bytes, scales += strip_rows) {
-        if (jump) UNROLL for (int p = 0; p < Panels; p++) prefetch<group_bytes>(at + p * stream + jump);
-        Ints dots[Tokens][Panels] = {};
-        UNROLL for (int step = 0; step < group_size / 2; step++) {
-          Ints w[Panels];
-          UNROLL for (int p = 0; p < Panels; p++) w[p] = read<Ints>(at + p * stream + step * sizeof(Ints));
-          UNROLL for (int t = 0; t < Tokens; t++) {
-            Ints input = splat(read<int32_t>(x[t][group].values + 2 * step));
-            UNROLL for (int p = 0; p < Panels; p++) add_words(dots[t][p], w[p], input);
-          }
-          forget_loads();
-        }
-        UNROLL for (int p = 0; p < Panels; p++) {
-          const Floats scale = load(scales + p * lanes);
-          UNROLL for (int t = 0; t < Tokens; t++)
-            out[t][first + p] = fma(to_floats(dots[t][p]), scale * x[t][group].scale, out[t][first + p]);
-        }
-      }
-    }
-  }
-};
-
 // The tiles for one weight, indexed by token count - 1.
 struct Tiles {
   using Tile = void (*)(const Weight&, int64_t strip, int64_t next, const void* const* rows, Strip* out);
@@ -245,7 +202,6 @@ struct Tiles {
       case Type::float32: return floats<Type::float32>();
       case Type::float16: return floats<Type::float16>();
       case Type::bfloat16: return floats<Type::bfloat16>();
-      case Type::int16: return table<WordTile, Type::int16, BFloat16>(std::make_integer_sequence<int, tile_tokens>());
       case Type::int8: return scaled<Type::int8>(weight);
       default: return scaled<Type::int4>(weight);
     }
