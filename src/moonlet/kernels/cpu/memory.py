@@ -35,7 +35,7 @@ class Arena:
             whole = torch.frombuffer(region, dtype=torch.uint8)
             self._free = whole[-whole.data_ptr() % _HUGE_PAGE :]
         taken, self._free = self._free[:size], self._free[size + -size % 64 :]
-        taken.zero_()  # on all threads: were the pages first touched while packing, one would clear while the others wait
+        taken.zero_()  # so that all threads take the page faults, and not one while the others wait for it
         return taken.view(dtype).view(shape)
 
 

@@ -60,7 +60,8 @@ template <int Bytes> INLINE void prefetch(const char* at) {
 
 // How far ahead of `offset` in a strip of `size` bytes a tile fetches, when the next strip starts `jump` bytes on.
 // A large tile has the time to bring in all of the next. A small one only stays a little ahead of the hardware.
-template <int Tokens> INLINE int64_t lead(int64_t offset, int64_t size, int64_t jump, int64_t near = 512) {
+template <int Tokens> INLINE int64_t lead(int64_t offset, int64_t size, int64_t jump) {
+  constexpr int64_t near = 8 * sizeof(Ints);
   if (Tokens > 2 || size < near) return jump;
   return offset + near < size ? near : near + jump - size;
 }
