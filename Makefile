@@ -8,7 +8,7 @@ serve: .venv/installed
 	$(BIN)/moonlet serve $(MODEL) $(FLAGS)
 
 test: .venv/installed
-	$(BIN)/pytest $(FLAGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(FLAGS)
 
 test-install: .venv/installed
 	$(BIN)/pytest -m install

@@ -5,12 +5,14 @@ smolvlm2-f16.gguf and mmproj-f16.gguf.
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 from benchmarks.machine import THREADS, describe, launched, limits, moonlet
+from benchmarks.perplexity import GRANITE
 from benchmarks.workloads import IN_SECONDS, WORKLOADS
 
-GRANITE, SMOLVLM = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 # moonlet's arguments, llama.cpp's files, and the workloads
 ROWS = {
@@ -42,8 +44,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     args = parser.parse_args()
 
-    print(describe(found := limits()), "\n")
-    print("| | workload | moonlet | llama.cpp | times as fast | share of the limit |\n|---|---|---|---|---|---|")
+    readings, results, starts = [limits()], [], []
     for row in args.rows:
         arguments, files, workloads = ROWS[row]
         peer = [args.llama_server, "-a", "m", "-t", str(THREADS), "-fa", "on", "-np", "16", "-c", "8192", "-kvu"]
@@ -53,14 +54,20 @@ def main() -> None:
             pass  # so that the start that counts is a warm one
         with launched(moonlet(*arguments)) as ours, launched(peer) as theirs:
             for name in (name for name in workloads if name in args.workloads):
+                print(row, name, file=sys.stderr)
                 runs = [[WORKLOADS[name](server.client) for server in (ours, theirs)] for _ in range(args.rounds)]
-                a, b = map(min if name in IN_SECONDS else max, zip(*runs, strict=True))
-                unit, ratio = ("s", b / a) if name in IN_SECONDS else ("tok/s", a / b)
-                share = share_of_limit(row, name, a, found)
-                print(f"| {row} | {name}, {unit} | {a:.3g} | {b:.3g} | {ratio:.2f} | {share} |", flush=True)
-            print(f"| {row} | launch to answer, s | {ours.first_answer:.1f} | {theirs.first_answer:.1f} | | |")
-            print(f"| {row} | peak RSS, GiB | {ours.peak_gib:.2f} | {theirs.peak_gib:.2f} | | |", flush=True)
-    print("\nAfterwards:", describe(limits()))
+                results.append((row, name, *map(min if name in IN_SECONDS else max, zip(*runs, strict=True))))
+            starts.append(f"| {row} | launch to answer, s | {ours.first_answer:.1f} | {theirs.first_answer:.1f} | | |")
+            starts.append(f"| {row} | peak RSS, GiB | {ours.peak_gib:.2f} | {theirs.peak_gib:.2f} | | |")
+    readings.append(limits())
+
+    best = {key: max(reading[key] for reading in readings) for key in readings[0]}
+    print(f"Before: {describe(readings[0])}\nAfter: {describe(readings[1])}\n")
+    print("| | workload | moonlet | llama.cpp | times as fast | share of the limit |\n|---|---|---|---|---|---|")
+    for row, name, a, b in results:
+        unit, ratio = ("s", b / a) if name in IN_SECONDS else ("tok/s", a / b)
+        print(f"| {row} | {name}, {unit} | {a:.3g} | {b:.3g} | {ratio:.2f} | {share_of_limit(row, name, a, best)} |")
+    print(*starts, sep="\n")
 
 
 if __name__ == "__main__":

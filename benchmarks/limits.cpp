@@ -23,14 +23,14 @@ template <class Work> double best_rate(Work work) {
 
 volatile float sink;
 
-template <int Streams> double read_rate(const char* data, int64_t size) {
+template <int Streams, int Ahead> double read_rate(const char* data, int64_t size) {
   return best_rate([&] {
     const int64_t length = size / omp_get_num_threads() / Streams / 4096 * 4096 - 4096;
     const char* mine = data + omp_get_thread_num() * Streams * length;
     Ints seen{};
     for (int64_t at = 0; at < length; at += 64) {
       UNROLL for (int stream = 0; stream < Streams; stream++) {
-        __builtin_prefetch(mine + stream * length + at + 1024);
+        __builtin_prefetch(mine + stream * length + at + Ahead);
         seen |= read<Ints>(mine + stream * length + at);
       }
     }
@@ -58,7 +58,8 @@ int main() {
   madvise(data, size, MADV_HUGEPAGE);
 #endif
   std::memset(data, 1, size);
-  double bytes = std::max({read_rate<1>(data, size), read_rate<2>(data, size), read_rate<4>(data, size), read_rate<8>(data, size)});
+  double bytes = std::max({read_rate<1, 1024>(data, size), read_rate<4, 256>(data, size), read_rate<4, 1024>(data, size),
+                           read_rate<8, 256>(data, size), read_rate<8, 1024>(data, size)});
   double floats = compute_rate<Floats>(2, [](Floats sum, Floats x) { return fma(x, x, sum); });
   double integers = compute_rate<Ints>(8, [](Ints sum, Ints x) { return add_dots(sum, sum, x), sum; });
   std::printf("{\"bytes\": %g, \"float32\": %g, \"int8\": %g}\n", bytes, floats, integers);

@@ -6,7 +6,7 @@ import time
 
 from PIL import Image
 
-from benchmarks.machine import describe, limits
+from benchmarks.machine import limits
 from moonlet import LLM, Audio, SamplingParams, Token
 from moonlet.engine.survey import Blueprint
 from moonlet.kernels.interface import CPU_DEFAULT
@@ -47,11 +47,10 @@ def main() -> None:
     args = parser.parse_args()
 
     read_bytes = Blueprint.of(Settings(model=args.model, quantization="int4")).estimate(CPU_DEFAULT).read_bytes
-    print(describe(found := limits()))
     with LLM(args.model, load_format="dummy", quantization="int4", max_model_len=2048, speech=args.speech) as llm:
-        rate = max(decode_rate(llm) for _ in range(3))
-        share = rate * read_bytes / found["bytes"]
-        print(f"decode   {rate:.1f} tok/s, {share:.0%} of the memory limit", flush=True)
+        # In turns, since a shared host's memory is quicker in one minute than in the next.
+        rate, limit = map(max, zip(*((decode_rate(llm), limits()["bytes"]) for _ in range(5)), strict=True))
+        print(f"decode   {rate:.1f} tok/s, {rate * read_bytes / limit:.0%} of {limit / 1e9:.1f} GB/s", flush=True)
         prompt = random.Random(0).choices(range(100_000), k=1024)
         print(f"prefill  {1024 / seconds(lambda: llm.generate(prompt, sampled(1))):.0f} tok/s", flush=True)
         content = [{"type": "image", "image": Image.effect_noise((640, 480), 50)}]

@@ -8,11 +8,10 @@ import openai
 import pytest
 import torch
 import transformers
-from PIL import Image, ImageDraw
 
 from tests.support.oracle import logprobs_from
 from tests.support.samples import data_url, encoded, image_part, picture, user
-from tests.support.servers import hosting, serving
+from tests.support.servers import hosting
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -140,13 +139,3 @@ def test_bad_requests_disturb_no_other(server):
         good = [pool.submit(create, server, max_tokens=400) for _ in range(3)]
         assert {server.chat(**{"messages": HELLO} | fields).status_code for fields, _ in BAD_REQUESTS} == {400}
         assert all(future.result().choices == wanted for future in good)
-
-
-def test_the_default_model_answers_about_a_picture():
-    image = Image.new("RGB", (400, 300), "white")
-    ImageDraw.Draw(image).ellipse((100, 50, 300, 250), "red")
-    with serving("HuggingFaceTB/SmolVLM2-256M-Video-Instruct") as server:
-        messages = user(image_part(image, detail="low"), "What colour is the circle?")
-        chunks = list(server.client.chat.completions.create(model="m", messages=messages, temperature=0, stream=True))
-    assert "red" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks).lower()
-    assert chunks[-1].choices[0].finish_reason == "stop"

@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Sequence
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 from moonlet.chat.calls import CallEvent, CallWriter, JsonCallReader, tagged_name
 from moonlet.chat.events import Reasoning, Text
@@ -13,7 +13,7 @@ from moonlet.chat.tokenizer import Tokenizer
 Piece = Reasoning | Text | CallEvent
 
 
-class State(Enum):
+class State(IntEnum):
     REASONING = auto()
     ANSWER = auto()
     SECTION = auto()  # between tagged calls

@@ -16,6 +16,9 @@ class Scanner:
     def feed(self, text: str, wanted: Collection[str]) -> tuple[str, str | None, str]:
         """Returns the text that is safe to pass on, the string found after it if any, and the text after that."""
         text = self._held + text
+        if not wanted:
+            self._held = ""
+            return text, None, ""
         # The string that is complete first wins, which is the one that a slower stream would have found.
         found = [(at + len(string), at, string) for string in wanted if (at := text.find(string)) >= 0]
         if found:

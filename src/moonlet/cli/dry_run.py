@@ -6,7 +6,7 @@ from moonlet.api.options import ServerOptions
 from moonlet.cli.launch import Launch
 from moonlet.cli.table import table
 from moonlet.engine.hardware import Hardware, device_of, uses_gpu
-from moonlet.engine.memory import DoesNotFit, size
+from moonlet.engine.memory import size
 from moonlet.engine.planner import Layout
 from moonlet.engine.survey import Blueprint
 from moonlet.errors import LoadError
@@ -40,8 +40,6 @@ def dry_run(launch: Launch[ServerOptions]) -> None:
     print(f"{size(here.budget(settings))} is available on {'each GPU' if here.gpus else 'this machine'}.")
     try:
         device_of(settings, 0, settings.ranks // settings.nnodes)
-        print(f"It fits, with a context of {layout.memory().context_length:,} tokens.")
+        print(f"It fits, with a context of {layout.check().context_length:,} tokens.")
     except LoadError as error:
-        print(
-            f"It would not start on this machine. {layout.advised(error) if isinstance(error, DoesNotFit) else error}"
-        )
+        print(f"It would not start on this machine. {error}")

@@ -1,6 +1,7 @@
 """The `moonlet` command."""
 
 import argparse
+import contextlib
 import gc
 import importlib
 import logging
@@ -8,6 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
+from typing import NoReturn
 
 from moonlet.cli.commands import COMMANDS
 from moonlet.cli.launch import parse
@@ -43,8 +45,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has had enough, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def program() -> NoReturn:
+    """Leaves without Python's clean-up, in which a thread that is stuck in a step would crash or hang."""
+    status = main()
+    for file in sys.stdout, sys.stderr:
+        with contextlib.suppress(OSError):
+            file.flush()
+    os._exit(status)
 
 
 def _imported(command: str) -> ModuleType:

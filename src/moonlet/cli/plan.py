@@ -10,7 +10,7 @@ from moonlet.cli.commands import GPUS, PlanOptions
 from moonlet.cli.launch import Launch
 from moonlet.cli.table import table
 from moonlet.engine.hardware import Hardware
-from moonlet.engine.memory import DoesNotFit, size
+from moonlet.engine.memory import size
 from moonlet.engine.planner import Layout
 from moonlet.engine.survey import QUANTIZED, Blueprint
 from moonlet.errors import LoadError
@@ -23,50 +23,39 @@ _USEFUL_CONTEXT = 8192
 
 def run(launch: Launch[PlanOptions]) -> None:
     settings, options = launch.settings, launch.options
-    if options.devices and options.memory:
-        raise LoadError("Give --devices for GPUs or --memory for a CPU, not both.")
-    hardware = (
-        Hardware(*(options.devices or (0, options.memory or 0)))
-        if options.devices or options.memory
-        else Hardware.here(settings)
-    )
+    hardware = _hardware(options, settings)
     layout = _split(Layout(Blueprint.of(settings), hardware))
     layouts: dict[str, Layout] = {settings.quantization or "as stored": layout}
     if settings.quantization not in QUANTIZED:
         layouts |= {str(name): layout.changed(quantization=name) for name in QUANTIZED}
 
     bandwidth, source = _bandwidth(options, hardware)
-    where = (
-        f"{hardware.gpus} × {size(hardware.memory)} of GPU memory"
-        if hardware.gpus
-        else f"a CPU with {size(hardware.memory)}"
+    devices, whole = (
+        f"{hardware.gpus} GPUs" if hardware.gpus > 1 else "a GPU" if hardware.gpus else "a CPU",
+        layout.whole,
     )
-    whole = layout.changed(tensor_parallel_size=1, pipeline_parallel_size=1, nnodes=1).ranks[0]
-    print(f"{settings.model} on {where}\n")
-    print(
-        table(
-            [
-                ["Precision", "Weights", "Held by a rank", "Context that fits", "Decode ceiling"],
-                *(_row(*pair, bandwidth) for pair in layouts.items()),
-            ]
-        )
-    )
-    print(
-        f"\nThe cache takes {whole.token_bytes / 1e3:.1f} kB a token; the model has {whole.model_length:,} positions."
-    )
+    columns = ["Precision", "Weights", "Held by a rank", "Context that fits", "Decode ceiling"]
+    print(f"{settings.model} on {devices} with {size(hardware.memory)}\n")
+    print(table([columns, *(_row(*pair, bandwidth) for pair in layouts.items())]), end="\n\n")
+    print(f"The cache takes {whole.token_bytes / 1e3:.1f} kB a token; the model has {whole.model_length:,} positions.")
     print(f"The ceiling is one stream reading its weights at {bandwidth / 1e9:,.0f} GB/s ({source}).\n")
 
     fitting = [each for each in layouts.values() if each.fits]
     if not fitting:
-        try:
-            layout.memory()
-        except DoesNotFit as error:
-            raise layout.advised(error) from None
+        layout.check()
     enough = min(_USEFUL_CONTEXT, settings.max_model_len or whole.model_length)
     best = next((each for each in fitting if each.memory().context_length >= enough), fitting[-1])
     if best is not layout:
         print("As it is stored it does not fit well, so this line lowers its precision:")
     print(*_launch_lines(best.blueprint.settings), sep="\n")
+
+
+def _hardware(options: PlanOptions, settings: Settings) -> Hardware:
+    if options.devices and options.memory:
+        raise LoadError("Give --devices for GPUs or --memory for a CPU, not both.")
+    if options.devices:
+        return Hardware(options.devices.number, options.devices.memory)
+    return Hardware(0, options.memory) if options.memory else Hardware.here(settings)
 
 
 def _split(layout: Layout) -> Layout:
@@ -93,13 +82,12 @@ def _bandwidth(options: PlanOptions, hardware: Hardware) -> tuple[float, str]:
 
 
 def _row(name: str, layout: Layout, bandwidth: float) -> list[str]:
-    whole = layout.changed(tensor_parallel_size=1, pipeline_parallel_size=1, nnodes=1).ranks[0]
     # A stage's GPUs read at the same time, and the stages in turn. A CPU's ranks share one memory.
     together = layout.blueprint.settings.tensor_parallel_size if layout.hardware.gpus else 1
     seconds = sum(needs.read_bytes for needs in layout.ranks) / together / bandwidth
     context = f"{layout.memory().context_length:,}" if layout.fits else "does not fit"
     held = max(needs.held_bytes for needs in layout.ranks)
-    return [name, size(whole.weight_bytes), size(held), context, f"{1 / seconds:,.0f} tok/s"]
+    return [name, size(layout.whole.weight_bytes), size(held), context, f"{1 / seconds:,.0f} tok/s"]
 
 
 def _launch_lines(settings: Settings) -> Iterator[str]:

@@ -30,7 +30,12 @@ _FAILING_SECONDS = 3  # for which /health tells of a dead engine, before the pro
 
 def run(launch: Launch[ServerOptions]) -> None:
     if launch.options.dry_run:
-        return dry_run(launch)
+        dry_run(launch)
+    else:
+        _serve(launch)
+
+
+def _serve(launch: Launch[ServerOptions]) -> None:
     options, seat = launch.options, Seat.of(launch.settings, os.environ)
     if seat.rank:
         follow(launch.settings, seat)
@@ -52,7 +57,6 @@ def run(launch: Launch[ServerOptions]) -> None:
             engine.close()
     if server.fault:
         raise server.fault
-    return None
 
 
 class _Server(uvicorn.Server):

@@ -125,7 +125,7 @@ def _prompter(blueprint: Blueprint, trusted: bool) -> Prompter:
     fetch_limits = settings.max_media_bytes, settings.media_fetch_timeout
     fetcher = Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path, trusted, *fetch_limits)
     reader = MediaReader(fetcher, settings.max_image_pixels, settings.max_video_frames, settings.max_audio_seconds)
-    prompter = blueprint.family.prompter(blueprint.checkpoint, reader)
+    prompter = blueprint.prompter(reader)
     prompter.expansions = Expansions(reader.fetch, settings.mm_processor_cache_gb * 2**30)
     try:
         prompter.check_options(default_options(settings) if prompter.slots else {})

@@ -14,6 +14,7 @@ from moonlet.engine.memory import MemoryPlan, plan_memory
 from moonlet.engine.planner import rank_budget, tightest
 from moonlet.engine.survey import QUANTIZED, Blueprint, Needs
 from moonlet.engine.weight_cache import locate
+from moonlet.errors import LoadError
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.interface import Ops
 from moonlet.models.family import Network
@@ -51,6 +52,8 @@ def load(blueprint: Blueprint, progress: Progress, mesh: Mesh | None = None) -> 
     needs = blueprint.survey(source, ops.precision, seat.rank)
     memory = _memory(settings, needs, Hardware.of(ops.device), mesh)
     if mesh:
+        if len(set(kinds := mesh.exchange("device", ops.device.type))) > 1:
+            raise LoadError(f"Rank {kinds.index('cpu')} has no GPU, and rank {kinds.index('cuda')} has one.")
         mesh.connect(settings, ops.device)
         rank = replace(rank, peers=mesh.peers if rank.count > 1 else None)
     done = 0

@@ -55,6 +55,8 @@ def plan_memory(settings: Settings, needs: Needs, budget: int, gpu: bool) -> Mem
         each = " on a rank" if settings.ranks > 1 else ""
         raise DoesNotFit(f"The model needs {size(fixed)} of memory{each} and {size(max(budget, 0))} is available.")
 
+    if gpu and (settings.kv_cache_memory_bytes or 0) > room:
+        raise LoadError(f"--kv-cache-memory-bytes is more than the {size(room)} that a GPU has left.")
     one_context = (length + PAGE_SIZE) * token_bytes
     # A full prefix cache stays resident, so by default half of a CPU's room is left to the rest of the machine.
     limit = room if settings.max_model_len else room // 2

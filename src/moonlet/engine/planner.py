@@ -37,6 +37,11 @@ class Layout:
         precision = precision_of(settings, bool(self.hardware.gpus))
         return [self.blueprint.estimate(precision, rank) for rank in range(settings.ranks)]
 
+    @cached_property
+    def whole(self) -> Needs:
+        """Of the same model on a single rank."""
+        return self.changed(tensor_parallel_size=1, pipeline_parallel_size=1, nnodes=1, node_rank=0).ranks[0]
+
     def memory(self) -> MemoryPlan:
         settings, plans = self.blueprint.settings, []
         local = settings.ranks // settings.nnodes
@@ -54,6 +59,12 @@ class Layout:
 
     def changed(self, **settings: object) -> "Layout":
         return Layout(self.blueprint.changed(**settings), self.hardware)
+
+    def check(self) -> MemoryPlan:
+        try:
+            return self.memory()
+        except DoesNotFit as error:
+            raise self.advised(error) from None
 
     def advised(self, error: DoesNotFit) -> DoesNotFit:
         """The error, with the flags that would mend it. None of them is ever applied unasked."""

@@ -1,6 +1,7 @@
 """What a rank's share of a network needs, found by building it without reading a weight."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,7 +9,9 @@ import torch
 from moonlet.errors import LoadError
 from moonlet.kernels.interface import CPU, Ops, Precision
 from moonlet.kernels.reference import Reference
+from moonlet.media.reader import MediaReader
 from moonlet.models.family import Family, Network, Wanted
+from moonlet.models.prompter import Prompter
 from moonlet.models.registry import family_of
 from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
@@ -81,10 +84,12 @@ class Blueprint:
 
     def build(self, loader: Loader) -> Network:
         wanted = Wanted(not self.settings.language_model_only, self.settings.quantize_towers, self.settings.speech)
-        try:
+        with self._reading_config():
             return self.family.network(self.checkpoint, loader, wanted)
-        except KeyError as error:
-            raise LoadError(f"The configuration of {self.checkpoint.name} lacks {error}.") from None
+
+    def prompter(self, reader: MediaReader) -> Prompter:
+        with self._reading_config():
+            return self.family.prompter(self.checkpoint, reader)
 
     def survey(self, source: Source, precision: Precision, rank: int = 0) -> Needs:
         """It also checks every name and shape against the source."""
@@ -101,3 +106,10 @@ class Blueprint:
     def estimate(self, precision: Precision, rank: int = 0) -> Needs:
         """From config.json alone."""
         return self.survey(self.changed(load_format="dummy").source(), precision, rank)
+
+    @contextmanager
+    def _reading_config(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyError as error:
+            raise LoadError(f"The configuration of {self.checkpoint.name} lacks {error}.") from None

@@ -75,7 +75,6 @@ class Worker:
         self._done.set()
 
     def _run(self, build: Callable[[], Core], finish: Callable[[EngineError | None], object]) -> None:
-        fault = None
         try:
             with torch.inference_mode():
                 self._built.set_result(core := build())

@@ -91,7 +91,7 @@ class Runner:
 
     def start(self, flight: Flight) -> None:
         pairs = [(self._states[chunk.request], chunk) for chunk in flight.plan]
-        if with_media := [(state.media, chunk) for state, chunk in pairs if state.media.within(chunk)]:
+        if with_media := [(state.media, chunk) for state, chunk in pairs if state.media.spans]:
             self.encodings.prepare(with_media)
         chunks, tokens, media_rows, media, scored_rows = [], list[int](), list[int](), list[Tensor](), list[int]()
         for state, chunk in pairs:
@@ -169,8 +169,9 @@ class Runner:
     def _positions(self, chunks: Sequence[Chunk]) -> np.ndarray:
         pairs = [(self._states[chunk.request], chunk) for chunk in chunks]
         counted = [index + state.position_shift for state, chunk in pairs for index in range(chunk.start, chunk.stop)]
-        positions, row = np.empty((len(counted), self.executor.decoder.config.rotary.axis_count), np.float32), 0
-        positions.T[:] = counted
+        axes, row = self.executor.decoder.config.rotary.axis_count, 0
+        positions = np.array(counted, np.float32)[:, None]
+        positions = positions if axes == 1 else positions.repeat(axes, 1)
         for state, chunk in pairs:
             if (given := state.request.prompt.positions) is not None and chunk.start < len(given):
                 piece = given[chunk.start : chunk.stop]

@@ -33,7 +33,7 @@ class Checkpoint:
         self.folder = Path(model).expanduser()
         self._remote = not self.folder.is_dir()
         if self._remote:
-            self._download(_DESCRIPTIONS)
+            self._download(_DESCRIPTIONS, quietly=True)
         if not self.has("config.json"):
             raise LoadError(f"{model} has no config.json, so it is not a model in the Hugging Face layout.")
         self.config = self.json("config.json")
@@ -74,13 +74,22 @@ class Checkpoint:
     def _shard_names(self) -> list[str]:
         return sorted(set(self.json(_INDEX).get("weight_map", {}).values())) or [_SINGLE]
 
-    def _download(self, names: Iterable[str]) -> None:
+    def _download(self, names: Iterable[str], quietly: bool = False) -> None:
         from huggingface_hub import errors, snapshot_download
+        from huggingface_hub.utils.tqdm import tqdm
+
+        class Hidden(tqdm):
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
         # Later downloads name the commit of the first, so that all files come from one version.
         try:
             folder = snapshot_download(
-                self.name, revision=self._revision, cache_dir=self._download_dir, allow_patterns=list(names)
+                self.name,
+                revision=self._revision,
+                cache_dir=self._download_dir,
+                allow_patterns=list(names),
+                tqdm_class=Hidden if quietly else None,
             )
         except errors.GatedRepoError:
             raise LoadError(f"{self.name} is gated: accept its terms on huggingface.co, then set HF_TOKEN.") from None
