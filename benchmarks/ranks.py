@@ -19,7 +19,9 @@ def main() -> None:
             held = ", ".join(f"{(size - bare) / 1e9:.2f}" for size in resident())
             value = perplexity(llm, GRANITE, chunks=6)
         first = first or value
-        print(f"{ranks} ranks, {bits or 'exact'} sums: {held} GB, perplexity {value:.3f} {value / first - 1:+.2%}")
+        print(f"{ranks} ranks, {bits or 'exact'} sums: perplexity {value:.3f} {value / first - 1:+.2%}")
+        if bits is None:  # later readings would include what the allocator has kept
+            print(f"  resident: {held} GB")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """What a model is to run on: some GPUs, or a machine's CPUs."""
 
-import gc
 from dataclasses import dataclass
 
 import torch
@@ -21,8 +20,7 @@ class Hardware:
     def of(cls, device: torch.device) -> "Hardware":
         if device.type != "cuda":
             return cls(0, available_memory())
-        gc.collect()  # a model that was closed earlier in this process
-        torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # of a model that this process has closed
         free, total = torch.cuda.mem_get_info(device)
         return cls(torch.cuda.device_count(), total, free)
 

@@ -1,5 +1,6 @@
 """The Python API."""
 
+import gc
 import operator
 import os
 from collections.abc import Generator, Mapping, Sequence
@@ -83,9 +84,10 @@ class LLM:
 
     def close(self) -> None:
         """Stop the engine and let go of its memory. Requests that are still running fail."""
-        engine, self._open = self._open, None
-        if engine:
-            engine.close()
+        if self._open:
+            self._open.close()
+        self._open = None
+        gc.collect()  # captured steps and their buffers refer to each other
 
     def __enter__(self) -> Self:
         return self
