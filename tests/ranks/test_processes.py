@@ -40,7 +40,8 @@ def machines(port):
 
 def second_machine(model, port, *flags):
     command = [MOONLET, "serve", model, *machines(port), "--node-rank", "1", "--headless", *flags]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    # A shell that runs the tests in the background has them ignore Ctrl-C, and that would be inherited.
+    return subprocess.Popen(["env", "--default-signal=INT", *command], stderr=subprocess.PIPE, text=True)
 
 
 def test_two_machines_serve_and_stop_together(llama, wanted):
@@ -79,8 +80,8 @@ def test_a_killed_rank_ends_everything_and_only_loopback_was_open(llama):
         assert server.process.wait(30) == 1 and not any(rank.is_running() for rank in ranks)
 
 
-def test_ranks_that_hang(llama):
-    """Two servers at once, as each takes some seconds to be sure."""
+def test_ranks_that_go_silent(llama):
+    """Three servers at once, as each takes some seconds to be sure."""
 
     def follower_hangs():
         with serving(llama, "-tp", "2") as server:
@@ -95,8 +96,16 @@ def test_ranks_that_hang(llama):
             assert server.process.wait(30) == -signal.SIGKILL
             assert not psutil.wait_procs([rank], 5)[1] or rank.status() == psutil.STATUS_ZOMBIE
 
-    with ThreadPoolExecutor(2) as pool:
-        for future in [pool.submit(follower_hangs), pool.submit(leader_hangs)]:
+    def an_idle_second_machine_is_interrupted():
+        port = free_port()
+        with second_machine(llama, port, "-tp", "2") as other, serving(llama, *machines(port), "-tp", "2") as server:
+            other.send_signal(signal.SIGINT)
+            assert (other.wait(5), server.process.wait(30)) == (-signal.SIGINT, 1)
+
+    with ThreadPoolExecutor(3) as pool:
+        for future in [
+            pool.submit(case) for case in (follower_hangs, leader_hangs, an_idle_second_machine_is_interrupted)
+        ]:
             future.result()
 
 

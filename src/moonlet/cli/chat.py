@@ -63,10 +63,9 @@ class _Chat:
         self._messages = [Message("system", self._options.system)] if self._options.system else []
 
     def ask(self, parts: Sequence[Part]) -> None:
-        options, texts = self._options, [part.strip("\n") for part in parts if isinstance(part, str)]
-        question = Message(
-            "user", compact([*(part for part in parts if isinstance(part, Media)), *filter(None, ["\n\n".join(texts)])])
-        )
+        options, media = self._options, [part for part in parts if isinstance(part, Media)]
+        text = "\n\n".join(part.strip("\n") for part in parts if isinstance(part, str) and part)
+        question = Message("user", compact([*media, text] if text else media))
         conversation = Conversation(
             [*self._messages, question],
             template_variables={} if options.thinking is None else {"thinking": options.thinking},

@@ -46,9 +46,8 @@ class Report:
     def figures(self) -> Json:
         firsts, lasts = [timing.arrivals[0] for timing in self.timings], [timing.ended for timing in self.timings]
         gaps = [later - earlier for timing in self.timings for earlier, later in pairwise(timing.arrivals)]
-        prompt, output = (
-            sum(getattr(timing, name) for timing in self.timings) for name in ("prompt_tokens", "output_tokens")
-        )
+        prompt = sum(timing.prompt_tokens for timing in self.timings)
+        output = sum(timing.output_tokens for timing in self.timings)
         return {
             "requests": len(self.timings),
             "failed": len(self.failures),
@@ -75,9 +74,8 @@ class Client:
         ignore_eos: bool = True,
         seed: int | None = None,
     ) -> None:
-        self.url = (
-            (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
-        )
+        url = (url if "://" in url else f"http://{url}").rstrip("/")
+        self.url = url.removesuffix("/chat/completions").removesuffix("/v1")
         self._model, self._extras, self._random = model, {"ignore_eos": True} if ignore_eos else {}, random.Random(seed)
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         # A proxy would be measured too.
@@ -119,10 +117,8 @@ class Client:
             results = list(pool.map(attempt, prompts))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        timings, failures = (
-            [each for each in results if isinstance(each, Timing)],
-            [each for each in results if isinstance(each, str)],
-        )
+        timings = [each for each in results if isinstance(each, Timing)]
+        failures = [each for each in results if isinstance(each, str)]
         return Report(timings, failures, time.perf_counter() - start)
 
     def _stream(self, body: Json) -> Timing:
@@ -136,9 +132,8 @@ class Client:
                 for choice in chunk.get("choices") or ():
                     delta, finished = choice.get("delta") or {}, finished or bool(choice.get("finish_reason"))
                     text += delta.get("content") or ""
-                    if any(map(delta.get, ("content", "reasoning", "reasoning_content", "tool_calls"))) or (
-                        finished and not arrivals
-                    ):
+                    has_token = any(map(delta.get, ("content", "reasoning", "reasoning_content", "tool_calls")))
+                    if has_token or (finished and not arrivals):
                         arrivals.append(time.perf_counter() - start)
         if not finished:
             raise ValueError("its stream ended without a finish_reason")

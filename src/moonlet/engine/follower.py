@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 import time
 from typing import NoReturn
@@ -27,6 +28,9 @@ def follow(settings: Settings, seat: Seat) -> NoReturn:
             print(reason, file=sys.stderr, flush=True)
         os._exit(1)
 
+    # Python would raise KeyboardInterrupt only once the wait for the next message was over.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     mesh = Mesh(settings, seat)
     mesh.watch.start(leave)
     try:
@@ -35,8 +39,6 @@ def follow(settings: Settings, seat: Seat) -> NoReturn:
             assert isinstance(executor, SplitExecutor)
             executor.follow()
             mesh.close()
-    except KeyboardInterrupt:
-        mesh.watch.fail(f"Rank {seat.rank} was interrupted.")
     except MoonletError as error:
         mesh.watch.fail(f"Rank {seat.rank}: {error}")
     except Exception as error:
