@@ -20,9 +20,9 @@ RUN --mount=from=wheel,source=/wheel,target=/wheel pip install /wheel/*.whl
 
 FROM gpu AS rocm
 ARG ROCM=7.2
-RUN pip install torch --index-url https://download.pytorch.org/whl/rocm${ROCM}
+RUN pip install "torch>=2.11" --index-url https://download.pytorch.org/whl/rocm${ROCM}
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install /wheel/*.whl
 
 FROM base AS cpu
-RUN pip install torch --index-url https://download.pytorch.org/whl/cpu
+RUN pip install "torch>=2.11" --index-url https://download.pytorch.org/whl/cpu
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install /wheel/*.whl
