@@ -4,6 +4,7 @@ import json
 
 from moonlet.errors import RequestError
 from moonlet.media.image import is_image
+from moonlet.media.pdf import is_pdf
 
 
 def as_text(data: bytes) -> str | None:
@@ -20,7 +21,7 @@ def as_text(data: bytes) -> str | None:
 
 def media_kind(data: bytes) -> str:
     """The `kind` of a `Media`."""
-    if b"%PDF-" in data[:1024]:
+    if is_pdf(data):
         return "file"
     if is_image(data):
         return "image"

@@ -11,10 +11,14 @@ _LONGEST_SIDE = 1568  # enough for small print on A4, at about 135 dots per inch
 _PDFIUM = threading.Lock()  # the library is not thread-safe, even across documents
 
 
+def is_pdf(data: bytes) -> bool:
+    return b"%PDF-" in data[:1024]
+
+
 def render_pages(data: bytes, max_pages: int) -> list[Image.Image]:
     import pypdfium2
 
-    if b"%PDF-" not in data[:1024]:
+    if not is_pdf(data):
         raise RequestError("the file is not a PDF, the only kind that a file part may hold")
     with _PDFIUM:
         try:

@@ -15,7 +15,7 @@ class Step(NamedTuple):
     """A row is a token's place among all those of the step."""
 
     chunks: Sequence[Chunk]
-    positions: NDArray[Any]  # float32 [rows, axes]; one axis stands for all
+    positions: NDArray[Any]  # float32 [rows, axes], with as many axes as the decoder's rotary has
     tokens: Sequence[int] = ()  # -1 - n stands for the nth token of the last draw, which is still on the device
     media: Sequence[int] = ()  # the rows that an encoder fills
     scored: Sequence[int] = ()  # the rows whose final states are wanted
