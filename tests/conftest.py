@@ -1,4 +1,6 @@
 import os
+import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +23,21 @@ def own_weight_cache(tmp_path_factory):
         patch.setenv("HF_HOME", HF_HOME)  # downloads stay where they are
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def engines_draw_seeds_from_the_global_generator():
+    with pytest.MonkeyPatch.context() as patch:
+        source = SimpleNamespace(Random=lambda seed: random if seed is None else random.Random(seed))
+        patch.setattr("moonlet.engine.intake.random", source)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test gets the same random numbers on every run, whichever tests ran before it."""
+    random.seed(0)
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

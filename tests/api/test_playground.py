@@ -141,6 +141,7 @@ def test_speech_can_be_heard(visit, server, script):
     page = visit(server.url)
     page.click("#toggle")
     page.select_option("#voice", "chelsie")
+    page.fill("#temperature", "0")  # a sampled talker may stop at any frame
     say(page, "Speak.")
     expect(page.locator("audio")).to_have_js_property("readyState", 4)
     assert page.evaluate("document.querySelector('audio').duration") == pytest.approx(21 * 240 / 24000, abs=0.01)

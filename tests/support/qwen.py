@@ -101,7 +101,7 @@ def omni(folder):
     with torch.no_grad():
         model.code2wav.decoder[-1].conv.weight *= 2**-9  # keeps the wave clear of the clamp
         model.code2wav.decoder[-1].conv.bias.zero_()
-        model.talker.codec_head.weight[CODES + 102] = 0  # the end code never wins, so speech runs to its limit
+        model.talker.codec_head.weight[CODES + 102] = 0  # greedy speech never ends before its limit
     model.bfloat16().save_pretrained(folder)
 
     added = {
