@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from moonlet.kernels.interface import CPU_DEFAULT, EXACT, PAGE_SIZE, CacheShape, Heads, Paging
+from moonlet.kernels.interface import EXACT, PAGE_SIZE, CacheShape, Heads, Paging
 from moonlet.kernels.reference import Reference
 
 PAGES = 48
@@ -48,6 +48,8 @@ SHAPES = [
     (CacheShape(1, 10, 6), 5),
     (CacheShape(1, 576, 512, latent=True), 16),
     (CacheShape(1, 27, 21, latent=True), 3),
+    (CacheShape(1, 256, 256), 2),
+    (CacheShape(1, 257, 128), 2),
 ]
 
 
@@ -56,12 +58,28 @@ SHAPES = [
 @pytest.mark.parametrize("sizes", [[(1, 1)], [(1, 64), (1, 65), (1, 16), (1, 17)], [(70, 70), (1, 200), (33, 129)]])
 def test_paged_attention(native, shape, heads, exact, sizes):
     data = sequences(shape, heads, sizes)
+    ops = native(exact)
+    got = attend(ops, shape, *data)
+    if ops.new_cache(shape, 1).keys.dtype == torch.int16:
+        wanted = attend(Reference(EXACT), shape, *data)
+        assert ((got - wanted).norm(dim=2) < 2e-3 * wanted.norm(dim=2)).all()  # a rounding to bfloat16 is up to 4e-3
+    else:
+        assert_close(got, attend(Reference(ops.precision), shape, *data), atol=3e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1.0, 6e4])
+def test_equal_weights_on_equal_values_do_not_overflow(native, size):
+    q, v = torch.zeros(200, 1, 64), torch.tensor([size, -size] * 32).expand(200, 1, 64).contiguous()
     assert_close(
-        attend(native(exact), shape, *data),
-        attend(Reference(EXACT if exact else CPU_DEFAULT), shape, *data),
-        atol=3e-5,
-        rtol=1e-4,
+        native(exact=False).attention(q, q, v, indices([0] * 200), indices([200] * 200), 1.0), v, atol=0, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize("spoiled", [1, 2])
+def test_a_key_or_value_that_is_not_finite_spoils_the_queries_that_see_it(native, spoiled):
+    data = sequences(shape := SHAPES[0][0], 3, [(1, 70)])
+    data[spoiled][0][66, 1, 9] = torch.nan
+    assert attend(native(exact=False), shape, *data)[0].isnan().any(1).tolist() == [False, True, False]
 
 
 @pytest.mark.parametrize(("shape", "heads"), SHAPES)
@@ -75,8 +93,8 @@ def test_a_query_gives_the_same_bits_however_the_prompt_is_cut(native, shape, he
 
 def test_the_float16_cache_rounds_and_saturates_as_the_reference_does(native):
     v = torch.tensor([0, 3e-8, 6e-8, 1e-6, 6.1e-5, 1 + 2**-11, 1 + 3 * 2**-11, -2.7, 65504, 1e9, -1e9])[None, None]
-    data = [torch.ones(1, 1, 11)], [torch.ones(1, 1, 11)], [v]
-    shape = CacheShape(1, 11, 11)
+    data = [torch.zeros(1, 1, 11)], [v], [v]
+    shape = CacheShape(1, 11, 11, latent=True)
     assert torch.equal(attend(native(exact=False), shape, *data), v.clamp(-65504, 65504).half().float())
 
 
@@ -91,6 +109,8 @@ def test_attention_without_a_cache(native, tokens, window, causal):
     wanted = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), mask, scale=0.3).transpose(0, 1)
     for ops in native(), Reference(EXACT):
         assert_close(ops.attention(q, k, v, begins, ends, 0.3), wanted, atol=2e-5, rtol=1e-4)
+    # When one key dominates, the other 63 of its block each err by 0.29 / 4095 of it, or 5.6e-4 together.
+    assert (native(exact=False).attention(q, k, v, begins, ends, 0.3) - wanted).norm() < 1e-3 * wanted.norm()
 
 
 def test_the_reference_is_the_same_when_it_works_in_pieces(monkeypatch):
@@ -107,3 +127,10 @@ def test_cached_keys_come_back_in_order(native):
         cache = ops.new_cache(CacheShape(2, 10, 6, latent=True), 4)
         ops.store(cache, Heads(keys), indices([*range(48, 64), *range(16, 21)]))
         assert torch.equal(ops.cached_keys(cache, pages, 21), keys)
+
+
+@pytest.mark.parametrize("width", [5, 72])
+def test_rounded_keys_come_back_too(native, width):
+    ops, keys = native(exact=False), torch.randn(21, 2, width)
+    ops.store(cache := ops.new_cache(CacheShape(2, width, width), 2), Heads(keys, keys), indices(range(21)))
+    assert_close(ops.cached_keys(cache, indices([0, 1]), 21), keys, atol=2e-4, rtol=5e-4)

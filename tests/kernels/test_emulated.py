@@ -26,6 +26,7 @@ class Remote:
 
     def __init__(self, name, process, lanes):
         self.instruction_set, self._process, self.lanes = name, process, lanes
+        self.prefers_shorts = name == "16 lanes"
 
     def encode(self, op, fields):
         return op, fields
@@ -85,6 +86,7 @@ def test_products(emulated, format):
     test_matmul.test_linear_on_every_tile_size(emulated, format, 17)
     test_matmul.test_experts(emulated, format, False, 33, 5, 5)
     test_matmul.test_a_tokens_experts_give_the_same_bits_in_any_batch(emulated, format)
+    test_matmul.test_a_row_gives_the_same_bits_among_any_number(emulated, format)
 
 
 @pytest.mark.parametrize(("bits", "byte"), [(8, 127), (8, -128), (4, 255)])
@@ -96,10 +98,12 @@ def test_integers(emulated, bits, byte):
     test_matmul.test_integer_sums_do_not_overflow_at_the_extremes(emulated, bits, byte, [1, 1])
     test_matmul.test_nan_and_zero_activations_survive_rounding(emulated, bits)
     test_matmul.test_quantize(emulated, bits, torch.bfloat16)
+    test_matmul.test_mixing_keeps_the_product_and_spares_the_neighbours_of_an_outlier(emulated, bits)
 
 
 @pytest.mark.parametrize(("shape", "heads"), test_attention.SHAPES[1::3])
 def test_attention_and_norms(emulated, shape, heads):
     test_attention.test_paged_attention(emulated, shape, heads, False, [(70, 70), (1, 200), (33, 129)])
+    test_attention.test_a_query_gives_the_same_bits_however_the_prompt_is_cut(emulated, shape, heads)
     test_attention.test_the_float16_cache_rounds_and_saturates_as_the_reference_does(emulated)
     test_rowwise.test_norm(emulated, 15, True)

@@ -43,7 +43,7 @@ def test_linear_takes_any_input_width(native, format, inputs):
 
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("scale_type", FLOATS)
-@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 7, 200])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 7, 39, 40, 200])
 def test_integer_products_err_by_no_more_than_rounding_the_activations(native, bits, scale_type, tokens):
     weights, x = matrix(75, 160, bits, scale_type), torch.randn(tokens, 160)
     got, wanted = (ops.linear(x, weight) for ops, weight in both(native(exact=False), [weights]))
@@ -62,12 +62,71 @@ def test_integer_sums_do_not_overflow_at_the_extremes(native, bits, byte, patter
     assert_close(*(ops.linear(x, weight) for ops, weight in weights), atol=1e-3, rtol=0.01)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_nan_and_zero_activations_survive_rounding(native, format):
+    ops, x = native(exact=False), torch.zeros(3, 64)
+    x[1:, 40] = torch.tensor([torch.nan, torch.inf])
+    y = ops.linear(x, ops.pack([matrix(5, 64, format)], 1))
+    assert (y[0] == 0).all() and y[1].isnan().all() and not y[2].isfinite().any()
+
+
+@pytest.mark.parametrize("format", FLOATS[1:])
+@pytest.mark.parametrize("inputs", [1, 7, 16, 255, 256, 257, 588, 4305])
+def test_16_bit_products_are_as_close_as_float16_arithmetic(native, format, inputs):
+    """Two roundings of 1/7094 of the root mean square each, which is what uniform errors within 1/4096 give."""
+    weights = both(native(exact=False), [matrix(75, inputs, format)])
+    for tokens in *range(1, 8), 100:
+        x = torch.randn(tokens, inputs) * torch.logspace(-8, 8, tokens)[:, None]
+        got, wanted = (ops.linear(x, weight) for ops, weight in weights)
+        assert ((got - wanted).norm(dim=1) < 3e-4 * wanted.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("pattern", [[1.0] * 256, [1.0, -1.0] * 128, [-1.0] + [0.0] * 255, [0.0] * 254 + [1.0, 1.0]])
+def test_16_bit_sums_do_not_overflow_when_the_rows_are_parallel(native, pattern):
+    ops, rows = native(exact=False), torch.tensor([pattern * 2, [-x for x in pattern * 2]])
+    assert_close(ops.linear(rows, ops.pack([Matrix(rows.half())], 1)), rows @ rows.T, atol=0, rtol=5e-4)
+
+
 @pytest.mark.parametrize("bits", [8, 4])
-def test_nan_and_zero_activations_survive_rounding(native, bits):
-    ops, x = native(exact=False), torch.zeros(2, 64)
-    x[1, 40] = torch.nan
-    y = ops.linear(x, ops.pack([matrix(5, 64, bits)], 1))
-    assert (y[0] == 0).all() and y[1].isnan().all()
+def test_mixing_keeps_the_product_and_spares_the_neighbours_of_an_outlier(native, bits):
+    ops, weights, x = native(exact=False), torch.randn(40, 96), torch.randn(50, 96)
+    x[:, 5::32] = 100
+
+    def rounding_error(matrix):
+        assert (matrix.float() - weights).norm() < 1.6 / 2**bits * weights.norm()
+        return (ops.linear(x, ops.pack([matrix], 1)) - x @ matrix.float().T).norm()
+
+    # The peak falls from 100 to 100 / sqrt(32), plus the others' share; int8 limits sums of two.
+    assert rounding_error(ops.quantize_weights(weights, bits)) < 0.5 * rounding_error(ops.quantize(weights, bits))
+    assert not native().quantize_weights(weights, bits).mixed
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_row_gives_the_same_bits_among_any_number(native, format):
+    ops, x = native(exact=False), torch.randn(200, 288)
+    weight = ops.pack([matrix(70, 288, format)], 1)
+    together = ops.linear(x, weight)
+    for tokens in 1, 5, 6, 39, 40:
+        assert torch.equal(ops.linear(x[:tokens], weight), together[:tokens])
+
+
+@pytest.mark.parametrize(("rows", "runs", "best"), [(330, 2, [1, 5]), (320, 3, [0, 1, 3]), (70, 4, [0, 1])])
+def test_refining_replaces_the_best_runs_and_nothing_else(native, rows, runs, best):
+    weights, x, estimates = matrix(rows, 64, 8), torch.randn(2, 64), torch.full((2, rows + 3), -9.0)
+    estimates[0, [64 * run + 2 for run in best]] = -5  # in the other row all tie, and the first win
+    wanted = estimates.clone()
+    for row, chosen in enumerate([best, range(runs)]):
+        for run in chosen:
+            wanted[row, :rows][64 * run : 64 * run + 64] = 0.5 * (weights.float() @ x[row])[64 * run : 64 * run + 64]
+    for ops, weight in both(native(), [weights]):
+        ops.refine(x, weight, (out := estimates.clone())[:, :rows], runs, 0.5)
+        assert_close(out, wanted)
+
+
+def test_refining_keeps_nan(native):
+    ops, out = native(exact=False), torch.full((1, 500), torch.nan)
+    ops.refine(torch.full((1, 32), torch.nan), ops.pack([matrix(500, 32, 8)], 1), out, 3)
+    assert out.isnan().all()
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
@@ -109,7 +168,7 @@ def test_experts(native, format, exact, tokens, count, top_k, first=0, others=0)
         return out - before
 
     got, wanted = added(native(exact)), added(REFERENCE)
-    assert (got - wanted).norm() < (1e-5 if exact or format in FLOATS else 0.03) * wanted.norm()
+    assert (got - wanted).norm() < (1e-5 if exact else 1e-3 if format in FLOATS else 0.03) * wanted.norm()
 
 
 @pytest.mark.parametrize("tokens", [3, 40])

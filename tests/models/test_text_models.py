@@ -7,6 +7,12 @@ import torch
 import transformers
 
 from moonlet import LLM
+from moonlet.kernels.choose import choose_backend
+from moonlet.kernels.interface import CPU, CPU_DEFAULT
+from moonlet.layers.vocabulary import Head
+from moonlet.weights.dummy import Dummy
+from moonlet.weights.loader import Loader
+from moonlet.weights.source import INT4, INT8
 from tests.support.oracle import assert_matches, greedy, logprobs_from
 
 TOOLS = [{"type": "function", "function": {"name": "météo", "parameters": {"type": "object", "properties": {}}}}]
@@ -70,6 +76,18 @@ def test_each_precision_scores_a_prompt_close_to_float32(llama, settings, error)
         scores = [logprobs.value for logprobs in llm.generate(tokens, greedy(1, prompt_logprobs=0)).prompt_logprobs]
     wanted = logprobs_from(oracle(llama), tokens[:1], tokens[1:])[range(149), tokens[1:]]
     assert (torch.tensor(scores) - wanted).abs().mean() < error
+
+
+@pytest.mark.parametrize(("vocabulary", "refines"), [(8192, False), (8300, True)])
+def test_under_int4_the_likeliest_logits_are_those_of_an_int8_head(vocabulary, refines):
+    def head(quantized):
+        load = Loader(Dummy({}, 0), choose_backend("auto", CPU_DEFAULT, CPU, 2), quantized=quantized)
+        return Head(load, "lm_head", vocabulary, 64, 0.5)
+
+    x = torch.randn(3, 64)
+    got, wanted = head(INT4)(x), head(INT8)(x)
+    assert torch.equal(got.topk(3).values, wanted.topk(3).values) and torch.equal(got, wanted) != refines
+    assert (got - wanted).norm() < 0.1 * wanted.norm()
 
 
 def test_only_granite_lets_a_client_name_its_call_marker(granite, llama):

@@ -37,6 +37,12 @@ def test_a_compressed_sum_errs_by_two_roundings_and_is_the_same_on_all_ranks(bit
     assert (first - parts.sum(0)).norm() / parts.sum(0).norm() == pytest.approx(expected, rel=0.1)
 
 
+def test_a_large_channel_does_not_wipe_out_its_neighbours():
+    parts = torch.randn(2, COMPRESSED_FROM // 32, 32)
+    parts[..., 3] = 16  # by itself it would set a step of 16 / 7, and two parts and their sum would err by 1.6
+    assert (summed(parts, 4)[0] - parts.sum(0)).std() < 0.8
+
+
 def test_a_small_sum_is_never_compressed():
     parts = torch.randn(2, COMPRESSED_FROM - 1)
     assert torch.equal(summed(parts, 4)[0], parts.sum(0))

@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moonlet.kernels.matrix import Matrix
 
 PAGE_SIZE = 16  # tokens in a page of the cache
+RUN_LENGTH = 64  # consecutive outputs that `refine` takes together
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
@@ -114,6 +116,10 @@ class Backend(ABC, Generic[Weight, Cache]):
     def quantize(self, weights: Tensor, bits: int) -> Matrix:
         """Round `[rows, inputs]` floats to 8 or 4 bits, with a bfloat16 scale for each group."""
 
+    def quantize_weights(self, weights: Tensor, bits: int) -> Matrix:
+        """The same for this backend's `pack` alone, so that the result may be mixed."""
+        return self.quantize(weights, bits)
+
     @abstractmethod
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Weight:
         """Lay out a stack of `count` matrices of one shape and format, holding one at a time.
@@ -135,6 +141,14 @@ class Backend(ABC, Generic[Weight, Cache]):
         first: int = 0,
     ) -> Tensor:
         """scale * activation(x W^T + bias), written or added to `out`. Head h meets matrix `first` + h."""
+
+    def refine(self, x: Tensor, weight: Weight, out: Tensor, runs: int, scale: float = 1.0) -> None:
+        """`out` estimates `linear`. In each row, the `runs` runs with the highest peaks get their true values."""
+        width = out.shape[1]
+        peaks = F.pad(out, (0, -width % RUN_LENGTH), value=-torch.inf).unflatten(1, (-1, RUN_LENGTH)).amax(2)
+        best = peaks.argsort(dim=1, descending=True, stable=True)[:, :runs]
+        chosen = torch.zeros_like(peaks, dtype=torch.bool).scatter_(1, best, True).repeat_interleave(RUN_LENGTH, 1)
+        out.copy_(torch.where(chosen[:, :width], self.linear(x, weight, scale=scale), out))
 
     @abstractmethod
     def embed(self, table: Tensor, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:

@@ -18,10 +18,15 @@ class Matrix:
     uint8   two inputs to a byte, the even one in the low half; weight = (half - 8) * scale
 
     `scales` is `[rows, inputs / 32]`, in any float type.
+
+    In a `mixed` matrix each group has been through the inverse of the Hadamard transform, and is to meet activations
+    that have been through the transform. The product is the same, but one large activation is spread over its group
+    and no longer coarsens the rounding of the others.
     """
 
     values: Tensor
     scales: Tensor | None = None
+    mixed: bool = False
 
     @property
     def inputs(self) -> int:
@@ -33,10 +38,11 @@ class Matrix:
         levels = self.values
         if levels.dtype == torch.uint8:
             levels = torch.stack((levels & 15, levels >> 4), dim=-1).to(torch.int8) - 8
-        return (levels.reshape(*self.scales.shape, GROUP_SIZE) * self.scales.float()[..., None]).flatten(1)
+        groups = levels.reshape(*self.scales.shape, GROUP_SIZE) * self.scales.float()[..., None]
+        return (groups @ hadamard(groups.device) if self.mixed else groups).flatten(1)
 
     def to(self, device: torch.device) -> "Matrix":
-        return Matrix(self.values.to(device), None if self.scales is None else self.scales.to(device))
+        return Matrix(self.values.to(device), None if self.scales is None else self.scales.to(device), self.mixed)
 
     def cut(self, rows: slice, inputs: slice) -> "Matrix":
         """A view of some rows and inputs. Quantized inputs must be cut on group borders."""
@@ -46,7 +52,7 @@ class Matrix:
         assert start % GROUP_SIZE == stop % GROUP_SIZE == 0
         groups = slice(start // GROUP_SIZE, stop // GROUP_SIZE)
         values = self.values.unflatten(1, (self.scales.shape[1], -1))
-        return Matrix(values[rows, groups].flatten(1), self.scales[rows, groups])
+        return Matrix(values[rows, groups].flatten(1), self.scales[rows, groups], self.mixed)
 
     @staticmethod
     def join(parts: Sequence["Matrix"]) -> "Matrix":
@@ -54,7 +60,15 @@ class Matrix:
         if len(parts) == 1:
             return parts[0]
         scales = [part.scales for part in parts if part.scales is not None]
-        return Matrix(torch.cat([part.values for part in parts]), torch.cat(scales) if scales else None)
+        return Matrix(torch.cat([part.values for part in parts]), torch.cat(scales) if scales else None, parts[0].mixed)
+
+
+def hadamard(device: torch.device) -> Tensor:
+    """The transform of one group: ones and minus ones. Applied twice, it multiplies by 32."""
+    signs = torch.ones((1, 1), device=device)
+    while len(signs) < GROUP_SIZE:
+        signs = torch.cat((torch.cat((signs, signs), dim=1), torch.cat((signs, -signs), dim=1)))
+    return signs
 
 
 # The integers that quantizing tries mapping a group's largest weight to. They are negative because

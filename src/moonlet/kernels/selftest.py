@@ -44,9 +44,17 @@ def _indices(ops: Ops, values: object) -> Tensor:
 
 def _linear(stored: torch.dtype | int, ops: Ops, random: Random) -> Tensor:
     weights = random(70, 64)
-    matrix = ops.quantize(weights, stored) if isinstance(stored, int) else Matrix(weights.to(stored))
-    weight = ops.pack([matrix], 1)
-    return torch.cat([ops.linear(random(tokens, 64), weight, random(70), "gelu") for tokens in (1, 11)])
+    if isinstance(stored, torch.dtype):
+        matrix = Matrix(weights.to(stored))
+    else:  # in four bits, mixed weights and plain ones would differ by more than the tolerance
+        matrix = ops.quantize(weights, 4) if stored == 4 else ops.quantize_weights(weights, 8)
+    weight, many = ops.pack([matrix], 1), 41 if stored == 4 else 11  # enough for a CPU to spread int4
+    return torch.cat([ops.linear(random(tokens, 64), weight, random(70), "gelu") for tokens in (1, many)])
+
+
+def _refine(ops: Ops, random: Random) -> Tensor:
+    ops.refine(random(2, 32), ops.pack([ops.quantize(random(200, 32), 8)], 1), out := random(2, 200), 2, 0.2)
+    return out
 
 
 def _route(ops: Ops, random: Random) -> Tensor:
@@ -102,6 +110,7 @@ _CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
     "bfloat16 matmul": ("linear", partial(_linear, torch.bfloat16)),
     "int8 matmul": ("linear", partial(_linear, 8)),
     "int4 matmul": ("linear", partial(_linear, 4)),
+    "refinement": ("refine", _refine),
     "routing": ("route", _route),
     "experts": ("experts", _experts),
     "embedding": ("embed", _embed),

@@ -51,13 +51,20 @@ class Block:
         self.attention_norm = Norm.rms(load, "input_layernorm", config.hidden, config.eps)
         self.mlp_norm = Norm.rms(load, "post_attention_layernorm", config.hidden, config.eps)
 
-    def __call__(self, hidden: Tensor, batch: Batch, cache: Any) -> None:
-        sums = hidden if batch.partial_sums is None else batch.partial_sums
-        self.attention(self.attention_norm(hidden), batch, cache, sums)
-        if self.peers:
-            self.ops.host(partial(_add_up, self.peers, sums, hidden))
-        self.mlp(self.mlp_norm(hidden), sums)
-        if self.peers:
+    def __call__(self, hidden: Tensor, batch: Batch, cache: Any, wanted: Tensor | None = None) -> None:
+        """If only some rows are `wanted`, the others stop once attention has cached them."""
+        sums = batch.partial_sums
+        self._add(lambda x, out: self.attention(x, batch, cache, out), self.attention_norm(hidden), hidden, sums)
+        if wanted is None:
+            self._add(self.mlp, self.mlp_norm(hidden), hidden, sums)
+        elif len(wanted):
+            some = hidden[wanted]
+            self._add(self.mlp, self.mlp_norm(some), some, None if sums is None else sums[: len(some)])
+            hidden[wanted] = some
+
+    def _add(self, branch: Mlp, x: Tensor, hidden: Tensor, sums: Tensor | None) -> None:
+        branch(x, hidden if sums is None else sums)
+        if self.peers and sums is not None:
             self.ops.host(partial(_add_up, self.peers, sums, hidden))
 
 
@@ -105,11 +112,20 @@ class Decoder:
         return self.ops.empty((tokens, self.config.hidden)).zero_() if self.rank.peers else None
 
     def forward(
-        self, hidden: Tensor, batch: Batch, caches: Sequence[Any], after: Callable[[int], None] | None = None
+        self,
+        hidden: Tensor,
+        batch: Batch,
+        caches: Sequence[Any],
+        after: Callable[[int], None] | None = None,
+        wanted: Tensor | None = None,
     ) -> None:
-        """Take `[tokens, hidden]` through this rank's blocks in place, calling `after` with each layer's number."""
+        """Take `[tokens, hidden]` through this rank's blocks in place, calling `after` with each layer's number.
+
+        If the final states of only some rows are `wanted`, the others are left unfinished.
+        """
+        last = self.config.layers - 1 if self.config.tap != self.config.layers else None
         for layer, block, cache in zip(self.layers, self.blocks, caches, strict=True):
-            block(hidden, batch, cache)
+            block(hidden, batch, cache, wanted if layer == last else None)
             if after:
                 after(layer)
 

@@ -5,8 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from moonlet.kernels.interface import CPU_DEFAULT, RUN_LENGTH
 from moonlet.kernels.transfer import upload
 from moonlet.weights.loader import Loader, Part
+
+_REFINED_RUNS = 16
 
 
 class Embedding:
@@ -28,16 +31,29 @@ class Embedding:
 
 
 class Head:
+    """Its errors land on the logits with no later layer to average them out, so it is never coarser than int8.
+
+    A CPU would spend a fifth of an int4 token on reading that, so it reads an int4 copy first, and then
+    only the rows around the likeliest tokens.
+    """
+
     def __init__(self, load: Loader, module: str, vocabulary: int, hidden: int, scale: float = 1.0) -> None:
         self.ops, self.rank, self.vocabulary, self.scale = load.ops, load.rank, vocabulary, scale
         self.rows = load.rank.vocabulary(vocabulary)
-        # Its errors land on the logits directly, with no later layer to average them out.
-        self.weight = load.at_least_int8().pack([Part(module, (vocabulary, hidden), rows=self.rows)])
+        part, fine = Part(module, (vocabulary, hidden), rows=self.rows), load.at_least_int8()
+        share = _REFINED_RUNS * RUN_LENGTH / max(1, part.size[0])
+        self.refines = (
+            load.ops.precision == CPU_DEFAULT and share < 1 / 8 and load.format_of(part) != fine.format_of(part)
+        )
+        self.weight = fine.used(share if self.refines else 1).pack([part])
+        self.rough = load.copied().pack([part]) if self.refines else self.weight
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = self.ops.empty((len(x), self.vocabulary), torch.float32)
-        self.ops.linear(x, self.weight, scale=self.scale, out=out[:, self.rows])
+        self.ops.linear(x, self.rough, scale=self.scale, out=out[:, self.rows])
+        if self.refines:
+            self.ops.refine(x, self.weight, out[:, self.rows], _REFINED_RUNS, self.scale)
         if self.rank.peers:
             self.ops.host(partial(self._gather, out))
         return out

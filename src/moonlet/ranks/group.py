@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moonlet.kernels.matrix import GROUP_SIZE, Matrix
+from moonlet.kernels.matrix import GROUP_SIZE, Matrix, hadamard
 
 # Below this many values the latency of a second round outweighs the bytes that compressing saves.
 COMPRESSED_FROM = 2**19
@@ -32,10 +32,16 @@ class Group:
             return
         # Each rank adds up one slice, and hands it to all. A value is rounded once on each way.
         count, values = self._backend.size(), tensor.view(-1)
-        sent = _compressed(F.pad(values, (0, -len(values) % (count * GROUP_SIZE))).view(count, -1), self._bits)
+        # Mixed, as a `Matrix` can be, so that one large value does not coarsen its whole group.
+        groups, signs = (
+            F.pad(values, (0, -len(values) % (count * GROUP_SIZE))).view(-1, GROUP_SIZE),
+            hadamard(tensor.device),
+        )
+        sent = _compressed((groups.float() @ signs / GROUP_SIZE).view(count, -1), self._bits)
         self._backend.alltoall_base(received := torch.empty_like(sent), sent, [], []).wait()
         own = _compressed(_expanded(received, self._bits).sum(0, keepdim=True), self._bits)
-        values.copy_(_expanded(self.gather(own[0]), self._bits).view(-1)[: len(values)])
+        summed = _expanded(self.gather(own[0]), self._bits).view(-1, GROUP_SIZE) @ signs
+        values.copy_(summed.view(-1)[: len(values)])
 
     def gather(self, piece: Tensor) -> Tensor:
         whole = piece.new_empty((self._backend.size(), *piece.shape))

@@ -25,7 +25,7 @@ class Capacity(NamedTuple):
 class Computed(NamedTuple):
     """Valid until the next step."""
 
-    hidden: Tensor  # of all rows, after this rank's last layer
+    hidden: Tensor  # after this rank's last layer; after the model's last, only of the sampled and scored rows
     logits: Sequence[Tensor]  # of each sampled row, if this rank has all layers
 
 
@@ -120,7 +120,9 @@ class Forward:
         slots, lengths, query_starts = (send(np.array(each, np.int32)) for each in (step.slots, step.lengths, starts))
         paging = Paging(slots, lengths, query_starts, self._page_table.tensor[:count], decoding)
         turns = decoder.turns(send(step.positions))
-        decoder.forward(hidden, Batch(turns, paging, decoder.partial_sums(len(hidden)), extents), self._caches, after)
+        batch = Batch(turns, paging, decoder.partial_sums(len(hidden)), extents)
+        wanted = send(np.array(sorted({*step.sampled, *step.scored}), np.int64))
+        decoder.forward(hidden, batch, self._caches, after, wanted)
         if self._logits is None or not (sampled := step.sampled):
             return Computed(hidden, ())
         return Computed(hidden, decoder.logits(hidden[send(sampled)], self._logits[: len(sampled)]).unbind())

@@ -123,10 +123,9 @@ class Loader:
 
         An estimate may give just one, and a `count`.
         """
-        stored = {self.source.check_matrix(self.prefix + part.module, part.shape) for parts in stack for part in parts}
         sizes = [part.size for part in stack[0]]
         rows, inputs = sum(size[0] for size in sizes), sizes[0][1]
-        dtype = self._dtype_for(stored, inputs, stack[0][0].keeps_groups)
+        dtype = self.format_of(*(part for parts in stack for part in parts))
         bits = _BITS[dtype] + 16 / GROUP_SIZE if dtype in _BITS else 8 * dtype.itemsize
 
         def matrix(parts: Sequence[Part]) -> Matrix:
@@ -140,14 +139,16 @@ class Loader:
     def _report(self, held: int, proper: int | None = None) -> None:
         self.report(Piece(held, 0 if self.again else proper or held, held * self.use))
 
-    def _dtype_for(self, stored: set[torch.dtype], inputs: int, keeps_groups: bool) -> torch.dtype:
+    def format_of(self, *parts: Part) -> torch.dtype:
+        """What `pack` holds these in."""
+        stored = {self.source.check_matrix(self.prefix + part.module, part.shape) for part in parts}
         # Formats are only mixed in unusual checkpoints; float32 holds any of them without loss.
         dtype = stored.pop() if len(stored) == 1 else torch.float32
         if dtype not in FLOATS:
-            if keeps_groups:
+            if parts[0].keeps_groups:
                 return dtype  # quantized on disk, and never requantized
             dtype = torch.float32
-        elif self.quantized and inputs % GROUP_SIZE == 0:
+        elif self.quantized and parts[0].size[1] % GROUP_SIZE == 0:
             return self.quantized
         if self.dtype == torch.float32:
             return dtype  # widening happens in registers, so 16 stored bits lose nothing
@@ -165,4 +166,4 @@ class Loader:
             return matrix
         weights = matrix.values if matrix.scales is None else matrix.float()
         weights = weights.T if part.transposed else weights
-        return self.ops.quantize(weights, _BITS[dtype]) if dtype in _BITS else Matrix(weights.to(dtype))
+        return self.ops.quantize_weights(weights, _BITS[dtype]) if dtype in _BITS else Matrix(weights.to(dtype))

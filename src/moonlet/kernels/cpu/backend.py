@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,13 @@ from torch import Tensor
 from moonlet.kernels.cpu import shelf
 from moonlet.kernels.cpu.library import Field, Library
 from moonlet.kernels.cpu.memory import untouched
+from moonlet.kernels.cpu.pages import Pages, suits_int16
 from moonlet.kernels.cpu.panels import TYPES, Packer, Panels
 from moonlet.kernels.cpu.recording import Recording, Scratch
 from moonlet.kernels.interface import (
     EXACT,
     PAGE_SIZE,
+    RUN_LENGTH,
     Activation,
     Backend,
     CacheShape,
@@ -32,29 +33,14 @@ from moonlet.kernels.matrix import GROUP_SIZE, PEAK_LEVELS, Matrix
 _ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh")  # `Activation` in activations.h
 
 
-@dataclass(frozen=True)
-class Pages:
-    """`Cache` in cache.h, which draws the layout."""
-
-    shape: CacheShape
-    keys: Tensor
-    fields: tuple[Field, ...]
-
-    @classmethod
-    def allocate(cls, shape: CacheShape, count: int, dtype: torch.dtype, empty: Callable[..., Tensor]) -> "Pages":
-        keys = empty((shape.heads, count, shape.key_width, PAGE_SIZE), dtype)
-        stride = shape.value_width + -shape.value_width % 16
-        values = None if shape.latent else empty((shape.heads, count, PAGE_SIZE, stride), dtype)
-        return cls(shape, keys, (keys, values, TYPES[dtype], shape.heads, count, shape.key_width, shape.value_width))
-
-
 class Native(Backend[Panels, Pages]):
     def __init__(self, library: Library, precision: Precision, threads: int) -> None:
         super().__init__(precision)
         self.name = library.instruction_set
         self._library = library
         self._threads = threads
-        self._packer = Packer(self._call, library.lanes, precision == EXACT)
+        self._packer = Packer(self._call, library, precision == EXACT)
+        self._shortens = library.prefers_shorts and precision != EXACT
         self._pack: shelf.Pack = lambda make: make()
         self._scratch = Scratch()
         self._recording: Recording | None = None
@@ -63,14 +49,20 @@ class Native(Backend[Panels, Pages]):
         return self._scratch.empty(shape, dtype or self.dtype) if self._recording else super().empty(shape, dtype)
 
     def quantize(self, weights: Tensor, bits: int) -> Matrix:
+        return self._quantize(weights, bits, mixed=False)
+
+    def quantize_weights(self, weights: Tensor, bits: int) -> Matrix:
+        return self._quantize(weights, bits, mixed=self.precision != EXACT)
+
+    def _quantize(self, weights: Tensor, bits: int, mixed: bool) -> Matrix:
         rows, inputs = weights.shape
         assert inputs % GROUP_SIZE == 0
         values = self.empty((rows, inputs * bits // 8), torch.int8 if bits == 8 else torch.uint8)
         scales = self.empty((rows, inputs // GROUP_SIZE), torch.bfloat16)
         levels = torch.tensor(PEAK_LEVELS[bits], dtype=torch.float32)
         source = weights.contiguous(), TYPES[weights.dtype], scales.numel()
-        self._call("quantize", *source, bits, levels, len(levels), values, scales)
-        return Matrix(values, scales)
+        self._call("quantize", *source, bits, mixed, levels, len(levels), values, scales)
+        return Matrix(values, scales, mixed)
 
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Panels:
         return self._pack(lambda: self._packer.pack(matrices, count, gated))
@@ -105,6 +97,10 @@ class Native(Backend[Panels, Pages]):
         finish = weight.gated, bias, _ACTIVATIONS.index(activation), accumulate, float(scale)
         self._call("linear", *rows, *_rows(out), *weight.fields, first, *finish)
         return out
+
+    def refine(self, x: Tensor, weight: Panels, out: Tensor, runs: int, scale: float = 1.0) -> None:
+        assert x.shape[1] == weight.inputs and out.shape == (len(x), weight.outputs) and not weight.gated
+        self._call("refine", *_rows(x), *_rows(out), *weight.fields, runs, RUN_LENGTH, float(scale))
 
     def embed(self, table: Tensor, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
         assert table.stride(1) == 1 and out.shape == (len(tokens), table.shape[1])
@@ -142,7 +138,7 @@ class Native(Backend[Panels, Pages]):
         self._call("rope", *_rows(x), *_rows(x if out is None else out), *_rows(turns), adjacent)
 
     def new_cache(self, shape: CacheShape, pages: int) -> Pages:
-        return Pages.allocate(shape, pages, self.cache_dtype, untouched)
+        return Pages.allocate(shape, pages, self._cache_type(shape, self.cache_dtype), untouched)
 
     def store(
         self, cache: Pages, heads: Heads, slots: Tensor, turns: Tensor | None = None, adjacent: bool = False
@@ -153,16 +149,15 @@ class Native(Backend[Panels, Pages]):
         self._call("store", *cache.fields, *rows, _indices(slots), *norms, adjacent)
 
     def cached_keys(self, cache: Pages, pages: Tensor, length: int) -> Tensor:
-        used = cache.keys[:, pages[: -(-length // PAGE_SIZE)]]
-        return used.permute(1, 3, 0, 2).flatten(0, 1)[:length].float().contiguous()
+        return cache.read_keys(pages[: -(-length // PAGE_SIZE)])[:length].contiguous()
 
     def paged_attention(self, q: Tensor, cache: Pages, paging: Paging, scale: float) -> Tensor:
         return self._attend(q, cache, paging.query_starts, paging.page_table, None, paging.lengths, scale)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
-        """The paged kernel, on a float32 cache that lasts for this call."""
-        count = -(-len(k) // PAGE_SIZE)
-        cache = Pages.allocate(CacheShape(k.shape[1], k.shape[2], v.shape[2]), count, torch.float32, self.empty)
+        """The paged kernel, on a cache that lasts for this call."""
+        count, shape = -(-len(k) // PAGE_SIZE), CacheShape(k.shape[1], k.shape[2], v.shape[2])
+        cache = Pages.allocate(shape, count, self._cache_type(shape, torch.float32), self.empty)
         in_order = torch.arange(len(k), dtype=torch.int32)
         self.store(cache, Heads(k, v), in_order)
         query_starts = torch.tensor([0, len(q)], dtype=torch.int32)
@@ -182,6 +177,9 @@ class Native(Backend[Panels, Pages]):
         finally:
             self._recording = None
         return recording.replay(partial(self._library.run, threads=self._threads))
+
+    def _cache_type(self, shape: CacheShape, otherwise: torch.dtype) -> torch.dtype:
+        return torch.int16 if self._shortens and suits_int16(shape) else otherwise
 
     def _attend(
         self, q: Tensor, cache: Pages, starts: Tensor, table: Tensor, begins: Tensor | None, ends: Tensor, scale: float

@@ -28,7 +28,11 @@ class Library:
         self._dll.moonlet_run.restype = None
         self._dll.moonlet_supports.restype = ctypes.c_bool
         self._headers: dict[str, tuple[int, int]] = {}
-        self.lanes = ctypes.c_int64.in_dll(self._dll, "moonlet_lanes").value
+        try:
+            self.lanes = ctypes.c_int64.in_dll(self._dll, "moonlet_lanes").value
+            self.prefers_shorts = ctypes.c_bool.in_dll(self._dll, "moonlet_prefers_shorts").value
+        except ValueError:
+            raise OSError(f"{name} was built from another version of moonlet") from None
 
     def encode(self, op: str, fields: tuple[Field, ...]) -> bytes:
         """One instruction of a program: the op's address and size, then its arguments."""

@@ -18,6 +18,14 @@ INLINE Floats exp(Floats x) {
   return x < -87.0f ? Floats{} : series * power;
 }
 
+// 2^x for x <= 0, within 4e-6, for results that are then rounded to int16. Exactly 0 from -127 down. NaN stays NaN.
+INLINE Floats rough_exp2(Floats x) {
+  Floats bounded = max(splat(-127.0f), x), shifted = bounded + (rounder + 127), r = bounded - (shifted - (rounder + 127));
+  Floats series = splat(9.5828e-3f);  // a minimax fit on [-1/2, 1/2]
+  UNROLL for (float term : {5.59064e-2f, 0.24024099f, 0.69312419f, 1.0f}) series = fma(series, r, splat(term));
+  return series * (Floats)((Words)shifted << 23);
+}
+
 INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
 INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
 

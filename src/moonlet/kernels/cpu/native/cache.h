@@ -1,32 +1,44 @@
 // One layer's paged cache.
 //
-//   keys    [head][page][key_width][16 tokens]     a vector holds one dimension of several tokens
+//   keys    [head][page][key_stride][16 tokens]     a vector holds one dimension of several tokens
 //   values  [head][page][16 tokens][value_stride]  a vector holds several dimensions of one token
 //
 // Both of attention's products are then a broadcast times a vector, with no horizontal sum.
 // A latent cache has no `values`: they are the first `value_width` dimensions of the keys.
+//
+// An int16 cache is never latent. Its products take two numbers in a lane, and each token has two scales:
+//
+//   keys    [head][page][key_stride / 2][16 tokens][2 dimensions]
+//   values  [head][page][8][value_stride][2 tokens]
+//   scales  [head][page][key, value][16 tokens]
 #pragma once
 
+#include "blocks.h"
 #include "rowwise.h"
 
 namespace moonlet {
 
-constexpr int page_size = 16;
+constexpr int page_size = 16, key_padding = 8;
+constexpr int value_limit = 8191;  // what the largest of a token's int16 values is scaled to
 
 struct Cache {
   void *keys, *values;
-  Type type;  // float32 or float16
+  float* scales;  // those of values are always finite, so that a masked one adds zero
+  Type type;      // float32, float16 or int16
   int64_t heads, pages, key_width, value_width;
 
+  int64_t key_stride() const { return round_up(key_width, key_padding); }
   int64_t value_stride() const { return round_up(value_width, 16); }
 
   template <class Element> Element* key_page(int64_t head, int64_t page) const {
-    return (Element*)keys + (head * pages + page) * key_width * page_size;
+    return (Element*)keys + (head * pages + page) * key_stride() * page_size;
   }
 
   template <class Element> Element* value_page(int64_t head, int64_t page) const {
     return (Element*)values + (head * pages + page) * page_size * value_stride();
   }
+
+  float* scale_page(int64_t head, int64_t page) const { return scales + (head * pages + page) * 2 * page_size; }
 };
 
 // Normalizes and rotates queries and keys in place, and caches keys and values. Rows that are absent have no heads.
@@ -45,7 +57,8 @@ struct Store {
       int64_t head = task / keys.tokens, token = task % keys.tokens;
       for (int64_t i = 0; i < sharing; i++) prepare(queries.at(token, head * sharing + i), query_gain, token);
       prepare(keys.at(token, head), key_gain, token);
-      cache.type == Type::float16 ? put<Float16>(token, head) : put<float>(token, head);
+      if (cache.type == Type::int16) put_shorts(token, head);
+      else cache.type == Type::float16 ? put<Float16>(token, head) : put<float>(token, head);
     });
   }
 
@@ -65,6 +78,31 @@ struct Store {
     if (!cache.values) return;
     Element* row = cache.value_page<Element>(head, page) + place * cache.value_stride();
     for (int64_t d = 0; d < values.width; d += lanes) store(row + d, load(values.at(token, head) + d, values.width - d));
+  }
+
+  void put_shorts(int64_t token, int64_t head) const {
+    const int64_t page = slots[token] / page_size, place = slots[token] % page_size;
+    int16_t shorts[short_group_size];
+    const float key_scale = round_to_shorts(keys.at(token, head), keys.width, shorts);
+    int16_t* column = cache.key_page<int16_t>(head, page) + 2 * place;
+    for (int64_t d = 0; d < cache.key_stride(); d += 2) write(column + d * page_size, read<int32_t>(shorts + d));
+
+    const float* from = values.at(token, head);
+    Floats peaks = splat(1e-30f), zeros{};
+    for (int64_t d = 0; d < values.width; d += lanes) {
+      const Floats some = load(from + d, values.width - d);
+      peaks = max(abs(some), peaks);
+      zeros += some - some;  // or NaN, if one is not finite
+    }
+    const float peak = max_of(peaks), zero = sum_of(zeros);
+    for (int64_t d = 0; d < values.width; d += lanes) write(shorts + d, to_shorts(load(from + d, values.width - d), value_limit / peak));
+    // One at a time, since another thread may be writing the other token of the pair.
+    int16_t* row = cache.value_page<int16_t>(head, page) + place / 2 * 2 * cache.value_stride() + place % 2;
+    for (int64_t d = 0; d < values.width; d++) row[2 * d] = shorts[d];
+
+    float* scales = cache.scale_page(head, page) + place;
+    scales[0] = key_scale + zero;
+    scales[page_size] = zero == 0 ? peak / value_limit : 0;
   }
 };
 

@@ -4,6 +4,7 @@
 #include "interleave.h"
 #include "linear.h"
 #include "quantize.h"
+#include "refine.h"
 #include "rowwise.h"
 
 #ifdef _OPENMP
@@ -39,12 +40,15 @@ EXPORT const Op moonlet_interleave = op<Interleave>();
 EXPORT const Op moonlet_linear = op<Linear>();
 EXPORT const Op moonlet_norm = op<Norm>();
 EXPORT const Op moonlet_quantize = op<Quantize>();
+EXPORT const Op moonlet_refine = op<Refine>();
 EXPORT const Op moonlet_rope = op<Rope>();
 EXPORT const Op moonlet_route = op<Route>();
+EXPORT const Op moonlet_shorten = op<Shorten>();
 EXPORT const Op moonlet_store = op<Store>();
 EXPORT const Op moonlet_turns = op<Turns>();
 
 EXPORT const int64_t moonlet_lanes = lanes;
+EXPORT const bool moonlet_prefers_shorts = prefers_shorts;
 
 // Runs a program, a sequence of (Op, arguments), in one parallel region.
 EXPORT void moonlet_run(const char* program, int64_t size, int64_t threads) {

@@ -2,69 +2,84 @@
 #pragma once
 
 #include "activations.h"
-#include "tiles.h"
+#include "integer_tiles.h"
 
 namespace moonlet {
 
-inline void round_to_block(const float* x, bool for_nibbles, Block& block) {
-  constexpr int vectors = group_size / lanes;
-  Floats peaks{}, sums{};
-  UNROLL for (int v = 0; v < vectors; v++) {
-    Floats values = load(x + v * lanes);
-    peaks = max(peaks, abs(values));
-    // Two neighbours times weights of up to 255 must fit 16 bits, so their sum is kept within 128.
-    // That costs a fraction of a bit, and saves moving the weights' signs onto the activations.
-    if (!for_nibbles) peaks = max(peaks, abs(values + swap_lanes<1>(values, std::make_integer_sequence<int, lanes>())));
+// The tiles for one weight, indexed by token count - 1.
+struct Tiles {
+  using Tile = void (*)(const Weight&, int64_t strip, int64_t next, const void* const* rows, Strip* out);
+  const Tile* by_size;
+  int largest;
+
+  static Tiles of(const Weight& weight) {
+    switch (weight.type) {
+      case Type::float32: return floats<Type::float32>();
+      case Type::float16: return floats<Type::float16>();
+      case Type::bfloat16: return floats<Type::bfloat16>();
+      case Type::int8: return scaled<Type::int8>(weight);
+      case Type::int4: return scaled<Type::int4>(weight);
+      default: return table<ShortTile, Type::int16, float>(std::make_integer_sequence<int, tile_tokens>());
+    }
   }
-  float peak = std::max(max_of(peaks), 1e-30f), inverse = 127 / peak;
-  int32_t rounded[group_size];
-  UNROLL for (int v = 0; v < vectors; v++) {
-    Floats scaled = load(x + v * lanes) * inverse;
-    sums += round(scaled);
-    write(rounded + v * lanes, to_ints(scaled));
+
+  static Tiles for_spread() { return table<ByteTile, Type::spread_int4, float>(std::make_integer_sequence<int, integer_tile_tokens>()); }
+
+ private:
+  template <template <Type, class, int> class Kind, Type type, class Scale, int... Index>
+  static Tiles table(std::integer_sequence<int, Index...>) {
+    static constexpr Tile tiles[] = {Kind<type, Scale, Index + 1>::run...};
+    return {tiles, sizeof...(Index)};
   }
-  int8_t bytes[group_size];
-  for (int i = 0; i < group_size; i++) bytes[i] = rounded[i];
-  if (for_nibbles) {
-    UNROLL for (int i = 0; i < group_size; i++) block.values[i] = bytes[i / 8 * 8 + i % 4 * 2 + i % 8 / 4];
-  } else {
-    std::memcpy(block.values, bytes, group_size);
+
+  template <Type type> static Tiles floats() { return table<FloatTile, type, void>(std::make_integer_sequence<int, tile_tokens>()); }
+
+  // Widening quantized weights serves only the exact mode, which small tiles keep quick to compile.
+  template <Type type> static Tiles scaled(const Weight& weight) {
+    return with_float_type(weight.scale_type, [&](auto scale) {
+      using Scale = decltype(scale);
+      if (weight.integer_inputs) return table<ByteTile, type, Scale>(std::make_integer_sequence<int, integer_tile_tokens>());
+      return table<FloatTile, type, Scale>(std::make_integer_sequence<int, 3>());
+    });
   }
-  // NaN has no int8 form, so the scale carries it on to the output.
-  float sum = sum_of(sums);
-  block.scale = sum == sum ? peak / 127 : sum;
-  block.offset = sum == sum ? (for_nibbles ? -8 : -128) * (int32_t)sum : 0;
-}
+};
 
 // Activations in the form that a weight's tiles read. The whole team constructs this together.
 class Inputs {
  public:
-  Inputs(Team& team, Commons::Slot slot, const Rows& x, const Weight& weight) : x_(x), groups_(x.width / group_size) {
+  Inputs(Team& team, Commons::Slot slot, const Rows& x, const Weight& weight) : x_(x), row_bytes_(x.width * sizeof(float)) {
     if (!weight.integer_inputs) return;
-    blocks_ = team.shared<Block>(slot, x.tokens * x.heads * groups_);
+    const bool shorts = weight.type == Type::int16;
+    row_bytes_ = shorts ? ceil_div(x.width, short_group_size) * sizeof(ShortBlock) : x.width / group_size * sizeof(Block);
+    blocks_ = team.shared<char>(slot, x.tokens * x.heads * row_bytes_);
     team.evenly(x.tokens * x.heads, [&](int64_t row) {
       const float* values = x.at(row / x.heads, row % x.heads);
-      for (int64_t group = 0; group < groups_; group++)
-        round_to_block(values + group * group_size, weight.type == Type::int4, blocks_[row * groups_ + group]);
+      if (shorts) {
+        auto* block = (ShortBlock*)(blocks_ + row * row_bytes_);
+        for (int64_t i = 0; i < x.width; i += short_group_size, block++)
+          block->scale = round_to_shorts(values + i, std::min<int64_t>(short_group_size, x.width - i), block->values);
+      } else {
+        auto* block = (Block*)(blocks_ + row * row_bytes_);
+        for (int64_t i = 0; i < x.width; i += group_size) round_to_block(values + i, weight.type == Type::int4, weight.mixed, *block++);
+      }
     });
   }
 
   const void* row(int64_t token, int64_t head = 0) const {
-    return blocks_ ? (const void*)(blocks_ + (token * x_.heads + head) * groups_) : x_.at(token, head);
+    return blocks_ ? (const void*)(blocks_ + (token * x_.heads + head) * row_bytes_) : x_.at(token, head);
   }
 
   // How many tokens stay in the L2 cache (512 KB on the smallest targets) while weights stream by.
   int64_t cached_tokens() const {
-    int64_t row_bytes = blocks_ ? groups_ * sizeof(Block) : x_.width * sizeof(float);
-    return std::clamp<int64_t>(192 * 1024 / row_bytes / tile_tokens, 4, max_tokens / tile_tokens) * tile_tokens;
+    return std::clamp<int64_t>(192 * 1024 / row_bytes_ / tile_tokens, 4, max_tokens / tile_tokens) * tile_tokens;
   }
 
   static constexpr int64_t max_tokens = 192;
 
  private:
   Rows x_;
-  int64_t groups_;
-  Block* blocks_ = nullptr;
+  int64_t row_bytes_;
+  char* blocks_ = nullptr;
 };
 
 // Strips [begin, end) of one matrix of a stack, and the strip of the stack that its thread will read next.
@@ -93,10 +108,14 @@ struct Slabs {
   }
 };
 
+// From this many tokens on, an int4 strip is unpacked once for all its tiles.
+constexpr int spread_tokens = 40;
+
 // Multiplies `tokens` rows, `row_of(token)`, with a slab, and hands each result to `finish(token, strip, sums)`.
 template <class RowOf, class Finish>
 void multiply(const Weight& weight, const Slab& slab, const Inputs& inputs, int64_t tokens, RowOf row_of, Finish finish) {
-  const Tiles tiles = Tiles::of(weight);
+  const bool spreading = weight.type == Type::int4 && weight.integer_inputs && tokens >= spread_tokens;
+  const Tiles tiles = spreading ? Tiles::for_spread() : Tiles::of(weight);
   const int64_t span = ceil_div(tokens, ceil_div(tokens, inputs.cached_tokens()));
   const void* rows[Inputs::max_tokens];
   Strip sums[tile_tokens];
@@ -108,10 +127,12 @@ void multiply(const Weight& weight, const Slab& slab, const Inputs& inputs, int6
     for (int64_t strip = slab.begin; strip < slab.end; strip++) {
       const int64_t here = slab.matrix * weight.strips + strip;
       const int64_t next = strip + 1 < slab.end ? here + 1 : first + span < tokens ? here + 1 + slab.begin - slab.end : slab.following;
+      const Weight source = spreading ? spread(weight, here) : weight;
       for (int tile = 0, done = 0; tile < tile_count; tile++) {
         const int size = smaller + (tile < larger_tiles);
+        if (spreading) prefetch_part(weight, next, tile, tile_count);
         // Only the last tile fetches ahead, so that the others have the nearest cache to themselves.
-        tiles.by_size[size - 1](weight, here, tile + 1 == tile_count ? next : here, rows + done, sums);
+        tiles.by_size[size - 1](source, spreading ? 0 : here, tile + 1 == tile_count ? next : here, rows + done, sums);
         for (int t = 0; t < size; t++) finish(first + done + t, strip, sums[t]);
         done += size;
       }

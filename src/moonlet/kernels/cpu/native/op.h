@@ -13,7 +13,7 @@
 
 namespace moonlet {
 
-enum class Type : int64_t { float32, float16, bfloat16, int8, int4 };
+enum class Type : int64_t { float32, float16, bfloat16, int8, int4, int16, spread_int4 };
 
 // Calls `f` with a value of the element type that `type` names.
 template <class F> INLINE auto with_float_type(Type type, F f) {

@@ -1,14 +1,35 @@
-// Rounds weights to int8 or int4 in groups of 32. `reference.quantize` states the method.
+// Rounds weights to integers.
 #pragma once
 
 #include "tiles.h"
 
 namespace moonlet {
 
+// To int16, in the groups that `round_to_shorts` takes.
+struct Shorten {
+  const void* weights;  // [rows, inputs]
+  Type type;
+  int64_t rows, inputs;
+  int16_t* values;  // [rows, padded inputs]
+  float* scales;    // [rows, groups]
+
+  void run(Team& team) const {
+    const int64_t groups = ceil_div(inputs, short_group_size), padded = round_up(inputs, short_padding);
+    team.evenly(rows * groups, [&](int64_t task) {
+      const int64_t row = task / groups, first = task % groups * short_group_size;
+      scales[task] = with_float_type(type, [&](auto element) {
+        auto* from = (const decltype(element)*)weights + row * inputs + first;
+        return round_to_shorts(from, std::min<int64_t>(short_group_size, inputs - first), values + row * padded + first);
+      });
+    });
+  }
+};
+
+// To int8 or int4, in groups of 32. `reference.quantize` states the method.
 struct Quantize {
   const void* weights;  // [groups, 32]
   Type type;
-  int64_t groups, bits;
+  int64_t groups, bits, mixed;
   const float* levels;  // the candidates for the integer that a group's peak maps to
   int64_t level_count;
   uint8_t* values;
@@ -20,6 +41,10 @@ struct Quantize {
       const int64_t first = task * lanes, count = std::min<int64_t>(lanes, groups - first);
       Floats w[group_size];
       load_transposed(first, count, w);
+      if (mixed) {
+        mix_vectors(w);
+        for (Floats& each : w) each *= 1.0f / group_size;
+      }
       const Words scale = to_bfloat16(best_scale(w));
       const Floats inverse = reciprocal((Floats)(scale << 16));
 

@@ -21,11 +21,8 @@ struct Embed {
       const int64_t row = tokens[i] - first;
       if (row < 0 || row >= count) return (void)std::fill_n(out.at(i), out.width, 0.0f);
       with_float_type(type, [&](auto element) {
-        for (int64_t d = 0; d < out.width; d += lanes) {
-          decltype(element) values[lanes] = {};  // the row may end where its file's mapping does
-          std::copy_n((const decltype(element)*)table + row * stride + d, std::min<int64_t>(lanes, out.width - d), values);
-          store(out.at(i) + d, load(values) * (float)scale, out.width - d);
-        }
+        auto* values = (const decltype(element)*)table + row * stride;
+        for (int64_t d = 0; d < out.width; d += lanes) store(out.at(i) + d, load(values + d, out.width - d) * (float)scale, out.width - d);
       });
     });
   }

@@ -59,6 +59,7 @@ constexpr float rounder = 12582912.0f;
 INLINE Floats round(Floats x) { return (x + rounder) - rounder; }
 INLINE Ints to_ints(Floats x) { return (Ints)(x + rounder) - (Ints)splat(rounder); }
 
+
 INLINE Ints lane_numbers() {
   static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return read<Ints>(numbers);
@@ -122,12 +123,16 @@ INLINE Ints join_pairs(Ints x) { return ((Ints)((Words)x << 16) >> 16) + (x >> 1
 #endif
 
 // The sums of an inner loop. On x86 they are spelled as instructions that update a register in
-// place: left to itself, the compiler reorders and copies them until it has to spill.
+// place: left to itself, the compiler reorders and copies them until it has to spill. The copy
+// is for an array's sake, which stays in memory if an instruction names one of its elements.
 #ifdef __AVX2__
-INLINE void add_product(Floats& sum, Floats a, Floats b) { asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
-INLINE void add_ints(Ints& sum, Ints x) { asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(x)); }
-INLINE void add_pairs(Ints& sum, Ints x) { asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(x)); }
+#define UPDATE(sum, instruction, ...) auto copy = sum; asm volatile(instruction : "+v"(copy) : __VA_ARGS__); sum = copy
+INLINE void add_product(Floats& sum, Floats a, Floats b) { UPDATE(sum, "vfmadd231ps %2, %1, %0", "v"(a), "v"(b)); }
+INLINE void add_ints(Ints& sum, Ints x) { UPDATE(sum, "vpaddd %1, %0, %0", "v"(x)); }
+INLINE void add_pairs(Ints& sum, Ints x) { UPDATE(sum, "vpaddw %1, %0, %0", "v"(x)); }
+INLINE Ints now(Ints x) { asm volatile("" : "+v"(x)); return x; }
 #else
+INLINE Ints now(Ints x) { return x; }
 INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
 INLINE void add_ints(Ints& sum, Ints x) { sum += x; }
 INLINE void add_pairs(Ints& sum, Ints x) { sum = (Ints)((Pairs)sum + (Pairs)x); }
@@ -136,16 +141,37 @@ INLINE void add_pairs(Ints& sum, Ints x) { sum = (Ints)((Pairs)sum + (Pairs)x); 
 // One instruction for all four byte products of a lane, where there is one. Arm's takes signed weights.
 #if defined(__AVX512VNNI__)
 constexpr bool has_dots = true, signed_dots = false;
-INLINE void add_dots(Ints& sum, Ints w, Ints x) { asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x)); }
+INLINE void add_dots(Ints& sum, Ints w, Ints x) { UPDATE(sum, "vpdpbusd %2, %1, %0", "v"(w), "v"(x)); }
 #elif defined(__AVXVNNI__)
 constexpr bool has_dots = true, signed_dots = false;
-INLINE void add_dots(Ints& sum, Ints w, Ints x) { asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x)); }
+INLINE void add_dots(Ints& sum, Ints w, Ints x) { UPDATE(sum, "%{vex%} vpdpbusd %2, %1, %0", "v"(w), "v"(x)); }
 #elif defined(__ARM_FEATURE_DOTPROD)
 constexpr bool has_dots = true, signed_dots = true;
 INLINE void add_dots(Ints& sum, Ints w, Ints x) { sum = vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x); }
 #else
 constexpr bool has_dots = false, signed_dots = false;
 INLINE void add_dots(Ints& sum, Ints w, Ints x) { add_ints(sum, join_pairs(pair_products(w, x))); }
+#endif
+
+// Both int16 products of a lane. x86 does twice as many of them in an instruction as it does of float32; Arm does not.
+#if defined(__AVX512VNNI__)
+INLINE void add_short_dots(Ints& sum, Ints w, Ints x) { UPDATE(sum, "vpdpwssd %2, %1, %0", "v"(w), "v"(x)); }
+#elif defined(__AVXVNNI__)
+INLINE void add_short_dots(Ints& sum, Ints w, Ints x) { UPDATE(sum, "%{vex%} vpdpwssd %2, %1, %0", "v"(w), "v"(x)); }
+#elif defined(__AVX512BW__)
+INLINE void add_short_dots(Ints& sum, Ints w, Ints x) { add_ints(sum, (Ints)_mm512_madd_epi16((__m512i)w, (__m512i)x)); }
+#elif defined(__AVX2__)
+INLINE void add_short_dots(Ints& sum, Ints w, Ints x) { add_ints(sum, (Ints)_mm256_madd_epi16((__m256i)w, (__m256i)x)); }
+#else
+INLINE void add_short_dots(Ints& sum, Ints w, Ints x) {
+  sum += ((Ints)((Words)w << 16) >> 16) * ((Ints)((Words)x << 16) >> 16) + (w >> 16) * (x >> 16);
+}
+#endif
+
+#if defined(__AVX2__) || defined(MOONLET_WIDE_TILES)
+constexpr bool prefers_shorts = true;
+#else
+constexpr bool prefers_shorts = false;
 #endif
 
 // Tells the core that this is a spin loop, so that it favours its other hardware thread.
@@ -160,6 +186,9 @@ INLINE void relax() {
 // Loading a value again is cheaper than the register that the compiler would keep it in.
 INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
+// x * factor as int16, which it must fit.
+INLINE Halves to_shorts(Floats x, float factor) { return __builtin_convertvector((Words)fma(x, splat(factor), splat(rounder)), Halves); }
+
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const Float16* from) { return widen(read<Halves>(from)); }
 INLINE Floats load(const BFloat16* from) { return (Floats)(extend(read<Halves>(from)) << 16); }
@@ -168,11 +197,11 @@ INLINE void store(float* to, Floats x) { write(to, x); }
 INLINE void store(Float16* to, Floats x) { write(to, narrow(min(splat(65504.0f), max(splat(-65504.0f), x)))); }
 
 // The first `count` lanes, for the end of a row. The other lanes load as zero.
-INLINE Floats load(const float* from, int64_t count) {
+template <class Element> INLINE Floats load(const Element* from, int64_t count) {
   if (count >= lanes) return load(from);
-  Floats x{};
-  std::memcpy(&x, from, count * sizeof(float));
-  return x;
+  Element some[lanes] = {};
+  if (count) std::memcpy(some, from, count * sizeof(Element));
+  return load(some);
 }
 
 INLINE void store(float* to, Floats x, int64_t count) {

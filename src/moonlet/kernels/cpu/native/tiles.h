@@ -8,20 +8,23 @@
 //
 //   float32, float16   one input
 //   bfloat16           two inputs, widened by one shift and one mask
+//   int16              two inputs
 //   int8               four inputs, each stored as value + 128
 //   int4               eight inputs, lowest nibble first, each stored as value + 8
 //
 // A strip is four panels of consecutive rows. Matrices are padded with rows of zeros to whole strips.
 // Values are laid out [panel of its strip][strip][unit][lane], so that a run of strips is four long
 // streams far apart. One core reads that a quarter faster than one stream, or than four short ones.
-// Integer formats have one scale per row and group of 32 inputs, laid out [strip][group][panel][lane].
+// Integer formats have one scale per row and group of inputs (256 for int16, else 32), laid out
+// [strip][group][panel][lane].
 #pragma once
 
+#include "blocks.h"
 #include "team.h"
 
 namespace moonlet {
 
-constexpr int group_size = 32, strip_panels = 4, strip_rows = strip_panels * lanes;
+constexpr int strip_panels = 4, strip_rows = strip_panels * lanes;
 
 // A stack of matrices of one shape: a layer's experts, or one matrix per head, or just one.
 // Strips are numbered through the whole stack.
@@ -31,15 +34,8 @@ struct Weight {
   Type type, scale_type;
   int64_t strips, inputs;  // of each matrix
   int64_t stream_bytes;    // from a panel to the next of its strip
-  int64_t integer_inputs;  // whether activations are rounded to `Block`s
-};
-
-// 32 activations rounded to int8. For int4 weights each run of eight is stored as its even
-// positions and then its odd ones, which is how the nibbles come out of their bytes.
-struct Block {
-  int8_t values[group_size];
-  float scale;
-  int32_t offset;  // -8 or -128 times the sum of `values`, which undoes the weights' offset
+  int64_t integer_inputs;  // whether activations are rounded to blocks
+  int64_t mixed;           // and mixed before that
 };
 
 using Strip = Floats[strip_panels];
@@ -47,9 +43,6 @@ using Strip = Floats[strip_panels];
 // Six tokens by two panels keep 12 sums, 2 weights and an activation in 16 registers. That is more
 // than the 8 to 10 independent sums that two FMA units with a latency of 4 or 5 need.
 constexpr int tile_tokens = 6;
-
-// Integer tiles also need registers for a mask and for products on their way into the sums.
-constexpr int integer_tile_tokens = registers == 16 ? 4 : tile_tokens;
 
 // A tile takes the whole strip at once when `sums_per_panel` leave room for the operands.
 constexpr int panels_for(int sums_per_panel) { return sums_per_panel * strip_panels <= registers * 3 / 4 ? strip_panels : 2; }
@@ -126,104 +119,6 @@ template <Type type, class Scale, int Tokens> struct FloatTile {
       }
       UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (int p = 0; p < Panels; p++) out[t][first + p] = sums[t][p];
     }
-  }
-};
-
-// `Block`s against int8 or int4 weights. A group is summed in integers and scaled once.
-template <Type type, class Scale, int Tokens> struct IntegerTile {
-  static constexpr bool nibbles = type == Type::int4;
-  static constexpr int Panels = panels_for(2 * Tokens);
-  static constexpr int group_bytes = group_size / Unit<type>::inputs * sizeof(Ints);
-
-  // The `step`th four weights of every row in a group.
-  static INLINE Ints four_weights(const char* group, int step) {
-    if constexpr (nibbles) return (Ints)(read<Words>(group + step / 2 * sizeof(Ints)) >> step % 2 * 4 & 0x0f0f0f0f);
-    else return (Ints)(read<Words>(group + step * sizeof(Ints)) ^ (signed_dots ? 0x80808080 : 0));
-  }
-
-  // Without a dot instruction nibble products stay in 16 bits for a whole group, and widen once:
-  // each half of a lane gets 16 of them, at most 16 * 15 * 127 = 30480.
-  static constexpr bool in_pairs = nibbles && !has_dots;
-
-  static INLINE void add_products(Ints& dots, Ints w, Ints x, int step) {
-    if constexpr (has_dots) add_dots(dots, w, x);
-    else if (step == 0) dots = in_pairs ? pair_products(w, x) : join_pairs(pair_products(w, x));
-    else in_pairs ? add_pairs(dots, pair_products(w, x)) : add_dots(dots, w, x);
-  }
-
-  static void run(const Weight& weight, int64_t strip, int64_t next, const void* const* rows, Strip* out) {
-    const int64_t groups = weight.inputs / group_size, panel_bytes = groups * group_bytes;
-    const int64_t jump = (next - strip) * panel_bytes, stream = weight.stream_bytes;
-    constexpr int scale_bytes = strip_rows * sizeof(Scale);  // of a group
-    const Block* x[Tokens];
-    UNROLL for (int t = 0; t < Tokens; t++) x[t] = (const Block*)rows[t];
-
-    for (int first = 0; first < strip_panels; first += Panels) {
-      const char* at = weight.values + first * stream + strip * panel_bytes;
-      const Scale* scales = (const Scale*)weight.scales + strip * groups * strip_rows + first * lanes;
-      Floats sums[Tokens][Panels] = {};
-      for (int64_t group = 0; group < groups; group++, at += group_bytes, scales += strip_rows) {
-        const int64_t ahead = lead<Tokens>(group * group_bytes, panel_bytes, jump);
-        UNROLL for (int p = 0; p < Panels; p++) prefetch<group_bytes>(at + p * stream + ahead);
-        prefetch<Panels * lanes * sizeof(Scale)>((const char*)scales + ahead / group_bytes * scale_bytes);
-
-        Ints dots[Tokens][Panels] = {};
-        UNROLL for (int step = 0; step < group_size / 4; step++) {
-          Ints w[Panels];
-          UNROLL for (int p = 0; p < Panels; p++) w[p] = four_weights(at + p * stream, step);
-          UNROLL for (int t = 0; t < Tokens; t++) {
-            Ints input = splat(read<int32_t>(x[t][group].values + 4 * step));
-            UNROLL for (int p = 0; p < Panels; p++) add_products(dots[t][p], w[p], input, step);
-          }
-          if (Tokens > 1) forget_loads();
-        }
-
-        Floats scale[Panels];
-        UNROLL for (int p = 0; p < Panels; p++) scale[p] = load(scales + p * lanes);
-        UNROLL for (int t = 0; t < Tokens; t++) {
-          UNROLL for (int p = 0; p < Panels; p++) {
-            Ints dot = (in_pairs ? join_pairs(dots[t][p]) : dots[t][p]) + (nibbles || !signed_dots ? x[t][group].offset : 0);
-            sums[t][p] = fma(to_floats(dot), scale[p] * x[t][group].scale, sums[t][p]);
-          }
-        }
-      }
-      UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (int p = 0; p < Panels; p++) out[t][first + p] = sums[t][p];
-    }
-  }
-};
-
-// The tiles for one weight, indexed by token count - 1.
-struct Tiles {
-  using Tile = void (*)(const Weight&, int64_t strip, int64_t next, const void* const* rows, Strip* out);
-  const Tile* by_size;
-  int largest;
-
-  static Tiles of(const Weight& weight) {
-    switch (weight.type) {
-      case Type::float32: return floats<Type::float32>();
-      case Type::float16: return floats<Type::float16>();
-      case Type::bfloat16: return floats<Type::bfloat16>();
-      case Type::int8: return scaled<Type::int8>(weight);
-      default: return scaled<Type::int4>(weight);
-    }
-  }
-
- private:
-  template <template <Type, class, int> class Kind, Type type, class Scale, int... Index>
-  static Tiles table(std::integer_sequence<int, Index...>) {
-    static constexpr Tile tiles[] = {Kind<type, Scale, Index + 1>::run...};
-    return {tiles, sizeof...(Index)};
-  }
-
-  template <Type type> static Tiles floats() { return table<FloatTile, type, void>(std::make_integer_sequence<int, tile_tokens>()); }
-
-  // Widening quantized weights serves only the exact mode, which small tiles keep quick to compile.
-  template <Type type> static Tiles scaled(const Weight& weight) {
-    return with_float_type(weight.scale_type, [&](auto scale) {
-      using Scale = decltype(scale);
-      if (weight.integer_inputs) return table<IntegerTile, type, Scale>(std::make_integer_sequence<int, integer_tile_tokens>());
-      return table<FloatTile, type, Scale>(std::make_integer_sequence<int, 3>());
-    });
   }
 };
 
