@@ -17,6 +17,8 @@ from moonlet.engine.generation import Generation
 from moonlet.engine.intake import Order
 from moonlet.errors import RequestError
 
+_Step = tuple[int, list[Event]]  # a reply's number, and its events
+
 
 class Translator(Protocol):
     """Puts the events of a request's replies into one dialect. Replies are numbered from 0."""
@@ -51,8 +53,9 @@ class Service:
             return EventStream(self._stream(groups, translator), self.options.sse_keep_alive_interval)
         replies: list[list[Event]] = [[] for group in groups for _ in group]
         async with aclosing(self._steps(groups)) as steps:
-            async for index, events in steps:
-                replies[index] += events
+            async for ready in steps:
+                for index, events in ready:
+                    replies[index] += events
         whole = await asyncio.to_thread(translator.whole, replies)
         return PlainTextResponse(whole) if isinstance(whole, str) else await asyncio.to_thread(json_response, whole)
 
@@ -62,16 +65,16 @@ class Service:
         failure = None
         try:
             async with aclosing(self._steps(groups)) as steps:
-                async for index, events in steps:
-                    if text := "".join(translator.step(index, events)):
+                async for ready in steps:
+                    if text := "".join(piece for step in ready for piece in translator.step(*step)):
                         yield text
         except Exception as error:  # the status line has already gone out
             failure = ApiError.of(error)
         yield "".join(translator.end(failure))
 
-    async def _steps(self, groups: Sequence[Sequence[Generation]]) -> AsyncGenerator[tuple[int, list[Event]], None]:
-        """The steps of all replies, as they come."""
-        steps: asyncio.Queue[tuple[int, list[Event]] | Exception | None] = asyncio.Queue()
+    async def _steps(self, groups: Sequence[Sequence[Generation]]) -> AsyncGenerator[list[_Step], None]:
+        """The steps of all replies as they come, with those that are ready together."""
+        steps: asyncio.Queue[_Step | Exception | None] = asyncio.Queue()
 
         async def pump(index: int, generation: Generation, prompt_read: asyncio.Event, first: bool) -> None:
             try:
@@ -93,11 +96,13 @@ class Service:
             for generation in group:
                 pumps.append(asyncio.create_task(pump(len(pumps), generation, prompt_read, generation is group[0])))
         try:
-            for _ in pumps:
-                while step := await steps.get():
-                    if isinstance(step, Exception):
-                        raise step
-                    yield step
+            running = len(pumps)
+            while running:
+                items = [await steps.get(), *(steps.get_nowait() for _ in range(steps.qsize()))]
+                running -= items.count(None)
+                yield [item for item in items if isinstance(item, tuple)]
+                if error := next((item for item in items if isinstance(item, Exception)), None):
+                    raise error
         finally:
             for task in pumps:
                 task.cancel()

@@ -30,6 +30,8 @@ from moonlet.ranks.seat import Seat
 from moonlet.sampling import SamplingParams
 from moonlet.settings import Settings
 
+_CPU_STREAM_INTERVAL = 0.033  # seconds: text still appears as smoothly as a film
+
 
 class Engine:
     """Safe to use from many threads. Requests that overlap in time are batched.
@@ -81,7 +83,8 @@ class Engine:
         return Order(self.prompter.prompt(conversation), params, cache_salt, conversation)
 
     def generations(self, order: Order, count: int = 1) -> list[Generation]:
-        return [Generation(self._worker, job) for job in self.intake.jobs(order, count)]
+        interval = 0 if self.core.text.runner.overlaps else _CPU_STREAM_INTERVAL
+        return [Generation(self._worker, job, interval) for job in self.intake.jobs(order, count)]
 
     def _start(self, blueprint: Blueprint, mesh: Mesh | None) -> Core:
         worker = self._worker

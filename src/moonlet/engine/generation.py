@@ -1,12 +1,11 @@
 """One request's life on the caller's side, for threads and for asyncio alike."""
 
-import asyncio
-import contextlib
 import queue
 from collections.abc import AsyncGenerator, Generator
 from dataclasses import dataclass
 
 from moonlet.chat.events import Event
+from moonlet.engine.mailbox import Mailbox
 from moonlet.engine.stage import Job, Output, is_last
 from moonlet.engine.worker import Worker
 from moonlet.errors import EngineError
@@ -18,6 +17,7 @@ class Generation:
 
     worker: Worker
     job: Job
+    interval: float  # of its `Mailbox`
 
     def events(self) -> Generator[Event, None, None]:
         outputs: queue.SimpleQueue[Output] = queue.SimpleQueue()
@@ -31,17 +31,14 @@ class Generation:
 
     async def steps(self) -> AsyncGenerator[list[Event], None]:
         """The events of each step together."""
-        loop, outputs = asyncio.get_running_loop(), asyncio.Queue[Output]()
-
-        def deliver(output: Output) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is listening
-                loop.call_soon_threadsafe(outputs.put_nowait, output)
-
-        id = self.worker.submit(self.job, deliver)
+        mailbox = Mailbox(self.interval)
+        id = self.worker.submit(self.job, mailbox.put)
         try:
-            while not is_last(output := await outputs.get()):
-                yield _events(output)
-            yield _events(output)
+            while True:
+                for output in await mailbox.collect():
+                    yield _events(output)
+                    if is_last(output):
+                        return
         finally:
             self.worker.cancel(id)
 
