@@ -81,6 +81,11 @@ def test_16_bit_products_are_as_close_as_float16_arithmetic(native, format, inpu
         assert ((got - wanted).norm(dim=1) < 3e-4 * wanted.norm(dim=1)).all()
 
 
+def test_an_exact_matrix_is_never_rounded(native):
+    x, weights = torch.randn(7, 96), both(native(exact=False), [Matrix(torch.randn(40, 96).bfloat16(), exact=True)])
+    assert_close(*(ops.linear(x, weight) for ops, weight in weights))
+
+
 @pytest.mark.parametrize("pattern", [[1.0] * 256, [1.0, -1.0] * 128, [-1.0] + [0.0] * 255, [0.0] * 254 + [1.0, 1.0]])
 def test_16_bit_sums_do_not_overflow_when_the_rows_are_parallel(native, pattern):
     ops, rows = native(exact=False), torch.tensor([pattern * 2, [-x for x in pattern * 2]])

@@ -27,6 +27,7 @@ class Matrix:
     values: Tensor
     scales: Tensor | None = None
     mixed: bool = False
+    exact: bool = False  # tells `pack` not to round these floats for the sake of speed
 
     @property
     def inputs(self) -> int:

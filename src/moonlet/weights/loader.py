@@ -130,7 +130,8 @@ class Loader:
 
         def matrix(parts: Sequence[Part]) -> Matrix:
             self._report(int(rows * inputs * bits / 8))
-            return Matrix.join([self._convert(part, dtype).to(self.ops.device) for part in parts])
+            joined = Matrix.join([self._convert(part, dtype).to(self.ops.device) for part in parts])
+            return replace(joined, exact=self.dtype == torch.float32)
 
         if self.surveying:
             return self._report(int(rows * inputs * bits / 8) * (count or len(stack)))

@@ -47,14 +47,18 @@ struct Attention {
     float *latent_values = sums + count * stride, *copies = latent_values + block_keys * stride;
     std::fill_n(sums, count * stride, 0.0f);
 
+    auto token_of = [&](int r) { return query_starts[sequence] + (first + r) / sharing; };
+    auto row_of = [&](const Rows& rows, int r) { return rows.at(token_of(r), head * sharing + (first + r) % sharing); };
+    for (int r = 0; r < count; r++) {
+      for (int64_t d = 0; d < q.width; d += 16) __builtin_prefetch(row_of(q, r) + d);
+      for (int64_t d = 0; d < out.width; d += 16) __builtin_prefetch(row_of(out, r) + d, 1, 2);
+    }
+
     Query queries[max_queries];
-    float* results[max_queries];
     int32_t begin = INT32_MAX, end = 0;
     for (int r = 0; r < count; r++) {
-      int64_t token = query_starts[sequence] + (first + r) / sharing, q_head = head * sharing + (first + r) % sharing;
-      queries[r] = {nullptr, 0, sums + r * stride, begins ? begins[token] : 0, ends[token]};
-      Keys::prepare(queries[r], q.at(token, q_head), q.width, scale, copies + r * q_stride);
-      results[r] = out.at(token, q_head);
+      queries[r] = {nullptr, 0, sums + r * stride, begins ? begins[token_of(r)] : 0, ends[token_of(r)]};
+      Keys::prepare(queries[r], row_of(q, r), q.width, scale, copies + r * q_stride);
       begin = std::min(begin, queries[r].begin);
       end = std::max(end, queries[r].end);
     }
@@ -65,8 +69,8 @@ struct Attention {
     }
 
     for (int r = 0; r < count; r++) {
-      float inverse = 1 / sum_of(queries[r].mass);
-      for (int64_t d = 0; d < out.width; d += lanes) store(results[r] + d, load(queries[r].sums + d) * inverse, out.width - d);
+      float inverse = 1 / sum_of(queries[r].mass), *result = row_of(out, r);
+      for (int64_t d = 0; d < out.width; d += lanes) store(result + d, load(queries[r].sums + d) * inverse, out.width - d);
     }
   }
 

@@ -54,7 +54,7 @@ struct Store {
   void run(Team& team) const {
     const int64_t sharing = queries.heads / cache.heads;
     team.evenly(cache.heads * keys.tokens, [&](int64_t task) {
-      int64_t head = task / keys.tokens, token = task % keys.tokens;
+      int64_t token = task / cache.heads, head = task % cache.heads;
       for (int64_t i = 0; i < sharing; i++) prepare(queries.at(token, head * sharing + i), query_gain, token);
       prepare(keys.at(token, head), key_gain, token);
       if (cache.type == Type::int16) put_shorts(token, head);

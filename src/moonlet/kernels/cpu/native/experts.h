@@ -120,6 +120,7 @@ struct Experts {
       multiply(
           gate_up, slabs.along(slab, expert, g.after(task / slabs.count)), inputs, g.starts[expert + 1] - first,
           [&](int64_t i) { return inputs.row(g.choices[first + i] / (int32_t)top_k); },
+          [&](int64_t i, int64_t strip) { return hidden.at(first + i) + strip * strip_rows / 2; },
           [&](int64_t i, int64_t strip, const Strip& sums) { store_gated(hidden.at(first + i), hidden.width, strip, sums); });
     });
   }
@@ -136,6 +137,7 @@ struct Experts {
         multiply(
             down, slabs.across(slab, expert, g.after(n)), inputs, g.starts[expert + 1] - first,
             [&](int64_t i) { return inputs.row(first + i); },
+            [&](int64_t i, int64_t strip) { return out.at(g.choices[first + i] / (int32_t)top_k) + strip * strip_rows; },
             [&](int64_t i, int64_t strip, const Strip& sums) {
               int32_t choice = g.choices[first + i];
               float* row = out.at(choice / (int32_t)top_k);

@@ -41,7 +41,7 @@ template <Type type, class Scale, int Tokens> struct ByteTile {
       const Scale* scales = (const Scale*)weight.scales + strip * groups * strip_rows + first * lanes;
       Floats sums[Tokens][Panels] = {};
       for (int64_t group = 0; group < groups; group++, at += group_bytes, scales += strip_rows) {
-        if constexpr (type != Type::spread_int4) {
+        if (type != Type::spread_int4 && (Tokens <= 2 || jump)) {
           const int64_t ahead = lead<Tokens>(group * group_bytes, panel_bytes, jump);
           UNROLL for (int p = 0; p < Panels; p++) prefetch<group_bytes>(at + p * stream + ahead);
           prefetch<Panels * lanes * sizeof(Scale)>((const char*)scales + ahead / group_bytes * scale_bytes);
@@ -121,8 +121,10 @@ template <Type, class, int Tokens> struct ShortTile {
         const int64_t count = std::min<int64_t>(short_group_size, inputs - group * short_group_size);
         Ints dots[Tokens][Panels] = {};
         for (int64_t k = 0; k < count; k += 2 * steps, at += run_bytes) {
-          const char* coming = at + lead<Tokens>(at - start, panel_bytes, jump);
-          UNROLL for (int p = 0; p < Panels; p++) prefetch<run_bytes>(coming + p * stream);
+          if (Tokens <= 2 || jump) {
+            const char* coming = at + lead<Tokens>(at - start, panel_bytes, jump);
+            UNROLL for (int p = 0; p < Panels; p++) prefetch<run_bytes>(coming + p * stream);
+          }
           UNROLL for (int step = 0; step < steps; step++) {
             Ints w[Panels];
             UNROLL for (int p = 0; p < Panels; p++) w[p] = read<Ints>(at + p * stream + step * sizeof(Ints));

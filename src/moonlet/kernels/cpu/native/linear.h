@@ -24,6 +24,7 @@ struct Linear {
       multiply(
           weight, slabs.along(slab, first_matrix + head, first_matrix + std::min(head + 1, x.heads - 1)), inputs, std::min(span, x.tokens - first),
           [&](int64_t token) { return inputs.row(first + token, head); },
+          [&](int64_t token, int64_t strip) { return out.at(first + token, head) + (strip * strip_rows >> gated); },
           [&](int64_t token, int64_t strip, const Strip& sums) { finish(out.at(first + token, head), strip, sums); });
     });
   }

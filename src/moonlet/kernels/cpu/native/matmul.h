@@ -74,7 +74,7 @@ class Inputs {
     return std::clamp<int64_t>(192 * 1024 / row_bytes_ / tile_tokens, 4, max_tokens / tile_tokens) * tile_tokens;
   }
 
-  static constexpr int64_t max_tokens = 192;
+  static constexpr int64_t max_tokens = 384;
 
  private:
   Rows x_;
@@ -112,8 +112,9 @@ struct Slabs {
 constexpr int spread_tokens = 40;
 
 // Multiplies `tokens` rows, `row_of(token)`, with a slab, and hands each result to `finish(token, strip, sums)`.
-template <class RowOf, class Finish>
-void multiply(const Weight& weight, const Slab& slab, const Inputs& inputs, int64_t tokens, RowOf row_of, Finish finish) {
+// That writes at `target_of(token, strip)`, which is fetched meanwhile.
+template <class RowOf, class TargetOf, class Finish>
+void multiply(const Weight& weight, const Slab& slab, const Inputs& inputs, int64_t tokens, RowOf row_of, TargetOf target_of, Finish finish) {
   const bool spreading = weight.type == Type::int4 && weight.integer_inputs && tokens >= spread_tokens;
   const Tiles tiles = spreading ? Tiles::for_spread() : Tiles::of(weight);
   const int64_t span = ceil_div(tokens, ceil_div(tokens, inputs.cached_tokens()));
@@ -130,9 +131,11 @@ void multiply(const Weight& weight, const Slab& slab, const Inputs& inputs, int6
       const Weight source = spreading ? spread(weight, here) : weight;
       for (int tile = 0, done = 0; tile < tile_count; tile++) {
         const int size = smaller + (tile < larger_tiles);
+        for (int t = 0; t < size; t++) prefetch<sizeof(Strip)>((const char*)target_of(first + done + t, strip));
         if (spreading) prefetch_part(weight, next, tile, tile_count);
         // Only the last tile fetches ahead, so that the others have the nearest cache to themselves.
-        tiles.by_size[size - 1](source, spreading ? 0 : here, tile + 1 == tile_count ? next : here, rows + done, sums);
+        if (spreading) tiles.by_size[size - 1](source, 0, 0, rows + done, sums);
+        else tiles.by_size[size - 1](source, here, tile + 1 == tile_count ? next : here, rows + done, sums);
         for (int t = 0; t < size; t++) finish(first + done + t, strip, sums[t]);
         done += size;
       }
