@@ -23,7 +23,8 @@ ROWS = {
 }
 
 # Granite reads 366 M weights of experts and attention for a token, 12.6 M of values and 50 M of the head.
-TOKEN_BYTES = {"int4": 366e6 * 4.5 / 8 + 62.9e6 * 8.5 / 8, "int8": 416e6 * 8.5 / 8 + 12.6e6 * 2, "16-bit": 429e6 * 2}
+# Under int4 it reads 1 M of the head again, in int8.
+TOKEN_BYTES = {"int4": 416e6 * 4.5 / 8 + 13.6e6 * 8.5 / 8, "int8": 416e6 * 8.5 / 8 + 12.6e6 * 2, "16-bit": 429e6 * 2}
 TOKEN_OPERATIONS = 0.81e9  # in a prompt of 1,024
 
 
@@ -31,7 +32,7 @@ def share_of_limit(row: str, workload: str, rate: float, found: dict[str, float]
     if workload == "decode":
         return f"{rate * TOKEN_BYTES[row] / found['bytes']:.0%}"
     if workload == "prefill":
-        return f"{rate * TOKEN_OPERATIONS / found['float32' if row == '16-bit' else 'int8']:.0%}"
+        return f"{rate * TOKEN_OPERATIONS / found[row if row == '16-bit' else 'int8']:.0%}"
     return ""
 
 

@@ -62,5 +62,6 @@ int main() {
                            read_rate<8, 256>(data, size), read_rate<8, 1024>(data, size)});
   double floats = compute_rate<Floats>(2, [](Floats sum, Floats x) { return fma(x, x, sum); });
   double integers = compute_rate<Ints>(8, [](Ints sum, Ints x) { return add_dots(sum, sum, x), sum; });
-  std::printf("{\"bytes\": %g, \"float32\": %g, \"int8\": %g}\n", bytes, floats, integers);
+  double shorts = compute_rate<Ints>(4, [](Ints sum, Ints x) { return add_short_dots(sum, sum, x), sum; });
+  std::printf("{\"bytes\": %g, \"16-bit\": %g, \"float32\": %g, \"int8\": %g}\n", bytes, prefers_shorts ? shorts : floats, floats, integers);
 }

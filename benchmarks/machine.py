@@ -20,7 +20,7 @@ THREADS = usable_cores()
 
 
 def limits() -> dict[str, float]:
-    """Bytes read, float32 operations and int8 operations, each per second."""
+    """Bytes read, and operations in float32, in int8 and in what 16-bit weights use, each per second."""
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(__file__).with_name("limits.cpp"), Path(folder, "limits")
         subprocess.run(["c++", "-std=c++17", "-O3", "-march=native", "-fopenmp", source, "-o", program], check=True)
@@ -28,8 +28,8 @@ def limits() -> dict[str, float]:
 
 
 def describe(found: dict[str, float]) -> str:
-    memory, floats, integers = (found[key] / 1e9 for key in ("bytes", "float32", "int8"))
-    return f"{THREADS} threads: {memory:.1f} GB/s, {floats:.0f} GFLOP/s in float32, {integers:.0f} Gop/s in int8"
+    rates = (f"{found[key] / 1e9:.0f} Gop/s in {key}" for key in ("float32", "16-bit", "int8"))
+    return f"{THREADS} threads: {found['bytes'] / 1e9:.1f} GB/s, {', '.join(rates)}"
 
 
 def moonlet(model: str, *flags: str) -> list[str]:

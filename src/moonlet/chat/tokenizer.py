@@ -20,7 +20,7 @@ class Tokenizer(ABC):
 
     def __init__(self, control: Mapping[str, int], special: Collection[int]) -> None:
         self.control, self.special = control, frozenset(special)
-        self._names = {id: name for name, id in control.items()}
+        self._bytes = {id: name.encode() for name, id in control.items()}  # other tokens join as they are met
         self._split = alternatives(control).split
 
     @abstractmethod
@@ -40,7 +40,9 @@ class Tokenizer(ABC):
 
     def bytes_of(self, token: int) -> bytes:
         """Part of a character, possibly. Empty for the unused ids that pad a model's vocabulary."""
-        return self._names[token].encode() if token in self._names else self._ordinary_bytes(token)
+        if (known := self._bytes.get(token)) is None:
+            known = self._bytes[token] = self._ordinary_bytes(token)
+        return known
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")

@@ -18,6 +18,13 @@ def upload(values: NDArray[Any] | Sequence[int], device: torch.device) -> Tensor
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """A CPU tensor's memory. The view stays with the tensor: just after a step, making one takes 40 µs."""
+    kept = vars(tensor)
+    array: NDArray[Any] = kept["array"] if "array" in kept else kept.setdefault("array", tensor.numpy())
+    return array
+
+
 class Download:
     """Tensors on their way to the host. Waiting for them does not wait for work that was queued later."""
 

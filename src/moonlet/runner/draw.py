@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moonlet.kernels.transfer import upload
+from moonlet.kernels.transfer import as_array, upload
 
 NOT_FINITE = -1  # in place of a token, for a row whose best score is NaN or infinite
 
@@ -61,7 +61,7 @@ def draw_together(scores: Tensor, rules: Sequence[Rule]) -> Tensor:
 
 
 def _one(scores: Tensor, rule: Rule) -> int:
-    values = scores.numpy()
+    values = as_array(scores)
     # The first NaN if there is one. NumPy's search is vectorized, and several times as fast as torch's.
     best = int(values.argmax())
     if not math.isfinite(values[best]):

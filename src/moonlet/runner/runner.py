@@ -93,7 +93,7 @@ class Runner:
         pairs = [(self._states[chunk.request], chunk) for chunk in flight.plan]
         if with_media := [(state.media, chunk) for state, chunk in pairs if state.media.spans]:
             self.encodings.prepare(with_media)
-        chunks, tokens, media_rows, media, scored_rows = [], list[int](), list[int](), list[Tensor](), list[int]()
+        running, tokens, media_rows, media, scored_rows = [], list[int](), list[int](), list[Tensor](), list[int]()
         for state, chunk in pairs:
             try:
                 places, pieces = self.encodings.take(state.media, chunk) if state.media.held else ([], [])
@@ -108,10 +108,10 @@ class Runner:
                 flight.scored[chunk.request] = len(scored_rows), positions
                 scored_rows += (len(tokens) + position - chunk.start for position in positions)
                 state.scored += len(positions)
-            chunks.append(chunk)
+            running.append((state, chunk))
             tokens += state.tokens[chunk.start : chunk.stop]
-        if chunks:
-            step = Step(chunks, self._positions(chunks), tokens, media_rows, scored_rows)
+        if running:
+            step = Step([chunk for _, chunk in running], self._positions(running), tokens, media_rows, scored_rows)
             self.executor.start(step, torch.cat(media) if media else None, self._unread)
             flight.step = step
 
@@ -166,8 +166,7 @@ class Runner:
                 results.append((chunk, result))
         return results
 
-    def _positions(self, chunks: Sequence[Chunk]) -> np.ndarray:
-        pairs = [(self._states[chunk.request], chunk) for chunk in chunks]
+    def _positions(self, pairs: Sequence[tuple[_State, Chunk]]) -> np.ndarray:
         counted = [index + state.position_shift for state, chunk in pairs for index in range(chunk.start, chunk.stop)]
         axes, row = self.executor.decoder.config.rotary.axis_count, 0
         positions = np.array(counted, np.float32)[:, None]
