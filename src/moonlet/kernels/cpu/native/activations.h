@@ -1,4 +1,4 @@
-// Vector exp and the activation functions, each within a few float32 roundings of the true value.
+// Vector exp and the activation functions, each within a few float32 roundings unless it says otherwise.
 #pragma once
 
 #include "simd.h"

@@ -1,6 +1,6 @@
 // One layer's paged cache.
 //
-//   keys    [head][page][key_stride][16 tokens]     a vector holds one dimension of several tokens
+//   keys    [head][page][key_stride][16 tokens]    a vector holds one dimension of several tokens
 //   values  [head][page][16 tokens][value_stride]  a vector holds several dimensions of one token
 //
 // Both of attention's products are then a broadcast times a vector, with no horizontal sum.

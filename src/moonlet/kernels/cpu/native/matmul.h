@@ -132,10 +132,13 @@ void multiply(const Weight& weight, const Slab& slab, const Inputs& inputs, int6
       for (int tile = 0, done = 0; tile < tile_count; tile++) {
         const int size = smaller + (tile < larger_tiles);
         for (int t = 0; t < size; t++) prefetch<sizeof(Strip)>((const char*)target_of(first + done + t, strip));
-        if (spreading) prefetch_part(weight, next, tile, tile_count);
-        // Only the last tile fetches ahead, so that the others have the nearest cache to themselves.
-        if (spreading) tiles.by_size[size - 1](source, 0, 0, rows + done, sums);
-        else tiles.by_size[size - 1](source, here, tile + 1 == tile_count ? next : here, rows + done, sums);
+        if (spreading) {
+          prefetch_part(weight, next, tile, tile_count);
+          tiles.by_size[size - 1](source, 0, 0, rows + done, sums);
+        } else {
+          // Only the last tile fetches ahead, so that the others have the nearest cache to themselves.
+          tiles.by_size[size - 1](source, here, tile + 1 == tile_count ? next : here, rows + done, sums);
+        }
         for (int t = 0; t < size; t++) finish(first + done + t, strip, sums[t]);
         done += size;
       }

@@ -13,6 +13,7 @@
 
 namespace moonlet {
 
+// `spread_int4` is a passing form of int4, with a byte for each weight.
 enum class Type : int64_t { float32, float16, bfloat16, int8, int4, int16, spread_int4 };
 
 // Calls `f` with a value of the element type that `type` names.

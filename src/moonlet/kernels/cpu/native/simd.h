@@ -59,7 +59,6 @@ constexpr float rounder = 12582912.0f;
 INLINE Floats round(Floats x) { return (x + rounder) - rounder; }
 INLINE Ints to_ints(Floats x) { return (Ints)(x + rounder) - (Ints)splat(rounder); }
 
-
 INLINE Ints lane_numbers() {
   static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return read<Ints>(numbers);
@@ -130,7 +129,7 @@ INLINE Ints join_pairs(Ints x) { return ((Ints)((Words)x << 16) >> 16) + (x >> 1
 INLINE void add_product(Floats& sum, Floats a, Floats b) { UPDATE(sum, "vfmadd231ps %2, %1, %0", "v"(a), "v"(b)); }
 INLINE void add_ints(Ints& sum, Ints x) { UPDATE(sum, "vpaddd %1, %0, %0", "v"(x)); }
 INLINE void add_pairs(Ints& sum, Ints x) { UPDATE(sum, "vpaddw %1, %0, %0", "v"(x)); }
-INLINE Ints now(Ints x) { asm volatile("" : "+v"(x)); return x; }
+INLINE Ints now(Ints x) { asm volatile("" : "+v"(x)); return x; }  // computed here, and not where it is first used
 #else
 INLINE Ints now(Ints x) { return x; }
 INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
