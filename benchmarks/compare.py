@@ -1,10 +1,11 @@
-"""Measures this machine's limits, and moonlet against llama.cpp through HTTP, taking turns.
+"""Measures this machine's limits, and moonlet against llama.cpp through HTTP, taking turns. The best round counts.
 
 GGUF is a folder of llama.cpp's conversions: granite-Q4_0.gguf, granite-Q8_0.gguf, granite-F16.gguf,
 smolvlm2-f16.gguf and mmproj-f16.gguf.
 """
 
 import argparse
+import statistics
 import sys
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def main() -> None:
     parser.add_argument("llama_server", metavar="LLAMA_SERVER")
     parser.add_argument("gguf", metavar="GGUF", type=Path)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--rounds", type=int, default=3, help="of each workload; the best counts")
+    parser.add_argument("--rounds", type=int, default=3, help="of each workload, and five times as many of decode")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     args = parser.parse_args()
 
@@ -56,18 +57,27 @@ def main() -> None:
         with launched(moonlet(*arguments)) as ours, launched(peer) as theirs:
             for name in (name for name in workloads if name in args.workloads):
                 print(row, name, file=sys.stderr)
-                runs = [[WORKLOADS[name](server.client) for server in (ours, theirs)] for _ in range(args.rounds)]
-                results.append((row, name, *map(min if name in IN_SECONDS else max, zip(*runs, strict=True))))
+                # A decode round is short, and follows the memory's speed of that second.
+                rounds = args.rounds * (5 if name == "decode" else 1)
+                results.append(
+                    (row, name, [[WORKLOADS[name](s.client) for s in (ours, theirs)] for _ in range(rounds)])
+                )
             starts.append(f"| {row} | launch to answer, s | {ours.first_answer:.1f} | {theirs.first_answer:.1f} | | |")
             starts.append(f"| {row} | peak RSS, GiB | {ours.peak_gib:.2f} | {theirs.peak_gib:.2f} | | |")
     readings.append(limits())
 
     best = {key: max(reading[key] for reading in readings) for key in readings[0]}
     print(f"Before: {describe(readings[0])}\nAfter: {describe(readings[1])}\n")
-    print("| | workload | moonlet | llama.cpp | times as fast | share of the limit |\n|---|---|---|---|---|---|")
-    for row, name, a, b in results:
-        unit, ratio = ("s", b / a) if name in IN_SECONDS else ("tok/s", a / b)
-        print(f"| {row} | {name}, {unit} | {a:.3g} | {b:.3g} | {ratio:.2f} | {share_of_limit(row, name, a, best)} |")
+    print(
+        "| | workload | moonlet | llama.cpp | times as fast | single rounds | share of the limit |\n" + "|---" * 7 + "|"
+    )
+    for row, name, runs in results:
+        unit, power = ("s", -1) if name in IN_SECONDS else ("tok/s", 1)
+        a, b = map(min if name in IN_SECONDS else max, zip(*runs, strict=True))
+        ratios = [(ours / theirs) ** power for ours, theirs in runs]
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}, median {statistics.median(ratios):.2f}"
+        share = share_of_limit(row, name, a, best)
+        print(f"| {row} | {name}, {unit} | {a:.3g} | {b:.3g} | {(a / b) ** power:.2f} | {spread} | {share} |")
     print(*starts, sep="\n")
 
 

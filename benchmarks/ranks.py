@@ -15,7 +15,9 @@ def resident() -> list[int]:
 def main() -> None:
     [bare], first = resident(), None  # Python and torch, which every rank has
     for ranks, bits in (1, None), (2, None), (2, "int8"), (2, "int4"):
-        with LLM(GRANITE, tensor_parallel_size=ranks, all_reduce_quantization=bits, max_model_len=1024) as llm:
+        with LLM(
+            GRANITE, tensor_parallel_size=ranks, all_reduce_quantization=bits, max_model_len=1024, weight_cache=False
+        ) as llm:
             held = ", ".join(f"{(size - bare) / 1e9:.2f}" for size in resident())
             value = perplexity(llm, GRANITE, chunks=6)
         first = first or value

@@ -54,3 +54,10 @@ def test_a_full_disk_only_skips_the_cache(start, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     assert start()[1] and start()[1]
     assert "not cached" in caplog.text and not list((tmp_path / "cache").iterdir())
+
+
+@pytest.mark.parametrize(("sizes", "files"), [(range(1000), 0), (range(10**8), 1), (range(10**8, 10**9), 0)])
+def test_16_bit_weights_are_cached_only_at_some_sizes(start, tmp_path, monkeypatch, sizes, files):
+    monkeypatch.setattr("moonlet.engine.weight_cache._UNQUANTIZED_BYTES", sizes)
+    assert start(quantization=None) == start(quantization=None)
+    assert len(list(tmp_path.glob("cache/*"))) == files

@@ -113,7 +113,11 @@ FLAGS: dict[str, list[Flag]] = {
         Flag("--dtype", dtype, "Type of unquantized weights. `float32` also turns off every lossy shortcut"),
         Flag("--quantization -q", str, "`int8` and `int4` quantize while loading; a stored format's name is checked"),
         Flag("--quantize-towers", None, "Keep the vision and audio towers in int8: faster, and slightly less exact"),
-        Flag("--weight-cache", None, "Keep weights that were quantized while loading on disk, for a quick next start"),
+        Flag(
+            "--weight-cache",
+            None,
+            "Keep repacked weights on disk for a quick next start: quantized ones, and others of 1 to 4 GiB",
+        ),
         Flag("--weight-cache-dir", str, "Where; by default `~/.cache/moonlet`. It is safe to delete"),
         Flag("--language-model-only", None, "Load no towers, and refuse media"),
         Flag("--speech", None, "`--no-speech` leaves Qwen3-Omni's talker unloaded"),

@@ -12,8 +12,8 @@ from moonlet.engine.hardware import Hardware, device_of, precision_of
 from moonlet.engine.machine import cpus_of_rank, usable_cores
 from moonlet.engine.memory import MemoryPlan, plan_memory
 from moonlet.engine.planner import rank_budget, tightest
-from moonlet.engine.survey import QUANTIZED, Blueprint, Needs
-from moonlet.engine.weight_cache import locate
+from moonlet.engine.survey import Blueprint, Needs
+from moonlet.engine.weight_cache import is_cached, locate
 from moonlet.errors import LoadError
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.interface import Ops
@@ -63,12 +63,7 @@ def load(blueprint: Blueprint, progress: Progress, mesh: Mesh | None = None) -> 
         done += piece.held
         progress(done, memory.weight_bytes)
 
-    cached = (
-        settings.weight_cache
-        and not ops.asynchronous
-        and settings.quantization in QUANTIZED
-        and settings.load_format != "dummy"
-    )
+    cached = not ops.asynchronous and is_cached(settings, needs.held_bytes)
     place = locate(settings, blueprint.checkpoint, seat.rank, needs.pieces) if cached else None
     with ops.shelved(*place, needs.held_bytes) if place else nullcontext():
         network = blueprint.build(replace(blueprint.loader(source, ops, rank), report=report))

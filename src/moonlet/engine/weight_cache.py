@@ -1,4 +1,4 @@
-"""Where a model's quantized weights are cached, and what makes that cache stale."""
+"""Which repacked weights are cached, where, and what makes that cache stale."""
 
 import contextlib
 import hashlib
@@ -7,10 +7,19 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
+from moonlet.engine.survey import QUANTIZED
 from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
 
 _UNUSED_SECONDS = 30 * 24 * 3600
+_UNQUANTIZED_BYTES = range(2**30, 4 * 2**30)  # fewer are repacked in a second, and more are not worth a second copy
+
+
+def is_cached(settings: Settings, size: int) -> bool:
+    """For weights of `size` bytes on a CPU."""
+    if not settings.weight_cache or settings.load_format == "dummy":
+        return False
+    return settings.quantization in QUANTIZED or (settings.dtype != "float32" and size in _UNQUANTIZED_BYTES)
 
 
 def locate(settings: Settings, checkpoint: Checkpoint, rank: int, layout: object) -> tuple[Path, str]:

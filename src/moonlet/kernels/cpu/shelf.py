@@ -1,4 +1,4 @@
-"""Keeps quantized, repacked weights on disk, so that the next start only has to map them.
+"""Keeps repacked weights on disk, so that the next start only has to map them.
 
 A file is the tensors of all `pack` calls in order, then a JSON index, then the index's length in 8
 bytes. It is a cache: one that is stale, damaged or gone is simply written again.
