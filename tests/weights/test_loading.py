@@ -6,13 +6,14 @@ from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
 from moonlet import LLM, LoadError
-from moonlet.kernels.interface import CPU_DEFAULT
+from moonlet.kernels.choose import choose_backend
+from moonlet.kernels.interface import CPU, CPU_DEFAULT
 from moonlet.kernels.reference import Reference
 from moonlet.models.family import Wanted
 from moonlet.models.registry import family_of
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.files import Entry, read_headers
-from moonlet.weights.loader import Loader
+from moonlet.weights.loader import Loader, Part
 from moonlet.weights.source import INT4, Stored
 from tests.support.miniatures import edited
 
@@ -117,3 +118,15 @@ def test_a_download_that_fails_names_the_remedy(failure, remedy, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     with pytest.raises(LoadError, match=remedy):
         LLM("someone/model")
+
+
+@pytest.mark.parametrize("order", ["packed plain", "plain packed"])
+def test_a_partly_quantized_stack_can_be_quantized_whole(tmp_path, order):
+    weights, x = torch.randn(32, 64), torch.randn(3, 2, 64)
+    packed = Reference(CPU_DEFAULT).quantize(weights, 4)
+    tensors = {"packed.weight_packed": packed.values.view(torch.int32), "packed.weight_scale": packed.scales.half()}
+    save_file(tensors | {"plain.weight": weights, "packed.weight_shape": torch.tensor([32, 64])}, tmp_path / "shard")
+    ops = choose_backend("auto", CPU_DEFAULT, CPU, 2)
+    load = Loader(Stored(read_headers([tmp_path / "shard"])), ops, quantized=INT4)
+    got = ops.linear(x, load.pack(*([Part(name, (32, 64))] for name in order.split())))
+    assert (got - x @ weights.T).norm() < 0.15 * got.norm()  # two roundings to four bits, of about 0.08 each

@@ -33,10 +33,8 @@ class Group:
         # Each rank adds up one slice, and hands it to all. A value is rounded once on each way.
         count, values = self._backend.size(), tensor.view(-1)
         # Mixed, as a `Matrix` can be, so that one large value does not coarsen its whole group.
-        groups, signs = (
-            F.pad(values, (0, -len(values) % (count * GROUP_SIZE))).view(-1, GROUP_SIZE),
-            hadamard(tensor.device),
-        )
+        signs = hadamard(tensor.device)
+        groups = F.pad(values, (0, -len(values) % (count * GROUP_SIZE))).view(-1, GROUP_SIZE)
         sent = _compressed((groups.float() @ signs / GROUP_SIZE).view(count, -1), self._bits)
         self._backend.alltoall_base(received := torch.empty_like(sent), sent, [], []).wait()
         own = _compressed(_expanded(received, self._bits).sum(0, keepdim=True), self._bits)

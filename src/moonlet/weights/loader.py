@@ -125,12 +125,13 @@ class Loader:
         """
         sizes = [part.size for part in stack[0]]
         rows, inputs = sum(size[0] for size in sizes), sizes[0][1]
-        dtype = self.format_of(*(part for parts in stack for part in parts))
+        every = [part for parts in stack for part in parts]
+        dtype, alike = self.format_of(*every), len(self._stored(every)) == 1
         bits = _BITS[dtype] + 16 / GROUP_SIZE if dtype in _BITS else 8 * dtype.itemsize
 
         def matrix(parts: Sequence[Part]) -> Matrix:
             self._report(int(rows * inputs * bits / 8))
-            joined = Matrix.join([self._convert(part, dtype).to(self.ops.device) for part in parts])
+            joined = Matrix.join([self._convert(part, dtype, alike).to(self.ops.device) for part in parts])
             return replace(joined, exact=self.dtype == torch.float32)
 
         if self.surveying:
@@ -142,8 +143,8 @@ class Loader:
 
     def format_of(self, *parts: Part) -> torch.dtype:
         """What `pack` holds these in."""
-        stored = {self.source.check_matrix(self.prefix + part.module, part.shape) for part in parts}
-        # Formats are only mixed in unusual checkpoints; float32 holds any of them without loss.
+        stored = self._stored(parts)
+        # Formats only differ in unusual checkpoints; float32 holds any of them without loss.
         dtype = stored.pop() if len(stored) == 1 else torch.float32
         if dtype not in FLOATS:
             if parts[0].keeps_groups:
@@ -155,7 +156,11 @@ class Loader:
             return dtype  # widening happens in registers, so 16 stored bits lose nothing
         return self.dtype or (torch.bfloat16 if dtype == torch.float32 else dtype)
 
-    def _convert(self, part: Part, dtype: torch.dtype) -> Matrix:
+    def _stored(self, parts: Sequence[Part]) -> set[torch.dtype]:
+        return {self.source.check_matrix(self.prefix + part.module, part.shape) for part in parts}
+
+    def _convert(self, part: Part, dtype: torch.dtype, alike: bool) -> Matrix:
+        """Unless all parts of the stack are stored `alike`, all are converted, so that they end in one form."""
         matrix = self.source.matrix(self.prefix + part.module, part.shape)
         if part.index is not None:
             matrix = Matrix(matrix.values[part.index].view(part.shape[1:]))
@@ -163,7 +168,7 @@ class Loader:
             matrix = Matrix(matrix.cut(part.rows, ALL).float()).cut(ALL, part.inputs)
         else:
             matrix = matrix.cut(part.rows, part.inputs)
-        if matrix.values.dtype == dtype and not part.transposed:
+        if matrix.values.dtype == dtype and alike and not part.transposed:
             return matrix
         weights = matrix.values if matrix.scales is None else matrix.float()
         weights = weights.T if part.transposed else weights

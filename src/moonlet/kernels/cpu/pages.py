@@ -24,9 +24,8 @@ class Pages:
         pages, stride = (shape.heads, count), shape.value_width + -shape.value_width % 16
         keys = empty((*pages, shape.key_width + -shape.key_width % 8, PAGE_SIZE), dtype)
         values = None if shape.latent else empty((*pages, PAGE_SIZE, stride), dtype)
-        return cls(
-            shape, keys, values, untouched((*pages, 2, PAGE_SIZE), torch.float32) if dtype == torch.int16 else None
-        )
+        scales = untouched((*pages, 2, PAGE_SIZE), torch.float32) if dtype == torch.int16 else None
+        return cls(shape, keys, values, scales)
 
     @property
     def fields(self) -> tuple[Field, ...]:
@@ -37,9 +36,8 @@ class Pages:
         """As float32 `[tokens, heads, width]`."""
         keys = self.keys[:, pages]
         if self.scales is not None:
-            keys = (
-                keys.view(*keys.shape[:2], -1, PAGE_SIZE, 2).transpose(3, 4).flatten(2, 3) * self.scales[:, pages, :1]
-            )
+            pairs = keys.view(*keys.shape[:2], -1, PAGE_SIZE, 2)
+            keys = pairs.transpose(3, 4).flatten(2, 3) * self.scales[:, pages, :1]
         return keys[:, :, : self.shape.key_width].permute(1, 3, 0, 2).flatten(0, 1).float()
 
 
