@@ -125,8 +125,8 @@ class Loader:
         """
         sizes = [part.size for part in stack[0]]
         rows, inputs = sum(size[0] for size in sizes), sizes[0][1]
-        every = [part for parts in stack for part in parts]
-        dtype, alike = self.format_of(*every), len(self._stored(every)) == 1
+        stored = self._stored([part for parts in stack for part in parts])
+        dtype, alike = self._format(stored, stack[0][0]), len(stored) == 1
         bits = _BITS[dtype] + 16 / GROUP_SIZE if dtype in _BITS else 8 * dtype.itemsize
 
         def matrix(parts: Sequence[Part]) -> Matrix:
@@ -141,16 +141,18 @@ class Loader:
     def _report(self, held: int, proper: int | None = None) -> None:
         self.report(Piece(held, 0 if self.again else proper or held, held * self.use))
 
-    def format_of(self, *parts: Part) -> torch.dtype:
-        """What `pack` holds these in."""
-        stored = self._stored(parts)
+    def format_of(self, part: Part) -> torch.dtype:
+        """What `pack` holds this in."""
+        return self._format(self._stored([part]), part)
+
+    def _format(self, stored: set[torch.dtype], first: Part) -> torch.dtype:
         # Formats only differ in unusual checkpoints; float32 holds any of them without loss.
-        dtype = stored.pop() if len(stored) == 1 else torch.float32
+        dtype = next(iter(stored)) if len(stored) == 1 else torch.float32
         if dtype not in FLOATS:
-            if parts[0].keeps_groups:
+            if first.keeps_groups:
                 return dtype  # quantized on disk, and never requantized
             dtype = torch.float32
-        elif self.quantized and parts[0].size[1] % GROUP_SIZE == 0:
+        elif self.quantized and first.size[1] % GROUP_SIZE == 0:
             return self.quantized
         if self.dtype == torch.float32:
             return dtype  # widening happens in registers, so 16 stored bits lose nothing

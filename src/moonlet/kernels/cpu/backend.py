@@ -40,7 +40,6 @@ class Native(Backend[Panels, Pages]):
         self._library = library
         self._threads = threads
         self._packer = Packer(self._call, library, precision == EXACT)
-        self._shortens = library.prefers_shorts and precision != EXACT
         self._pack: shelf.Pack = lambda make: make()
         self._scratch = Scratch()
         self._recording: Recording | None = None
@@ -179,7 +178,7 @@ class Native(Backend[Panels, Pages]):
         return recording.replay(partial(self._library.run, threads=self._threads))
 
     def _cache_type(self, shape: CacheShape, otherwise: torch.dtype) -> torch.dtype:
-        return torch.int16 if self._shortens and suits_int16(shape) else otherwise
+        return torch.int16 if self._packer.shortens and suits_int16(shape) else otherwise
 
     def _attend(
         self, q: Tensor, cache: Pages, starts: Tensor, table: Tensor, begins: Tensor | None, ends: Tensor, scale: float

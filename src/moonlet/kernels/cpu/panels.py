@@ -30,7 +30,7 @@ class Packer:
 
     def __init__(self, call: Callable[..., None], library: Library, exact: bool) -> None:
         self._call, self._lanes, self._exact, self._arena = call, library.lanes, exact, Arena()
-        self._shortens = library.prefers_shorts and not exact
+        self.shortens = library.prefers_shorts and not exact
 
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool) -> Panels:
         lanes, values, scales = self._lanes, None, None
@@ -56,7 +56,7 @@ class Packer:
     def _converted(self, matrix: Matrix) -> tuple[Tensor, Tensor | None]:
         """The values and scales that the tiles will read."""
         source, inputs = matrix.values, matrix.inputs
-        if self._shortens and not matrix.exact and source.dtype in (torch.float16, torch.bfloat16):
+        if self.shortens and not matrix.exact and source.dtype in (torch.float16, torch.bfloat16):
             values = torch.empty((len(source), inputs + -inputs % SHORT_PADDING), dtype=torch.int16)
             scales = torch.empty((len(source), -(-inputs // SHORT_GROUP_SIZE)), dtype=torch.float32)
             self._call("shorten", source.contiguous(), TYPES[source.dtype], len(source), inputs, values, scales)
