@@ -96,7 +96,7 @@ def test_route_gives_valid_experts_for_nan(gpu):
 def test_norm_and_rope(gpu, width):
     for flag in False, True:
         test_rowwise.test_norm(gpu, width, flag)
-        test_rowwise.test_rope_turns_a_view_in_place(gpu, width // 2 * 2, flag)
+        test_rowwise.test_rope_rotates_a_view_in_place(gpu, width // 2 * 2, flag)
 
 
 @pytest.mark.parametrize("sizes", [(24, 24, 24, False), (43, 27, 16, True), (8, 0, 8, False)])

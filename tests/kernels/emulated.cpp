@@ -19,7 +19,7 @@ int main() {
   const std::map<std::string, Op> ops = {
       {"attention", moonlet_attention}, {"experts", moonlet_experts}, {"linear", moonlet_linear}, {"norm", moonlet_norm},
       {"quantize", moonlet_quantize},   {"rope", moonlet_rope},       {"route", moonlet_route},   {"store", moonlet_store},
-      {"embed", moonlet_embed},         {"turns", moonlet_turns},     {"interleave", moonlet_interleave},
+      {"embed", moonlet_embed},         {"cos_sin", moonlet_cos_sin},     {"interleave", moonlet_interleave},
       {"refine", moonlet_refine},       {"shorten", moonlet_shorten}};
   Commons commons;
   commons.prepare(1);

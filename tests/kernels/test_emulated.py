@@ -98,7 +98,7 @@ def test_integers(emulated, bits, byte):
     test_matmul.test_integer_sums_do_not_overflow_at_the_extremes(emulated, bits, byte, [1, 1])
     test_matmul.test_nan_and_zero_activations_survive_rounding(emulated, bits)
     test_matmul.test_quantize(emulated, bits, torch.bfloat16)
-    test_matmul.test_mixing_keeps_the_product_and_spares_the_neighbours_of_an_outlier(emulated, bits)
+    test_matmul.test_the_hadamard_transform_keeps_the_product_and_spares_the_neighbours_of_an_outlier(emulated, bits)
 
 
 @pytest.mark.parametrize(("shape", "heads"), test_attention.SHAPES[1::3])

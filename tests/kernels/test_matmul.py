@@ -93,7 +93,7 @@ def test_16_bit_sums_do_not_overflow_when_the_rows_are_parallel(native, pattern)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-def test_mixing_keeps_the_product_and_spares_the_neighbours_of_an_outlier(native, bits):
+def test_the_hadamard_transform_keeps_the_product_and_spares_the_neighbours_of_an_outlier(native, bits):
     ops, weights, x = native(exact=False), torch.randn(40, 96), torch.randn(50, 96)
     x[:, 5::32] = 100
 
@@ -103,7 +103,7 @@ def test_mixing_keeps_the_product_and_spares_the_neighbours_of_an_outlier(native
 
     # The peak falls from 100 to 100 / sqrt(32), plus the others' share; int8 limits sums of two.
     assert rounding_error(ops.quantize_weights(weights, bits)) < 0.5 * rounding_error(ops.quantize(weights, bits))
-    assert not native().quantize_weights(weights, bits).mixed
+    assert not native().quantize_weights(weights, bits).hadamard
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -21,11 +21,11 @@ def test_norm(native, width, layer_norm):
 
 @pytest.mark.parametrize("width", [2, 24, 72, 128])
 @pytest.mark.parametrize("adjacent", [False, True])
-def test_rope_turns_a_view_in_place(native, width, adjacent):
-    before, turns = torch.randn(7, 5, width + 3), torch.randn(7, width)
+def test_rope_rotates_a_view_in_place(native, width, adjacent):
+    before, cos_sin = torch.randn(7, 5, width + 3), torch.randn(7, width)
     got, wanted = before.clone(), before.clone()
-    native().rope(got[:, 1:4, 3:], turns, adjacent)
-    REFERENCE.rope(wanted[:, 1:4, 3:], turns, adjacent)
+    native().rope(got[:, 1:4, 3:], cos_sin, adjacent)
+    REFERENCE.rope(wanted[:, 1:4, 3:], cos_sin, adjacent)
     assert_close(got, wanted)
     assert not torch.equal(got, before)
 
@@ -34,7 +34,7 @@ def test_rope_turns_a_view_in_place(native, width, adjacent):
     ("width", "normed", "rotary", "adjacent"), [(24, 24, 24, False), (43, 27, 16, True), (8, 0, 8, False)]
 )
 def test_the_cache_write_normalizes_and_rotates(native, width, normed, rotary, adjacent):
-    rows, turns, gains = (
+    rows, cos_sin, gains = (
         torch.randn(5, 12, width),
         torch.randn(5, rotary),
         torch.randn(2, normed) if normed else [None] * 2,
@@ -42,7 +42,7 @@ def test_the_cache_write_normalizes_and_rotates(native, width, normed, rotary, a
     slots, results = torch.tensor([4, 0, 3, 1, 2]).int(), []
     for ops in native(), REFERENCE:
         cache, (q, k, v) = ops.new_cache(CacheShape(3, width, width), 1), rows.clone().split([6, 3, 3], dim=1)
-        ops.store(cache, Heads(k, v, q, *gains, 1e-3), slots, turns, adjacent)
+        ops.store(cache, Heads(k, v, q, *gains, 1e-3), slots, cos_sin, adjacent)
         results.append((q, ops.cached_keys(cache, slots[1:2], 5)))
     assert_close(*results)
 
@@ -54,6 +54,6 @@ def test_embedding_gives_zeros_outside_its_table(native, dtype):
     assert_close(out, torch.cat((table[[0, 3]].float() * 3, torch.zeros(3, 21))))
 
 
-def test_turns(native):
+def test_cos_sin(native):
     arguments = torch.rand(7, 3) * 250_000, torch.rand(11), torch.arange(11).int() % 3, 1.2
-    assert_close(native().turns(*arguments), REFERENCE.turns(*arguments))
+    assert_close(native().cos_sin(*arguments), REFERENCE.cos_sin(*arguments))

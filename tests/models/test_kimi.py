@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from moonlet import LLM, LoadError, RequestError, SamplingParams
-from moonlet.layers.latent_attention import EXPAND_FROM_KEYS, EXPAND_FROM_QUERIES, LatentAttention
+from moonlet.layers.mla import EXPAND_FROM_KEYS, EXPAND_FROM_QUERIES, MLA
 from moonlet.models.kimi.pixels import Sizing
 from tests.support import kimi
 from tests.support.miniatures import edited
@@ -95,8 +95,8 @@ def test_any_other_format_is_refused_by_name(kimi_k2, tmp_path, quantization, na
     ],
 )
 def test_both_forms_of_attention_beside_other_requests(kimi_k2, length, settings, expands, monkeypatch):
-    calls, expanded = [], LatentAttention._expanded
-    monkeypatch.setattr(LatentAttention, "_expanded", lambda *args: calls.append(expanded(*args)))
+    calls, expanded = [], MLA._expanded
+    monkeypatch.setattr(MLA, "_expanded", lambda *args: calls.append(expanded(*args)))
     prompts = [[5, 6, 7], [n * 7 % 400 for n in range(length)], [9] * 20]
     with LLM(kimi_k2, dtype="float32", **settings) as llm, ThreadPoolExecutor() as pool:
         replies = list(pool.map(llm.generate, prompts, [greedy(30), greedy(), greedy()]))

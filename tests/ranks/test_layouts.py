@@ -56,7 +56,7 @@ def test_a_split_model_answers_as_a_whole_one(name, tensor, stages, more, reques
     assert psutil.Process().children() == before
 
 
-def test_speech_deepstack_and_the_tap_cross_ranks_and_stages(omni):
+def test_speech_deepstack_and_auxiliary_states_cross_ranks_and_stages(omni):
     messages = user(image_part(picture(64, 64)), media_part("audio", sound_file(tone(0.5))), "Say it.")
     with LLM(omni, dtype="float32") as whole:
         wanted = whole.chat(messages, greedy(4), voice="")

@@ -48,10 +48,10 @@ class TalkerStage:
     def busy(self) -> bool:
         return bool(self._utterances)
 
-    def add(self, id: int, job: Job, tapped: Tensor) -> None:
+    def add(self, id: int, job: Job, aux_states: Tensor) -> None:
         assert job.voice
         speech, params = self._speech, job.request.params
-        rows, positions = speech.opening(job.request.prompt, tapped, job.voice)
+        rows, positions = speech.opening(job.request.prompt, aux_states, job.voice)
         first, later = (
             replace(
                 advice, seed=(params.seed or 0) + n, temperature=0 if params.temperature == 0 else advice.temperature

@@ -78,8 +78,8 @@ class TextStage:
             job.request.guide.advance(sample.token)
 
         if job.voice and self._talker:
-            if sample.tapped is not None:
-                self._talker.add(id, job, sample.tapped)
+            if sample.aux_states is not None:
+                self._talker.add(id, job, sample.aux_states)
             finish = events.pop() if job.writer.finished else None
             self._talker.say(id, job.writer.take_answer_tokens(), finish if isinstance(finish, Finish) else None)
         if job.writer.finished:

@@ -117,7 +117,7 @@ class Backend(ABC, Generic[Weight, Cache]):
         """Round `[rows, inputs]` floats to 8 or 4 bits, with a bfloat16 scale for each group."""
 
     def quantize_weights(self, weights: Tensor, bits: int) -> Matrix:
-        """The same for this backend's `pack` alone, so that the result may be mixed."""
+        """The same for this backend's `pack` alone, so that the result may be hadamard."""
         return self.quantize(weights, bits)
 
     @abstractmethod
@@ -172,12 +172,12 @@ class Backend(ABC, Generic[Weight, Cache]):
         """Layer norm of each row, or RMS norm when there is no bias. `out` may be `x`."""
 
     @abstractmethod
-    def turns(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
+    def cos_sin(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
         """What `rope` takes, from `[tokens, axes]` positions. Pair i turns by positions[axes[i]] * frequencies[i]."""
 
     @abstractmethod
-    def rope(self, x: Tensor, turns: Tensor, adjacent: bool, out: Tensor | None = None) -> None:
-        """Rotate each head, in place or into `out`. `turns` is `[tokens, width]`: cosines, then sines.
+    def rope(self, x: Tensor, cos_sin: Tensor, adjacent: bool, out: Tensor | None = None) -> None:
+        """Rotate each head, in place or into `out`. `cos_sin` is `[tokens, width]`: cosines, then sines.
 
         Pairs are (2i, 2i + 1) if `adjacent`, else (i, i + width / 2).
         """
@@ -188,9 +188,9 @@ class Backend(ABC, Generic[Weight, Cache]):
 
     @abstractmethod
     def store(
-        self, cache: Cache, heads: Heads, slots: Tensor, turns: Tensor | None = None, adjacent: bool = False
+        self, cache: Cache, heads: Heads, slots: Tensor, cos_sin: Tensor | None = None, adjacent: bool = False
     ) -> None:
-        """Normalize queries and keys, rotate as much of their end as `turns` covers, and cache keys and values.
+        """Normalize queries and keys, rotate as much of their end as `cos_sin` covers, and cache keys and values.
 
         The queries change in place. The keys may.
         """

@@ -19,14 +19,14 @@ class Matrix:
 
     `scales` is `[rows, inputs / 32]`, in any float type.
 
-    In a `mixed` matrix each group has been through the inverse of the Hadamard transform, and is to meet activations
+    In a `hadamard` matrix each group has been through the inverse of the Hadamard transform, and is to meet activations
     that have been through the transform. The product is the same, but one large activation is spread over its group
     and no longer coarsens the rounding of the others.
     """
 
     values: Tensor
     scales: Tensor | None = None
-    mixed: bool = False
+    hadamard: bool = False
     exact: bool = False  # tells `pack` not to round these floats for the sake of speed
 
     @property
@@ -40,10 +40,10 @@ class Matrix:
         if levels.dtype == torch.uint8:
             levels = torch.stack((levels & 15, levels >> 4), dim=-1).to(torch.int8) - 8
         groups = levels.reshape(*self.scales.shape, GROUP_SIZE) * self.scales.float()[..., None]
-        return (groups @ hadamard(groups.device) if self.mixed else groups).flatten(1)
+        return (groups @ hadamard_matrix(groups.device) if self.hadamard else groups).flatten(1)
 
     def to(self, device: torch.device) -> "Matrix":
-        return Matrix(self.values.to(device), None if self.scales is None else self.scales.to(device), self.mixed)
+        return Matrix(self.values.to(device), None if self.scales is None else self.scales.to(device), self.hadamard)
 
     def cut(self, rows: slice, inputs: slice) -> "Matrix":
         """A view of some rows and inputs. Quantized inputs must be cut on group borders."""
@@ -53,7 +53,7 @@ class Matrix:
         assert start % GROUP_SIZE == stop % GROUP_SIZE == 0
         groups = slice(start // GROUP_SIZE, stop // GROUP_SIZE)
         values = self.values.unflatten(1, (self.scales.shape[1], -1))
-        return Matrix(values[rows, groups].flatten(1), self.scales[rows, groups], self.mixed)
+        return Matrix(values[rows, groups].flatten(1), self.scales[rows, groups], self.hadamard)
 
     @staticmethod
     def join(parts: Sequence["Matrix"]) -> "Matrix":
@@ -61,10 +61,12 @@ class Matrix:
         if len(parts) == 1:
             return parts[0]
         scales = [part.scales for part in parts if part.scales is not None]
-        return Matrix(torch.cat([part.values for part in parts]), torch.cat(scales) if scales else None, parts[0].mixed)
+        return Matrix(
+            torch.cat([part.values for part in parts]), torch.cat(scales) if scales else None, parts[0].hadamard
+        )
 
 
-def hadamard(device: torch.device) -> Tensor:
+def hadamard_matrix(device: torch.device) -> Tensor:
     """The transform of one group: ones and minus ones. Applied twice, it multiplies by 32."""
     signs = torch.ones((1, 1), device=device)
     while len(signs) < GROUP_SIZE:

@@ -147,13 +147,13 @@ class Reference(Backend[Stack, Slots]):
         y = F.rms_norm(x, list(shape), weight, eps) if bias is None else F.layer_norm(x, shape, weight, bias, eps)
         return y.to(self.dtype) if out is None else out.copy_(y)
 
-    def turns(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
+    def cos_sin(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
         angles = positions.index_select(1, axes) * frequencies
         return torch.cat((angles.cos(), angles.sin()), dim=1) * amplitude
 
-    def rope(self, x: Tensor, turns: Tensor, adjacent: bool, out: Tensor | None = None) -> None:
+    def rope(self, x: Tensor, cos_sin: Tensor, adjacent: bool, out: Tensor | None = None) -> None:
         x = x if out is None else out.copy_(x)
-        cos, sin = turns[:, None].chunk(2, dim=-1)
+        cos, sin = cos_sin[:, None].chunk(2, dim=-1)
         a, b = (x[..., 0::2], x[..., 1::2]) if adjacent else x.chunk(2, dim=-1)
         a[:], b[:] = a * cos - b * sin, a * sin + b * cos
 
@@ -165,13 +165,13 @@ class Reference(Backend[Stack, Slots]):
         return Slots(keys, keys[..., : shape.value_width] if shape.latent else rows(shape.value_width), shape.latent)
 
     def store(
-        self, cache: Slots, heads: Heads, slots: Tensor, turns: Tensor | None = None, adjacent: bool = False
+        self, cache: Slots, heads: Heads, slots: Tensor, cos_sin: Tensor | None = None, adjacent: bool = False
     ) -> None:
         for x, gain in (heads.q, heads.q_gain), (heads.k, heads.k_gain):
             if x is not None and gain is not None:
                 self.norm(x[..., : len(gain)], gain, None, heads.eps, x[..., : len(gain)])
-            if x is not None and turns is not None:
-                self.rope(x[..., -turns.shape[1] :], turns, adjacent)
+            if x is not None and cos_sin is not None:
+                self.rope(x[..., -cos_sin.shape[1] :], cos_sin, adjacent)
         limit = torch.finfo(self.cache_dtype).max
         for stored, x in (cache.keys, heads.k), (cache.values, heads.v):
             if x is not None:  # as bytes, since not every device can index fp8

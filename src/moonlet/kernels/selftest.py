@@ -46,7 +46,7 @@ def _linear(stored: torch.dtype | int, ops: Ops, random: Random) -> Tensor:
     weights = random(70, 64)
     if isinstance(stored, torch.dtype):
         matrix = Matrix(weights.to(stored))
-    else:  # in four bits, mixed weights and plain ones would differ by more than the tolerance
+    else:  # in four bits, hadamard weights and plain ones would differ by more than the tolerance
         matrix = ops.quantize(weights, 4) if stored == 4 else ops.quantize_weights(weights, 8)
     weight, many = ops.pack([matrix], 1), 41 if stored == 4 else 11  # enough for a CPU to spread int4
     return torch.cat([ops.linear(random(tokens, 64), weight, random(70), "gelu") for tokens in (1, many)])
@@ -76,8 +76,8 @@ def _embed(ops: Ops, random: Random) -> Tensor:
 
 
 def _rope(ops: Ops, random: Random) -> Tensor:
-    turns = ops.turns(random(3, 2), random(20), _indices(ops, [0, 1] * 10), 1.5)
-    ops.rope(x := random(3, 2, 40), turns, adjacent=False)
+    cos_sin = ops.cos_sin(random(3, 2), random(20), _indices(ops, [0, 1] * 10), 1.5)
+    ops.rope(x := random(3, 2, 40), cos_sin, adjacent=False)
     return x
 
 

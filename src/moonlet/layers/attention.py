@@ -23,7 +23,7 @@ class Extent(NamedTuple):
 class Batch:
     """What every attention layer needs to know about a step's tokens."""
 
-    turns: Tensor  # [tokens, rotary width]
+    cos_sin: Tensor  # [tokens, rotary width]
     paging: Paging
     partial_sums: Tensor | None = None  # zeros [tokens, hidden], where a rank gathers its part of a branch
     extents: Sequence[Extent] = ()  # left out of captured steps, whose lengths change between replays
@@ -36,7 +36,7 @@ class HeadCounts:
     width: int
 
 
-class GroupedAttention:
+class GQA:
     def __init__(
         self,
         load: Loader,
@@ -72,6 +72,6 @@ class GroupedAttention:
         heads = [project(x).unflatten(1, (-1, self.width)) for project in self.projections]
         heads[:1] = heads[0].split(self.head_counts[: 4 - len(heads)], dim=1)
         q, k, v = heads
-        self.ops.store(cache, Heads(k, v, q, self.k_gain, self.q_gain, self.eps), batch.paging.slots, batch.turns)
+        self.ops.store(cache, Heads(k, v, q, self.k_gain, self.q_gain, self.eps), batch.paging.slots, batch.cos_sin)
         attended = self.ops.paged_attention(q, cache, batch.paging, self.scale)
         self.output.add_to(residual, attended.flatten(1), self.residual_scale)

@@ -24,7 +24,7 @@ class Attention(Protocol):
     def __call__(self, x: Tensor, batch: Batch, cache: Any, residual: Tensor, /) -> None: ...
 
 
-Mlp = Callable[[Tensor, Tensor], None]
+MLP = Callable[[Tensor, Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,12 @@ class DecoderConfig:
     body: str = "model"  # where the tensors are
     embedding: str | None = "embed_tokens"
     head: str | None = "lm_head"  # without one, the "logits" are the final states, normalized
-    tap: int | None = None  # after this many layers, the states of media tokens are kept for a later stage
-    planes: int = 1  # of a media token: its embedding, and what is added after each of the first layers
+    aux_layer: int | None = None  # after this many layers, the states of media tokens are kept for a later stage
+    deepstack: int = 0  # after each of this many layers, more of the encoder's features are added to media tokens
 
 
 class Block:
-    def __init__(self, load: Loader, config: DecoderConfig, attention: Attention, mlp: Mlp) -> None:
+    def __init__(self, load: Loader, config: DecoderConfig, attention: Attention, mlp: MLP) -> None:
         self.ops, self.peers, self.attention, self.mlp = load.ops, load.rank.peers, attention, mlp
         self.attention_norm = Norm.rms(load, "input_layernorm", config.hidden, config.eps)
         self.mlp_norm = Norm.rms(load, "post_attention_layernorm", config.hidden, config.eps)
@@ -62,7 +62,7 @@ class Block:
             self._add(self.mlp, self.mlp_norm(some), some, None if sums is None else sums[: len(some)])
             hidden[wanted] = some
 
-    def _add(self, branch: Mlp, x: Tensor, hidden: Tensor, sums: Tensor | None) -> None:
+    def _add(self, branch: MLP, x: Tensor, hidden: Tensor, sums: Tensor | None) -> None:
         branch(x, hidden if sums is None else sums)
         if self.peers and sums is not None:
             self.ops.host(partial(_add_up, self.peers, sums, hidden))
@@ -77,10 +77,10 @@ def _add_up(peers: Peers, sums: Tensor, hidden: Tensor) -> None:
 
 class Decoder:
     def __init__(
-        self, load: Loader, config: DecoderConfig, layer: Callable[[Loader, int], tuple[Attention, Mlp]]
+        self, load: Loader, config: DecoderConfig, layer: Callable[[Loader, int], tuple[Attention, MLP]]
     ) -> None:
         """`layer` builds the two halves of the numbered block, from a loader at that block's names."""
-        self.ops, self.rank, self.config, self.turns = load.ops, load.rank, config, config.rotary.on(load.ops)
+        self.ops, self.rank, self.config, self.cos_sin = load.ops, load.rank, config, config.rotary.on(load.ops)
         body, shape = load.at(config.body), (config.vocabulary, config.hidden)
         if config.head and (config.tied or load.rank.stage):
             load.ignore(config.head)
@@ -123,7 +123,7 @@ class Decoder:
 
         If the final states of only some rows are `wanted`, the others are left unfinished.
         """
-        last = self.config.layers - 1 if self.config.tap != self.config.layers else None
+        last = self.config.layers - 1 if self.config.aux_layer != self.config.layers else None
         for layer, block, cache in zip(self.layers, self.blocks, caches, strict=True):
             block(hidden, batch, cache, wanted if layer == last else None)
             if after:

@@ -43,16 +43,16 @@ class EncoderBlock:
         self.up = Linear.load(load, config.mlp[0], config.mlp_width, width, bias=True)
         self.down = Linear.load(load, config.mlp[1], width, config.mlp_width, bias=True)
 
-    def __call__(self, x: Tensor, turns: Tensor | None = None, window: int | None = None) -> None:
+    def __call__(self, x: Tensor, cos_sin: Tensor | None = None, window: int | None = None) -> None:
         """Update `[positions, width]` in place. Attention stays within consecutive windows, if given."""
-        self._attend(x, turns, window or len(x))
+        self._attend(x, cos_sin, window or len(x))
         self.down.add_to(x, self.up(self.mlp_norm(x), self.config.activation))
 
-    def _attend(self, x: Tensor, turns: Tensor | None, window: int) -> None:
+    def _attend(self, x: Tensor, cos_sin: Tensor | None, window: int) -> None:
         heads = self.config.heads
         qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3 * heads, -1))
-        if turns is not None:
-            self.ops.rope(qkv[:, : 2 * heads], turns, self.config.adjacent_pairs)
+        if cos_sin is not None:
+            self.ops.rope(qkv[:, : 2 * heads], cos_sin, self.config.adjacent_pairs)
         q, k, v = qkv.chunk(3, dim=1)
         begins = torch.arange(len(x), dtype=torch.int32, device=x.device) // window * window
         attended = self.ops.attention(q, k, v, begins, (begins + window).clamp(max=len(x)), q.shape[-1] ** -0.5)

@@ -27,7 +27,7 @@ def named_experts(hidden: int, width: int) -> Callable[[int, slice], GatedParts]
     return lambda index, share: gated_parts(f"experts.{index}.", hidden, width, share)
 
 
-class GatedMlp:
+class GatedMLP:
     def __init__(self, load: Loader, hidden: int, width: int) -> None:
         gate, up, down = gated_parts("", hidden, width, load.rank.share(width))
         self.empty = not gate.size[0]
@@ -42,7 +42,7 @@ class GatedMlp:
             self.down.add_to(residual, self.gate_up(x))
 
 
-class Mixture:
+class MoE:
     """Routed experts. A rank holds a slice of every expert, or some of them whole."""
 
     def __init__(

@@ -18,7 +18,7 @@ def frequencies(width: int, theta: float) -> Tensor:
     return 1.0 / theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
 
 
-def turns_of(angles: Tensor) -> Tensor:
+def cos_sin_of(angles: Tensor) -> Tensor:
     """`[tokens, pairs]` angles as the rope op takes them."""
     return torch.cat((angles.cos(), angles.sin()), dim=1)
 
@@ -60,7 +60,7 @@ class Rotary:
         """The function from `[tokens, axes]` float positions to the cosines and sines that the rope op takes."""
         frequencies = self.frequencies.to(ops.device)
         axes = torch.tensor(self.axes or [0] * len(frequencies), dtype=torch.int32).to(ops.device)
-        return lambda positions: ops.turns(positions, frequencies, axes, self.amplitude)
+        return lambda positions: ops.cos_sin(positions, frequencies, axes, self.amplitude)
 
 
 def _yarn(rope: Mapping[str, Any], width: int) -> Rotary:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from moonlet.errors import LoadError
-from moonlet.layers.attention import GroupedAttention, HeadCounts
-from moonlet.layers.decoder import Attention, Decoder, DecoderConfig, Mlp
-from moonlet.layers.mlp import GatedMlp
+from moonlet.layers.attention import GQA, HeadCounts
+from moonlet.layers.decoder import MLP, Attention, Decoder, DecoderConfig
+from moonlet.layers.mlp import GatedMLP
 from moonlet.layers.rotary import Rotary
 from moonlet.weights.checkpoint import Config
 from moonlet.weights.loader import Loader
@@ -42,8 +42,8 @@ def decoder_config(config: Config, **overrides: Any) -> DecoderConfig:
 def llama_decoder(config: Config, load: Loader, **overrides: Any) -> Decoder:
     hidden, bias = config["hidden_size"], config.get("attention_bias", False)
 
-    def layer(block: Loader, index: int) -> tuple[Attention, Mlp]:
-        attention = GroupedAttention(block.at("self_attn"), hidden, heads_of(config), bias=bias)
-        return attention, GatedMlp(block.at("mlp"), hidden, config["intermediate_size"])
+    def layer(block: Loader, index: int) -> tuple[Attention, MLP]:
+        attention = GQA(block.at("self_attn"), hidden, heads_of(config), bias=bias)
+        return attention, GatedMLP(block.at("mlp"), hidden, config["intermediate_size"])
 
     return Decoder(load, decoder_config(config, **overrides), layer)

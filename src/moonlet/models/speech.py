@@ -50,10 +50,10 @@ class Speech(Protocol):
     end_of_text: int  # the text token after the answer's last
     padding: int  # and the one for ever after that
 
-    def opening(self, prompt: Prompt, tapped: Tensor, voice: str) -> tuple[Tensor, Tensor]:
+    def opening(self, prompt: Prompt, aux_states: Tensor, voice: str) -> tuple[Tensor, Tensor]:
         """The talker's first rows and, on the host, their positions. The last row still lacks the first text token's.
 
-        `tapped` holds the text decoder's tapped states, one for each media token of the prompt.
+        `aux_states` holds the text decoder's auxiliary states, one for each media token of the prompt.
         """
 
     def text_rows(self, tokens: Sequence[int]) -> Tensor: ...

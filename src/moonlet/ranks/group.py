@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moonlet.kernels.matrix import GROUP_SIZE, Matrix, hadamard
+from moonlet.kernels.matrix import GROUP_SIZE, Matrix, hadamard_matrix
 
 # Below this many values the latency of a second round outweighs the bytes that compressing saves.
 COMPRESSED_FROM = 2**19
@@ -32,8 +32,8 @@ class Group:
             return
         # Each rank adds up one slice, and hands it to all. A value is rounded once on each way.
         count, values = self._backend.size(), tensor.view(-1)
-        # Mixed, as a `Matrix` can be, so that one large value does not coarsen its whole group.
-        signs = hadamard(tensor.device)
+        # Through the Hadamard transform, so that one large value does not coarsen its whole group.
+        signs = hadamard_matrix(tensor.device)
         groups = F.pad(values, (0, -len(values) % (count * GROUP_SIZE))).view(-1, GROUP_SIZE)
         sent = _compressed((groups.float() @ signs / GROUP_SIZE).view(count, -1), self._bits)
         self._backend.alltoall_base(received := torch.empty_like(sent), sent, [], []).wait()

@@ -48,7 +48,7 @@ class Encodings:
             own.held[item.digest] = found[item.digest]
 
     def take(self, own: Attached, chunk: Chunk) -> tuple[list[int], list[Tensor]]:
-        """The placeholders of a prepared chunk, counted from its start, and their `[rows, planes, hidden]`."""
+        """The placeholders of a prepared chunk, counted from its start, and their `[rows, 1 + deepstack, hidden]`."""
         places, pieces = list[int](), []
         for span in own.within(chunk):
             if isinstance(rows := own.held[span.item.digest], Exception):
@@ -59,7 +59,7 @@ class Encodings:
             start, stop = max(span.start, chunk.start), min(span.stop, chunk.stop)
             places += range(start - chunk.start, stop - chunk.start)
             piece = rows[span.row + start - span.start :][: stop - start].unflatten(1, (-1, self._config.hidden))
-            pieces.append(F.pad(piece, (0, 0, 0, self._config.planes - piece.shape[1])))
+            pieces.append(F.pad(piece, (0, 0, 0, 1 + self._config.deepstack - piece.shape[1])))
         ahead = {span.item.digest for span in own.spans if span.stop > chunk.stop}
         own.held = {digest: rows for digest, rows in own.held.items() if digest in ahead}
         return places, pieces

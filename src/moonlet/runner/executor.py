@@ -19,7 +19,7 @@ from moonlet.runner.step import Step
 class Finished(NamedTuple):
     logits: Sequence[Tensor]  # of the sampled rows
     scored: Tensor | None  # the final states of the scored rows
-    media: Tensor | None  # `[media rows, planes, hidden]`, with the tapped states first
+    media: Tensor | None  # `[media rows, 1 + deepstack, hidden]`, with the auxiliary states first
 
 
 class Executor:
@@ -30,9 +30,9 @@ class Executor:
     def __init__(self, network: Network, capacity: Capacity, replay: bool) -> None:
         self.decoder, self.device, self._network = network.decoder, network.decoder.ops.device, network
         self._forward = Forward(self.decoder, capacity, replay, from_tokens=self.decoder.rank.stage == 0)
-        # Tapped states lie in the slots of their tokens, so that they come with a prefix hit.
+        # Auxiliary states lie in the slots of their tokens, so that they come with a prefix hit.
         slots = capacity.pages * PAGE_SIZE if network.speech else 0
-        self._taps = self.decoder.ops.empty((slots, self.decoder.config.hidden), torch.float32)
+        self._aux_states = self.decoder.ops.empty((slots, self.decoder.config.hidden), torch.float32)
         self._started: deque[tuple[Step, Callable[[], Finished]]] = deque()
         self._scored: Tensor | None = None
 
@@ -55,7 +55,7 @@ class Executor:
         logits, self._scored, media = result()
         if media is not None and self._network.speech:
             slots = step.slots
-            self._taps[upload([slots[row] for row in step.media], self.device)] = media[:, 0]
+            self._aux_states[upload([slots[row] for row in step.media], self.device)] = media[:, 0]
         return logits
 
     def score(self, start: int, stop: int) -> Tensor:
@@ -63,8 +63,8 @@ class Executor:
         assert self._scored is not None
         return self.decoder.logits(self._scored[start:stop])
 
-    def tapped(self, slots: Sequence[int]) -> Tensor:
-        return self._taps[upload(slots, self.device)]
+    def aux_states(self, slots: Sequence[int]) -> Tensor:
+        return self._aux_states[upload(slots, self.device)]
 
     def _compute(self, step: Step, media: Tensor | None, complete: Callable[[Tensor], None] | None) -> None:
         hidden, logits = self._forward(step, None, media, complete)

@@ -72,8 +72,8 @@ class Forward:
         media: Tensor | None = None,
         complete: Callable[[Tensor], None] | None = None,
     ) -> Computed:
-        """`media` is `[media rows, planes, hidden]`: embeddings, then what is added after each of the first layers.
-        The tapped states replace the embeddings there. `complete` fills in tokens that were still on the device.
+        """`media` is `[media rows, 1 + deepstack, hidden]`: embeddings, then what is added after each of the first layers.
+        The auxiliary states replace the embeddings there. `complete` fills in tokens that were still on the device.
         """
         count = len(step.chunks)
         decoding = len(step.positions) == count and not step.media and all(chunk.samples for chunk in step.chunks)
@@ -109,7 +109,7 @@ class Forward:
         hidden = rows
 
         def after(layer: int) -> None:
-            if media is not None and layer + 1 == decoder.config.tap:
+            if media is not None and layer + 1 == decoder.config.aux_layer:
                 media[:, 0] = hidden[places]
             if media is not None and layer + 1 < media.shape[1]:
                 hidden[places] += media[:, layer + 1]
@@ -119,8 +119,8 @@ class Forward:
         decoding = len(list(takewhile(lambda extent: extent.stop - extent.start == 1, extents)))
         slots, lengths, query_starts = (send(np.array(each, np.int32)) for each in (step.slots, step.lengths, starts))
         paging = Paging(slots, lengths, query_starts, self._page_table.tensor[:count], decoding)
-        turns = decoder.turns(send(step.positions))
-        batch = Batch(turns, paging, decoder.partial_sums(len(hidden)), extents)
+        cos_sin = decoder.cos_sin(send(step.positions))
+        batch = Batch(cos_sin, paging, decoder.partial_sums(len(hidden)), extents)
         wanted = send(np.array(sorted({*step.sampled, *step.scored}), np.int64))
         decoder.forward(hidden, batch, self._caches, after, wanted)
         if self._logits is None or not (sampled := step.sampled):
@@ -154,7 +154,7 @@ class Forward:
         def step() -> None:
             if self._from_tokens:
                 decoder.embed(tokens, hidden)
-            decoder.forward(hidden, Batch(decoder.turns(positions), paging, sums), self._caches)
+            decoder.forward(hidden, Batch(decoder.cos_sin(positions), paging, sums), self._caches)
             if logits is not None:
                 decoder.logits(hidden, logits)
 

@@ -41,7 +41,7 @@ class Sample:
     token: int
     logprobs: Logprobs | None
     prompt_logprobs: Sequence[Logprobs] = ()  # with the first sample; from the second prompt token on
-    tapped: Tensor | None = None  # with the first sample of a spoken reply: the states of the prompt's media
+    aux_states: Tensor | None = None  # with the first sample of a spoken reply: the states of the prompt's media
 
 
 # For a chunk that does not sample, None. A failure belongs to that one request.
@@ -70,7 +70,7 @@ class _State:
     scored: int = 0
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     logprobs: PendingLogprobs | None = None
-    tapped: Tensor | None = None
+    aux_states: Tensor | None = None
 
 
 class Runner:
@@ -150,7 +150,7 @@ class Runner:
                 state.logprobs = PendingLogprobs(row[None], drawn[place : place + 1], request.params.logprobs)
             if request.spoken and chunk.stop == len(request.prompt.tokens):
                 places = (index for span in request.prompt.spans for index in range(span.start, span.stop))
-                state.tapped = self.executor.tapped([slot(chunk.pages, index) for index in places])
+                state.aux_states = self.executor.aux_states([slot(chunk.pages, index) for index in places])
 
     def read(self, flight: Flight) -> list[tuple[Chunk, Result]]:
         """The results of the requests that are still here."""
@@ -189,6 +189,8 @@ class Runner:
 def _sample(state: _State, token: int) -> Sample:
     state.sampler.accept(token)
     state.tokens[-1] = token
-    sample = Sample(token, state.logprobs.read()[0] if state.logprobs else None, state.prompt_logprobs, state.tapped)
-    state.prompt_logprobs, state.tapped = [], None
+    sample = Sample(
+        token, state.logprobs.read()[0] if state.logprobs else None, state.prompt_logprobs, state.aux_states
+    )
+    state.prompt_logprobs, state.aux_states = [], None
     return sample

@@ -121,25 +121,25 @@ class SplitExecutor(Executor):
                 self._mesh.onward.send(tensor, self._rank.stage + 1)
             return
         states = hidden[upload([*step.sampled, *step.scored], self.device)]
-        if media is not None and self.decoder.config.tap:
+        if media is not None and self.decoder.config.aux_layer:
             states = torch.cat((states, media[:, 0]))
         if len(states):
             self._mesh.back.send(states, 0)
 
     def _await_return(self, step: Step) -> Callable[[], Finished]:
         """The receive is posted at once, so that the last stage never waits on the first."""
-        counts = [len(step.sampled), len(step.scored), len(step.media) if self.decoder.config.tap else 0]
+        counts = [len(step.sampled), len(step.scored), len(step.media) if self.decoder.config.aux_layer else 0]
         states = self._rows(sum(counts))
         arrived = self._mesh.back.receive(states, self.depth - 1) if len(states) and self._rank.leads else None
 
         def finished() -> Finished:
             if arrived:
                 arrived()
-            sampled, scored, tapped = states.split(counts)
+            sampled, scored, aux_states = states.split(counts)
             if wanted := counts[0] + counts[1]:
                 self._mesh.peers.broadcast(states[:wanted])
             logits = self.decoder.logits(sampled).unbind() if counts[0] else ()
-            return Finished(logits, scored, tapped[:, None] if counts[2] else None)
+            return Finished(logits, scored, aux_states[:, None] if counts[2] else None)
 
         return finished
 
@@ -147,7 +147,7 @@ class SplitExecutor(Executor):
         return self.decoder.ops.empty((count, width or self.decoder.config.hidden), torch.float32)
 
     def _media_rows(self, step: Step) -> Tensor:
-        return self._rows(len(step.media) * self.decoder.config.planes).unflatten(0, (len(step.media), -1))
+        return self._rows(len(step.media) * (1 + self.decoder.config.deepstack)).unflatten(0, (len(step.media), -1))
 
 
 def share_out(costs: Sequence[int], ranks: int) -> list[list[int]]:

@@ -72,9 +72,9 @@ class Scheduler:
         budget = _Budget(self.limits.tokens, self.limits.encoder_cost)
         # Decoding goes first, so that a long prompt delays a stream by one step at most.
         decoding = [sequence for sequence in self.running if len(sequence.tokens) - sequence.computed == 1]
-        reading = [sequence for sequence in self.running if len(sequence.tokens) - sequence.computed > 1]
+        prefilling = [sequence for sequence in self.running if len(sequence.tokens) - sequence.computed > 1]
         group = -(-len(self.running) // self.limits.stages)
-        chunks = [self._cut(sequence, budget) for sequence in decoding[:group] + reading]
+        chunks = [self._cut(sequence, budget) for sequence in decoding[:group] + prefilling]
         while budget.tokens and self.waiting and self._admit(self.waiting[0]):
             self.running.append(self.waiting.popleft())
             chunks.append(self._cut(self.running[-1], budget))

@@ -48,20 +48,20 @@ class Native(Backend[Panels, Pages]):
         return self._scratch.empty(shape, dtype or self.dtype) if self._recording else super().empty(shape, dtype)
 
     def quantize(self, weights: Tensor, bits: int) -> Matrix:
-        return self._quantize(weights, bits, mixed=False)
+        return self._quantize(weights, bits, hadamard=False)
 
     def quantize_weights(self, weights: Tensor, bits: int) -> Matrix:
-        return self._quantize(weights, bits, mixed=self.precision != EXACT)
+        return self._quantize(weights, bits, hadamard=self.precision != EXACT)
 
-    def _quantize(self, weights: Tensor, bits: int, mixed: bool) -> Matrix:
+    def _quantize(self, weights: Tensor, bits: int, hadamard: bool) -> Matrix:
         rows, inputs = weights.shape
         assert inputs % GROUP_SIZE == 0
         values = self.empty((rows, inputs * bits // 8), torch.int8 if bits == 8 else torch.uint8)
         scales = self.empty((rows, inputs // GROUP_SIZE), torch.bfloat16)
         levels = torch.tensor(PEAK_LEVELS[bits], dtype=torch.float32)
         source = weights.contiguous(), TYPES[weights.dtype], scales.numel()
-        self._call("quantize", *source, bits, mixed, levels, len(levels), values, scales)
-        return Matrix(values, scales, mixed)
+        self._call("quantize", *source, bits, hadamard, levels, len(levels), values, scales)
+        return Matrix(values, scales, hadamard)
 
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Panels:
         return self._pack(lambda: self._packer.pack(matrices, count, gated))
@@ -127,23 +127,23 @@ class Native(Backend[Panels, Pages]):
         self._call("norm", *_rows(x), *_rows(out), weight, bias, float(eps))
         return out
 
-    def turns(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
+    def cos_sin(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
         out = self.empty((len(positions), 2 * len(frequencies)))
-        self._call("turns", *_rows(positions), *_rows(out), frequencies, _indices(axes), float(amplitude))
+        self._call("cos_sin", *_rows(positions), *_rows(out), frequencies, _indices(axes), float(amplitude))
         return out
 
-    def rope(self, x: Tensor, turns: Tensor, adjacent: bool, out: Tensor | None = None) -> None:
-        assert turns.shape == (len(x), x.shape[-1])
-        self._call("rope", *_rows(x), *_rows(x if out is None else out), *_rows(turns), adjacent)
+    def rope(self, x: Tensor, cos_sin: Tensor, adjacent: bool, out: Tensor | None = None) -> None:
+        assert cos_sin.shape == (len(x), x.shape[-1])
+        self._call("rope", *_rows(x), *_rows(x if out is None else out), *_rows(cos_sin), adjacent)
 
     def new_cache(self, shape: CacheShape, pages: int) -> Pages:
         return Pages.allocate(shape, pages, self._cache_type(shape, self.cache_dtype), untouched)
 
     def store(
-        self, cache: Pages, heads: Heads, slots: Tensor, turns: Tensor | None = None, adjacent: bool = False
+        self, cache: Pages, heads: Heads, slots: Tensor, cos_sin: Tensor | None = None, adjacent: bool = False
     ) -> None:
         assert heads.k.shape == (len(slots), cache.shape.heads, cache.shape.key_width)
-        rows = (field for x in (heads.q, heads.k, heads.v, turns) for field in _rows(x))
+        rows = (field for x in (heads.q, heads.k, heads.v, cos_sin) for field in _rows(x))
         norms = heads.q_gain, heads.k_gain, 0 if heads.k_gain is None else len(heads.k_gain), float(heads.eps)
         self._call("store", *cache.fields, *rows, _indices(slots), *norms, adjacent)
 

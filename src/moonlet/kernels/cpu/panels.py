@@ -50,7 +50,7 @@ class Packer:
         assert values is not None
         types = TYPES[stored.dtype], 0 if scales is None else TYPES[scales.dtype]
         integer_inputs = scales is not None and not self._exact
-        fields = values, scales, *types, strips, matrix.inputs, values[0].nbytes, integer_inputs, matrix.mixed
+        fields = values, scales, *types, strips, matrix.inputs, values[0].nbytes, integer_inputs, matrix.hadamard
         return Panels(count, outputs, matrix.inputs, gated, fields)
 
     def _converted(self, matrix: Matrix) -> tuple[Tensor, Tensor | None]:

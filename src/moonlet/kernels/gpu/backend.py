@@ -64,13 +64,13 @@ class Triton(Reference):
         rowwise.norm(self.card, _by_head(x), weight, bias, eps, _by_head(out))
         return out
 
-    def rope(self, x: Tensor, turns: Tensor, adjacent: bool, out: Tensor | None = None) -> None:
-        rowwise.rope(self.card, x, turns, adjacent, x if out is None else out)
+    def rope(self, x: Tensor, cos_sin: Tensor, adjacent: bool, out: Tensor | None = None) -> None:
+        rowwise.rope(self.card, x, cos_sin, adjacent, x if out is None else out)
 
     def store(
-        self, cache: Slots, heads: Heads, slots: Tensor, turns: Tensor | None = None, adjacent: bool = False
+        self, cache: Slots, heads: Heads, slots: Tensor, cos_sin: Tensor | None = None, adjacent: bool = False
     ) -> None:
-        rowwise.store(self.card, cache, heads, slots, turns, adjacent)
+        rowwise.store(self.card, cache, heads, slots, cos_sin, adjacent)
 
     def paged_attention(self, q: Tensor, cache: Slots, paging: Paging, scale: float) -> Tensor:
         return Attention(self.card, q.to(self.dtype), cache.keys, cache.values, scale, cache.latent).paged(paging)

@@ -61,7 +61,7 @@ def _move(
     target_head: tl.constexpr,
     gain: tl.tensor,
     eps: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     NORMED: tl.constexpr,
@@ -87,7 +87,9 @@ def _move(
         partner = tl.load(at + others, inside & turned, 0.0).to(tl.float32)
         if NORMED == WIDTH:
             partner *= factor * tl.load(gain + others, turned)
-        x = x * tl.load(turns + pair, turned, 1.0) + partner * sign * tl.load(turns + ROTARY // 2 + pair, turned, 0.0)
+        x = x * tl.load(cos_sin + pair, turned, 1.0) + partner * sign * tl.load(
+            cos_sin + ROTARY // 2 + pair, turned, 0.0
+        )
         tl.debug_barrier()  # in place, a thread must not overwrite a partner that another has yet to read
     if LIMIT > 0:
         x = tl.clamp(x, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
@@ -102,18 +104,18 @@ def _rope(
     out: tl.tensor,
     out_token: tl.tensor,
     out_head: tl.constexpr,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     ADJACENT: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    x, out, turns = x + token * x_token, out + token * out_token, turns + token * WIDTH
-    _move(x, x_head, out, out_head, None, 0.0, turns, HEADS, WIDTH, 0, WIDTH, ADJACENT, 0)
+    x, out, cos_sin = x + token * x_token, out + token * out_token, cos_sin + token * WIDTH
+    _move(x, x_head, out, out_head, None, 0.0, cos_sin, HEADS, WIDTH, 0, WIDTH, ADJACENT, 0)
 
 
-def rope(card: Card, x: Tensor, turns: Tensor, adjacent: bool, out: Tensor) -> None:
-    operands = x, *x.stride()[:2], out, *out.stride()[:2], turns.contiguous()
+def rope(card: Card, x: Tensor, cos_sin: Tensor, adjacent: bool, out: Tensor) -> None:
+    operands = x, *x.stride()[:2], out, *out.stride()[:2], cos_sin.contiguous()
     card.launch(_rope, (len(x),), *operands, HEADS=x.shape[1], WIDTH=x.shape[2], ADJACENT=adjacent)
 
 
@@ -133,7 +135,7 @@ def _store(
     keys: tl.tensor,
     values: tl.tensor,
     slots: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     eps: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -147,30 +149,30 @@ def _store(
     token = tl.program_id(0).to(tl.int64)
     row = tl.load(slots + token).to(tl.int64) * HEADS
     if ROTARY:
-        turns += token * ROTARY
+        cos_sin += token * ROTARY
     if q is not None:
         q += token * q_token
-        _move(q, q_head, q, q_head, q_gain, eps, turns, QUERY_HEADS, WIDTH, NORMED, ROTARY, ADJACENT, 0)
+        _move(q, q_head, q, q_head, q_gain, eps, cos_sin, QUERY_HEADS, WIDTH, NORMED, ROTARY, ADJACENT, 0)
     k, keys = k + token * k_token, keys + row * WIDTH
-    _move(k, k_head, keys, WIDTH, k_gain, eps, turns, HEADS, WIDTH, NORMED, ROTARY, ADJACENT, LIMIT)
+    _move(k, k_head, keys, WIDTH, k_gain, eps, cos_sin, HEADS, WIDTH, NORMED, ROTARY, ADJACENT, LIMIT)
     if v is not None:
         v, values = v + token * v_token, values + row * VALUE_WIDTH
         _move(v, v_head, values, VALUE_WIDTH, None, eps, None, HEADS, VALUE_WIDTH, 0, 0, False, LIMIT)
 
 
-def store(card: Card, cache: Slots, heads: Heads, slots: Tensor, turns: Tensor | None, adjacent: bool) -> None:
+def store(card: Card, cache: Slots, heads: Heads, slots: Tensor, cos_sin: Tensor | None, adjacent: bool) -> None:
     rows = [(None, 0, 0) if x is None else (x, *x.stride()[:2]) for x in (heads.q, heads.k, heads.v)]
     card.launch(
         _store,
         (len(slots),),
         *(field for row in rows for field in row),
-        *(heads.q_gain, heads.k_gain, cache.keys, cache.values, slots, turns, float(heads.eps)),
+        *(heads.q_gain, heads.k_gain, cache.keys, cache.values, slots, cos_sin, float(heads.eps)),
         QUERY_HEADS=0 if heads.q is None else heads.q.shape[1],
         HEADS=cache.keys.shape[1],
         WIDTH=cache.keys.shape[2],
         VALUE_WIDTH=cache.values.shape[2],
         NORMED=0 if heads.k_gain is None else len(heads.k_gain),
-        ROTARY=0 if turns is None else turns.shape[1],
+        ROTARY=0 if cos_sin is None else cos_sin.shape[1],
         ADJACENT=adjacent,
         LIMIT=0 if cache.keys.dtype in (torch.float32, torch.bfloat16) else torch.finfo(cache.keys.dtype).max,
     )

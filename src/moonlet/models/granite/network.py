@@ -1,9 +1,9 @@
 """A Llama decoder with routed experts and four fixed multipliers."""
 
 from moonlet.kernels.interface import Routing
-from moonlet.layers.attention import GroupedAttention
-from moonlet.layers.decoder import Attention, Decoder, Mlp
-from moonlet.layers.mlp import GatedParts, Mixture
+from moonlet.layers.attention import GQA
+from moonlet.layers.decoder import MLP, Attention, Decoder
+from moonlet.layers.mlp import GatedParts, MoE
 from moonlet.models.common import decoder_config, heads_of
 from moonlet.models.family import Network, Wanted
 from moonlet.weights.checkpoint import Checkpoint
@@ -26,8 +26,8 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
             Part("output_linear", (count, hidden, width), inputs=share, index=index),
         )
 
-    def layer(block: Loader, index: int) -> tuple[Attention, Mlp]:
-        attention = GroupedAttention(
+    def layer(block: Loader, index: int) -> tuple[Attention, MLP]:
+        attention = GQA(
             block.at("self_attn"),
             hidden,
             heads_of(config),
@@ -36,7 +36,7 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
             residual_scale=residual_scale,
         )
         router = Part("router.layer", (count, hidden))
-        return attention, Mixture(block.at("block_sparse_moe"), router, width, expert, routing)
+        return attention, MoE(block.at("block_sparse_moe"), router, width, expert, routing)
 
     scales = {
         "embedding_scale": config.get("embedding_multiplier", 1.0),

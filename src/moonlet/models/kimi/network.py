@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from moonlet.kernels.interface import Routing
-from moonlet.layers.decoder import Attention, Decoder, Mlp
-from moonlet.layers.latent_attention import LatentAttention, LatentConfig
-from moonlet.layers.mlp import GatedMlp, Mixture, named_experts
+from moonlet.layers.decoder import MLP, Attention, Decoder
+from moonlet.layers.mla import MLA, MLAConfig
+from moonlet.layers.mlp import GatedMLP, MoE, named_experts
 from moonlet.layers.rotary import Rotary
 from moonlet.models.common import decoder_config, require
 from moonlet.models.family import Network, Wanted
@@ -26,9 +26,9 @@ class Experts:
             top_groups=config.get("topk_group") or 1,
         )
         bias = load.tensor("gate.e_score_correction_bias", count)
-        self.routed = Mixture(load, Part("gate", (count, hidden)), width, named_experts(hidden, width), routing, bias)
+        self.routed = MoE(load, Part("gate", (count, hidden)), width, named_experts(hidden, width), routing, bias)
         shared = config.get("n_shared_experts")
-        self.shared = GatedMlp(load.at("shared_experts"), hidden, shared * width) if shared else None
+        self.shared = GatedMLP(load.at("shared_experts"), hidden, shared * width) if shared else None
 
     def __call__(self, x: Tensor, residual: Tensor) -> None:
         self.routed(x, residual)
@@ -40,22 +40,22 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
     config = checkpoint.config["text_config"]
     require(config, scoring_func="sigmoid", topk_method="noaux_tc", attention_bias=False, rope_interleave=True)
     rotary = Rotary.from_config(config, config["qk_rope_head_dim"])
-    attention = LatentConfig(
+    attention = MLAConfig(
         hidden=config["hidden_size"],
         heads=config["num_attention_heads"],
-        query_rank=config.get("q_lora_rank"),
-        rank=config["kv_lora_rank"],
-        plain=config["qk_nope_head_dim"],
-        rotary=config["qk_rope_head_dim"],
-        value=config["v_head_dim"],
+        q_lora_rank=config.get("q_lora_rank"),
+        kv_lora_rank=config["kv_lora_rank"],
+        qk_nope_dim=config["qk_nope_head_dim"],
+        qk_rope_dim=config["qk_rope_head_dim"],
+        v_head_dim=config["v_head_dim"],
         scale=(config["qk_nope_head_dim"] + config["qk_rope_head_dim"]) ** -0.5 * rotary.score_gain,
     )
 
-    def layer(block: Loader, index: int) -> tuple[Attention, Mlp]:
+    def layer(block: Loader, index: int) -> tuple[Attention, MLP]:
         routed = index >= config.get("first_k_dense_replace", 0) and index % (config.get("moe_layer_freq") or 1) == 0
         at = block.at("mlp")
-        mlp: Mlp = Experts(at, config) if routed else GatedMlp(at, config["hidden_size"], config["intermediate_size"])
-        return LatentAttention(block.at("self_attn"), attention), mlp
+        mlp: MLP = Experts(at, config) if routed else GatedMLP(at, config["hidden_size"], config["intermediate_size"])
+        return MLA(block.at("self_attn"), attention), mlp
 
     decoder = Decoder(load.at("language_model"), decoder_config(config, rotary=rotary), layer)
     if not (towers := wanted.towers(load, "vision_tower.", "mm_projector.", "multi_modal_projector.")):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from moonlet.layers.basic import Linear, Norm
 from moonlet.layers.encoder import EncoderBlock, EncoderConfig, merge_blocks, patches
-from moonlet.layers.rotary import frequencies, turns_of
+from moonlet.layers.rotary import cos_sin_of, frequencies
 from moonlet.models.kimi.config import image_config, is_k2, most_patches, vision_config
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader
@@ -57,9 +57,9 @@ class MoonVit:
         frames, rows, columns = grid.shape[:3]
         x = self.embed(grid.reshape(frames * rows * columns, -1))
         x.view(frames, rows * columns, -1).add_(self._positions(frames, rows, columns))
-        turns = self._turns(rows, columns).to(x.device).repeat(frames, 1)
+        cos_sin = self._cos_sin(rows, columns).to(x.device).repeat(frames, 1)
         for block in self.blocks:
-            block(x, turns)
+            block(x, cos_sin)
         pooled = self.norm(x).view(frames, rows, columns, -1).mean(0)
         return self.down(self.up(self.pre_norm(merge_blocks(pooled, self.merge)).flatten(1), "gelu"))
 
@@ -70,7 +70,7 @@ class MoonVit:
         angles = torch.arange(frames)[:, None] * frequencies(space.shape[1], 10000)
         return space + torch.cat((angles.sin(), angles.cos()), dim=1).to(space.device)[:, None]
 
-    def _turns(self, rows: int, columns: int) -> Tensor:
+    def _cos_sin(self, rows: int, columns: int) -> Tensor:
         """Pairs turn by the column and by the row alternately, the column first."""
         places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1)
-        return turns_of((places[:, None, :] * frequencies(self.head_width // 2, 10000)[:, None]).flatten(1))
+        return cos_sin_of((places[:, None, :] * frequencies(self.head_width // 2, 10000)[:, None]).flatten(1))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moonlet.layers.basic import Linear, Norm
 from moonlet.layers.convolution import CausalConvolution, Layer, Snake, Tails, Upsampling, chain
-from moonlet.layers.mlp import GatedMlp
+from moonlet.layers.mlp import GatedMLP
 from moonlet.layers.rotary import Rotary
 from moonlet.models.common import heads_of
 from moonlet.models.speech import VocoderState
@@ -30,14 +30,14 @@ class WindowedBlock:
         )
         self.qkv = Linear.fuse(load, *parts)
         self.output = Linear.load(load, "self_attn.o_proj", hidden, heads.queries * heads.width)
-        self.mlp = GatedMlp(load.at("mlp"), hidden, config["intermediate_size"])
+        self.mlp = GatedMLP(load.at("mlp"), hidden, config["intermediate_size"])
         self.norms = [Norm.rms(load, f"{name}_layernorm", hidden, eps) for name in ("input", "post_attention")]
         self.gains = [load.tensor(f"{name}_layer_scale.scale", hidden) for name in ("self_attn", "mlp")]
 
-    def __call__(self, x: Tensor, turns: Tensor, states: States) -> Tensor:
+    def __call__(self, x: Tensor, cos_sin: Tensor, states: States) -> Tensor:
         """`x` is `[streams * frames, hidden]`."""
         qkv = self.qkv(self.norms[0](x)).unflatten(1, (-1, self.heads.width))
-        self.ops.rope(qkv[:, : -self.heads.cached], turns, adjacent=False)
+        self.ops.rope(qkv[:, : -self.heads.cached], cos_sin, adjacent=False)
         attended = torch.cat([self._attend(*pair) for pair in zip(qkv.chunk(len(states)), states, strict=True)])
         x = x + self.gains[0] * self.output(attended.flatten(1))
         branch = torch.zeros_like(x)
@@ -85,7 +85,7 @@ class Code2Wav:
         hidden, codes, size = config["hidden_size"], config["num_quantizers"], config["codebook_size"]
         self.table = load.table("code_embedding.weight", codes * size, hidden)
         self.offsets = torch.arange(codes, device=load.ops.device) * size
-        self.turns = Rotary.from_config(config, heads_of(config).width).on(load.ops)
+        self.cos_sin = Rotary.from_config(config, heads_of(config).width).on(load.ops)
         body = load.at("pre_transformer")
         self.blocks = [WindowedBlock(body.at(f"layers.{n}"), config) for n in range(config["num_hidden_layers"])]
         self.norm = Norm.rms(body, "norm", hidden, config["rms_norm_eps"])
@@ -112,9 +112,9 @@ class Code2Wav:
         codes = codes.to(self.offsets.device)
         x = self.table[codes + self.offsets].float().mean(2).flatten(0, 1)
         positions = torch.tensor([state.frames for state in states])[:, None] + torch.arange(frames)
-        turns = self.turns(positions.view(-1, 1).float().to(x.device))
+        cos_sin = self.cos_sin(positions.view(-1, 1).float().to(x.device))
         for block in self.blocks:
-            x = block(x, turns, states)
+            x = block(x, cos_sin, states)
         for state in states:
             state.frames += frames
         x = self.norm(x).float().unflatten(0, (streams, frames)).transpose(1, 2)

@@ -17,9 +17,9 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
     speaks = (
         wanted.speech and checkpoint.config.get("enable_audio_output", True) and checkpoint.config.get("talker_config")
     )
-    tap = checkpoint.config["talker_config"]["accept_hidden_layer"] if speaks else None
-    planes = 1 + len(config["vision_config"]["deepstack_visual_indexes"])
-    decoder = qwen_decoder(config["text_config"], thinker, tap=tap, planes=planes)
+    aux_layer = checkpoint.config["talker_config"]["accept_hidden_layer"] if speaks else None
+    deepstack = len(config["vision_config"]["deepstack_visual_indexes"])
+    decoder = qwen_decoder(config["text_config"], thinker, aux_layer=aux_layer, deepstack=deepstack)
 
     encoders, encoder_bytes = dict[str, Encoder](), 0
     if towers := wanted.towers(thinker, "visual.", "audio_tower."):

@@ -63,7 +63,7 @@ class OmniSpeech:
     def text_rows(self, tokens: Sequence[int]) -> Tensor:
         return self._from_text(self._words.of(list(tokens)))
 
-    def opening(self, prompt: Prompt, tapped: Tensor, voice: str) -> tuple[Tensor, Tensor]:
+    def opening(self, prompt: Prompt, aux_states: Tensor, voice: str) -> tuple[Tensor, Tensor]:
         """The user's turns, and then nine rows that open the answer and name the voice."""
         tokens = list(prompt.tokens)
         given = torch.arange(len(tokens))[:, None] if prompt.positions is None else torch.from_numpy(prompt.positions)
@@ -80,7 +80,7 @@ class OmniSpeech:
 
         media = {index: n for n, index in enumerate(i for span in prompt.spans for i in range(span.start, span.stop))}
         if places := [place for place, index in enumerate(kept) if index in media]:
-            rows[places] = self._from_media(tapped[[media[kept[place]] for place in places]])
+            rows[places] = self._from_media(aux_states[[media[kept[place]] for place in places]])
 
         # The turns keep their inner positions, and close up over what was left out between them.
         positions, start = [], 0.0

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from moonlet.layers.basic import Linear, Norm
 from moonlet.layers.encoder import EncoderBlock, EncoderConfig, merge_blocks, patches
-from moonlet.layers.rotary import frequencies, turns_of
+from moonlet.layers.rotary import cos_sin_of, frequencies
 from moonlet.models.qwen3_omni.pixels import MAX_PIXELS
 from moonlet.weights.checkpoint import Config
 from moonlet.weights.loader import Loader
@@ -77,12 +77,12 @@ class VisionTower:
             return merge_blocks(values, self.merge).reshape(rows * columns, -1)
 
         x = self.embed(by_block(grid)).add_(by_block(table))
-        turns = turns_of((by_block(places)[:, :, None] * frequencies(self.head_width // 2, 10000)).flatten(1)).to(
+        cos_sin = cos_sin_of((by_block(places)[:, :, None] * frequencies(self.head_width // 2, 10000)).flatten(1)).to(
             x.device
         )
         deep = []
         for index, block in enumerate(self.blocks):
-            block(x, turns)
+            block(x, cos_sin)
             if index in self.deep_mergers:
                 deep.append(self.deep_mergers[index](x))
         return torch.cat([self.merger(x), *deep], dim=1)

@@ -18,7 +18,7 @@ struct Block {
 };
 
 // The Hadamard transform across vectors: sums and differences at every distance.
-template <int Count> INLINE void mix_vectors(Floats (&x)[Count]) {
+template <int Count> INLINE void hadamard_vectors(Floats (&x)[Count]) {
   UNROLL for (int distance = 1; distance < Count; distance *= 2) {
     UNROLL for (int i = 0; i < Count; i++) {
       if (i & distance) continue;
@@ -30,21 +30,21 @@ template <int Count> INLINE void mix_vectors(Floats (&x)[Count]) {
 }
 
 // The same across the lanes of one.
-template <int Distance = lanes / 2> INLINE Floats mix_lanes(Floats x) {
+template <int Distance = lanes / 2> INLINE Floats hadamard_lanes(Floats x) {
   const Floats signs = lane_numbers() & Distance ? splat(-1.0f) : splat(1.0f);
   x = fma(x, signs, swap_lanes<Distance>(x, std::make_integer_sequence<int, lanes>()));
   if constexpr (Distance == 1) return x;
-  else return mix_lanes<Distance / 2>(x);
+  else return hadamard_lanes<Distance / 2>(x);
 }
 
-// `mixed` is for weights that are; see `Matrix` in matrix.py.
-inline void round_to_block(const float* from, bool for_nibbles, bool mixed, Block& block) {
+// `hadamard` is for weights that went through it; see `WeightFormat`.
+inline void round_to_block(const float* from, bool for_nibbles, bool hadamard, Block& block) {
   constexpr int vectors = group_size / lanes;
   Floats x[vectors];
   UNROLL for (int v = 0; v < vectors; v++) x[v] = load(from + v * lanes);
-  if (mixed) {
-    mix_vectors(x);
-    UNROLL for (Floats& each : x) each = mix_lanes(each);
+  if (hadamard) {
+    hadamard_vectors(x);
+    UNROLL for (Floats& each : x) each = hadamard_lanes(each);
   }
   Floats peaks{}, sums{};
   UNROLL for (int v = 0; v < vectors; v++) {

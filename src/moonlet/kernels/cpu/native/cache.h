@@ -44,7 +44,7 @@ struct Cache {
 // Normalizes and rotates queries and keys in place, and caches keys and values. Rows that are absent have no heads.
 struct Store {
   Cache cache;
-  Rows queries, keys, values, turns;
+  Rows queries, keys, values, cos_sin;
   const int32_t* slots;  // [tokens]: page * page_size + place in the page
   const float *query_gain, *key_gain;
   int64_t normed;
@@ -64,7 +64,7 @@ struct Store {
 
   void prepare(float* row, const float* gain, int64_t token) const {
     if (gain) normalize(row, row, normed, gain, nullptr, eps);
-    if (turns.data) rotate(row + keys.width - turns.width, turns.at(token), turns.width, adjacent);
+    if (cos_sin.data) rotate(row + keys.width - cos_sin.width, cos_sin.at(token), cos_sin.width, adjacent);
   }
 
   template <class Element> void put(int64_t token, int64_t head) const {

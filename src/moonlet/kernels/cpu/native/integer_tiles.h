@@ -79,7 +79,7 @@ inline Weight spread(const Weight& weight, int64_t strip) {
   const int64_t groups = weight.inputs / group_size, panel_bytes = weight.inputs * lanes, scale_count = groups * strip_rows;
   float* scales = private_floats(scale_count + strip_panels * panel_bytes / sizeof(float));
   char* to = (char*)(scales + scale_count);
-  const Weight result{to, (const char*)scales, Type::spread_int4, Type::float32, 1, weight.inputs, panel_bytes, true, weight.mixed};
+  const Weight result{to, (const char*)scales, Type::spread_int4, Type::float32, 1, weight.inputs, panel_bytes, true, weight.hadamard};
   for (int p = 0; p < strip_panels; p++) {
     const char* from = weight.values + p * weight.stream_bytes + strip * groups * Packed::group_bytes;
     for (int64_t group = 0; group < groups; group++, from += Packed::group_bytes)

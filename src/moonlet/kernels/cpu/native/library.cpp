@@ -45,7 +45,7 @@ EXPORT const Op moonlet_rope = op<Rope>();
 EXPORT const Op moonlet_route = op<Route>();
 EXPORT const Op moonlet_shorten = op<Shorten>();
 EXPORT const Op moonlet_store = op<Store>();
-EXPORT const Op moonlet_turns = op<Turns>();
+EXPORT const Op moonlet_cos_sin = op<CosSin>();
 
 EXPORT const int64_t moonlet_lanes = lanes;
 EXPORT const bool moonlet_prefers_shorts = prefers_shorts;

@@ -60,7 +60,7 @@ class Inputs {
           block->scale = round_to_shorts(values + i, std::min<int64_t>(short_group_size, x.width - i), block->values);
       } else {
         auto* block = (Block*)(blocks_ + row * row_bytes_);
-        for (int64_t i = 0; i < x.width; i += group_size) round_to_block(values + i, weight.type == Type::int4, weight.mixed, *block++);
+        for (int64_t i = 0; i < x.width; i += group_size) round_to_block(values + i, weight.type == Type::int4, weight.hadamard, *block++);
       }
     });
   }

@@ -29,7 +29,7 @@ struct Shorten {
 struct Quantize {
   const void* weights;  // [groups, 32]
   Type type;
-  int64_t groups, bits, mixed;
+  int64_t groups, bits, hadamard;
   const float* levels;  // the candidates for the integer that a group's peak maps to
   int64_t level_count;
   uint8_t* values;
@@ -41,8 +41,8 @@ struct Quantize {
       const int64_t first = task * lanes, count = std::min<int64_t>(lanes, groups - first);
       Floats w[group_size];
       load_transposed(first, count, w);
-      if (mixed) {
-        mix_vectors(w);
+      if (hadamard) {
+        hadamard_vectors(w);
         for (Floats& each : w) each *= 1.0f / group_size;
       }
       const Words scale = to_bfloat16(best_scale(w));

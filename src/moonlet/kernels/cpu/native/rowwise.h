@@ -57,8 +57,8 @@ struct Norm {
   }
 };
 
-// A token's row of turns holds the cosines of its pairs' angles, then their sines.
-struct Turns {
+// A token's row of cos_sin holds the cosines of its pairs' angles, then their sines.
+struct CosSin {
   Rows positions, out;
   const float* frequencies;
   const int32_t* axes;
@@ -77,10 +77,10 @@ struct Turns {
 };
 
 // Pairs are (2i, 2i + 1) if `adjacent`, else (i, i + width / 2).
-inline void rotate(float* row, const float* turns, int64_t width, bool adjacent) {
+inline void rotate(float* row, const float* cos_sin, int64_t width, bool adjacent) {
   const int64_t half = width / 2;
   auto turn = [&](float& a, float& b, int64_t pair) {
-    const float cos = turns[pair], sin = turns[half + pair], first = a * cos - b * sin;
+    const float cos = cos_sin[pair], sin = cos_sin[half + pair], first = a * cos - b * sin;
     b = a * sin + b * cos;
     a = first;
   };
@@ -93,14 +93,14 @@ inline void rotate(float* row, const float* turns, int64_t width, bool adjacent)
 
 // `out` may be `x`.
 struct Rope {
-  Rows x, out, turns;
+  Rows x, out, cos_sin;
   int64_t adjacent;
 
   void run(Team& team) const {
     team.evenly(x.tokens, [&](int64_t token) {
       for (int64_t head = 0; head < x.heads; head++) {
         if (out.data != x.data) std::copy_n(x.at(token, head), x.width, out.at(token, head));
-        rotate(out.at(token, head), turns.at(token), x.width, adjacent);
+        rotate(out.at(token, head), cos_sin.at(token), x.width, adjacent);
       }
     });
   }

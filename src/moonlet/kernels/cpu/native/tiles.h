@@ -35,7 +35,7 @@ struct Weight {
   int64_t strips, inputs;  // of each matrix
   int64_t stream_bytes;    // from a panel to the next of its strip
   int64_t integer_inputs;  // whether activations are rounded to blocks
-  int64_t mixed;           // and mixed before that
+  int64_t hadamard;           // and go through the Hadamard transform before that
 };
 
 using Strip = Floats[strip_panels];

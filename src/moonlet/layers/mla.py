@@ -20,65 +20,73 @@ EXPAND_FROM_KEYS = 512
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentConfig:
+class MLAConfig:
     hidden: int
     heads: int
-    query_rank: int | None
-    rank: int  # of the latent
-    plain: int  # the width of a head's query and key without their rotary part
-    rotary: int
-    value: int
+    q_lora_rank: int | None
+    kv_lora_rank: int  # of the latent
+    qk_nope_dim: int  # the width of a head's query and key without their rotary part
+    qk_rope_dim: int
+    v_head_dim: int
     scale: float
 
 
-class LatentAttention:
+class MLA:
     """Two forms of the same sum. The absorbed one takes queries into the latent's space and reads the
     cache as it is, which suits decoding. The expanded one rebuilds each head's keys and values, and
     needs under a third of the arithmetic for each pair of tokens, which suits long prompts.
     """
 
-    def __init__(self, load: Loader, config: LatentConfig) -> None:
+    def __init__(self, load: Loader, config: MLAConfig) -> None:
         self.ops, self.config = load.ops, config
         c = config
-        self.cache_shape = CacheShape(1, c.rank + c.rotary, c.rank, latent=True)
+        self.cache_shape = CacheShape(1, c.kv_lora_rank + c.qk_rope_dim, c.kv_lora_rank, latent=True)
 
-        rows, width = load.rank.heads(c.heads, c.plain + c.rotary), c.heads * (c.plain + c.rotary)
+        rows, width = load.rank.heads(c.heads, c.qk_nope_dim + c.qk_rope_dim), c.heads * (c.qk_nope_dim + c.qk_rope_dim)
         self.widen_query: tuple[Norm, Linear] | None = None
-        if c.query_rank:
-            query = Part("q_a_proj", (c.query_rank, c.hidden))
-            norm = Norm.rms(load, "q_a_layernorm", c.query_rank, _INNER_EPS)
-            self.widen_query = norm, Linear.fuse(load, Part("q_b_proj", (width, c.query_rank), rows=rows))
+        if c.q_lora_rank:
+            query = Part("q_a_proj", (c.q_lora_rank, c.hidden))
+            norm = Norm.rms(load, "q_a_layernorm", c.q_lora_rank, _INNER_EPS)
+            self.widen_query = norm, Linear.fuse(load, Part("q_b_proj", (width, c.q_lora_rank), rows=rows))
         else:
             query = Part("q_proj", (width, c.hidden), rows=rows)
-        self.project = Linear.fuse(load, query, Part("kv_a_proj_with_mqa", (c.rank + c.rotary, c.hidden)))
-        self.latent_gain = load.tensor("kv_a_layernorm.weight", c.rank)
+        self.project = Linear.fuse(load, query, Part("kv_a_proj_with_mqa", (c.kv_lora_rank + c.qk_rope_dim, c.hidden)))
+        self.latent_gain = load.tensor("kv_a_layernorm.weight", c.kv_lora_rank)
 
         def of_head(head: int, start: int, stop: int, transposed: bool = False) -> list[Part]:
             """A head's rows of `kv_b_proj` make its key and then its value."""
-            first, shape = head * (c.plain + c.value), (c.heads * (c.plain + c.value), c.rank)
+            first, shape = (
+                head * (c.qk_nope_dim + c.v_head_dim),
+                (c.heads * (c.qk_nope_dim + c.v_head_dim), c.kv_lora_rank),
+            )
             return [Part("kv_b_proj", shape, rows=slice(first + start, first + stop), transposed=transposed)]
 
         # The two forms round this matrix along different axes, and agree only if it is rounded finely.
         fine, heads = load.at_least_int8(), range(c.heads)[load.rank.heads(c.heads)]
-        self.absorb = fine.pack(*(of_head(head, 0, c.plain, transposed=True) for head in heads))
-        self.values = fine.pack(*(of_head(head, c.plain, c.plain + c.value) for head in heads))
-        self.keys = fine.copied().used(0).pack(*(of_head(head, 0, c.plain) for head in heads))
-        inputs = load.rank.heads(c.heads, c.value)
-        self.output = Linear.fuse(load, Part("o_proj", (c.hidden, c.heads * c.value), inputs=inputs))
+        self.absorb = fine.pack(*(of_head(head, 0, c.qk_nope_dim, transposed=True) for head in heads))
+        self.values = fine.pack(*(of_head(head, c.qk_nope_dim, c.qk_nope_dim + c.v_head_dim) for head in heads))
+        self.keys = fine.copied().used(0).pack(*(of_head(head, 0, c.qk_nope_dim) for head in heads))
+        inputs = load.rank.heads(c.heads, c.v_head_dim)
+        self.output = Linear.fuse(load, Part("o_proj", (c.hidden, c.heads * c.v_head_dim), inputs=inputs))
 
     def __call__(self, x: Tensor, batch: Batch, cache: Any, residual: Tensor) -> None:
         c, ops = self.config, self.ops
         projected = self.project(x)
-        q, latent = projected[:, : -c.rank - c.rotary], projected[:, None, -c.rank - c.rotary :]
+        q, latent = (
+            projected[:, : -c.kv_lora_rank - c.qk_rope_dim],
+            projected[:, None, -c.kv_lora_rank - c.qk_rope_dim :],
+        )
         if self.widen_query:
             norm, widen = self.widen_query
             q = widen(norm(q))
-        q = q.unflatten(1, (-1, c.plain + c.rotary))
-        ops.store(cache, Heads(latent, k_gain=self.latent_gain, eps=_INNER_EPS), batch.paging.slots, batch.turns, True)
+        q = q.unflatten(1, (-1, c.qk_nope_dim + c.qk_rope_dim))
+        ops.store(
+            cache, Heads(latent, k_gain=self.latent_gain, eps=_INNER_EPS), batch.paging.slots, batch.cos_sin, True
+        )
 
-        out = ops.empty((*q.shape[:2], c.value))
+        out = ops.empty((*q.shape[:2], c.v_head_dim))
         for sequences, tokens, expanded in self._pieces(batch):
-            operands = q[tokens], batch.turns[tokens], cache, batch.paging.of(sequences, tokens), out[tokens]
+            operands = q[tokens], batch.cos_sin[tokens], cache, batch.paging.of(sequences, tokens), out[tokens]
             if expanded:
                 self._expanded(*operands, batch.extents[sequences.start].keys)
             else:
@@ -101,24 +109,28 @@ class LatentAttention:
             pieces.append((slice(run[0], run[-1] + 1), tokens, alone is not None))
         return pieces
 
-    def _absorbed(self, q: Tensor, turns: Tensor, cache: Any, paging: Paging, out: Tensor) -> None:
+    def _absorbed(self, q: Tensor, cos_sin: Tensor, cache: Any, paging: Paging, out: Tensor) -> None:
         c, ops = self.config, self.ops
-        query = ops.empty((*q.shape[:2], c.rank + c.rotary))
-        ops.linear(q[..., : c.plain], self.absorb, out=query[..., : c.rank])
-        ops.rope(q[..., c.plain :], turns, adjacent=True, out=query[..., c.rank :])
+        query = ops.empty((*q.shape[:2], c.kv_lora_rank + c.qk_rope_dim))
+        ops.linear(q[..., : c.qk_nope_dim], self.absorb, out=query[..., : c.kv_lora_rank])
+        ops.rope(q[..., c.qk_nope_dim :], cos_sin, adjacent=True, out=query[..., c.kv_lora_rank :])
         ops.linear(ops.paged_attention(query, cache, paging, c.scale), self.values, out=out)
 
-    def _expanded(self, q: Tensor, turns: Tensor, cache: Any, paging: Paging, out: Tensor, length: int) -> None:
+    def _expanded(self, q: Tensor, cos_sin: Tensor, cache: Any, paging: Paging, out: Tensor, length: int) -> None:
         """As many heads at a time as the backend has room for."""
         c, ops = self.config, self.ops
-        ops.rope(q[..., c.plain :], turns, adjacent=True)
-        latent, rotary_key = ops.cached_keys(cache, paging.page_table[0], length).split([c.rank, c.rotary], dim=2)
+        ops.rope(q[..., c.qk_nope_dim :], cos_sin, adjacent=True)
+        latent, rotary_key = ops.cached_keys(cache, paging.page_table[0], length).split(
+            [c.kv_lora_rank, c.qk_rope_dim], dim=2
+        )
         begins = paging.lengths.new_zeros(len(q))
-        size = max(1, ops.scratch_bytes // (length * (c.plain + c.rotary + c.value) * ops.dtype.itemsize))
+        size = max(
+            1, ops.scratch_bytes // (length * (c.qk_nope_dim + c.qk_rope_dim + c.v_head_dim) * ops.dtype.itemsize)
+        )
         for first in range(0, q.shape[1], size):
             queries = q[:, first : first + size]
             k, latents = ops.empty((length, *queries.shape[1:])), latent.expand(-1, queries.shape[1], -1)
-            ops.linear(latents, self.keys, out=k[..., : c.plain], first=first)
-            k[..., c.plain :] = rotary_key
+            ops.linear(latents, self.keys, out=k[..., : c.qk_nope_dim], first=first)
+            k[..., c.qk_nope_dim :] = rotary_key
             v = ops.linear(latents, self.values, first=first)
             out[:, first : first + size] = ops.attention(queries, k, v, begins, paging.lengths, c.scale)
