@@ -16,7 +16,7 @@ from PIL import Image
 from benchmarks.dimensions import MODELS
 from benchmarks.gpu_ops import Bench, Rows
 from moonlet import LLM, SamplingParams
-from moonlet.engine.survey import Blueprint
+from moonlet.engine.survey import ModelSpec
 from moonlet.settings import Settings
 from tests.support import kimi, qwen
 
@@ -70,7 +70,7 @@ def timing(name: str, bench: Bench) -> Rows:
         (model / "config.json").write_text(json.dumps(config))
         text = config.get("thinker_config", config)["text_config"]
         settings = {"load_format": "dummy", "language_model_only": True, "speech": False}
-        needs = Blueprint.of(Settings(model=str(model), **settings)).estimate(bench.ops.precision)
+        needs = ModelSpec.of(Settings(model=str(model), **settings)).estimate(bench.ops.precision)
         with LLM(model, max_model_len=long + steps, max_num_seqs=streams, **settings) as llm:
 
             def run(length: int, tokens: int) -> None:

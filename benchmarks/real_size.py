@@ -8,7 +8,7 @@ from PIL import Image
 
 from benchmarks.machine import limits
 from moonlet import LLM, Audio, SamplingParams, Token
-from moonlet.engine.survey import Blueprint
+from moonlet.engine.survey import ModelSpec
 from moonlet.kernels.interface import CPU_DEFAULT
 from moonlet.settings import Settings
 
@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--speech", action="store_true")
     args = parser.parse_args()
 
-    read_bytes = Blueprint.of(Settings(model=args.model, quantization="int4")).estimate(CPU_DEFAULT).read_bytes
+    read_bytes = ModelSpec.of(Settings(model=args.model, quantization="int4")).estimate(CPU_DEFAULT).read_bytes
     with LLM(args.model, load_format="dummy", quantization="int4", max_model_len=2048, speech=args.speech) as llm:
         # In turns, since a shared host's memory is quicker in one minute than in the next.
         rate, limit = map(max, zip(*((decode_rate(llm), limits()["bytes"]) for _ in range(5)), strict=True))

@@ -125,7 +125,7 @@ def test_a_failure_inside_a_step_ends_that_request_alone(smolvlm, encode, monkey
 
 def test_when_the_engine_dies_nobody_waits(llama, monkeypatch):
     with LLM(llama) as llm:
-        monkeypatch.setattr(Scheduler, "plan", lambda scheduler: 1 / 0)
+        monkeypatch.setattr(Scheduler, "schedule", lambda scheduler: 1 / 0)
         for _ in range(2):
             with pytest.raises(EngineError, match="died"):
                 llm.chat("Hello")

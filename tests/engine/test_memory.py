@@ -6,7 +6,7 @@ from moonlet import LoadError
 from moonlet.engine import machine
 from moonlet.engine.hardware import Hardware
 from moonlet.engine.memory import plan_memory
-from moonlet.engine.survey import Needs
+from moonlet.engine.survey import MemoryNeeds
 from moonlet.settings import Settings
 from moonlet.weights.loader import Piece
 
@@ -15,7 +15,7 @@ GIB = 2**30
 
 def plan(available, gpu=False, encoder=0, **settings):
     """4 GiB of weights, and 8 GiB of cache for the full context."""
-    needs = Needs([Piece(4 * GIB, 4 * GIB, 0)], 2**16, 2**17, encoder_bytes=encoder)
+    needs = MemoryNeeds([Piece(4 * GIB, 4 * GIB, 0)], 2**16, 2**17, encoder_bytes=encoder)
     return plan_memory(Settings(model="m", **settings), needs, available, gpu)
 
 

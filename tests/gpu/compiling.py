@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.dimensions import KIMI_K2, KIMI_VL, QWEN3_OMNI, shallow, written
-from moonlet.engine.survey import Blueprint
+from moonlet.engine.survey import ModelSpec
 from moonlet.kernels.gpu.backend import Triton
 from moonlet.kernels.gpu.card import Card
 from moonlet.kernels.interface import Precision
@@ -71,10 +71,8 @@ class Compiler(Card):
 
 def serve(ops, config, settings):
     with tempfile.TemporaryDirectory() as folder:
-        blueprint = Blueprint.of(
-            Settings(model=written(shallow(config), Path(folder)), load_format="dummy", **settings)
-        )
-        network = blueprint.build(blueprint.loader(blueprint.source(META), ops, blueprint.rank(0)))
+        spec = ModelSpec.of(Settings(model=written(shallow(config), Path(folder)), load_format="dummy", **settings))
+        network = spec.build(spec.loader(spec.source(META), ops, spec.rank(0)))
     speech, pages = network.speech, list(range(512))
     for decoder in network.decoder, *([speech.talker, speech.predictor.decoder] if speech else []):
         forward = Forward(decoder, Capacity(2**16, 64, 2**13), replay=False)

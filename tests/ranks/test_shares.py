@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.dimensions import KIMI_K2, written
 from moonlet import LLM, LoadError
-from moonlet.engine.survey import Blueprint
+from moonlet.engine.survey import ModelSpec
 from moonlet.kernels.interface import CPU_DEFAULT
 from moonlet.kernels.reference import Reference
 from moonlet.runner.split import share_out
@@ -24,7 +24,7 @@ def test_eight_ranks_tile_every_tensor_of_k2(expert_parallel, tmp_path, monkeypa
     """At its real widths. Its 60 routed layers are alike, so two stand for them."""
     config = KIMI_K2 | {"text_config": KIMI_K2["text_config"] | {"num_hidden_layers": 3}}
     sizes = {"tensor_parallel_size": 8, "enable_expert_parallel": expert_parallel}
-    blueprint = Blueprint.of(Settings(model=written(config, tmp_path), load_format="dummy", **sizes))
+    spec = ModelSpec.of(Settings(model=written(config, tmp_path), load_format="dummy", **sizes))
     taken = defaultdict(list)  # (module, rows, inputs) -> rectangles
 
     def note(module, shape, rows, inputs):
@@ -34,14 +34,14 @@ def test_eight_ranks_tile_every_tensor_of_k2(expert_parallel, tmp_path, monkeypa
     def pack(load, *stack, **options):
         for part in (part for parts in stack for part in parts if not load.again):
             assert part.keeps_groups or ".experts." not in load.prefix + part.module
-            note(load.prefix + part.module, part.shape, part.rows, part.inputs)
+            note(load.prefix + part.module, part.shape, part.outputs, part.inputs)
 
     monkeypatch.setattr(Loader, "estimating", False)
     monkeypatch.setattr(Loader, "pack", pack)
     monkeypatch.setattr(Loader, "table", lambda load, name, *shape, rows: note(load.prefix + name, shape, rows, ALL))
     for rank in range(8):
-        loader = blueprint.loader(blueprint.source(), Reference(CPU_DEFAULT), blueprint.rank(rank))
-        blueprint.build(replace(loader, surveying=True))
+        loader = spec.loader(spec.source(), Reference(CPU_DEFAULT), spec.rank(rank))
+        spec.build(replace(loader, surveying=True))
 
     assert sum(".experts." in module for module, _, _ in taken) == 2 * 384 * 3
     for (module, rows, inputs), pieces in taken.items():

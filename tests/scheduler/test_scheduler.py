@@ -14,12 +14,12 @@ def scheduler(**limits):
 
 
 def step(scheduler):
-    plan = scheduler.plan()
-    for chunk in plan:
+    chunks = scheduler.schedule()
+    for chunk in chunks:
         if chunk.samples:
             scheduler.expect(chunk.request)
         scheduler.complete(chunk, 9 if chunk.samples else None)
-    return [(chunk.request, chunk.start, chunk.stop) for chunk in plan]
+    return [(chunk.request, chunk.start, chunk.stop) for chunk in chunks]
 
 
 def cached_tokens(scheduler, sequence):
@@ -75,11 +75,11 @@ def test_a_chunk_stops_before_an_item_that_the_encoder_budget_cannot_cover():
 
 
 def test_a_pipeline_decodes_its_sequences_in_as_many_groups_as_it_has_stages():
-    s = scheduler(stages=2)
+    s = scheduler(pp_size=2)
     for id in range(4):
         s.add(Sequence(id, [1, 2]))
     step(s)
-    assert [[chunk.request for chunk in s.plan()] for _ in range(3)] == [[0, 1], [2, 3], []]
+    assert [[chunk.request for chunk in s.schedule()] for _ in range(3)] == [[0, 1], [2, 3], []]
 
 
 REQUESTS = st.fixed_dictionaries(
@@ -99,7 +99,7 @@ LIMITS = st.builds(
     tokens=st.integers(1, 24),
     encoder_cost=st.integers(0, 8),
     prefix_caching=st.booleans(),
-    stages=st.integers(1, 3),
+    pp_size=st.integers(1, 3),
 )
 
 
@@ -135,14 +135,14 @@ def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind
             if now == request["cancelled"] and id in s.sequences:
                 end(id)
 
-        plan = s.plan()
-        assert plan or started or unread or not s.sequences
-        assert sum(chunk.stop - chunk.start for chunk in plan) <= limits.tokens and len(s.running) <= limits.sequences
+        chunks = s.schedule()
+        assert chunks or started or unread or not s.sequences
+        assert sum(chunk.stop - chunk.start for chunk in chunks) <= limits.tokens and len(s.running) <= limits.sequences
         owners = Counter(page for sequence in s.sequences.values() for page in sequence.pages)
         assert [owners[page] for page in range(limits.pages)] == s.pool.owners
         assert len(owners) + s.pool.available == limits.pages
 
-        for chunk in plan:
+        for chunk in chunks:
             sequence = s.sequences[chunk.request]
             for position in range(chunk.stop):
                 page = chunk.pages[position // size]
@@ -151,9 +151,9 @@ def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind
                     memory[page, position % size] = history(sequence, position)
                 assert memory[page, position % size] == history(sequence, position)
 
-        started += [plan] if plan else []
+        started += [chunks] if chunks else []
         read()
-        if started and (not plan or len(started) == limits.stages):
+        if started and (not chunks or len(started) == limits.pp_size):
             for chunk in started.popleft():
                 unread.append(chunk)
                 if chunk.samples and chunk.request not in ended:

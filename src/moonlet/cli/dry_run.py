@@ -8,7 +8,7 @@ from moonlet.cli.table import table
 from moonlet.engine.hardware import Hardware, device_of, uses_gpu
 from moonlet.engine.memory import size
 from moonlet.engine.planner import Layout
-from moonlet.engine.survey import Blueprint
+from moonlet.engine.survey import ModelSpec
 from moonlet.errors import LoadError
 from moonlet.settings import flag
 
@@ -16,7 +16,7 @@ from moonlet.settings import flag
 def dry_run(launch: Launch[ServerOptions]) -> None:
     settings, gpu = launch.settings, uses_gpu(launch.settings)
     here = Hardware.here(settings)
-    layout = Layout(Blueprint.of(settings), here)
+    layout = Layout(ModelSpec.of(settings), here)
     ranks, length = layout.ranks, settings.max_model_len or layout.ranks[0].model_length
     for notice in settings.without_effect(gpu):
         print(notice, file=sys.stderr)

@@ -12,7 +12,7 @@ from moonlet.cli.table import table
 from moonlet.engine.hardware import Hardware
 from moonlet.engine.memory import size
 from moonlet.engine.planner import Layout
-from moonlet.engine.survey import QUANTIZED, Blueprint
+from moonlet.engine.survey import QUANTIZED, ModelSpec
 from moonlet.errors import LoadError
 from moonlet.settings import Settings, flag
 
@@ -24,7 +24,7 @@ _USEFUL_CONTEXT = 8192
 def run(launch: Launch[PlanOptions]) -> None:
     settings, options = launch.settings, launch.options
     hardware = _hardware(options, settings)
-    layout = _split(Layout(Blueprint.of(settings), hardware))
+    layout = _split(Layout(ModelSpec.of(settings), hardware))
     layouts: dict[str, Layout] = {settings.quantization or "as stored": layout}
     if settings.quantization not in QUANTIZED:
         layouts |= {str(name): layout.changed(quantization=name) for name in QUANTIZED}
@@ -47,7 +47,7 @@ def run(launch: Launch[PlanOptions]) -> None:
     best = next((each for each in fitting if each.memory().context_length >= enough), fitting[-1])
     if best is not layout:
         print("As it is stored it does not fit well, so this line lowers its precision:")
-    print(*_launch_lines(best.blueprint.settings), sep="\n")
+    print(*_launch_lines(best.spec.settings), sep="\n")
 
 
 def _hardware(options: PlanOptions, settings: Settings) -> Hardware:
@@ -61,7 +61,7 @@ def _hardware(options: PlanOptions, settings: Settings) -> Hardware:
 def _split(layout: Layout) -> Layout:
     """Over all GPUs, with layers split as widely as the heads and one machine allow."""
     gpus = layout.hardware.gpus
-    if gpus < 2 or layout.blueprint.settings.ranks > 1:
+    if gpus < 2 or layout.spec.settings.ranks > 1:
         return layout
     machines = next(n for n in range(-(-gpus // _GPUS_IN_A_MACHINE), gpus + 1) if gpus % n == 0)
     for width in (width for width in range(gpus // machines, 0, -1) if gpus // machines % width == 0):
@@ -83,7 +83,7 @@ def _bandwidth(options: PlanOptions, hardware: Hardware) -> tuple[float, str]:
 
 def _row(name: str, layout: Layout, bandwidth: float) -> list[str]:
     # A stage's GPUs read at the same time, and the stages in turn. A CPU's ranks share one memory.
-    together = layout.blueprint.settings.tensor_parallel_size if layout.hardware.gpus else 1
+    together = layout.spec.settings.tensor_parallel_size if layout.hardware.gpus else 1
     seconds = sum(needs.read_bytes for needs in layout.ranks) / together / bandwidth
     context = f"{layout.memory().context_length:,}" if layout.fits else "does not fit"
     held = max(needs.held_bytes for needs in layout.ranks)

@@ -23,7 +23,7 @@ from moonlet.engine.engine import Engine
 from moonlet.engine.follower import follow
 from moonlet.engine.memory import size
 from moonlet.errors import EngineError, LoadError
-from moonlet.ranks.seat import Seat
+from moonlet.ranks.process_rank import ProcessRank
 
 _FAILING_SECONDS = 3  # for which /health tells of a dead engine, before the process exits
 
@@ -36,9 +36,9 @@ def run(launch: Launch[ServerOptions]) -> None:
 
 
 def _serve(launch: Launch[ServerOptions]) -> None:
-    options, seat = launch.options, Seat.of(launch.settings, os.environ)
-    if seat.rank:
-        follow(launch.settings, seat)
+    options, process = launch.options, ProcessRank.of(launch.settings, os.environ)
+    if process.rank:
+        follow(launch.settings, process)
     # The port is taken before the long wait, but refuses connections until the model is ready.
     with _bind(options.host, options.port) as listener:
         engine = Engine(launch.settings)

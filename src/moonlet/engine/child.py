@@ -18,10 +18,10 @@ def main() -> None:
     threading.Thread(target=_leave_with_parent, daemon=True).start()  # before the seconds that importing torch takes
 
     from moonlet.engine.follower import follow
-    from moonlet.ranks.seat import Seat
+    from moonlet.ranks.process_rank import ProcessRank
     from moonlet.settings import Settings
 
-    follow(Settings(**orders["settings"]), Seat(**orders["seat"]))
+    follow(Settings(**orders["settings"]), ProcessRank(**orders["process"]))
 
 
 if __name__ == "__main__":

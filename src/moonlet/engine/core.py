@@ -29,7 +29,7 @@ class Core:
             tokens=loaded.step_tokens,
             encoder_cost=_ENCODER_COST_PER_TOKEN * loaded.step_tokens * settings.tensor_parallel_size,
             prefix_caching=settings.enable_prefix_caching,
-            stages=loaded.executor.depth,
+            pp_size=loaded.executor.depth,
         )
         speech, replay = loaded.network.speech, not settings.enforce_eager
         spoken = _speech_stages(speech, limits, loaded.capacity.length, replay) if speech else ()
@@ -59,7 +59,7 @@ class Core:
 def _speech_stages(speech: Speech, limits: Limits, context: int, replay: bool) -> tuple[TalkerStage, VocoderStage]:
     # The talker reads at most the whole prompt, a page of rows that open the answer, and its frames.
     extra = PAGE_SIZE + (speech.sampling.max_tokens or 0)
-    limits = replace(limits, pages=limits.pages + extra // PAGE_SIZE + 1, prefix_caching=False, stages=1)
+    limits = replace(limits, pages=limits.pages + extra // PAGE_SIZE + 1, prefix_caching=False, pp_size=1)
     forward = Forward(speech.talker, Capacity(limits.pages, limits.sequences, context + extra), replay)
     vocoder = VocoderStage(speech)
     predict = PredictorRunner(speech.predictor, limits.sequences, replay)

@@ -17,7 +17,7 @@ from moonlet.engine.loading import load
 from moonlet.engine.memory import DoesNotFit
 from moonlet.engine.planner import Layout
 from moonlet.engine.progress import ProgressLine
-from moonlet.engine.survey import Blueprint
+from moonlet.engine.survey import ModelSpec
 from moonlet.engine.worker import Worker
 from moonlet.errors import EngineError, LoadError, RequestError
 from moonlet.kernels.interface import CPU_DEFAULT
@@ -26,7 +26,7 @@ from moonlet.media.reader import MediaReader
 from moonlet.models.expansion import Expansions
 from moonlet.models.prompter import Prompter
 from moonlet.ranks.mesh import Mesh
-from moonlet.ranks.seat import Seat
+from moonlet.ranks.process_rank import ProcessRank
 from moonlet.sampling import SamplingParams
 from moonlet.settings import Settings
 
@@ -42,24 +42,24 @@ class Engine:
     def __init__(self, settings: Settings, trusted: bool = False) -> None:
         """If `trusted`, requests come from the operator, and their media may be any file or address."""
         self.settings = settings
-        blueprint, seat = Blueprint.of(settings), Seat.of(settings, os.environ)
-        if seat.rank:
+        spec, process = ModelSpec.of(settings), ProcessRank.of(settings, os.environ)
+        if process.rank:
             raise LoadError(
-                f"This process is rank {seat.rank}, and only `moonlet serve` can be one of the later ranks."
+                f"This process is rank {process.rank}, and only `moonlet serve` can be one of the later ranks."
             )
-        self.prompter = _prompter(blueprint, trusted)
+        self.prompter = _prompter(spec, trusted)
         self.tokenizer = self.prompter.tokenizer
-        layout = Layout(blueprint, Hardware.of(device_of(settings, 0, seat.local_size)))
+        layout = Layout(spec, Hardware.of(device_of(settings, 0, process.local_size)))
 
         self._worker = Worker()
         try:
             _prepare(layout)
-            self.core = self._start(blueprint, Mesh(settings, seat) if seat.size > 1 else None)
+            self.core = self._start(spec, Mesh(settings, process) if process.size > 1 else None)
         except DoesNotFit as error:
             raise layout.advised(error) from None
         self.close = weakref.finalize(self, self._worker.close)
         self.memory = self.core.loaded.memory
-        advice = blueprint.checkpoint.json("generation_config.json") if settings.generation_config == "auto" else {}
+        advice = spec.checkpoint.json("generation_config.json") if settings.generation_config == "auto" else {}
         self.intake = Intake(settings, self.core.loaded, self.prompter, advice)
 
     @property
@@ -86,7 +86,7 @@ class Engine:
         interval = 0 if self.core.text.runner.overlaps else _CPU_STREAM_INTERVAL
         return [Generation(self._worker, job, interval) for job in self.intake.jobs(order, count)]
 
-    def _start(self, blueprint: Blueprint, mesh: Mesh | None) -> Core:
+    def _start(self, spec: ModelSpec, mesh: Mesh | None) -> Core:
         worker = self._worker
         # Ends every request and every other rank at once, without waiting for the step to end.
         self.abort: Callable[[str], object] = mesh.watch.fail if mesh else lambda why: worker.abandon(EngineError(why))
@@ -94,7 +94,7 @@ class Engine:
         def build() -> Core:
             if mesh:
                 mesh.watch.start(lambda reason: worker.abandon(EngineError(reason)))
-            core = _build(blueprint, mesh, worker.closing)
+            core = _build(spec, mesh, worker.closing)
             if mesh:
                 mesh.watch.busy = lambda: core.busy
             return core
@@ -115,20 +115,20 @@ class Engine:
 
 def _prepare(layout: Layout) -> None:
     """Refuse what cannot work before the long waits, and download here, where Ctrl-C can interrupt it."""
-    blueprint = layout.blueprint
-    if blueprint.settings.ranks > 1:
-        blueprint.estimate(CPU_DEFAULT)  # raises if the model cannot be split so
-    if blueprint.settings.load_format != "dummy" and blueprint.checkpoint.lacks_download:
+    spec = layout.spec
+    if spec.settings.ranks > 1:
+        spec.estimate(CPU_DEFAULT)  # raises if the model cannot be split so
+    if spec.settings.load_format != "dummy" and spec.checkpoint.lacks_download:
         layout.memory()
-        blueprint.checkpoint.shards()
+        spec.checkpoint.shards()
 
 
-def _prompter(blueprint: Blueprint, trusted: bool) -> Prompter:
-    settings = blueprint.settings
+def _prompter(spec: ModelSpec, trusted: bool) -> Prompter:
+    settings = spec.settings
     fetch_limits = settings.max_media_bytes, settings.media_fetch_timeout
     fetcher = Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path, trusted, *fetch_limits)
     reader = MediaReader(fetcher, settings.max_image_pixels, settings.max_video_frames, settings.max_audio_seconds)
-    prompter = blueprint.prompter(reader)
+    prompter = spec.prompter(reader)
     prompter.expansions = Expansions(reader.fetch, settings.mm_processor_cache_gb * 2**30)
     try:
         prompter.check_options(default_options(settings) if prompter.slots else {})
@@ -143,7 +143,7 @@ def _prompter(blueprint: Blueprint, trusted: bool) -> Prompter:
     return prompter
 
 
-def _build(blueprint: Blueprint, mesh: Mesh | None, interrupted: threading.Event) -> Core:
+def _build(spec: ModelSpec, mesh: Mesh | None, interrupted: threading.Event) -> Core:
     line = ProgressLine()
 
     def progress(done: int, total: int) -> None:
@@ -152,6 +152,6 @@ def _build(blueprint: Blueprint, mesh: Mesh | None, interrupted: threading.Event
         line.show(done, total)
 
     try:
-        return Core(blueprint.settings, load(blueprint, progress, mesh))
+        return Core(spec.settings, load(spec, progress, mesh))
     finally:
         line.close()

@@ -10,40 +10,40 @@ from typing import NoReturn
 import torch
 
 from moonlet.engine.loading import load
-from moonlet.engine.survey import Blueprint
+from moonlet.engine.survey import ModelSpec
 from moonlet.errors import MoonletError
 from moonlet.ranks.mesh import Mesh
-from moonlet.ranks.seat import Seat
+from moonlet.ranks.process_rank import ProcessRank
 from moonlet.runner.split import SplitExecutor
 from moonlet.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
-def follow(settings: Settings, seat: Seat) -> NoReturn:
+def follow(settings: Settings, process: ProcessRank) -> NoReturn:
     """It ends the process, without the clean-up in which a broken collective would hang."""
 
     def leave(reason: str) -> NoReturn:
-        if seat.local_rank == 0:  # the first rank of each machine speaks for it
+        if process.local_rank == 0:  # the first rank of each machine speaks for it
             print(reason, file=sys.stderr, flush=True)
         os._exit(1)
 
     # Python would raise KeyboardInterrupt only once the wait for the next message was over.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    mesh = Mesh(settings, seat)
+    mesh = Mesh(settings, process)
     mesh.watch.start(leave)
     try:
         with torch.inference_mode():
-            executor = load(Blueprint.of(settings), lambda *done: None, mesh).executor
+            executor = load(ModelSpec.of(settings), lambda *done: None, mesh).executor
             assert isinstance(executor, SplitExecutor)
             executor.follow()
             mesh.close()
     except MoonletError as error:
-        mesh.watch.fail(f"Rank {seat.rank}: {error}")
+        mesh.watch.fail(f"Rank {process.rank}: {error}")
     except Exception as error:
-        log.exception(f"Rank {seat.rank} failed.")
-        mesh.watch.fail(f"Rank {seat.rank} failed ({type(error).__name__}); its log has the cause.")
+        log.exception(f"Rank {process.rank} failed.")
+        mesh.watch.fail(f"Rank {process.rank} failed ({type(error).__name__}); its log has the cause.")
     else:
         os._exit(0)
     time.sleep(5)  # the watch was first, and is leaving on another thread

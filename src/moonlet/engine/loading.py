@@ -12,14 +12,14 @@ from moonlet.engine.hardware import Hardware, device_of, precision_of
 from moonlet.engine.machine import cpus_of_rank, usable_cores
 from moonlet.engine.memory import MemoryPlan, plan_memory
 from moonlet.engine.planner import rank_budget, tightest
-from moonlet.engine.survey import Blueprint, Needs
+from moonlet.engine.survey import MemoryNeeds, ModelSpec
 from moonlet.engine.weight_cache import is_cached, locate
 from moonlet.errors import LoadError
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.interface import Ops
 from moonlet.models.family import Network
 from moonlet.ranks.mesh import Mesh
-from moonlet.ranks.seat import Seat
+from moonlet.ranks.process_rank import ProcessRank
 from moonlet.runner.executor import Executor
 from moonlet.runner.forward import Capacity
 from moonlet.runner.split import SplitExecutor
@@ -42,20 +42,20 @@ class Loaded:
     threads: int
 
 
-def load(blueprint: Blueprint, progress: Progress, mesh: Mesh | None = None) -> Loaded:
+def load(spec: ModelSpec, progress: Progress, mesh: Mesh | None = None) -> Loaded:
     """Call this on the thread that is to run the model."""
     if mesh:
-        blueprint = replace(blueprint, settings=mesh.agree(blueprint.settings, blueprint.checkpoint.config))
-    settings, seat = blueprint.settings, mesh.seat if mesh else Seat()
-    ops, threads = _backend(settings, seat)
-    rank, source = blueprint.rank(seat.rank), blueprint.source(ops.device)
-    needs = blueprint.survey(source, ops.precision, seat.rank)
+        spec = replace(spec, settings=mesh.agree(spec.settings, spec.checkpoint.config))
+    settings, process = spec.settings, mesh.process if mesh else ProcessRank()
+    ops, threads = _backend(settings, process)
+    rank, source = spec.rank(process.rank), spec.source(ops.device)
+    needs = spec.survey(source, ops.precision, process.rank)
     memory = _memory(settings, needs, Hardware.of(ops.device), mesh)
     if mesh:
         if len(set(kinds := mesh.exchange("device", ops.device.type))) > 1:
             raise LoadError(f"Rank {kinds.index('cpu')} has no GPU, and rank {kinds.index('cuda')} has one.")
         mesh.connect(settings, ops.device)
-        rank = replace(rank, peers=mesh.peers if rank.count > 1 else None)
+        rank = replace(rank, peers=mesh.peers if rank.tp_size > 1 else None)
     done = 0
 
     def report(piece: Piece) -> None:
@@ -64,9 +64,9 @@ def load(blueprint: Blueprint, progress: Progress, mesh: Mesh | None = None) -> 
         progress(done, memory.weight_bytes)
 
     cached = not ops.asynchronous and is_cached(settings, needs.held_bytes)
-    place = locate(settings, blueprint.checkpoint, seat.rank, needs.pieces) if cached else None
+    place = locate(settings, spec.checkpoint, process.rank, needs.pieces) if cached else None
     with ops.shelved(*place, needs.held_bytes) if place else nullcontext():
-        network = blueprint.build(replace(blueprint.loader(source, ops, rank), report=report))
+        network = spec.build(replace(spec.loader(source, ops, rank), report=report))
     progress(memory.weight_bytes, memory.weight_bytes)
 
     tokens = settings.step_tokens(ops.asynchronous)
@@ -82,31 +82,31 @@ def load(blueprint: Blueprint, progress: Progress, mesh: Mesh | None = None) -> 
     return Loaded(network, executor, memory, capacity, tokens, threads)
 
 
-def _backend(settings: Settings, seat: Seat) -> tuple[Ops, int]:
-    device = device_of(settings, seat.local_rank, seat.local_size)
-    threads = settings.threads or max(1, usable_cores() // seat.local_size)
+def _backend(settings: Settings, process: ProcessRank) -> tuple[Ops, int]:
+    device = device_of(settings, process.local_rank, process.local_size)
+    threads = settings.threads or max(1, usable_cores() // process.local_size)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.allow_tf32 = settings.dtype != "float32"  # for the convolutions of audio and speech
-    elif seat.local_size > 1 and (cpus := cpus_of_rank(seat.local_rank, seat.local_size)):
+    elif process.local_size > 1 and (cpus := cpus_of_rank(process.local_rank, process.local_size)):
         os.sched_setaffinity(0, cpus)  # this thread and those that it starts; memory then comes from their node
     torch.set_num_threads(threads)
     ops = choose_backend(settings.kernels, precision_of(settings, device.type == "cuda"), device, threads)
     ops.invariant = settings.batch_invariant and not ops.asynchronous
-    for notice in settings.without_effect(ops.asynchronous) if seat.rank == 0 else ():
+    for notice in settings.without_effect(ops.asynchronous) if process.rank == 0 else ():
         log.warning(notice)
     return ops, threads
 
 
-def _memory(settings: Settings, needs: Needs, hardware: Hardware, mesh: Mesh | None) -> MemoryPlan:
+def _memory(settings: Settings, needs: MemoryNeeds, hardware: Hardware, mesh: Mesh | None) -> MemoryPlan:
     held = [needs.held_bytes]
     if mesh:
-        first = mesh.seat.rank - mesh.seat.local_rank
-        held = mesh.exchange("weights", needs.held_bytes)[first : first + mesh.seat.local_size]
+        first = mesh.process.rank - mesh.process.local_rank
+        held = mesh.exchange("weights", needs.held_bytes)[first : first + mesh.process.local_size]
     memory = plan_memory(settings, needs, rank_budget(settings, hardware, needs.held_bytes, held), bool(hardware.gpus))
     if mesh:
         memory = tightest([memory, *(MemoryPlan(**plan) for plan in mesh.exchange("memory", asdict(memory)))])
-    if memory.context_length < (settings.max_model_len or needs.model_length) and not (mesh and mesh.seat.rank):
+    if memory.context_length < (settings.max_model_len or needs.model_length) and not (mesh and mesh.process.rank):
         log.warning(
             f"The context is {memory.context_length:,} tokens and not the model's {needs.model_length:,}: "
             "that is what the cache holds."

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moonlet.engine.survey import Needs
+from moonlet.engine.survey import MemoryNeeds
 from moonlet.errors import LoadError
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.settings import Settings
@@ -34,7 +34,7 @@ def size(count: float) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
 
 
-def working_bytes(settings: Settings, needs: Needs, gpu: bool) -> int:
+def working_bytes(settings: Settings, needs: MemoryNeeds, gpu: bool) -> int:
     """Activations, logits and encoder rows. A CPU can borrow for a rare large item, and a GPU cannot."""
     if not gpu:
         return 2**30
@@ -43,7 +43,7 @@ def working_bytes(settings: Settings, needs: Needs, gpu: bool) -> int:
     return 3 * 2**30 + settings.step_tokens(gpu) * needs.hidden * 48 + needs.encoder_bytes
 
 
-def plan_memory(settings: Settings, needs: Needs, budget: int, gpu: bool) -> MemoryPlan:
+def plan_memory(settings: Settings, needs: MemoryNeeds, budget: int, gpu: bool) -> MemoryPlan:
     """A GPU's cache takes all that is left. A CPU's is a limit, whose pages take memory only once they are used."""
     length, token_bytes = settings.max_model_len or needs.model_length, needs.token_bytes
     if length > needs.model_length:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from moonlet.engine.hardware import Hardware, precision_of
 from moonlet.engine.memory import DoesNotFit, MemoryPlan, plan_memory
-from moonlet.engine.survey import Blueprint, Needs
+from moonlet.engine.survey import MemoryNeeds, ModelSpec
 from moonlet.errors import LoadError
 from moonlet.settings import Settings
 
@@ -28,22 +28,22 @@ def tightest(plans: Sequence[MemoryPlan]) -> MemoryPlan:
 class Layout:
     """A model split as its settings say, on machines that are all like this one."""
 
-    blueprint: Blueprint
+    spec: ModelSpec
     hardware: Hardware
 
     @cached_property
-    def ranks(self) -> list[Needs]:
-        settings = self.blueprint.settings
+    def ranks(self) -> list[MemoryNeeds]:
+        settings = self.spec.settings
         precision = precision_of(settings, bool(self.hardware.gpus))
-        return [self.blueprint.estimate(precision, rank) for rank in range(settings.ranks)]
+        return [self.spec.estimate(precision, rank) for rank in range(settings.ranks)]
 
     @cached_property
-    def whole(self) -> Needs:
+    def whole(self) -> MemoryNeeds:
         """Of the same model on a single rank."""
         return self.changed(tensor_parallel_size=1, pipeline_parallel_size=1, nnodes=1, node_rank=0).ranks[0]
 
     def memory(self) -> MemoryPlan:
-        settings, plans = self.blueprint.settings, []
+        settings, plans = self.spec.settings, []
         local = settings.ranks // settings.nnodes
         for rank, needs in enumerate(self.ranks):
             neighbours = [other.held_bytes for other in self.ranks[rank // local * local :][:local]]
@@ -58,7 +58,7 @@ class Layout:
         return False
 
     def changed(self, **settings: object) -> "Layout":
-        return Layout(self.blueprint.changed(**settings), self.hardware)
+        return Layout(self.spec.changed(**settings), self.hardware)
 
     def check(self) -> MemoryPlan:
         try:
@@ -72,7 +72,7 @@ class Layout:
         return DoesNotFit(f"{error} " + (f"It would fit with {remedies}." if remedies else "It needs more hardware."))
 
     def _remedies(self) -> Iterator[str]:
-        settings = self.blueprint.settings
+        settings = self.spec.settings
         more = range(settings.ranks + 1, self.hardware.gpus + 1)
         kinds: list[dict[str, dict[str, object]]] = [
             {"--max-model-len auto": {"max_model_len": None}},

@@ -26,7 +26,7 @@ QUANTIZED: dict[str | None, torch.dtype] = {"int8": INT8, "int4": INT4}
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryNeeds:
     pieces: Sequence[Piece]  # in the order of loading
     token_bytes: int  # of cache, over all layers
     model_length: int
@@ -47,7 +47,7 @@ class Needs:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     """All that decides what a rank builds."""
 
     settings: Settings
@@ -55,7 +55,7 @@ class Blueprint:
     family: Family
 
     @classmethod
-    def of(cls, settings: Settings) -> "Blueprint":
+    def of(cls, settings: Settings) -> "ModelSpec":
         checkpoint = Checkpoint(settings.model, settings.revision, settings.download_dir)
         return cls(settings, checkpoint, family_of(checkpoint))
 
@@ -65,12 +65,12 @@ class Blueprint:
         if asked not in (None, *QUANTIZED, stored):
             raise LoadError(f"--quantization is {asked}, but {self.checkpoint.name} is {stored or 'not quantized'}.")
 
-    def changed(self, **settings: object) -> "Blueprint":
+    def changed(self, **settings: object) -> "ModelSpec":
         return replace(self, settings=replace(self.settings, **settings))  # type: ignore[arg-type]
 
     def rank(self, number: int) -> Rank:
-        count, stages = self.settings.tensor_parallel_size, self.settings.pipeline_parallel_size
-        return Rank(number % count, count, number // count, stages, self.settings.enable_expert_parallel)
+        tp_size, pp_size = self.settings.tensor_parallel_size, self.settings.pipeline_parallel_size
+        return Rank(number % tp_size, tp_size, number // tp_size, pp_size, self.settings.enable_expert_parallel)
 
     def source(self, device: torch.device = CPU) -> Source:
         stored = quantization_of(self.checkpoint.config)
@@ -91,7 +91,7 @@ class Blueprint:
         with self._reading_config():
             return self.family.prompter(self.checkpoint, reader)
 
-    def survey(self, source: Source, precision: Precision, rank: int = 0) -> Needs:
+    def survey(self, source: Source, precision: Precision, rank: int = 0) -> MemoryNeeds:
         """It also checks every name and shape against the source."""
         pieces: list[Piece] = []
         loader = self.loader(source, Reference(precision), self.rank(rank))
@@ -101,9 +101,9 @@ class Blueprint:
         shapes = network.decoder.cache_shapes + (speech.talker.cache_shapes if speech else [])
         token_bytes = sum(shape.elements for shape in shapes) * precision.cache.itemsize
         token_bytes += 4 * config.hidden if speech else 0
-        return Needs(pieces, token_bytes, config.context_length, config.hidden, network.encoder_bytes)
+        return MemoryNeeds(pieces, token_bytes, config.context_length, config.hidden, network.encoder_bytes)
 
-    def estimate(self, precision: Precision, rank: int = 0) -> Needs:
+    def estimate(self, precision: Precision, rank: int = 0) -> MemoryNeeds:
         """From config.json alone."""
         return self.survey(self.changed(load_format="dummy").source(), precision, rank)
 

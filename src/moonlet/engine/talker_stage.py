@@ -78,11 +78,11 @@ class TalkerStage:
     def step(self) -> list[tuple[int, Output]]:
         self._supply_text()
         outputs: list[tuple[int, Output]] = []
-        if plan := self.scheduler.plan():
+        if chunks := self.scheduler.schedule():
             try:
-                outputs = self._run(plan)
+                outputs = self._run(chunks)
             except Exception as error:
-                return [(chunk.request, failure(error)) for chunk in plan]
+                return [(chunk.request, failure(error)) for chunk in chunks]
         for id, utterance in list(self._utterances.items()):
             if utterance.over and utterance.finish:
                 self._vocoder.finish(id, utterance.finish)
@@ -99,20 +99,20 @@ class TalkerStage:
             utterance.waiting = None
             self.scheduler.expect(id)
 
-    def _run(self, plan: Items[Chunk]) -> list[tuple[int, Output]]:
+    def _run(self, chunks: Items[Chunk]) -> list[tuple[int, Output]]:
         # A stalled utterance can be catching up on its opening, or after a preemption. That makes no frame.
-        plan = [replace(c, samples=c.samples and self._utterances[c.request].waiting is None) for c in plan]
-        pieces = [(self._utterances[chunk.request], slice(chunk.start, chunk.stop)) for chunk in plan]
+        chunks = [replace(c, samples=c.samples and self._utterances[c.request].waiting is None) for c in chunks]
+        pieces = [(self._utterances[chunk.request], slice(chunk.start, chunk.stop)) for chunk in chunks]
         inputs = torch.stack([row for utterance, some in pieces for row in utterance.rows[some]])
         places = torch.broadcast_tensors(*(place for utterance, some in pieces for place in utterance.positions[some]))
         step = Step(
-            plan, torch.stack(places).expand(-1, self._speech.talker.config.rotary.axis_count).contiguous().numpy()
+            chunks, torch.stack(places).expand(-1, self._speech.talker.config.rotary.axis_count).contiguous().numpy()
         )
         hidden, logits = self._forward(step, inputs)
         if not logits:
             return []
 
-        ids = [chunk.request for chunk in plan if chunk.samples]
+        ids = [chunk.request for chunk in chunks if chunk.samples]
         samplers = [self._utterances[id].first_codes for id in ids]
         scores = [sampler.scores(row) for sampler, row in zip(samplers, logits, strict=True)]
         codes = draw(scores, [sampler.rule() for sampler in samplers])

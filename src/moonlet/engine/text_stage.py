@@ -7,7 +7,7 @@ from collections.abc import Callable
 from moonlet.chat.events import Event, Finish, Token
 from moonlet.engine.stage import Job, Output, failure
 from moonlet.engine.talker_stage import TalkerStage
-from moonlet.runner.runner import Flight, Runner, Sample
+from moonlet.runner.runner import InFlightStep, Runner, Sample
 from moonlet.scheduler.scheduler import Chunk, Scheduler
 from moonlet.scheduler.sequence import MediaSpan, Sequence
 
@@ -16,8 +16,8 @@ class TextStage:
     def __init__(self, scheduler: Scheduler, runner: Runner, talker: TalkerStage | None) -> None:
         self.scheduler, self.runner, self._talker = scheduler, runner, talker
         self._jobs: dict[int, Job] = {}
-        self._started: deque[Flight] = deque()
-        self._sampled: Flight | None = None
+        self._started: deque[InFlightStep] = deque()
+        self._sampled: InFlightStep | None = None
 
     @property
     def busy(self) -> bool:
@@ -41,13 +41,13 @@ class TextStage:
         """A GPU works on this step while the last is read and written out. Its draw must wait for that, since
         penalties and grammars depend on the last token. A request that turns out to have ended wastes one row.
         """
-        if plan := self.scheduler.plan():
-            for chunk in plan:
+        if chunks := self.scheduler.schedule():
+            for chunk in chunks:
                 job = self._jobs[chunk.request]
                 job.started_at = job.started_at or time.monotonic()
-            self._started.append(_tried(self.runner.start, Flight(plan)))
+            self._started.append(_tried(self.runner.start, InFlightStep(chunks)))
         outputs = self._read() if self._sampled else []
-        if self._started and (not plan or len(self._started) == self.runner.executor.depth):
+        if self._started and (not chunks or len(self._started) == self.runner.executor.depth):
             self._sampled = _tried(self.runner.sample, self._started.popleft())
             for id in self._sampled.drawn:
                 self.scheduler.expect(id)
@@ -87,10 +87,10 @@ class TextStage:
         return events
 
 
-def _tried(move: Callable[[Flight], None], flight: Flight) -> Flight:
+def _tried(move: Callable[[InFlightStep], None], flight: InFlightStep) -> InFlightStep:
     try:
         move(flight)
     except Exception as error:  # not one request's fault, but the next step may well work
-        flight.failures = dict.fromkeys((chunk.request for chunk in flight.plan), failure(error))
+        flight.failures = dict.fromkeys((chunk.request for chunk in flight.chunks), failure(error))
         flight.drawn = {}
     return flight

@@ -56,9 +56,11 @@ class GQA:
             load.rank.heads(heads.queries, heads.width),
             load.rank.cached_heads(heads.queries, heads.cached),
         )
-        q = Part("q_proj", (heads.queries * heads.width, hidden), rows=queries)
-        rows = [slice(head * heads.width, (head + 1) * heads.width) for head in cached]
-        k, v = ([Part(f"{name}_proj", (heads.cached * heads.width, hidden), rows=r) for r in rows] for name in "kv")
+        q = Part("q_proj", (heads.queries * heads.width, hidden), outputs=queries)
+        outputs = [slice(head * heads.width, (head + 1) * heads.width) for head in cached]
+        k, v = (
+            [Part(f"{name}_proj", (heads.cached * heads.width, hidden), outputs=o) for o in outputs] for name in "kv"
+        )
         # The values are about 3% of a layer's active weights, but on Granite a third of what int4 loses.
         projections = [(load, [q, *k]), (load.finer(), v)] if load.quantized else [(load, [q, *k, *v])]
         self.projections = [Linear.fuse(loader, *parts, bias=bias) for loader, parts in projections]

@@ -26,9 +26,9 @@ class Linear:
         """Several projections of one input as a single product, their outputs side by side."""
         stored = {part.module: part.shape[0] for part in parts if bias}
         whole = {module: load.tensor(f"{module}.bias", size) for module, size in stored.items()}
-        biases = [whole[part.module][part.rows] for part in parts if bias]
+        biases = [whole[part.module][part.outputs] for part in parts if bias]
         # Where ranks split the inputs their results are summed, and the bias must count once.
-        repeated = load.rank.index > 0 and parts[0].inputs != slice(None)
+        repeated = load.rank.tp_rank > 0 and parts[0].inputs != slice(None)
         return cls(load.ops, load.pack(parts), torch.cat(biases) if bias and not repeated else None)
 
     def __call__(self, x: Tensor, activation: Activation | None = None, out: Tensor | None = None) -> Tensor:

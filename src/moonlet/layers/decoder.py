@@ -82,9 +82,9 @@ class Decoder:
         """`layer` builds the two halves of the numbered block, from a loader at that block's names."""
         self.ops, self.rank, self.config, self.cos_sin = load.ops, load.rank, config, config.rotary.on(load.ops)
         body, shape = load.at(config.body), (config.vocabulary, config.hidden)
-        if config.head and (config.tied or load.rank.stage):
+        if config.head and (config.tied or load.rank.pp_rank):
             load.ignore(config.head)
-        if load.rank.stage:
+        if load.rank.pp_rank:
             body.ignore("norm.", f"{config.embedding}.")
         else:
             # The head is the largest matrix, so it is converted first, while there is memory to spare.

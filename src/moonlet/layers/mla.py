@@ -42,24 +42,27 @@ class MLA:
         c = config
         self.cache_shape = CacheShape(1, c.kv_lora_rank + c.qk_rope_dim, c.kv_lora_rank, latent=True)
 
-        rows, width = load.rank.heads(c.heads, c.qk_nope_dim + c.qk_rope_dim), c.heads * (c.qk_nope_dim + c.qk_rope_dim)
+        outputs, width = (
+            load.rank.heads(c.heads, c.qk_nope_dim + c.qk_rope_dim),
+            c.heads * (c.qk_nope_dim + c.qk_rope_dim),
+        )
         self.widen_query: tuple[Norm, Linear] | None = None
         if c.q_lora_rank:
             query = Part("q_a_proj", (c.q_lora_rank, c.hidden))
             norm = Norm.rms(load, "q_a_layernorm", c.q_lora_rank, _INNER_EPS)
-            self.widen_query = norm, Linear.fuse(load, Part("q_b_proj", (width, c.q_lora_rank), rows=rows))
+            self.widen_query = norm, Linear.fuse(load, Part("q_b_proj", (width, c.q_lora_rank), outputs=outputs))
         else:
-            query = Part("q_proj", (width, c.hidden), rows=rows)
+            query = Part("q_proj", (width, c.hidden), outputs=outputs)
         self.project = Linear.fuse(load, query, Part("kv_a_proj_with_mqa", (c.kv_lora_rank + c.qk_rope_dim, c.hidden)))
         self.latent_gain = load.tensor("kv_a_layernorm.weight", c.kv_lora_rank)
 
         def of_head(head: int, start: int, stop: int, transposed: bool = False) -> list[Part]:
-            """A head's rows of `kv_b_proj` make its key and then its value."""
+            """A head's outputs of `kv_b_proj` make its key and then its value."""
             first, shape = (
                 head * (c.qk_nope_dim + c.v_head_dim),
                 (c.heads * (c.qk_nope_dim + c.v_head_dim), c.kv_lora_rank),
             )
-            return [Part("kv_b_proj", shape, rows=slice(first + start, first + stop), transposed=transposed)]
+            return [Part("kv_b_proj", shape, outputs=slice(first + start, first + stop), transposed=transposed)]
 
         # The two forms round this matrix along different axes, and agree only if it is rounded finely.
         fine, heads = load.at_least_int8(), range(c.heads)[load.rank.heads(c.heads)]

@@ -16,8 +16,8 @@ GatedParts = tuple[Part, Part, Part]
 def gated_parts(prefix: str, hidden: int, width: int, share: slice = ALL) -> GatedParts:
     """A share of the width of an MLP that is stored under the usual three names."""
     return (
-        Part(f"{prefix}gate_proj", (width, hidden), rows=share),
-        Part(f"{prefix}up_proj", (width, hidden), rows=share),
+        Part(f"{prefix}gate_proj", (width, hidden), outputs=share),
+        Part(f"{prefix}up_proj", (width, hidden), outputs=share),
         Part(f"{prefix}down_proj", (hidden, width), inputs=share),
     )
 
@@ -58,7 +58,7 @@ class MoE:
         self.ops, self.routing, self.bias, self.count = load.ops, routing, bias, router.shape[0]
         # A rounding error in the router changes which experts run, so it keeps every bit.
         self.router = Linear.fuse(load.exact(), router)
-        share = slice(0, width) if load.rank.whole_experts else load.rank.share(width)
+        share = slice(0, width) if load.rank.expert_parallel else load.rank.share(width)
         self.own = load.rank.experts(self.count) if share.stop > share.start else range(0)
         others = () if load.estimating else (index for index in range(self.count) if index not in self.own)
         load.skip(*(part for index in others for part in expert(index, ALL)))

@@ -15,13 +15,13 @@ _REFINED_RUNS = 16
 class Embedding:
     def __init__(self, load: Loader, module: str, vocabulary: int, hidden: int, scale: float = 1.0) -> None:
         self.ops, self.peers, self.scale = load.ops, load.rank.peers, scale
-        self.rows = load.rank.vocabulary(vocabulary)
-        self.table = load.table(f"{module}.weight", vocabulary, hidden, rows=self.rows)
+        self.tokens = load.rank.vocabulary(vocabulary)
+        self.table = load.table(f"{module}.weight", vocabulary, hidden, tokens=self.tokens)
 
     def __call__(self, tokens: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = self.ops.empty((len(tokens), self.table.shape[1]), torch.float32)
-        self.ops.embed(self.table, tokens, self.scale, out, self.rows.start)
+        self.ops.embed(self.table, tokens, self.scale, out, self.tokens.start)
         if self.peers:
             self.ops.host(partial(self.peers.sum, out))
         return out
@@ -39,8 +39,8 @@ class Head:
 
     def __init__(self, load: Loader, module: str, vocabulary: int, hidden: int, scale: float = 1.0) -> None:
         self.ops, self.rank, self.vocabulary, self.scale = load.ops, load.rank, vocabulary, scale
-        self.rows = load.rank.vocabulary(vocabulary)
-        part, fine = Part(module, (vocabulary, hidden), rows=self.rows), load.at_least_int8()
+        self.tokens = load.rank.vocabulary(vocabulary)
+        part, fine = Part(module, (vocabulary, hidden), outputs=self.tokens), load.at_least_int8()
         share = _REFINED_RUNS * RUN_LENGTH / max(1, part.size[0])
         self.refines = (
             load.ops.precision == CPU_DEFAULT and share < 1 / 8 and load.format_of(part) != fine.format_of(part)
@@ -51,16 +51,16 @@ class Head:
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = self.ops.empty((len(x), self.vocabulary), torch.float32)
-        self.ops.linear(x, self.rough, scale=self.scale, out=out[:, self.rows])
+        self.ops.linear(x, self.rough, scale=self.scale, out=out[:, self.tokens])
         if self.refines:
-            self.ops.refine(x, self.weight, out[:, self.rows], _REFINED_RUNS, self.scale)
+            self.ops.refine(x, self.weight, out[:, self.tokens], _REFINED_RUNS, self.scale)
         if self.rank.peers:
             self.ops.host(partial(self._gather, out))
         return out
 
     def _gather(self, logits: Tensor) -> None:
         assert self.rank.peers
-        own = logits[:, self.rows]
-        padded = logits.new_empty((len(logits), -(-self.vocabulary // self.rank.count)))
+        own = logits[:, self.tokens]
+        padded = logits.new_empty((len(logits), -(-self.vocabulary // self.rank.tp_size)))
         padded[:, : own.shape[1]] = own
         logits.copy_(self.rank.peers.gather(padded).transpose(0, 1).flatten(1)[:, : self.vocabulary])

@@ -31,9 +31,9 @@ class Wanted:
     def towers(self, load: Loader, *names: str) -> Loader | None:
         """The loader for the encoders, whose tensors' names start so, or None if they are not wanted here.
 
-        Each rank of the first stage has them whole.
+        Each rank at the start of the pipeline has them whole.
         """
-        if not self.media or load.rank.stage:
+        if not self.media or load.rank.pp_rank:
             load.ignore(*names)
             return None
         return replace(load.alone().unquantized(), quantized=INT8 if self.quantized_towers else None)

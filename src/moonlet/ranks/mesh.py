@@ -18,7 +18,7 @@ import torch
 from moonlet.errors import LoadError
 from moonlet.ranks.group import Group
 from moonlet.ranks.messages import Mail, Message
-from moonlet.ranks.seat import LOOPBACK, Seat
+from moonlet.ranks.process_rank import LOOPBACK, ProcessRank
 from moonlet.ranks.watch import Watch
 from moonlet.settings import Settings
 
@@ -32,31 +32,31 @@ _BITS = {None: None, "int8": 8, "int4": 4}
 
 
 class Mesh:
-    peers: Group  # the ranks of this stage
-    onward: Group  # the first rank of each stage, numbered by stage
+    peers: Group  # the ranks that split the same layers
+    onward: Group  # the first of each such group, numbered by `pp_rank`
     back: Group  # the same, for the way from the last to the first: NCCL would order it behind the onward traffic
     mail: Mail
 
-    def __init__(self, settings: Settings, seat: Seat) -> None:
+    def __init__(self, settings: Settings, process: ProcessRank) -> None:
         """Opens or finds the store, and starts this machine's other ranks if that falls to this one."""
         if sys.platform != "linux":
             raise LoadError("Splitting a model over several ranks needs Linux.")
-        if seat.rank == 0 and not seat.hosted:
-            store, self._address = _open_store(seat)
-            seat = replace(seat, port=store.port)
+        if process.rank == 0 and not process.hosted:
+            store, self._address = _open_store(process)
+            process = replace(process, port=store.port)
         else:
-            store, self._address = _find_store(seat)
+            store, self._address = _find_store(process)
         # torchrun's store outlives an attempt.
         self._store = dist.PrefixStore(f"moonlet{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
-        self.seat = seat
-        starts = range(1, seat.local_size) if seat.local_rank == 0 and not seat.torchrun else ()
-        self._children = [_start(settings, replace(seat, rank=seat.rank + n, local_rank=n)) for n in starts]
-        self.watch = Watch(self._store.clone(), seat, self._children)
+        self.process = process
+        starts = range(1, process.local_size) if process.local_rank == 0 and not process.torchrun else ()
+        self._children = [_start(settings, replace(process, rank=process.rank + n, local_rank=n)) for n in starts]
+        self.watch = Watch(self._store.clone(), process, self._children)
 
     def exchange(self, name: str, value: Any, seconds: float = float("inf")) -> list[Any]:
         """Every rank's value, as JSON carries it. This is also a barrier."""
-        keys, deadline = [f"{name}/{rank}" for rank in range(self.seat.size)], time.monotonic() + seconds
-        self._store.set(keys[self.seat.rank], json.dumps(value))
+        keys, deadline = [f"{name}/{rank}" for rank in range(self.process.size)], time.monotonic() + seconds
+        self._store.set(keys[self.process.rank], json.dumps(value))
         while not self._store.check(keys):
             if self.watch.failure or time.monotonic() > deadline:
                 missing = [str(rank) for rank, key in enumerate(keys) if not self._store.check([key])]
@@ -66,8 +66,8 @@ class Mesh:
 
     def agree(self, settings: Settings, config: object) -> Settings:
         """Rank 0's settings, but for those that describe a machine."""
-        if self.seat.rank == 0 and not self.seat.one_machine:
-            log.warning(f"Waiting at {self.seat.address} port {self.seat.port} for the other machines.")
+        if self.process.rank == 0 and not self.process.one_machine:
+            log.warning(f"Waiting at {self.process.address} port {self.process.port} for the other machines.")
         own = {
             "parallel sizes": [settings.tensor_parallel_size, settings.pipeline_parallel_size],
             "config.json": config,
@@ -79,26 +79,26 @@ class Mesh:
         return settings.following(Settings(**everyone[0]["settings"]))
 
     def connect(self, settings: Settings, device: torch.device) -> None:
-        width, everyone = settings.tensor_parallel_size, range(self.seat.size)
-        first = self.seat.rank // width * width
+        width, everyone = settings.tensor_parallel_size, range(self.process.size)
+        first = self.process.rank // width * width
         bits = _BITS[settings.all_reduce_quantization]
         window = 2 * settings.pipeline_parallel_size + 2  # two tensors for each step in flight, and one step more
         self.mail = Mail(Group(self._backend("mail", everyone, torch.device("cpu")), window=4 * window))
-        self.peers = Group(self._backend(f"stage{first}", range(first, first + width), device), bits)
+        self.peers = Group(self._backend(f"peers{first}", range(first, first + width), device), bits)
         self.onward, self.back = (
             Group(self._backend(name, everyone[::width], device), window=window) for name in ("onward", "back")
         )
 
     def close(self) -> None:
         """The orderly end, from the thread that runs the model. Rank 0 says when, and outlasts the others."""
-        others = range(1, self.seat.size)
-        if self.seat.rank == 0:
+        others = range(1, self.process.size)
+        if self.process.rank == 0:
             self.watch.busy = lambda: True
             self.mail.post(Message("stop"), others)
             for rank in others:
                 self.mail.take(rank)
         self.watch.stop()
-        if self.seat.rank:
+        if self.process.rank:
             self.mail.post(Message("stopped"), [0])
             with contextlib.suppress(RuntimeError):  # rank 0 may be gone before the receipt is
                 self.mail.group.flush()
@@ -110,44 +110,46 @@ class Mesh:
 
     def _backend(self, name: str, ranks: Sequence[int], device: torch.device) -> Any:
         """Made without torch's global process group, which belongs to the program that uses moonlet."""
-        if len(ranks) == 1 or self.seat.rank not in ranks:
+        if len(ranks) == 1 or self.process.rank not in ranks:
             return None
-        place = dist.PrefixStore(name, self._store), ranks.index(self.seat.rank), len(ranks)
+        place = dist.PrefixStore(name, self._store), ranks.index(self.process.rank), len(ranks)
         if device.type == "cuda":
-            if self.seat.one_machine:
+            if self.process.one_machine:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             return dist.ProcessGroupNCCL(*place, dist.ProcessGroupNCCL.Options())
-        if "GLOO_SOCKET_IFNAME" in os.environ and not self.seat.one_machine:
+        if "GLOO_SOCKET_IFNAME" in os.environ and not self.process.one_machine:
             return dist.ProcessGroupGloo(*place, _FOR_EVER)
         # Left to itself Gloo listens where the host's name points, which is too open or too closed.
         options: Any = dist.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(LOOPBACK if self.seat.one_machine else self._address)]
+        options._devices = [
+            dist.ProcessGroupGloo.create_device(LOOPBACK if self.process.one_machine else self._address)
+        ]
         options._timeout = _FOR_EVER
         return dist.ProcessGroupGloo(*place, options)
 
 
-def _open_store(seat: Seat) -> tuple[Any, str]:
+def _open_store(process: ProcessRank) -> tuple[Any, str]:
     """On a socket of our own, because the store's would listen on every interface."""
     try:
-        listener = socket.create_server((seat.address, seat.port), family=_family(seat.address))
+        listener = socket.create_server((process.address, process.port), family=_family(process.address))
     except (OSError, OverflowError) as error:
-        raise LoadError(f"Cannot listen on --master-addr {seat.address} port {seat.port} ({error}).") from None
+        raise LoadError(f"Cannot listen on --master-addr {process.address} port {process.port} ({error}).") from None
     address, port = listener.getsockname()[:2]
     return dist.TCPStore(address, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()), address
 
 
-def _find_store(seat: Seat) -> tuple[Any, str]:
+def _find_store(process: ProcessRank) -> tuple[Any, str]:
     """Also the address by which this machine reaches it, at which the others can reach this machine."""
     deadline, told = time.monotonic() + _JOIN_SECONDS, False
     while True:
         try:
-            with socket.create_connection((seat.address, seat.port), 5) as probe:
-                return dist.TCPStore(seat.address, seat.port), probe.getsockname()[0]
+            with socket.create_connection((process.address, process.port), 5) as probe:
+                return dist.TCPStore(process.address, process.port), probe.getsockname()[0]
         except OSError as error:
             if time.monotonic() > deadline or isinstance(error, socket.gaierror):
-                raise LoadError(f"Cannot reach rank 0 at {seat.address} port {seat.port} ({error}).") from None
+                raise LoadError(f"Cannot reach rank 0 at {process.address} port {process.port} ({error}).") from None
             if not told:
-                log.warning(f"Waiting for rank 0 at {seat.address} port {seat.port}.")
+                log.warning(f"Waiting for rank 0 at {process.address} port {process.port}.")
             told = True
             time.sleep(0.5)
 
@@ -156,11 +158,11 @@ def _family(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
-def _start(settings: Settings, seat: Seat) -> "subprocess.Popen[bytes]":
+def _start(settings: Settings, process: ProcessRank) -> "subprocess.Popen[bytes]":
     """Its standard input brings its orders, and then stays open for as long as this process lives."""
     child = subprocess.Popen([sys.executable, "-P", "-m", "moonlet.engine.child"], stdin=subprocess.PIPE)
     assert child.stdin
-    child.stdin.write(json.dumps({"settings": _plain(settings), "seat": asdict(seat)}).encode() + b"\n")
+    child.stdin.write(json.dumps({"settings": _plain(settings), "process": asdict(process)}).encode() + b"\n")
     child.stdin.flush()
     return child
 

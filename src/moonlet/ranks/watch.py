@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from moonlet.ranks.seat import Seat
+from moonlet.ranks.process_rank import ProcessRank
 
 _BEAT_SECONDS = 0.25
 SILENT_SECONDS = 10  # without a heartbeat
@@ -19,14 +19,14 @@ STALLED_SECONDS = 15  # with work to do, and no rank's model thread using the pr
 
 
 class Watch:
-    def __init__(self, store: Any, seat: Seat, children: Sequence["subprocess.Popen[bytes]"]) -> None:
-        self._store, self._seat, self._children = store, seat, children
+    def __init__(self, store: Any, process: ProcessRank, children: Sequence["subprocess.Popen[bytes]"]) -> None:
+        self._store, self._seat, self._children = store, process, children
         self.failure: str | None = None
         self.busy: Callable[[], bool] = lambda: False
         self._clock: int | None = None
         self._lock, self._over = threading.Lock(), threading.Event()
         self._changed: dict[str, tuple[int, float]] = {}  # each counter's value, and when it took it
-        self._parent = os.getppid() if seat.local_rank and not seat.torchrun else None
+        self._parent = os.getppid() if process.local_rank and not process.torchrun else None
 
     def start(self, on_failure: Callable[[str], object]) -> None:
         """Call this on the thread that runs the model."""

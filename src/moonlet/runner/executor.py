@@ -29,7 +29,7 @@ class Executor:
 
     def __init__(self, network: Network, capacity: Capacity, replay: bool) -> None:
         self.decoder, self.device, self._network = network.decoder, network.decoder.ops.device, network
-        self._forward = Forward(self.decoder, capacity, replay, from_tokens=self.decoder.rank.stage == 0)
+        self._forward = Forward(self.decoder, capacity, replay, from_tokens=self.decoder.rank.pp_rank == 0)
         # Auxiliary states lie in the slots of their tokens, so that they come with a prefix hit.
         slots = capacity.pages * PAGE_SIZE if network.speech else 0
         self._aux_states = self.decoder.ops.empty((slots, self.decoder.config.hidden), torch.float32)

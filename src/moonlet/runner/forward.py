@@ -29,7 +29,7 @@ class Computed(NamedTuple):
     logits: Sequence[Tensor]  # of each sampled row, if this rank has all layers
 
 
-class _Staged:
+class _InputBuffer:
     """A fixed buffer on the device, which the host fills through an array. On a CPU the two are one."""
 
     def __init__(self, shape: tuple[int, ...], dtype: Any, device: torch.device) -> None:
@@ -51,18 +51,18 @@ class Forward:
         self._caches = [ops.new_cache(shape, capacity.pages + 1) for shape in decoder.cache_shapes]
 
         # A captured step reads and writes these, and nothing else that changes between steps.
-        self._indices = _Staged((3, most), np.int32, ops.device)  # tokens, slots and lengths
-        self._positions = _Staged((most, config.rotary.axis_count), np.float32, ops.device)
-        self._page_table = _Staged((most, -(-capacity.length // PAGE_SIZE)), np.int32, ops.device)
+        self._indices = _InputBuffer((3, most), np.int32, ops.device)  # tokens, slots and lengths
+        self._positions = _InputBuffer((most, config.rotary.axis_count), np.float32, ops.device)
+        self._page_table = _InputBuffer((most, -(-capacity.length // PAGE_SIZE)), np.int32, ops.device)
         self._starts = upload(np.arange(most + 1, dtype=np.int32), ops.device)
         self._hidden = ops.empty((most, config.hidden), torch.float32).zero_()
         self._partial = decoder.partial_sums(most)
-        self._logits = ops.empty((most, config.vocabulary), torch.float32) if decoder.rank.stages == 1 else None
+        self._logits = ops.empty((most, config.vocabulary), torch.float32) if decoder.rank.pp_size == 1 else None
 
         self._sizes = ops.batch_sizes(most) if replay else ()
         self._captured: dict[int, tuple[Callable[[], object], Computed]] = {}
         for size in reversed(self._sizes):  # largest first, so that the others fit in its memory
-            self._stage(Step((), self._positions.array[:0]), size)
+            self._send(Step((), self._positions.array[:0]), size)
             self._capture(size)
 
     def __call__(
@@ -81,7 +81,7 @@ class Forward:
             return self._run(step, rows, media, complete)
 
         size = next((size for size in self._sizes if size >= count), count)
-        self._stage(step, size)
+        self._send(step, size)
         replay, computed = self._captured.get(size) or self._capture(size)
         if rows is not None:
             self._hidden[:count] = rows
@@ -114,7 +114,7 @@ class Forward:
             if media is not None and layer + 1 < media.shape[1]:
                 hidden[places] += media[:, layer + 1]
 
-        self._stage_pages(step, count)
+        self._send_pages(step, count)
         extents = [Extent(*pair, chunk.stop) for pair, chunk in zip(pairwise(starts), step.chunks, strict=True)]
         decoding = len(list(takewhile(lambda extent: extent.stop - extent.start == 1, extents)))
         slots, lengths, query_starts = (send(np.array(each, np.int32)) for each in (step.slots, step.lengths, starts))
@@ -127,18 +127,18 @@ class Forward:
             return Computed(hidden, ())
         return Computed(hidden, decoder.logits(hidden[send(sampled)], self._logits[: len(sampled)]).unbind())
 
-    def _stage(self, step: Step, size: int) -> None:
+    def _send(self, step: Step, size: int) -> None:
         count, indices = len(step.chunks), self._indices.array
         indices[:, :count] = step.tokens or [0] * count, step.slots, step.lengths
         self._positions.array[:count] = step.positions
         if count < size:
             indices[:, count:size] = [[0], [self._spare_page * PAGE_SIZE], [1]]
             self._page_table.array[count:size, 0] = self._spare_page
-        self._stage_pages(step, size)
+        self._send_pages(step, size)
         self._indices.send(3)
         self._positions.send(size)
 
-    def _stage_pages(self, step: Step, size: int) -> None:
+    def _send_pages(self, step: Step, size: int) -> None:
         widest = 1
         for row, chunk in enumerate(step.chunks):
             self._page_table.array[row, : len(chunk.pages)] = chunk.pages

@@ -1,4 +1,4 @@
-"""Carries out a plan in three moves: `start` queues the decoder, `sample` queues the draw, and `read` waits for it.
+"""Carries out a step in three moves: `start` queues the decoder, `sample` queues the draw, and `read` waits for it.
 
 A GPU's next step can start before the last one's tokens are read, and a pipeline can start several before it samples.
 """
@@ -49,10 +49,10 @@ Result = Sample | Exception | None
 
 
 @dataclass
-class Flight:
-    """A plan on its way through the three moves. Requests may be removed between them."""
+class InFlightStep:
+    """A step on its way through the three moves. Requests may be removed between them."""
 
-    plan: Sequence[Chunk]
+    chunks: Sequence[Chunk]
     step: Step | None = None  # of the chunks that had not failed by the start
     failures: dict[int, Exception] = field(default_factory=dict)
     scored: dict[int, tuple[int, range]] = field(default_factory=dict)  # the first scored row, and the positions
@@ -89,8 +89,8 @@ class Runner:
     def remove(self, id: int) -> None:
         del self._states[id]
 
-    def start(self, flight: Flight) -> None:
-        pairs = [(self._states[chunk.request], chunk) for chunk in flight.plan]
+    def start(self, flight: InFlightStep) -> None:
+        pairs = [(self._states[chunk.request], chunk) for chunk in flight.chunks]
         if with_media := [(state.media, chunk) for state, chunk in pairs if state.media.spans]:
             self.encodings.prepare(with_media)
         running, tokens, media_rows, media, scored_rows = [], list[int](), list[int](), list[Tensor](), list[int]()
@@ -115,7 +115,7 @@ class Runner:
             self.executor.start(step, torch.cat(media) if media else None, self._unread)
             flight.step = step
 
-    def sample(self, flight: Flight) -> None:
+    def sample(self, flight: InFlightStep) -> None:
         """The flight before this one must have been read."""
         if flight.step is None:
             return
@@ -152,11 +152,11 @@ class Runner:
                 places = (index for span in request.prompt.spans for index in range(span.start, span.stop))
                 state.aux_states = self.executor.aux_states([slot(chunk.pages, index) for index in places])
 
-    def read(self, flight: Flight) -> list[tuple[Chunk, Result]]:
+    def read(self, flight: InFlightStep) -> list[tuple[Chunk, Result]]:
         """The results of the requests that are still here."""
         tokens = flight.tokens.lists()[0] if isinstance(flight.tokens, Download) else flight.tokens
         self._unread, results = None, list[tuple[Chunk, Result]]()
-        for chunk in flight.plan:
+        for chunk in flight.chunks:
             if state := self._states.get(chunk.request):
                 try:
                     place = flight.drawn.get(chunk.request)

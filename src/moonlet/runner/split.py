@@ -1,6 +1,6 @@
 """The executor of a model that is split over ranks. Rank 0 announces each call, and the others make it too.
 
-Steps travel the stages in a ring. The last hands the few states that are wanted back to the first, which has the head.
+Steps travel the pipeline in a ring. Its end hands the few states that are wanted back to its start, which has the head.
 """
 
 import contextlib
@@ -26,12 +26,12 @@ class SplitExecutor(Executor):
     def __init__(self, network: Network, capacity: Capacity, replay: bool, mesh: Mesh) -> None:
         super().__init__(network, capacity, replay)
         self._mesh, self._rank = mesh, self.decoder.rank
-        self.depth = self._rank.stages
-        self._first_stage = range(1, self._rank.count)
+        self.depth = self._rank.pp_size
+        self._first_peers = range(1, self._rank.tp_size)
 
     def encode(self, items: Sequence[MediaItem]) -> list[Tensor | Exception]:
-        shares, results = share_out([item.cost for item in items], self._rank.count), dict[int, Tensor | Exception]()
-        helpers = [rank for rank in self._first_stage if shares[rank]]
+        shares, results = share_out([item.cost for item in items], self._rank.tp_size), dict[int, Tensor | Exception]()
+        helpers = [rank for rank in self._first_peers if shares[rank]]
         with self._in_step():
             for rank in helpers:
                 arrays = {str(index): items[index].data for index in shares[rank]}
@@ -47,8 +47,8 @@ class SplitExecutor(Executor):
         return [results[index] for index in range(len(items))]
 
     def start(self, step: Step, media: Tensor | None, drawn: Tensor | None) -> None:
-        with self._in_step(Message("start", arrays=step.arrays()), range(1, self._mesh.seat.size)):
-            if self._rank.stage:
+        with self._in_step(Message("start", arrays=step.arrays()), range(1, self._mesh.process.size)):
+            if self._rank.pp_rank:
                 hidden = self._handed(self._rows(len(step.positions)))
                 media = self._handed(self._media_rows(step)) if step.media else None
                 return self._hand_on(step, self._forward(step, hidden, media).hidden, media)
@@ -62,11 +62,11 @@ class SplitExecutor(Executor):
             return self._started.append((step, self._await_return(step)))
 
     def finish(self) -> Sequence[Tensor]:
-        with self._in_step(Message("finish"), self._first_stage):
+        with self._in_step(Message("finish"), self._first_peers):
             return super().finish()
 
     def score(self, start: int, stop: int) -> Tensor:
-        with self._in_step(Message("score", [start, stop]), self._first_stage):
+        with self._in_step(Message("score", [start, stop]), self._first_peers):
             return super().score(start, stop)
 
     def follow(self) -> None:
@@ -90,7 +90,7 @@ class SplitExecutor(Executor):
                 self._mesh.mail.post(announcement, ranks)
             yield
         except Exception as error:
-            raise RankError(f"Rank {self._mesh.seat.rank} lost step with the others ({error}).") from error
+            raise RankError(f"Rank {self._mesh.process.rank} lost step with the others ({error}).") from error
 
     def _help_encode(self, message: Message) -> None:
         inputs = zip(message.values, message.arrays.values(), strict=True)
@@ -107,18 +107,18 @@ class SplitExecutor(Executor):
         self._mesh.peers.broadcast(tokens)
 
     def _handed(self, tensor: Tensor) -> Tensor:
-        """One rank of a stage receives, so that the link between machines carries a single copy."""
-        if self._rank.index == 0:
-            self._mesh.onward.receive(tensor, self._rank.stage - 1)()
+        """One of the peers receives, so that the link between machines carries a single copy."""
+        if self._rank.tp_rank == 0:
+            self._mesh.onward.receive(tensor, self._rank.pp_rank - 1)()
         self._mesh.peers.broadcast(tensor)
         return tensor
 
     def _hand_on(self, step: Step, hidden: Tensor, media: Tensor | None) -> None:
-        if self._rank.index:
+        if self._rank.tp_rank:
             return
-        if self._rank.stage + 1 < self.depth:
+        if self._rank.pp_rank + 1 < self.depth:
             for tensor in hidden.clone(), *([] if media is None else [media]):  # the next step reuses `hidden`
-                self._mesh.onward.send(tensor, self._rank.stage + 1)
+                self._mesh.onward.send(tensor, self._rank.pp_rank + 1)
             return
         states = hidden[upload([*step.sampled, *step.scored], self.device)]
         if media is not None and self.decoder.config.aux_layer:
@@ -127,7 +127,7 @@ class SplitExecutor(Executor):
             self._mesh.back.send(states, 0)
 
     def _await_return(self, step: Step) -> Callable[[], Finished]:
-        """The receive is posted at once, so that the last stage never waits on the first."""
+        """The receive is posted at once, so that the pipeline's end never waits on its start."""
         counts = [len(step.sampled), len(step.scored), len(step.media) if self.decoder.config.aux_layer else 0]
         states = self._rows(sum(counts))
         arrived = self._mesh.back.receive(states, self.depth - 1) if len(states) and self._rank.leads else None

@@ -17,14 +17,14 @@ class Limits:
     tokens: int  # in a step
     encoder_cost: int  # in a step, though one item always gets through
     prefix_caching: bool = True
-    stages: int = 1  # of a pipeline, which is kept full by decoding the sequences in that many groups
+    pp_size: int = 1  # a pipeline is kept full by decoding the sequences in this many groups
 
 
 @dataclass(frozen=True)
 class Chunk:
     """Compute tokens [start, stop) of a request.
 
-    A plan names positions and never token ids, which the runner keeps for itself. It is plain data,
+    It names positions and never token ids, which the runner keeps for itself. It is plain data,
     and can be made before the last token of a sequence has been read back.
     """
 
@@ -66,14 +66,14 @@ class Scheduler:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self.pool.release(sequence.pages)
 
-    def plan(self) -> list[Chunk]:
+    def schedule(self) -> list[Chunk]:
         """The next step. Earlier ones need not be complete, as long as steps run in order."""
         self._grow()
         budget = _Budget(self.limits.tokens, self.limits.encoder_cost)
         # Decoding goes first, so that a long prompt delays a stream by one step at most.
         decoding = [sequence for sequence in self.running if len(sequence.tokens) - sequence.computed == 1]
         prefilling = [sequence for sequence in self.running if len(sequence.tokens) - sequence.computed > 1]
-        group = -(-len(self.running) // self.limits.stages)
+        group = -(-len(self.running) // self.limits.pp_size)
         chunks = [self._cut(sequence, budget) for sequence in decoding[:group] + prefilling]
         while budget.tokens and self.waiting and self._admit(self.waiting[0]):
             self.running.append(self.waiting.popleft())
@@ -81,7 +81,7 @@ class Scheduler:
         return [chunk for chunk in chunks if chunk.stop > chunk.start]
 
     def expect(self, request: int) -> None:
-        """Record that a token has been drawn. Its position can be planned before its value is known."""
+        """Record that a token has been drawn. Its position can be scheduled before its value is known."""
         sequence = self.sequences[request]
         sequence.tokens.append(_UNKNOWN)
         sequence.sampling = False

@@ -22,8 +22,8 @@ class Sequence:
     salt: str = ""  # only sequences with the same salt share pages
     reusable: int | None = None  # at most this many tokens may come from the prefix cache
 
-    computed: int = 0  # tokens whose keys and values are in `pages`, or will be once the planned steps have run
-    sampling: bool = False  # a planned step is to draw its next token
+    computed: int = 0  # tokens whose keys and values are in `pages`, or will be once the scheduled steps have run
+    sampling: bool = False  # a scheduled step is to draw its next token
     pages: list[int] = field(default_factory=list)
     cached: int | None = None  # prompt tokens that the prefix cache supplied at first admission
     _keys: list[bytes] = field(default_factory=list)

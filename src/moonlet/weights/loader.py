@@ -27,7 +27,7 @@ class Part:
 
     module: str
     shape: Shape
-    rows: slice = field(default_factory=lambda: ALL)
+    outputs: slice = field(default_factory=lambda: ALL)
     inputs: slice = field(default_factory=lambda: ALL)
     index: int | None = None  # which matrix, when the tensor stacks one per expert
     transposed: bool = False
@@ -35,7 +35,7 @@ class Part:
     @property
     def size(self) -> tuple[int, int]:
         rows, *inputs = self.shape if self.index is None else self.shape[1:]
-        size = len(range(rows)[self.rows]), len(range(math.prod(inputs))[self.inputs])
+        size = len(range(rows)[self.outputs]), len(range(math.prod(inputs))[self.inputs])
         return size[::-1] if self.transposed else size
 
     @property
@@ -112,11 +112,11 @@ class Loader:
             return torch.zeros(()).expand(shape)
         return self.source.tensor(self.prefix + name, shape).to(self.ops.device, torch.float32, copy=True)
 
-    def table(self, name: str, *shape: int, rows: slice = ALL) -> Tensor:
+    def table(self, name: str, *shape: int, tokens: slice = ALL) -> Tensor:
         """An embedding table as it is stored. On a CPU it stays in its file, and only rows in use take memory."""
-        stored, table = self.source.check_tensor(self.prefix + name, shape), torch.zeros(()).expand(shape)[rows]
+        stored, table = self.source.check_tensor(self.prefix + name, shape), torch.zeros(()).expand(shape)[tokens]
         self.used(0)._report(stored.itemsize * table.numel())
-        return table if self.surveying else self.source.tensor(self.prefix + name, shape)[rows].to(self.ops.device)
+        return table if self.surveying else self.source.tensor(self.prefix + name, shape)[tokens].to(self.ops.device)
 
     def pack(self, *stack: Sequence[Part], gated: bool = False, count: int | None = None) -> Any:
         """A weight for the backend. Each matrix of the stack is the rows of its parts, joined.
@@ -167,9 +167,9 @@ class Loader:
         if part.index is not None:
             matrix = Matrix(matrix.values[part.index].view(part.shape[1:]))
         if matrix.scales is not None and not part.keeps_groups:
-            matrix = Matrix(matrix.cut(part.rows, ALL).float()).cut(ALL, part.inputs)
+            matrix = Matrix(matrix.cut(part.outputs, ALL).float()).cut(ALL, part.inputs)
         else:
-            matrix = matrix.cut(part.rows, part.inputs)
+            matrix = matrix.cut(part.outputs, part.inputs)
         if matrix.values.dtype == dtype and alike and not part.transposed:
             return matrix
         weights = matrix.values if matrix.scales is None else matrix.float()

@@ -21,32 +21,32 @@ class Peers(Protocol):
 
 @dataclass(frozen=True)
 class Rank:
-    """One of `count` processes that split each layer, in one of `stages` runs of consecutive layers.
+    """One of `tp_size` processes that split each layer, in one of `pp_size` runs of consecutive layers.
 
-    The first stage also holds both ends of the model, so that only hidden states cross a slow link, never logits.
+    The first run also holds both ends of the model, so that only hidden states cross a slow link, never logits.
     """
 
-    index: int = 0
-    count: int = 1
-    stage: int = 0
-    stages: int = 1
-    whole_experts: bool = False  # else every rank has a slice of every expert
+    tp_rank: int = 0
+    tp_size: int = 1
+    pp_rank: int = 0
+    pp_size: int = 1
+    expert_parallel: bool = False  # each rank has some experts whole, and not a slice of every one
     peers: Peers | None = None  # None for a single rank, and while planning
 
     @property
     def leads(self) -> bool:
-        return self.index == self.stage == 0
+        return self.tp_rank == self.pp_rank == 0
 
     def layers(self, total: int) -> range:
-        if self.stages > total:
-            raise LoadError(f"--pipeline-parallel-size is {self.stages}, and this model has only {total} layers.")
-        return range(total * self.stage // self.stages, total * (self.stage + 1) // self.stages)
+        if self.pp_size > total:
+            raise LoadError(f"--pipeline-parallel-size is {self.pp_size}, and this model has only {total} layers.")
+        return range(total * self.pp_rank // self.pp_size, total * (self.pp_rank + 1) // self.pp_size)
 
     def heads(self, total: int, width: int = 1) -> slice:
         """This rank's rows of `total` query heads."""
-        if total % self.count:
+        if total % self.tp_size:
             sizes = ", ".join(str(size) for size in range(1, total + 1) if total % size == 0)
-            raise LoadError(f"--tensor-parallel-size {self.count} does not divide {total} heads; these do: {sizes}.")
+            raise LoadError(f"--tensor-parallel-size {self.tp_size} does not divide {total} heads; these do: {sizes}.")
         return self._part(total, width)
 
     def cached_heads(self, queries: int, cached: int) -> list[int]:
@@ -60,12 +60,12 @@ class Rank:
         return self._part(width // unit, unit)
 
     def experts(self, total: int) -> range:
-        return range(total)[self._part(total)] if self.whole_experts else range(total)
+        return range(total)[self._part(total)] if self.expert_parallel else range(total)
 
     def vocabulary(self, total: int) -> slice:
         """All parts are as large as the first, except that the last is cut short."""
-        size = -(-total // self.count)
-        return slice(self.index * size, min(total, (self.index + 1) * size))
+        size = -(-total // self.tp_size)
+        return slice(self.tp_rank * size, min(total, (self.tp_rank + 1) * size))
 
     def _part(self, units: int, size: int = 1) -> slice:
-        return slice(units * self.index // self.count * size, units * (self.index + 1) // self.count * size)
+        return slice(units * self.tp_rank // self.tp_size * size, units * (self.tp_rank + 1) // self.tp_size * size)

@@ -21,8 +21,8 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
         """Experts are stacked in two tensors. In the first, each has its gate rows and then its up rows."""
         shape, (start, stop, _) = (count, 2 * width, hidden), share.indices(width)
         return (
-            Part("input_linear", shape, rows=slice(start, stop), index=index),
-            Part("input_linear", shape, rows=slice(width + start, width + stop), index=index),
+            Part("input_linear", shape, outputs=slice(start, stop), index=index),
+            Part("input_linear", shape, outputs=slice(width + start, width + stop), index=index),
             Part("output_linear", (count, hidden, width), inputs=share, index=index),
         )
 

@@ -32,7 +32,7 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
         return Network(decoder, encoders, encoder_bytes=encoder_bytes)
 
     words = decoder.embed
-    if load.rank.count > 1:  # the talker runs on this rank alone, and so needs the whole table
+    if load.rank.tp_size > 1:  # the talker runs on this rank alone, and so needs the whole table
         words = Embedding(
             thinker.alone().copied(), "model.embed_tokens", decoder.config.vocabulary, decoder.config.hidden
         )

@@ -10,8 +10,8 @@ LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
-class Seat:
-    """Ranks are numbered machine by machine, and within that stage by stage."""
+class ProcessRank:
+    """Ranks are numbered machine by machine, and within that in the pipeline's order."""
 
     rank: int = 0
     size: int = 1
@@ -23,8 +23,8 @@ class Seat:
     hosted: bool = False  # it also holds the store in which they meet
 
     @classmethod
-    def of(cls, settings: Settings, environment: Mapping[str, str]) -> "Seat":
-        """The seat of a process that a user or torchrun has started."""
+    def of(cls, settings: Settings, environment: Mapping[str, str]) -> "ProcessRank":
+        """Of a process that a user or torchrun has started."""
         size = settings.ranks
         if size > 1 and "TORCHELASTIC_RUN_ID" in environment:
             names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"
