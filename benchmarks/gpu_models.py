@@ -16,7 +16,7 @@ from PIL import Image
 from benchmarks.dimensions import MODELS
 from benchmarks.gpu_ops import Bench, Rows
 from moonlet import LLM, SamplingParams
-from moonlet.engine.survey import ModelSpec
+from moonlet.loading.model_spec import ModelSpec
 from moonlet.settings import Settings
 from tests.support import kimi, qwen
 

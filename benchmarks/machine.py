@@ -14,7 +14,7 @@ from pathlib import Path
 
 from moonlet import MoonletError
 from moonlet.cli.load import Client
-from moonlet.engine.machine import usable_cores
+from moonlet.loading.machine import usable_cores
 
 THREADS = usable_cores()
 

@@ -8,8 +8,8 @@ from PIL import Image
 
 from benchmarks.machine import limits
 from moonlet import LLM, Audio, SamplingParams, Token
-from moonlet.engine.survey import ModelSpec
 from moonlet.kernels.interface import CPU_DEFAULT
+from moonlet.loading.model_spec import ModelSpec
 from moonlet.settings import Settings
 
 

@@ -29,7 +29,7 @@ def own_weight_cache(tmp_path_factory):
 def engines_draw_seeds_from_the_global_generator():
     with pytest.MonkeyPatch.context() as patch:
         source = SimpleNamespace(Random=lambda seed: random if seed is None else random.Random(seed))
-        patch.setattr("moonlet.engine.intake.random", source)
+        patch.setattr("moonlet.engine.inputs.intake.random", source)
         yield
 
 

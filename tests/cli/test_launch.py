@@ -99,7 +99,7 @@ def test_a_template_file_as_editors_save_it(tmp_path, encoding):
 
 def test_a_dry_run_needs_only_the_config_and_says_when_the_machine_is_too_small(kimi_k2, tmp_path, capsys, monkeypatch):
     shutil.copy(kimi_k2 / "config.json", tmp_path)
-    monkeypatch.setattr("moonlet.engine.hardware.available_memory", lambda: 2**20)
+    monkeypatch.setattr("moonlet.loading.hardware.available_memory", lambda: 2**20)
     assert main(["serve", str(tmp_path), "-tp", "3", "--api-key", "hunter2", "--dry-run"]) == 0
     output = "".join(capsys.readouterr())
     assert all(text in output for text in ("\n2 ", "Cache a token", "would not start")) and "hunter2" not in output

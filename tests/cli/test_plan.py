@@ -71,7 +71,7 @@ def test_sizes_that_make_no_sense(plan, line, capsys):
 def test_serving_names_the_flags_that_would_fit_before_any_download(kimi_vl, tmp_path, monkeypatch):
     for name in "tiktoken.model", "tokenizer_config.json":
         (tmp_path / name).write_bytes((kimi_vl / name).read_bytes())
-    monkeypatch.setattr("moonlet.engine.hardware.available_memory", lambda: 16 * 10**9)
+    monkeypatch.setattr("moonlet.loading.hardware.available_memory", lambda: 16 * 10**9)
     monkeypatch.setattr(Checkpoint, "lacks_download", True)
     with pytest.raises(LoadError, match=r"16\.0 GB is available\. It would fit with --quantization int4\.$"):
         LLM(written(KIMI_VL, tmp_path))

@@ -3,10 +3,10 @@ import os
 import pytest
 
 from moonlet import LoadError
-from moonlet.engine import machine
-from moonlet.engine.hardware import Hardware
-from moonlet.engine.memory import plan_memory
-from moonlet.engine.survey import MemoryNeeds
+from moonlet.loading import machine
+from moonlet.loading.hardware import Hardware
+from moonlet.loading.memory_plan import plan_memory
+from moonlet.loading.model_spec import MemoryNeeds
 from moonlet.settings import Settings
 from moonlet.weights.loader import Piece
 

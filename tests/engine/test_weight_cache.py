@@ -58,6 +58,6 @@ def test_a_full_disk_only_skips_the_cache(start, tmp_path, monkeypatch, caplog):
 
 @pytest.mark.parametrize(("sizes", "files"), [(range(1000), 0), (range(10**8), 1), (range(10**8, 10**9), 0)])
 def test_16_bit_weights_are_cached_only_at_some_sizes(start, tmp_path, monkeypatch, sizes, files):
-    monkeypatch.setattr("moonlet.engine.weight_cache._UNQUANTIZED_BYTES", sizes)
+    monkeypatch.setattr("moonlet.loading.weight_cache._UNQUANTIZED_BYTES", sizes)
     assert start(quantization=None) == start(quantization=None)
     assert len(list(tmp_path.glob("cache/*"))) == files

@@ -19,10 +19,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.dimensions import KIMI_K2, KIMI_VL, QWEN3_OMNI, shallow, written
-from moonlet.engine.survey import ModelSpec
 from moonlet.kernels.gpu.backend import Triton
 from moonlet.kernels.gpu.card import Card
 from moonlet.kernels.interface import Precision
+from moonlet.loading.model_spec import ModelSpec
 from moonlet.prompt import MediaItem
 from moonlet.runner.forward import Capacity, Forward
 from moonlet.runner.step import Step

@@ -19,7 +19,7 @@ from tests.support.samples import image_part, media_part, picture, sound_file, t
 def on_card(monkeypatch):
     def start(model, **settings):
         with monkeypatch.context() as patch:
-            patch.setattr("moonlet.engine.loading.choose_backend", lambda kernels, precision, *_: Pretend(precision))
+            patch.setattr("moonlet.loading.load.choose_backend", lambda kernels, precision, *_: Pretend(precision))
             llm = LLM(model, kernels="triton", **{"max_num_seqs": 1, "max_model_len": 256} | settings)
         return llm, llm._engine.core.loaded.network.decoder.ops.driver
 

@@ -10,9 +10,9 @@ from moonlet import LLM
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.interface import CPU, CPU_DEFAULT
 from moonlet.layers.vocabulary import Head
-from moonlet.weights.dummy import Dummy
 from moonlet.weights.loader import Loader
 from moonlet.weights.source import INT4, INT8
+from moonlet.weights.sources.dummy import Dummy
 from tests.support.oracle import assert_matches, greedy, logprobs_from
 
 TOOLS = [{"type": "function", "function": {"name": "météo", "parameters": {"type": "object", "properties": {}}}}]

@@ -8,9 +8,9 @@ import pytest
 
 from benchmarks.dimensions import KIMI_K2, written
 from moonlet import LLM, LoadError
-from moonlet.engine.survey import ModelSpec
 from moonlet.kernels.interface import CPU_DEFAULT
 from moonlet.kernels.reference import Reference
+from moonlet.loading.model_spec import ModelSpec
 from moonlet.runner.split import share_out
 from moonlet.settings import Settings
 from moonlet.weights.loader import ALL, Loader

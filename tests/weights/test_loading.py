@@ -12,9 +12,9 @@ from moonlet.kernels.reference import Reference
 from moonlet.models.family import Wanted
 from moonlet.models.registry import family_of
 from moonlet.weights.checkpoint import Checkpoint
-from moonlet.weights.files import Entry, read_headers
 from moonlet.weights.loader import Loader, Part
 from moonlet.weights.source import INT4, Stored
+from moonlet.weights.sources.safetensors import Entry, read_headers
 from tests.support.miniatures import edited
 
 

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from moonlet.chat.events import Event, Finish, Start, Token
 from moonlet.engine.engine import Engine
-from moonlet.engine.stage import Job
+from moonlet.engine.stages.stage import Job
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
 _TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]

@@ -14,7 +14,7 @@ from moonlet.api.transport import EventStream, Json, json_response
 from moonlet.chat.events import Event
 from moonlet.engine.engine import Engine
 from moonlet.engine.generation import Generation
-from moonlet.engine.intake import Order
+from moonlet.engine.inputs.intake import Order
 from moonlet.errors import RequestError
 
 _Step = tuple[int, list[Event]]  # a reply's number, and its events

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-from moonlet.engine.machine import available_memory, usable_cores
-from moonlet.engine.memory import size
 from moonlet.kernels.cpu.backend import Native
 from moonlet.kernels.cpu.library import Library, usable_instruction_sets
 from moonlet.kernels.interface import CPU_DEFAULT, Ops, Precision
 from moonlet.kernels.selftest import self_test
+from moonlet.loading.machine import available_memory, usable_cores
+from moonlet.loading.memory_plan import size
 
 _PACKAGES = "moonlet torch triton numpy tokenizers tiktoken llguidance pillow pillow-heif av pypdfium2 fastapi uvicorn"
 _FEATURES = "avx2 fma f16c avx512f avx512bw avx512_vnni avx_vnni amx_int8 asimd asimddp i8mm sve"

@@ -5,11 +5,11 @@ import sys
 from moonlet.api.options import ServerOptions
 from moonlet.cli.launch import Launch
 from moonlet.cli.table import table
-from moonlet.engine.hardware import Hardware, device_of, uses_gpu
-from moonlet.engine.memory import size
-from moonlet.engine.planner import Layout
-from moonlet.engine.survey import ModelSpec
 from moonlet.errors import LoadError
+from moonlet.loading.hardware import Hardware, device_of, uses_gpu
+from moonlet.loading.memory_plan import size
+from moonlet.loading.model_spec import ModelSpec
+from moonlet.loading.planner import Layout
 from moonlet.settings import flag
 
 

@@ -9,11 +9,11 @@ from dataclasses import fields
 from moonlet.cli.commands import GPUS, PlanOptions
 from moonlet.cli.launch import Launch
 from moonlet.cli.table import table
-from moonlet.engine.hardware import Hardware
-from moonlet.engine.memory import size
-from moonlet.engine.planner import Layout
-from moonlet.engine.survey import QUANTIZED, ModelSpec
 from moonlet.errors import LoadError
+from moonlet.loading.hardware import Hardware
+from moonlet.loading.memory_plan import size
+from moonlet.loading.model_spec import QUANTIZED, ModelSpec
+from moonlet.loading.planner import Layout
 from moonlet.settings import Settings, flag
 
 _GPUS_IN_A_MACHINE = 8

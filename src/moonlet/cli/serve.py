@@ -20,9 +20,9 @@ from moonlet.api.service import Service
 from moonlet.cli.dry_run import dry_run
 from moonlet.cli.launch import Launch
 from moonlet.engine.engine import Engine
-from moonlet.engine.follower import follow
-from moonlet.engine.memory import size
 from moonlet.errors import EngineError, LoadError
+from moonlet.loading.follower import follow
+from moonlet.loading.memory_plan import size
 from moonlet.ranks.process_rank import ProcessRank
 
 _FAILING_SECONDS = 3  # for which /health tells of a dead engine, before the process exits

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from moonlet.engine.loading import Loaded
-from moonlet.engine.stage import Job, Output, Stage, is_last
-from moonlet.engine.talker_stage import TalkerStage
-from moonlet.engine.text_stage import TextStage
-from moonlet.engine.vocoder_stage import VocoderStage
+from moonlet.engine.stages.stage import Job, Output, Stage, is_last
+from moonlet.engine.stages.talker import TalkerStage
+from moonlet.engine.stages.text import TextStage
+from moonlet.engine.stages.vocoder import VocoderStage
 from moonlet.kernels.interface import PAGE_SIZE
+from moonlet.loading.load import Loaded
 from moonlet.models.speech import Speech
 from moonlet.runner.forward import Capacity, Forward
 from moonlet.runner.predictor import PredictorRunner

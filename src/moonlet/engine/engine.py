@@ -8,19 +8,19 @@ from dataclasses import replace
 
 from moonlet.chat.conversation import Conversation
 from moonlet.chat.markers import CALLS, THINKING
-from moonlet.engine.attachments import default_options
 from moonlet.engine.core import Core
 from moonlet.engine.generation import Generation
-from moonlet.engine.hardware import Hardware, device_of
-from moonlet.engine.intake import Intake, Order
-from moonlet.engine.loading import load
-from moonlet.engine.memory import DoesNotFit
-from moonlet.engine.planner import Layout
-from moonlet.engine.progress import ProgressLine
-from moonlet.engine.survey import ModelSpec
-from moonlet.engine.worker import Worker
+from moonlet.engine.inputs.attachments import default_options
+from moonlet.engine.inputs.intake import Intake, Order
+from moonlet.engine.loop import EngineLoop
 from moonlet.errors import EngineError, LoadError, RequestError
 from moonlet.kernels.interface import CPU_DEFAULT
+from moonlet.loading.hardware import Hardware, device_of
+from moonlet.loading.load import load
+from moonlet.loading.memory_plan import DoesNotFit
+from moonlet.loading.model_spec import ModelSpec
+from moonlet.loading.planner import Layout
+from moonlet.loading.progress import ProgressLine
 from moonlet.media.fetch import Fetcher
 from moonlet.media.reader import MediaReader
 from moonlet.models.expansion import Expansions
@@ -51,13 +51,13 @@ class Engine:
         self.tokenizer = self.prompter.tokenizer
         layout = Layout(spec, Hardware.of(device_of(settings, 0, process.local_size)))
 
-        self._worker = Worker()
+        self._loop = EngineLoop()
         try:
             _prepare(layout)
             self.core = self._start(spec, Mesh(settings, process) if process.size > 1 else None)
         except DoesNotFit as error:
             raise layout.advised(error) from None
-        self.close = weakref.finalize(self, self._worker.close)
+        self.close = weakref.finalize(self, self._loop.close)
         self.memory = self.core.loaded.memory
         advice = spec.checkpoint.json("generation_config.json") if settings.generation_config == "auto" else {}
         self.intake = Intake(settings, self.core.loaded, self.prompter, advice)
@@ -65,7 +65,7 @@ class Engine:
     @property
     def stopped(self) -> EngineError | None:
         """Why no more requests can be answered, once that is so."""
-        return self._worker.stopped
+        return self._loop.stopped
 
     @property
     def capabilities(self) -> dict[str, object]:
@@ -84,17 +84,17 @@ class Engine:
 
     def generations(self, order: Order, count: int = 1) -> list[Generation]:
         interval = 0 if self.core.text.runner.overlaps else _CPU_STREAM_INTERVAL
-        return [Generation(self._worker, job, interval) for job in self.intake.jobs(order, count)]
+        return [Generation(self._loop, job, interval) for job in self.intake.jobs(order, count)]
 
     def _start(self, spec: ModelSpec, mesh: Mesh | None) -> Core:
-        worker = self._worker
+        loop = self._loop
         # Ends every request and every other rank at once, without waiting for the step to end.
-        self.abort: Callable[[str], object] = mesh.watch.fail if mesh else lambda why: worker.abandon(EngineError(why))
+        self.abort: Callable[[str], object] = mesh.watch.fail if mesh else lambda why: loop.abandon(EngineError(why))
 
         def build() -> Core:
             if mesh:
-                mesh.watch.start(lambda reason: worker.abandon(EngineError(reason)))
-            core = _build(spec, mesh, worker.closing)
+                mesh.watch.start(lambda reason: loop.abandon(EngineError(reason)))
+            core = _build(spec, mesh, loop.closing)
             if mesh:
                 mesh.watch.busy = lambda: core.busy
             return core
@@ -106,10 +106,10 @@ class Engine:
                 mesh.close()
 
         try:
-            return worker.start(build, finish)
+            return loop.start(build, finish)
         except BaseException as error:
             self.abort(str(error) if isinstance(error, LoadError) else "Rank 0 did not finish loading.")
-            worker.close()
+            loop.close()
             raise
 
 

@@ -10,7 +10,7 @@ from moonlet.chat.conversation import Conversation
 from moonlet.chat.events import Event, Reply, fold
 from moonlet.chat.messages import read_messages, read_tool_choice, read_tools
 from moonlet.engine.engine import Engine
-from moonlet.engine.intake import Order
+from moonlet.engine.inputs.intake import Order
 from moonlet.errors import EngineError
 from moonlet.prompt import Prompt
 from moonlet.sampling import SamplingParams

@@ -5,7 +5,7 @@ import contextlib
 import math
 from collections import deque
 
-from moonlet.engine.stage import Output, is_last
+from moonlet.engine.stages.stage import Output, is_last
 
 
 class Mailbox:

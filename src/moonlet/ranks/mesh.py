@@ -160,7 +160,7 @@ def _family(address: str) -> socket.AddressFamily:
 
 def _start(settings: Settings, process: ProcessRank) -> "subprocess.Popen[bytes]":
     """Its standard input brings its orders, and then stays open for as long as this process lives."""
-    child = subprocess.Popen([sys.executable, "-P", "-m", "moonlet.engine.child"], stdin=subprocess.PIPE)
+    child = subprocess.Popen([sys.executable, "-P", "-m", "moonlet.loading.rank_process"], stdin=subprocess.PIPE)
     assert child.stdin
     child.stdin.write(json.dumps({"settings": _plain(settings), "process": asdict(process)}).encode() + b"\n")
     child.stdin.flush()

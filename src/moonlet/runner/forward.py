@@ -72,7 +72,7 @@ class Forward:
         media: Tensor | None = None,
         complete: Callable[[Tensor], None] | None = None,
     ) -> Computed:
-        """`media` is `[media rows, 1 + deepstack, hidden]`: embeddings, then what is added after each of the first layers.
+        """`media` is `[media rows, 1 + deepstack, hidden]`: embeddings, then deepstack features.
         The auxiliary states replace the embeddings there. `complete` fills in tokens that were still on the device.
         """
         count = len(step.chunks)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from moonlet.errors import LoadError
 from moonlet.kernels.matrix import GROUP_SIZE, Matrix
-from moonlet.weights.files import Entry
 from moonlet.weights.formats import from_fp8, from_packed
+from moonlet.weights.sources.safetensors import Entry
 
 Shape = tuple[int, ...]
 

@@ -14,7 +14,7 @@ from moonlet.api.transport import Json
 from moonlet.chat.conversation import Conversation
 from moonlet.chat.events import Audio, CallArguments, CallStart, Event, Finish, Reasoning, Start, Text, Token, fold
 from moonlet.chat.messages import read_messages, read_tool_choice, read_tools
-from moonlet.engine.intake import Order
+from moonlet.engine.inputs.intake import Order
 from moonlet.errors import RequestError
 from moonlet.media.sound_files import Format, SoundWriter
 

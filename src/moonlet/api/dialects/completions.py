@@ -11,7 +11,7 @@ from moonlet.api.dialects.fields import OpenAiRequest, finite
 from moonlet.api.service import Service
 from moonlet.api.transport import Json
 from moonlet.chat.events import Event, Start, Text, Token
-from moonlet.engine.intake import Order
+from moonlet.engine.inputs.intake import Order
 from moonlet.errors import RequestError
 from moonlet.prompt import Prompt
 from moonlet.sampling import Logprobs

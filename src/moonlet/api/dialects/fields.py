@@ -12,7 +12,7 @@ from moonlet.chat.conversation import THINKING_SWITCHES
 from moonlet.chat.events import Usage
 from moonlet.chat.messages import expect
 from moonlet.chat.tokenizer import Tokenizer
-from moonlet.engine.attachments import io_options
+from moonlet.engine.inputs.attachments import io_options
 from moonlet.errors import RequestError
 from moonlet.sampling import Logprobs, SamplingParams
 

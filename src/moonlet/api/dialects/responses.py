@@ -18,7 +18,7 @@ from moonlet.api.transport import Json
 from moonlet.chat.conversation import Conversation, Message
 from moonlet.chat.events import Finish, Start
 from moonlet.chat.messages import expect, optional, read_tool_choice
-from moonlet.engine.intake import Order
+from moonlet.engine.inputs.intake import Order
 from moonlet.errors import RequestError
 
 # For each kind of output item: its id's prefix, the name in its delta events, and the key of its text.

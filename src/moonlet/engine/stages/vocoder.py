@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from moonlet.chat.events import Audio, Finish
-from moonlet.engine.stage import Output, failure
+from moonlet.engine.stages.stage import Output, failure
 from moonlet.models.speech import Speech, VocoderState
 
 # A small first piece starts playback early. Later ones are larger, which the convolutions prefer.

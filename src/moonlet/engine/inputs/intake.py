@@ -11,10 +11,10 @@ from moonlet.chat.guide import Guide
 from moonlet.chat.markers import Markers
 from moonlet.chat.parser import Parser
 from moonlet.chat.writer import ReplyWriter
-from moonlet.engine.attachments import with_media_resolved
-from moonlet.engine.loading import Loaded
-from moonlet.engine.stage import Job
+from moonlet.engine.inputs.attachments import with_media_resolved
+from moonlet.engine.stages.stage import Job
 from moonlet.errors import RequestError, prompt_too_long
+from moonlet.loading.load import Loaded
 from moonlet.models.prompter import Budget, Prompter
 from moonlet.prompt import Prompt
 from moonlet.runner.runner import Request

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable
 
 from moonlet.chat.events import Event, Finish, Token
-from moonlet.engine.stage import Job, Output, failure
-from moonlet.engine.talker_stage import TalkerStage
+from moonlet.engine.stages.stage import Job, Output, failure
+from moonlet.engine.stages.talker import TalkerStage
 from moonlet.runner.runner import InFlightStep, Runner, Sample
 from moonlet.scheduler.scheduler import Chunk, Scheduler
 from moonlet.scheduler.sequence import MediaSpan, Sequence

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from moonlet.engine.machine import available_memory
 from moonlet.errors import LoadError
 from moonlet.kernels.interface import CPU, CPU_DEFAULT, EXACT, Precision
+from moonlet.loading.machine import available_memory
 from moonlet.settings import Settings
 
 

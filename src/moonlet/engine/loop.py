@@ -15,7 +15,7 @@ from concurrent.futures import Future, InvalidStateError
 import torch
 
 from moonlet.engine.core import Core
-from moonlet.engine.stage import Job, Output, failure, is_last
+from moonlet.engine.stages.stage import Job, Output, failure, is_last
 from moonlet.errors import EngineError, LoadError, MoonletError, RankError
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 Deliver = Callable[[Output], object]  # called on the engine's thread, so it must not block
 
 
-class Worker:
+class EngineLoop:
     def __init__(self) -> None:
         self.closing = threading.Event()
         self._inbox: queue.SimpleQueue[tuple[int, Job | None]] = queue.SimpleQueue()

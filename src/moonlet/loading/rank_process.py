@@ -17,7 +17,7 @@ def main() -> None:
     orders = json.loads(sys.stdin.readline())
     threading.Thread(target=_leave_with_parent, daemon=True).start()  # before the seconds that importing torch takes
 
-    from moonlet.engine.follower import follow
+    from moonlet.loading.follower import follow
     from moonlet.ranks.process_rank import ProcessRank
     from moonlet.settings import Settings
 

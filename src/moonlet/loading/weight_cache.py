@@ -7,7 +7,7 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
-from moonlet.engine.survey import QUANTIZED
+from moonlet.loading.model_spec import QUANTIZED
 from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
 

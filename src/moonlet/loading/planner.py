@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from moonlet.engine.hardware import Hardware, precision_of
-from moonlet.engine.memory import DoesNotFit, MemoryPlan, plan_memory
-from moonlet.engine.survey import MemoryNeeds, ModelSpec
 from moonlet.errors import LoadError
+from moonlet.loading.hardware import Hardware, precision_of
+from moonlet.loading.memory_plan import DoesNotFit, MemoryPlan, plan_memory
+from moonlet.loading.model_spec import MemoryNeeds, ModelSpec
 from moonlet.settings import Settings
 
 

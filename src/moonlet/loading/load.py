@@ -8,15 +8,15 @@ from dataclasses import asdict, dataclass, replace
 
 import torch
 
-from moonlet.engine.hardware import Hardware, device_of, precision_of
-from moonlet.engine.machine import cpus_of_rank, usable_cores
-from moonlet.engine.memory import MemoryPlan, plan_memory
-from moonlet.engine.planner import rank_budget, tightest
-from moonlet.engine.survey import MemoryNeeds, ModelSpec
-from moonlet.engine.weight_cache import is_cached, locate
 from moonlet.errors import LoadError
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.interface import Ops
+from moonlet.loading.hardware import Hardware, device_of, precision_of
+from moonlet.loading.machine import cpus_of_rank, usable_cores
+from moonlet.loading.memory_plan import MemoryPlan, plan_memory
+from moonlet.loading.model_spec import MemoryNeeds, ModelSpec
+from moonlet.loading.planner import rank_budget, tightest
+from moonlet.loading.weight_cache import is_cached, locate
 from moonlet.models.family import Network
 from moonlet.ranks.mesh import Mesh
 from moonlet.ranks.process_rank import ProcessRank

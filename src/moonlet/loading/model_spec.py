@@ -15,12 +15,12 @@ from moonlet.models.prompter import Prompter
 from moonlet.models.registry import family_of
 from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
-from moonlet.weights.dummy import Dummy
-from moonlet.weights.files import read_headers
 from moonlet.weights.formats import quantization_of
 from moonlet.weights.loader import Loader, Piece
 from moonlet.weights.rank import Rank
 from moonlet.weights.source import INT4, INT8, Source, Stored
+from moonlet.weights.sources.dummy import Dummy
+from moonlet.weights.sources.safetensors import read_headers
 
 QUANTIZED: dict[str | None, torch.dtype] = {"int8": INT8, "int4": INT4}
 

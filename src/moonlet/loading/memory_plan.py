@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from moonlet.engine.survey import MemoryNeeds
 from moonlet.errors import LoadError
 from moonlet.kernels.interface import PAGE_SIZE
+from moonlet.loading.model_spec import MemoryNeeds
 from moonlet.settings import Settings
 
 _USUAL_CACHE = 4 * 2**30

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from moonlet.chat.events import Finish
-from moonlet.engine.stage import Job, Output, failure
-from moonlet.engine.vocoder_stage import VocoderStage
+from moonlet.engine.stages.stage import Job, Output, failure
+from moonlet.engine.stages.vocoder import VocoderStage
 from moonlet.kernels.transfer import upload
 from moonlet.models.speech import Speech
 from moonlet.runner.draw import draw

@@ -9,9 +9,9 @@ from typing import NoReturn
 
 import torch
 
-from moonlet.engine.loading import load
-from moonlet.engine.survey import ModelSpec
 from moonlet.errors import MoonletError
+from moonlet.loading.load import load
+from moonlet.loading.model_spec import ModelSpec
 from moonlet.ranks.mesh import Mesh
 from moonlet.ranks.process_rank import ProcessRank
 from moonlet.runner.split import SplitExecutor

@@ -3,7 +3,7 @@
 import sys
 import time
 
-from moonlet.engine.memory import size
+from moonlet.loading.memory_plan import size
 
 
 class ProgressLine:
