@@ -8,6 +8,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.gpu.backend import Triton
 from moonlet.kernels.interface import CPU, PAGE_SIZE, CacheShape, Heads, Paging, Precision, Routing
 from moonlet.kernels.matrix import Matrix
@@ -52,7 +53,7 @@ class Bench:
     def stack(self, count: int, rows: int, inputs: int, bits: int, gated: bool = False) -> object:
         """Four different matrices in turn, which is quick to make and as slow to read."""
         weights = [self.random(rows, inputs) / inputs**0.5 for _ in range(min(count, 4))]
-        matrices = [Matrix(each) if bits == 16 else self.ops.quantize(each, bits) for each in weights]
+        matrices = [Matrix.of(each) if bits == 16 else self.ops.quantize(each, WeightFormat(bits)) for each in weights]
         return self.ops.pack((matrices[n % 4] for n in range(count)), count, gated)
 
     def paged(self, ops: Reference, shape: CacheShape, heads: int, queries: list[int], length: int) -> Callable:

@@ -9,14 +9,16 @@ from moonlet.loading.memory_plan import plan_memory
 from moonlet.loading.model_spec import MemoryNeeds
 from moonlet.settings import Settings
 from moonlet.weights.loader import Piece
+from moonlet.weights.policy import ON_CPU, Placement
 
 GIB = 2**30
 
 
 def plan(available, gpu=False, encoder=0, **settings):
     """4 GiB of weights, and 8 GiB of cache for the full context."""
-    needs = MemoryNeeds([Piece(4 * GIB, 4 * GIB, 0)], 2**16, 2**17, encoder_bytes=encoder)
-    return plan_memory(Settings(model="m", **settings), needs, available, gpu)
+    home = Placement("gpu", "gpu") if gpu else ON_CPU
+    needs = MemoryNeeds(home, [Piece(4 * GIB, 4 * GIB, 0, home)], 2**16, 2**17, encoder_bytes=encoder)
+    return plan_memory(Settings(model="m", **settings), needs, available)
 
 
 def test_the_whole_context_is_offered_when_it_fits():

@@ -11,9 +11,9 @@ from tests.support.oracle import greedy
 @pytest.fixture
 def start(granite, tmp_path, monkeypatch):
     """Starts a copy of the model. Returns its answer, and whether any weight was quantized."""
-    model, calls, quantize = shutil.copytree(granite, tmp_path / "model"), [], Native.quantize_weights
+    model, calls, quantize = shutil.copytree(granite, tmp_path / "model"), [], Native.quantize
     monkeypatch.setattr("moonlet.kernels.choose.self_test", lambda ops: [])
-    monkeypatch.setattr(Native, "quantize_weights", lambda *args: calls.append(1) or quantize(*args))
+    monkeypatch.setattr(Native, "quantize", lambda *args: calls.append(1) or quantize(*args))
 
     def start(**settings):
         calls.clear()

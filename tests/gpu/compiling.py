@@ -28,6 +28,8 @@ from moonlet.runner.forward import Capacity, Forward
 from moonlet.runner.step import Step
 from moonlet.scheduler.scheduler import Chunk
 from moonlet.settings import Settings
+from moonlet.weights.loader import Loader
+from moonlet.weights.policy import Policy
 
 # An H100 or H200, an MI300X and an MI355X: processors, and the bytes of shared memory that a program may use.
 TARGETS = {
@@ -72,7 +74,7 @@ class Compiler(Card):
 def serve(ops, config, settings):
     with tempfile.TemporaryDirectory() as folder:
         spec = ModelSpec.of(Settings(model=written(shallow(config), Path(folder)), load_format="dummy", **settings))
-        network = spec.build(spec.loader(spec.source(META), ops, spec.rank(0)))
+        network = spec.build(Loader(spec.source(META), Policy.of(spec.settings, gpu=True), {"gpu": ops}))
     speech, pages = network.speech, list(range(512))
     for decoder in network.decoder, *([speech.talker, speech.predictor.decoder] if speech else []):
         forward = Forward(decoder, Capacity(2**16, 64, 2**13), replay=False)

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.interface import EXACT, Routing
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.reference import Reference
@@ -14,10 +15,10 @@ FORMATS = [*FLOATS, 8, 4]
 def matrix(rows, inputs, format, scale_type=torch.bfloat16):
     """Quantized ones use their whole range, -128 and -8 included."""
     if format in FLOATS:
-        return Matrix((torch.randn(rows, inputs) / inputs**0.5).to(format))
+        return Matrix.of((torch.randn(rows, inputs) / inputs**0.5).to(format))
     values = torch.randint(0, 256, (rows, inputs * format // 8), dtype=torch.uint8)
     scales = (torch.randn(rows, inputs // 32) / 2 ** (format - 1) / inputs**0.5).to(scale_type)
-    return Matrix(values.view(torch.int8) if format == 8 else values, scales)
+    return Matrix.of(values.view(torch.int8) if format == 8 else values, scales)
 
 
 def both(ops, matrices, gated=False):
@@ -58,7 +59,7 @@ def test_integer_products_err_by_no_more_than_rounding_the_activations(native, b
 def test_integer_sums_do_not_overflow_at_the_extremes(native, bits, byte, pattern):
     values = torch.full((3, 8 * bits), byte, dtype=torch.int8 if bits == 8 else torch.uint8)
     x = torch.tensor([pattern * 32], dtype=torch.float32)
-    weights = both(native(exact=False), [Matrix(values, torch.ones(3, 2))])
+    weights = both(native(exact=False), [Matrix.of(values, torch.ones(3, 2))])
     assert_close(*(ops.linear(x, weight) for ops, weight in weights), atol=1e-3, rtol=0.01)
 
 
@@ -82,14 +83,20 @@ def test_16_bit_products_are_as_close_as_float16_arithmetic(native, format, inpu
 
 
 def test_an_exact_matrix_is_never_rounded(native):
-    x, weights = torch.randn(7, 96), both(native(exact=False), [Matrix(torch.randn(40, 96).bfloat16(), exact=True)])
+    x, weights = (
+        torch.randn(7, 96),
+        both(
+            native(exact=False),
+            [Matrix(WeightFormat.floats(torch.bfloat16, exact=True), torch.randn(40, 96).bfloat16())],
+        ),
+    )
     assert_close(*(ops.linear(x, weight) for ops, weight in weights))
 
 
 @pytest.mark.parametrize("pattern", [[1.0] * 256, [1.0, -1.0] * 128, [-1.0] + [0.0] * 255, [0.0] * 254 + [1.0, 1.0]])
 def test_16_bit_sums_do_not_overflow_when_the_rows_are_parallel(native, pattern):
     ops, rows = native(exact=False), torch.tensor([pattern * 2, [-x for x in pattern * 2]])
-    assert_close(ops.linear(rows, ops.pack([Matrix(rows.half())], 1)), rows @ rows.T, atol=0, rtol=5e-4)
+    assert_close(ops.linear(rows, ops.pack([Matrix.of(rows.half())], 1)), rows @ rows.T, atol=0, rtol=5e-4)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -102,8 +109,9 @@ def test_the_hadamard_transform_keeps_the_product_and_spares_the_neighbours_of_a
         return (ops.linear(x, ops.pack([matrix], 1)) - x @ matrix.float().T).norm()
 
     # The peak falls from 100 to 100 / sqrt(32), plus the others' share; int8 limits sums of two.
-    assert rounding_error(ops.quantize_weights(weights, bits)) < 0.5 * rounding_error(ops.quantize(weights, bits))
-    assert not native().quantize_weights(weights, bits).hadamard
+    assert rounding_error(ops.quantize(weights, WeightFormat(bits, hadamard=True))) < 0.5 * rounding_error(
+        ops.quantize(weights, WeightFormat(bits))
+    )
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -137,7 +145,7 @@ def test_refining_keeps_nan(native):
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
 def test_activations_over_their_whole_range(native, activation):
     x = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e4, -100, -88, 88, 100, 1e4])])[:, None]
-    weights = both(native(), [Matrix(torch.ones(1, 1))])
+    weights = both(native(), [Matrix.of(torch.ones(1, 1))])
     assert_close(*(ops.linear(x, weight, None, activation) for ops, weight in weights), atol=2e-6, rtol=2e-6)
 
 
@@ -227,7 +235,7 @@ def test_route_gives_valid_experts_for_nan(native):
 def test_quantize(native, bits, dtype):
     weights = (torch.randn(37, 96) * torch.logspace(-3, 2, 37)[:, None]).to(dtype)
     weights[5, :32] = 0
-    got, wanted = native().quantize(weights, bits), REFERENCE.quantize(weights, bits)
+    got, wanted = native().quantize(weights, WeightFormat(bits)), REFERENCE.quantize(weights, WeightFormat(bits))
     assert got.scales.dtype == torch.bfloat16 and (got.float()[5, :32] == 0).all()
     # Near ties in the search or the rounding may fall either way.
     assert (got.values == wanted.values).float().mean() > 0.97
@@ -239,9 +247,9 @@ def test_searching_the_scale_beats_taking_it_from_the_peak():
     groups = torch.randn(1000, 32, generator=torch.Generator().manual_seed(0))
     step = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
     plain = (groups / step).round().clamp(-8, 7) * step
-    assert (REFERENCE.quantize(groups, 4).float() - groups).norm() < 0.99 * (plain - groups).norm()
+    assert (REFERENCE.quantize(groups, WeightFormat(4)).float() - groups).norm() < 0.99 * (plain - groups).norm()
 
 
 def test_int4_words_hold_the_lowest_nibble_first_offset_by_eight():
     words = torch.tensor([[0xF0A98765] * 4], dtype=torch.uint32)
-    assert Matrix(words.view(torch.uint8), torch.ones(1, 1)).float()[0, :8].tolist() == [-3, -2, -1, 0, 1, 2, -8, 7]
+    assert Matrix.of(words.view(torch.uint8), torch.ones(1, 1)).float()[0, :8].tolist() == [-3, -2, -1, 0, 1, 2, -8, 7]

@@ -6,7 +6,7 @@ from moonlet.kernels.matrix import Matrix
 
 def test_replay_reads_the_buffers_anew_and_equals_eager(native):
     ops = native(exact=False)
-    weights = [ops.pack([Matrix(torch.randn(64, 64))], 1) for _ in range(4)]
+    weights = [ops.pack([Matrix.of(torch.randn(64, 64))], 1) for _ in range(4)]
     x, replayed, eager = torch.randn(3, 3, 64)
     gain = torch.randn(64)
 

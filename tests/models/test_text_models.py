@@ -8,10 +8,11 @@ import transformers
 
 from moonlet import LLM
 from moonlet.kernels.choose import choose_backend
+from moonlet.kernels.formats import INT4, INT8
 from moonlet.kernels.interface import CPU, CPU_DEFAULT
 from moonlet.layers.vocabulary import Head
 from moonlet.weights.loader import Loader
-from moonlet.weights.source import INT4, INT8
+from moonlet.weights.policy import Policy
 from moonlet.weights.sources.dummy import Dummy
 from tests.support.oracle import assert_matches, greedy, logprobs_from
 
@@ -81,7 +82,9 @@ def test_each_precision_scores_a_prompt_close_to_float32(llama, settings, error)
 @pytest.mark.parametrize(("vocabulary", "refines"), [(8192, False), (8300, True)])
 def test_under_int4_the_likeliest_logits_are_those_of_an_int8_head(vocabulary, refines):
     def head(quantized):
-        load = Loader(Dummy({}, 0), choose_backend("auto", CPU_DEFAULT, CPU, 2), quantized=quantized)
+        load = Loader(
+            Dummy({}, 0), Policy(quantization=quantized), {"cpu": choose_backend("auto", CPU_DEFAULT, CPU, 2)}
+        )
         return Head(load, "lm_head", vocabulary, 64, 0.5)
 
     x = torch.randn(3, 64)

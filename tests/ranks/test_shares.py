@@ -2,18 +2,16 @@
 
 import math
 from collections import defaultdict
-from dataclasses import replace
 
 import pytest
 
 from benchmarks.dimensions import KIMI_K2, written
 from moonlet import LLM, LoadError
-from moonlet.kernels.interface import CPU_DEFAULT
-from moonlet.kernels.reference import Reference
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.runner.split import share_out
 from moonlet.settings import Settings
 from moonlet.weights.loader import ALL, Loader
+from moonlet.weights.policy import Policy
 from moonlet.weights.rank import Rank
 
 WHOLE_ON_EVERY_RANK = ("vision_tower", "mm_projector", ".gate", "q_a_proj", "kv_a_proj_with_mqa")
@@ -31,17 +29,19 @@ def test_eight_ranks_tile_every_tensor_of_k2(expert_parallel, tmp_path, monkeypa
         size = shape[0], math.prod(shape[1:])
         taken[module, *size].append((range(size[0])[rows], range(size[1])[inputs]))
 
-    def pack(load, *stack, **options):
-        for part in (part for parts in stack for part in parts if not load.again):
+    def pack(load, stacks, gated, count):
+        for part in (part for stack in stacks for parts in stack for part in parts if not load.again):
             assert part.keeps_groups or ".experts." not in load.prefix + part.module
             note(load.prefix + part.module, part.shape, part.outputs, part.inputs)
+        return [None] * len(stacks)
 
     monkeypatch.setattr(Loader, "estimating", False)
-    monkeypatch.setattr(Loader, "pack", pack)
-    monkeypatch.setattr(Loader, "table", lambda load, name, *shape, rows: note(load.prefix + name, shape, rows, ALL))
+    monkeypatch.setattr(Loader, "pack_together", pack)
+    monkeypatch.setattr(
+        Loader, "table", lambda load, name, *shape, tokens: note(load.prefix + name, shape, tokens, ALL)
+    )
     for rank in range(8):
-        loader = spec.loader(spec.source(), Reference(CPU_DEFAULT), spec.rank(rank))
-        spec.build(replace(loader, surveying=True))
+        spec.estimate(Policy(), rank)
 
     assert sum(".experts." in module for module, _, _ in taken) == 2 * 384 * 3
     for (module, rows, inputs), pieces in taken.items():

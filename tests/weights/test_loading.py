@@ -7,13 +7,16 @@ from safetensors.torch import load_file, save_file
 
 from moonlet import LLM, LoadError
 from moonlet.kernels.choose import choose_backend
+from moonlet.kernels.formats import INT4
 from moonlet.kernels.interface import CPU, CPU_DEFAULT
 from moonlet.kernels.reference import Reference
 from moonlet.models.family import Wanted
 from moonlet.models.registry import family_of
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader, Part
-from moonlet.weights.source import INT4, Stored
+from moonlet.weights.policy import Policy
+from moonlet.weights.readers.registry import readers_for
+from moonlet.weights.source import Stored
 from moonlet.weights.sources.safetensors import Entry, read_headers
 from tests.support.miniatures import edited
 
@@ -90,7 +93,11 @@ def test_only_the_needed_files_are_fetched(llama, tmp_path, monkeypatch):
 
 def test_int4_leaves_routers_and_norms_alone_and_keeps_the_head_at_int8(granite):
     checkpoint = Checkpoint(str(granite))
-    load = Loader(Stored(read_headers(checkpoint.shards())), Reference(CPU_DEFAULT), quantized=INT4)
+    load = Loader(
+        Stored(read_headers(checkpoint.shards()), *readers_for({})),
+        Policy(quantization=INT4),
+        {"cpu": Reference(CPU_DEFAULT)},
+    )
     decoder = family_of(checkpoint).network(checkpoint, load, Wanted()).decoder
     block = decoder.blocks[0]
     weights = [
@@ -100,7 +107,7 @@ def test_int4_leaves_routers_and_norms_alone_and_keeps_the_head_at_int8(granite)
         block.mlp.router.weight,
         decoder.head.weight,
     ]
-    assert [weight.values.dtype for weight in weights] == [INT4, INT4, INT4, torch.bfloat16, torch.int8]
+    assert [weight.format.bits for weight in weights] == [4, 4, 4, 16, 8]
     assert block.mlp_norm.weight.dtype == torch.float32
 
 
@@ -123,10 +130,11 @@ def test_a_download_that_fails_names_the_remedy(failure, remedy, monkeypatch):
 @pytest.mark.parametrize("order", ["packed plain", "plain packed"])
 def test_a_partly_quantized_stack_can_be_quantized_whole(tmp_path, order):
     weights, x = torch.randn(32, 64), torch.randn(3, 2, 64)
-    packed = Reference(CPU_DEFAULT).quantize(weights, 4)
+    packed = Reference(CPU_DEFAULT).quantize(weights, INT4)
     tensors = {"packed.weight_packed": packed.values.view(torch.int32), "packed.weight_scale": packed.scales.half()}
     save_file(tensors | {"plain.weight": weights, "packed.weight_shape": torch.tensor([32, 64])}, tmp_path / "shard")
     ops = choose_backend("auto", CPU_DEFAULT, CPU, 2)
-    load = Loader(Stored(read_headers([tmp_path / "shard"])), ops, quantized=INT4)
+    source = Stored(read_headers([tmp_path / "shard"]), *readers_for({"quant_method": "compressed-tensors"}))
+    load = Loader(source, Policy(quantization=INT4), {"cpu": ops})
     got = ops.linear(x, load.pack(*([Part(name, (32, 64))] for name in order.split())))
     assert (got - x @ weights.T).norm() < 0.15 * got.norm()  # two roundings to four bits, of about 0.08 each

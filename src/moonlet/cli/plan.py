@@ -12,9 +12,10 @@ from moonlet.cli.table import table
 from moonlet.errors import LoadError
 from moonlet.loading.hardware import Hardware
 from moonlet.loading.memory_plan import size
-from moonlet.loading.model_spec import QUANTIZED, ModelSpec
+from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.planner import Layout
 from moonlet.settings import Settings, flag
+from moonlet.weights.policy import QUANTIZED
 
 _GPUS_IN_A_MACHINE = 8
 _ASSUMED_BANDWIDTH = {"GPU": 1e12, "CPU": 50e9}

@@ -14,7 +14,6 @@ from moonlet.engine.inputs.attachments import default_options
 from moonlet.engine.inputs.intake import Intake, Order
 from moonlet.engine.loop import EngineLoop
 from moonlet.errors import EngineError, LoadError, RequestError
-from moonlet.kernels.interface import CPU_DEFAULT
 from moonlet.loading.hardware import Hardware, device_of
 from moonlet.loading.load import load
 from moonlet.loading.memory_plan import DoesNotFit
@@ -29,6 +28,7 @@ from moonlet.ranks.mesh import Mesh
 from moonlet.ranks.process_rank import ProcessRank
 from moonlet.sampling import SamplingParams
 from moonlet.settings import Settings
+from moonlet.weights.policy import Policy
 
 _CPU_STREAM_INTERVAL = 0.033  # seconds: text still appears as smoothly as a film
 
@@ -117,7 +117,7 @@ def _prepare(layout: Layout) -> None:
     """Refuse what cannot work before the long waits, and download here, where Ctrl-C can interrupt it."""
     spec = layout.spec
     if spec.settings.ranks > 1:
-        spec.estimate(CPU_DEFAULT)  # raises if the model cannot be split so
+        spec.estimate(Policy())  # raises if the model cannot be split so
     if spec.settings.load_format != "dummy" and spec.checkpoint.lacks_download:
         layout.memory()
         spec.checkpoint.shards()

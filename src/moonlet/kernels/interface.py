@@ -7,16 +7,15 @@ linear layer keeps the type that it is given. A residual stream thus stays float
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moonlet.kernels.matrix import Matrix
+from moonlet.kernels.formats import WeightFormat
+from moonlet.kernels.matrix import Matrix, MatrixSpec
 
 PAGE_SIZE = 16  # tokens in a page of the cache
 RUN_LENGTH = 64  # consecutive outputs that `refine` takes together
@@ -92,6 +91,23 @@ class Routing:
     top_groups: int = 1
 
 
+class Packer(Protocol):
+    """A backend's layout of weights as plain bytes, which may then lie anywhere, as in a file."""
+
+    @property
+    def version(self) -> str:
+        """It changes when the layout does."""
+
+    def nbytes(self, spec: MatrixSpec) -> int:
+        """Of one matrix: a multiple of 64."""
+
+    def write(self, matrix: Matrix, gated: bool, out: Tensor) -> None:
+        """Into that many bytes of zeros."""
+
+    def weight(self, spec: MatrixSpec, data: Tensor) -> Any:
+        """The stack whose matrices are the rows of `data`, which need not be adjacent."""
+
+
 Weight = TypeVar("Weight")
 Cache = TypeVar("Cache")
 
@@ -102,6 +118,7 @@ class Backend(ABC, Generic[Weight, Cache]):
     name: str
     invariant = False  # layers must not pick a form of their arithmetic by the size of the batch
     asynchronous = False  # ops return before they have run
+    packer: Packer | None = None
     scratch_bytes = 2**26  # what a layer that works in pieces may take for one
 
     def __init__(self, precision: Precision, device: torch.device = CPU) -> None:
@@ -113,18 +130,14 @@ class Backend(ABC, Generic[Weight, Cache]):
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
 
     @abstractmethod
-    def quantize(self, weights: Tensor, bits: int) -> Matrix:
-        """Round `[rows, inputs]` floats to 8 or 4 bits, with a bfloat16 scale for each group."""
-
-    def quantize_weights(self, weights: Tensor, bits: int) -> Matrix:
-        """The same for this backend's `pack` alone, so that the result may be hadamard."""
-        return self.quantize(weights, bits)
+    def quantize(self, weights: Tensor, format: WeightFormat) -> Matrix:
+        """Round `[outputs, inputs]` floats to 8 or 4 bits, with a bfloat16 scale for each group."""
 
     @abstractmethod
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Weight:
         """Lay out a stack of `count` matrices of one shape and format, holding one at a time.
 
-        A gated matrix has the gate's rows and then the up projection's, and gives silu(gate) * up.
+        A gated matrix has the gate's outputs and then the up projection's, and gives silu(gate) * up.
         """
 
     @abstractmethod
@@ -206,10 +219,6 @@ class Backend(ABC, Generic[Weight, Cache]):
     @abstractmethod
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
         """Attention without a cache, in memory linear in the tokens. Query i sees keys [begins[i], ends[i])."""
-
-    def shelved(self, path: Path, key: str, size: int) -> AbstractContextManager[None]:
-        """Within this, `pack` may take its results from a file that an earlier start wrote under the same key."""
-        return nullcontext()
 
     def batch_sizes(self, most: int) -> Sequence[int]:
         """The sizes to capture at start-up, to which decode steps are padded. If none, each is captured as it comes."""

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moonlet.kernels.formats import GROUP_SIZE, PEAK_LEVELS, WeightFormat
 from moonlet.kernels.interface import PAGE_SIZE, Activation, Backend, CacheShape, Heads, Paging, Routing
-from moonlet.kernels.matrix import GROUP_SIZE, PEAK_LEVELS, Matrix
+from moonlet.kernels.matrix import Matrix, hadamard_matrix
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -24,6 +25,7 @@ _SCORES_AT_ONCE = 2**24  # bounds attention's memory
 class Stack:
     """The tensors of several `Matrix`es, each with one more dimension in front."""
 
+    format: WeightFormat
     values: Tensor
     scales: Tensor | None
     gated: bool
@@ -31,7 +33,7 @@ class Stack:
     inputs: int
 
     def matrix(self, index: int) -> Matrix:
-        return Matrix(self.values[index], None if self.scales is None else self.scales[index])
+        return Matrix(self.format, self.values[index], None if self.scales is None else self.scales[index])
 
     def apply(self, index: int, x: Tensor) -> Tensor:
         y = x.float() @ self.matrix(index).float().T
@@ -51,9 +53,11 @@ class Slots:
 class Reference(Backend[Stack, Slots]):
     name = "reference"
 
-    def quantize(self, weights: Tensor, bits: int) -> Matrix:
+    def quantize(self, weights: Tensor, format: WeightFormat) -> Matrix:
         """Round each group at several trial steps, fit a scale to each by least squares, keep the best."""
-        w = weights.to(self.device).float().unflatten(1, (-1, GROUP_SIZE))
+        w, bits = weights.to(self.device).float().unflatten(1, (-1, GROUP_SIZE)), format.bits
+        if format.hadamard:
+            w = w @ hadamard_matrix(self.device) / GROUP_SIZE
 
         def nearest(scale: Tensor) -> Tensor:
             return (w / scale).nan_to_num(0, 0, 0).round().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
@@ -72,7 +76,7 @@ class Reference(Backend[Stack, Slots]):
         if bits == 4:
             halves = (values + 8).to(torch.uint8)
             values = halves[:, 0::2] | halves[:, 1::2] << 4
-        return Matrix(values, scales[..., 0])
+        return Matrix(format, values, scales[..., 0])
 
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Stack:
         values = scales = None
@@ -85,7 +89,7 @@ class Reference(Backend[Stack, Slots]):
             if scales is not None and matrix.scales is not None:
                 scales[index].copy_(matrix.scales)
         assert values is not None
-        return Stack(values, scales, gated, values.shape[1] // (2 if gated else 1), matrix.inputs)
+        return Stack(matrix.format, values, scales, gated, values.shape[1] // (2 if gated else 1), matrix.inputs)
 
     def linear(
         self,

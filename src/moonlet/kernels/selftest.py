@@ -1,13 +1,15 @@
 """Every op on a tiny input against the reference, run before a backend is trusted."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moonlet.kernels.interface import CacheShape, Heads, Ops, Paging, Routing
+from moonlet.kernels.formats import INT4, INT8, WeightFormat
+from moonlet.kernels.interface import CPU_DEFAULT, CacheShape, Heads, Ops, Paging, Routing
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.reference import Reference
 
@@ -42,18 +44,18 @@ def _indices(ops: Ops, values: object) -> Tensor:
     return torch.tensor(values, dtype=torch.int32).to(ops.device)
 
 
-def _linear(stored: torch.dtype | int, ops: Ops, random: Random) -> Tensor:
+def _linear(stored: torch.dtype | WeightFormat, ops: Ops, random: Random) -> Tensor:
     weights = random(70, 64)
     if isinstance(stored, torch.dtype):
-        matrix = Matrix(weights.to(stored))
-    else:  # in four bits, hadamard weights and plain ones would differ by more than the tolerance
-        matrix = ops.quantize(weights, 4) if stored == 4 else ops.quantize_weights(weights, 8)
-    weight, many = ops.pack([matrix], 1), 41 if stored == 4 else 11  # enough for a CPU to spread int4
+        matrix = Matrix.of(weights.to(stored))
+    else:
+        matrix = ops.quantize(weights, replace(stored, hadamard=stored == INT8 and ops.precision == CPU_DEFAULT))
+    weight, many = ops.pack([matrix], 1), 41 if stored == INT4 else 11  # enough for a CPU to spread int4
     return torch.cat([ops.linear(random(tokens, 64), weight, random(70), "gelu") for tokens in (1, many)])
 
 
 def _refine(ops: Ops, random: Random) -> Tensor:
-    ops.refine(random(2, 32), ops.pack([ops.quantize(random(200, 32), 8)], 1), out := random(2, 200), 2, 0.2)
+    ops.refine(random(2, 32), ops.pack([ops.quantize(random(200, 32), INT8)], 1), out := random(2, 200), 2, 0.2)
     return out
 
 
@@ -62,8 +64,8 @@ def _route(ops: Ops, random: Random) -> Tensor:
 
 
 def _experts(ops: Ops, random: Random) -> Tensor:
-    gate_up = ops.pack([Matrix(random(64, 24).half()) for _ in range(3)], 3, gated=True)
-    down = ops.pack([ops.quantize(random(24, 32), 4) for _ in range(3)], 3)
+    gate_up = ops.pack([Matrix.of(random(64, 24).half()) for _ in range(3)], 3, gated=True)
+    down = ops.pack([ops.quantize(random(24, 32), INT4) for _ in range(3)], 3)
     out = random(22, 24)
     for some in out[:2], out[2:]:
         ops.experts(random(len(some), 24), gate_up, down, *ops.route(random(len(some), 3), Routing(top_k=2)), some)
@@ -108,8 +110,8 @@ _CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
     "float32 matmul": ("linear", partial(_linear, torch.float32)),
     "float16 matmul": ("linear", partial(_linear, torch.float16)),
     "bfloat16 matmul": ("linear", partial(_linear, torch.bfloat16)),
-    "int8 matmul": ("linear", partial(_linear, 8)),
-    "int4 matmul": ("linear", partial(_linear, 4)),
+    "int8 matmul": ("linear", partial(_linear, INT8)),
+    "int4 matmul": ("linear", partial(_linear, INT4)),
     "refinement": ("refine", _refine),
     "routing": ("route", _route),
     "experts": ("experts", _experts),

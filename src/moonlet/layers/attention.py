@@ -9,6 +9,7 @@ from torch import Tensor
 from moonlet.kernels.interface import CacheShape, Heads, Paging
 from moonlet.layers.basic import Linear
 from moonlet.weights.loader import Loader, Part
+from moonlet.weights.policy import Role
 
 
 class Extent(NamedTuple):
@@ -61,8 +62,9 @@ class GQA:
         k, v = (
             [Part(f"{name}_proj", (heads.cached * heads.width, hidden), outputs=o) for o in outputs] for name in "kv"
         )
-        # The values are about 3% of a layer's active weights, but on Granite a third of what int4 loses.
-        projections = [(load, [q, *k]), (load.finer(), v)] if load.quantized else [(load, [q, *k, *v])]
+        projections = [(load, [q, *k, *v])]
+        if load.policy.quantization:
+            projections = [(load, [q, *k]), (load.playing(Role.VALUES), v)]
         self.projections = [Linear.fuse(loader, *parts, bias=bias) for loader, parts in projections]
         self.output = Linear.fuse(load, Part("o_proj", q.shape[::-1], inputs=queries), bias=bias)
         self.head_counts = [q.size[0] // heads.width, len(cached), len(cached)]

@@ -10,6 +10,7 @@ from moonlet.kernels.interface import CacheShape, Heads, Paging
 from moonlet.layers.attention import Batch
 from moonlet.layers.basic import Linear, Norm
 from moonlet.weights.loader import Loader, Part
+from moonlet.weights.policy import Role
 
 _INNER_EPS = 1e-6  # of the two norms inside, whatever `rms_norm_eps` says
 
@@ -65,7 +66,7 @@ class MLA:
             return [Part("kv_b_proj", shape, outputs=slice(first + start, first + stop), transposed=transposed)]
 
         # The two forms round this matrix along different axes, and agree only if it is rounded finely.
-        fine, heads = load.at_least_int8(), range(c.heads)[load.rank.heads(c.heads)]
+        fine, heads = load.playing(Role.SENSITIVE), range(c.heads)[load.rank.heads(c.heads)]
         self.absorb = fine.pack(*(of_head(head, 0, c.qk_nope_dim, transposed=True) for head in heads))
         self.values = fine.pack(*(of_head(head, c.qk_nope_dim, c.qk_nope_dim + c.v_head_dim) for head in heads))
         self.keys = fine.copied().used(0).pack(*(of_head(head, 0, c.qk_nope_dim) for head in heads))

@@ -5,9 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moonlet.kernels.interface import CPU_DEFAULT, RUN_LENGTH
+from moonlet.kernels.interface import RUN_LENGTH
 from moonlet.kernels.transfer import upload
 from moonlet.weights.loader import Loader, Part
+from moonlet.weights.policy import Role
 
 _REFINED_RUNS = 16
 
@@ -34,19 +35,18 @@ class Head:
     """Its errors land on the logits with no later layer to average them out, so it is never coarser than int8.
 
     A CPU would spend a fifth of an int4 token on reading that, so it reads an int4 copy first, and then
-    only the rows around the likeliest tokens.
+    only the weights around the likeliest tokens.
     """
 
     def __init__(self, load: Loader, module: str, vocabulary: int, hidden: int, scale: float = 1.0) -> None:
         self.ops, self.rank, self.vocabulary, self.scale = load.ops, load.rank, vocabulary, scale
         self.tokens = load.rank.vocabulary(vocabulary)
-        part, fine = Part(module, (vocabulary, hidden), outputs=self.tokens), load.at_least_int8()
+        part = Part(module, (vocabulary, hidden), outputs=self.tokens)
+        fine, rough = load.playing(Role.SENSITIVE), load.playing(Role.ESTIMATE).copied()
         share = _REFINED_RUNS * RUN_LENGTH / max(1, part.size[0])
-        self.refines = (
-            load.ops.precision == CPU_DEFAULT and share < 1 / 8 and load.format_of(part) != fine.format_of(part)
-        )
+        self.refines = share < 1 / 8 and rough.spec_of([[part]]) != fine.spec_of([[part]])
         self.weight = fine.used(share if self.refines else 1).pack([part])
-        self.rough = load.copied().pack([part]) if self.refines else self.weight
+        self.rough = rough.pack([part]) if self.refines else self.weight
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from moonlet.errors import LoadError
-from moonlet.kernels.interface import CPU, CPU_DEFAULT, EXACT, Precision
+from moonlet.kernels.interface import CPU
 from moonlet.loading.machine import available_memory
 from moonlet.settings import Settings
 
@@ -50,12 +50,3 @@ def device_of(settings: Settings, local_rank: int = 0, local_ranks: int = 1) -> 
     if found < local_ranks:
         raise LoadError(f"The parallel sizes need {local_ranks} GPUs on this machine, and it has {found}.")
     return torch.device("cuda", local_rank)
-
-
-def precision_of(settings: Settings, gpu: bool) -> Precision:
-    """Triton's interpreter counts as a GPU, except that it cannot multiply bfloat16."""
-    if not gpu and settings.kernels != "triton":
-        return EXACT if settings.dtype == "float32" else CPU_DEFAULT
-    dtype = getattr(torch, "bfloat16" if settings.dtype == "auto" else settings.dtype)
-    dtype = torch.float16 if dtype == torch.bfloat16 and not gpu else dtype
-    return Precision(dtype, dtype if settings.kv_cache_dtype == "auto" else torch.float8_e4m3fn)

@@ -11,12 +11,12 @@ import torch
 from moonlet.errors import LoadError
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.interface import Ops
-from moonlet.loading.hardware import Hardware, device_of, precision_of
+from moonlet.loading.hardware import Hardware, device_of
 from moonlet.loading.machine import cpus_of_rank, usable_cores
 from moonlet.loading.memory_plan import MemoryPlan, plan_memory
 from moonlet.loading.model_spec import MemoryNeeds, ModelSpec
 from moonlet.loading.planner import rank_budget, tightest
-from moonlet.loading.weight_cache import is_cached, locate
+from moonlet.loading.weight_cache import open_store
 from moonlet.models.family import Network
 from moonlet.ranks.mesh import Mesh
 from moonlet.ranks.process_rank import ProcessRank
@@ -24,7 +24,8 @@ from moonlet.runner.executor import Executor
 from moonlet.runner.forward import Capacity
 from moonlet.runner.split import SplitExecutor
 from moonlet.settings import Settings
-from moonlet.weights.loader import Piece
+from moonlet.weights.loader import Loader, Piece
+from moonlet.weights.policy import Placement, Policy
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Loaded:
     capacity: Capacity
     step_tokens: int
     threads: int
+    home: Placement
 
 
 def load(spec: ModelSpec, progress: Progress, mesh: Mesh | None = None) -> Loaded:
@@ -47,9 +49,11 @@ def load(spec: ModelSpec, progress: Progress, mesh: Mesh | None = None) -> Loade
     if mesh:
         spec = replace(spec, settings=mesh.agree(spec.settings, spec.checkpoint.config))
     settings, process = spec.settings, mesh.process if mesh else ProcessRank()
-    ops, threads = _backend(settings, process)
+    device = device_of(settings, process.local_rank, process.local_size)
+    policy = Policy.of(settings, device.type == "cuda")
+    ops, threads = _backend(settings, process, device, policy)
     rank, source = spec.rank(process.rank), spec.source(ops.device)
-    needs = spec.survey(source, ops.precision, process.rank)
+    needs = spec.survey(source, policy, process.rank)
     memory = _memory(settings, needs, Hardware.of(ops.device), mesh)
     if mesh:
         if len(set(kinds := mesh.exchange("device", ops.device.type))) > 1:
@@ -63,27 +67,23 @@ def load(spec: ModelSpec, progress: Progress, mesh: Mesh | None = None) -> Loade
         done += piece.held
         progress(done, memory.weight_bytes)
 
-    cached = not ops.asynchronous and is_cached(settings, needs.held_bytes)
-    place = locate(settings, spec.checkpoint, process.rank, needs.pieces) if cached else None
-    with ops.shelved(*place, needs.held_bytes) if place else nullcontext():
-        network = spec.build(replace(spec.loader(source, ops, rank), report=report))
+    with open_store(spec, process.rank, needs, ops.packer) or nullcontext() as store:
+        network = spec.build(Loader(source, policy, {policy.home.backend: ops}, rank, store, report=report))
     progress(memory.weight_bytes, memory.weight_bytes)
 
-    tokens = settings.step_tokens(ops.asynchronous)
+    tokens = settings.step_tokens(policy.home.backend == "gpu")
     # Each running sequence needs a token of every step.
     capacity = Capacity(memory.pages, min(settings.max_num_seqs, tokens), memory.context_length)
-    if not mesh:
-        return Loaded(
-            network, Executor(network, capacity, not settings.enforce_eager), memory, capacity, tokens, threads
-        )
-    mesh.exchange("loaded", True)  # or the quick ones would time out in their first collective
-    executor = SplitExecutor(network, capacity, not settings.enforce_eager, mesh)
-    mesh.exchange("ready", True)
-    return Loaded(network, executor, memory, capacity, tokens, threads)
+    if mesh:
+        mesh.exchange("loaded", True)  # or the quick ones would time out in their first collective
+        executor: Executor = SplitExecutor(network, capacity, not settings.enforce_eager, mesh)
+        mesh.exchange("ready", True)
+    else:
+        executor = Executor(network, capacity, not settings.enforce_eager)
+    return Loaded(network, executor, memory, capacity, tokens, threads, policy.home)
 
 
-def _backend(settings: Settings, process: ProcessRank) -> tuple[Ops, int]:
-    device = device_of(settings, process.local_rank, process.local_size)
+def _backend(settings: Settings, process: ProcessRank, device: torch.device, policy: Policy) -> tuple[Ops, int]:
     threads = settings.threads or max(1, usable_cores() // process.local_size)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -91,9 +91,9 @@ def _backend(settings: Settings, process: ProcessRank) -> tuple[Ops, int]:
     elif process.local_size > 1 and (cpus := cpus_of_rank(process.local_rank, process.local_size)):
         os.sched_setaffinity(0, cpus)  # this thread and those that it starts; memory then comes from their node
     torch.set_num_threads(threads)
-    ops = choose_backend(settings.kernels, precision_of(settings, device.type == "cuda"), device, threads)
-    ops.invariant = settings.batch_invariant and not ops.asynchronous
-    for notice in settings.without_effect(ops.asynchronous) if process.rank == 0 else ():
+    ops = choose_backend(settings.kernels, policy.precision, device, threads)
+    ops.invariant = settings.batch_invariant and policy.home.backend == "cpu"
+    for notice in settings.without_effect(policy.home.backend == "gpu") if process.rank == 0 else ():
         log.warning(notice)
     return ops, threads
 
@@ -103,7 +103,7 @@ def _memory(settings: Settings, needs: MemoryNeeds, hardware: Hardware, mesh: Me
     if mesh:
         first = mesh.process.rank - mesh.process.local_rank
         held = mesh.exchange("weights", needs.held_bytes)[first : first + mesh.process.local_size]
-    memory = plan_memory(settings, needs, rank_budget(settings, hardware, needs.held_bytes, held), bool(hardware.gpus))
+    memory = plan_memory(settings, needs, rank_budget(settings, hardware, needs.held_bytes, held))
     if mesh:
         memory = tightest([memory, *(MemoryPlan(**plan) for plan in mesh.exchange("memory", asdict(memory)))])
     if memory.context_length < (settings.max_model_len or needs.model_length) and not (mesh and mesh.process.rank):

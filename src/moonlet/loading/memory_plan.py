@@ -34,23 +34,24 @@ def size(count: float) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
 
 
-def working_bytes(settings: Settings, needs: MemoryNeeds, gpu: bool) -> int:
+def working_bytes(settings: Settings, needs: MemoryNeeds) -> int:
     """Activations, logits and encoder rows. A CPU can borrow for a rare large item, and a GPU cannot."""
-    if not gpu:
+    if needs.home.memory == "ram":
         return 2**30
     # The fixed part is for graphs, NCCL, sorting logits and expanded attention. A token of a step takes its float32
     # states a few times over, and a 16-bit row for each of up to eight experts.
-    return 3 * 2**30 + settings.step_tokens(gpu) * needs.hidden * 48 + needs.encoder_bytes
+    return 3 * 2**30 + settings.step_tokens(gpu=True) * needs.hidden * 48 + needs.encoder_bytes
 
 
-def plan_memory(settings: Settings, needs: MemoryNeeds, budget: int, gpu: bool) -> MemoryPlan:
+def plan_memory(settings: Settings, needs: MemoryNeeds, budget: int) -> MemoryPlan:
     """A GPU's cache takes all that is left. A CPU's is a limit, whose pages take memory only once they are used."""
     length, token_bytes = settings.max_model_len or needs.model_length, needs.token_bytes
+    gpu = needs.home.memory == "gpu"
     if length > needs.model_length:
         raise LoadError(
             f"--max-model-len {length:,} is more than the {needs.model_length:,} positions that the model has."
         )
-    fixed = needs.held_bytes + working_bytes(settings, needs, gpu)
+    fixed = needs.held_bytes + working_bytes(settings, needs)
     if (room := budget - fixed) < 2 * PAGE_SIZE * token_bytes:
         each = " on a rank" if settings.ranks > 1 else ""
         raise DoesNotFit(f"The model needs {size(fixed)} of memory{each} and {size(max(budget, 0))} is available.")

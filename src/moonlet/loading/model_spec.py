@@ -1,4 +1,4 @@
-"""What a rank's share of a network needs, found by building it without reading a weight."""
+"""What is to be loaded, and what a rank's share of it needs, found by building it without reading a weight."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from moonlet.errors import LoadError
-from moonlet.kernels.interface import CPU, Ops, Precision
+from moonlet.kernels.interface import CPU
 from moonlet.kernels.reference import Reference
 from moonlet.media.reader import MediaReader
 from moonlet.models.family import Family, Network, Wanted
@@ -15,18 +15,18 @@ from moonlet.models.prompter import Prompter
 from moonlet.models.registry import family_of
 from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
-from moonlet.weights.formats import quantization_of
 from moonlet.weights.loader import Loader, Piece
+from moonlet.weights.policy import QUANTIZED, Placement, Policy
 from moonlet.weights.rank import Rank
-from moonlet.weights.source import INT4, INT8, Source, Stored
+from moonlet.weights.readers.registry import quantization_of, readers_for
+from moonlet.weights.source import Source, Stored
 from moonlet.weights.sources.dummy import Dummy
 from moonlet.weights.sources.safetensors import read_headers
-
-QUANTIZED: dict[str | None, torch.dtype] = {"int8": INT8, "int4": INT4}
 
 
 @dataclass(frozen=True)
 class MemoryNeeds:
+    home: Placement
     pieces: Sequence[Piece]  # in the order of loading
     token_bytes: int  # of cache, over all layers
     model_length: int
@@ -35,7 +35,8 @@ class MemoryNeeds:
 
     @property
     def held_bytes(self) -> int:
-        return sum(piece.held for piece in self.pieces)
+        """In the memory that also holds the cache."""
+        return sum(piece.held for piece in self.pieces if piece.placement.memory == self.home.memory)
 
     @property
     def weight_bytes(self) -> int:
@@ -61,7 +62,8 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         """A format that we lack is refused here, before its download."""
-        stored, asked = quantization_of(self.checkpoint.config).get("quant_method"), self.settings.quantization
+        readers_for(quantization := quantization_of(self.checkpoint.config))
+        stored, asked = quantization.get("quant_method"), self.settings.quantization
         if asked not in (None, *QUANTIZED, stored):
             raise LoadError(f"--quantization is {asked}, but {self.checkpoint.name} is {stored or 'not quantized'}.")
 
@@ -76,14 +78,10 @@ class ModelSpec:
         stored = quantization_of(self.checkpoint.config)
         if self.settings.load_format == "dummy":
             return Dummy(stored, self.settings.seed or 0, device)
-        return Stored(read_headers(self.checkpoint.shards()), stored)
-
-    def loader(self, source: Source, ops: Ops, rank: Rank) -> Loader:
-        dtype = None if self.settings.dtype == "auto" else getattr(torch, self.settings.dtype)
-        return Loader(source, ops, dtype, QUANTIZED.get(self.settings.quantization), rank)
+        return Stored(read_headers(self.checkpoint.shards()), *readers_for(stored))
 
     def build(self, loader: Loader) -> Network:
-        wanted = Wanted(not self.settings.language_model_only, self.settings.quantize_towers, self.settings.speech)
+        wanted = Wanted(not self.settings.language_model_only, self.settings.speech)
         with self._reading_config():
             return self.family.network(self.checkpoint, loader, wanted)
 
@@ -91,21 +89,23 @@ class ModelSpec:
         with self._reading_config():
             return self.family.prompter(self.checkpoint, reader)
 
-    def survey(self, source: Source, precision: Precision, rank: int = 0) -> MemoryNeeds:
+    def survey(self, source: Source, policy: Policy, rank: int = 0) -> MemoryNeeds:
         """It also checks every name and shape against the source."""
         pieces: list[Piece] = []
-        loader = self.loader(source, Reference(precision), self.rank(rank))
-        network = self.build(replace(loader, surveying=True, report=pieces.append))
+        backends = dict.fromkeys(("cpu", "gpu"), Reference(policy.precision))
+        network = self.build(Loader(source, policy, backends, self.rank(rank), surveying=True, report=pieces.append))
         source.check_all_used()
         config, speech = network.decoder.config, network.speech
         shapes = network.decoder.cache_shapes + (speech.talker.cache_shapes if speech else [])
-        token_bytes = sum(shape.elements for shape in shapes) * precision.cache.itemsize
+        token_bytes = sum(shape.elements for shape in shapes) * policy.precision.cache.itemsize
         token_bytes += 4 * config.hidden if speech else 0
-        return MemoryNeeds(pieces, token_bytes, config.context_length, config.hidden, network.encoder_bytes)
+        return MemoryNeeds(
+            policy.home, pieces, token_bytes, config.context_length, config.hidden, network.encoder_bytes
+        )
 
-    def estimate(self, precision: Precision, rank: int = 0) -> MemoryNeeds:
+    def estimate(self, policy: Policy, rank: int = 0) -> MemoryNeeds:
         """From config.json alone."""
-        return self.survey(self.changed(load_format="dummy").source(), precision, rank)
+        return self.survey(self.changed(load_format="dummy").source(), policy, rank)
 
     @contextmanager
     def _reading_config(self) -> Iterator[None]:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from moonlet.errors import LoadError
-from moonlet.loading.hardware import Hardware, precision_of
+from moonlet.loading.hardware import Hardware
 from moonlet.loading.memory_plan import DoesNotFit, MemoryPlan, plan_memory
 from moonlet.loading.model_spec import MemoryNeeds, ModelSpec
 from moonlet.settings import Settings
+from moonlet.weights.policy import Policy
 
 
 def rank_budget(settings: Settings, hardware: Hardware, own: int, neighbours: Sequence[int]) -> int:
@@ -34,8 +35,8 @@ class Layout:
     @cached_property
     def ranks(self) -> list[MemoryNeeds]:
         settings = self.spec.settings
-        precision = precision_of(settings, bool(self.hardware.gpus))
-        return [self.spec.estimate(precision, rank) for rank in range(settings.ranks)]
+        policy = Policy.of(settings, bool(self.hardware.gpus))
+        return [self.spec.estimate(policy, rank) for rank in range(settings.ranks)]
 
     @cached_property
     def whole(self) -> MemoryNeeds:
@@ -48,7 +49,7 @@ class Layout:
         for rank, needs in enumerate(self.ranks):
             neighbours = [other.held_bytes for other in self.ranks[rank // local * local :][:local]]
             budget = rank_budget(settings, self.hardware, needs.held_bytes, neighbours)
-            plans.append(plan_memory(settings, needs, budget, bool(self.hardware.gpus)))
+            plans.append(plan_memory(settings, needs, budget))
         return tightest(plans)
 
     @property

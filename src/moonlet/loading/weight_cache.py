@@ -1,53 +1,50 @@
-"""Which repacked weights are cached, where, and what makes that cache stale."""
+"""Which models get a store of packed weights, where, and what makes it stale."""
 
 import contextlib
-import hashlib
 import os
 import time
 from importlib.metadata import version
 from pathlib import Path
+from uuid import NAMESPACE_URL, uuid5
 
-from moonlet.loading.model_spec import QUANTIZED
-from moonlet.settings import Settings
-from moonlet.weights.checkpoint import Checkpoint
+from moonlet.kernels.interface import Packer
+from moonlet.loading.model_spec import MemoryNeeds, ModelSpec
+from moonlet.weights.policy import QUANTIZED
+from moonlet.weights.store import WeightStore
 
-_UNUSED_SECONDS = 30 * 24 * 3600
 _UNQUANTIZED_BYTES = range(2**30, 4 * 2**30)  # fewer are repacked in a second, and more are not worth a second copy
+_NAME = "[0-9a-f]" * 32
+# How many days a file is kept unused. A partial one was left by a start that was killed, and no
+# release reads `.weights` any more.
+_DAYS_KEPT = {f"{_NAME}.store": 30, "tmp*.partial": 1, f"{_NAME}.weights": 0}
+_OF_A_FILE = (
+    *("quantization", "dtype", "quantize_towers", "language_model_only", "speech"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel"),
+)
 
 
-def is_cached(settings: Settings, size: int) -> bool:
-    """For weights of `size` bytes on a CPU."""
-    if not settings.weight_cache or settings.load_format == "dummy":
-        return False
-    return settings.quantization in QUANTIZED or (settings.dtype != "float32" and size in _UNQUANTIZED_BYTES)
+def open_store(spec: ModelSpec, rank: int, needs: MemoryNeeds, packer: Packer | None) -> WeightStore | None:
+    """One rank of a model at one precision has one file, which a newer revision replaces."""
+    settings, checkpoint = spec.settings, spec.checkpoint
+    worthwhile = settings.dtype != "float32" and needs.held_bytes in _UNQUANTIZED_BYTES
+    if not (packer and settings.weight_cache and (worthwhile or settings.quantization in QUANTIZED)):
+        return None
+    if settings.load_format == "dummy":
+        return None
 
-
-def locate(settings: Settings, checkpoint: Checkpoint, rank: int, layout: object) -> tuple[Path, str]:
-    """The file and its key. One rank of a model at one precision has one file, which a newer revision replaces."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(settings.weight_cache_dir).expanduser() if settings.weight_cache_dir else home / "moonlet"
     model = str(checkpoint.folder.resolve()) if Path(settings.model).is_dir() else settings.model
-    precision = (
-        settings.quantization,
-        settings.dtype,
-        settings.quantize_towers,
-        settings.language_model_only,
-        settings.speech,
-        (rank, settings.tensor_parallel_size, settings.pipeline_parallel_size, settings.enable_expert_parallel),
-    )
-    path = folder / f"{_digest(model, precision)[:32]}.weights"
-
+    name = uuid5(NAMESPACE_URL, ascii((model, rank, [getattr(settings, name) for name in _OF_A_FILE]))).hex
     with contextlib.suppress(OSError):
-        os.utime(path)
-    for other in [*folder.glob("*.weights"), *folder.glob("tmp*.partial")]:
-        with contextlib.suppress(OSError):
-            if time.time() - other.stat().st_mtime > _UNUSED_SECONDS:
-                other.unlink()
+        os.utime(path := folder / f"{name}.store")
+    for pattern, days in _DAYS_KEPT.items():
+        for other in folder.glob(pattern):
+            with contextlib.suppress(OSError):
+                if time.time() - other.stat().st_mtime > days * 24 * 3600:
+                    other.unlink()
 
     stats = [(shard.resolve(), shard.stat()) for shard in checkpoint.shards()]
     shards = [(str(shard), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for shard, stat in stats]
-    return path, _digest(version("moonlet"), shards, checkpoint.config, precision, layout)
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+    key = ascii((version("moonlet"), shards, checkpoint.config))
+    return WeightStore(path, key, packer, [piece.entry for piece in needs.pieces if piece.entry])

@@ -1,7 +1,7 @@
 """What a family of models provides to the engine."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from moonlet.models.speech import Speech
 from moonlet.prompt import MediaItem
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader
-from moonlet.weights.source import INT8
+from moonlet.weights.policy import Role
 
 # An item's data to one row per placeholder. A row may be several times the decoder's width: the
 # first part replaces the embedding, and the nth further part is added after the nth layer.
@@ -25,7 +25,6 @@ class Wanted:
     """Which optional parts of a network to build."""
 
     media: bool = True
-    quantized_towers: bool = False
     speech: bool = True
 
     def towers(self, load: Loader, *names: str) -> Loader | None:
@@ -36,7 +35,7 @@ class Wanted:
         if not self.media or load.rank.pp_rank:
             load.ignore(*names)
             return None
-        return replace(load.alone().unquantized(), quantized=INT8 if self.quantized_towers else None)
+        return load.alone().playing(Role.TOWER)
 
 
 @dataclass(frozen=True)

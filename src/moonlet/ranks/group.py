@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moonlet.kernels.matrix import GROUP_SIZE, Matrix, hadamard_matrix
+from moonlet.kernels.formats import GROUP_SIZE
+from moonlet.kernels.matrix import Matrix, hadamard_matrix
 
 # Below this many values the latency of a second round outweighs the bytes that compressing saves.
 COMPRESSED_FROM = 2**19
@@ -83,4 +84,4 @@ def _compressed(rows: Tensor, bits: int) -> Tensor:
 def _expanded(rows: Tensor, bits: int) -> Tensor:
     scale_bytes = rows.shape[1] // (GROUP_SIZE * bits // 8 + 2) * 2
     values, scales = rows[:, :-scale_bytes], rows[:, -scale_bytes:].contiguous().view(torch.bfloat16)
-    return Matrix(values.view(torch.int8) if bits == 8 else values, scales).float()
+    return Matrix.of(values.view(torch.int8) if bits == 8 else values, scales).float()

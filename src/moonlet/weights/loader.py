@@ -5,25 +5,27 @@ against the headers and adds up the memory, so that a fault shows before the lon
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from moonlet.kernels.formats import GROUP_SIZE, WeightFormat
 from moonlet.kernels.interface import Ops
-from moonlet.kernels.matrix import GROUP_SIZE, Matrix
+from moonlet.kernels.matrix import Matrix, MatrixSpec
+from moonlet.weights.policy import Placement, Policy, Role
 from moonlet.weights.rank import Rank
-from moonlet.weights.source import FLOATS, INT4, INT8, Shape, Source
+from moonlet.weights.source import Shape, Source
+from moonlet.weights.store import Entry, WeightStore
 
 ALL = slice(None)
-_BITS = {INT8: 8, INT4: 4}
 
 
 @dataclass(frozen=True)
 class Part:
-    """Some rows and inputs of a stored matrix."""
+    """Some outputs and inputs of a stored matrix."""
 
     module: str
     shape: Shape
@@ -34,8 +36,8 @@ class Part:
 
     @property
     def size(self) -> tuple[int, int]:
-        rows, *inputs = self.shape if self.index is None else self.shape[1:]
-        size = len(range(rows)[self.outputs]), len(range(math.prod(inputs))[self.inputs])
+        outputs, *inputs = self.shape if self.index is None else self.shape[1:]
+        size = len(range(outputs)[self.outputs]), len(range(math.prod(inputs))[self.inputs])
         return size[::-1] if self.transposed else size
 
     @property
@@ -44,47 +46,46 @@ class Part:
         return not (self.transposed or (self.inputs.start or 0) % GROUP_SIZE or (self.inputs.stop or 0) % GROUP_SIZE)
 
 
+Stack = Sequence[Sequence[Part]]  # matrices of one shape, each the outputs of its parts joined
+
+
 class Piece(NamedTuple):
     """The bytes of one weight."""
 
     held: int
     proper: int  # without what widening or a second copy adds
     read: float  # for a decoded token, on average
+    placement: Placement
+    entry: Entry | None = None  # if it is packed
 
 
 @dataclass(frozen=True)
 class Loader:
     source: Source
-    ops: Ops
-    dtype: torch.dtype | None = None  # for float weights; None keeps 16-bit ones and narrows float32
-    quantized: torch.dtype | None = None  # INT8 or INT4, for the float matrices that allow it
+    policy: Policy
+    backends: Mapping[str, Ops]  # by `Placement.backend`
     rank: Rank = field(default_factory=Rank)
+    store: WeightStore | None = None
     surveying: bool = False
     report: Callable[[Piece], object] = lambda piece: None
+    role: Role = Role.LINEAR
     use: float = 1.0  # the share of these weights that a decoded token reads
     again: bool = False  # these weights are a second copy
     prefix: str = ""
 
-    def at(self, name: str) -> "Loader":
-        return replace(self, prefix=f"{self.prefix}{name}.")
-
-    def unquantized(self) -> "Loader":
-        return replace(self, source=self.source.unquantized(), quantized=None)
-
-    def at_least_int8(self) -> "Loader":
-        return replace(self, quantized=self.quantized and INT8)
-
-    def finer(self) -> "Loader":
-        """One step up: int8 for int4, and floats for int8."""
-        return replace(self, quantized=INT8 if self.quantized == INT4 else None)
-
-    def exact(self) -> "Loader":
-        """For weights that must keep every stored bit."""
-        return replace(self.unquantized(), dtype=torch.float32)
+    @property
+    def ops(self) -> Ops:
+        return self.backends[self.policy.placement(self.role).backend]
 
     @property
     def estimating(self) -> bool:
         return self.surveying and self.source.made_up
+
+    def at(self, name: str) -> "Loader":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def playing(self, role: Role) -> "Loader":
+        return replace(self, role=role, source=self.source.unquantized() if role.stored_as_floats else self.source)
 
     def used(self, share: float) -> "Loader":
         return replace(self, use=self.use * share)
@@ -106,72 +107,62 @@ class Loader:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A small tensor, such as a norm's weight or a bias, in float32."""
-        stored = self.source.check_tensor(self.prefix + name, shape)
-        self._report(4 * math.prod(shape), stored.itemsize * math.prod(shape))
+        stored = self.source.tensor(self.prefix + name, shape)
+        self._report(4 * math.prod(shape), stored.dtype.itemsize * math.prod(shape))
         if self.surveying:
             return torch.zeros(()).expand(shape)
-        return self.source.tensor(self.prefix + name, shape).to(self.ops.device, torch.float32, copy=True)
+        return stored.read().to(self.ops.device, torch.float32, copy=True)
 
     def table(self, name: str, *shape: int, tokens: slice = ALL) -> Tensor:
-        """An embedding table as it is stored. On a CPU it stays in its file, and only rows in use take memory."""
-        stored, table = self.source.check_tensor(self.prefix + name, shape), torch.zeros(()).expand(shape)[tokens]
-        self.used(0)._report(stored.itemsize * table.numel())
-        return table if self.surveying else self.source.tensor(self.prefix + name, shape)[tokens].to(self.ops.device)
+        """An embedding table as it is stored. On a CPU it stays in its file, and only tokens in use take memory."""
+        stored, table = self.source.tensor(self.prefix + name, shape), torch.zeros(()).expand(shape)[tokens]
+        self.used(0)._report(stored.dtype.itemsize * table.numel())
+        return table if self.surveying else stored.read()[tokens].to(self.ops.device)
 
-    def pack(self, *stack: Sequence[Part], gated: bool = False, count: int | None = None) -> Any:
-        """A weight for the backend. Each matrix of the stack is the rows of its parts, joined.
+    def pack(self, *stack: Sequence[Part], gated: bool = False) -> Any:
+        """A weight for the backend."""
+        return self.pack_together([stack], [gated], len(stack))[0]
 
-        An estimate may give just one, and a `count`.
+    def pack_together(self, stacks: Sequence[Stack], gated: Sequence[bool], count: int) -> list[Any]:
+        """A weight for each stack. In the store, their nth matrices lie side by side.
+
+        An estimate may give just the first of the `count` matrices.
         """
-        sizes = [part.size for part in stack[0]]
-        rows, inputs = sum(size[0] for size in sizes), sizes[0][1]
-        stored = self._stored([part for parts in stack for part in parts])
-        dtype, alike = self._format(stored, stack[0][0]), len(stored) == 1
-        bits = _BITS[dtype] + 16 / GROUP_SIZE if dtype in _BITS else 8 * dtype.itemsize
-
-        def matrix(parts: Sequence[Part]) -> Matrix:
-            self._report(int(rows * inputs * bits / 8))
-            joined = Matrix.join([self._convert(part, dtype, alike).to(self.ops.device) for part in parts])
-            return replace(joined, exact=self.dtype == torch.float32)
-
+        specs, first = tuple(map(self.spec_of, stacks, gated)), stacks[0][0][0]
+        name = (
+            f"{self.prefix}{first.module} {self.role.name.lower()} {first.outputs.start or 0}{'T' * first.transposed}"
+        )
+        entry = Entry(name, specs, count)
         if self.surveying:
-            return self._report(int(rows * inputs * bits / 8) * (count or len(stack)))
-        return self.ops.pack(map(matrix, stack), len(stack), gated)
+            self._report(count * sum(spec.nbytes for spec in specs), entry=entry)
+            return [None] * len(specs)
 
-    def _report(self, held: int, proper: int | None = None) -> None:
-        self.report(Piece(held, 0 if self.again else proper or held, held * self.use))
+        def matrices(stack: Stack, spec: MatrixSpec) -> Iterator[Matrix]:
+            for parts in stack:
+                self._report(spec.nbytes)
+                yield Matrix.join([self._convert(part, spec.format).to(self.ops.device) for part in parts])
 
-    def format_of(self, part: Part) -> torch.dtype:
-        """What `pack` holds this in."""
-        return self._format(self._stored([part]), part)
+        if self.store and (weights := self.store.weights(entry, zip(*map(matrices, stacks, specs), strict=True))):
+            return weights
+        return [self.ops.pack(matrices(*pair), count, pair[1].gated) for pair in zip(stacks, specs, strict=True)]
 
-    def _format(self, stored: set[torch.dtype], first: Part) -> torch.dtype:
-        # Formats only differ in unusual checkpoints; float32 holds any of them without loss.
-        dtype = next(iter(stored)) if len(stored) == 1 else torch.float32
-        if dtype not in FLOATS:
-            if first.keeps_groups:
-                return dtype  # quantized on disk, and never requantized
-            dtype = torch.float32
-        elif self.quantized and first.size[1] % GROUP_SIZE == 0:
-            return self.quantized
-        if self.dtype == torch.float32:
-            return dtype  # widening happens in registers, so 16 stored bits lose nothing
-        return self.dtype or (torch.bfloat16 if dtype == torch.float32 else dtype)
+    def spec_of(self, stack: Stack, gated: bool = False) -> MatrixSpec:
+        parts = [part for parts in stack for part in parts]
+        stored = {self.source.matrix(self.prefix + part.module, part.shape).format for part in parts}
+        format = self.policy.format(self.role, stored, inputs := parts[0].size[1], parts[0].keeps_groups)
+        return MatrixSpec(format, sum(part.size[0] for part in stack[0]), inputs, gated)
 
-    def _stored(self, parts: Sequence[Part]) -> set[torch.dtype]:
-        return {self.source.check_matrix(self.prefix + part.module, part.shape) for part in parts}
+    def _report(self, held: int, proper: int | None = None, entry: Entry | None = None) -> None:
+        placement = self.policy.placement(self.role)
+        self.report(Piece(held, 0 if self.again else proper or held, held * self.use, placement, entry))
 
-    def _convert(self, part: Part, dtype: torch.dtype, alike: bool) -> Matrix:
-        """Unless all parts of the stack are stored `alike`, all are converted, so that they end in one form."""
-        matrix = self.source.matrix(self.prefix + part.module, part.shape)
+    def _convert(self, part: Part, format: WeightFormat) -> Matrix:
+        matrix = self.source.matrix(self.prefix + part.module, part.shape).read()
         if part.index is not None:
-            matrix = Matrix(matrix.values[part.index].view(part.shape[1:]))
-        if matrix.scales is not None and not part.keeps_groups:
-            matrix = Matrix(matrix.cut(part.outputs, ALL).float()).cut(ALL, part.inputs)
-        else:
-            matrix = matrix.cut(part.outputs, part.inputs)
-        if matrix.values.dtype == dtype and alike and not part.transposed:
-            return matrix
-        weights = matrix.values if matrix.scales is None else matrix.float()
+            matrix = matrix.map(lambda stacked: stacked[part.index].view(part.shape[1], -1))
+        if matrix.format == format and part.keeps_groups:
+            return matrix.cut(part.outputs, part.inputs)
+        matrix = matrix.cut(part.outputs, ALL)
+        weights = (matrix.float() if matrix.format.quantized else matrix.values)[:, part.inputs]
         weights = weights.T if part.transposed else weights
-        return self.ops.quantize_weights(weights, _BITS[dtype]) if dtype in _BITS else Matrix(weights.to(dtype))
+        return self.ops.quantize(weights, format) if format.quantized else Matrix(format, weights.to(format.dtype))

@@ -1,21 +1,18 @@
 """The native CPU backend. Each method lays out the arguments of one struct in `native/`."""
 
-import hashlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moonlet.kernels.cpu import shelf
 from moonlet.kernels.cpu.library import Field, Library
-from moonlet.kernels.cpu.memory import untouched
+from moonlet.kernels.cpu.memory import Arena, untouched
 from moonlet.kernels.cpu.pages import Pages, suits_int16
-from moonlet.kernels.cpu.panels import TYPES, Packer, Panels
+from moonlet.kernels.cpu.panels import TYPES, PanelPacker, Panels
 from moonlet.kernels.cpu.recording import Recording, Scratch
+from moonlet.kernels.formats import GROUP_SIZE, PEAK_LEVELS, WeightFormat
 from moonlet.kernels.interface import (
     EXACT,
     PAGE_SIZE,
@@ -28,53 +25,42 @@ from moonlet.kernels.interface import (
     Precision,
     Routing,
 )
-from moonlet.kernels.matrix import GROUP_SIZE, PEAK_LEVELS, Matrix
+from moonlet.kernels.matrix import Matrix
 
 _ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh")  # `Activation` in activations.h
 
 
 class Native(Backend[Panels, Pages]):
+    packer: PanelPacker
+
     def __init__(self, library: Library, precision: Precision, threads: int) -> None:
         super().__init__(precision)
         self.name = library.instruction_set
         self._library = library
         self._threads = threads
-        self._packer = Packer(self._call, library, precision == EXACT)
-        self._pack: shelf.Pack = lambda make: make()
-        self._scratch = Scratch()
+        self.packer = PanelPacker(self._call, library, precision == EXACT)
+        self._arena, self._scratch = Arena(), Scratch()
         self._recording: Recording | None = None
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
         return self._scratch.empty(shape, dtype or self.dtype) if self._recording else super().empty(shape, dtype)
 
-    def quantize(self, weights: Tensor, bits: int) -> Matrix:
-        return self._quantize(weights, bits, hadamard=False)
-
-    def quantize_weights(self, weights: Tensor, bits: int) -> Matrix:
-        return self._quantize(weights, bits, hadamard=self.precision != EXACT)
-
-    def _quantize(self, weights: Tensor, bits: int, hadamard: bool) -> Matrix:
-        rows, inputs = weights.shape
-        assert inputs % GROUP_SIZE == 0
-        values = self.empty((rows, inputs * bits // 8), torch.int8 if bits == 8 else torch.uint8)
-        scales = self.empty((rows, inputs // GROUP_SIZE), torch.bfloat16)
-        levels = torch.tensor(PEAK_LEVELS[bits], dtype=torch.float32)
+    def quantize(self, weights: Tensor, format: WeightFormat) -> Matrix:
+        outputs, inputs = weights.shape
+        assert inputs % GROUP_SIZE == 0 and format.dtype == torch.bfloat16
+        values = self.empty((outputs, inputs * format.bits // 8), format.values_dtype)
+        scales = self.empty((outputs, inputs // GROUP_SIZE), format.dtype)
+        levels = torch.tensor(PEAK_LEVELS[format.bits], dtype=torch.float32)
         source = weights.contiguous(), TYPES[weights.dtype], scales.numel()
-        self._call("quantize", *source, bits, hadamard, levels, len(levels), values, scales)
-        return Matrix(values, scales, hadamard)
+        self._call("quantize", *source, format.bits, format.hadamard, levels, len(levels), values, scales)
+        return Matrix(format, values, scales)
 
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Panels:
-        return self._pack(lambda: self._packer.pack(matrices, count, gated))
-
-    @contextmanager
-    def shelved(self, path: Path, key: str, size: int) -> Iterator[None]:
-        build = hashlib.sha256(self._library.path.read_bytes()).hexdigest()  # which decides the layout
-        unshelved = self._pack
-        try:
-            with shelf.shelved(path, key + build, size) as self._pack:
-                yield
-        finally:
-            self._pack = unshelved
+        for index, matrix in zip(range(count), matrices, strict=True):
+            if index == 0:
+                data = self._arena.take((count, self.packer.nbytes(matrix.spec(gated))))
+            self.packer.write(matrix, gated, data[index])
+        return self.packer.weight(matrix.spec(gated), data)
 
     def linear(
         self,
@@ -178,7 +164,7 @@ class Native(Backend[Panels, Pages]):
         return recording.replay(partial(self._library.run, threads=self._threads))
 
     def _cache_type(self, shape: CacheShape, otherwise: torch.dtype) -> torch.dtype:
-        return torch.int16 if self._packer.shortens and suits_int16(shape) else otherwise
+        return torch.int16 if self.packer.shortens and suits_int16(shape) else otherwise
 
     def _attend(
         self, q: Tensor, cache: Pages, starts: Tensor, table: Tensor, begins: Tensor | None, ends: Tensor, scale: float

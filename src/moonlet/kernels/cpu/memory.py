@@ -17,7 +17,7 @@ def untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 class Arena:
-    """Zeroed tensors, packed side by side on huge pages.
+    """Zeroed bytes, packed side by side on huge pages.
 
     Decoding streams through every weight once per token, and on 4 KB pages it would spend much of
     that time on address translation.
@@ -26,8 +26,8 @@ class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
+    def take(self, shape: tuple[int, ...]) -> Tensor:
+        size = math.prod(shape)
         if size > len(self._free):
             region = _map(max(size, _REGION) + _HUGE_PAGE)
             with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
@@ -36,7 +36,7 @@ class Arena:
             self._free = whole[-whole.data_ptr() % _HUGE_PAGE :]
         taken, self._free = self._free[:size], self._free[size + -size % 64 :]
         taken.zero_()  # so that all threads take the page faults, and not one while the others wait for it
-        return taken.view(dtype).view(shape)
+        return taken.view(shape)
 
 
 def _map(size: int) -> mmap.mmap:

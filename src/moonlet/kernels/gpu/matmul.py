@@ -15,12 +15,10 @@ from moonlet.kernels.gpu.card import Card, blocks, power_of_two
 from moonlet.kernels.interface import Activation
 from moonlet.kernels.reference import Stack
 
-_BITS = {torch.int8: 8, torch.uint8: 4}
-
 
 def tiling(card: Card, x: Tensor, weight: Stack, tokens: int, copies: int) -> dict[str, Any]:
     """The options of `multiply`, for `copies` products of about `tokens` rows each. One row needs no tensor core."""
-    rows, bits = weight.values.shape[1], _BITS.get(weight.values.dtype, 0)
+    rows, bits = weight.values.shape[1], weight.format.bits if weight.format.quantized else 0
     options = {"OUTPUTS": weight.outputs, "INPUTS": weight.inputs, "BITS": bits, "GATED": weight.gated}
     if tokens == 1:
         depth = min(2048, max(32, power_of_two(weight.inputs)))

@@ -9,7 +9,7 @@ from moonlet.layers.basic import Linear, Norm
 from moonlet.layers.convolution import CausalConvolution, Layer, Snake, Tails, Upsampling, chain
 from moonlet.layers.mlp import GatedMLP
 from moonlet.layers.rotary import Rotary
-from moonlet.models.common import heads_of
+from moonlet.models.decoders.config import heads_of
 from moonlet.models.speech import VocoderState
 from moonlet.weights.checkpoint import Config
 from moonlet.weights.loader import Loader, Part

@@ -3,13 +3,15 @@
 from functools import partial
 
 from moonlet.layers.vocabulary import Embedding
+from moonlet.models.decoders.gqa import gqa_decoder
 from moonlet.models.family import Encoder, Network, Wanted
 from moonlet.models.qwen3_omni.audio_tower import AudioTower
-from moonlet.models.qwen3_omni.decoders import qwen_decoder
 from moonlet.models.qwen3_omni.talker import OmniSpeech
 from moonlet.models.qwen3_omni.vision_tower import VisionTower
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader
+
+_UNSHARED = {"shared_expert_intermediate_size": 0}  # only the talker has a shared expert
 
 
 def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
@@ -19,7 +21,9 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
     )
     aux_layer = checkpoint.config["talker_config"]["accept_hidden_layer"] if speaks else None
     deepstack = len(config["vision_config"]["deepstack_visual_indexes"])
-    decoder = qwen_decoder(config["text_config"], thinker, aux_layer=aux_layer, deepstack=deepstack)
+    decoder = gqa_decoder(
+        config["text_config"] | _UNSHARED, thinker, qk_norm=True, tied=False, aux_layer=aux_layer, deepstack=deepstack
+    )
 
     encoders, encoder_bytes = dict[str, Encoder](), 0
     if towers := wanted.towers(thinker, "visual.", "audio_tower."):

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from moonlet.layers.basic import Linear
 from moonlet.layers.vocabulary import Embedding, Head
+from moonlet.models.decoders.gqa import gqa_decoder
 from moonlet.models.qwen3_omni.code2wav import Code2Wav
-from moonlet.models.qwen3_omni.decoders import qwen_decoder
 from moonlet.models.speech import Predictor, Vocoder
 from moonlet.prompt import Prompt
 from moonlet.sampling import SamplingParams
 from moonlet.weights.checkpoint import Checkpoint, Config
 from moonlet.weights.loader import Loader
+from moonlet.weights.policy import Role
 
 _CONTROL_CODES = 1024  # the top ids of the talker's vocabulary
 _DEFAULT_VOICE = "ethan"
@@ -37,13 +38,15 @@ class OmniSpeech:
         self._ids, self._words = checkpoint.config, words
         config = self._config = checkpoint.config["talker_config"]
         talker = load.at("talker")
-        self.talker = qwen_decoder(
-            config["text_config"], talker, shared_expert=True, embedding="codec_embedding", head="codec_head"
+        self.talker = gqa_decoder(
+            config["text_config"], talker, qk_norm=True, tied=False, embedding="codec_embedding", head="codec_head"
         )
-        self._from_text = Projection(talker.unquantized().at("text_projection"), config)
-        self._from_media = Projection(talker.unquantized().at("hidden_projection"), config)
+        self._from_text = Projection(talker.playing(Role.UNQUANTIZED).at("text_projection"), config)
+        self._from_media = Projection(talker.playing(Role.UNQUANTIZED).at("hidden_projection"), config)
         self.predictor = _predictor(config["code_predictor_config"], talker.at("code_predictor"))
-        self.vocoder: Vocoder = Code2Wav(checkpoint.config["code2wav_config"], load.unquantized().at("code2wav"))
+        self.vocoder: Vocoder = Code2Wav(
+            checkpoint.config["code2wav_config"], load.playing(Role.UNQUANTIZED).at("code2wav")
+        )
 
         named = {name.lower(): code for name, code in config["speaker_id"].items()}
         self.voices: Mapping[str, int] = dict(sorted(named.items(), key=lambda voice: voice[0] != _DEFAULT_VOICE))
@@ -94,7 +97,9 @@ class OmniSpeech:
 def _predictor(config: Config, load: Loader) -> Predictor:
     later, shape = range(config["num_code_groups"] - 1), (config["vocab_size"], config["hidden_size"])
     return Predictor(
-        qwen_decoder(config, load, embedding=None, head=None, vocabulary=config["hidden_size"]),
+        gqa_decoder(
+            config, load, qk_norm=True, tied=False, embedding=None, head=None, vocabulary=config["hidden_size"]
+        ),
         [Head(load, f"lm_head.{group}", *shape) for group in later],
         [Embedding(load, f"model.codec_embedding.{group}", *shape) for group in later],
         SamplingParams(temperature=1, top_k=50, top_p=0.8),  # these are in no file

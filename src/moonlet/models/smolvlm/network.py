@@ -4,7 +4,8 @@ from torch import Tensor
 
 from moonlet.layers.basic import Linear, Norm
 from moonlet.layers.encoder import EncoderBlock, EncoderConfig, merge_blocks, patches
-from moonlet.models.common import llama_decoder, require
+from moonlet.models.decoders.config import require
+from moonlet.models.decoders.gqa import gqa_decoder
 from moonlet.models.family import Network, Wanted
 from moonlet.models.smolvlm.config import image_config, text_config, vision_config
 from moonlet.weights.checkpoint import Checkpoint
@@ -49,7 +50,7 @@ class Tower:
 
 
 def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
-    decoder = llama_decoder(text_config(checkpoint), load, body="model.text_model")
+    decoder = gqa_decoder(text_config(checkpoint), load, body="model.text_model")
     if not (towers := wanted.towers(load.at("model"), "vision_model.", "connector.")):
         return Network(decoder)
     tower = Tower(checkpoint, towers)

@@ -5,14 +5,16 @@ import math
 import re
 import zlib
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moonlet.kernels.formats import GROUP_SIZE, WeightFormat
 from moonlet.kernels.interface import CPU
-from moonlet.kernels.matrix import GROUP_SIZE, Matrix
-from moonlet.weights.source import INT4, INT8, Shape, Source
+from moonlet.kernels.matrix import Matrix
+from moonlet.weights.source import Shape, Source, StoredMatrix, StoredTensor
 
 _DEVIATION = 0.02
 _ROW_STEP = 37
@@ -31,7 +33,7 @@ class Dummy(Source):
         self._seed, self._device = seed, device
         self._noise: dict[torch.dtype, Tensor] = {}
         groups = list(quantization.get("config_groups", {}).values())
-        self._packed = {4: INT4, 8: INT8}[groups[0]["weights"]["num_bits"]] if groups else None
+        self._packed = WeightFormat(groups[0]["weights"]["num_bits"]) if groups else None
         patterns = [
             entry[3:] if entry.startswith("re:") else re.escape(entry) + "$"
             for entry in quantization.get("ignore") or []
@@ -43,26 +45,26 @@ class Dummy(Source):
         plain._packed = None
         return plain
 
-    def check_tensor(self, name: str, shape: Shape) -> torch.dtype:
-        return torch.bfloat16
+    def tensor(self, name: str, shape: Shape) -> StoredTensor:
+        def read() -> Tensor:
+            if len(shape) == 1 and name.endswith("weight"):  # a norm's gain
+                return torch.ones(shape)
+            return self._window(name, math.prod(shape[:-1]), shape[-1], torch.bfloat16).reshape(shape)
 
-    def tensor(self, name: str, shape: Shape) -> Tensor:
-        if len(shape) == 1 and name.endswith("weight"):  # a norm's gain
-            return torch.ones(shape)
-        return self._window(name, math.prod(shape[:-1]), shape[-1], torch.bfloat16).reshape(shape)
+        return SimpleNamespace(dtype=torch.bfloat16, shape=shape, read=read)
 
-    def check_matrix(self, module: str, shape: Shape) -> torch.dtype:
+    def matrix(self, module: str, shape: Shape) -> StoredMatrix:
         packable = len(shape) == 2 and shape[1] % GROUP_SIZE == 0 and not self._left_alone.match(module)
-        return self._packed if self._packed and packable else torch.bfloat16
+        format = self._packed if self._packed and packable else WeightFormat.floats(torch.bfloat16)
+        return StoredMatrix(format, lambda: self._matrix(module, format, shape[0], math.prod(shape[1:])))
 
-    def matrix(self, module: str, shape: Shape) -> Matrix:
-        dtype, rows, inputs = self.check_matrix(module, shape), shape[0], math.prod(shape[1:])
-        if dtype == torch.bfloat16:
-            return Matrix(self._window(module, rows, inputs, dtype))
-        bits = 4 if dtype == INT4 else 8
-        # Scales of either sign, or the values' mean of -1/2 would give every row the same lean.
-        scales = self._window(module, rows, inputs // GROUP_SIZE, torch.bfloat16) * (12**0.5 / 2**bits)
-        return Matrix(self._window(module, rows, inputs * bits // 8, torch.uint8).view(dtype), scales)
+    def _matrix(self, module: str, format: WeightFormat, outputs: int, inputs: int) -> Matrix:
+        if not format.quantized:
+            return Matrix(format, self._window(module, outputs, inputs, format.dtype))
+        # Scales of either sign, or the values' mean of -1/2 would give every output the same lean.
+        scales = self._window(module, outputs, inputs // GROUP_SIZE, format.dtype) * (12**0.5 / 2**format.bits)
+        values = self._window(module, outputs, inputs * format.bits // 8, torch.uint8)
+        return Matrix(format, values.view(format.values_dtype), scales)
 
     def _window(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         needed = _OFFSETS + rows * _ROW_STEP + width

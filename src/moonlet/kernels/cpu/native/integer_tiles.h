@@ -29,22 +29,23 @@ template <Type type, class Scale, int Tokens> struct ByteTile {
     else in_pairs ? add_pairs(dots, pair_products(w, x)) : add_dots(dots, w, x);
   }
 
-  static void run(const Weight& weight, int64_t strip, int64_t next, const void* const* rows, Strip* out) {
+  static void run(const Weight& weight, Place strip, Place next, const void* const* rows, Strip* out) {
     const int64_t groups = weight.inputs / group_size, panel_bytes = groups * group_bytes;
-    const int64_t jump = (next - strip) * panel_bytes, stream = weight.stream_bytes;
+    const int64_t jump = next.values - strip.values, stream = weight.stream_bytes;
     constexpr int scale_bytes = strip_rows * sizeof(Scale);  // of a group
     const Block* x[Tokens];
     UNROLL for (int t = 0; t < Tokens; t++) x[t] = (const Block*)rows[t];
 
     for (int first = 0; first < strip_panels; first += Panels) {
-      const char* at = weight.values + first * stream + strip * panel_bytes;
-      const Scale* scales = (const Scale*)weight.scales + strip * groups * strip_rows + first * lanes;
+      const char* at = strip.values + first * stream;
+      const Scale* scales = (const Scale*)strip.scales + first * lanes;
       Floats sums[Tokens][Panels] = {};
       for (int64_t group = 0; group < groups; group++, at += group_bytes, scales += strip_rows) {
         if (type != Type::spread_int4 && (Tokens <= 2 || jump)) {
           const int64_t ahead = lead<Tokens>(group * group_bytes, panel_bytes, jump);
           UNROLL for (int p = 0; p < Panels; p++) prefetch<group_bytes>(at + p * stream + ahead);
-          prefetch<Panels * lanes * sizeof(Scale)>((const char*)scales + ahead / group_bytes * scale_bytes);
+          const int64_t scales_ahead = lead<Tokens, near_bytes / group_bytes * scale_bytes>(group * scale_bytes, groups * scale_bytes, next.scales - strip.scales);
+          prefetch<Panels * lanes * sizeof(Scale)>((const char*)scales + scales_ahead);
         }
 
         Ints dots[Tokens][Panels] = {};
@@ -74,31 +75,31 @@ template <Type type, class Scale, int Tokens> struct ByteTile {
 
 // One strip of int4 weights with a byte for each, and float32 scales, valid until the thread's next call.
 // Many tiles can then share the work of unpacking.
-inline Weight spread(const Weight& weight, int64_t strip) {
+inline Weight spread(const Weight& weight, Place strip) {
   using Packed = ByteTile<Type::int4, float, 1>;
   const int64_t groups = weight.inputs / group_size, panel_bytes = weight.inputs * lanes, scale_count = groups * strip_rows;
   float* scales = private_floats(scale_count + strip_panels * panel_bytes / sizeof(float));
   char* to = (char*)(scales + scale_count);
-  const Weight result{to, (const char*)scales, Type::spread_int4, Type::float32, 1, weight.inputs, panel_bytes, true, weight.hadamard};
+  const Weight result{to, (const char*)scales, Type::spread_int4, Type::float32, 1, weight.inputs, panel_bytes, 0, 0, 0, true, weight.hadamard};
   for (int p = 0; p < strip_panels; p++) {
-    const char* from = weight.values + p * weight.stream_bytes + strip * groups * Packed::group_bytes;
+    const char* from = strip.values + p * weight.stream_bytes;
     for (int64_t group = 0; group < groups; group++, from += Packed::group_bytes)
       UNROLL for (int step = 0; step < group_size / 4; step++, to += sizeof(Ints)) write(to, Packed::four_weights(from, step));
   }
   with_float_type(weight.scale_type, [&](auto scale) {
-    auto* from = (const decltype(scale)*)weight.scales + strip * scale_count;
+    auto* from = (const decltype(scale)*)strip.scales;
     for (int64_t i = 0; i < scale_count; i += lanes) store(scales + i, load(from + i));
   });
   return result;
 }
 
 // Fetches one of `parts` parts of an int4 strip, which the tiles of a spread one do not.
-inline void prefetch_part(const Weight& weight, int64_t strip, int part, int parts) {
+inline void prefetch_part(const Weight& weight, Place strip, int part, int parts) {
   const int64_t groups = weight.inputs / group_size, scale_bytes = strip_rows * (weight.scale_type == Type::float32 ? 4 : 2);
   constexpr int group_bytes = ByteTile<Type::int4, float, 1>::group_bytes;
-  for (int64_t group = strip * groups + part; group < (strip + 1) * groups; group += parts) {
-    UNROLL for (int p = 0; p < strip_panels; p++) prefetch<group_bytes>(weight.values + p * weight.stream_bytes + group * group_bytes);
-    prefetch<strip_rows * 2>(weight.scales + group * scale_bytes);
+  for (int64_t group = part; group < groups; group += parts) {
+    UNROLL for (int p = 0; p < strip_panels; p++) prefetch<group_bytes>(strip.values + p * weight.stream_bytes + group * group_bytes);
+    prefetch<strip_rows * 2>(strip.scales + group * scale_bytes);
   }
 }
 
@@ -106,15 +107,15 @@ inline void prefetch_part(const Weight& weight, int64_t strip, int part, int par
 template <Type, class, int Tokens> struct ShortTile {
   static constexpr int Panels = panels_for(Tokens), steps = 4, run_bytes = steps * sizeof(Ints);
 
-  static void run(const Weight& weight, int64_t strip, int64_t next, const void* const* rows, Strip* out) {
+  static void run(const Weight& weight, Place strip, Place next, const void* const* rows, Strip* out) {
     const int64_t inputs = round_up(weight.inputs, short_padding), groups = ceil_div(inputs, short_group_size);
-    const int64_t panel_bytes = inputs / 2 * sizeof(Ints), jump = (next - strip) * panel_bytes, stream = weight.stream_bytes;
+    const int64_t panel_bytes = inputs / 2 * sizeof(Ints), jump = next.values - strip.values, stream = weight.stream_bytes;
     const ShortBlock* x[Tokens];
     UNROLL for (int t = 0; t < Tokens; t++) x[t] = (const ShortBlock*)rows[t];
 
     for (int first = 0; first < strip_panels; first += Panels) {
-      const char *start = weight.values + first * stream + strip * panel_bytes, *at = start;
-      const float* scales = (const float*)weight.scales + strip * groups * strip_rows + first * lanes;
+      const char *start = strip.values + first * stream, *at = start;
+      const float* scales = (const float*)strip.scales + first * lanes;
       UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (int p = 0; p < Panels; p++) out[t][first + p] = Floats{};
       for (int64_t group = 0; group < groups; group++, scales += strip_rows) {
         prefetch<Panels * sizeof(Floats)>((const char*)scales);

@@ -8,7 +8,7 @@ namespace moonlet {
 
 // The tiles for one weight, indexed by token count - 1.
 struct Tiles {
-  using Tile = void (*)(const Weight&, int64_t strip, int64_t next, const void* const* rows, Strip* out);
+  using Tile = void (*)(const Weight&, Place strip, Place next, const void* const* rows, Strip* out);
   const Tile* by_size;
   int largest;
 
@@ -82,9 +82,9 @@ class Inputs {
   char* blocks_ = nullptr;
 };
 
-// Strips [begin, end) of one matrix of a stack, and the strip of the stack that its thread will read next.
+// Strips [begin, end) of one matrix of a stack, and the strip that its thread will read next.
 struct Slab {
-  int64_t matrix, begin, end, following;
+  int64_t matrix, begin, end, next_matrix, next_strip;
 };
 
 // A matrix's strips cut into slabs, the unit of work that a thread claims.
@@ -99,12 +99,12 @@ struct Slabs {
 
   // For a thread that goes on along the matrix, and after its end to `next_matrix`.
   Slab along(int64_t index, int64_t matrix, int64_t next_matrix) const {
-    return {matrix, begin(index), begin(index + 1), index + 1 < count ? matrix * strips + begin(index + 1) : next_matrix * strips};
+    return {matrix, begin(index), begin(index + 1), index + 1 < count ? matrix : next_matrix, index + 1 < count ? begin(index + 1) : 0};
   }
 
   // For a thread that goes on to the same slab of `next_matrix`.
   Slab across(int64_t index, int64_t matrix, int64_t next_matrix) const {
-    return {matrix, begin(index), begin(index + 1), next_matrix * strips + begin(index)};
+    return {matrix, begin(index), begin(index + 1), next_matrix, begin(index)};
   }
 };
 
@@ -125,16 +125,16 @@ void multiply(const Weight& weight, const Slab& slab, const Inputs& inputs, int6
     const int count = std::min(span, tokens - first), tile_count = ceil_div(count, tiles.largest);
     const int smaller = count / tile_count, larger_tiles = count % tile_count;
     for (int t = 0; t < count; t++) rows[t] = row_of(first + t);
+    const Place after = first + span < tokens ? weight.at(slab.matrix, slab.begin) : weight.at(slab.next_matrix, slab.next_strip);
     for (int64_t strip = slab.begin; strip < slab.end; strip++) {
-      const int64_t here = slab.matrix * weight.strips + strip;
-      const int64_t next = strip + 1 < slab.end ? here + 1 : first + span < tokens ? here + 1 + slab.begin - slab.end : slab.following;
+      const Place here = weight.at(slab.matrix, strip), next = strip + 1 < slab.end ? weight.at(slab.matrix, strip + 1) : after;
       const Weight source = spreading ? spread(weight, here) : weight;
       for (int tile = 0, done = 0; tile < tile_count; tile++) {
         const int size = smaller + (tile < larger_tiles);
         for (int t = 0; t < size; t++) prefetch<sizeof(Strip)>((const char*)target_of(first + done + t, strip));
         if (spreading) {
           prefetch_part(weight, next, tile, tile_count);
-          tiles.by_size[size - 1](source, 0, 0, rows + done, sums);
+          tiles.by_size[size - 1](source, source.at(0, 0), source.at(0, 0), rows + done, sums);
         } else {
           // Only the last tile fetches ahead, so that the others have the nearest cache to themselves.
           tiles.by_size[size - 1](source, here, tile + 1 == tile_count ? next : here, rows + done, sums);

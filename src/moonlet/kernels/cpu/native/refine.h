@@ -30,7 +30,7 @@ struct Refine {
       const int64_t token = task / count, begin = order[token * all + task % count] * strips;
       const int64_t following = order[token * all + std::min(task % count + 1, count - 1)] * strips;
       multiply(
-          weight, {0, begin, std::min(begin + strips, weight.strips), following}, inputs, 1, [&](int64_t) { return inputs.row(token); },
+          weight, {0, begin, std::min(begin + strips, weight.strips), 0, following}, inputs, 1, [&](int64_t) { return inputs.row(token); },
           [&](int64_t, int64_t strip) { return out.at(token) + strip * strip_rows; },
           [&](int64_t, int64_t strip, const Strip& sums) {
             each_panel(strip, out.width, [&](int p, int64_t column, int64_t left) { store(out.at(token) + column, sums[p] * (float)scale, left); });

@@ -16,7 +16,7 @@
 // Values are laid out [panel of its strip][strip][unit][lane], so that a run of strips is four long
 // streams far apart. One core reads that a quarter faster than one stream, or than four short ones.
 // Integer formats have one scale per row and group of inputs (256 for int16, else 32), laid out
-// [strip][group][panel][lane].
+// [strip][group][panel][lane]. A matrix is one run of bytes: its values, and then its scales.
 #pragma once
 
 #include "blocks.h"
@@ -26,16 +26,26 @@ namespace moonlet {
 
 constexpr int strip_panels = 4, strip_rows = strip_panels * lanes;
 
+// Where a strip's first panel starts, and its scales.
+struct Place {
+  const char *values, *scales;
+};
+
 // A stack of matrices of one shape: a layer's experts, or one matrix per head, or just one.
-// Strips are numbered through the whole stack.
 struct Weight {
   const char* values;
   const char* scales;
   Type type, scale_type;
   int64_t strips, inputs;  // of each matrix
   int64_t stream_bytes;    // from a panel to the next of its strip
+  int64_t panel_bytes, scale_bytes;  // from a strip to the next
+  int64_t matrix_bytes;    // from a matrix to the next
   int64_t integer_inputs;  // whether activations are rounded to blocks
   int64_t hadamard;           // and go through the Hadamard transform before that
+
+  Place at(int64_t matrix, int64_t strip) const {
+    return {values + matrix * matrix_bytes + strip * panel_bytes, scales + matrix * matrix_bytes + strip * scale_bytes};
+  }
 };
 
 using Strip = Floats[strip_panels];
@@ -51,12 +61,13 @@ template <int Bytes> INLINE void prefetch(const char* at) {
   UNROLL for (int line = 0; line < Bytes; line += 64) __builtin_prefetch(at + line, 0, 2);
 }
 
+constexpr int64_t near_bytes = 8 * sizeof(Ints);
+
 // How far ahead of `offset` in a strip of `size` bytes a tile fetches, when the next strip starts `jump` bytes on.
 // A large tile has the time to bring in all of the next. A small one only stays a little ahead of the hardware.
-template <int Tokens> INLINE int64_t lead(int64_t offset, int64_t size, int64_t jump) {
-  constexpr int64_t near = 8 * sizeof(Ints);
-  if (Tokens > 2 || size < near) return jump;
-  return offset + near < size ? near : near + jump - size;
+template <int Tokens, int64_t Near = near_bytes> INLINE int64_t lead(int64_t offset, int64_t size, int64_t jump) {
+  if (Tokens > 2 || size < Near) return jump;
+  return offset + Near < size ? Near : Near + jump - size;
 }
 
 template <Type> struct Unit;
@@ -90,16 +101,16 @@ template <> struct Unit<Type::int4> {
 
 // float32 activations against weights of any format, widened in registers.
 template <Type type, class Scale, int Tokens> struct FloatTile {
-  static void run(const Weight& weight, int64_t strip, int64_t next, const void* const* rows, Strip* out) {
+  static void run(const Weight& weight, Place strip, Place next, const void* const* rows, Strip* out) {
     using U = Unit<type>;
     constexpr int Panels = panels_for(Tokens), unit_bytes = U::bytes * lanes;
-    const int64_t inputs = weight.inputs, groups = inputs / group_size, panel_bytes = inputs / U::inputs * unit_bytes;
-    const int64_t jump = (next - strip) * panel_bytes, stream = weight.stream_bytes;
+    const int64_t inputs = weight.inputs, panel_bytes = inputs / U::inputs * unit_bytes;
+    const int64_t jump = next.values - strip.values, stream = weight.stream_bytes;
     const float* x[Tokens];
     UNROLL for (int t = 0; t < Tokens; t++) x[t] = (const float*)rows[t];
 
     for (int first = 0; first < strip_panels; first += Panels) {
-      const char *start = weight.values + first * stream + strip * panel_bytes, *at = start;
+      const char *start = strip.values + first * stream, *at = start;
       Floats sums[Tokens][Panels] = {};
       for (int64_t k = 0; k < inputs; k += U::inputs, at += unit_bytes) {
         const char* coming = at + lead<Tokens>(at - start, panel_bytes, jump);
@@ -108,7 +119,7 @@ template <Type type, class Scale, int Tokens> struct FloatTile {
           Floats w[Panels];
           UNROLL for (int p = 0; p < Panels; p++) {
             w[p] = U::value(at + p * stream, i);
-            if constexpr (type >= Type::int8) w[p] *= load((const Scale*)weight.scales + (strip * groups + k / group_size) * strip_rows + (first + p) * lanes);
+            if constexpr (type >= Type::int8) w[p] *= load((const Scale*)strip.scales + k / group_size * strip_rows + (first + p) * lanes);
           }
           UNROLL for (int t = 0; t < Tokens; t++) {
             Floats input = splat(x[t][k + i]);

@@ -1,14 +1,12 @@
-"""The config keys and the decoder that several families share."""
+"""The keys of config.json that all decoders share."""
 
 from typing import Any
 
 from moonlet.errors import LoadError
-from moonlet.layers.attention import GQA, HeadCounts
-from moonlet.layers.decoder import MLP, Attention, Decoder, DecoderConfig
-from moonlet.layers.mlp import GatedMLP
+from moonlet.layers.attention import HeadCounts
+from moonlet.layers.decoder import DecoderConfig
 from moonlet.layers.rotary import Rotary
 from moonlet.weights.checkpoint import Config
-from moonlet.weights.loader import Loader
 
 
 def require(config: Config, **supported: object) -> None:
@@ -37,13 +35,3 @@ def decoder_config(config: Config, **overrides: Any) -> DecoderConfig:
         "tied": config.get("tie_word_embeddings", False),
     }
     return DecoderConfig(**usual | overrides)
-
-
-def llama_decoder(config: Config, load: Loader, **overrides: Any) -> Decoder:
-    hidden, bias = config["hidden_size"], config.get("attention_bias", False)
-
-    def layer(block: Loader, index: int) -> tuple[Attention, MLP]:
-        attention = GQA(block.at("self_attn"), hidden, heads_of(config), bias=bias)
-        return attention, GatedMLP(block.at("mlp"), hidden, config["intermediate_size"])
-
-    return Decoder(load, decoder_config(config, **overrides), layer)

@@ -1,0 +1,62 @@
+"""A mixture of experts."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from moonlet.kernels.interface import Routing
+from moonlet.layers.basic import Linear
+from moonlet.layers.mlp import GatedParts, gated_parts
+from moonlet.weights.loader import ALL, Loader, Part
+from moonlet.weights.policy import Role
+
+
+def named_experts(hidden: int, width: int, prefix: str = "experts.{}.") -> Callable[[int, slice], GatedParts]:
+    """For experts that each have tensors of their own."""
+    return lambda index, share: gated_parts(prefix.format(index), hidden, width, share)
+
+
+def stacked_experts(hidden: int, width: int, count: int, gate_up: str, down: str) -> Callable[[int, slice], GatedParts]:
+    """For experts that are stacked in two tensors. In the first, each has its gate and then its up projection."""
+
+    def expert(index: int, share: slice) -> GatedParts:
+        shape, (start, stop, _) = (count, 2 * width, hidden), share.indices(width)
+        return (
+            Part(gate_up, shape, outputs=slice(start, stop), index=index),
+            Part(gate_up, shape, outputs=slice(width + start, width + stop), index=index),
+            Part(down, (count, hidden, width), inputs=share, index=index),
+        )
+
+    return expert
+
+
+class MoE:
+    """Routed experts. A rank holds a slice of every expert, or some of them whole."""
+
+    def __init__(
+        self,
+        load: Loader,
+        router: Part,
+        width: int,
+        expert: Callable[[int, slice], GatedParts],
+        routing: Routing,
+        bias: Tensor | None = None,
+    ) -> None:
+        """`expert` gives a share of the width of the numbered expert."""
+        self.ops, self.routing, self.bias, self.count = load.ops, routing, bias, router.shape[0]
+        self.router = Linear.fuse(load.playing(Role.ROUTER), router)
+        share = slice(0, width) if load.rank.expert_parallel else load.rank.share(width)
+        self.own = load.rank.experts(self.count) if share.stop > share.start else range(0)
+        others = () if load.estimating else (index for index in range(self.count) if index not in self.own)
+        load.skip(*(part for index in others for part in expert(index, ALL)))
+        if experts := [expert(index, share) for index in (self.own[:1] if load.estimating else self.own)]:
+            load = load.playing(Role.EXPERT).used(routing.top_k / self.count)
+            stacks = [parts[:2] for parts in experts], [parts[2:] for parts in experts]
+            self.gate_up, self.down = load.pack_together(stacks, (True, False), len(self.own))
+
+    def __call__(self, x: Tensor, residual: Tensor) -> None:
+        if self.own:
+            logits = self.router(x, out=self.ops.empty((len(x), self.count), torch.float32))
+            chosen, weights = self.ops.route(logits, self.routing, self.bias)
+            self.ops.experts(x, self.gate_up, self.down, chosen, weights, residual, self.own.start)

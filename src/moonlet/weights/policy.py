@@ -1,0 +1,86 @@
+"""Which format each weight gets, and which place. The loader and the planner both ask here."""
+
+from collections.abc import Set
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+import torch
+
+from moonlet.kernels.formats import GROUP_SIZE, INT4, INT8, WeightFormat
+from moonlet.kernels.interface import CPU_DEFAULT, EXACT, Precision
+from moonlet.settings import Settings
+
+QUANTIZED: dict[str | None, WeightFormat] = {"int8": INT8, "int4": INT4}  # by --quantization
+
+
+class Placement(NamedTuple):
+    memory: Literal["ram", "gpu"]  # where a weight lives
+    backend: Literal["cpu", "gpu"]  # whose kernels multiply it
+
+
+ON_CPU = Placement("ram", "cpu")
+
+
+class Role(Enum):
+    """What a network says of a weight."""
+
+    LINEAR = auto()
+    EXPERT = auto()
+    VALUES = auto()  # attention's: about 3% of a layer's active weights, but on Granite a third of what int4 loses
+    SENSITIVE = auto()  # it needs int8 at least
+    ESTIMATE = auto()  # a coarser copy of a sensitive weight, where reading that first pays
+    ROUTER = auto()  # a rounding error changes which experts run, so it keeps every bit
+    TOWER = auto()
+    UNQUANTIZED = auto()
+
+    @property
+    def stored_as_floats(self) -> bool:
+        """Quantizing tools leave these alone."""
+        return self in (Role.ROUTER, Role.TOWER, Role.UNQUANTIZED)
+
+
+@dataclass(frozen=True)
+class Policy:
+    home: Placement = ON_CPU  # of the cache and the activations
+    precision: Precision = CPU_DEFAULT
+    dtype: torch.dtype | None = None  # for float weights; None keeps 16-bit ones and narrows float32
+    quantization: WeightFormat | None = None  # for the float matrices that allow it
+    quantize_towers: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings, gpu: bool) -> "Policy":
+        """Triton's interpreter stands for a GPU's backend, except that it cannot multiply bfloat16."""
+        home = Placement("gpu" if gpu else "ram", "gpu" if gpu or settings.kernels == "triton" else "cpu")
+        dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        precision = EXACT if dtype == torch.float32 else CPU_DEFAULT
+        if home.backend == "gpu":
+            narrow = dtype if dtype in (torch.float16, torch.float32) else torch.bfloat16 if gpu else torch.float16
+            precision = Precision(narrow, narrow if settings.kv_cache_dtype == "auto" else torch.float8_e4m3fn)
+        return cls(home, precision, dtype, QUANTIZED.get(settings.quantization), settings.quantize_towers)
+
+    def placement(self, role: Role) -> Placement:
+        return self.home
+
+    def format(self, role: Role, stored: Set[WeightFormat], inputs: int, keeps_groups: bool) -> WeightFormat:
+        """For a stack of matrices that are `stored` so, and that may be cut across their groups."""
+        # Formats only differ in unusual checkpoints; float32 holds any of them without loss.
+        format = next(iter(stored)) if len(stored) == 1 else WeightFormat.floats(torch.float32)
+        if format.quantized and keeps_groups:
+            return format  # quantized on disk, and never again
+        rounds_inputs = self.placement(role).backend == "cpu" and self.precision != EXACT
+        if not format.quantized and inputs % GROUP_SIZE == 0 and (rounded := self._quantized(role, rounds_inputs)):
+            return replace(rounded, hadamard=rounds_inputs)
+        dtype = torch.float32 if format.quantized else format.dtype
+        if role is Role.ROUTER or self.dtype == torch.float32:
+            return WeightFormat.floats(dtype, exact=True)  # widening happens in registers, so 16 bits lose nothing
+        return WeightFormat.floats(self.dtype or (torch.bfloat16 if dtype == torch.float32 else dtype))
+
+    def _quantized(self, role: Role, rounds_inputs: bool) -> WeightFormat | None:
+        if role.stored_as_floats:
+            return INT8 if role is Role.TOWER and self.quantize_towers else None
+        if role is Role.VALUES:
+            return INT8 if self.quantization == INT4 else None
+        if role is Role.SENSITIVE or (role is Role.ESTIMATE and not rounds_inputs):
+            return self.quantization and INT8
+        return self.quantization

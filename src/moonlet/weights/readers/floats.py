@@ -1,0 +1,10 @@
+"""Plain 16- and 32-bit weights."""
+
+from moonlet.kernels.formats import WeightFormat
+from moonlet.kernels.matrix import Matrix
+from moonlet.weights.source import Shape, Stored, StoredMatrix
+
+
+def read(stored: Stored, module: str, shape: Shape) -> StoredMatrix:
+    weight = stored.tensor(f"{module}.weight", shape)
+    return StoredMatrix(WeightFormat.floats(weight.dtype), lambda: Matrix.of(weight.read().flatten(1)))
