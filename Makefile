@@ -25,7 +25,7 @@ docs: .venv/installed
 	page = Path('docs/flags.md'); page.write_text(page.read_text().partition('\n## ')[0] + manual())"
 
 # Python sources are used in place; a change to the C++ or the dependencies installs again.
-.venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/moonlet/kernels/cpu/native/*)
+.venv/installed: pyproject.toml constraints.txt CMakeLists.txt src/moonlet/instruction_sets.json $(wildcard src/moonlet/kernels/cpu/native/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@

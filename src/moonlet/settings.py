@@ -1,7 +1,9 @@
 """How a model is loaded and run: the same object behind the command line and the Python API."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from moonlet.errors import LoadError
@@ -13,15 +15,19 @@ ToolCallParser = Literal["granite", "hermes", "kimi_k2"]
 StrictLevel = Literal["off", "function", "parameter"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 GenerationConfig = Literal["auto", "vllm"]
-Kernels = Literal["auto", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_dot", "portable", "triton", "reference"]
 Device = Literal["auto", "cpu", "cuda"]
 CacheDtype = Literal["auto", "fp8"]
 Compression = Literal["int8", "int4"]
 
+# Fastest first, with the compiler's flags for each. The build reads the same file.
+INSTRUCTION_SETS: dict[str, str] = {
+    each["name"]: each["flags"] for each in json.loads(Path(__file__).with_name("instruction_sets.json").read_bytes())
+}
+
 CHOICES = {
     "dtype": get_args(Dtype),
     "quantization": get_args(Quantization),
-    "kernels": get_args(Kernels),
+    "kernels": ("auto", *INSTRUCTION_SETS, "triton", "reference"),
     "device": get_args(Device),
     "kv_cache_dtype": get_args(CacheDtype),
     "all_reduce_quantization": get_args(Compression),
@@ -55,7 +61,7 @@ class Settings:
     language_model_only: bool = False
     speech: bool = True
     device: Device = "auto"
-    kernels: Kernels = "auto"
+    kernels: str = "auto"
     threads: int | None = None
     enforce_eager: bool = False
     batch_invariant: bool = False

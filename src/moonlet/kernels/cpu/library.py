@@ -7,8 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from moonlet.kernels import cpu
-
-INSTRUCTION_SETS = ("avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_dot", "portable")  # fastest first
+from moonlet.settings import INSTRUCTION_SETS
 
 # One 8-byte field of an op's arguments. A tensor stands for its address, None for a null pointer.
 Field = int | float | Tensor | None
@@ -51,7 +50,7 @@ class Library:
         self._dll.moonlet_run(program, len(program), threads)
 
     def supports(self, instruction_set: str) -> bool:
-        return bool(self._dll.moonlet_supports(instruction_set.encode()))
+        return all(self._dll.moonlet_supports(flag.encode()) for flag in INSTRUCTION_SETS[instruction_set].split())
 
 
 def usable_instruction_sets() -> list[str]:

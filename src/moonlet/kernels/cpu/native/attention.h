@@ -7,7 +7,7 @@
 
 #include <vector>
 
-#include "short_keys.h"
+#include "key_block.h"
 
 namespace moonlet {
 
@@ -35,9 +35,9 @@ struct Attention {
       int64_t s = std::upper_bound(task_starts.begin(), task_starts.end(), task) - task_starts.begin() - 1;
       int64_t per_head = ceil_div(queries_of(s), size), local = task - task_starts[s];
       int64_t head = local / per_head, first = local % per_head * size, count = std::min(size, queries_of(s) - first);
-      if (cache.type == Type::int16) attend<ShortKeys>(s, head, first, count);
-      else if (cache.type == Type::float16) attend<FloatKeys<Float16>>(s, head, first, count);
-      else attend<FloatKeys<float>>(s, head, first, count);
+      if (cache.type == Type::int16) attend<KeyBlock<int16_t>>(s, head, first, count);
+      else if (cache.type == Type::float16) attend<KeyBlock<Float16>>(s, head, first, count);
+      else attend<KeyBlock<float>>(s, head, first, count);
     });
   }
 

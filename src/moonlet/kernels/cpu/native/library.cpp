@@ -66,23 +66,20 @@ EXPORT void moonlet_run(const char* program, int64_t size, int64_t threads) {
   }
 }
 
-// Asked of the portable library, which runs anywhere. The builtin also checks that the operating
-// system saves the wide registers. Every processor with AVX2 and FMA has F16C.
-EXPORT bool moonlet_supports(const char* instruction_set) {
-  auto is = [&](const char* name) { return std::strcmp(instruction_set, name) == 0; };
+// Whether this processor runs what a compiler's flag allows. Asked of the portable library, which runs anywhere.
+EXPORT bool moonlet_supports(const char* flag) {
+  [[maybe_unused]] auto is = [&](const char* name) { return std::strcmp(flag, name) == 0; };
 #if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  // The builtin also checks that the operating system saves the wide registers. Older compilers lack some names.
+#define FEATURE(name) if (is("-m" name)) return __builtin_cpu_supports(name)
+  FEATURE("avx2"); FEATURE("fma"); FEATURE("avx512f"); FEATURE("avx512bw"); FEATURE("avx512dq"); FEATURE("avx512vl"); FEATURE("avx512vnni");
   unsigned eax = 0, ebx, ecx, edx;
-  if (is("avx2")) return avx2;
-  if (is("avx2_vnni")) return avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 4);
-  if (is("avx512")) return avx512;
-  if (is("avx512_vnni")) return avx512 && __builtin_cpu_supports("avx512vnni");
+  if (is("-mf16c")) return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & 1 << 29);
+  if (is("-mavxvnni")) return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 4);
 #elif defined(__aarch64__) && defined(__linux__)
-  if (is("neon_dot")) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  if (is("-march=armv8.2-a+dotprod")) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #elif defined(__aarch64__) && defined(__APPLE__)
-  if (is("neon_dot")) return true;
+  if (is("-march=armv8.2-a+dotprod")) return true;
 #endif
-  return is("portable");
+  return false;
 }

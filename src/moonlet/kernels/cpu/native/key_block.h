@@ -1,0 +1,194 @@
+// Attention's work on one block of keys.
+#pragma once
+
+#include <cmath>
+
+#include "activations.h"
+#include "cache.h"
+#include "tiles.h"
+
+namespace moonlet {
+
+constexpr int block_keys = 64, block_pages = block_keys / page_size;
+
+// One head of one token, with its softmax so far.
+struct Query {
+  const float* q;
+  float scale;          // of its scores
+  float* sums;          // of values, weighted by how far each score is below the peak
+  int32_t begin, end;   // the keys that it sees
+  float peak = -1e30f;  // finite, so that a wholly masked block gives exp(0) and not NaN
+  Floats mass{};        // of the weights, summed across lanes at the end
+};
+
+// Where a block's keys lie. Past the end of the sequence its last page stands in, and the scores are masked.
+struct BlockPages {
+  int64_t head, next_head;
+  int32_t first, count;  // position of its first key; keys that the cache holds
+  int32_t pages[block_pages], next_pages[block_pages];
+};
+
+// Masks the scores of keys that the query does not see, and returns the highest.
+INLINE float masked_peak(const Query& query, int32_t first, float* scores) {
+  if (query.begin > first || query.end < first + block_keys) {
+    UNROLL for (int key = 0; key < block_keys; key += lanes) {
+      Ints position = lane_numbers() + (first + key);
+      store(scores + key, (position >= query.begin) & (position < query.end) ? load(scores + key) : splat(-INFINITY));
+    }
+  }
+  Floats peaks = load(scores);
+  UNROLL for (int key = lanes; key < block_keys; key += lanes) peaks = max(load(scores + key), peaks);
+  return max_of(peaks);
+}
+
+// From an int16 cache both products are summed in integers, two numbers in a lane, and scores are powers of two.
+template <class Element> struct KeyBlock {
+  static constexpr bool shorts = std::is_same_v<Element, int16_t>;
+  static constexpr int in_lane = shorts ? 2 : 1;
+  using Number = std::conditional_t<shorts, int16_t, float>;  // of a query, or of its weights
+  using Vector = std::conditional_t<shorts, Ints, Floats>;
+
+  // int16 weights are rounded to this range, so that their products with a block's values sum within 32 bits.
+  static constexpr int weight_limit = 4095;
+  static_assert(int64_t(block_keys) * weight_limit * value_limit <= INT32_MAX);
+
+  const Element *keys[block_pages], *values[block_pages], *next_keys[block_pages], *next_values[block_pages];
+  const float* scales[block_pages];
+  int32_t first, count;
+  int64_t key_width, value_width, value_stride;
+
+  // In floats. For int16 a constant, so that one register addresses all of a tile's queries, and odd in cache lines.
+  static constexpr int64_t query_stride(int64_t width) { return shorts ? short_group_size / 2 + 16 : width; }
+
+  // Always a copy: rows of `q` often lie a multiple of 4 KB apart, and would evict each other from the L1 cache.
+  static void prepare(Query& query, const float* q, int64_t width, float scale, float* room) {
+    if constexpr (!shorts) std::transform(q, q + width, room, [&](float x) { return x * scale; });
+    query.scale = shorts ? round_to_shorts(q, width, (int16_t*)room) * scale * 1.44269504f : 1;
+    query.q = room;
+  }
+
+  // A latent cache's values are unpacked into `room`. Only int16 keys are padded with zeros.
+  KeyBlock(const Cache& cache, const BlockPages& block, float* room)
+      : first(block.first), count(block.count), key_width(shorts ? cache.key_stride() : cache.key_width), value_width(cache.value_width), value_stride(cache.value_stride()) {
+    for (int p = 0; p < block_pages; p++) {
+      Element* unpacked = (Element*)room + p * page_size * value_stride;
+      keys[p] = cache.key_page<Element>(block.head, block.pages[p]);
+      next_keys[p] = cache.key_page<Element>(block.next_head, block.next_pages[p]);
+      values[p] = cache.values ? cache.value_page<Element>(block.head, block.pages[p]) : unpacked;
+      next_values[p] = cache.values ? cache.value_page<Element>(block.next_head, block.next_pages[p]) : unpacked;
+      if constexpr (shorts) {
+        scales[p] = cache.scale_page(block.head, block.pages[p]);
+        prefetch<2 * page_size * sizeof(float)>((const char*)cache.scale_page(block.next_head, block.next_pages[p]));
+      } else if (!cache.values && p * page_size < count) {
+        unpack_latent_values(cache, keys[p], unpacked);
+      }
+    }
+  }
+
+  // Each pass takes all queries, so that their chains of dependent steps overlap.
+  template <int Queries> void attend(Query* queries) const {
+    alignas(64) float scores[Queries][block_keys];
+    alignas(64) Number weights[Queries][block_keys];
+    float decays[Queries], steps[Queries];
+    constexpr int Vectors = panels_for(Queries);
+    for (int key = 0; key < count; key += Vectors * lanes) score<Queries, Vectors>(queries, key, scores);
+    for (int r = 0; r < Queries; r++) decays[r] = raise_peak(queries[r], scores[r]);
+    for (int r = 0; r < Queries; r++) steps[r] = weigh(queries[r], decays[r], scores[r]);
+    for (int r = 0; r < Queries; r++) {
+      const float inverse = 1 / steps[r];
+      UNROLL for (int key = 0; key < block_keys; key += lanes) {
+        if constexpr (shorts) write(weights[r] + key, to_shorts(load(scores[r] + key), inverse));
+        else write(weights[r] + key, load(scores[r] + key));
+      }
+    }
+    int64_t d = 0;
+    for (; d + Vectors * lanes <= value_width; d += Vectors * lanes) gather<Queries, Vectors>(queries, d, weights, steps, decays);
+    for (; d < value_width; d += lanes) gather<Queries, 1>(queries, d, weights, steps, decays);
+  }
+
+  static INLINE Floats power(Floats x) { return shorts ? rough_exp2(x) : exp(x); }
+  static INLINE Floats floats(Vector x) { return __builtin_convertvector(x, Floats); }
+
+  // The step of both products: some vectors of the cache, each times a lane's worth of numbers for each query.
+  template <int Queries, int Vectors, class VectorAt, class NumbersAt>
+  static INLINE void multiply(Vector (&sums)[Queries][Vectors], VectorAt vector_at, NumbersAt numbers_at) {
+    Vector cached[Vectors];
+    UNROLL for (int v = 0; v < Vectors; v++) {
+      if constexpr (shorts) cached[v] = read<Ints>(vector_at(v));
+      else cached[v] = load(vector_at(v));
+    }
+    UNROLL for (int r = 0; r < Queries; r++) {
+      const Vector numbers = splat(read<std::conditional_t<shorts, int32_t, float>>(numbers_at(r)));
+      UNROLL for (int v = 0; v < Vectors; v++) {
+        if constexpr (shorts) add_short_dots(sums[r][v], cached[v], numbers);
+        else add_product(sums[r][v], cached[v], numbers);
+      }
+    }
+    if (shorts) forget_loads();
+  }
+
+  // The scores still lack their query's scale.
+  template <int Queries, int Vectors> INLINE void score(const Query* queries, int key, float (*scores)[block_keys]) const {
+    constexpr int unrolled = shorts ? key_padding : 1;  // dimensions
+    const Element* columns[Vectors];
+    UNROLL for (int v = 0; v < Vectors; v++) columns[v] = keys[(key + v * lanes) / page_size] + (key + v * lanes) % page_size * in_lane;
+    Vector sums[Queries][Vectors] = {};
+    const float* q = queries[0].q;  // a float's room holds a lane's numbers
+    const int64_t stride = query_stride(key_width);
+    for (int64_t at = 0; at < key_width * page_size; at += unrolled * page_size, q += unrolled / in_lane) {
+      UNROLL for (int d = 0; d < unrolled; d += in_lane) {
+        // A small tile means decoding, which waits on memory: fetch the next block while reading this one.
+        if constexpr (Queries < tile_tokens) {
+          UNROLL for (int k = 0; k < Vectors * lanes; k += page_size) prefetch<64>((const char*)(next_keys[(key + k) / page_size] + at + d * page_size));
+        }
+        multiply(sums, [&](int v) { return columns[v] + at + d * page_size; }, [&](int r) { return q + r * stride + d / in_lane; });
+      }
+    }
+    UNROLL for (int v = 0, at = key; v < Vectors; v++, at += lanes) {
+      const Floats scale = shorts ? load(scales[at / page_size] + at % page_size) : splat(1.0f);
+      UNROLL for (int r = 0; r < Queries; r++) store(scores[r] + at, floats(sums[r][v]) * scale);
+    }
+  }
+
+  // Returns the factor by which the query's earlier sums shrink.
+  INLINE float raise_peak(Query& query, float* scores) const {
+    const float before = query.peak;
+    query.peak = std::max(before, masked_peak(query, first, scores) * query.scale);
+    return query.peak == before ? 1 : power(splat(before - query.peak))[0];
+  }
+
+  // Turns scores into weights, times their values' scales. Returns what a weight of one is worth, once rounded.
+  INLINE float weigh(Query& query, float decay, float* scores) const {
+    const Floats scale = splat(query.scale), shift = splat(-query.peak);
+    Floats mass = query.mass * decay, peaks = splat(1e-30f);
+    UNROLL for (int key = 0; key < block_keys; key += lanes) {
+      const Floats weight = power(fma(load(scores + key), scale, shift));
+      const Floats scaled = shorts ? weight * load(scales[key / page_size] + page_size + key % page_size) : weight;
+      store(scores + key, scaled);
+      mass += weight;
+      peaks = max(scaled, peaks);
+    }
+    query.mass = mass;
+    return shorts ? max_of(peaks) / weight_limit : 1;
+  }
+
+  template <int Queries, int Vectors>
+  INLINE void gather(Query* queries, int64_t d, const Number (*weights)[block_keys], const float* steps, const float* decays) const {
+    Vector sums[Queries][Vectors] = {};
+    for (int page = 0; page * page_size < count; page++) {
+      const Element* row = values[page] + in_lane * d;
+      UNROLL for (int key = 0; key < page_size; key += in_lane, row += in_lane * value_stride) {
+        if (!shorts && page * page_size + key >= count) break;  // the rest may hold anything, and zero times NaN is NaN
+        if constexpr (Queries < tile_tokens) prefetch<Vectors * lanes * in_lane * sizeof(Element)>((const char*)(next_values[page] + (row - values[page])));
+        multiply(sums, [&](int v) { return row + in_lane * v * lanes; }, [&](int r) { return weights[r] + page * page_size + key; });
+      }
+    }
+    UNROLL for (int r = 0; r < Queries; r++) {
+      float* total = queries[r].sums + d;
+      const Floats step = splat(steps[r]), decay = splat(decays[r]);
+      UNROLL for (int v = 0; v < Vectors; v++) store(total + v * lanes, fma(floats(sums[r][v]), step, load(total + v * lanes) * decay));
+    }
+  }
+};
+
+}  // namespace moonlet
