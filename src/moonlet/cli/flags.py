@@ -1,6 +1,7 @@
 """The flags and variables of `moonlet serve`: one table, from which the parser, --help and the docs come."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from moonlet.settings import CHOICES
+from moonlet.text import decoded
 
 
 def amount(text: str) -> int:
@@ -35,13 +37,13 @@ def device(text: str) -> str:
 
 
 def json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := json.loads(text.removeprefix("\ufeff")), dict):
+    if not isinstance(value := json.loads(os.fsencode(text)), dict):
         raise ValueError("it must be a JSON object")
     return value
 
 
 def json_list(text: str) -> list[str]:
-    if not isinstance(value := json.loads(text.removeprefix("\ufeff")), list):
+    if not isinstance(value := json.loads(os.fsencode(text)), list):
         raise ValueError('it must be a JSON list, such as ["*"]')
     return value
 
@@ -49,9 +51,9 @@ def json_list(text: str) -> list[str]:
 def template(text: str) -> str:
     if "{" in text:
         return text
-    if not (data := Path(text).expanduser().read_bytes()):
-        raise ValueError("the file is empty")
-    return data.decode(json.detect_encoding(data))  # which goes by the byte-order mark, if there is one
+    if not (source := decoded(Path(text).expanduser().read_bytes())):
+        raise ValueError("the file is empty, or is not text")
+    return source
 
 
 def compilation(text: str) -> object:

@@ -2,8 +2,16 @@
 
 from collections.abc import Sequence
 
+from rich.console import Console
+from rich.table import Column, Table
+
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """The first column is set to the left, and the others to the right."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows)
+    """The first row is the heading. The first column is set to the left, and the others to the right."""
+    first, *others = rows[0]
+    drawn = Table(first, *(Column(title, justify="right") for title in others), box=None, pad_edge=False)
+    for row in rows[1:]:
+        drawn.add_row(*row)
+    with (console := Console(width=1000, markup=False)).capture() as capture:  # never wrapped, so that it can be piped
+        console.print(drawn)
+    return capture.get().rstrip("\n")

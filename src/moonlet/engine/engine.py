@@ -19,7 +19,7 @@ from moonlet.loading.load import load
 from moonlet.loading.memory_plan import DoesNotFit
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.planner import Layout
-from moonlet.loading.progress import ProgressLine
+from moonlet.loading.progress import shown_progress
 from moonlet.media.fetch import Fetcher
 from moonlet.media.reader import MediaReader
 from moonlet.models.expansion import Expansions
@@ -144,14 +144,11 @@ def _prompter(spec: ModelSpec, trusted: bool) -> Prompter:
 
 
 def _build(spec: ModelSpec, mesh: Mesh | None, interrupted: threading.Event) -> Core:
-    line = ProgressLine()
+    with shown_progress() as show:
 
-    def progress(done: int, total: int) -> None:
-        if interrupted.is_set():
-            raise LoadError("Loading was interrupted.")
-        line.show(done, total)
+        def progress(done: int, total: int) -> None:
+            if interrupted.is_set():
+                raise LoadError("Loading was interrupted.")
+            show(done, total)
 
-    try:
         return Core(spec.settings, load(spec, progress, mesh))
-    finally:
-        line.close()

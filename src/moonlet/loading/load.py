@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 
@@ -16,6 +15,7 @@ from moonlet.loading.machine import cpus_of_rank, usable_cores
 from moonlet.loading.memory_plan import MemoryPlan, plan_memory
 from moonlet.loading.model_spec import MemoryNeeds, ModelSpec
 from moonlet.loading.planner import rank_budget, tightest
+from moonlet.loading.progress import Progress
 from moonlet.loading.weight_cache import open_store
 from moonlet.models.family import Network
 from moonlet.ranks.mesh import Mesh
@@ -28,9 +28,6 @@ from moonlet.weights.loader import Loader, Piece
 from moonlet.weights.policy import Placement, Policy
 
 log = logging.getLogger(__name__)
-
-# Told the bytes loaded so far and in all.
-Progress = Callable[[int, int], object]
 
 
 @dataclass(frozen=True)

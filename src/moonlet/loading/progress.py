@@ -1,26 +1,35 @@
-"""The line that shows how far loading has come."""
+"""Shows how far loading has come."""
 
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from moonlet.loading.memory_plan import size
 
+Progress = Callable[[int, int], object]  # told the bytes loaded so far and in all
 
-class ProgressLine:
-    """A terminal gets one line that changes, and a log a new one every ten seconds. A quick load prints nothing."""
+_LOG_SECONDS = 10
 
-    def __init__(self) -> None:
-        self._terminal, self._started, self._shown = sys.stderr.isatty(), time.monotonic(), False
-        self._interval = 0.2 if self._terminal else 10
-        self._due = self._started + self._interval
 
-    def show(self, done: int, total: int) -> None:
-        if (now := time.monotonic()) >= self._due and done:
-            self._due, self._shown = now + self._interval, True
-            left = (now - self._started) * (total - done) / done
-            line = f"Loading weights: {size(done)} of {size(total)}, about {left:.0f} s left"
-            print(f"\r{line}\033[K" if self._terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
+@contextmanager
+def shown_progress() -> Iterator[Progress]:
+    """A terminal gets a bar that goes away, and a log a line every ten seconds."""
+    if sys.stderr.isatty():
+        from rich import console, progress
 
-    def close(self) -> None:
-        if self._terminal and self._shown:
-            print("\r\033[K", end="", file=sys.stderr, flush=True)
+        columns = "Loading weights", progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
+        screen = console.Console(stderr=True)
+        with progress.Progress(*columns, console=screen, transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task("", total=None, visible=False)
+            yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)
+        return
+    started = logged = time.monotonic()
+
+    def log(done: int, total: int) -> None:
+        nonlocal logged
+        if (now := time.monotonic()) >= logged + _LOG_SECONDS and done:
+            logged, left = now, (now - started) * (total - done) / done
+            print(f"Loading weights: {size(done)} of {size(total)}, about {left:.0f} s left", file=sys.stderr)
+
+    yield log
