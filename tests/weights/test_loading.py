@@ -2,7 +2,6 @@ import shutil
 
 import pytest
 import torch
-from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
 from moonlet import LLM, LoadError
@@ -12,7 +11,9 @@ from moonlet.kernels.interface import CPU, CPU_DEFAULT
 from moonlet.kernels.reference import Reference
 from moonlet.models.family import Wanted
 from moonlet.models.registry import family_of
-from moonlet.weights.checkpoint import Checkpoint
+from moonlet.settings import Settings
+from moonlet.weights.files import Files
+from moonlet.weights.opening import open_checkpoint
 from moonlet.weights.loader import Loader, Part
 from moonlet.weights.policy import Policy
 from moonlet.weights.readers.registry import readers_for
@@ -30,7 +31,7 @@ def broken(granite, tmp_path, monkeypatch):
 
 def test_tensors_read_as_the_safetensors_library_reads_them(granite):
     wanted = load_file(granite / "model.safetensors")
-    entries = read_headers([granite / "model.safetensors"])
+    entries = read_headers(Files("", granite), ["model.safetensors"])
     assert entries.keys() == wanted.keys()
     assert all(torch.equal(entries[name].read(), tensor) for name, tensor in wanted.items())
 
@@ -74,27 +75,10 @@ def test_a_path_that_does_not_exist(tmp_path):
         LLM(tmp_path / "no" / "such")
 
 
-def test_only_the_needed_files_are_fetched(llama, tmp_path, monkeypatch):
-    asked = []
-
-    def snapshot_download(name, allow_patterns, **options):
-        asked.extend(allow_patterns)
-        for path in llama.iterdir():
-            if path.name in allow_patterns:
-                shutil.copy(path, tmp_path)
-        return tmp_path
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    checkpoint = Checkpoint("someone/model")
-    assert not list(tmp_path.glob("*.safetensors"))
-    assert [path.name for path in checkpoint.shards()] == sorted(path.name for path in llama.glob("*.safetensors"))
-    assert not any("*" in name for name in asked)
-
-
 def test_int4_leaves_routers_and_norms_alone_and_keeps_the_head_at_int8(granite):
-    checkpoint = Checkpoint(str(granite))
+    checkpoint = open_checkpoint(Settings(model=str(granite)))
     load = Loader(
-        Stored(read_headers(checkpoint.shards()), *readers_for({})),
+        checkpoint.source(),
         Policy(quantization=INT4),
         {"cpu": Reference(CPU_DEFAULT)},
     )
@@ -111,22 +95,6 @@ def test_int4_leaves_routers_and_norms_alone_and_keeps_the_head_at_int8(granite)
     assert block.mlp_norm.weight.dtype == torch.float32
 
 
-@pytest.mark.parametrize(
-    ("failure", "remedy"),
-    [
-        (errors.GatedRepoError, "accept its terms.*HF_TOKEN"),
-        (errors.LocalEntryNotFoundError, "check the name and the network"),
-    ],
-)
-def test_a_download_that_fails_names_the_remedy(failure, remedy, monkeypatch):
-    def snapshot_download(*args, **options):
-        raise failure.__new__(failure)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    with pytest.raises(LoadError, match=remedy):
-        LLM("someone/model")
-
-
 @pytest.mark.parametrize("order", ["packed plain", "plain packed"])
 def test_a_partly_quantized_stack_can_be_quantized_whole(tmp_path, order):
     weights, x = torch.randn(32, 64), torch.randn(3, 2, 64)
@@ -134,7 +102,7 @@ def test_a_partly_quantized_stack_can_be_quantized_whole(tmp_path, order):
     tensors = {"packed.weight_packed": packed.values.view(torch.int32), "packed.weight_scale": packed.scales.half()}
     save_file(tensors | {"plain.weight": weights, "packed.weight_shape": torch.tensor([32, 64])}, tmp_path / "shard")
     ops = choose_backend("auto", CPU_DEFAULT, CPU, 2)
-    source = Stored(read_headers([tmp_path / "shard"]), *readers_for({"quant_method": "compressed-tensors"}))
+    source = Stored(read_headers(Files("", tmp_path), ["shard"]), *readers_for({"quant_method": "compressed-tensors"}))
     load = Loader(source, Policy(quantization=INT4), {"cpu": ops})
     got = ops.linear(x, load.pack(*([Part(name, (32, 64))] for name in order.split())))
     assert (got - x @ weights.T).norm() < 0.15 * got.norm()  # two roundings to four bits, of about 0.08 each

@@ -7,16 +7,16 @@ from moonlet.cli.launch import Launch
 from moonlet.cli.table import table
 from moonlet.errors import LoadError
 from moonlet.loading.hardware import Hardware, device_of, uses_gpu
-from moonlet.loading.memory_plan import size
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.planner import Layout
 from moonlet.settings import flag
+from moonlet.weights.units import size
 
 
 def dry_run(launch: Launch[ServerOptions]) -> None:
     settings, gpu = launch.settings, uses_gpu(launch.settings)
     here = Hardware.here(settings)
-    layout = Layout(ModelSpec.of(settings), here)
+    layout = Layout(ModelSpec.of(settings, update=False), here)
     ranks, length = layout.ranks, settings.max_model_len or layout.ranks[0].model_length
     for notice in settings.without_effect(gpu):
         print(notice, file=sys.stderr)

@@ -11,11 +11,11 @@ from moonlet.cli.launch import Launch
 from moonlet.cli.table import table
 from moonlet.errors import LoadError
 from moonlet.loading.hardware import Hardware
-from moonlet.loading.memory_plan import size
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.planner import Layout
 from moonlet.settings import Settings, flag
 from moonlet.weights.policy import QUANTIZED
+from moonlet.weights.units import size
 
 _GPUS_IN_A_MACHINE = 8
 _ASSUMED_BANDWIDTH = {"GPU": 1e12, "CPU": 50e9}
@@ -25,7 +25,7 @@ _USEFUL_CONTEXT = 8192
 def run(launch: Launch[PlanOptions]) -> None:
     settings, options = launch.settings, launch.options
     hardware = _hardware(options, settings)
-    layout = _split(Layout(ModelSpec.of(settings), hardware))
+    layout = _split(Layout(ModelSpec.of(settings, update=False), hardware))
     layouts: dict[str, Layout] = {settings.quantization or "as stored": layout}
     if settings.quantization not in QUANTIZED:
         layouts |= {str(name): layout.changed(quantization=name) for name in QUANTIZED}

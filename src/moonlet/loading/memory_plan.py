@@ -6,6 +6,7 @@ from moonlet.errors import LoadError
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.loading.model_spec import MemoryNeeds
 from moonlet.settings import Settings
+from moonlet.weights.units import size as size
 
 _USUAL_CACHE = 4 * 2**30
 
@@ -28,10 +29,6 @@ class MemoryPlan:
     @property
     def cache_bytes(self) -> int:
         return self.cache_tokens * self.token_bytes
-
-
-def size(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
 
 
 def working_bytes(settings: Settings, needs: MemoryNeeds) -> int:

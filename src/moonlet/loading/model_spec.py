@@ -16,12 +16,10 @@ from moonlet.models.registry import family_of
 from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader, Piece
+from moonlet.weights.opening import open_checkpoint
 from moonlet.weights.policy import QUANTIZED, Placement, Policy
 from moonlet.weights.rank import Rank
-from moonlet.weights.readers.registry import quantization_of, readers_for
-from moonlet.weights.source import Source, Stored
-from moonlet.weights.sources.dummy import Dummy
-from moonlet.weights.sources.safetensors import read_headers
+from moonlet.weights.source import Source
 
 
 @dataclass(frozen=True)
@@ -56,14 +54,12 @@ class ModelSpec:
     family: Family
 
     @classmethod
-    def of(cls, settings: Settings) -> "ModelSpec":
-        checkpoint = Checkpoint(settings.model, settings.revision, settings.download_dir)
+    def of(cls, settings: Settings, update: bool = True) -> "ModelSpec":
+        checkpoint = open_checkpoint(settings, update)
         return cls(settings, checkpoint, family_of(checkpoint))
 
     def __post_init__(self) -> None:
-        """A format that we lack is refused here, before its download."""
-        readers_for(quantization := quantization_of(self.checkpoint.config))
-        stored, asked = quantization.get("quant_method"), self.settings.quantization
+        stored, asked = self.checkpoint.quantization, self.settings.quantization
         if asked not in (None, *QUANTIZED, stored):
             raise LoadError(f"--quantization is {asked}, but {self.checkpoint.name} is {stored or 'not quantized'}.")
 
@@ -75,10 +71,10 @@ class ModelSpec:
         return Rank(number % tp_size, tp_size, number // tp_size, pp_size, self.settings.enable_expert_parallel)
 
     def source(self, device: torch.device = CPU) -> Source:
-        stored = quantization_of(self.checkpoint.config)
         if self.settings.load_format == "dummy":
-            return Dummy(stored, self.settings.seed or 0, device)
-        return Stored(read_headers(self.checkpoint.shards()), *readers_for(stored))
+            return self.checkpoint.dummy(self.settings.seed or 0, device)
+        self.checkpoint.shards()
+        return self.checkpoint.source()
 
     def build(self, loader: Loader) -> Network:
         wanted = Wanted(not self.settings.language_model_only, self.settings.speech)
@@ -89,12 +85,15 @@ class ModelSpec:
         with self._reading_config():
             return self.family.prompter(self.checkpoint, reader)
 
-    def survey(self, source: Source, policy: Policy, rank: int = 0) -> MemoryNeeds:
-        """It also checks every name and shape against the source."""
+    def survey(self, source: Source, policy: Policy, rank: int = 0, quick: bool = False) -> MemoryNeeds:
+        """It also checks names and shapes against the source: all of them, unless it is `quick`."""
         pieces: list[Piece] = []
         backends = dict.fromkeys(("cpu", "gpu"), Reference(policy.precision))
-        network = self.build(Loader(source, policy, backends, self.rank(rank), surveying=True, report=pieces.append))
-        source.check_all_used()
+        quick = quick or self.settings.load_format == "dummy"
+        loader = Loader(source, policy, backends, self.rank(rank), surveying=True, estimating=quick)
+        network = self.build(replace(loader, report=pieces.append))
+        if not quick:
+            source.check_all_used()
         config, speech = network.decoder.config, network.speech
         shapes = network.decoder.cache_shapes + (speech.talker.cache_shapes if speech else [])
         token_bytes = sum(shape.elements for shape in shapes) * policy.precision.cache.itemsize
@@ -104,8 +103,10 @@ class ModelSpec:
         )
 
     def estimate(self, policy: Policy, rank: int = 0) -> MemoryNeeds:
-        """From config.json alone."""
-        return self.survey(self.changed(load_format="dummy").source(), policy, rank)
+        """Without a download: from the headers, or from config.json where there are no weights."""
+        real = self.settings.load_format != "dummy" and self.checkpoint.has_weights
+        source = self.checkpoint.source() if real else self.checkpoint.dummy(0, CPU)
+        return self.survey(source, policy, rank, quick=True)
 
     @contextmanager
     def _reading_config(self) -> Iterator[None]:

@@ -34,8 +34,7 @@ def open_store(spec: ModelSpec, rank: int, needs: MemoryNeeds, packer: Packer | 
 
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(settings.weight_cache_dir).expanduser() if settings.weight_cache_dir else home / "moonlet"
-    model = str(checkpoint.folder.resolve()) if Path(settings.model).is_dir() else settings.model
-    name = uuid5(NAMESPACE_URL, ascii((model, rank, [getattr(settings, name) for name in _OF_A_FILE]))).hex
+    name = uuid5(NAMESPACE_URL, ascii((checkpoint.origin, rank, [getattr(settings, name) for name in _OF_A_FILE]))).hex
     with contextlib.suppress(OSError):
         os.utime(path := folder / f"{name}.store")
     for pattern, days in _DAYS_KEPT.items():

@@ -67,6 +67,7 @@ class Loader:
     rank: Rank = field(default_factory=Rank)
     store: WeightStore | None = None
     surveying: bool = False
+    estimating: bool = False  # a survey that takes all of a layer's experts to be like the first
     report: Callable[[Piece], object] = lambda piece: None
     role: Role = Role.LINEAR
     use: float = 1.0  # the share of these weights that a decoded token reads
@@ -76,10 +77,6 @@ class Loader:
     @property
     def ops(self) -> Ops:
         return self.backends[self.policy.placement(self.role).backend]
-
-    @property
-    def estimating(self) -> bool:
-        return self.surveying and self.source.made_up
 
     def at(self, name: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.")

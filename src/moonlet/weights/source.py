@@ -32,8 +32,6 @@ class StoredMatrix(NamedTuple):
 
 
 class Source(ABC):
-    made_up = False  # then all experts are alike, and there is nothing to check
-
     @abstractmethod
     def tensor(self, name: str, shape: Shape) -> StoredTensor: ...
 

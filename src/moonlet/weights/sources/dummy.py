@@ -27,8 +27,6 @@ class Dummy(Source):
     Drawing billions of numbers would take minutes, and the kernels cannot tell the difference.
     """
 
-    made_up = True
-
     def __init__(self, quantization: Mapping[str, Any], seed: int, device: torch.device = CPU) -> None:
         self._seed, self._device = seed, device
         self._noise: dict[torch.dtype, Tensor] = {}

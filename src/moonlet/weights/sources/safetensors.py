@@ -8,6 +8,7 @@ import json
 import math
 import mmap
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from moonlet.errors import LoadError
+from moonlet.weights.files import Files
 
 _DTYPES = {
     "F32": torch.float32,
@@ -46,13 +48,15 @@ class Entry(NamedTuple):
         return (data.clone() if skip % self.dtype.itemsize else data).view(self.dtype).view(self.shape)
 
 
-def read_headers(shards: Iterable[Path]) -> dict[str, Entry]:
-    return {name: entry for shard in shards for name, entry in _header(shard)}
+def read_headers(files: Files, shards: Iterable[str]) -> dict[str, Entry]:
+    with ThreadPoolExecutor(8) as pool:  # they may come from the Hub
+        headers = pool.map(lambda shard: list(_header(files, shard)), shards)
+        return {name: entry for header in headers for name, entry in header}
 
 
-def _header(path: Path) -> Iterator[tuple[str, Entry]]:
-    file_size = path.stat().st_size
-    with path.open("rb") as file:
+def _header(files: Files, shard: str) -> Iterator[tuple[str, Entry]]:
+    with files.open(shard) as file:
+        path, file_size = files.folder / shard, files.sizes[shard]
         start = file.read(8)
         if start == b"version ":
             raise LoadError(f"{path.name} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder.")

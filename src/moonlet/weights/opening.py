@@ -1,0 +1,61 @@
+"""From the name that a user gives to a checkpoint."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from moonlet.errors import LoadError
+from moonlet.settings import Settings
+from moonlet.weights.checkpoint import Checkpoint
+from moonlet.weights.files import Files
+from moonlet.weights.hugging_face import HuggingFaceCheckpoint
+
+log = logging.getLogger(__name__)
+
+
+def open_checkpoint(settings: Settings, update: bool = True) -> Checkpoint:
+    """With `update`, a model that is on disk already is brought up to date, if the Hub allows."""
+    path = Path(settings.model).expanduser()
+    if path.is_dir():
+        return _checkpoint(settings, None, Files(settings.model, path))
+    if path.is_file():
+        return _checkpoint(settings, path.name, Files(settings.model, path.parent))
+    name, _, choice = settings.model.partition(":")
+    return _from_hub(name, settings, partial(_checkpoint, settings, choice or None), update)
+
+
+def _checkpoint(settings: Settings, choice: str | None, files: Files) -> Checkpoint:
+    """`choice` is one of several copies among the files: the name of a file, or what follows the colon."""
+    if choice:
+        raise LoadError(f"{settings.model} is neither a folder nor a model on the Hugging Face Hub.")
+    return HuggingFaceCheckpoint(files)
+
+
+def _from_hub(name: str, settings: Settings, read: Callable[[Files], Checkpoint], update: bool) -> Checkpoint:
+    from huggingface_hub import constants  # a model in a folder needs no client
+
+    from moonlet.weights.hub import HubFiles, Repository
+
+    repository, at_hand = Repository(name, settings.revision, settings.download_dir), []
+    for snapshot in repository.snapshots():
+        with contextlib.suppress(LoadError):
+            at_hand.append(read(snapshot))
+            if at_hand[-1].has_weights:
+                break
+    # Planning and random weights need only the description, so they make do with any copy.
+    whole, wants_weights = bool(at_hand) and at_hand[-1].has_weights, update and settings.load_format != "dummy"
+    fallback = at_hand[-1] if whole else at_hand[0] if at_hand and not wants_weights else None
+    if fallback and constants.HF_HUB_OFFLINE:
+        return fallback
+    try:
+        latest = read(HubFiles(repository, hurried=fallback is not None))
+        if whole and wants_weights:
+            latest.shards()
+        return latest
+    except LoadError as error:
+        if not fallback:
+            raise
+        log.warning(f"{error} Using the copy on disk, of commit {fallback.files.folder.name[:7]}.")
+        return fallback
