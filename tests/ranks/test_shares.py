@@ -35,13 +35,12 @@ def test_eight_ranks_tile_every_tensor_of_k2(expert_parallel, tmp_path, monkeypa
             note(load.prefix + part.module, part.shape, part.outputs, part.inputs)
         return [None] * len(stacks)
 
-    monkeypatch.setattr(Loader, "estimating", False)
     monkeypatch.setattr(Loader, "pack_together", pack)
     monkeypatch.setattr(
         Loader, "table", lambda load, name, *shape, tokens: note(load.prefix + name, shape, tokens, ALL)
     )
     for rank in range(8):
-        spec.estimate(Policy(), rank)
+        spec.changed(load_format="auto").survey(spec.source(), Policy(), rank)
 
     assert sum(".experts." in module for module, _, _ in taken) == 2 * 384 * 3
     for (module, rows, inputs), pieces in taken.items():

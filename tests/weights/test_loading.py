@@ -13,8 +13,8 @@ from moonlet.models.family import Wanted
 from moonlet.models.registry import family_of
 from moonlet.settings import Settings
 from moonlet.weights.files import Files
-from moonlet.weights.opening import open_checkpoint
 from moonlet.weights.loader import Loader, Part
+from moonlet.weights.opening import open_checkpoint
 from moonlet.weights.policy import Policy
 from moonlet.weights.readers.registry import readers_for
 from moonlet.weights.source import Stored

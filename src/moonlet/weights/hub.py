@@ -18,8 +18,8 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from huggingface_hub.utils.tqdm import tqdm
 
 from moonlet.errors import LoadError
-from moonlet.weights.units import size
 from moonlet.weights.files import Files
+from moonlet.weights.units import size
 
 T = TypeVar("T")
 

@@ -12,39 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moonlet.kernels.formats import GROUP_SIZE, WeightFormat
+from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.interface import Ops
 from moonlet.kernels.matrix import Matrix, MatrixSpec
+from moonlet.weights.part import ALL as ALL
+from moonlet.weights.part import Part as Part
 from moonlet.weights.policy import Placement, Policy, Role
 from moonlet.weights.rank import Rank
-from moonlet.weights.source import Shape, Source
+from moonlet.weights.source import Source
 from moonlet.weights.store import Entry, WeightStore
-
-ALL = slice(None)
-
-
-@dataclass(frozen=True)
-class Part:
-    """Some outputs and inputs of a stored matrix."""
-
-    module: str
-    shape: Shape
-    outputs: slice = field(default_factory=lambda: ALL)
-    inputs: slice = field(default_factory=lambda: ALL)
-    index: int | None = None  # which matrix, when the tensor stacks one per expert
-    transposed: bool = False
-
-    @property
-    def size(self) -> tuple[int, int]:
-        outputs, *inputs = self.shape if self.index is None else self.shape[1:]
-        size = len(range(outputs)[self.outputs]), len(range(math.prod(inputs))[self.inputs])
-        return size[::-1] if self.transposed else size
-
-    @property
-    def keeps_groups(self) -> bool:
-        """Whether its inputs are whole quantization groups of the stored matrix."""
-        return not (self.transposed or (self.inputs.start or 0) % GROUP_SIZE or (self.inputs.stop or 0) % GROUP_SIZE)
-
 
 Stack = Sequence[Sequence[Part]]  # matrices of one shape, each the outputs of its parts joined
 
@@ -96,7 +72,8 @@ class Loader:
 
     def skip(self, *parts: Part) -> None:
         """Leave these matrices to other ranks."""
-        self.ignore(*(f"{part.module}." for part in parts))
+        for part in parts:
+            self.source.ignore(f"{self._located(part).module}.")
 
     def ignore(self, *names: str) -> None:
         for name in names:
@@ -144,22 +121,23 @@ class Loader:
         return [self.ops.pack(matrices(*pair), count, pair[1].gated) for pair in zip(stacks, specs, strict=True)]
 
     def spec_of(self, stack: Stack, gated: bool = False) -> MatrixSpec:
-        parts = [part for parts in stack for part in parts]
-        stored = {self.source.matrix(self.prefix + part.module, part.shape).format for part in parts}
+        parts = [self._located(part) for parts in stack for part in parts]
+        stored = {self.source.matrix(part.module, part.shape).format for part in parts}
         format = self.policy.format(self.role, stored, inputs := parts[0].size[1], parts[0].keeps_groups)
         return MatrixSpec(format, sum(part.size[0] for part in stack[0]), inputs, gated)
+
+    def _located(self, part: Part) -> Part:
+        return self.source.locate(replace(part, module=self.prefix + part.module))
 
     def _report(self, held: int, proper: int | None = None, entry: Entry | None = None) -> None:
         placement = self.policy.placement(self.role)
         self.report(Piece(held, 0 if self.again else proper or held, held * self.use, placement, entry))
 
     def _convert(self, part: Part, format: WeightFormat) -> Matrix:
-        matrix = self.source.matrix(self.prefix + part.module, part.shape).read()
-        if part.index is not None:
-            matrix = matrix.map(lambda stacked: stacked[part.index].view(part.shape[1], -1))
+        part = self._located(part)
+        matrix = self.source.matrix(part.module, part.shape).read(part.rows)
         if matrix.format == format and part.keeps_groups:
-            return matrix.cut(part.outputs, part.inputs)
-        matrix = matrix.cut(part.outputs, ALL)
+            return matrix.cut(ALL, part.inputs)
         weights = (matrix.float() if matrix.format.quantized else matrix.values)[:, part.inputs]
         weights = weights.T if part.transposed else weights
         return self.ops.quantize(weights, format) if format.quantized else Matrix(format, weights.to(format.dtype))

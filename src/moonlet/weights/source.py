@@ -10,8 +10,8 @@ from torch import Tensor
 from moonlet.errors import LoadError
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.matrix import Matrix
-
-Shape = tuple[int, ...]
+from moonlet.weights.part import Part
+from moonlet.weights.part import Shape as Shape
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -28,7 +28,7 @@ class StoredTensor(Protocol):
 
 class StoredMatrix(NamedTuple):
     format: WeightFormat  # of what is read
-    read: Callable[[], Matrix]
+    read: Callable[[slice], Matrix]  # these rows
 
 
 class Source(ABC):
@@ -37,7 +37,11 @@ class Source(ABC):
 
     @abstractmethod
     def matrix(self, module: str, shape: Shape) -> StoredMatrix:
-        """A module is a tensor's name without `.weight`. All dimensions after the first are read as the inputs."""
+        """A module is a tensor's name without `.weight`. It is read as `flattened`."""
+
+    def locate(self, part: Part) -> Part:
+        """The same weights, where they are stored under another name or in another arrangement."""
+        return part
 
     def unquantized(self) -> "Source":
         """The source for weights that quantizing tools leave alone. Only made-up weights need telling."""

@@ -22,8 +22,8 @@ def _read(block: Shape, stored: Stored, module: str, shape: Shape) -> StoredMatr
     blocks = tuple(-(-size // side) for size, side in zip(shape, block, strict=True))
     scales = stored.tensor(f"{module}.weight_scale_inv", blocks)  # despite the name, values are multiplied by them
 
-    def read() -> Matrix:
+    def read(rows: slice) -> Matrix:
         factors = scales.read().float().repeat_interleave(block[0], dim=0).repeat_interleave(block[1], dim=1)
-        return Matrix.of(values.read().float() * factors[: shape[0], : shape[1]])
+        return Matrix.of(values.read()[rows].float() * factors[rows, : shape[1]])
 
     return StoredMatrix(WeightFormat.floats(torch.float32), read)

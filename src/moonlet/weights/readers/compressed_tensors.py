@@ -41,9 +41,10 @@ def _read(stored: Stored, module: str, shape: Shape) -> StoredMatrix | None:
     scales = stored.tensor(f"{module}.weight_scale", (outputs, groups))
     stored.ignore(f"{module}.weight_shape")
 
-    def read() -> Matrix:
+    def read(rows: slice) -> Matrix:
         """For int4 that is already our layout. A larger group becomes several of 32 with the same scale."""
-        values, factors, repeats = words.read().view(torch.uint8), scales.read(), inputs // GROUP_SIZE // groups
+        values, factors = words.read()[rows].view(torch.uint8), scales.read()[rows]
+        repeats = inputs // GROUP_SIZE // groups
         values = values if bits == 4 else (values ^ 128).view(torch.int8)
         return Matrix.of(values, factors.repeat_interleave(repeats, dim=1) if repeats > 1 else factors)
 

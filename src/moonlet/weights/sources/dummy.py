@@ -14,6 +14,7 @@ from torch import Tensor
 from moonlet.kernels.formats import GROUP_SIZE, WeightFormat
 from moonlet.kernels.interface import CPU
 from moonlet.kernels.matrix import Matrix
+from moonlet.weights.part import ALL, flattened
 from moonlet.weights.source import Shape, Source, StoredMatrix, StoredTensor
 
 _DEVIATION = 0.02
@@ -54,7 +55,7 @@ class Dummy(Source):
     def matrix(self, module: str, shape: Shape) -> StoredMatrix:
         packable = len(shape) == 2 and shape[1] % GROUP_SIZE == 0 and not self._left_alone.match(module)
         format = self._packed if self._packed and packable else WeightFormat.floats(torch.bfloat16)
-        return StoredMatrix(format, lambda: self._matrix(module, format, shape[0], math.prod(shape[1:])))
+        return StoredMatrix(format, lambda rows: self._matrix(module, format, *flattened(shape)).cut(rows, ALL))
 
     def _matrix(self, module: str, format: WeightFormat, outputs: int, inputs: int) -> Matrix:
         if not format.quantized:

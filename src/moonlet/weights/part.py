@@ -1,0 +1,45 @@
+"""What a network asks for of a stored matrix."""
+
+import math
+from dataclasses import dataclass, field
+
+from moonlet.kernels.formats import GROUP_SIZE
+
+Shape = tuple[int, ...]
+
+ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some outputs and inputs of a stored matrix."""
+
+    module: str
+    shape: Shape
+    outputs: slice = field(default_factory=lambda: ALL)
+    inputs: slice = field(default_factory=lambda: ALL)
+    index: int | None = None  # which matrix, when the tensor stacks one per expert
+    transposed: bool = False
+
+    @property
+    def size(self) -> tuple[int, int]:
+        outputs, *inputs = self.shape if self.index is None else self.shape[1:]
+        size = len(range(outputs)[self.outputs]), len(range(math.prod(inputs))[self.inputs])
+        return size[::-1] if self.transposed else size
+
+    @property
+    def keeps_groups(self) -> bool:
+        """Whether its inputs are whole quantization groups of the stored matrix."""
+        return not (self.transposed or (self.inputs.start or 0) % GROUP_SIZE or (self.inputs.stop or 0) % GROUP_SIZE)
+
+    @property
+    def rows(self) -> slice:
+        """Its outputs, counted through all matrices of the tensor."""
+        count = self.shape[0 if self.index is None else 1]
+        first, (start, stop, _) = (self.index or 0) * count, self.outputs.indices(count)
+        return slice(first + start, first + stop)
+
+
+def flattened(shape: Shape) -> tuple[int, int]:
+    """As rows and inputs. Three dimensions are a stack of matrices, and more are a patch embedding's kernel."""
+    return (shape[0] * shape[1], shape[2]) if len(shape) == 3 else (shape[0], math.prod(shape[1:]))
