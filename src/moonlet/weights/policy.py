@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from moonlet.kernels.formats import GROUP_SIZE, INT4, INT8, WeightFormat
+from moonlet.kernels.formats import FLOAT32, GROUP_SIZE, INT4, INT8, WeightFormat
 from moonlet.kernels.interface import CPU_DEFAULT, EXACT, Precision
 from moonlet.settings import Settings
 
@@ -62,19 +62,32 @@ class Policy:
     def placement(self, role: Role) -> Placement:
         return self.home
 
-    def format(self, role: Role, stored: Set[WeightFormat], inputs: int, keeps_groups: bool) -> WeightFormat:
-        """For a stack of matrices that are `stored` so, and that may be cut across their groups."""
-        # Formats only differ in unusual checkpoints; float32 holds any of them without loss.
-        format = next(iter(stored)) if len(stored) == 1 else WeightFormat.floats(torch.float32)
-        if format.quantized and keeps_groups:
-            return format  # quantized on disk, and never again
-        rounds_inputs = self.placement(role).backend == "cpu" and self.precision != EXACT
-        if not format.quantized and inputs % GROUP_SIZE == 0 and (rounded := self._quantized(role, rounds_inputs)):
-            return replace(rounded, hadamard=rounds_inputs)
-        dtype = torch.float32 if format.quantized else format.dtype
+    def format(self, role: Role, stored: Set[WeightFormat], inputs: int, border: int, run: int = 1) -> WeightFormat:
+        """For a stack of matrices that are `stored` so.
+
+        Their inputs are cut at multiples of `border`, and their outputs are joined at multiples of `run`.
+        """
+        if any(each.quantized for each in stored):  # on disk, and never again
+            border = inputs if border is True else border or 1
+            format = WeightFormat.holding({each.divisible(run, border) for each in stored})
+            if format.quantized and (format := self._multiplied(role, format)).quantized:
+                return format
+        else:
+            format = WeightFormat.holding(stored)
+            rounds_inputs = self.placement(role).backend == "cpu" and self.precision != EXACT
+            if inputs % GROUP_SIZE == 0 and (rounded := self._quantized(role, rounds_inputs)):
+                return replace(rounded, hadamard=rounds_inputs)
+        dtype = format.dtype
         if role is Role.ROUTER or self.dtype == torch.float32:
             return WeightFormat.floats(dtype, exact=True)  # widening happens in registers, so 16 bits lose nothing
         return WeightFormat.floats(self.dtype or (torch.bfloat16 if dtype == torch.float32 else dtype))
+
+    def _multiplied(self, role: Role, format: WeightFormat) -> WeightFormat:
+        """The next format that the backend has a kernel for."""
+        plain = format == WeightFormat(format.bits, format.dtype, format.group_size) and format.dtype.itemsize > 1
+        if plain and format.bits in (4, 8) and format.group_size != 16:
+            return replace(format, group_size=GROUP_SIZE)
+        return FLOAT32
 
     def _quantized(self, role: Role, rounds_inputs: bool) -> WeightFormat | None:
         if role.stored_as_floats:
