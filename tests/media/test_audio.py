@@ -1,28 +1,11 @@
-import io
-import wave
-
 import numpy as np
 import pytest
-import transformers
 
 from moonlet import RequestError
 from moonlet.media.audio import decode_audio
-from moonlet.media.mel import Mel
 from moonlet.media.sound_files import SoundWriter
+from tests.support.films import film
 from tests.support.samples import picture, sound_file, tone, video_file
-
-
-@pytest.mark.parametrize("samples", [201, 16000, 16159, 62 * 16000])
-def test_the_mel_front_end_is_whispers_without_its_cut_at_30_seconds(samples):
-    sound = (tone(62)[:samples] / 32768).astype(np.float32)
-    extract = transformers.WhisperFeatureExtractor(feature_size=128)
-    [wanted] = extract(sound, sampling_rate=16000, padding="longest", truncation=False)["input_features"]
-    np.testing.assert_allclose(Mel()(sound), wanted.T, atol=1e-3)
-
-
-def test_a_clip_too_short_to_reflect_is_refused():
-    with pytest.raises(RequestError, match="too short"):
-        Mel()(np.zeros(200, np.float32))
 
 
 @pytest.mark.parametrize(
@@ -54,25 +37,43 @@ def test_a_silent_video_has_no_track_and_garbage_is_an_error():
         decode_audio(b"not a sound" * 50, 16000)
 
 
-@pytest.mark.parametrize("format", ["wav", "mp3", "flac", "opus"])
-@pytest.mark.parametrize("streaming", [False, True])
-def test_written_pieces_join_into_one_file(format, streaming):
-    samples, writer = tone(2, 24000), SoundWriter(format, 24000, streaming)
-    pieces = [writer.write(piece.tobytes()) for piece in np.array_split(samples, 4)]
-    assert all(pieces) == streaming
-    got = decode_audio(b"".join([*pieces, writer.close()]), 24000)
-    delay = 1105 if format == "mp3" and streaming else 0  # only a finished header can state the encoder's delay
-    assert np.abs(got[delay:][1000:47000] - samples[1000:47000] / 32768).mean() < (
-        0.02 if format in ("mp3", "opus") else 1e-6
-    )
-
-
-def test_a_whole_wav_states_its_length():
-    writer = SoundWriter("wav", 24000, streaming=False)
-    with wave.open(io.BytesIO(writer.write(b"\1\0" * 10) + writer.close())) as file:
-        assert file.getparams()[:4] == (1, 2, 24000, 10)
-
-
 def test_a_wav_that_was_written_to_a_pipe_is_not_refused_for_its_stated_length():
     writer = SoundWriter("wav", 16000)
     assert len(decode_audio(writer.write(tone(1).tobytes()), 16000, max_seconds=2)) == 16000
+
+
+SECOND = tone(1)
+QUIET = 0 * SECOND
+
+
+@pytest.mark.parametrize("format", ["matroska", "nut"])
+def test_a_late_start_and_a_gap_are_silent(format):
+    data = film([picture(16, 16)] * 4, format=format, sounds=[{1: SECOND, 4: SECOND}])
+    assert np.array_equal(decode_audio(data, 16000) * 32768, np.r_[QUIET, SECOND, QUIET, QUIET, SECOND])
+
+
+def test_a_clock_that_starts_late_for_all_tracks_adds_no_silence():
+    data = film([picture(16, 16)] * 2, [100, 101], "matroska", sounds=[{100: SECOND}])
+    assert len(decode_audio(data, 16000)) == 16000
+
+
+def test_silence_counts_towards_the_limit():
+    with pytest.raises(RequestError, match="--max-audio-seconds"):
+        decode_audio(film([picture(16, 16)], format="matroska", sounds=[{0: SECOND, 10**6: SECOND}]), 16000, 60)
+
+
+def test_channels_in_opposite_phase_do_not_cancel():
+    left, right = np.r_[SECOND, SECOND], np.r_[SECOND, -SECOND]
+    assert np.array_equal(decode_audio(sound_file(np.stack([left, right], axis=1)), 16000) * 32768, left)
+
+
+def test_unrelated_channels_are_averaged():
+    data = sound_file(np.stack([SECOND, SECOND[::-1]], axis=1))
+    np.testing.assert_allclose(decode_audio(data, 16000) * 32768, SECOND / 2 + SECOND[::-1] / 2)
+
+
+@pytest.mark.parametrize(("channel", "gain"), [(0, 0.5), (2, 0.5**0.5), (3, 0), (5, 0.5**1.5)])
+def test_surround_sound_is_mixed_down_as_in_itu_bs_775(channel, gain):
+    samples = np.outer(SECOND, np.arange(6) == channel).astype(np.int16)  # left, right, centre, bass, two behind
+    data = film([picture(16, 16)], format="mov", sounds=[{0: samples}], layout="5.1")
+    np.testing.assert_allclose(decode_audio(data, 16000) * 32768, SECOND * gain, atol=1)

@@ -1,7 +1,7 @@
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from moonlet import RequestError
 from moonlet.media.image import decode_image
@@ -69,3 +69,32 @@ def test_what_cannot_be_decoded_says_why(data, cause):
 def test_too_many_pixels_are_refused_from_the_header():
     with pytest.raises(RequestError, match="limit of 80,000,000 pixels"):
         decode_image(encoded(Image.new("1", (9000, 9000)))[:100], 80_000_000)
+
+
+@pytest.mark.parametrize(
+    ("format", "dpi", "size"),
+    [
+        ("TIFF", (204, 98), (64, 83)),
+        ("TIFF", (204, 391), (123, 40)),
+        ("PNG", (200, 100), (64, 80)),
+        ("JPEG", (200, 100), (64, 80)),
+        ("JPEG", (300, 299), (64, 40)),
+        ("JPEG", (300, 1), (64, 40)),
+        ("TIFF", (0, 0), (64, 40)),
+    ],
+)
+def test_unequal_resolutions_are_evened_out_unless_they_are_junk(format, dpi, size):
+    assert decode_image(encoded(PHOTO, format, dpi=dpi)).size == size
+
+
+@pytest.mark.parametrize("format", ["TIFF", "PNG"])
+def test_resolutions_are_those_of_the_image_before_it_is_turned(format):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert decode_image(encoded(PHOTO, format, dpi=(200, 100), exif=exif.tobytes())).size == (80, 64)
+
+
+@pytest.mark.parametrize("add", [PngImagePlugin.PngInfo.add_text, PngImagePlugin.PngInfo.add_itxt])
+def test_a_png_with_a_long_note(add):
+    add(notes := PngImagePlugin.PngInfo(), "workflow", "node " * 10**6, zip=True)
+    assert distance(decode_image(encoded(PHOTO, pnginfo=notes)), PHOTO) == 0

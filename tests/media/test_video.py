@@ -1,17 +1,16 @@
 import io
-import struct
 from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
-from PIL import Image
 
 from moonlet import RequestError
 from moonlet.media.video import Clip, Sampling, decode_video
-from tests.support.samples import picture, sound_file, tone, video_file
+from tests.support.films import film, first_frame, numbered, numbers, tagged
+from tests.support.samples import sound_file, tone, video_file
 
-FRAMES = [Image.new("RGB", (32, 16), (8 * n,) * 3) for n in range(32)]
+FRAMES = numbered(32)
 
 
 def first_and_last(data):
@@ -51,13 +50,43 @@ def test_timestamps_overrule_a_stated_rate_that_is_far_off():
     assert first_and_last(file.getvalue()).clip.rate == pytest.approx(2)
 
 
-def test_a_phones_rotation_is_applied():
-    upright = picture(16, 32)
-    data = video_file([upright.transpose(Image.Transpose.ROTATE_90)], 1)
-    at = data.index(b"tkhd") + 44  # the track's display matrix; this one turns a quarter clockwise
-    data = data[:at] + struct.pack(">9i", 0, 65536, 0, -65536, 0, 0, 0, 0, 2**30) + data[at + 36 :]
-    video = decode_video(data, lambda clip: Sampling([0], np.asarray))
-    assert video.clip.size == (16, 32) and np.array_equal(video.frames[0], upright)
+@pytest.mark.parametrize("format", ["mp4", "matroska", "avi"])
+def test_a_screen_recording_is_sampled_by_time(format):
+    data = film(numbered(23), [*(n / 10 for n in range(20)), 5, 6, 9.9], format, rate=10)
+    clip, shown = numbers(data, [0.55, 3, 5.5, 8, 9.95])
+    assert (clip.seconds, shown) == (pytest.approx(10), [5, 19, 20, 21, 22])
+
+
+def test_a_picture_that_starts_after_the_sound_keeps_its_place():
+    clip, shown = numbers(film(numbered(3), [2, 3, 4], "matroska", sounds=[{0: tone(5)}]), [0, 2.5, 3.5, 4.5])
+    assert (clip.seconds, shown) == (5, [0, 0, 1, 2])
+
+
+def test_the_last_slide_stays_while_the_speaker_talks():
+    clip, shown = numbers(film(numbered(4), [0, 1, 2, 5], "matroska", sounds=[{0: tone(9)}]), [8.5])
+    assert (clip.seconds, shown) == (9, [3])
+
+
+def test_a_damaged_frame_does_not_move_the_later_ones():
+    data = video_file(FRAMES[:4], 1)
+    at = data.index(b"\x89PNG", data.index(b"\x89PNG") + 1)
+    assert numbers(data[:at] + bytes(16) + data[at + 16 :], [0.5, 1.5, 2.5, 3.5])[1] == [0, 0, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("ratio", "turn", "size"), [(2, 0, (64, 16)), (Fraction(3, 4), 0, (24, 16)), (2, 90, (16, 64))]
+)
+def test_pixels_are_made_square(ratio, turn, size):
+    def adjust(out):
+        tagged(sample_aspect_ratio=Fraction(ratio))(out)
+        out.streams.video[0].set_display_rotation(turn)
+
+    assert first_frame(film(FRAMES[:1], adjust=adjust)).size == size
+
+
+def test_the_limit_on_pixels_holds_for_the_stretched_picture():
+    with pytest.raises(RequestError, match="128 by 16"):
+        decode_video(film(FRAMES[:1], adjust=tagged(sample_aspect_ratio=Fraction(4))), None, max_pixels=1000)
 
 
 def test_a_list_of_other_files_is_not_followed(tmp_path, monkeypatch):

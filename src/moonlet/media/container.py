@@ -1,13 +1,15 @@
 """Opens audio and video files with FFmpeg's libraries."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from fractions import Fraction
+from typing import Any, TypeVar
 
 import av
 from av.container import InputContainer
 from av.frame import Frame
-from av.stream import Stream
+from av.stream import Disposition, Stream
 
 from moonlet.errors import RequestError
 
@@ -16,6 +18,9 @@ _FORMATS = (
     "aac,ac3,aiff,amr,ape,apng,asf,au,avi,caf,dts,eac3,flac,flv,gif,gsm,h264,hevc,ivf,m4v,matroska,mov,mp3,mpeg,"
     "mpegts,mpegvideo,nistsphere,nut,ogg,tta,voc,w64,wav,wv,yuv4mpegpipe"
 )
+_SPLICE_SECONDS = 10  # FFmpeg's own threshold between a pause and a new clock
+
+Track = TypeVar("Track", bound=Stream)
 
 
 @contextmanager
@@ -30,13 +35,44 @@ def opened(data: bytes, kind: str) -> Iterator[InputContainer]:
         raise RequestError(f"the {kind} cannot be decoded: {getattr(error, 'strerror', None) or error}") from None
 
 
-def frames_of(container: InputContainer, stream: Stream) -> Iterator[Frame]:
-    """Like a player, this passes over damaged packets and ends where the file is cut off."""
-    try:
-        for packet in container.demux(stream):
-            try:
-                yield from packet.decode()  # type: ignore[misc]
-            except av.InvalidDataError:
+def played(streams: Sequence[Track]) -> Track | None:
+    """The track that a player picks: the one marked as the default, or else the first. Cover art is no track."""
+    tracks = [stream for stream in streams if not stream.disposition & Disposition.attached_pic]
+    return max(tracks, key=lambda track: bool(track.disposition & Disposition.default), default=None)
+
+
+def packets_of(container: InputContainer, stream: Stream) -> Iterator["av.Packet[Any]"]:
+    """Up to where the file is cut off, on the player's clock: all tracks share it, and it starts with the earliest.
+
+    Broadcast formats may restart their clock, and are spliced where they do.
+    """
+    restarts, offset, due = av.format.Flags.ts_discont in av.format.Flags(container.format.flags), None, None
+    with suppress(av.InvalidDataError, av.EOFError):
+        for packet in container.demux(stream, *container.streams.video):
+            if container.format.name == "avi":  # which stores only these; FFmpeg's guess of the others is a frame late
+                packet.pts = packet.dts
+            if offset is None and packet.pts is not None and not packet.is_discard and stream.time_base:
+                # The stated start can miss the first frame of a slow video.
+                start = min(packet.pts * packet.time_base, Fraction(container.start_time or 0, av.time_base))
+                offset = -round(start / stream.time_base)
+            if packet.stream.index != stream.index:
                 continue
-    except (av.InvalidDataError, av.EOFError):
-        return
+            if offset is not None and packet.pts is not None:
+                if restarts and packet.dts is not None:
+                    step = packet.duration or 0
+                    if due is not None and not -step <= packet.dts + offset - due <= _SPLICE_SECONDS / packet.time_base:
+                        offset = due - packet.dts
+                    due = packet.dts + offset + step
+                packet.pts += offset
+            yield packet
+
+
+def seconds_at(stream: Stream, stamp: int) -> float:
+    return float(stamp * (stream.time_base or 0))
+
+
+def frames_of(container: InputContainer, stream: Stream) -> Iterator[Frame]:
+    """Like a player, this passes over damaged packets."""
+    for packet in packets_of(container, stream):
+        with suppress(av.InvalidDataError, av.EOFError):
+            yield from packet.decode()

@@ -19,13 +19,10 @@ def media_kind(data: bytes) -> str:
         return "file"
     if is_image(data):
         return "image"
-    import av
-
-    from moonlet.media.container import opened
+    from moonlet.media.container import opened, played
 
     try:
         with opened(data, "file") as container:
-            covers = av.stream.Disposition.attached_pic
-            return "video" if any(not stream.disposition & covers for stream in container.streams.video) else "audio"
+            return "video" if played(container.streams.video) else "audio"
     except RequestError:
         raise RequestError("this is not text, an image, a video, a sound or a PDF") from None

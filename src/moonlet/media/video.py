@@ -1,18 +1,21 @@
 """Samples frames from a video. Only the sampled frames are kept, already resized."""
 
-import contextlib
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Generic, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from PIL import Image
 
 from moonlet.errors import RequestError
 from moonlet.media.image import check_pixels
+from moonlet.media.timing import Span, Timing
 
 if TYPE_CHECKING:
+    from av import Packet
     from av.container import InputContainer
+    from av.frame import Frame
+    from av.stream import Stream
     from av.video import VideoStream
 
 T = TypeVar("T")
@@ -20,8 +23,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Clip:
+    """A video as if it had a steady rate. One that has not repeats its frames for as long as they are shown."""
+
     frames: int
-    rate: float  # frames per second, on average
+    rate: float  # frames per second
     size: tuple[int, int]  # width and height as shown
 
     @property
@@ -48,16 +53,25 @@ def decode_video(
     """Headers often lack the number of frames or overstate it, so packets are counted. If even fewer
     frames decode, the video is sampled again from those that exist.
     """
-    clip = _survey(data, max_pixels, max_frames)
+    size, rate = _shape(data, max_pixels)
+    spans, sound_end = _survey(data, max_frames)
+
+    def prepare(image: Image.Image) -> T:
+        # A call or a screen recording may change size midway.
+        return sampling.prepare(image if image.size == size else image.resize(size))
+
     while True:
-        sampling = plan(clip)
-        kept, count = _collect(data, sampling, clip.size, max_pixels)
-        if count == clip.frames:
-            return Video(clip, sampling.indices, [kept[index] for index in sampling.indices])
-        clip = replace(clip, frames=count)
+        timing = Timing.of(spans, rate, sound_end)
+        sampling = plan(clip := Clip(timing.ticks, timing.rate, size))
+        shown = [timing.frame_at(index) for index in sampling.indices]
+        kept, decoded = _collect(data, set(shown), prepare, max_pixels)
+        if len(decoded) == len(spans):
+            return Video(clip, sampling.indices, [kept[number] for number in shown])
+        spans = decoded
 
 
-def _survey(data: bytes, max_pixels: float, max_frames: float) -> Clip:
+def _shape(data: bytes, max_pixels: float) -> tuple[tuple[int, int], float]:
+    """The size as shown, and the stated rate."""
     import av
 
     from moonlet.media.container import frames_of, opened
@@ -67,47 +81,61 @@ def _survey(data: bytes, max_pixels: float, max_frames: float) -> Clip:
         check_pixels(stream.width, stream.height, max_pixels)
         if not isinstance(first := next(frames_of(container, stream), None), av.VideoFrame):
             raise RequestError("no frame of the video can be decoded")
-        size = (first.height, first.width) if first.rotation % 180 else (first.width, first.height)
+        width, height = max(1, round(first.width * (stream.sample_aspect_ratio or 1))), first.height
+        check_pixels(width, height, max_pixels)
+        size = (height, width) if first.rotation % 180 else (width, height)
+        return size, float(stream.average_rate or stream.guessed_rate or 1)
+
+
+def _survey(data: bytes, max_frames: float) -> tuple[list[Span | None], float]:
+    """When each frame is shown, and when the sound ends, from the packets alone."""
+    from moonlet.media.container import opened, packets_of, played
 
     with opened(data, "video") as container:
-        stream, times = _picture_stream(container), []
-        with contextlib.suppress(av.InvalidDataError, av.EOFError):
-            for packet in container.demux(stream):
-                if packet.size and not packet.is_discard:
-                    times.append(packet.pts)
-                if len(times) > max_frames:
-                    raise RequestError(
-                        f"the video has more than the limit of {max_frames:,} frames (--max-video-frames)"
-                    )
-        rate = float(stream.average_rate or stream.guessed_rate or 1)
-        stamps = [float(time * stream.time_base) for time in times if time is not None and stream.time_base]
+        stream, spans = _picture_stream(container), []
+        for packet in packets_of(container, stream):
+            if packet.size and not packet.is_discard:
+                spans.append(_span(stream, packet))
+            if len(spans) > max_frames:
+                raise RequestError(f"the video has more than the limit of {max_frames:,} frames (--max-video-frames)")
 
-    # Timestamps are rounded, so the stated rate is the more exact one. But recordings from a browser
-    # or a screen state one that has nothing to do with their frames.
-    if len(stamps) == len(times) and (span := max(stamps, default=0) - min(stamps, default=0)) > 0:
-        measured = (len(stamps) - 1) / span
-        rate = rate if abs(measured / rate - 1) < 0.1 else measured
-    return Clip(max(1, len(times)), rate, size)
+    with opened(data, "video") as container:
+        sound = played(container.streams.audio)
+        heard = (_span(sound, packet) for packet in packets_of(container, sound)) if sound else ()
+        return spans, max((span[1] for span in heard if span), default=0)
 
 
-def _collect(data: bytes, sampling: Sampling[T], size: tuple[int, int], max_pixels: float) -> tuple[dict[int, T], int]:
+def _collect(
+    data: bytes, wanted: Collection[int], prepare: Callable[[Image.Image], T], max_pixels: float
+) -> tuple[dict[int, T], list[Span | None]]:
+    """The wanted frames by their numbers, and when each frame that decodes is shown."""
     import av
 
     from moonlet.media.container import frames_of, opened
+    from moonlet.media.frame import as_played
 
-    wanted, kept, count = set(sampling.indices), {}, 0
+    kept, spans = {}, []
     with opened(data, "video") as container:
-        for count, frame in enumerate(frames_of(container, _picture_stream(container)), 1):
+        for number, frame in enumerate(frames_of(container, stream := _picture_stream(container))):
             assert isinstance(frame, av.VideoFrame)
             check_pixels(frame.width, frame.height, max_pixels)
-            if count - 1 in wanted:
-                image = frame.to_image().rotate(frame.rotation, expand=True)  # type: ignore[no-untyped-call]
-                # A call or a screen recording may change size midway.
-                kept[count - 1] = sampling.prepare(image if image.size == size else image.resize(size))
-    return kept, count
+            spans.append(_span(stream, frame))
+            if number in wanted:
+                kept[number] = prepare(as_played(frame))
+    return kept, spans
+
+
+def _span(stream: "Stream", coded: "Packet[Any] | Frame") -> Span | None:
+    from moonlet.media.container import seconds_at
+
+    if coded.pts is None:
+        return None
+    return seconds_at(stream, coded.pts), seconds_at(stream, coded.pts + (coded.duration or 0))
 
 
 def _picture_stream(container: "InputContainer") -> "VideoStream":
-    if not container.streams.video:
+    from moonlet.media.container import played
+
+    if (stream := played(container.streams.video)) is None:
         raise RequestError("the file has no video stream")
-    return container.streams.video[0]
+    return stream

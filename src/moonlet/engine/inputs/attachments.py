@@ -7,6 +7,7 @@ from typing import Any
 
 from moonlet.chat.conversation import Conversation, Media
 from moonlet.errors import RequestError
+from moonlet.media.frame_list import TIMING_KEYS, with_timing
 from moonlet.media.pdf import render_pages
 from moonlet.models.prompter import Prompter
 from moonlet.settings import Settings
@@ -20,6 +21,7 @@ def with_media_resolved(conversation: Conversation, settings: Settings, prompter
     if settings.language_model_only:
         raise RequestError("the server was started with --language-model-only, and takes no media", media[0].field)
     counts: Counter[str] = Counter()
+    options = default_options(settings) | dict(conversation.media_options)
 
     def resolved(part: str | Media) -> Iterator[str | Media]:
         if isinstance(part, str):
@@ -30,14 +32,14 @@ def with_media_resolved(conversation: Conversation, settings: Settings, prompter
             given = settings.limit_mm_per_prompt.get(item.kind, _DEFAULT_ITEMS)
             if counts[item.kind] > (limit := given.get("count", _DEFAULT_ITEMS) if isinstance(given, dict) else given):
                 raise RequestError(f"a prompt may hold {limit} {item.kind} items (--limit-mm-per-prompt)", item.field)
-            yield item
+            yield replace(item, source=with_timing(item.source, options)) if item.kind == "video" else item
 
     messages = [
         m if isinstance(m.content, str) else replace(m, content=[item for part in m.content for item in resolved(part)])
         for m in conversation.messages
     ]
-    options = default_options(settings) | dict(conversation.media_options)
-    return replace(conversation, messages=messages, media_options=options)
+    for_model = {key: value for key, value in options.items() if key not in TIMING_KEYS}
+    return replace(conversation, messages=messages, media_options=for_model)
 
 
 def default_options(settings: Settings) -> dict[str, Any]:
@@ -46,9 +48,9 @@ def default_options(settings: Settings) -> dict[str, Any]:
 
 def io_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """vLLM's `media_io_kwargs` as the processor options of the same names. Its -1 means "not set"."""
-    video = given.get("video") or {}
-    if given.keys() - {"video"} or not isinstance(video, dict) or video.keys() - {"num_frames", "fps"}:
-        raise RequestError("the known options are video.num_frames and video.fps", "media_io_kwargs")
+    video, known = given.get("video") or {}, ("num_frames", "fps", *TIMING_KEYS)
+    if given.keys() - {"video"} or not isinstance(video, dict) or video.keys() - known:
+        raise RequestError(f"the known options are those of video: {', '.join(known)}", "media_io_kwargs")
     return {key: value for key, value in video.items() if value != -1}
 
 
