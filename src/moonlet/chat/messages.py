@@ -10,6 +10,18 @@ from moonlet.errors import RequestError
 T = TypeVar("T")
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # type: key
+_REASONING_PARTS = ("thinking", "think", "redacted_thinking", "reasoning", "reasoning_content", "reasoning_text")
+# Where clients keep the text, in a message or in a part, the fullest first.
+_REASONING_FIELDS = (
+    "reasoning",
+    "reasoning_content",
+    "reasoning_text",
+    "thinking",
+    "thinking_blocks",
+    "reasoning_details",
+)
+_REASONING_KEYS = (*_REASONING_FIELDS, "think", "text", "content", "summary")
 _MEDIA_KINDS = ("image", "video", "audio")
 _TYPE_NAMES = {str: "a string", list: "a list", dict: "an object", int: "a whole number"}
 
@@ -72,6 +84,19 @@ def function_tool(tool: Mapping[str, Any], schema_key: str, field: str) -> dict[
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
+def is_reasoning(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") in _REASONING_PARTS
+
+
+def reasoning_text(value: object, field: str, keys: Sequence[str] = _REASONING_KEYS) -> str:
+    """Clients send reasoning back as text, a part, or a list of either. A part that is encrypted has none."""
+    if isinstance(value, dict):
+        return next((reasoning_text(value[key], f"{field}.{key}") for key in keys if value.get(key)), "")
+    if isinstance(value, list | tuple):
+        return "".join(reasoning_text(item, f"{field}[{index}]") for index, item in enumerate(value))
+    return expect(value, str, field)
+
+
 def compact(parts: Sequence[str | Media]) -> str | Sequence[str | Media]:
     """One piece of text as a plain string, which some templates treat differently from a list."""
     return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts or ""
@@ -89,29 +114,37 @@ def _message(message: dict[str, Any], field: str) -> Message:
     content = message.get("content")
     if content is None and role in ("user", "system", "developer"):
         raise RequestError("is required", f"{field}.content")
+    content, reasoning = _content("" if content is None else content, f"{field}.content", role)
     return Message(
         role=_ROLES[role],
-        content=_content("" if content is None else content, f"{field}.content"),
+        content=content,
         name=optional(message, "name", str, field),
-        reasoning=optional(message, "reasoning", str, field) or optional(message, "reasoning_content", str, field),
+        reasoning=reasoning_text(message, field, _REASONING_FIELDS) or reasoning or None,
         tool_calls=[_tool_call(*pair) for pair in objects(message.get("tool_calls") or [], f"{field}.tool_calls")],
         tool_call_id=optional(message, "tool_call_id", str, field),
     )
 
 
-def _content(content: object, field: str) -> str | Sequence[str | Media]:
+def _content(content: object, field: str, role: str) -> tuple[str | Sequence[str | Media], str]:
+    """What is said, and the reasoning that an assistant's turn may hold among its parts."""
     if isinstance(content, str):
-        return content
+        return content, ""
     if not isinstance(content, list | tuple):
         raise RequestError("must be a string or a list of parts", field)
-    return [part if isinstance(part, str) else _part(part, f"{field}[{i}]") for i, part in enumerate(content)] or ""
+    parts, thoughts = list[str | Media](), []
+    for index, part in enumerate(content):
+        if role == "assistant" and is_reasoning(part):
+            thoughts.append(reasoning_text(part, f"{field}[{index}]"))
+        else:
+            parts.append(part if isinstance(part, str) else _part(part, f"{field}[{index}]"))
+    return compact(parts) if thoughts else parts or "", "".join(thoughts)
 
 
 def _part(given: object, field: str) -> str | Media:
     part = expect(given, dict, field)
     type = expect(part.get("type"), str, f"{field}.type")
-    if type in ("text", "refusal"):
-        return expect(part.get(type), str, f"{field}.{type}")
+    if key := _TEXT_PARTS.get(type):
+        return expect(part.get(key), str, f"{field}.{key}")
 
     if type == "input_audio":
         data = expect(expect(part.get(type), dict, f"{field}.{type}").get("data"), str, f"{field}.{type}.data")

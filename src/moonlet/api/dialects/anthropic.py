@@ -15,13 +15,22 @@ from moonlet.api.service import Service
 from moonlet.api.transport import Json, json_response
 from moonlet.chat.conversation import Conversation, Media, Message, ToolCall
 from moonlet.chat.events import Finish, Start
-from moonlet.chat.messages import compact, expect, function_tool, inline, objects, optional
+from moonlet.chat.messages import (
+    compact,
+    expect,
+    function_tool,
+    inline,
+    is_reasoning,
+    objects,
+    optional,
+    reasoning_text,
+)
 from moonlet.errors import RequestError
 from moonlet.sampling import SamplingParams
 
 _CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 # The vendor's own tools ran on its servers, and their traces mean nothing to this model.
-_SKIPPED_BLOCKS = ("redacted_thinking", "server_tool_use", "web_search_tool_result", "web_fetch_tool_result")
+_SKIPPED_BLOCKS = ("server_tool_use", "web_search_tool_result", "web_fetch_tool_result")
 _SIGNATURE = "unsigned"  # clients drop a thinking block that has none
 
 
@@ -70,8 +79,8 @@ def _turn(role: str, content: object, field: str) -> list[Message]:
     results, parts, calls, reasoning = [], list[str | Media](), [], ""
     for block, at in objects(content, field):
         match block.get("type"):
-            case "thinking":
-                reasoning += optional(block, "thinking", str, at) or ""
+            case _ if is_reasoning(block):
+                reasoning += reasoning_text(block, at)
             case "tool_use":
                 arguments = json.dumps(block.get("input") or {}, ensure_ascii=False)
                 name = expect(block.get("name"), str, f"{at}.name")

@@ -6,7 +6,16 @@ from dataclasses import dataclass, replace
 
 from moonlet.api.transport import Json
 from moonlet.chat.conversation import Media, Message, ToolCall
-from moonlet.chat.messages import compact, expect, function_tool, inline, objects, optional
+from moonlet.chat.messages import (
+    compact,
+    expect,
+    function_tool,
+    inline,
+    is_reasoning,
+    objects,
+    optional,
+    reasoning_text,
+)
 from moonlet.errors import RequestError
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -46,21 +55,21 @@ def read_items(items: str | Sequence[object]) -> list[Message]:
     """The reasoning, text and calls of one turn are separate items here, and one message to a template."""
     if isinstance(items, str):
         return [Message("user", items)]
-    messages: list[Message] = []
+    turns: list[tuple[Message, list[ToolCall]]] = []
     for item, field in objects(items, "input"):
         if (message := _item(item, field)) is None:
             continue
-        last = messages[-1] if messages else None
+        last, calls = turns[-1] if turns else (None, [])
         if (
             last
             and last.role == message.role == "assistant"
             and not (message.reasoning or (message.content and last.content))
         ):
-            calls = [*last.tool_calls, *message.tool_calls]
-            messages[-1] = replace(last, content=last.content or message.content, tool_calls=calls)
+            calls += message.tool_calls
+            turns[-1] = replace(last, content=last.content or message.content), calls
         else:
-            messages.append(message)
-    return messages
+            turns.append((message, [*message.tool_calls]))
+    return [replace(message, tool_calls=calls) for message, calls in turns]
 
 
 def _item(item: Json, field: str) -> Message | None:
@@ -68,12 +77,15 @@ def _item(item: Json, field: str) -> Message | None:
         case "message":
             if (role := expect(item.get("role"), str, f"{field}.role")) not in _ROLES:
                 raise RequestError(f"must be one of {', '.join(_ROLES)}", f"{field}.role")
-            return Message(_ROLES[role], _content(item.get("content"), f"{field}.content"))
+            content, at = item.get("content"), f"{field}.content"
+            if role != "assistant" or isinstance(content, str):
+                return Message(_ROLES[role], _content(content, at))
+            parts = objects(content, at)
+            reasoning = "".join(reasoning_text(*pair) for pair in parts if is_reasoning(pair[0]))
+            said = compact([_part(*pair) for pair in parts if not is_reasoning(pair[0])])
+            return Message(role, said, reasoning=reasoning or None)
         case "reasoning":
-            key = "content" if item.get("content") else "summary"
-            text = "".join(
-                optional(part, "text", str, at) or "" for part, at in objects(item.get(key) or [], f"{field}.{key}")
-            )
+            text = reasoning_text(item, field)
             return Message("assistant", reasoning=text) if text else None
         case "function_call" | "custom_tool_call" as kind:
             name = flat_name(expect(item.get("name"), str, f"{field}.name"), optional(item, "namespace", str, field))
