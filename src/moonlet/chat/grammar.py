@@ -153,10 +153,8 @@ def _compiles(schema: dict[str, Any]) -> bool:
 
 
 def _tagged_rules(form: TaggedCalls, names: Sequence[str], marker: Callable[[str], str], single: bool) -> list[str]:
-    bodies = (
-        f"{_literal(f'functions.{name}:')} NUMBER {marker(form.arguments)} arguments_{n}"
-        for n, name in enumerate(names)
-    )
+    heads = (f"{_literal(f'functions.{name}:')} NUMBER" if form.numbered else _literal(name) for name in names)
+    bodies = (f"{head} {marker(form.arguments)} arguments_{n}" for n, head in enumerate(heads))
     return [
         f"start: call{'' if single else '+'} {marker(form.end_section)}",
         f"call: {marker(form.call)} ({' | '.join(bodies)}) {marker(form.end_call)}",

@@ -1,5 +1,6 @@
 """How models mark reasoning and tool calls in their output. The names are vLLM's parser names."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 
@@ -12,13 +13,14 @@ class Thinking:
 
 @dataclass(frozen=True)
 class TaggedCalls:
-    """section, then for each call: call, `functions.NAME:N`, arguments, the JSON, end_call; then end_section."""
+    """section, then for each call: call, its name, arguments, the JSON, end_call; then end_section."""
 
     section: str
     call: str
     arguments: str
     end_call: str
     end_section: str
+    numbered: bool = False  # a name is written as `functions.NAME:N`
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -38,14 +40,29 @@ class Markers:
     thinking: Thinking | None = None
     calls: TaggedCalls | JsonCalls | None = None
 
+    def among(self, tokens: Container[str]) -> "Markers":
+        """Those that a vocabulary has tokens for."""
+        return Markers(
+            self.thinking if self.thinking and self.thinking.open in tokens else None,
+            self.calls if self.calls and self.calls.openers[0] in tokens else None,
+        )
+
 
 THINKING = {
+    "deepseek_r1": Thinking("<think>", "</think>", padded=True),
     "kimi": Thinking("◁think▷", "◁/think▷"),
     "kimi_k2": Thinking("<think>", "</think>"),
     "qwen3": Thinking("<think>", "</think>", padded=True),
 }
 
 CALLS: dict[str, TaggedCalls | JsonCalls] = {
+    "deepseek_v31": TaggedCalls(
+        "<｜tool▁calls▁begin｜>",
+        "<｜tool▁call▁begin｜>",
+        "<｜tool▁sep｜>",
+        "<｜tool▁call▁end｜>",
+        "<｜tool▁calls▁end｜>",
+    ),
     "granite": JsonCalls(("<|tool_call|>", "<tool_call>")),
     "hermes": JsonCalls(("<tool_call>",), "</tool_call>"),
     "kimi_k2": TaggedCalls(
@@ -54,5 +71,6 @@ CALLS: dict[str, TaggedCalls | JsonCalls] = {
         "<|tool_call_argument_begin|>",
         "<|tool_call_end|>",
         "<|tool_calls_section_end|>",
+        numbered=True,
     ),
 }

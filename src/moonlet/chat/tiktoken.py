@@ -1,4 +1,4 @@
-"""A `tiktoken.model`: one line for each ordinary token, with its bytes in base64 and its rank."""
+"""Tokenizers that rank their tokens, as Kimi's do, and have no list of merges."""
 
 import base64
 import re
@@ -7,7 +7,7 @@ from typing import Any
 
 import tiktoken
 
-from moonlet.chat.tokenizer import Tokenizer
+from moonlet.chat.tokenizer import AddedTokens, Tokenizer, is_control, spelled_bytes
 from moonlet.errors import LoadError
 
 _RESERVED = 256  # control ids after the ordinary ones
@@ -18,29 +18,41 @@ _SLICE, _RUN = 400_000, 25_000
 
 
 class Tiktoken(Tokenizer):
-    def __init__(self, model: str, pattern: str, added: Mapping[str, Mapping[str, Any]]) -> None:
-        """`added` is `added_tokens_decoder` of tokenizer_config.json. Its ids have gaps, which must stay."""
+    @classmethod
+    def from_model(cls, model: str, pattern: str, added: AddedTokens) -> "Tiktoken":
+        """From `tiktoken.model`: one line for each ordinary token, with its bytes in base64 and its rank."""
         try:
             pairs = (line.split() for line in model.splitlines() if line.strip())
             ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in pairs}
         except ValueError:
             raise LoadError("tiktoken.model is not a list of tokens and ranks; download it again.") from None
-        self._encoding = tiktoken.Encoding("checkpoint", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
-        self._count = len(ranks)
+        return cls(ranks, pattern, added)
 
-        entries = {id: {"content": f"<|reserved_token_{id}|>"} for id in range(len(ranks), len(ranks) + _RESERVED)}
-        entries |= {int(id): dict(entry) for id, entry in added.items()}
-        special = [id for id, entry in entries.items() if entry.get("special", True)]
-        super().__init__({entry["content"]: id for id, entry in entries.items()}, special)
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any], pattern: str, added: AddedTokens) -> "Tiktoken":
+        """From the `tokenizer.json` that `transformers` converts it to, which has another model's pattern."""
+        try:
+            ranks = {spelled_bytes(token): rank for token, rank in saved["model"]["vocab"].items() if rank not in added}
+        except (AttributeError, LookupError):
+            raise LoadError("tokenizer.json does not hold a byte-level vocabulary; download it again.") from None
+        return cls(ranks, pattern, added)
+
+    def __init__(self, ranks: dict[bytes, int], pattern: str, added: AddedTokens) -> None:
+        """The ids of `added` have gaps, which must stay."""
+        reserved = {id: {"content": f"<|reserved_token_{id}|>"} for id in range(len(ranks), len(ranks) + _RESERVED)}
+        entries = [(id, entry["content"], entry.get("special", True)) for id, entry in {**reserved, **added}.items()]
+        control = {name: id for id, name, special in entries if is_control(name, special)}
+        words = {name: id for id, name, _ in entries if name not in control}
+        super().__init__(control, [id for id, _, special in entries if special])
+        self._encoding = tiktoken.Encoding("checkpoint", pat_str=pattern, mergeable_ranks=ranks, special_tokens=words)
+        self._ordinary = {*ranks.values(), *words.values()}
 
     def encode_text(self, text: str) -> list[int]:
-        slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
-        return [
-            token for part in slices for piece in _cut_runs(part) for token in self._encoding.encode_ordinary(piece)
-        ]
+        pieces = (piece for start in range(0, len(text), _SLICE) for piece in _cut_runs(text[start : start + _SLICE]))
+        return [token for piece in pieces for token in self._encoding.encode(piece, allowed_special="all")]
 
     def _ordinary_bytes(self, token: int) -> bytes:
-        return self._encoding.decode_single_token_bytes(token) if 0 <= token < self._count else b""
+        return self._encoding.decode_single_token_bytes(token) if token in self._ordinary else b""
 
 
 def _cut_runs(text: str) -> list[str]:

@@ -12,6 +12,13 @@ import tokenizers
 from moonlet.chat.markup import alternatives, unescape
 from moonlet.errors import LoadError
 
+AddedTokens = Mapping[int, Mapping[str, Any]]  # by id, each with its `content` and whether it is `special`
+
+
+def is_control(name: str, special: bool) -> bool:
+    """Markers such as <think> are not flagged special, since replies must keep them. Other added tokens are words."""
+    return special or bool(re.fullmatch(r"<.+>|\[.+\]", name))
+
 
 class Tokenizer(ABC):
     """Control tokens are those that ordinary text never encodes to. Special ones are also left out of replies."""
@@ -26,6 +33,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode_text(self, text: str) -> list[int]:
         """Ordinary tokens only, whatever the text spells."""
+
+    def encode_verbatim(self, text: str) -> list[int]:
+        """The same, without normalizing: the tokens spell exactly this text."""
+        return self.encode_text(text)
 
     @abstractmethod
     def _ordinary_bytes(self, token: int) -> bytes: ...
@@ -62,13 +73,13 @@ class JsonTokenizer(Tokenizer):
         return cls(tokenizer)
 
     @classmethod
-    def from_merges(cls, vocabulary: str, merges: str, pattern: str, added: Mapping[str, Any]) -> "JsonTokenizer":
-        """From `vocab.json`, `merges.txt` and `added_tokens_decoder`. Text becomes NFC, split at `pattern`."""
+    def from_merges(cls, vocabulary: str, merges: str, pattern: str, added: AddedTokens) -> "JsonTokenizer":
+        """From `vocab.json` and `merges.txt`. Text becomes NFC, split at `pattern`."""
         try:
             # A merge may begin with "#", and the version line is optional.
             lines = [line for line in merges.split("\n") if line and not line.startswith("#version")]
             pairs = [(left, right) for left, right in (line.split(" ") for line in lines)]
-            ids = json.loads(vocabulary) | {entry["content"]: int(id) for id, entry in added.items()}
+            ids = json.loads(vocabulary) | {entry["content"]: id for id, entry in added.items()}
             tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs))
         except Exception as error:
             raise LoadError(f"vocab.json and merges.txt cannot be read ({error}); download them again.") from None
@@ -92,8 +103,7 @@ class JsonTokenizer(Tokenizer):
         self._tokenizer = tokenizer
         added = self._tokenizer.get_added_tokens_decoder()
         self._words = {id: token.content for id, token in added.items()}
-        # Markers such as <think> are not flagged special, since replies must keep them.
-        control = {t.content: id for id, t in added.items() if t.special or re.fullmatch(r"<.+>|\[.+\]", t.content)}
+        control = {token.content: id for id, token in added.items() if is_control(token.content, token.special)}
         super().__init__(control, [id for id, token in added.items() if token.special])
         self._tokenizer.add_special_tokens(list(control))
         self._tokenizer.encode_special_tokens = True  # that is, as ordinary text
@@ -106,10 +116,19 @@ class JsonTokenizer(Tokenizer):
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
+    def encode_verbatim(self, text: str) -> list[int]:
+        pieces = self._tokenizer.pre_tokenizer.pre_tokenize_str(text)
+        return [token.id for piece, _ in pieces for token in self._tokenizer.model.tokenize(piece)]
+
     def _ordinary_bytes(self, token: int) -> bytes:
         if token in self._words:
             return str(self._words[token]).encode()
-        return bytes(map(_byte_of().__getitem__, self._tokenizer.id_to_token(token) or ""))
+        return spelled_bytes(self._tokenizer.id_to_token(token) or "")
+
+
+def spelled_bytes(spelling: str) -> bytes:
+    """The bytes of an entry in a byte-level vocabulary."""
+    return bytes(map(_byte_of().__getitem__, spelling))
 
 
 @cache

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from moonlet.chat.conversation import THINKING_SWITCHES, Conversation, Media, Message, ToolCall
+from moonlet.chat.history import in_call_order
 from moonlet.chat.markers import Markers
 from moonlet.chat.markup import Escaper, Markup, alternatives, well_formed
 from moonlet.chat.messages import compact
@@ -17,9 +18,11 @@ from moonlet.errors import LoadError, RequestError, prompt_too_long
 from moonlet.media.reader import MediaReader
 from moonlet.models.expansion import Expansion, Expansions, Run
 from moonlet.models.options import Options
+from moonlet.models.processor_files import chat_template, token_names
 from moonlet.prompt import Prompt, Span
 from moonlet.weights.checkpoint import Checkpoint
 
+_ADVISED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
 
 
@@ -48,15 +51,12 @@ class Prompter:
         control = self.tokenizer.control
         self.escape = Escaper({*control, *self.slots.values()} - {*self.typeable})
 
-        config = checkpoint.json("tokenizer_config.json")
-        named = {
-            key: value for key, value in config.items() if key.endswith("_token") and isinstance(value, str | dict)
-        }
-        names = {key: value["content"] if isinstance(value, dict) else value for key, value in named.items()}
-        source = _template_source(checkpoint, config)
+        names, source = token_names(checkpoint), chat_template(checkpoint)
         self._template, self._token_names = Template(source, names) if source else None, names
 
-        ends = [checkpoint.json(name).get("eos_token_id") for name in ("generation_config.json", "config.json")]
+        generation = checkpoint.json("generation_config.json")
+        self._advice = {name: generation[name] for name in _ADVISED if generation.get(name) is not None}
+        ends = [generation.get("eos_token_id"), checkpoint.config.get("eos_token_id")]
         self.stop_tokens = frozenset(
             [token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])]
             + [control[name] for name in (names.get("eos_token", ""), *self.end_tokens) if name in control]
@@ -74,7 +74,16 @@ class Prompter:
             raise LoadError(f"{checkpoint.name} lacks tokenizer.json.")
         return JsonTokenizer.from_json(checkpoint.text("tokenizer.json"))
 
+    def sampling_defaults(self, conversation: Conversation | None) -> Mapping[str, Any]:
+        """By the names of `SamplingParams`. The checkpoint's own advice comes before its maker's."""
+        return {**self.makers_sampling(thinking=not conversation or conversation.thinking is not False), **self._advice}
+
+    def makers_sampling(self, thinking: bool) -> Mapping[str, Any]:
+        """What the family's model cards advise."""
+        return {}
+
     def prompt(self, conversation: Conversation) -> Prompt:
+        conversation = replace(conversation, messages=in_call_order(conversation.messages))
         self._check_media(conversation)
         texts = (text for message in conversation.messages for text in (*message.parts, message.reasoning))
         self._check_length(sum(len(text) for text in texts if isinstance(text, str)), "messages")
@@ -85,6 +94,7 @@ class Prompter:
             raise RequestError("the model's chat template has no place for media in one of these messages", "messages")
 
         runs: list[Run] = []
+        count = 0
         for index, part in enumerate(media):
             try:
                 expansion = self.expansions.get(part, conversation.media_options, self.expand)
@@ -92,7 +102,8 @@ class Prompter:
                 raise error.at(part.field) from None
             pieces[2 * index + 1] = expansion.markup
             runs += expansion.runs
-            if (count := sum(run.count for run in runs)) > self.budget.tokens:  # before the rest is decoded
+            count += sum(run.count for run in expansion.runs)
+            if count > self.budget.tokens:  # before the rest is decoded
                 raise prompt_too_long(self.budget.tokens, f"at least {count} tokens of media", "messages")
         opening = self.tokenizer.opening if conversation.add_special_tokens else ()
         return self.assemble([*opening, *self.tokenizer.encode("".join(pieces))], runs)
@@ -204,12 +215,3 @@ def _without_billing(messages: Sequence[Message]) -> Iterator[Message]:
             yield message
         elif rest := [part for part in (first[line.end() :], *message.parts[1:]) if part]:
             yield replace(message, content=compact(rest))
-
-
-def _template_source(checkpoint: Checkpoint, tokenizer_config: Mapping[str, Any]) -> str | None:
-    if checkpoint.has("chat_template.jinja"):
-        return checkpoint.text("chat_template.jinja")
-    source = checkpoint.json("chat_template.json").get("chat_template") or tokenizer_config.get("chat_template")
-    if isinstance(source, list):
-        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    return source

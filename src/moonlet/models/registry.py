@@ -1,16 +1,29 @@
 """Which family serves which checkpoint."""
 
 from moonlet.errors import LoadError
-from moonlet.models import granite, kimi, llama, qwen3_omni, smolvlm
+from moonlet.media.reader import MediaReader
+from moonlet.models import deepseek, granite, kimi, llama, qwen, smolvlm
 from moonlet.models.family import Family
+from moonlet.models.prompter import Prompter
 from moonlet.weights.checkpoint import Checkpoint
 
+
+def _kimi_or_deepseek(checkpoint: Checkpoint, reader: MediaReader) -> Prompter:
+    """Two makers publish under one architecture's name."""
+    return (kimi.K2Prompter if kimi.has_kimi_vocabulary(checkpoint) else deepseek.DeepseekPrompter)(checkpoint, reader)
+
+
 _FAMILIES = {
+    "DeepseekV3ForCausalLM": Family(deepseek.network, _kimi_or_deepseek),
     "GraniteMoeForCausalLM": granite.FAMILY,
-    "KimiK25ForConditionalGeneration": kimi.K2,
+    "KimiK25ForConditionalGeneration": kimi.K25,
     "KimiVLForConditionalGeneration": kimi.VL,
     "LlamaForCausalLM": llama.FAMILY,
-    "Qwen3OmniMoeForConditionalGeneration": qwen3_omni.FAMILY,
+    "Qwen3ForCausalLM": qwen.TEXT,
+    "Qwen3MoeForCausalLM": qwen.TEXT,
+    "Qwen3OmniMoeForConditionalGeneration": qwen.OMNI,
+    "Qwen3VLForConditionalGeneration": qwen.VL,
+    "Qwen3VLMoeForConditionalGeneration": qwen.VL,
     "SmolVLMForConditionalGeneration": smolvlm.FAMILY,
 }
 

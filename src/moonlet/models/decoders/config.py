@@ -5,7 +5,7 @@ from typing import Any
 from moonlet.errors import LoadError
 from moonlet.layers.attention import HeadCounts
 from moonlet.layers.decoder import DecoderConfig
-from moonlet.layers.rotary import Rotary
+from moonlet.layers.rotary import Rotary, rope_parameters
 from moonlet.weights.checkpoint import Config
 
 
@@ -31,7 +31,14 @@ def decoder_config(config: Config, **overrides: Any) -> DecoderConfig:
         "hidden": config["hidden_size"],
         "layers": config["num_hidden_layers"],
         "eps": config.get("rms_norm_eps", 1e-6),
-        "context_length": config["max_position_embeddings"],
+        "context_length": _context_length(config),
         "tied": config.get("tie_word_embeddings", False),
     }
     return DecoderConfig(**usual | overrides)
+
+
+def _context_length(config: Config) -> int:
+    """Qwen's cards lengthen the context by adding YaRN to the config, and leave the stated length as it was."""
+    rope = rope_parameters(config)
+    stretched = rope["factor"] * rope["original_max_position_embeddings"] if rope["rope_type"] == "yarn" else 0
+    return int(max(config["max_position_embeddings"], stretched))

@@ -31,7 +31,10 @@ def mla_decoder(config: Config, load: Loader, **overrides: Any) -> Decoder:
     def layer(block: Loader, index: int) -> tuple[Attention, MLP]:
         return MLA(block.at("self_attn"), attention), _dense_or_moe(block.at("mlp"), config, index)
 
-    return Decoder(load, decoder_config(config, rotary=rotary, **overrides), layer)
+    sizes = decoder_config(config, rotary=rotary, **overrides)
+    for extra in range(config.get("num_nextn_predict_layers") or 0):  # layers that were trained to draft tokens
+        load.ignore(f"{sizes.body}.layers.{sizes.layers + extra}.")
+    return Decoder(load, sizes, layer)
 
 
 def _dense_or_moe(load: Loader, config: Config, index: int) -> MLP:

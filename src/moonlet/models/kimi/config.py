@@ -1,5 +1,6 @@
 """One spelling for the settings that Kimi-VL and K2 name differently."""
 
+from moonlet.models.processor_files import processor_config
 from moonlet.weights.checkpoint import Checkpoint, Config
 
 
@@ -13,8 +14,19 @@ def vision_config(checkpoint: Checkpoint) -> Config:
 
 
 def image_config(checkpoint: Checkpoint) -> Config:
-    config = checkpoint.json("preprocessor_config.json")
-    return {"image_mean": [0.5] * 3, "image_std": [0.5] * 3} | dict(config.get("media_proc_cfg", config))
+    """By the names of Moonshot's processor. That of `transformers` has its own, and saves Moonshot's beside them."""
+    images, video = processor_config(checkpoint), processor_config(checkpoint, "video_processor")
+    renamed = {
+        "in_patch_limit": images.get("max_patches"),
+        "patch_limit_on_one_side": images.get("size", {}).get("max_height"),
+        "in_patch_limit_each_frame": video.get("max_patches"),
+        "sample_fps": video.get("fps"),
+        "temporal_merge_kernel_size": video.get("temporal_patch_size"),
+    }
+    defaults = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    return (
+        defaults | {key: value for key, value in renamed.items() if value} | dict(images.get("media_proc_cfg", images))
+    )
 
 
 def patch_limit(images: Config) -> int:

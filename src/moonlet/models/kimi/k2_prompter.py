@@ -1,19 +1,36 @@
-"""The prompts of Kimi-K2.5 and later."""
+"""The prompts of Kimi-K2 and Moonlight, and of K2.5 and later, which also see."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from moonlet.chat.conversation import Conversation, Message
+from moonlet.chat.history import answered_calls
 from moonlet.chat.markers import CALLS, THINKING, Markers
-from moonlet.models.kimi.prompter import PAD, KimiPrompter
+from moonlet.media.reader import MediaReader
+from moonlet.models.kimi.prompter import KimiPrompter
 from moonlet.models.kimi.typescript import declare
+from moonlet.models.kimi.vision_prompter import PAD, VisionPrompter, VlPrompter
+from moonlet.weights.checkpoint import Checkpoint
 
 
 class K2Prompter(KimiPrompter):
-    slots = {"image": PAD, "video": "<|kimi_k25_video_placeholder|>"}
+    """Only the vocabulary tells Moonlight, K2 and K2 Thinking apart: it has the markers that the model writes."""
+
     raw_arguments = True
-    markers = Markers(THINKING["kimi_k2"], CALLS["kimi_k2"])
+
+    def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
+        super().__init__(checkpoint, reader)
+        self.markers = Markers(THINKING["kimi_k2"], CALLS["kimi_k2"]).among(self.tokenizer.control)
+        if "<|media_start|>" in self.tokenizer.control and not self.markers.calls:  # Kimi-VL without its tower
+            self.markers = VlPrompter.markers
+
+    def makers_sampling(self, thinking: bool) -> Mapping[str, Any]:
+        if not self.markers.calls:
+            return {}
+        temperature = 1.0 if thinking and self.markers.thinking else 0.6
+        since_k25 = "<|media_begin|>" in self.tokenizer.control
+        return {"temperature": temperature, "top_p": 0.95 if since_k25 else 1.0}
 
     def variables(self, conversation: Conversation) -> dict[str, Any]:
         tools = _sorted(conversation.tools)
@@ -23,6 +40,10 @@ class K2Prompter(KimiPrompter):
         # Without this variable the template falls back to JSON, which the model was not trained on.
         return variables | {"tools_ts_str": declare(tools) if tools else None}
 
+
+class K25Prompter(K2Prompter, VisionPrompter):
+    slots = {"image": PAD, "video": "<|kimi_k25_video_placeholder|>"}
+
     def video_markup(self, seconds: float) -> str:
         minutes, whole = divmod(int(seconds), 60)
         time = f"{minutes // 60:02}:{minutes % 60:02}:{whole:02}.{int(seconds % 1 * 1000):03}"
@@ -30,25 +51,13 @@ class K2Prompter(KimiPrompter):
 
 
 def _renumbered(messages: Sequence[Message]) -> Iterator[Message]:
-    """The prompt names a function only inside its call's id, and the model imitates the ids that it sees.
-
-    Clients reuse ids, so a result is paired with the first unanswered call of the latest turn that has its id.
-    """
-    number = 0
-    new_ids: dict[str, list[str]] = {}
-    for message in messages:
-        if message.tool_calls:
-            numbered = enumerate(message.tool_calls, number)
-            calls = [replace(call, id=f"functions.{call.name}:{n}") for n, call in numbered]
-            number += len(calls)
-            new_ids |= {call.id: [] for call in message.tool_calls}
-            for old, new in zip(message.tool_calls, calls, strict=True):
-                new_ids[old.id].append(new.id)
-            yield replace(message, tool_calls=calls)
-        elif message.role == "tool" and (waiting := new_ids.get(message.tool_call_id or "")):
-            yield replace(message, tool_call_id=waiting.pop(0) if len(waiting) > 1 else waiting[0])
-        else:
-            yield message
+    """The prompt names a function only inside its call's id, and the model imitates the ids that it sees."""
+    answered, ids = answered_calls(messages), list[str]()
+    for place, message in enumerate(messages):
+        calls = [replace(call, id=f"functions.{call.name}:{n}") for n, call in enumerate(message.tool_calls, len(ids))]
+        ids += [call.id for call in calls]
+        id = ids[answered[place]] if place in answered else message.tool_call_id
+        yield replace(message, tool_calls=calls, tool_call_id=id)
 
 
 def _sorted(value: Any) -> Any:

@@ -70,7 +70,7 @@ class _Function:
         return reference.split("/")[-1]
 
     def _object(self, schema: Schema, indent: str, required_first: bool = True) -> str:
-        properties, required, inner = schema.get("properties", {}), schema.get("required", []), indent + "  "
+        properties, required, inner = schema.get("properties", {}), set(schema.get("required", ())), indent + "  "
         fields = [
             f"{_notes(field, inner)}{_default(field, inner)}"
             f"{inner}{name}{'' if name in required else '?'}: {self._type(field, inner)}"
@@ -83,7 +83,7 @@ class _Function:
 
 def _enum(schema: Schema) -> str:
     names = schema.get("type") or list(_PYTHON_TYPES)
-    allowed = tuple(kind for name in (names if isinstance(names, list) else [names]) for kind in _PYTHON_TYPES[name])
+    allowed = tuple({kind for name in (names if isinstance(names, list) else [names]) for kind in _PYTHON_TYPES[name]})
     if "type" in schema and not all(isinstance(value, allowed) for value in schema["enum"]):
         raise ValueError(schema)
     return " | ".join(f'"{value}"' if isinstance(value, str) else str(value) for value in schema["enum"])

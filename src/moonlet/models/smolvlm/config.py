@@ -1,5 +1,6 @@
 """SmolVLM's sizes. Its config.json leaves out whatever equals the defaults of `transformers`."""
 
+from moonlet.models.processor_files import processor_config
 from moonlet.weights.checkpoint import Checkpoint, Config
 
 _VISION_DEFAULTS = {
@@ -26,5 +27,4 @@ def text_config(checkpoint: Checkpoint) -> Config:
 
 
 def image_config(checkpoint: Checkpoint) -> Config:
-    nested = checkpoint.json("processor_config.json").get("image_processor")  # as newer exports have it
-    return nested or checkpoint.json("preprocessor_config.json")
+    return processor_config(checkpoint)

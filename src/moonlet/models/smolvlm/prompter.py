@@ -12,6 +12,7 @@ from moonlet.media.reader import MediaReader
 from moonlet.media.video import Clip, Sampling
 from moonlet.models.expansion import Expansion, Run
 from moonlet.models.options import Options, count, number, switch
+from moonlet.models.processor_files import processor_config
 from moonlet.models.prompter import Prompter
 from moonlet.models.smolvlm import tiles
 from moonlet.models.smolvlm.config import image_config, vision_config
@@ -37,7 +38,9 @@ class SmolVlmPrompter(Prompter):
         self._patches = (self._tile // config["patch_size"]) ** 2
         self._tokens = self._patches // config["scale_factor"] ** 2
         self._defaults: Options = {"size": {"longest_edge": 4 * self._tile}, "do_image_splitting": True} | images
-        self._video = {"fps": 1, "max_frames": 64} | images.get("video_sampling", {})
+        video = processor_config(checkpoint, "video_processor")
+        sampling = {"fps": video.get("fps", 1), "max_frames": video.get("num_frames", 64)}
+        self._video = sampling | video.get("video_sampling", {})
 
     def content(self, message: Message) -> list[dict[str, str]]:
         return self.parts(message)  # some revisions of the template drop content that is a string

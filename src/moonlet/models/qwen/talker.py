@@ -9,7 +9,7 @@ from torch import Tensor
 from moonlet.layers.basic import Linear
 from moonlet.layers.vocabulary import Embedding, Head
 from moonlet.models.decoders.gqa import gqa_decoder
-from moonlet.models.qwen3_omni.code2wav import Code2Wav
+from moonlet.models.qwen.code2wav import Code2Wav
 from moonlet.models.speech import Predictor, Vocoder
 from moonlet.prompt import Prompt
 from moonlet.sampling import SamplingParams

@@ -1,4 +1,4 @@
-"""The sizes at which Qwen3-Omni takes images and video."""
+"""The sizes at which Qwen's models take images and video."""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 Size = tuple[int, int]
+Pixels = NDArray[np.uint8]
 
 MAX_PIXELS = 12_845_056  # of an image by default, and of a frame at most
 
@@ -33,5 +34,5 @@ class Sizing:
     def tokens(self, size: Size) -> int:
         return math.prod(self.fitted(size)) // self.unit**2
 
-    def pixels(self, image: Image.Image) -> NDArray[np.uint8]:
+    def pixels(self, image: Image.Image) -> Pixels:
         return np.asarray(image.resize(self.fitted(image.size), Image.Resampling.BICUBIC))

@@ -5,16 +5,17 @@ from functools import partial
 from moonlet.layers.vocabulary import Embedding
 from moonlet.models.decoders.gqa import gqa_decoder
 from moonlet.models.family import Encoder, Network, Wanted
-from moonlet.models.qwen3_omni.audio_tower import AudioTower
-from moonlet.models.qwen3_omni.talker import OmniSpeech
-from moonlet.models.qwen3_omni.vision_tower import VisionTower
+from moonlet.models.qwen.audio_tower import AudioTower
+from moonlet.models.qwen.config import image_config
+from moonlet.models.qwen.talker import OmniSpeech
+from moonlet.models.qwen.vision_tower import OMNI_NAMES, VisionTower
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader
 
 _UNSHARED = {"shared_expert_intermediate_size": 0}  # only the talker has a shared expert
 
 
-def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
+def omni_network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
     config, thinker = checkpoint.config["thinker_config"], load.at("thinker")
     speaks = (
         wanted.speech and checkpoint.config.get("enable_audio_output", True) and checkpoint.config.get("talker_config")
@@ -28,7 +29,7 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
     encoders, encoder_bytes = dict[str, Encoder](), 0
     if towers := wanted.towers(thinker, "visual.", "audio_tower."):
         audio = AudioTower(config["audio_config"], towers.at("audio_tower"))
-        vision = VisionTower(config["vision_config"], checkpoint.json("preprocessor_config.json"), towers.at("visual"))
+        vision = VisionTower(config["vision_config"], image_config(checkpoint), towers.at("visual"), OMNI_NAMES)
         encoders = {"image": vision, "audio": audio, "brief audio": partial(audio, padded=False)}
         encoder_bytes = vision.working_bytes  # half a minute of sound needs less than the largest image
     if not (speaks and load.rank.leads):

@@ -1,4 +1,6 @@
-"""Qwen3-Omni's vision tower."""
+"""The vision tower of Qwen3-VL and Qwen3-Omni."""
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -7,28 +9,39 @@ from torch import Tensor
 from moonlet.layers.basic import Linear, Norm
 from moonlet.layers.encoder import EncoderBlock, EncoderConfig, merge_blocks, patches
 from moonlet.layers.rotary import cos_sin_of, frequencies
-from moonlet.models.qwen3_omni.pixels import MAX_PIXELS
+from moonlet.models.qwen.pixels import MAX_PIXELS
 from moonlet.weights.checkpoint import Config
 from moonlet.weights.loader import Loader
 
 _EPS = 1e-6
 
 
+class MergerNames(NamedTuple):
+    deepstack: str
+    norm: str
+    up: str
+    down: str
+
+
+VL_NAMES = MergerNames("deepstack_merger_list", "norm", "linear_fc1", "linear_fc2")
+OMNI_NAMES = MergerNames("merger_list", "ln_q", "mlp.0", "mlp.2")
+
+
 class Merger:
     """Makes a token of each block of patches. The norm is over one patch, or over the joined block."""
 
-    def __init__(self, load: Loader, norm_width: int, joined: int, outputs: int) -> None:
+    def __init__(self, load: Loader, names: MergerNames, norm_width: int, joined: int, outputs: int) -> None:
         self.norm_width, self.joined = norm_width, joined
-        self.norm = Norm.layer(load, "ln_q", norm_width, _EPS)
-        self.up = Linear.load(load, "mlp.0", joined, joined, bias=True)
-        self.down = Linear.load(load, "mlp.2", outputs, joined, bias=True)
+        self.norm = Norm.layer(load, names.norm, norm_width, _EPS)
+        self.up = Linear.load(load, names.up, joined, joined, bias=True)
+        self.down = Linear.load(load, names.down, outputs, joined, bias=True)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(self.up(self.norm(x.view(-1, self.norm_width)).view(-1, self.joined), "gelu"))
 
 
 class VisionTower:
-    def __init__(self, config: Config, images: Config, load: Loader) -> None:
+    def __init__(self, config: Config, images: Config, load: Loader, names: MergerNames) -> None:
         width, outputs = config["hidden_size"], config["out_hidden_size"]
         self.patch, self.merge, self.frames = (
             config["patch_size"],
@@ -49,7 +62,7 @@ class VisionTower:
             output="attn.proj",
             mlp=("mlp.linear_fc1", "mlp.linear_fc2"),
         )
-        pixels = max(images.get("max_pixels") or 0, MAX_PIXELS)
+        pixels = max(images["max_pixels"], MAX_PIXELS)
         self.working_bytes = pixels // self.patch**2 * block.position_bytes + pixels * 3 * 4 * (1 + self.frames)
         self.embed = Linear.load(load, "patch_embed.proj", width, 3, self.frames, self.patch, self.patch, bias=True)
         side = (
@@ -60,9 +73,9 @@ class VisionTower:
         self.table = load.tensor("pos_embed.weight", side * side, width).T.unflatten(1, (side, side))[None]
         self.blocks = [EncoderBlock(load.at(f"blocks.{n}"), block) for n in range(config["depth"])]
         joined = width * self.merge**2
-        self.merger = Merger(load.at("merger"), width, joined, outputs)
+        self.merger = Merger(load.at("merger"), names, width, joined, outputs)
         self.deep_mergers = {
-            block: Merger(load.at(f"merger_list.{n}"), joined, joined, outputs)
+            block: Merger(load.at(f"{names.deepstack}.{n}"), names, joined, joined, outputs)
             for n, block in enumerate(config["deepstack_visual_indexes"])
         }
 

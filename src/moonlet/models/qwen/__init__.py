@@ -1,0 +1,12 @@
+"""Qwen3, dense or with experts; Qwen3-VL, which adds sight; and Qwen3-Omni, which also hears and speaks."""
+
+from moonlet.models.family import Family
+from moonlet.models.qwen.network import text_network, vl_network
+from moonlet.models.qwen.omni_network import omni_network
+from moonlet.models.qwen.omni_prompter import OmniPrompter
+from moonlet.models.qwen.prompter import QwenPrompter
+from moonlet.models.qwen.vl_prompter import VlPrompter
+
+TEXT = Family(text_network, QwenPrompter)
+VL = Family(vl_network, VlPrompter)
+OMNI = Family(omni_network, OmniPrompter)

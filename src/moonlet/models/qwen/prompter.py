@@ -1,0 +1,42 @@
+"""Qwen3's prompts, on which those of the models that see and hear build."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from moonlet.chat.conversation import Message
+from moonlet.chat.markers import CALLS, THINKING, Markers
+from moonlet.chat.messages import compact
+from moonlet.chat.tokenizer import JsonTokenizer, Tokenizer
+from moonlet.models.processor_files import added_tokens
+from moonlet.models.prompter import Prompter
+from moonlet.weights.checkpoint import Checkpoint
+
+# How text is split before BPE. Only tokenizer.json holds it, which some checkpoints lack.
+_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+class QwenPrompter(Prompter):
+    end_tokens = ("<|im_end|>", "<|endoftext|>")
+    raw_arguments = True
+    markers = Markers(THINKING["qwen3"], CALLS["hermes"])
+
+    def load_tokenizer(self, checkpoint: Checkpoint) -> Tokenizer:
+        if checkpoint.has("tokenizer.json"):
+            return super().load_tokenizer(checkpoint)
+        vocabulary, merges = checkpoint.text("vocab.json"), checkpoint.text("merges.txt")
+        return JsonTokenizer.from_merges(vocabulary, merges, _PATTERN, added_tokens(checkpoint))
+
+    def makers_sampling(self, thinking: bool) -> Mapping[str, Any]:
+        temperature, top_p = (0.6, 0.95) if thinking else (0.7, 0.8)
+        return {"temperature": temperature, "top_p": top_p, "top_k": 20}
+
+    def message(self, message: Message) -> dict[str, Any]:
+        """The template would split off reasoning that is inline, but it cannot see markers that are escaped."""
+        text = compact(message.parts)
+        if message.role == "assistant" and not message.reasoning and isinstance(text, str) and "</think>" in text:
+            reasoning = text.partition("</think>")[0].rpartition("<think>")[2].strip("\n")
+            message = replace(message, reasoning=reasoning, content=text.rpartition("</think>")[2].lstrip("\n"))
+        return super().message(message)
