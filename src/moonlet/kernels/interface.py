@@ -164,8 +164,11 @@ class Backend(ABC, Generic[Weight, Cache]):
         out.copy_(torch.where(chosen[:, :width], self.linear(x, weight, scale=scale), out))
 
     @abstractmethod
-    def embed(self, table: Tensor, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
-        """Write the scaled rows of int32 `tokens`. The table starts at token `first`; tokens outside it give zeros."""
+    def embed(self, table: Tensor | Weight, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
+        """Write the scaled rows of int32 `tokens`. The table starts at token `first`; tokens outside it give zeros.
+
+        A quantized table is a stack of one matrix.
+        """
 
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:

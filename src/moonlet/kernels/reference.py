@@ -26,14 +26,21 @@ class Stack:
     """The tensors of several `Matrix`es, each with one more dimension in front."""
 
     format: WeightFormat
-    values: Tensor
-    scales: Tensor | None
+    tensors: dict[str, Tensor]
     gated: bool
     outputs: int
     inputs: int
 
+    @property
+    def values(self) -> Tensor:
+        return self.tensors["values"]
+
+    @property
+    def scales(self) -> Tensor | None:
+        return self.tensors.get("scales")
+
     def matrix(self, index: int) -> Matrix:
-        return Matrix(self.format, self.values[index], None if self.scales is None else self.scales[index])
+        return Matrix(self.format, **{name: tensor[index] for name, tensor in self.tensors.items()})
 
     def apply(self, index: int, x: Tensor) -> Tensor:
         y = x.float() @ self.matrix(index).float().T
@@ -79,17 +86,12 @@ class Reference(Backend[Stack, Slots]):
         return Matrix(format, values, scales[..., 0])
 
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Stack:
-        values = scales = None
         for index, matrix in zip(range(count), matrices, strict=True):
-            if values is None:
-                values = self.empty((count, *matrix.values.shape), matrix.values.dtype)
-                if matrix.scales is not None:
-                    scales = self.empty((count, *matrix.scales.shape), matrix.scales.dtype)
-            values[index].copy_(matrix.values)
-            if scales is not None and matrix.scales is not None:
-                scales[index].copy_(matrix.scales)
-        assert values is not None
-        return Stack(matrix.format, values, scales, gated, values.shape[1] // (2 if gated else 1), matrix.inputs)
+            if index == 0:
+                tensors = {name: self.empty((count, *each.shape), each.dtype) for name, each in matrix.tensors.items()}
+            for name, each in matrix.tensors.items():
+                tensors[name][index].copy_(each)
+        return Stack(matrix.format, tensors, gated, len(matrix.values) // (2 if gated else 1), matrix.inputs)
 
     def linear(
         self,
@@ -116,10 +118,11 @@ class Reference(Backend[Stack, Slots]):
             return y.to(x.dtype)
         return out.add_(y) if accumulate else out.copy_(y)
 
-    def embed(self, table: Tensor, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
-        rows = tokens - first
-        nearest = rows.clamp(0, len(table) - 1)
-        out.copy_(table.index_select(0, nearest)).mul_(torch.where(rows == nearest, scale, 0.0)[:, None])
+    def embed(self, table: Tensor | Stack, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
+        matrix, rows = Matrix.of(table) if isinstance(table, Tensor) else table.matrix(0), tokens - first
+        nearest = rows.clamp(0, len(matrix.values) - 1)
+        found = matrix.map(lambda tensor: tensor.index_select(0, nearest)).float()
+        out.copy_(found * torch.where(rows == nearest, scale, 0.0)[:, None])
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from moonlet.kernels.interface import CacheShape, Heads, Paging
-from moonlet.layers.basic import Linear
+from moonlet.layers.basic import Linear, Projections
 from moonlet.weights.loader import Loader, Part
 from moonlet.weights.policy import Role
 
@@ -62,20 +62,15 @@ class GQA:
         k, v = (
             [Part(f"{name}_proj", (heads.cached * heads.width, hidden), outputs=o) for o in outputs] for name in "kv"
         )
-        projections = [(load, [q, *k, *v])]
-        if load.policy.quantization:
-            projections = [(load, [q, *k]), (load.playing(Role.VALUES), v)]
-        self.projections = [Linear.fuse(loader, *parts, bias=bias) for loader, parts in projections]
+        values = load.playing(Role.VALUES) if load.policy.quantization else load
+        self.project = Projections((load, [q]), (load, k), (values, v), bias=bias)
         self.output = Linear.fuse(load, Part("o_proj", q.shape[::-1], inputs=queries), bias=bias)
-        self.head_counts = [q.size[0] // heads.width, len(cached), len(cached)]
         self.cache_shape = CacheShape(len(cached), heads.width, heads.width)
         self.eps = head_norm_eps or 0.0
         self.k_gain, self.q_gain = (load.tensor(f"{n}_norm.weight", heads.width) if self.eps else None for n in "kq")
 
     def __call__(self, x: Tensor, batch: Batch, cache: Any, residual: Tensor) -> None:
-        heads = [project(x).unflatten(1, (-1, self.width)) for project in self.projections]
-        heads[:1] = heads[0].split(self.head_counts[: 4 - len(heads)], dim=1)
-        q, k, v = heads
+        q, k, v = (rows.unflatten(1, (-1, self.width)) for rows in self.project(x))
         self.ops.store(cache, Heads(k, v, q, self.k_gain, self.q_gain, self.eps), batch.paging.slots, batch.cos_sin)
         attended = self.ops.paged_attention(q, cache, batch.paging, self.scale)
         self.output.add_to(residual, attended.flatten(1), self.residual_scale)

@@ -11,7 +11,7 @@ from moonlet.kernels.interface import CacheShape
 from moonlet.layers.attention import Batch
 from moonlet.layers.basic import Norm
 from moonlet.layers.rotary import Rotary
-from moonlet.layers.vocabulary import Embedding, Head
+from moonlet.layers.vocabulary import Embedding, Head, stored_quantized
 from moonlet.weights.loader import Loader
 from moonlet.weights.rank import Peers
 
@@ -88,11 +88,14 @@ class Decoder:
             body.ignore("norm.", f"{config.embedding}.")
         else:
             # The head is the largest matrix, so it is converted first, while there is memory to spare.
-            place, name = (body.copied(), config.embedding) if config.tied else (load, config.head)
+            place, name = (body, config.embedding) if config.tied else (load, config.head)
+            if config.tied and name and not stored_quantized(body, name, *shape):
+                place = body.copied()
             self.head = Head(place, name, *shape, config.logit_scale) if name else None
             self.norm = Norm.rms(body, "norm", config.hidden, config.eps)
             if config.embedding:
-                self.embed = Embedding(body, config.embedding, *shape, config.embedding_scale)
+                head = self.head if config.tied else None
+                self.embed = Embedding(body, config.embedding, *shape, config.embedding_scale, head)
 
         self.layers = load.rank.layers(config.layers)
         self.blocks = []

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moonlet.kernels.interface import CacheShape, Heads, Paging
 from moonlet.layers.attention import Batch
-from moonlet.layers.basic import Linear, Norm
+from moonlet.layers.basic import Linear, Norm, Projections
 from moonlet.weights.loader import Loader, Part
 from moonlet.weights.policy import Role
 
@@ -54,7 +54,8 @@ class MLA:
             self.widen_query = norm, Linear.fuse(load, Part("q_b_proj", (width, c.q_lora_rank), outputs=outputs))
         else:
             query = Part("q_proj", (width, c.hidden), outputs=outputs)
-        self.project = Linear.fuse(load, query, Part("kv_a_proj_with_mqa", (c.kv_lora_rank + c.qk_rope_dim, c.hidden)))
+        latent = Part("kv_a_proj_with_mqa", (c.kv_lora_rank + c.qk_rope_dim, c.hidden))
+        self.project = Projections((load, [query]), (load, [latent]))
         self.latent_gain = load.tensor("kv_a_layernorm.weight", c.kv_lora_rank)
 
         def of_head(head: int, start: int, stop: int, transposed: bool = False) -> list[Part]:
@@ -75,18 +76,13 @@ class MLA:
 
     def __call__(self, x: Tensor, batch: Batch, cache: Any, residual: Tensor) -> None:
         c, ops = self.config, self.ops
-        projected = self.project(x)
-        q, latent = (
-            projected[:, : -c.kv_lora_rank - c.qk_rope_dim],
-            projected[:, None, -c.kv_lora_rank - c.qk_rope_dim :],
-        )
+        q, latent = self.project(x)
         if self.widen_query:
             norm, widen = self.widen_query
             q = widen(norm(q))
         q = q.unflatten(1, (-1, c.qk_nope_dim + c.qk_rope_dim))
-        ops.store(
-            cache, Heads(latent, k_gain=self.latent_gain, eps=_INNER_EPS), batch.paging.slots, batch.cos_sin, True
-        )
+        heads = Heads(latent[:, None], k_gain=self.latent_gain, eps=_INNER_EPS)
+        ops.store(cache, heads, batch.paging.slots, batch.cos_sin, adjacent=True)
 
         out = ops.empty((*q.shape[:2], c.v_head_dim))
         for sequences, tokens, expanded in self._pieces(batch):

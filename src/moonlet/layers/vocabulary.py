@@ -13,15 +13,26 @@ from moonlet.weights.policy import Role
 _REFINED_RUNS = 16
 
 
+def stored_quantized(load: Loader, module: str, vocabulary: int, hidden: int) -> bool:
+    return load.playing(Role.UNQUANTIZED).spec_of([[Part(module, (vocabulary, hidden))]]).format.quantized
+
+
 class Embedding:
-    def __init__(self, load: Loader, module: str, vocabulary: int, hidden: int, scale: float = 1.0) -> None:
-        self.ops, self.peers, self.scale = load.ops, load.rank.peers, scale
+    def __init__(
+        self, load: Loader, module: str, vocabulary: int, hidden: int, scale: float = 1.0, head: "Head | None" = None
+    ) -> None:
+        """A quantized table that is also the `head` is held once."""
+        self.ops, self.peers, self.scale, self.hidden = load.ops, load.rank.peers, scale, hidden
         self.tokens = load.rank.vocabulary(vocabulary)
-        self.table = load.table(f"{module}.weight", vocabulary, hidden, tokens=self.tokens)
+        if stored_quantized(load, module, vocabulary, hidden):
+            part = Part(module, (vocabulary, hidden), outputs=self.tokens)
+            self.table = head.weight if head else load.used(0).pack([part])
+        else:
+            self.table = load.table(f"{module}.weight", vocabulary, hidden, tokens=self.tokens)
 
     def __call__(self, tokens: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
-            out = self.ops.empty((len(tokens), self.table.shape[1]), torch.float32)
+            out = self.ops.empty((len(tokens), self.hidden), torch.float32)
         self.ops.embed(self.table, tokens, self.scale, out, self.tokens.start)
         if self.peers:
             self.ops.host(partial(self.peers.sum, out))

@@ -1,6 +1,6 @@
 """Compiles the kernels that the real models launch, for a GPU that need not be here.
 
-    python -m tests.gpu.compiling sm_90 [--all]
+    python -m tests.kernels.gpu.compiling sm_90 [--all]
 
 The models are built at their real widths on torch's `meta` device and run as they would be served, in bfloat16.
 Without --all, launches that differ only in a matrix's size are compiled once. It prints a line of JSON for each.

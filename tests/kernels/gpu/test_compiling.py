@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.gpu.compiling import TARGETS
+from tests.kernels.gpu.compiling import TARGETS
 
 
 @pytest.fixture(scope="module")
@@ -16,10 +16,10 @@ def compiled():
 
     def run(target):
         command, environment = (
-            [sys.executable, "-m", "tests.gpu.compiling", target],
+            [sys.executable, "-m", "tests.kernels.gpu.compiling", target],
             os.environ | {"TRITON_INTERPRET": "0"},
         )
-        return subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+        return subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
 
     with ThreadPoolExecutor() as pool:
         return dict(zip(TARGETS, pool.map(run, TARGETS), strict=True))

@@ -8,7 +8,7 @@ import torch
 
 from moonlet import LLM, SamplingParams
 from moonlet.kernels.interface import EXACT
-from moonlet.layers import latent_attention
+from moonlet.layers import mla
 from tests.support.card import Pretend
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
@@ -36,8 +36,8 @@ def assert_same(got, wanted, tolerance=1e-3):
     [("granite", "float32"), ("smolvlm", "float16"), ("kimi_vl", "float16"), ("kimi_k2", "float32")],
 )
 def test_each_family_gives_the_reference_tokens(name, dtype, on_card, request, monkeypatch):
-    monkeypatch.setattr(latent_attention, "EXPAND_FROM_QUERIES", 8)
-    monkeypatch.setattr(latent_attention, "EXPAND_FROM_KEYS", 16)
+    monkeypatch.setattr(mla, "EXPAND_FROM_QUERIES", 8)
+    monkeypatch.setattr(mla, "EXPAND_FROM_KEYS", 16)
     model = request.getfixturevalue(name)
     messages = "Hi" if name == "granite" else user(image_part(picture(28, 56)), "Hi")
     options = {"mm_processor_kwargs": {"do_image_splitting": False}} if name == "smolvlm" else {}
