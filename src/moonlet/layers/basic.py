@@ -44,14 +44,14 @@ class Projections:
     """Several projections of one input. Neighbours of one role and one format are a single product."""
 
     def __init__(self, *projections: tuple[Loader, Sequence[Part]], bias: bool = False) -> None:
-        self._products: list[tuple[Linear, list[int]]] = []
+        self.products: list[tuple[Linear, list[int]]] = []
         for _, neighbours in groupby(projections, lambda each: (each[0].role, each[0].spec_of([each[1]]).format)):
             loads, parts = zip(*neighbours, strict=True)
             linear = Linear.fuse(loads[0], *(part for some in parts for part in some), bias=bias)
-            self._products.append((linear, [sum(part.size[0] for part in some) for some in parts]))
+            self.products.append((linear, [sum(part.size[0] for part in some) for some in parts]))
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        return [piece for linear, widths in self._products for piece in linear(x).split(widths, dim=1)]
+        return [piece for linear, widths in self.products for piece in linear(x).split(widths, dim=1)]
 
 
 @dataclass(frozen=True)
