@@ -42,11 +42,15 @@ def site():
         base64.b64encode(DATA).decode().replace("+", "%2B"),
     ],
 )
-def test_base64_as_clients_send_it(text):
+@pytest.mark.parametrize("piece", [3, 4, 5, 2**20])
+def test_base64_as_clients_send_it(text, piece, monkeypatch):
+    monkeypatch.setattr("moonlet.media.fetch._PIECE", piece)
     assert Fetcher()(f"data:image/png;base64,{text}") == DATA
 
 
-@pytest.mark.parametrize("url", ["data:image/png;base64,@@@@", "data:image/png", "ftp://127.0.0.1/a", "photo.png", 5])
+@pytest.mark.parametrize(
+    "url", ["data:image/png;base64,@@@@", "data:;base64,AAAAA", "data:image/png", "ftp://127.0.0.1/a", "photo.png", 5]
+)
 def test_bad_urls(url):
     with pytest.raises(RequestError):
         Fetcher()(url)

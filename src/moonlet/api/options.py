@@ -20,6 +20,8 @@ class ServerOptions:
     sse_keep_alive_interval: float = 15
     shutdown_timeout: int = 30
 
+    request_memory_bytes: int | None = None
+    client_timeout: float = 60
     max_body_bytes: int = 256 * 2**20
     max_json_depth: int = 64
     max_open_requests: int = 1024

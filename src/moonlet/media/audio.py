@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from moonlet.budget import take
 from moonlet.errors import RequestError
 from moonlet.media.timing import SLACK
+
+_SAMPLE_BYTES = 12  # with the copies on the way to a spectrogram
 
 
 def decode_audio(data: bytes, rate: int, max_seconds: float = math.inf) -> NDArray[np.float32] | None:
@@ -23,8 +26,10 @@ def decode_audio(data: bytes, rate: int, max_seconds: float = math.inf) -> NDArr
         if seconds > max_seconds:
             raise RequestError(f"the audio is longer than the limit of {max_seconds:,} seconds (--max-audio-seconds)")
 
-    def take(frame: av.AudioFrame | None) -> None:
-        pieces.extend(_mono(each.to_ndarray().reshape(each.samples, -1)) for each in resampler.resample(frame))
+    def convert(frame: av.AudioFrame | None) -> None:
+        for each in resampler.resample(frame):
+            take(_SAMPLE_BYTES * each.samples)
+            pieces.append(_mono(each.to_ndarray().reshape(each.samples, -1)))
 
     with opened(data, "audio") as container:
         if (stream := played(container.streams.audio)) is None:
@@ -40,12 +45,13 @@ def decode_audio(data: bytes, rate: int, max_seconds: float = math.inf) -> NDArr
             check(round(clock, 6))
             # Joined files change their form midway.
             if form != (form := (frame.format.name, frame.layout.name, frame.sample_rate)) or pause:
-                take(None)
+                convert(None)
+                take(_SAMPLE_BYTES * round(pause * rate))
                 pieces.append(np.zeros(round(pause * rate), np.float32))
                 surround = frame.layout.nb_channels > 2 and "FC" in [channel.name for channel in frame.layout.channels]
                 resampler = av.AudioResampler("flt", "stereo" if surround else None, rate, frame_size=rate)
-            take(frame)
-        take(None)
+            convert(frame)
+        convert(None)
     return np.concatenate(pieces)
 
 

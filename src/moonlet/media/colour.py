@@ -1,6 +1,7 @@
 """Brings colours to sRGB: by LittleCMS where a file has an ICC profile, and by FFmpeg where it names a standard."""
 
 import io
+import threading
 from fractions import Fraction
 from functools import cache
 
@@ -11,6 +12,7 @@ from PIL import Image, ImageCms, ImageFilter
 _BT709, _WIDE_PRIMARIES = 1, (9, 11, 12)  # BT.2020, DCI-P3, Display P3
 _SRGB, _HDR_TRANSFERS = 13, (16, 18)  # PQ, HLG
 _GRID = 52  # points on each axis of a table: every fifth level
+_MAPPING = threading.Lock()  # so that a burst of files makes their table once
 
 
 def from_profile(image: Image.Image, profile: bytes, mode: str) -> Image.Image:
@@ -35,7 +37,11 @@ def from_gamma(image: Image.Image, gamma: float) -> Image.Image:
 def from_signal(image: Image.Image, primaries: int, transfer: int) -> Image.Image:
     """Maps HDR and wide gamuts. Players show the other standards as they are, since those are all close to sRGB."""
     space = primaries if primaries in _WIDE_PRIMARIES else _BT709, transfer if transfer in _HDR_TRANSFERS else _SRGB
-    return image if space == (_BT709, _SRGB) else image.filter(_table(*space))
+    if space == (_BT709, _SRGB):
+        return image
+    with _MAPPING:
+        table = _table(*space)
+    return image.filter(table)
 
 
 @cache

@@ -1,6 +1,8 @@
 """Opens audio and video files with FFmpeg's libraries."""
 
 import io
+import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fractions import Fraction
@@ -11,6 +13,7 @@ from av.container import InputContainer
 from av.frame import Frame
 from av.stream import Disposition, Stream
 
+from moonlet.budget import stop_if_abandoned
 from moonlet.errors import RequestError
 
 # Formats that hold their own data. Playlists and scripts would make FFmpeg open other files and URLs.
@@ -19,6 +22,7 @@ _FORMATS = (
     "mpegts,mpegvideo,nistsphere,nut,ogg,tta,voc,w64,wav,wv,yuv4mpegpipe"
 )
 _SPLICE_SECONDS = 10  # FFmpeg's own threshold between a pause and a new clock
+_PROBING = threading.Semaphore(os.cpu_count() or 1)  # decodes frames before their size is known and can be charged
 
 Track = TypeVar("Track", bound=Stream)
 
@@ -27,7 +31,9 @@ Track = TypeVar("Track", bound=Stream)
 def opened(data: bytes, kind: str) -> Iterator[InputContainer]:
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
     try:
-        with av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore") as container:
+        with _PROBING:
+            container = av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore")
+        with container:
             yield container
     except RequestError:
         raise
@@ -47,9 +53,11 @@ def packets_of(container: InputContainer, stream: Stream) -> Iterator["av.Packet
     Broadcast formats may restart their clock, and are spliced where they do.
     """
     restarts, offset, due = av.format.Flags.ts_discont in av.format.Flags(container.format.flags), None, None
+    avi = container.format.name == "avi"
     with suppress(av.InvalidDataError, av.EOFError):
         for packet in container.demux(stream, *container.streams.video):
-            if container.format.name == "avi":  # which stores only these; FFmpeg's guess of the others is a frame late
+            stop_if_abandoned()
+            if avi:  # which stores only these; FFmpeg's guess of the others is a frame late
                 packet.pts = packet.dts
             if offset is None and packet.pts is not None and not packet.is_discard and stream.time_base:
                 # The stated start can miss the first frame of a slow video.

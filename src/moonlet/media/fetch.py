@@ -1,13 +1,13 @@
 """Gets the bytes that a media URL names, without letting a client reach what the operator has not opened."""
 
-import base64
 import binascii
+import io
 import ipaddress
 import socket
 import ssl
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,12 +15,15 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
 
+from moonlet.budget import stop_if_abandoned, take
 from moonlet.errors import RequestError
 
 if TYPE_CHECKING:
     import httpx
 
 _MAX_REDIRECTS = 5
+_PIECE = 2**20
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ class Fetcher:
                 raise RequestError("the file is outside --allowed-local-media-path")
             if not path.is_file():
                 raise RequestError("there is no such file")
-            self._check_size(path.stat().st_size)
+            self._check_size(size := path.stat().st_size)
+            take(size)
             return path.read_bytes()
         except RequestError:
             raise
@@ -101,11 +105,12 @@ class Fetcher:
             if response.status_code != 200:
                 raise RequestError(f"the url answered with HTTP {response.status_code}")
             self._check_size(int(response.headers.get("Content-Length", 0)))
-            body = bytearray()
+            body = io.BytesIO()
             for piece in response.iter_raw():
-                body += piece
-                self._check_size(len(body))
-            return bytes(body)
+                self._check_size(body.tell() + len(piece))
+                take(len(piece))
+                body.write(piece)
+            return body.getvalue()
 
     def _address_of(self, host: str) -> str:
         named = host.lower() in {domain.lower().strip("[]") for domain in self.allowed_domains}
@@ -140,18 +145,35 @@ def _is_public(address: str) -> bool:
 
 
 def _decode_data(url: str) -> bytes:
-    header, comma, payload = url.partition(",")
-    if not comma:
+    if (comma := url.find(",")) < 0:
         raise RequestError("a data: URL needs a comma before its data")
-    if not header.lower().endswith("base64"):
-        return unquote_to_bytes(payload.encode(errors="replace"))
-    return decode_base64(payload)
+    if url[:comma].lower().endswith("base64"):
+        return decode_base64(url, comma + 1)
+    take(len(url))
+    return b"".join(_unquoted(url, comma + 1))
 
 
-def decode_base64(text: str) -> bytes:
+def decode_base64(text: str, start: int = 0) -> bytes:
     """Base64 as clients send it: wrapped, unpadded, percent-encoded or in the URL-safe alphabet."""
-    data = unquote_to_bytes(text.encode(errors="replace")).translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n=")
+    take(len(text) * 3 // 4)
+    data, rest = io.BytesIO(), b""
     try:
-        return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
+        for piece in _unquoted(text, start):
+            piece = rest + piece.translate(_URL_SAFE, b" \t\r\n=")
+            whole = len(piece) - len(piece) % 4
+            data.write(binascii.a2b_base64(piece[:whole], strict_mode=True))
+            rest = piece[whole:]
+        data.write(binascii.a2b_base64(rest + b"=" * (-len(rest) % 4), strict_mode=True))
     except binascii.Error:
         raise RequestError("the data is not valid base64") from None
+    return data.getvalue()
+
+
+def _unquoted(text: str, start: int) -> Iterator[bytes]:
+    """In pieces, since each step over the whole would copy it, and hold the interpreter meanwhile."""
+    while start < len(text):
+        stop_if_abandoned()
+        escape = text.find("%", start + _PIECE - 2, start + _PIECE)
+        stop = start + _PIECE if escape < 0 else escape
+        yield unquote_to_bytes(text[start:stop].encode(errors="replace"))
+        start = stop

@@ -6,6 +6,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from PIL import Image
+
+from moonlet.budget import scratch, take
 from moonlet.errors import RequestError
 from moonlet.media.fetch import decode_base64
 from moonlet.media.image import decode_image
@@ -23,6 +26,7 @@ def with_timing(source: object, options: Mapping[str, Any]) -> object:
     if not isinstance(source, str) or not (head := _URL.match(source)):
         return source
     timing = json.dumps({key: options[key] for key in ("fps", *TIMING_KEYS) if options.get(key) is not None})
+    take(len(source))
     return _MAGIC + f"{timing}\n{source[head.end() :]}".encode(errors="replace")
 
 
@@ -33,16 +37,22 @@ def is_frame_list(data: bytes) -> bool:
 def decode_frame_list(
     data: bytes, plan: Callable[[Clip], Sampling[T]], max_pixels: float = math.inf, max_frames: float = math.inf
 ) -> Video[T]:
+    take(3 * len(data))
     header, _, body = data.partition(b"\n")
     if body.count(b",") >= max_frames:
         raise RequestError(f"the video has more than the limit of {max_frames:,} frames (--max-video-frames)")
     pieces = body.rstrip(b", \r\n").decode(errors="replace").split(",")
     places, total, rate, sampled = _timing(header[len(_MAGIC) :], len(pieces))
 
-    size = decode_image(decode_base64(pieces[0]), max_pixels).size
+    def frame(index: int, size: tuple[int, int] | None = None) -> Image.Image:
+        with scratch():
+            image = decode_image(decode_base64(pieces[index]), max_pixels)
+            return image.resize(size or image.size)
+
+    size = frame(0).size
+    take(4 * size[0] * size[1])  # the one that is being prepared
     sampling = plan(Clip(len(pieces), rate * len(pieces) / total if sampled else _CRAWL, size))
-    images = (decode_image(decode_base64(pieces[index]), max_pixels) for index in sampling.indices)
-    frames = [sampling.prepare(image.resize(size)) for image in images]
+    frames = [sampling.prepare(frame(index, size)) for index in sampling.indices]
     return Video(Clip(total, rate, size), [places[index] for index in sampling.indices], frames)
 
 

@@ -8,11 +8,13 @@ import warnings
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
+from moonlet.budget import stop_if_abandoned, take
 from moonlet.errors import RequestError
 from moonlet.media.colour import from_gamma, from_profile, from_signal
 
 # Not everything that Pillow reads: some of its other decoders start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_PIXEL_BYTES = 16  # four copies, on the way from the decoder to an upright and opaque picture
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")  # we have a limit of our own
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # image generators leave notes of many megabytes
@@ -25,11 +27,14 @@ def check_pixels(width: int, height: int, limit: float) -> None:
 
 def decode_image(data: bytes, max_pixels: float = math.inf) -> Image.Image:
     """The format is told by the content. Of an animation or a TIFF of several pages, this is the first image."""
+    if data.startswith(b"\x89PNG") and (b"zTXt" in data or b"iTXt" in data):  # notes are inflated with the header
+        take(min(1000 * len(data), PngImagePlugin.MAX_TEXT_MEMORY))
     try:
         image = _open(data)
         check_pixels(*image.size, max_pixels)
         width, height = _stretch(image)
         check_pixels(round(image.width * width), round(image.height * height), max_pixels)
+        take(round(_PIXEL_BYTES * image.width * width * image.height * height))
         if image.format == "AVIF":
             image.info["nclx_profile"] = _signal_of(data)
         return as_seen(image)
@@ -41,6 +46,12 @@ def decode_image(data: bytes, max_pixels: float = math.inf) -> Image.Image:
         raise RequestError(f"the image has too many pixels for the decoder: {error}") from None
     except Exception as error:  # damaged files make decoders raise nearly anything
         raise RequestError(f"the image cannot be decoded: {error}") from None
+
+
+def resized(image: Image.Image, size: tuple[int, int], resample: Image.Resampling) -> Image.Image:
+    """To an encoder's size, which may be the larger one. The charge covers an array of it, and a stack of those."""
+    take(6 * size[0] * size[1])
+    return image.resize(size, resample)
 
 
 def is_image(data: bytes) -> bool:
@@ -89,6 +100,7 @@ def _stretch(image: Image.Image) -> tuple[float, float]:
 def as_seen(image: Image.Image) -> Image.Image:
     width, height = _stretch(image)  # first, since a TIFF forgets its orientation as it loads
     image.load()
+    stop_if_abandoned()
     with contextlib.suppress(Exception):  # viewers show an image whose metadata is damaged
         if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or else it would be copied for nothing
             image = ImageOps.exif_transpose(image)

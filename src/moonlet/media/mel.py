@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from moonlet.budget import stop_if_abandoned
 from moonlet.errors import RequestError
 
 _FRAMES_AT_ONCE = 2000  # bounds the memory of the transform
@@ -31,9 +32,13 @@ class Mel:
 
         levels = np.empty((len(frames), self.bins), np.float32)
         for start in range(0, len(frames), _FRAMES_AT_ONCE):
+            stop_if_abandoned()
             power = np.abs(np.fft.rfft(frames[start : start + _FRAMES_AT_ONCE] * window)) ** 2
             levels[start : start + _FRAMES_AT_ONCE] = np.log10(np.maximum(power @ filters, 1e-10))
-        return np.asarray((np.maximum(levels, levels.max() - 8) + 4) / 4, np.float32)
+        np.maximum(levels, levels.max() - 8, out=levels)
+        levels += 4
+        levels /= 4
+        return levels
 
     def _filters(self) -> NDArray[np.float64]:
         """`[frequencies, bins]`: triangles of equal area."""

@@ -11,6 +11,7 @@ from moonlet.media.audio import decode_audio
 from moonlet.media.fetch import Fetcher
 from moonlet.media.frame_list import decode_frame_list, is_frame_list
 from moonlet.media.image import as_seen, decode_image
+from moonlet.media.pdf import Page, render
 from moonlet.media.video import Clip, Sampling, T, Video, decode_video
 
 
@@ -22,6 +23,8 @@ class MediaReader:
     max_seconds: int
 
     def image(self, source: object) -> Image.Image:
+        if isinstance(source, Page):
+            return render(source)
         return as_seen(source) if isinstance(source, Image.Image) else decode_image(self.fetch(source), self.max_pixels)
 
     def video(self, source: object, plan: Callable[[Clip], Sampling[T]]) -> Video[T]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from PIL import Image
 
+from moonlet.budget import scratch, take
 from moonlet.errors import RequestError
 from moonlet.media.image import check_pixels
 from moonlet.media.timing import Span, Timing
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from av.video import VideoStream
 
 T = TypeVar("T")
+
+_PIXEL_BYTES = 40  # the decoder's reference frames, and the copies of the one that is shown
 
 
 @dataclass(frozen=True)
@@ -55,16 +58,11 @@ def decode_video(
     """
     size, rate = _shape(data, max_pixels)
     spans, sound_end = _survey(data, max_frames)
-
-    def prepare(image: Image.Image) -> T:
-        # A call or a screen recording may change size midway.
-        return sampling.prepare(image if image.size == size else image.resize(size))
-
     while True:
         timing = Timing.of(spans, rate, sound_end)
         sampling = plan(clip := Clip(timing.ticks, timing.rate, size))
         shown = [timing.frame_at(index) for index in sampling.indices]
-        kept, decoded = _collect(data, set(shown), prepare, max_pixels)
+        kept, decoded = _collect(data, set(shown), sampling.prepare, size, max_pixels)
         if len(decoded) == len(spans):
             return Video(clip, sampling.indices, [kept[number] for number in shown])
         spans = decoded
@@ -76,9 +74,10 @@ def _shape(data: bytes, max_pixels: float) -> tuple[tuple[int, int], float]:
 
     from moonlet.media.container import frames_of, opened
 
-    with opened(data, "video") as container:
+    with scratch(), opened(data, "video") as container:
         stream = _picture_stream(container)
         check_pixels(stream.width, stream.height, max_pixels)
+        take(_PIXEL_BYTES * stream.width * stream.height)
         if not isinstance(first := next(frames_of(container, stream), None), av.VideoFrame):
             raise RequestError("no frame of the video can be decoded")
         width, height = max(1, round(first.width * (stream.sample_aspect_ratio or 1))), first.height
@@ -106,7 +105,7 @@ def _survey(data: bytes, max_frames: float) -> tuple[list[Span | None], float]:
 
 
 def _collect(
-    data: bytes, wanted: Collection[int], prepare: Callable[[Image.Image], T], max_pixels: float
+    data: bytes, wanted: Collection[int], prepare: Callable[[Image.Image], T], size: tuple[int, int], max_pixels: float
 ) -> tuple[dict[int, T], list[Span | None]]:
     """The wanted frames by their numbers, and when each frame that decodes is shown."""
     import av
@@ -114,14 +113,19 @@ def _collect(
     from moonlet.media.container import frames_of, opened
     from moonlet.media.frame import as_played
 
-    kept, spans = {}, []
+    kept, spans, paid = {}, [], size[0] * size[1]
+    take(_PIXEL_BYTES * paid)
     with opened(data, "video") as container:
         for number, frame in enumerate(frames_of(container, stream := _picture_stream(container))):
             assert isinstance(frame, av.VideoFrame)
             check_pixels(frame.width, frame.height, max_pixels)
+            if (pixels := frame.width * frame.height) > paid:
+                take(_PIXEL_BYTES * (pixels - paid))
+                paid = pixels
             spans.append(_span(stream, frame))
             if number in wanted:
-                kept[number] = prepare(as_played(frame))
+                image = as_played(frame)  # a call or a screen recording may change size midway
+                kept[number] = prepare(image if image.size == size else image.resize(size))
     return kept, spans
 
 

@@ -1,15 +1,15 @@
 """What a media part becomes in a prompt, and the cache that saves decoding it again at every turn."""
 
 import hashlib
-import os
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from PIL import Image
 
+from moonlet.budget import scratch
 from moonlet.cache import LruCache
 from moonlet.chat.conversation import Media
+from moonlet.media.pdf import Page
 from moonlet.models.options import Options
 from moonlet.prompt import MediaItem
 
@@ -38,16 +38,15 @@ class Expansion:
 class Expansions:
     def __init__(self, fetch: Callable[[object], bytes], capacity: float = 0) -> None:
         self._fetch = fetch
-        self._decoding = threading.Semaphore(os.cpu_count() or 1)  # more at once would only add to the memory in use
         self.cache: LruCache[Expansion] = LruCache(capacity, lambda expansion: expansion.size)
 
     def get(self, media: Media, options: Options, expand: Callable[[Media, Options], Expansion]) -> Expansion:
         if isinstance(media.source, Image.Image):
             return expand(media, options)
-        data = self._fetch(media.source)
-
-        def make() -> Expansion:
-            with self._decoding:
-                return expand(replace(media, source=data), options)
-
-        return self.cache.get((hashlib.sha256(data).digest(), media.kind, media.low_detail, repr(options)), make)
+        with scratch() as keep:
+            source = media.source if isinstance(media.source, Page) else self._fetch(media.source)
+            content = (source.digest, source.number) if isinstance(source, Page) else hashlib.sha256(source).digest()
+            key = content, media.kind, media.low_detail, repr(options)
+            expansion = self.cache.get(key, lambda: expand(replace(media, source=source), options))
+            keep(expansion.size)
+        return expansion

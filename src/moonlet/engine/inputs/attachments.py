@@ -8,7 +8,7 @@ from typing import Any
 from moonlet.chat.conversation import Conversation, Media
 from moonlet.errors import RequestError
 from moonlet.media.frame_list import TIMING_KEYS, with_timing
-from moonlet.media.pdf import render_pages
+from moonlet.media.pdf import pages_of
 from moonlet.models.prompter import Prompter
 from moonlet.settings import Settings
 
@@ -58,7 +58,7 @@ def _pages(file: Media, settings: Settings, prompter: Prompter) -> list[Media]:
     try:
         if "image" not in prompter.slots:
             raise RequestError("this model cannot see, so it cannot read a PDF")
-        pages = render_pages(prompter.reader.fetch(file.source), settings.max_pdf_pages)
+        pages = pages_of(prompter.reader.fetch(file.source), settings.max_pdf_pages)
     except RequestError as error:
         raise error.at(file.field) from None
     return [replace(file, kind="image", source=page) for page in pages]
