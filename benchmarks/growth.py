@@ -26,7 +26,7 @@ def main() -> None:
         engine = LLM(model, mm_processor_cache_gb=0)._engine
 
     def prompting(messages):
-        return lambda: engine.order(Conversation(read_messages(messages)), SamplingParams())
+        return lambda: engine.prompt(Conversation(read_messages(messages)))
 
     def video(seconds):
         return prompting(

@@ -1,5 +1,6 @@
 import os
 import random
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,7 @@ from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
 from moonlet import LLM
-from moonlet.runner.sampler import Sampler
+from moonlet.runner.sampler import Sampler, adjust
 from tests.support import kimi, miniatures, qwen
 
 os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
@@ -81,16 +82,19 @@ def script(monkeypatch):
     """`script(engine, text)` makes this process's models want to write that. Grammars can still overrule them."""
 
     def write(engine, text):
-        tokens, vocabulary = engine.tokenizer.encode(text), engine.core.loaded.network.decoder.config.vocabulary
+        tokens, done = engine.tokenizer.encode(text), Counter()
 
-        def adjusted(sampler, logits):
-            if len(logits) != vocabulary:
-                return original(sampler, logits)  # speech
-            sampler.done = getattr(sampler, "done", 0)
-            sampler.done += sampler._reply[-1:] == [tokens[sampler.done]] and sampler.done + 1 < len(tokens)
-            return logits.index_fill(0, torch.tensor(tokens[sampler.done]), 1000)
+        def scripted(logits, samplers):
+            for row, sampler in zip(logits, samplers, strict=True):
+                row[tokens[done[sampler]]] = 1000
+            adjust(logits, samplers)
 
-        monkeypatch.setattr(Sampler, "_adjusted", adjusted)
+        def followed(sampler, token):
+            done[sampler] += token == tokens[done[sampler]] and done[sampler] + 1 < len(tokens)
+            accept(sampler, token)
 
-    original = Sampler._adjusted
+        monkeypatch.setattr("moonlet.runner.runner.adjust", scripted)
+        monkeypatch.setattr(Sampler, "accept", followed)
+
+    accept = Sampler.accept
     return write

@@ -9,7 +9,6 @@ from prometheus_client.registry import Collector
 
 from moonlet.chat.events import Event, Finish, Start, Token
 from moonlet.engine.engine import Engine
-from moonlet.engine.stages.stage import Job
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
 _TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
@@ -60,8 +59,8 @@ class Metrics(Collector):
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
-    def watch(self, job: Job) -> Callable[[Sequence[Event]], None]:
-        """Call this as the job is submitted, and the result with each of its steps."""
+    def watch(self, scheduled_at: Callable[[], float]) -> Callable[[Sequence[Event]], None]:
+        """Call this as a reply is submitted, and the result with each of its steps."""
         arrived = first = last = time.monotonic()
 
         def observe(**values: float) -> None:
@@ -73,7 +72,7 @@ class Metrics(Collector):
             now = time.monotonic()
             for event in events:
                 if isinstance(event, Start):
-                    first, started = now, job.started_at or now
+                    first, started = now, scheduled_at()
                     self._counters["prompt_tokens"].inc(len(event.prompt_token_ids))
                     self._counters["prefix_cache_queries"].inc(len(event.prompt_token_ids))
                     self._counters["prefix_cache_hits"].inc(event.cached_tokens)
@@ -94,18 +93,13 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """What the engine counts for itself, read when it is asked for."""
-        scheduler, media = self._engine.core.text.scheduler, self._engine.prompter.expansions.cache
-        pool, limits = scheduler.pool, scheduler.limits
+        stats, limits = self._engine.outputs.stats, self._engine.info.limits
+        media = self._engine.prompter.expansions.cache
         readings = [
-            (GaugeMetricFamily, "num_requests_running", "Requests that hold cache pages.", len(scheduler.running)),
-            (GaugeMetricFamily, "num_requests_waiting", "Requests in the queue.", len(scheduler.waiting)),
-            (
-                GaugeMetricFamily,
-                "kv_cache_usage_perc",
-                "Share of the cache in use, 0 to 1.",
-                1 - pool.available / pool.count,
-            ),
-            (CounterMetricFamily, "num_preemptions", "Requests that gave up their pages.", scheduler.preemptions),
+            (GaugeMetricFamily, "num_requests_running", "Requests that hold cache pages.", stats.running),
+            (GaugeMetricFamily, "num_requests_waiting", "Requests in the queue.", stats.waiting),
+            (GaugeMetricFamily, "kv_cache_usage_perc", "Share of the cache in use, 0 to 1.", stats.cache_usage),
+            (CounterMetricFamily, "num_preemptions", "Requests that gave up their pages.", stats.preemptions),
             (CounterMetricFamily, "mm_cache_queries", "Media looked up among the prepared.", media.queries),
             (CounterMetricFamily, "mm_cache_hits", "Media found among the prepared.", media.hits),
         ]

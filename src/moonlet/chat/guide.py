@@ -1,25 +1,27 @@
 """Steers one reply: it closes reasoning at its budget, and holds answers and tool calls to their grammars."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from moonlet.chat.markers import TaggedCalls
 from moonlet.chat.parser import Parser, State
-from moonlet.errors import EngineError
+from moonlet.errors import RequestError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 
-@dataclass(frozen=True)
-class Allowed:
-    """The next token must be `only` this one, or have its bit set in `mask`, or not be `banned`."""
+class Allowed(NamedTuple):
+    """The next token must be `only` this one, or have its bit set in `mask`, or not be `banned`.
+
+    But if the model's best is among the `preferred`, it is taken: it shows that the model means to think or to call.
+    """
 
     only: int | None = None
     mask: bytes | None = None
     banned: Sequence[int] = ()
+    preferred: Sequence[int] = ()
 
 
 class Guide:
@@ -35,17 +37,13 @@ class Guide:
         calls: "LLMatcher | None" = None,
         must_call: bool = False,
     ) -> None:
-        self._parser, self._budget, self._answer, self._calls, self._must_call = (
-            parser,
-            budget,
-            answer,
-            calls,
-            must_call,
-        )
+        self._parser, self._budget = parser, budget
+        self._answer, self._calls, self._must_call = answer, calls, must_call
         self._encode, markers = parser.tokenizer.encode, parser.markers
         self._stop_tokens = list(stop_tokens)
         self._forced: deque[int] = deque()
         self._active: LLMatcher | None = None
+        self._openers: dict[int, list[int]] = {}  # the markers that the model may prefer, by their first token
         self._may_think = markers.thinking is not None and not parser.thought
         self._reasoning_tokens = 0
 
@@ -54,21 +52,25 @@ class Guide:
         inner = (form.call, form.arguments, form.end_call, form.end_section) if isinstance(form, TaggedCalls) else ()
         self._banned = [parser.tokenizer.control[marker] for marker in inner if marker in parser.tokenizer.control]
 
-    def allowed(self, favourite: Callable[[], int]) -> Allowed:
-        """The token that the model likes best shows whether it means to think or to call. Asking may stall a GPU."""
+    def allowed(self) -> Allowed:
+        self._openers = {}
         if not self._forced and not self._active:
-            self._decide(favourite)
+            self._decide()
         if self._forced:
-            return Allowed(only=self._forced[0])
+            return Allowed(only=self._forced[0], preferred=[*self._openers])
         if self._active:
             mask = self._active.compute_bitmask()
             if self._active.is_error():
-                raise EngineError(f"The grammar failed: {self._active.get_error().splitlines()[0]}")
-            return Allowed(mask=mask)
+                cause = self._active.get_error().splitlines()[0]
+                field = "tools" if self._active is self._calls else "structured_outputs"
+                raise RequestError(f"the grammar is too complex to follow any further ({cause})", field)
+            return Allowed(mask=mask, preferred=[*self._openers])
         # A reply that owes an answer or a call cannot end while it is still thinking.
         return Allowed(banned=self._banned + self._stop_tokens * bool(self._answer or self._must_call))
 
-    def advance(self, token: int) -> None:
+    def advance(self, token: int, preferred: bool = False) -> None:
+        if preferred:
+            self._forced, self._active = deque(self._openers[token]), None
         parser, forced = self._parser, bool(self._forced)
         self._reasoning_tokens += parser.state is State.REASONING and parser.previous_state is State.REASONING
         if forced:
@@ -82,20 +84,21 @@ class Guide:
             self._calls.try_consume_tokens(begun)
             self._active = self._calls
 
-    def _decide(self, favourite: Callable[[], int]) -> None:
+    def _decide(self) -> None:
         thinking, form = self._parser.markers.thinking, self._parser.markers.calls
         if thinking and self._parser.state is State.REASONING:
             self._may_think = False
             if self._budget is not None and self._reasoning_tokens >= self._budget:
                 self._forced += self._encode(thinking.close)
         elif self._answer or self._must_call:
-            if thinking and self._may_think and favourite() == self._encode(thinking.open)[0]:
-                self._forced += self._encode(thinking.open)
-            elif thinking and thinking.padded and self._reasoning_tokens:
+            openers = [thinking.open] if thinking and self._may_think else []
+            if thinking and thinking.padded and self._reasoning_tokens:
                 self._forced += self._encode("\n\n")
                 self._reasoning_tokens = 0
-            elif form and self._calls and (self._must_call or favourite() == self._encode(form.openers[0])[0]):
+            elif form and self._calls and self._must_call:
                 self._forced += self._encode(form.openers[0])
             else:
                 self._active = self._answer
+                openers += form.openers[:1] if form and self._calls else ()
+            self._openers = {tokens[0]: tokens for tokens in map(self._encode, reversed(openers))}
             self._may_think = False

@@ -1,6 +1,6 @@
 """Turns a request's tokens into events, and decides where the reply ends."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Literal
 
 from moonlet.chat.events import Event, Finish, Reasoning, Start, Text, Token, Usage
@@ -13,10 +13,11 @@ class ReplyWriter:
     """Stop strings apply to the answer alone. One that cut the reasoning short would leave no answer."""
 
     def __init__(
-        self, parser: Parser, params: SamplingParams, prompt: Sequence[int], stop_tokens: frozenset[int]
+        self, parser: Parser, params: SamplingParams, prompt: Sequence[int], stop_tokens: Set[int], requested: Set[int]
     ) -> None:
+        """The stop tokens that were `requested` are reported as the reason."""
         self._parser, self._params, self._prompt, self._stop_tokens = parser, params, prompt, stop_tokens
-        self._stops = Scanner()
+        self._requested, self._stop_strings, self._stops = requested, params.stop_strings, Scanner()
         self._tokens = self._reasoning_tokens = self._cached = 0
         self._answer_tokens: list[int] = []
         self._doubtful: list[int] = []  # of the answer, unless they turn out to begin a stop string
@@ -48,7 +49,7 @@ class ReplyWriter:
         if stop_string:
             events.append(self._finish("stop", stop_string))
         elif last:
-            requested = token.id if token.id in params.stop_token_ids else None
+            requested = token.id if token.id in self._requested else None
             events.append(self._finish("stop" if stopped else "length", requested))
         return [token, *events]
 
@@ -63,7 +64,7 @@ class ReplyWriter:
             if not isinstance(piece, Text):
                 events += [*_text(self._stops.flush()), piece]
                 continue
-            text, stop, _ = self._stops.feed(piece.text, params.stop_strings * (self._tokens > params.min_tokens))
+            text, stop, _ = self._stops.feed(piece.text, self._stop_strings * (self._tokens > params.min_tokens))
             events += _text(text + stop if stop and params.include_stop_str_in_output else text)
             if stop:
                 return events, stop

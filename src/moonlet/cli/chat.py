@@ -71,10 +71,10 @@ class _Chat:
             template_variables={} if options.thinking is None else {"thinking": options.thinking},
             voice=(options.voice or "") if options.speak else None,
         )
-        [generation] = self._engine.generations(self._engine.order(conversation, self._params))
+        replies = self._engine.replies([self._engine.request(conversation, self._params)])
         events: list[Event] = []
         try:
-            with contextlib.closing(generation.events()) as stream:
+            with contextlib.closing(replies.events()) as stream:
                 for event in stream:
                     _show(event, events)
         finally:  # what was said before Ctrl-C is part of the conversation too

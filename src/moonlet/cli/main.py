@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from moonlet.cli.commands import COMMANDS
+from moonlet.cli.interrupts import INTERRUPTED, leaving_on_interrupt
 from moonlet.cli.launch import parse
 from moonlet.errors import MoonletError
 
@@ -43,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(error, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED
     except BrokenPipeError:  # the reader has had enough, as `head` does
         return 141
 
@@ -61,7 +62,8 @@ def _imported(command: str) -> ModuleType:
     """Only now, since torch takes seconds. A fifth of those would go to searching its new objects for garbage."""
     gc.disable()
     try:
-        return importlib.import_module(f"moonlet.cli.{command}")
+        with leaving_on_interrupt():
+            return importlib.import_module(f"moonlet.cli.{command}")
     finally:
         gc.freeze()
         gc.enable()

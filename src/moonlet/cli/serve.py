@@ -11,19 +11,21 @@ import socket
 import time
 from types import FrameType
 
-import torch
 import uvicorn
 
 from moonlet.api.app import create_app
 from moonlet.api.options import ServerOptions
 from moonlet.api.service import Service
 from moonlet.cli.dry_run import dry_run
+from moonlet.cli.interrupts import leaving_on_interrupt
 from moonlet.cli.launch import Launch
 from moonlet.engine.engine import Engine
 from moonlet.errors import EngineError, LoadError
 from moonlet.loading.follower import follow
+from moonlet.loading.hardware import device_of
 from moonlet.loading.memory_plan import size
 from moonlet.ranks.process_rank import ProcessRank
+from moonlet.settings import Settings
 
 _FAILING_SECONDS = 3  # for which /health tells of a dead engine, before the process exits
 
@@ -32,7 +34,8 @@ def run(launch: Launch[ServerOptions]) -> None:
     if launch.options.dry_run:
         dry_run(launch)
     else:
-        _serve(launch)
+        with leaving_on_interrupt():
+            _serve(launch)
 
 
 def _serve(launch: Launch[ServerOptions]) -> None:
@@ -41,16 +44,14 @@ def _serve(launch: Launch[ServerOptions]) -> None:
         follow(launch.settings, process)
     # The port is taken before the long wait, but refuses connections until the model is ready.
     with _bind(options.host, options.port) as listener:
-        engine = Engine(launch.settings)
+        engine = Engine(launch.settings, own_process=_needs_own_process(launch.settings, process))
         engine.intake.grammars.prepare()
         service = Service(engine, options)
-        config = uvicorn.Config(
-            create_app(service), log_level="warning", timeout_graceful_shutdown=options.shutdown_timeout
-        )
+        config = uvicorn.Config(create_app(service), log_level="warning", timeout_graceful_shutdown=None)
         gc.freeze()  # so that collections, which pause every stream, skip all that was loaded
         listener.listen(config.backlog)
         print(_summary(service, _url(listener)), flush=True)
-        server = _Server(config, engine)
+        server = _Server(config, engine, options.shutdown_timeout)
         try:
             server.run([listener])
         finally:
@@ -59,11 +60,19 @@ def _serve(launch: Launch[ServerOptions]) -> None:
         raise server.fault
 
 
-class _Server(uvicorn.Server):
-    """SIGTERM lets running requests finish. Ctrl-C ends them with an error, and so does an engine that dies."""
+def _needs_own_process(settings: Settings, process: ProcessRank) -> bool:
+    """A GPU waits for the host's Python. A CPU's steps do not need the GIL, and have no core to spare."""
+    if (asked := os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING")) in ("0", "1"):
+        return asked == "1"
+    return device_of(settings, 0, process.local_size).type == "cuda"
 
-    def __init__(self, config: uvicorn.Config, engine: Engine) -> None:
+
+class _Server(uvicorn.Server):
+    """SIGTERM gives running requests some `patience`. After that they end with an error, as they do on Ctrl-C."""
+
+    def __init__(self, config: uvicorn.Config, engine: Engine, patience: float) -> None:
         super().__init__(config)
+        self._patience = patience
         self._engine, self._interrupted, self._leave_at = engine, False, math.inf
         self.fault: EngineError | None = None
 
@@ -77,11 +86,16 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter) or time.monotonic() > self._leave_at
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self._interrupted:
-            await asyncio.to_thread(self._engine.abort, "The server was interrupted.")
-        if self._engine.stopped:
-            self.config.timeout_graceful_shutdown = _FAILING_SECONDS
-        await super().shutdown(sockets)
+        draining, deadline = asyncio.ensure_future(super().shutdown(sockets)), time.monotonic() + self._patience
+        while not (draining.done() or self._interrupted or self._engine.stopped) and time.monotonic() < deadline:
+            await asyncio.wait([draining], timeout=0.1)
+        if not draining.done():
+            reason = "The server was interrupted." if self._interrupted else "The server is shutting down."
+            await asyncio.to_thread(self._engine.abort, reason)
+            await asyncio.wait([draining], timeout=_FAILING_SECONDS)
+            for connection in [*self.server_state.connections]:  # they do not read their error, or are still sending
+                connection.transport.abort()
+            await asyncio.wait([draining], timeout=_FAILING_SECONDS)
         await asyncio.to_thread(self._engine.close)  # here, since uvicorn goes on to raise its signal again
 
 
@@ -104,17 +118,16 @@ def _url(listener: socket.socket) -> str:
 
 
 def _summary(service: Service, url: str) -> str:
-    settings, loaded, memory = service.engine.settings, service.engine.core.loaded, service.engine.memory
+    settings, info, memory = service.engine.settings, service.engine.info, service.engine.memory
     body = {"model": service.names[0], "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 100}
     precision = settings.quantization or ("16-bit" if settings.dtype == "auto" else settings.dtype)
-    ops, each = loaded.network.decoder.ops, " on rank 0" if settings.ranks > 1 else ""
-    device = torch.cuda.get_device_name(ops.device) if ops.device.type == "cuda" else f"CPU, {loaded.threads} threads"
+    each = " on rank 0" if settings.ranks > 1 else ""
     key = ' -H "Authorization: Bearer $VLLM_API_KEY"' if service.options.api_key else ""
     return f"""
 moonlet is serving {settings.model} at {url}/v1, with a playground at {url}
 
-  device   {f"{settings.ranks} ranks, each " * (settings.ranks > 1)}{device}
-  kernels  {ops.name}
+  device   {f"{settings.ranks} ranks, each " * (settings.ranks > 1)}{info.device}
+  kernels  {info.kernels}
   weights  {size(memory.weight_bytes)}{each}, {precision}
   cache    up to {size(memory.cache_bytes)}{each}, for {memory.cache_tokens:,} tokens
   context  {memory.context_length:,} tokens

@@ -1,9 +1,12 @@
-"""The engine's stages, and one step of all of them. It knows nothing of threads or of families."""
+"""The engine's stages, and one step of all of them. It knows nothing of threads, of text or of families."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from moonlet.engine.stages.stage import Job, Output, Stage, is_last
+import torch
+
+from moonlet.engine.messages import Abort, Add, Command, CoreInfo, Outputs, Say, Stats, Steer
+from moonlet.engine.stages.stage import Stage
 from moonlet.engine.stages.talker import TalkerStage
 from moonlet.engine.stages.text import TextStage
 from moonlet.engine.stages.vocoder import VocoderStage
@@ -33,27 +36,56 @@ class Core:
         )
         speech, replay = loaded.network.speech, not settings.enforce_eager
         spoken = _speech_stages(speech, limits, loaded.capacity.length, replay) if speech else ()
-        self.text = TextStage(Scheduler(limits), Runner(loaded.executor), spoken[0] if spoken else None)
-        self.stages: list[Stage] = [self.text, *spoken]
+        self.talker = spoken[0] if spoken else None
+        self.text = TextStage(Scheduler(limits), Runner(loaded.executor), self.talker)
+        self._stages: list[Stage] = [self.text, *spoken]
 
     @property
-    def busy(self) -> bool:
-        return any(stage.busy for stage in self.stages)
+    def info(self) -> CoreInfo:
+        loaded, decoder, speech = self.loaded, self.loaded.network.decoder, self.loaded.network.speech
+        device = decoder.ops.device
+        return CoreInfo(
+            memory=loaded.memory,
+            limits=self.text.scheduler.limits,
+            vocabulary=decoder.config.vocabulary,
+            voices=[*speech.voices] if speech else [],
+            sample_rate=speech.sample_rate if speech else 0,
+            device=torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {loaded.threads} threads",
+            kernels=decoder.ops.name,
+            on_gpu=loaded.home.backend == "gpu",
+        )
 
-    def add(self, id: int, job: Job) -> None:
-        self.text.add(id, job)
+    @property
+    def stats(self) -> Stats:
+        scheduler, pool = self.text.scheduler, self.text.scheduler.pool
+        usage = 1 - pool.available / pool.count
+        return Stats(len(scheduler.running), len(scheduler.waiting), usage, scheduler.preemptions)
 
-    def remove(self, id: int) -> None:
-        for stage in self.stages:
+    def obey(self, command: Command) -> None:
+        match command:
+            case Steer():
+                self.text.steer(command)
+            case Add():
+                self.text.add(command)
+            case Abort(ids):
+                for id in ids:
+                    self._remove(id)
+            case Say(id, tokens, last) if self.talker:
+                self.talker.say(id, tokens, last)
+                if last:
+                    self.text.remove(id)
+
+    def step(self) -> Iterator[Outputs]:
+        """If it yields nothing, there is no work until the next command."""
+        for stage in self._stages:
+            for outputs in stage.step():
+                for id in outputs.failures:
+                    self._remove(id)
+                yield outputs
+
+    def _remove(self, id: int) -> None:
+        for stage in self._stages:
             stage.remove(id)
-
-    def step(self) -> Iterator[tuple[int, Output]]:
-        """A request that ends or fails is removed from every stage."""
-        for stage in self.stages:
-            for id, output in stage.step() if stage.busy else ():
-                if is_last(output):
-                    self.remove(id)
-                yield id, output
 
 
 def _speech_stages(speech: Speech, limits: Limits, context: int, replay: bool) -> tuple[TalkerStage, VocoderStage]:

@@ -10,7 +10,6 @@ from moonlet.chat.conversation import Conversation
 from moonlet.chat.events import Event, Reply, fold
 from moonlet.chat.messages import read_messages, read_tool_choice, read_tools
 from moonlet.engine.engine import Engine
-from moonlet.engine.inputs.intake import Order
 from moonlet.errors import EngineError
 from moonlet.prompt import Prompt
 from moonlet.sampling import SamplingParams
@@ -71,16 +70,17 @@ class LLM:
             media_options=options.get("mm_processor_kwargs") or {},
             voice=options.get("voice"),
         )
-        [generation] = self._engine.generations(self._engine.order(conversation, params or SamplingParams()))
-        yield from generation.events()
+        yield from self._events(conversation, params)
 
     def generate(self, prompt: str | Sequence[int], params: SamplingParams | None = None) -> Reply:
         """Continue text or token ids, with no chat template. Names of control tokens in the text are those tokens."""
         tokens = (
             self._engine.prompter.encode_plain(prompt) if isinstance(prompt, str) else [*map(operator.index, prompt)]
         )
-        [generation] = self._engine.generations(Order(Prompt(tokens), params or SamplingParams()))
-        return fold(generation.events())
+        return fold(self._events(Prompt(tokens), params))
+
+    def _events(self, asked: Conversation | Prompt, params: SamplingParams | None) -> Generator[Event, None, None]:
+        return self._engine.replies([self._engine.request(asked, params or SamplingParams())]).events()
 
     def close(self) -> None:
         """Stop the engine and let go of its memory. Requests that are still running fail."""

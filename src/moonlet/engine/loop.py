@@ -5,117 +5,134 @@ stops spinning between ops once the pools outnumber the cores.
 """
 
 import contextlib
-import itertools
 import logging
+import os
 import queue
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 
 import torch
 
 from moonlet.engine.core import Core
-from moonlet.engine.stages.stage import Job, Output, failure, is_last
+from moonlet.engine.messages import Abort, Add, Command, Front, Outputs, Stats
+from moonlet.engine.stages.stage import failure
 from moonlet.errors import EngineError, LoadError, MoonletError, RankError
+from moonlet.loading.load import load
+from moonlet.loading.model_spec import ModelSpec
+from moonlet.loading.preflight import preflight
+from moonlet.loading.progress import shown_progress
+from moonlet.ranks.mesh import Mesh
+from moonlet.ranks.process_rank import ProcessRank
 
 log = logging.getLogger(__name__)
 
-Deliver = Callable[[Output], object]  # called on the engine's thread, so it must not block
-
 
 class EngineLoop:
-    def __init__(self) -> None:
-        self.closing = threading.Event()
-        self._inbox: queue.SimpleQueue[tuple[int, Job | None]] = queue.SimpleQueue()
-        self._receivers: dict[int, Deliver] = {}
-        self._ids = itertools.count()
-        self._lock = threading.Lock()  # so that nothing is submitted after the last receivers are told
-        self.stopped: EngineError | None = None
-        self._thread: threading.Thread | None = None
+    def __init__(self, spec: ModelSpec, front: Front) -> None:
+        """Returns once the model is loaded, or raises what loading raised."""
+        self._front, self._stats = front, Stats()
+        self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self.send = self._inbox.put
+        self._closing, self._waiting = False, True
         self._built: Future[Core] = Future()
         self._done = threading.Event()  # the thread has ended, or is given up on
+        self._thread = threading.Thread(target=self._run, args=(spec,), name="moonlet-engine", daemon=True)
 
-    def start(self, build: Callable[[], Core], finish: Callable[[EngineError | None], object]) -> Core:
-        """Returns once `build` has run on the new thread, or raises what it raised.
+        process = ProcessRank.of(spec.settings, os.environ)
+        with preflight(spec, process):
+            self._mesh = Mesh(spec.settings, process) if process.size > 1 else None
+            self._thread.start()
+            try:
+                self.core = self._built.result()
+            except BaseException as error:
+                self.abort(str(error) if isinstance(error, LoadError) else "Rank 0 did not finish loading.")
+                self.close()
+                raise
+        self.info = self.core.info
 
-        `finish` is the thread's last act, and is told what ended it unless that was `close`.
-        """
-        self._thread = threading.Thread(target=self._run, args=(build, finish), name="moonlet-engine", daemon=True)
-        self._thread.start()
-        return self._built.result()
-
-    def submit(self, job: Job, deliver: Deliver) -> int:
-        with self._lock:
-            if self.stopped:
-                raise self.stopped
-            id = next(self._ids)
-            self._receivers[id] = deliver
-            self._inbox.put((id, job))
-        return id
-
-    def cancel(self, id: int) -> None:
-        """Harmless if the request has already ended."""
-        self._receivers.pop(id, None)
-        self._inbox.put((id, None))
+    def abort(self, reason: str) -> None:
+        (self._mesh.watch.fail if self._mesh else self._abandon)(reason)
 
     def close(self) -> None:
-        self.closing.set()
-        self.cancel(-1)  # wakes an idle loop
-        if self._thread and self._thread is not threading.current_thread():
+        self._closing = True
+        self.send(Abort(()))  # wakes an idle loop
+        if self._thread.is_alive() and self._thread is not threading.current_thread():  # a fork has no such thread
             self._done.wait()
             self._thread.join(1)
 
-    def abandon(self, reason: EngineError) -> None:
+    def _abandon(self, reason: str) -> None:
         """Fail every request now, from any thread. The engine's own may be stuck in a step for good."""
-        self._stop(reason)
-        self.closing.set()
-        self.cancel(-1)
+        self._front.stop(EngineError(reason))
+        self._closing = True
+        self.send(Abort(()))
         with contextlib.suppress(InvalidStateError):
-            self._built.set_exception(LoadError(str(reason)))
+            self._built.set_exception(LoadError(reason))
         self._done.set()
 
-    def _run(self, build: Callable[[], Core], finish: Callable[[EngineError | None], object]) -> None:
+    def _run(self, spec: ModelSpec) -> None:
+        mesh = self._mesh
         try:
             with torch.inference_mode():
-                self._built.set_result(core := build())
+                self._built.set_result(core := self._build(spec))
                 self._loop(core)
-            self._stop(EngineError("The engine has been shut down."))
+            self._front.stop(EngineError("The engine has been shut down."))
         except BaseException as error:
             known = isinstance(error, MoonletError)
-            fault = EngineError(str(error) if known else "The engine has died; the log has the cause.")
-            if self._built.done() and not known and not self.stopped:
+            fault = str(error) if known else "The engine has died; the log has the cause."
+            if self._built.done() and not known and not self._done.is_set():
                 log.exception("The engine has died.")
             if not isinstance(error, RankError):
                 with contextlib.suppress(InvalidStateError):
                     self._built.set_exception(error)
-            finish(fault)  # before the requests are told, since it may know the cause of a RankError
-            self._stop(fault)
+            if mesh:  # before the requests are told, since it may know the cause of a RankError
+                mesh.watch.fail(fault)
+            self._front.stop(EngineError(fault))
         else:
-            finish(None)
+            if mesh and not mesh.watch.failure:
+                mesh.close()
         finally:
             self._done.set()
 
+    def _build(self, spec: ModelSpec) -> Core:
+        if self._mesh:
+            self._mesh.watch.busy = lambda: not self._waiting
+            self._mesh.watch.start(self._abandon)
+        with shown_progress() as show:
+
+            def progress(done: int, total: int) -> None:
+                if self._closing:
+                    raise LoadError("Loading was interrupted.")
+                show(done, total)
+
+            return Core(spec.settings, load(spec, progress, self._mesh))
+
     def _loop(self, core: Core) -> None:
-        while not self.closing.is_set():
-            if core.busy and self._inbox.empty():
-                for id, output in core.step():
-                    self._deliver(id, output)
-                continue
-            id, job = self._inbox.get()
-            if job:
-                try:
-                    core.add(id, job)
-                except Exception as error:
-                    self._deliver(id, failure(error))
-            else:
-                core.remove(id)
+        while not self._closing:
+            idle = True
+            for outputs in core.step():
+                idle = False
+                self._deliver(core, outputs)
+                while (core.text.unsteered or not self._inbox.empty()) and not self._closing:
+                    self._obey(core)
+            if idle:
+                self._deliver(core, Outputs())
+                self._obey(core)
+                while not self._inbox.empty():
+                    self._obey(core)
 
-    def _deliver(self, id: int, output: Output) -> None:
-        if deliver := self._receivers.pop(id, None) if is_last(output) else self._receivers.get(id):
-            deliver(output)
+    def _obey(self, core: Core) -> None:
+        self._waiting = True
+        command = self._inbox.get()
+        self._waiting = False
+        try:
+            core.obey(command)
+        except Exception as error:
+            if not isinstance(command, Add):
+                raise
+            self._deliver(core, Outputs(failures=dict.fromkeys(command.ids, failure(error))))
 
-    def _stop(self, reason: EngineError) -> None:
-        with self._lock:
-            reason = self.stopped = self.stopped or reason
-        for id in list(self._receivers):
-            self._deliver(id, reason)
+    def _deliver(self, core: Core, outputs: Outputs) -> None:
+        if (stats := core.stats) != self._stats:
+            outputs.stats = self._stats = stats
+        if outputs.tokens or outputs.sounds or outputs.failures or outputs.stats:
+            self._front.deliver(outputs)

@@ -5,13 +5,14 @@ import contextlib
 import math
 from collections import deque
 
-from moonlet.engine.stages.stage import Output, is_last
+from moonlet.chat.events import Finish
+from moonlet.engine.outputs import Output
 
 
 class Mailbox:
     """Waking the loop takes a core from a CPU's kernels, and all their threads then wait for that one.
 
-    So while outputs come at least twice in an `interval` of seconds, they are collected only that often.
+    So while steps come at least twice in an `interval` of seconds, they are collected only that often.
     The first two and the last never wait.
     """
 
@@ -24,7 +25,8 @@ class Mailbox:
     def put(self, output: Output) -> None:
         """From any thread."""
         self._outputs.append(output)
-        if not self._resting or is_last(output):
+        last = not isinstance(output, tuple) or isinstance(output[1][-1], Finish)
+        if last or not (self._resting or len(self._outputs) > 1):  # else it will be collected with an earlier one
             with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is listening
                 self._loop.call_soon_threadsafe(self._woken.set)
 
@@ -40,6 +42,8 @@ class Mailbox:
             await self._woken.wait()
         self._woken.clear()
         outputs, now = [self._outputs.popleft() for _ in range(len(self._outputs))], self._loop.time()
-        self._resting = now - self._collected_at < self._interval * (len(outputs) - 0.5)
+        replies = [output[0] for output in outputs if isinstance(output, tuple)]
+        steps = replies.count(replies[0]) if replies else 0
+        self._resting = now - self._collected_at < self._interval * (steps - 0.5)
         self._collected_at = now
         return outputs

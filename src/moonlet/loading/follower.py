@@ -28,8 +28,8 @@ def follow(settings: Settings, process: ProcessRank) -> NoReturn:
             print(reason, file=sys.stderr, flush=True)
         os._exit(1)
 
-    # Python would raise KeyboardInterrupt only once the wait for the next message was over.
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    # Python would run a handler only once the wait for the next message was over.
+    if callable(signal.getsignal(signal.SIGINT)):
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     mesh = Mesh(settings, process)
     mesh.watch.start(leave)

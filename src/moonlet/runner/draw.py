@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from moonlet.kernels.transfer import as_array, upload
@@ -29,15 +30,15 @@ class Rule(NamedTuple):
         return self.top_k < math.inf or self.top_p < 1
 
 
-def draw(scores: Sequence[Tensor], rules: Sequence[Rule]) -> Tensor:
+def draw(scores: Tensor, rules: Sequence[Rule]) -> Tensor:
     """An int64 token for each row, on the rows' device."""
-    if scores[0].is_cpu:
+    if scores.is_cpu:
         return torch.tensor(draw_each(scores, rules))
-    return draw_together(torch.stack(list(scores)), rules)
+    return draw_together(scores, rules)
 
 
-def draw_each(scores: Sequence[Tensor], rules: Sequence[Rule]) -> list[int]:
-    return list(map(_one, scores, rules))
+def draw_each(scores: Tensor, rules: Sequence[Rule]) -> list[int]:
+    return [_one(values, rule) for values, rule in zip(as_array(scores), rules, strict=True)]
 
 
 def draw_together(scores: Tensor, rules: Sequence[Rule]) -> Tensor:
@@ -60,8 +61,7 @@ def draw_together(scores: Tensor, rules: Sequence[Rule]) -> Tensor:
     return tokens.masked_fill(~peaks.isfinite(), NOT_FINITE)
 
 
-def _one(scores: Tensor, rule: Rule) -> int:
-    values = as_array(scores)
+def _one(values: NDArray[np.float32], rule: Rule) -> int:
     # The first NaN if there is one. NumPy's search is vectorized, and several times as fast as torch's.
     best = int(values.argmax())
     if not math.isfinite(values[best]):
@@ -69,7 +69,7 @@ def _one(scores: Tensor, rule: Rule) -> int:
     if not rule.temperature:
         return best
 
-    weights, tokens = ((scores - scores[best]) / rule.temperature).exp_(), None
+    weights, tokens = torch.from_numpy(values - values[best]).div_(rule.temperature).exp_(), None
     if rule.min_p:
         weights[weights < rule.min_p] = 0
     if rule.top_k < math.inf:

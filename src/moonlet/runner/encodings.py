@@ -1,6 +1,7 @@
 """The encoders' rows: made once for an item, and handed to each chunk that covers some of its placeholders."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,7 +24,7 @@ class Attached:
         self.spans = spans
         self.held: dict[bytes, Encoded] = {}
 
-    def within(self, chunk: Chunk) -> list[Span]:
+    def within(self, chunk: Chunk[Any]) -> list[Span]:
         if not self.spans or chunk.start >= self.spans[-1].stop:
             return []
         return [span for span in self.spans if span.start < chunk.stop and span.stop > chunk.start]
@@ -34,7 +35,7 @@ class Encodings:
         self._encode, self._config = encode, config
         self.cache: LruCache[Tensor] = LruCache(_CACHE_BYTES, lambda rows: rows.nbytes)
 
-    def prepare(self, chunks: Sequence[tuple[Attached, Chunk]]) -> None:
+    def prepare(self, chunks: Sequence[tuple[Attached, Chunk[Any]]]) -> None:
         """Encode all that a step lacks in one go, so that ranks can share the items out."""
         needs = [(own, s.item) for own, chunk in chunks for s in own.within(chunk) if s.item.digest not in own.held]
         items = {item.digest: item for _, item in needs}
@@ -47,7 +48,7 @@ class Encodings:
         for own, item in needs:
             own.held[item.digest] = found[item.digest]
 
-    def take(self, own: Attached, chunk: Chunk) -> tuple[list[int], list[Tensor]]:
+    def take(self, own: Attached, chunk: Chunk[Any]) -> tuple[list[int], list[Tensor]]:
         """The placeholders of a prepared chunk, counted from its start, and their `[rows, 1 + deepstack, hidden]`."""
         places, pieces = list[int](), []
         for span in own.within(chunk):

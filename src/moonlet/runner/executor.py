@@ -17,7 +17,7 @@ from moonlet.runner.step import Step
 
 
 class Finished(NamedTuple):
-    logits: Sequence[Tensor]  # of the sampled rows
+    logits: Tensor  # of the sampled rows
     scored: Tensor | None  # the final states of the scored rows
     media: Tensor | None  # `[media rows, 1 + deepstack, hidden]`, with the auxiliary states first
 
@@ -33,7 +33,7 @@ class Executor:
         # Auxiliary states lie in the slots of their tokens, so that they come with a prefix hit.
         slots = capacity.pages * PAGE_SIZE if network.speech else 0
         self._aux_states = self.decoder.ops.empty((slots, self.decoder.config.hidden), torch.float32)
-        self._started: deque[tuple[Step, Callable[[], Finished]]] = deque()
+        self._started: deque[tuple[list[int], Callable[[], Finished]]] = deque()  # with the media's slots
         self._scored: Tensor | None = None
 
     def encode(self, items: Sequence[MediaItem]) -> list[Tensor | Exception]:
@@ -49,13 +49,12 @@ class Executor:
         """`drawn` is the last draw, if the step refers to it."""
         self._compute(step, media, None if drawn is None else partial(fill_in, drawn))
 
-    def finish(self) -> Sequence[Tensor]:
+    def finish(self) -> Tensor:
         """The logits of the oldest step's sampled rows. They, and `score`, are valid until the next step starts."""
-        step, result = self._started.popleft()
+        slots, result = self._started.popleft()
         logits, self._scored, media = result()
         if media is not None and self._network.speech:
-            slots = step.slots
-            self._aux_states[upload([slots[row] for row in step.media], self.device)] = media[:, 0]
+            self._aux_states[upload(slots, self.device)] = media[:, 0]
         return logits
 
     def score(self, start: int, stop: int) -> Tensor:
@@ -69,7 +68,11 @@ class Executor:
     def _compute(self, step: Step, media: Tensor | None, complete: Callable[[Tensor], None] | None) -> None:
         hidden, logits = self._forward(step, None, media, complete)
         finished = Finished(logits, hidden[upload(step.scored, self.device)] if step.scored else None, media)
-        self._started.append((step, lambda: finished))
+        self._expect(step, lambda: finished)
+
+    def _expect(self, step: Step, result: Callable[[], Finished]) -> None:
+        slots = self._forward.page_table.slots(step) if step.media else []
+        self._started.append(([slots[row] for row in step.media], result))
 
 
 def fill_in(drawn: Tensor, tokens: Tensor) -> None:

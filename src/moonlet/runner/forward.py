@@ -1,6 +1,6 @@
 """Runs a rank's share of a decoder on a step: the batch tensors, the cache, and replay of decode steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from moonlet.kernels.interface import PAGE_SIZE, Paging
 from moonlet.kernels.transfer import upload
 from moonlet.layers.attention import Batch, Extent
 from moonlet.layers.decoder import Decoder
+from moonlet.runner.page_table import PageTable
 from moonlet.runner.step import Step
 
 
@@ -26,7 +27,7 @@ class Computed(NamedTuple):
     """Valid until the next step."""
 
     hidden: Tensor  # after this rank's last layer; after the model's last, only of the sampled and scored rows
-    logits: Sequence[Tensor]  # of each sampled row, if this rank has all layers
+    logits: Tensor  # of the sampled rows, if this rank has all layers
 
 
 class _InputBuffer:
@@ -37,9 +38,9 @@ class _InputBuffer:
         self.tensor = upload(self.array, device)
         self._apart = device.type != "cpu"
 
-    def send(self, rows: int, columns: int | None = None) -> None:
+    def send(self) -> None:
         if self._apart:
-            self.tensor[:rows, :columns].copy_(upload(self.array[:rows, :columns].copy(), self.tensor.device))
+            self.tensor.copy_(upload(self.array.copy(), self.tensor.device))
 
 
 class Forward:
@@ -53,7 +54,7 @@ class Forward:
         # A captured step reads and writes these, and nothing else that changes between steps.
         self._indices = _InputBuffer((3, most), np.int32, ops.device)  # tokens, slots and lengths
         self._positions = _InputBuffer((most, config.rotary.axis_count), np.float32, ops.device)
-        self._page_table = _InputBuffer((most, -(-capacity.length // PAGE_SIZE)), np.int32, ops.device)
+        self.page_table = PageTable(most, -(-capacity.length // PAGE_SIZE), self._spare_page, ops.device)
         self._starts = upload(np.arange(most + 1, dtype=np.int32), ops.device)
         self._hidden = ops.empty((most, config.hidden), torch.float32).zero_()
         self._partial = decoder.partial_sums(most)
@@ -62,7 +63,7 @@ class Forward:
         self._sizes = ops.batch_sizes(most) if replay else ()
         self._captured: dict[int, tuple[Callable[[], object], Computed]] = {}
         for size in reversed(self._sizes):  # largest first, so that the others fit in its memory
-            self._send(Step((), self._positions.array[:0]), size)
+            self._send(Step((), (), (), (), (), self._positions.array[:0]), size)
             self._capture(size)
 
     def __call__(
@@ -75,8 +76,8 @@ class Forward:
         """`media` is `[media rows, 1 + deepstack, hidden]`: embeddings, then deepstack features.
         The auxiliary states replace the embeddings there. `complete` fills in tokens that were still on the device.
         """
-        count = len(step.chunks)
-        decoding = len(step.positions) == count and not step.media and all(chunk.samples for chunk in step.chunks)
+        count = len(step.stops)
+        decoding = len(step.positions) == count and not step.media and all(step.samples)
         if not (self._replay and decoding):
             return self._run(step, rows, media, complete)
 
@@ -96,7 +97,7 @@ class Forward:
     def _run(
         self, step: Step, rows: Tensor | None, media: Tensor | None, complete: Callable[[Tensor], None] | None
     ) -> Computed:
-        decoder, starts, count = self.decoder, step.starts, len(step.chunks)
+        decoder, starts, count = self.decoder, step.query_starts, len(step.stops)
         send = partial(upload, device=decoder.ops.device)
         places = None if media is None else send(step.media)
         if rows is None:
@@ -114,41 +115,34 @@ class Forward:
             if media is not None and layer + 1 < media.shape[1]:
                 hidden[places] += media[:, layer + 1]
 
-        self._send_pages(step, count)
-        extents = [Extent(*pair, chunk.stop) for pair, chunk in zip(pairwise(starts), step.chunks, strict=True)]
+        self.page_table.update(step, count)
+        extents = [Extent(*pair, stop) for pair, stop in zip(pairwise(starts), step.stops, strict=True)]
         decoding = len(list(takewhile(lambda extent: extent.stop - extent.start == 1, extents)))
-        slots, lengths, query_starts = (send(np.array(each, np.int32)) for each in (step.slots, step.lengths, starts))
-        paging = Paging(slots, lengths, query_starts, self._page_table.tensor[:count], decoding)
+        lists = self.page_table.slots(step), step.lengths, starts
+        slots, lengths, query_starts = (send(np.array(each, np.int32)) for each in lists)
+        paging = Paging(slots, lengths, query_starts, self.page_table.of_step[:count], decoding)
         cos_sin = decoder.cos_sin(send(step.positions))
         batch = Batch(cos_sin, paging, decoder.partial_sums(len(hidden)), extents)
         wanted = send(np.array(sorted({*step.sampled, *step.scored}), np.int64))
         decoder.forward(hidden, batch, self._caches, after, wanted)
         if self._logits is None or not (sampled := step.sampled):
-            return Computed(hidden, ())
-        return Computed(hidden, decoder.logits(hidden[send(sampled)], self._logits[: len(sampled)]).unbind())
+            return Computed(hidden, hidden[:0])
+        return Computed(hidden, decoder.logits(hidden[send(sampled)], self._logits[: len(sampled)]))
 
     def _send(self, step: Step, size: int) -> None:
-        count, indices = len(step.chunks), self._indices.array
-        indices[:, :count] = step.tokens or [0] * count, step.slots, step.lengths
+        count, indices = len(step.positions), self._indices.array
+        self.page_table.update(step, size)
+        indices[:, :count] = step.tokens or [0] * count, self.page_table.slots(step), step.lengths
         self._positions.array[:count] = step.positions
         if count < size:
             indices[:, count:size] = [[0], [self._spare_page * PAGE_SIZE], [1]]
-            self._page_table.array[count:size, 0] = self._spare_page
-        self._send_pages(step, size)
-        self._indices.send(3)
-        self._positions.send(size)
-
-    def _send_pages(self, step: Step, size: int) -> None:
-        widest = 1
-        for row, chunk in enumerate(step.chunks):
-            self._page_table.array[row, : len(chunk.pages)] = chunk.pages
-            widest = max(widest, len(chunk.pages))
-        self._page_table.send(size, widest)
+        self._indices.send()
+        self._positions.send()
 
     def _capture(self, size: int) -> tuple[Callable[[], object], Computed]:
         decoder, hidden, positions = self.decoder, self._hidden[:size], self._positions.tensor[:size]
         tokens, slots, lengths = self._indices.tensor[:, :size]
-        paging = Paging(slots, lengths, self._starts[: size + 1], self._page_table.tensor[:size], size)
+        paging = Paging(slots, lengths, self._starts[: size + 1], self.page_table.of_step[:size], size)
         sums, logits = (None if buffer is None else buffer[:size] for buffer in (self._partial, self._logits))
 
         def step() -> None:
@@ -158,5 +152,5 @@ class Forward:
             if logits is not None:
                 decoder.logits(hidden, logits)
 
-        self._captured[size] = decoder.ops.capture(step), Computed(hidden, () if logits is None else logits.unbind())
+        self._captured[size] = decoder.ops.capture(step), Computed(hidden, hidden[:0] if logits is None else logits)
         return self._captured[size]

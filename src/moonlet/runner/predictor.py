@@ -12,7 +12,6 @@ from moonlet.runner.draw import draw
 from moonlet.runner.forward import Capacity, Forward
 from moonlet.runner.sampler import Sampler
 from moonlet.runner.step import Step
-from moonlet.scheduler.scheduler import Chunk
 
 
 class PredictorRunner:
@@ -21,7 +20,7 @@ class PredictorRunner:
     def __init__(self, predictor: Predictor, max_frames: int, replay: bool) -> None:
         self._predictor, length = predictor, len(predictor.heads) + 1
         size = -(-length // PAGE_SIZE)
-        self._pages = [list(range(n * size, (n + 1) * size)) for n in range(max_frames)]
+        self._new_pages = [(n, column, n * size + column) for n in range(max_frames) for column in range(size)]
         self._forward = Forward(predictor.decoder, Capacity(max_frames * size, 2 * max_frames, length), replay)
 
     def __call__(self, states: Tensor, first: Tensor, samplers: Sequence[Sampler]) -> tuple[Tensor, Tensor]:
@@ -30,13 +29,11 @@ class PredictorRunner:
         # The first two positions go as two sequences on the same pages, which makes that a decode step too.
         inputs, places = torch.cat((states, first)), [0, 1]
         for head, table in zip(self._predictor.heads, self._predictor.tables, strict=True):
-            chunks = [Chunk(n, place, place + 1, self._pages[n], True) for place in places for n in range(frames)]
-            final = self._forward(
-                Step(chunks, np.array([[chunk.start] for chunk in chunks], np.float32)), inputs
-            ).logits
-            codes.append(
-                draw(head(torch.stack(list(final[-frames:]))).unbind(), [sampler.rule() for sampler in samplers])
-            )
+            rows, starts = [*range(frames)] * len(places), [place for place in places for _ in range(frames)]
+            stops, positions = [start + 1 for start in starts], np.array(starts, np.float32)[:, None]
+            step, self._new_pages = Step(rows, starts, stops, [1] * len(rows), self._new_pages, positions), []
+            final = self._forward(step, inputs).logits[-frames:]
+            codes.append(draw(head(final), [sampler.rule() for sampler in samplers]))
             inputs, places = table(codes[-1].int()), [places[-1] + 1]
             total = total + inputs
         return torch.stack(codes, dim=1), total

@@ -1,42 +1,35 @@
-"""What one request does to its logits before a token is drawn: bias, then penalties, then its grammar."""
+"""What a reply does to its logits before a token is drawn: bias, then penalties, then its grammar."""
 
 import math
 import random
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from array import array
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 
-from moonlet.chat.guide import Allowed, Guide
+from moonlet.chat.guide import Allowed
 from moonlet.errors import EngineError
 from moonlet.kernels.transfer import upload
 from moonlet.runner.draw import NOT_FINITE, Rule
+from moonlet.runner.rules import RULED_OUT, Node, TokenRules
 from moonlet.sampling import SamplingParams
 
 _GREEDY_BELOW = 1e-5  # a lower temperature would overflow, and picks the best token anyway
-_RULED_OUT = 1e30  # finite, so that rules which leave no token between them give way to a grammar
+# For each byte of a grammar's mask, what to add to the logits of its eight tokens.
+_MASKS = np.array([[0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)], np.float32)
 
 
 class Sampler:
     """It has its own random numbers, so a seed means the same in any batch."""
 
-    def __init__(
-        self,
-        params: SamplingParams,
-        prompt: Sequence[int] = (),
-        stop_tokens: Collection[int] = (),
-        forbidden: Sequence[Sequence[int]] = (),
-        guide: Guide | None = None,
-    ) -> None:
-        """No run of tokens in `forbidden` is ever completed."""
-        self._params, self._guide = params, guide
-        self._random = random.Random(params.seed)
-        self._stop_tokens = list(stop_tokens)
-        self._seen = set(prompt) if params.repetition_penalty not in (None, 1) else None
-        self._reply: list[int] = []
-        self._counts: Counter[int] = Counter()
-
+    def __init__(self, params: SamplingParams, rules: TokenRules, seed: int, prompt: Sequence[int] = ()) -> None:
+        self.allowed: Allowed | None = None  # the guide's word on the next token
+        self.preferred = False  # whether the last token was taken as one of `Allowed.preferred`
+        self.rules, self._min_tokens, self._length = rules, params.min_tokens, 0
+        self.seed, self._chance = seed, random.Random(seed).random
         temperature = 1.0 if params.temperature is None else params.temperature
         self._filters = (
             temperature if temperature >= _GREEDY_BELOW else 0,
@@ -44,64 +37,84 @@ class Sampler:
             min(params.top_k, 2**31) if params.top_k and params.top_k > 0 else math.inf,
             1 if params.top_p is None else params.top_p,
         )
-        endings: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        for *start, last in filter(None, forbidden):
-            endings[tuple(start)].append(last)
-        self._endings = {start: np.array(tokens, np.int64) for start, tokens in endings.items()}
-        self._start_lengths = {len(start) for start in endings}
+        self._greedy = None if self._filters[0] else Rule(*self._filters, 0)
 
-    def scores(self, logits: Tensor) -> Tensor:
-        """What to draw the next token from. `logits` is left as it was."""
-        scores = self._adjusted(logits)
-        return _restricted(scores, self._guide.allowed(lambda: int(scores.argmax()))) if self._guide else scores
+        self.penalties = params.repetition_penalty or 1, params.frequency_penalty, params.presence_penalty
+        self._penalized = self.penalties != (1, 0, 0)
+        # The tokens met so far, each once, and how often each stands in the reply.
+        self.seen = array("i", set(prompt) if self.penalties[0] != 1 else ())
+        self.counts = array("f", bytes(4 * len(self.seen)))
+        self._places = dict(zip(self.seen, range(len(self.seen)), strict=True))
+        self.begun: list[Node] = []  # the forbidden runs whose start the reply ends with
+        self.adjusts = bool(self._penalized or rules.always_biased or self._min_tokens or rules.trie[0].children)
+
+    @property
+    def too_short(self) -> bool:
+        return self._length < self._min_tokens
 
     def rule(self) -> Rule:
-        return Rule(*self._filters, self._random.random())
+        return self._greedy or Rule(*self._filters, self._chance())
 
     def accept(self, token: int) -> None:
         if token == NOT_FINITE:
             raise EngineError("The model produced logits that are not finite numbers.")
-        self._reply.append(token)
-        self._counts[token] += 1
-        if self._seen is not None:
-            self._seen.add(token)
-
-    def _adjusted(self, logits: Tensor) -> Tensor:
-        params, reply = self._params, self._reply
-        too_short = len(reply) < params.min_tokens
-        counting = reply and (params.presence_penalty or params.frequency_penalty)
-        if not (params.logit_bias or params.allowed_token_ids or too_short or counting or self._seen or self._endings):
-            return logits
-
-        def at(tokens: Iterable[int]) -> Tensor:
-            return upload(np.fromiter(tokens, np.int64), logits.device)
-
-        def amounts(values: Iterable[float]) -> Tensor:
-            return upload(np.fromiter(values, np.float32), logits.device)
-
-        logits = logits.clone()
-        if params.logit_bias:
-            logits[at(params.logit_bias)] += amounts(params.logit_bias.values())
-        if self._seen and (penalty := params.repetition_penalty):
-            values = logits[seen := at(self._seen)]
-            logits[seen] = (values / penalty).where(values > 0, values * penalty)
-        if counting:
-            counts = amounts(self._counts.values())
-            logits[at(self._counts)] -= counts * params.frequency_penalty + params.presence_penalty
-        if params.allowed_token_ids:
-            logits -= logits.new_full(logits.shape, _RULED_OUT).index_fill_(0, at(params.allowed_token_ids), 0)
-        for length in self._start_lengths:
-            if (endings := self._endings.get(tuple(reply[-length:]) if length else ())) is not None:
-                logits[upload(endings, logits.device)] -= _RULED_OUT
-        if too_short:
-            logits[at(self._stop_tokens)] -= _RULED_OUT
-        return logits
+        if not self.adjusts:
+            return
+        self._length += 1
+        trie = self.rules.trie
+        self.begun = [trie[node.children[token]] for node in (trie[0], *self.begun) if token in node.children]
+        if self._penalized:
+            if self._places.setdefault(token, len(self.seen)) == len(self.seen):
+                self.seen.append(token)
+                self.counts.append(0)
+            self.counts[self._places[token]] += 1
 
 
-def _restricted(scores: Tensor, allowed: Allowed) -> Tensor:
-    if allowed.mask is not None:
-        bits = np.unpackbits(np.frombuffer(allowed.mask, np.uint8), count=len(scores), bitorder="little")
-        return scores.where(upload(bits.view(bool), scores.device), -math.inf)
-    if allowed.only is not None:
-        return scores.new_full(scores.shape, -math.inf).index_fill_(0, upload([allowed.only], scores.device), 0)
-    return scores.index_fill(0, upload(allowed.banned, scores.device), -math.inf) if allowed.banned else scores
+def adjust(logits: Tensor, samplers: Sequence[Sampler]) -> None:
+    """Turn `[samplers, vocabulary]` logits into the scores to draw from, in place. Most work is done for all at once."""
+    if ruled := {row: sampler for row, sampler in enumerate(samplers) if sampler.adjusts}:
+        for row, sampler in ruled.items():
+            if sampler.too_short or sampler.rules.always_biased:
+                (own := logits[row]).add_(sampler.rules.bias(own, sampler.too_short))
+        _penalize(logits, {row: sampler for row, sampler in ruled.items() if sampler.seen})
+        endings = [(row, token) for row, each in ruled.items() for node in each.begun for token in node.endings]
+        _fill(logits, endings, -RULED_OUT)
+    if guided := {row: _resolved(logits, row, s, s.allowed) for row, s in enumerate(samplers) if s.allowed}:
+        _restrict(logits, guided)
+
+
+def _penalize(logits: Tensor, samplers: dict[int, Sampler]) -> None:
+    if not samplers:
+        return
+    send, sizes = partial(upload, device=logits.device), [len(sampler.seen) for sampler in samplers.values()]
+    places = send(np.repeat([*samplers], sizes)), send(np.concatenate([s.seen for s in samplers.values()]))
+    counts = send(np.concatenate([sampler.counts for sampler in samplers.values()]))
+    penalties = np.array([sampler.penalties for sampler in samplers.values()], np.float32)
+    repetition, frequency, presence = send(penalties.T.repeat(sizes, 1))
+    values = logits[places]
+    values = (values / repetition).where(values > 0, values * repetition)
+    logits[places] = values - (counts * frequency + counts.sign() * presence)
+
+
+def _resolved(logits: Tensor, row: int, sampler: Sampler, allowed: Allowed) -> Allowed:
+    """Asking for the best token stalls a GPU, but only once or twice in a reply."""
+    best = int(logits[row].argmax()) if allowed.preferred else None
+    sampler.preferred = best in allowed.preferred
+    return Allowed(only=best) if sampler.preferred else allowed
+
+
+def _restrict(logits: Tensor, guided: dict[int, Allowed]) -> None:
+    send = partial(upload, device=logits.device)
+    _fill(logits, [(row, token) for row, allowed in guided.items() for token in allowed.banned], -math.inf)
+    if forced := [(row, allowed.only) for row, allowed in guided.items() if allowed.only is not None]:
+        logits.index_fill_(0, send([row for row, _ in forced]), -math.inf)
+        _fill(logits, forced, 0)
+    if masks := {row: np.frombuffer(allowed.mask, np.uint8) for row, allowed in guided.items() if allowed.mask}:
+        additions = F.embedding(send(np.stack([*masks.values()])).int(), send(_MASKS)).flatten(1)
+        logits.index_add_(0, send([*masks]), additions[:, : logits.shape[1]])
+
+
+def _fill(logits: Tensor, places: Sequence[tuple[int, int]], value: float) -> None:
+    if places:
+        width = logits.shape[1]
+        logits.view(-1).index_fill_(0, upload([row * width + token for row, token in places], logits.device), value)

@@ -59,9 +59,9 @@ class SplitExecutor(Executor):
             if self.depth == 1:
                 return self._compute(step, media, complete)
             self._hand_on(step, self._forward(step, None, media, complete).hidden, media)
-            return self._started.append((step, self._await_return(step)))
+            return self._expect(step, self._await_return(step))
 
-    def finish(self) -> Sequence[Tensor]:
+    def finish(self) -> Tensor:
         with self._in_step(Message("finish"), self._first_peers):
             return super().finish()
 
@@ -76,7 +76,7 @@ class SplitExecutor(Executor):
                 case "encode":
                     self._help_encode(message)
                 case "start":
-                    self.start(Step.of(message.arrays), None, None)
+                    self.start(Step.from_arrays(message.arrays), None, None)
                 case "finish":
                     self.finish()
                 case "score":
@@ -138,7 +138,7 @@ class SplitExecutor(Executor):
             sampled, scored, aux_states = states.split(counts)
             if wanted := counts[0] + counts[1]:
                 self._mesh.peers.broadcast(states[:wanted])
-            logits = self.decoder.logits(sampled).unbind() if counts[0] else ()
+            logits = self.decoder.logits(sampled) if counts[0] else sampled
             return Finished(logits, scored, aux_states[:, None] if counts[2] else None)
 
         return finished

@@ -2,11 +2,12 @@
 
 from collections import deque
 from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 from moonlet.scheduler.pages import PagePool
 from moonlet.scheduler.sequence import Sequence
 
-_UNKNOWN = -1
+S = TypeVar("S", bound=Sequence)
 
 
 @dataclass(frozen=True)
@@ -20,19 +21,15 @@ class Limits:
     pp_size: int = 1  # a pipeline is kept full by decoding the sequences in this many groups
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """Compute tokens [start, stop) of a request.
+class Chunk(NamedTuple, Generic[S]):
+    """Compute tokens [start, stop) of a sequence. It can be made before the last of them has been read back."""
 
-    It names positions and never token ids, which the runner keeps for itself. It is plain data,
-    and can be made before the last token of a sequence has been read back.
-    """
-
-    request: int
+    sequence: S
     start: int
     stop: int
+    samples: int  # 1 if it reaches the last known token, and so yields the next
     pages: list[int]
-    samples: bool  # it reaches the last known token, and so yields the next
+    listed: int  # of those, so many came with earlier chunks, and stand in the sequence's row of the page table
 
 
 @dataclass
@@ -42,7 +39,7 @@ class _Budget:
     encoding: bool = False
 
 
-class Scheduler:
+class Scheduler(Generic[S]):
     """First come, first served. When pages run out, the newest sequence gives up its own.
 
     A sequence must fit in the pool by itself. The oldest then always advances, so every request ends.
@@ -51,73 +48,73 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.pool = PagePool(limits.pages)
-        self.sequences: dict[int, Sequence] = {}
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
+        self.waiting: deque[S] = deque()
+        self.running: list[S] = []  # oldest first
         self.preemptions = 0
+        self._free_rows = list(reversed(range(limits.sequences)))
 
-    def add(self, sequence: Sequence) -> None:
-        self.sequences[sequence.id] = sequence
+    def add(self, sequence: S) -> None:
         self.waiting.append(sequence)
 
-    def remove(self, request: int) -> None:
-        """Forget a request that has finished, failed or been cancelled."""
-        sequence = self.sequences.pop(request)
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self.pool.release(sequence.pages)
+    def remove(self, sequence: S) -> None:
+        """Forget a sequence that has finished, failed or been cancelled. Harmless if it is not here."""
+        sequence.ended = True
+        if sequence.pages:
+            self._release(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self) -> list[Chunk[S]]:
         """The next step. Earlier ones need not be complete, as long as steps run in order."""
         self._grow()
         budget = _Budget(self.limits.tokens, self.limits.encoder_cost)
         # Decoding goes first, so that a long prompt delays a stream by one step at most.
-        decoding = [sequence for sequence in self.running if len(sequence.tokens) - sequence.computed == 1]
-        prefilling = [sequence for sequence in self.running if len(sequence.tokens) - sequence.computed > 1]
+        decoding, prefilling = [], []
+        for sequence in self.running:
+            if (left := len(sequence.tokens) - sequence.computed) > 1:
+                prefilling.append(sequence)
+            elif left == 1 and not sequence.held:
+                decoding.append(sequence)
         group = -(-len(self.running) // self.limits.pp_size)
         chunks = [self._cut(sequence, budget) for sequence in decoding[:group] + prefilling]
         while budget.tokens and self.waiting and self._admit(self.waiting[0]):
             self.running.append(self.waiting.popleft())
             chunks.append(self._cut(self.running[-1], budget))
-        return [chunk for chunk in chunks if chunk.stop > chunk.start]
+        return [chunk for chunk in chunks if chunk]
 
-    def expect(self, request: int) -> None:
-        """Record that a token has been drawn. Its position can be scheduled before its value is known."""
-        sequence = self.sequences[request]
-        sequence.tokens.append(_UNKNOWN)
-        sequence.sampling = False
-
-    def complete(self, chunk: Chunk, token: int | None) -> None:
-        """Record that a chunk was computed, and the value of the token that was expected of it."""
-        sequence, size = self.sequences[chunk.request], self.limits.page_size
-        if token is not None:
-            sequence.tokens[chunk.stop] = token
-        if self.limits.prefix_caching and chunk.pages is sequence.pages:  # else it was preempted meanwhile
-            for page in range(chunk.start // size, chunk.stop // size):
+    def complete(self, chunk: Chunk[S]) -> None:
+        """Record that a chunk was computed. The values of its tokens must be known by now."""
+        sequence, size = chunk.sequence, self.limits.page_size
+        if chunk.start // size < chunk.stop // size and self.limits.prefix_caching and chunk.pages is sequence.pages:
+            for page in range(chunk.start // size, min(chunk.stop, sequence.computed) // size):
                 self.pool.publish(sequence.pages[page], sequence.page_key(page, size))
 
-    def _missing_pages(self, sequence: Sequence) -> int:
+    def _missing_pages(self, sequence: S) -> int:
         return -(-len(sequence.tokens) // self.limits.page_size) - len(sequence.pages)
 
     def _grow(self) -> None:
         """Give every running sequence room for its known tokens."""
-        index = 0
-        while index < len(self.running):
-            sequence = self.running[index]
-            if (pages := self.pool.claim(self._missing_pages(sequence))) is None:
-                self._preempt(self.running.pop())
-            else:
-                sequence.pages += pages
-                index += 1
+        size = self.limits.page_size
+        for sequence in [each for each in self.running if len(each.tokens) > len(each.pages) * size]:
+            while sequence.pages and (pages := self.pool.claim(self._missing_pages(sequence))) is None:
+                self._preempt(self.running[-1])
+            if sequence.pages:
+                sequence.pages += pages or ()
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _release(self, sequence: S) -> None:
+        self.running.remove(sequence)
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        self._free_rows.append(sequence.row)
+        sequence.pages, sequence.listed, sequence.computed = [], 0, 0
+
+    def _preempt(self, sequence: S) -> None:
+        self._release(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
-    def _admit(self, sequence: Sequence) -> bool:
+    def _admit(self, sequence: S) -> bool:
         """Claim pages for the whole prompt at once, so that half-read prompts never starve each other."""
-        if len(self.running) >= self.limits.sequences or sequence.sampling:
+        if not self._free_rows or sequence.sampling:
             return False
         size = self.limits.page_size
         # The last token is always computed: its logits are needed, and the cache does not hold them.
@@ -125,22 +122,30 @@ class Scheduler:
         shared = self.pool.find(sequence.page_key(page, size) for page in range(reusable // size))
         if (pages := self.pool.claim(self._missing_pages(sequence) - len(shared), shared)) is None:
             return False
-        sequence.pages, sequence.computed = pages, len(shared) * size
+        sequence.pages, sequence.row, sequence.computed = pages, self._free_rows.pop(), len(shared) * size
         if sequence.cached is None:
             sequence.cached = sequence.computed
         return True
 
-    def _cut(self, sequence: Sequence, budget: _Budget) -> Chunk:
+    def _cut(self, sequence: S, budget: _Budget) -> Chunk[S] | None:
         """As much of the sequence as the budget allows, which may be nothing."""
-        start = sequence.computed
-        stop = min(len(sequence.tokens), start + budget.tokens)
-        for span in sequence.media_in(start, stop):
-            if span.cost and span.start >= start:
-                if budget.encoding and span.cost > budget.encoder_cost:
-                    stop = span.start
-                    break
-                budget.encoder_cost -= span.cost
-                budget.encoding = True
+        start, known = sequence.computed, len(sequence.tokens)
+        stop = min(known, start + budget.tokens)
+        if sequence.media and start < sequence.media[-1].stop:
+            stop = _within_encoder_budget(sequence, start, stop, budget)
+        if stop == start:
+            return None
         budget.tokens -= stop - start
-        sequence.computed, sequence.sampling = stop, stop == len(sequence.tokens)
-        return Chunk(sequence.id, start, stop, sequence.pages, sequence.sampling)
+        listed, sequence.listed = sequence.listed, len(sequence.pages)
+        sequence.computed, sequence.sampling = stop, stop == known
+        return Chunk(sequence, start, stop, stop == known, sequence.pages, listed)
+
+
+def _within_encoder_budget(sequence: Sequence, start: int, stop: int, budget: _Budget) -> int:
+    for span in sequence.media_in(start, stop):
+        if span.cost and span.start >= start:
+            if budget.encoding and span.cost > budget.encoder_cost:
+                return span.start
+            budget.encoder_cost -= span.cost
+            budget.encoding = True
+    return stop

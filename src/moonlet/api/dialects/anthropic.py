@@ -122,15 +122,15 @@ async def create(service: Service, request: MessagesRequest) -> Response:
         ),
     )
     return await service.respond(
-        lambda: [service.engine.order(request.conversation(), params, request.cache_salt)],
+        lambda: [service.engine.request(request.conversation(), params, request.cache_salt)],
         _Reply(request.new_id("msg_"), service.names[0]),
         request.stream,
     )
 
 
 async def count_tokens(service: Service, request: MessagesRequest) -> Response:
-    order = await asyncio.to_thread(lambda: service.engine.order(request.conversation(), SamplingParams()))
-    return json_response({"input_tokens": len(order.prompt.tokens)})
+    prompt = await asyncio.to_thread(lambda: service.engine.prompt(request.conversation()))
+    return json_response({"input_tokens": len(prompt.tokens)})
 
 
 def _budget(thinking: Json | bool | None) -> int | None:

@@ -14,7 +14,7 @@ from moonlet.api.transport import Json
 from moonlet.chat.conversation import Conversation
 from moonlet.chat.events import Audio, CallArguments, CallStart, Event, Finish, Reasoning, Start, Text, Token, fold
 from moonlet.chat.messages import read_messages, read_tool_choice, read_tools
-from moonlet.engine.inputs.intake import Order
+from moonlet.engine.request import Request
 from moonlet.errors import RequestError
 from moonlet.media.sound_files import Format, SoundWriter
 
@@ -76,11 +76,11 @@ async def create(service: Service, request: ChatRequest) -> Response:
         prompt_logprobs=request.prompt_logprobs,
     )
 
-    def orders() -> list[Order]:
+    def requests() -> list[Request]:
         conversation = request.conversation(request.messages, request.spoken.voice or "" if request.spoken else None)
-        return [service.engine.order(conversation, params, request.cache_salt)]
+        return [service.engine.request(conversation, params, request.cache_salt)]
 
-    return await service.respond(orders, _Completion(service, request), request.stream, request.n)
+    return await service.respond(requests, _Completion(service, request), request.stream, request.n)
 
 
 class _Completion(Choices):
@@ -88,7 +88,7 @@ class _Completion(Choices):
 
     def __init__(self, service: Service, request: ChatRequest) -> None:
         super().__init__(request, service.engine.tokenizer, request.head("chatcmpl-", service.names[0]))
-        self.request, self._speech = request, service.engine.core.loaded.network.speech
+        self.request, self._sample_rate = request, service.engine.info.sample_rate
         self._sounds: dict[int, SoundWriter] = {}
 
     def body(self, replies: Sequence[Sequence[Event]]) -> Json:
@@ -135,10 +135,10 @@ class _Completion(Choices):
 
     def _audio(self, index: int, events: Sequence[Event]) -> Json:
         request = self.request
-        assert request.spoken and self._speech
+        assert request.spoken
         if index not in self._sounds:
             format = request.spoken.format or ("pcm16" if request.stream else "wav")
-            self._sounds[index] = SoundWriter(format, self._speech.sample_rate, request.stream)
+            self._sounds[index] = SoundWriter(format, self._sample_rate, request.stream)
         sound, last = self._sounds[index], isinstance(events[-1], Finish)
         data = sound.write(b"".join(each.pcm for each in events if isinstance(each, Audio)))
         audio = {

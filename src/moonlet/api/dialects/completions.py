@@ -11,7 +11,7 @@ from moonlet.api.dialects.fields import OpenAiRequest, finite
 from moonlet.api.service import Service
 from moonlet.api.transport import Json
 from moonlet.chat.events import Event, Start, Text, Token
-from moonlet.engine.inputs.intake import Order
+from moonlet.engine.request import Request
 from moonlet.errors import RequestError
 from moonlet.prompt import Prompt
 from moonlet.sampling import Logprobs
@@ -42,13 +42,13 @@ async def create(service: Service, request: CompletionRequest) -> Response:
     params = request.sampling(max_tokens=request.max_tokens, logprobs=request.logprobs, prompt_logprobs=scored)
     prompter = service.engine.prompter
 
-    def orders() -> list[Order]:
+    def requests() -> list[Request]:
         prompts = (
             prompter.encode_plain(p, request.add_special_tokens) if isinstance(p, str) else p for p in request.prompts
         )
-        return [Order(Prompt(tokens), params, request.cache_salt) for tokens in prompts]
+        return [service.engine.request(Prompt(tokens), params, request.cache_salt) for tokens in prompts]
 
-    return await service.respond(orders, _Completion(service, request), request.stream, request.n)
+    return await service.respond(requests, _Completion(service, request), request.stream, request.n)
 
 
 class _Completion(Choices):

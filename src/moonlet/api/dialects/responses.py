@@ -18,7 +18,7 @@ from moonlet.api.transport import Json
 from moonlet.chat.conversation import Conversation, Message
 from moonlet.chat.events import Finish, Start
 from moonlet.chat.messages import expect, optional, read_tool_choice
-from moonlet.engine.inputs.intake import Order
+from moonlet.engine.request import Request
 from moonlet.errors import RequestError
 
 # For each kind of output item: its id's prefix, the name in its delta events, and the key of its text.
@@ -71,10 +71,10 @@ async def create(service: Service, request: ResponsesRequest) -> Response:
     params = request.sampling(max_tokens=request.max_output_tokens, structured_outputs=wanted)
     tools = {flat_name(tool.name, tool.namespace): tool for tool in read_tools(request.tools)}
 
-    def orders() -> list[Order]:
-        return [service.engine.order(request.conversation(tools), params, request.cache_salt)]
+    def requests() -> list[Request]:
+        return [service.engine.request(request.conversation(tools), params, request.cache_salt)]
 
-    return await service.respond(orders, _Reply(request, service.names[0], tools), request.stream)
+    return await service.respond(requests, _Reply(request, service.names[0], tools), request.stream)
 
 
 class _Reply(Blocks):

@@ -29,7 +29,7 @@ async def tokenize(service: Service, request: TokenizeRequest) -> Response:
     def encode() -> Sequence[int]:
         if request.prompt is not None:
             return engine.prompter.encode_plain(request.prompt, request.add_special_tokens is not False)
-        return engine.order(request.conversation(request.messages), SamplingParams()).prompt.tokens
+        return engine.prompt(request.conversation(request.messages)).tokens
 
     tokens = await asyncio.to_thread(encode)
     texts = [engine.tokenizer.decode([token]) for token in tokens] if request.return_token_strs else None

@@ -33,7 +33,7 @@ async def create(service: Service, request: TranscriptionRequest) -> Response:
     params = request.model_copy(update={"response_format": None}).sampling(max_tokens=request.max_completion_tokens)
 
     transcript = _Transcript(request.response_format == "text")
-    return await service.respond(lambda: [service.engine.order(conversation, params)], transcript, request.stream)
+    return await service.respond(lambda: [service.engine.request(conversation, params)], transcript, request.stream)
 
 
 class _Transcript:

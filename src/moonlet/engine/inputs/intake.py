@@ -1,8 +1,8 @@
-"""Checks a request against the model and the settings, and makes a job of it."""
+"""Checks a request against the model and the settings, and fills in its defaults."""
 
 import random
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from moonlet.chat.conversation import Conversation
@@ -12,32 +12,22 @@ from moonlet.chat.markers import Markers
 from moonlet.chat.parser import Parser
 from moonlet.chat.writer import ReplyWriter
 from moonlet.engine.inputs.attachments import with_media_resolved
-from moonlet.engine.stages.stage import Job
+from moonlet.engine.messages import CoreInfo
+from moonlet.engine.request import Request
 from moonlet.errors import RequestError, prompt_too_long
-from moonlet.loading.load import Loaded
 from moonlet.models.prompter import Budget, Prompter
 from moonlet.prompt import Prompt
-from moonlet.runner.runner import Request
+from moonlet.runner.rules import TokenRules
 from moonlet.sampling import SamplingParams
 from moonlet.settings import Settings
 
 _ADVISED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-@dataclass(frozen=True)
-class Order:
-    """A prompt and what is asked about it. Each of a request's `n` replies is a job made from this."""
-
-    prompt: Prompt
-    params: SamplingParams
-    cache_salt: str = ""
-    conversation: Conversation | None = None
-
-
 class Intake:
-    def __init__(self, settings: Settings, loaded: Loaded, prompter: Prompter, advice: Mapping[str, Any]) -> None:
-        self._settings, self._prompter, self._speech = settings, prompter, loaded.network.speech
-        self._context, self._vocabulary = loaded.memory.context_length, loaded.network.decoder.config.vocabulary
+    def __init__(self, settings: Settings, info: CoreInfo, prompter: Prompter, advice: Mapping[str, Any]) -> None:
+        self._settings, self._prompter, self._voices = settings, prompter, info.voices
+        self._context, self._vocabulary = info.memory.context_length, info.vocabulary
         self._advice = {name: advice[name] for name in _ADVISED if name in advice}
         self._seeds = random.Random(settings.seed)
         self._end_tokens = [token for token in prompter.stop_tokens if token < self._vocabulary]
@@ -61,30 +51,36 @@ class Intake:
             voice=self._voice(conversation.voice),
         )
 
-    def jobs(self, order: Order, count: int) -> Iterator[Job]:
-        prompt, params = self._fitted(order), order.params
-        defaults: dict[str, Any] = self._advice | {"seed": self._seeds.getrandbits(64)}
-        params = replace(params, **{name: value for name, value in defaults.items() if getattr(params, name) is None})
-        room = self._context - len(prompt.tokens)
-        params = replace(params, max_tokens=room if params.max_tokens is None else min(params.max_tokens, room))
-        stop_tokens = frozenset({*(() if params.ignore_eos else self._end_tokens), *params.stop_token_ids})
+    def request(
+        self, prompt: Prompt, params: SamplingParams, cache_salt: str, conversation: Conversation | None = None
+    ) -> Request:
+        prompt = self._fitted(prompt, params, "messages" if conversation else "prompt")
+        requested = frozenset(params.stop_token_ids)
+        stop_tokens = requested.union(() if params.ignore_eos else self._end_tokens)
         encode = self._prompter.tokenizer.encode_text
         bad = [encode(space + word.strip()) for word in params.bad_words if word.strip() for space in ("", " ")]
+        rules = TokenRules(params, stop_tokens, bad)
 
-        for index in range(count):
-            own = replace(params, seed=(params.seed or 0) + index)
-            parser = self._parser(order.conversation, prompt.tokens)
-            guide = self._guide(order.conversation, params, parser)
-            voice = order.conversation.voice if order.conversation else None
-            request = Request(prompt, own, stop_tokens, order.cache_salt, bad, guide, spoken=bool(voice))
-            yield Job(request, ReplyWriter(parser, own, prompt.tokens, stop_tokens), voice)
+        defaults: dict[str, Any] = self._advice | {"seed": self._seeds.getrandbits(64)}
+        filled = {name: value for name, value in defaults.items() if getattr(params, name) is None}
+        room = self._context - len(prompt.tokens)
+        filled["max_tokens"] = room if params.max_tokens is None else min(params.max_tokens, room)
+        params = replace(params, logit_bias={}, allowed_token_ids=None, stop_token_ids=(), **filled)
+        voice = conversation.voice if conversation else None
+        return Request(prompt, params, rules, stop_tokens, requested, cache_salt, voice, conversation)
+
+    def writer_and_guide(self, request: Request) -> tuple[ReplyWriter, Guide | None]:
+        """For one of its replies."""
+        tokens, params = request.prompt.tokens, request.params
+        parser = self._parser(request.conversation, tokens)
+        writer = ReplyWriter(parser, params, tokens, request.stop_tokens, request.requested_stops)
+        return writer, self._guide(request.conversation, params, parser)
 
     def check_tokens(self, tokens: Collection[int] | None, field: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
             raise RequestError(f"token ids must be from 0 to {self._vocabulary - 1}", field)
 
-    def _fitted(self, order: Order) -> Prompt:
-        prompt, params, field = order.prompt, order.params, "messages" if order.conversation else "prompt"
+    def _fitted(self, prompt: Prompt, params: SamplingParams, field: str) -> Prompt:
         keep = self._context - 1 if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
         if keep and keep < len(prompt.tokens):
             if prompt.spans:
@@ -107,13 +103,12 @@ class Intake:
     def _voice(self, asked: str | None) -> str | None:
         if asked is None:
             return None
-        if self._speech is None:
+        if not (voices := self._voices):
             cause = "this model cannot speak" if self._settings.speech else "the server was started with --no-speech"
             raise RequestError(f"audio was asked for, but {cause}", "modalities")
-        voices = self._speech.voices
         if asked and asked.lower() not in voices:
             raise RequestError(f"there is no voice {asked[:40]!r}; this model has {', '.join(voices)}", "audio.voice")
-        return asked.lower() or next(iter(voices))
+        return asked.lower() or voices[0]
 
     def _parser(self, conversation: Conversation | None, tokens: Sequence[int]) -> Parser:
         prompter = self._prompter

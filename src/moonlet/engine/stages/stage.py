@@ -1,34 +1,15 @@
-"""What the engine's stages share. A request passes through the first, and the others if it is spoken."""
+"""What the engine's stages share. A reply passes through the first, and the others if it is spoken."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Protocol
 
 import torch
 
-from moonlet.chat.events import Event, Finish
-from moonlet.chat.writer import ReplyWriter
+from moonlet.engine.messages import Outputs
 from moonlet.errors import EngineError, RankError
-from moonlet.runner.runner import Request
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Job:
-    """Once submitted, it belongs to the engine's thread."""
-
-    request: Request
-    writer: ReplyWriter
-    voice: str | None = None
-    started_at: float | None = None  # when it was first part of a step, by `time.monotonic`
-
-
-Output = list[Event] | EngineError
-
-
-def is_last(output: Output) -> bool:
-    return isinstance(output, EngineError) or isinstance(output[-1], Finish)
 
 
 def failure(error: Exception) -> EngineError:
@@ -42,11 +23,8 @@ def failure(error: Exception) -> EngineError:
 
 
 class Stage(Protocol):
-    @property
-    def busy(self) -> bool: ...
-
-    def step(self) -> list[tuple[int, Output]]:
-        """Do some work. The stage that finishes last with a request emits its `Finish`."""
+    def step(self) -> Iterator[Outputs]:
+        """Do some work, and yield at least once if there was any. Commands are obeyed at each yield."""
 
     def remove(self, id: int) -> None:
-        """Harmless if the request is not in this stage."""
+        """Harmless if the reply is not in this stage."""

@@ -1,150 +1,155 @@
 """The second stage: text tokens in, codec frames out. It has its own scheduler and cache."""
 
 from collections import deque
+from collections.abc import Iterator
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from moonlet.chat.events import Finish
-from moonlet.engine.stages.stage import Job, Output, failure
+from moonlet.engine.messages import Outputs
+from moonlet.engine.stages.stage import failure
 from moonlet.engine.stages.vocoder import VocoderStage
+from moonlet.errors import EngineError
 from moonlet.kernels.transfer import upload
 from moonlet.models.speech import Speech
 from moonlet.runner.draw import draw
 from moonlet.runner.forward import Forward
 from moonlet.runner.predictor import PredictorRunner
-from moonlet.runner.sampler import Sampler
+from moonlet.runner.rules import TokenRules
+from moonlet.runner.sampler import Sampler, adjust
 from moonlet.runner.step import Step
+from moonlet.runner.text_sequence import TextSequence
 from moonlet.scheduler.scheduler import Chunk, Scheduler
 from moonlet.scheduler.sequence import Sequence
 
 
-@dataclass
-class _Utterance:
-    rows: list[Tensor]  # every input so far, so that it can be computed again after a preemption
+@dataclass(eq=False, kw_only=True)
+class Utterance(Sequence):
+    """Its tokens only count its inputs."""
+
+    embeds: list[Tensor]  # every input so far, so that it can be computed again after a preemption
     positions: list[Tensor]
-    waiting: Tensor | None  # the next input, which still lacks its text token's row
+    waiting: Tensor | None  # the next input, which still lacks its text token's embedding
     first_codes: Sampler
     later_codes: Sampler
     text: deque[int] = field(default_factory=deque)
-    finish: Finish | None = None  # set once the text is complete
+    text_complete: bool = False
     frames: int = 0
-    over: bool = False
 
 
 class TalkerStage:
     """A frame needs one more text token, so an utterance stalls while it is ahead of its text."""
 
     def __init__(
-        self, speech: Speech, scheduler: Scheduler, forward: Forward, predict: PredictorRunner, vocoder: VocoderStage
+        self,
+        speech: Speech,
+        scheduler: Scheduler[Utterance],
+        forward: Forward,
+        predict: PredictorRunner,
+        vocoder: VocoderStage,
     ) -> None:
         self._speech, self.scheduler, self._vocoder = speech, scheduler, vocoder
         self._forward, self._predict = forward, predict
-        self._utterances: dict[int, _Utterance] = {}
+        self._rules = TokenRules(speech.sampling, forbidden=[[code] for code in speech.forbidden])
+        self._utterances: dict[int, Utterance] = {}
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._utterances)
-
-    def add(self, id: int, job: Job, aux_states: Tensor) -> None:
-        assert job.voice
-        speech, params = self._speech, job.request.params
-        rows, positions = speech.opening(job.request.prompt, aux_states, job.voice)
+    def add(self, reply: TextSequence) -> None:
+        assert reply.voice and reply.aux_states is not None
+        speech, seed = self._speech, reply.sampler.seed
+        embeds, positions = speech.opening(reply.prompt, reply.aux_states, reply.voice)
         first, later = (
-            replace(
-                advice, seed=(params.seed or 0) + n, temperature=0 if params.temperature == 0 else advice.temperature
-            )
-            for n, advice in enumerate((speech.sampling, speech.predictor.sampling), 1)
+            replace(advice, temperature=0) if reply.params.temperature == 0 else advice
+            for advice in (speech.sampling, speech.predictor.sampling)
         )
-        first_codes = Sampler(first, forbidden=[[code] for code in speech.forbidden])
-        self._utterances[id] = _Utterance([*rows[:-1]], [*positions], rows[-1], first_codes, Sampler(later))
-        self.scheduler.add(Sequence(id, [0] * (len(rows) - 1), reusable=0))
+        utterance = self._utterances[reply.id] = Utterance(
+            reply.id,
+            [0] * (len(embeds) - 1),
+            reusable=0,
+            embeds=[*embeds[:-1]],
+            positions=[*positions],
+            waiting=embeds[-1],
+            first_codes=Sampler(first, self._rules, seed + 1),
+            later_codes=Sampler(later, TokenRules(later), seed + 2),
+        )
+        self.scheduler.add(utterance)
 
-    def say(self, id: int, tokens: Items[int], finish: Finish | None) -> None:
-        utterance = self._utterances[id]
-        utterance.text += tokens
-        if finish:
-            utterance.finish = finish
-            if not utterance.text and not utterance.frames and utterance.waiting is not None:
-                self._end(id)  # there is nothing to say
-            utterance.text.append(self._speech.end_of_text)
+    def say(self, id: int, tokens: Items[int], last: bool) -> None:
+        if utterance := self._utterances.get(id):
+            utterance.text += tokens
+            if last:
+                if not utterance.text and not utterance.frames and utterance.waiting is not None:
+                    self._end(utterance)  # there is nothing to say
+                utterance.text.append(self._speech.end_of_text)
+                utterance.text_complete = True
 
     def remove(self, id: int) -> None:
-        if self._utterances.pop(id, None) and id in self.scheduler.sequences:
-            self.scheduler.remove(id)
+        if utterance := self._utterances.pop(id, None):
+            self.scheduler.remove(utterance)
 
-    def step(self) -> list[tuple[int, Output]]:
+    def step(self) -> Iterator[Outputs]:
+        if not self._utterances:
+            return
         self._supply_text()
-        outputs: list[tuple[int, Output]] = []
         if chunks := self.scheduler.schedule():
             try:
-                outputs = self._run(chunks)
+                failures = self._run(chunks)
             except Exception as error:
-                return [(chunk.request, failure(error)) for chunk in chunks]
-        for id, utterance in list(self._utterances.items()):
-            if utterance.over and utterance.finish:
-                self._vocoder.finish(id, utterance.finish)
-                self.remove(id)
-        return outputs
+                failures = dict.fromkeys((chunk.sequence.id for chunk in chunks), failure(error))
+            yield Outputs(failures=failures)
+        for id in [id for id, each in self._utterances.items() if each.ended and each.text_complete]:
+            self._vocoder.finish(id)
+            self.remove(id)
 
     def _supply_text(self) -> None:
-        ready = {id: u for id, u in self._utterances.items() if u.waiting is not None and (u.text or u.finish)}
-        if not ready:
-            return
-        rows = self._speech.text_rows([u.text.popleft() if u.text else self._speech.padding for u in ready.values()])
-        for (id, utterance), row in zip(ready.items(), rows, strict=True):
-            utterance.rows.append(row + utterance.waiting)
-            utterance.waiting = None
-            self.scheduler.expect(id)
+        if ready := [u for u in self._utterances.values() if u.waiting is not None and (u.text or u.text_complete)]:
+            embeds = self._speech.text_rows([u.text.popleft() if u.text else self._speech.padding for u in ready])
+            for utterance, embed in zip(ready, embeds, strict=True):
+                utterance.embeds.append(embed + utterance.waiting)
+                utterance.waiting = None
+                utterance.append(0)
 
-    def _run(self, chunks: Items[Chunk]) -> list[tuple[int, Output]]:
+    def _run(self, chunks: Items[Chunk[Utterance]]) -> dict[int, EngineError]:
         # A stalled utterance can be catching up on its opening, or after a preemption. That makes no frame.
-        chunks = [replace(c, samples=c.samples and self._utterances[c.request].waiting is None) for c in chunks]
-        pieces = [(self._utterances[chunk.request], slice(chunk.start, chunk.stop)) for chunk in chunks]
-        inputs = torch.stack([row for utterance, some in pieces for row in utterance.rows[some]])
+        chunks = [chunk._replace(samples=chunk.samples and chunk.sequence.waiting is None) for chunk in chunks]
+        pieces = [(chunk.sequence, slice(chunk.start, chunk.stop)) for chunk in chunks]
+        inputs = torch.stack([embed for utterance, some in pieces for embed in utterance.embeds[some]])
         places = torch.broadcast_tensors(*(place for utterance, some in pieces for place in utterance.positions[some]))
-        step = Step(
-            chunks, torch.stack(places).expand(-1, self._speech.talker.config.rotary.axis_count).contiguous().numpy()
-        )
+        talker = self._speech.talker
+        step = Step.of(chunks, torch.stack(places).expand(-1, talker.config.rotary.axis_count).contiguous().numpy())
         hidden, logits = self._forward(step, inputs)
-        if not logits:
-            return []
+        if not (speaking := [chunk.sequence for chunk in chunks if chunk.samples]):
+            return {}
 
-        ids = [chunk.request for chunk in chunks if chunk.samples]
-        samplers = [self._utterances[id].first_codes for id in ids]
-        scores = [sampler.scores(row) for sampler, row in zip(samplers, logits, strict=True)]
-        codes = draw(scores, [sampler.rule() for sampler in samplers])
+        adjust(logits, samplers := [utterance.first_codes for utterance in speaking])
+        codes = draw(logits, [sampler.rule() for sampler in samplers])
         later_codes, embeddings = self._predict(
-            self._speech.talker.norm(hidden[upload(step.sampled, hidden.device)]),
-            self._speech.talker.embed(codes.int()),
-            [self._utterances[id].later_codes for id in ids],
+            talker.norm(hidden[upload(step.sampled, hidden.device)]),
+            talker.embed(codes.int()),
+            [utterance.later_codes for utterance in speaking],
         )
-        failures: list[tuple[int, Output]] = []
-        frames = torch.cat((codes[:, None], later_codes), dim=1).tolist()
-        for id, frame, embedding in zip(ids, frames, embeddings, strict=True):
+        frames, failures = torch.cat((codes[:, None], later_codes), dim=1).tolist(), {}
+        for utterance, frame, embedding in zip(speaking, frames, embeddings, strict=True):
             try:
-                self._add_frame(id, frame, embedding)
+                self._add_frame(utterance, frame, embedding)
             except Exception as error:
-                failures.append((id, failure(error)))
+                failures[utterance.id] = failure(error)
         return failures
 
-    def _add_frame(self, id: int, frame: list[int], embedding: Tensor) -> None:
-        utterance = self._utterances[id]
+    def _add_frame(self, utterance: Utterance, frame: list[int], embedding: Tensor) -> None:
         utterance.first_codes.accept(frame[0])
         if frame[0] == self._speech.end_code:
-            return self._end(id)
+            return self._end(utterance)
         for code in frame[1:]:
             utterance.later_codes.accept(code)
-        self._vocoder.add(id, frame)
+        self._vocoder.add(utterance.id, frame)
         utterance.frames += 1
         utterance.waiting = embedding
         utterance.positions.append(utterance.positions[-1] + 1)
-        return self._end(id) if utterance.frames == self._speech.sampling.max_tokens else None
+        return self._end(utterance) if utterance.frames == self._speech.sampling.max_tokens else None
 
-    def _end(self, id: int) -> None:
+    def _end(self, utterance: Utterance) -> None:
         """The talker is done, though the text may not be."""
-        utterance = self._utterances[id]
-        utterance.over, utterance.waiting, utterance.rows = True, None, []
-        self.scheduler.remove(id)
+        utterance.waiting, utterance.embeds = None, []
+        self.scheduler.remove(utterance)

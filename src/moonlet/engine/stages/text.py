@@ -1,96 +1,114 @@
-"""The first stage: prompts in, text out."""
+"""The first stage: prompts in, tokens out."""
 
-import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from moonlet.chat.events import Event, Finish, Token
-from moonlet.engine.stages.stage import Job, Output, failure
+from moonlet.engine.messages import Add, Outputs, Prefilled, Steer
+from moonlet.engine.stages.stage import failure
 from moonlet.engine.stages.talker import TalkerStage
-from moonlet.runner.runner import InFlightStep, Runner, Sample
-from moonlet.scheduler.scheduler import Chunk, Scheduler
-from moonlet.scheduler.sequence import MediaSpan, Sequence
+from moonlet.runner.runner import InFlightStep, Runner
+from moonlet.runner.sampler import Sampler
+from moonlet.runner.text_sequence import TextSequence
+from moonlet.scheduler.scheduler import Scheduler
 
 
 class TextStage:
-    def __init__(self, scheduler: Scheduler, runner: Runner, talker: TalkerStage | None) -> None:
+    def __init__(self, scheduler: Scheduler[TextSequence], runner: Runner, talker: TalkerStage | None) -> None:
         self.scheduler, self.runner, self._talker = scheduler, runner, talker
-        self._jobs: dict[int, Job] = {}
+        self.sequences: dict[int, TextSequence] = {}
+        self.unsteered: set[int] = set()  # the guided replies whose last token the front has yet to answer
+        self._siblings: dict[int, list[TextSequence]] = {}  # they wait for this sequence to read their prompt
         self._started: deque[InFlightStep] = deque()
         self._sampled: InFlightStep | None = None
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._jobs or self._started or self._sampled)
+    def add(self, command: Add) -> None:
+        request, sequences = command.request, []
+        prompt, params = request.prompt, request.params
+        for index, (id, allowed) in enumerate(zip(command.ids, command.allowed, strict=True)):
+            sampler = Sampler(params, request.rules, request.seed(index), prompt.tokens)
+            sequence = TextSequence(id, prompt, params, sampler, request.stop_tokens, request.cache_salt)
+            sampler.allowed, sequence.voice = allowed, request.voice
+            sequences.append(sequence)
+        first, *siblings = sequences
+        if params.prompt_logprobs is not None:
+            first.score_prompt()
+        self.sequences |= {sequence.id: sequence for sequence in sequences}
+        self._siblings[first.id] = siblings
+        self.scheduler.add(first)
 
-    def add(self, id: int, job: Job) -> None:
-        request, prompt = job.request, job.request.prompt
-        media = [MediaSpan(s.start, s.stop, s.item.digest, 0 if s.row else s.item.cost) for s in prompt.spans]
-        # Scoring a prompt needs the logits of all its tokens, and the cache holds none.
-        reusable = None if request.params.prompt_logprobs is None else 0
-        self.runner.add(id, request)
-        self.scheduler.add(Sequence(id, list(prompt.tokens), media, request.cache_salt, reusable))
-        self._jobs[id] = job
+    def steer(self, command: Steer) -> None:
+        self.unsteered.discard(command.id)
+        if sequence := self.sequences.get(command.id):
+            sequence.sampler.allowed, sequence.held = command.allowed, command.allowed is None
 
     def remove(self, id: int) -> None:
-        if self._jobs.pop(id, None):
-            self.scheduler.remove(id)
-            self.runner.remove(id)
+        self.unsteered.discard(id)
+        self._siblings.pop(id, None)  # the front ends them too
+        if sequence := self.sequences.pop(id, None):
+            self.scheduler.remove(sequence)
 
-    def step(self) -> list[tuple[int, Output]]:
-        """A GPU works on this step while the last is read and written out. Its draw must wait for that, since
-        penalties and grammars depend on the last token. A request that turns out to have ended wastes one row.
+    def step(self) -> Iterator[Outputs]:
+        """A GPU works on this step while the last is read and steered. Its draw must wait for that, since
+        penalties and grammars depend on the last token. A reply that turns out to have ended wastes one row.
         """
         if chunks := self.scheduler.schedule():
-            for chunk in chunks:
-                job = self._jobs[chunk.request]
-                job.started_at = job.started_at or time.monotonic()
             self._started.append(_tried(self.runner.start, InFlightStep(chunks)))
-        outputs = self._read() if self._sampled else []
+        if self._sampled:
+            flight, self._sampled = self._sampled, None
+            yield self._read(flight)
         if self._started and (not chunks or len(self._started) == self.runner.executor.depth):
-            self._sampled = _tried(self.runner.sample, self._started.popleft())
-            for id in self._sampled.drawn:
-                self.scheduler.expect(id)
-        return outputs if self.runner.overlaps else outputs + self._read()
+            flight = _tried(self.runner.sample, self._started.popleft())
+            if not self.runner.overlaps:
+                yield self._read(flight)
+                return
+            self._sampled = flight
+        if self._started or self._sampled:
+            yield Outputs()
 
-    def _read(self) -> list[tuple[int, Output]]:
-        flight, self._sampled = self._sampled, None
-        outputs: list[tuple[int, Output]] = []
-        for chunk, result in self.runner.read(flight) if flight else ():
-            try:
-                if isinstance(result, Exception):
-                    raise result
-                self.scheduler.complete(chunk, result.token if result else None)
-                if result:
-                    outputs.append((chunk.request, self._write(chunk, result)))
-            except Exception as error:
-                outputs.append((chunk.request, failure(error)))
-                self.remove(chunk.request)
+    def _read(self, flight: InFlightStep) -> Outputs:
+        tokens, logprobs = self.runner.read(flight)
+        outputs = Outputs(logprobs=logprobs)
+        for chunk in flight.chunks:
+            if chunk.sequence not in flight.failures:
+                self.scheduler.complete(chunk)
+        for (sequence, _, stop, *_), token in zip(flight.drawn, tokens, strict=False):
+            if not sequence.ended:
+                try:
+                    self._accept(sequence, stop, token, outputs)
+                except Exception as error:
+                    flight.failures[sequence] = error
+        outputs.failures = {sequence.id: failure(error) for sequence, error in flight.failures.items()}
         return outputs
 
-    def _write(self, chunk: Chunk, sample: Sample) -> list[Event]:
-        id, job, events = chunk.request, self._jobs[chunk.request], []
-        if chunk.stop == len(job.request.prompt.tokens):
-            events += job.writer.start(self.scheduler.sequences[id].cached or 0, sample.prompt_logprobs)
-        if not job.writer.finished:
-            events += job.writer.add(Token(sample.token, sample.logprobs))
-        if job.request.guide:
-            job.request.guide.advance(sample.token)
-
-        if job.voice and self._talker:
-            if sample.aux_states is not None:
-                self._talker.add(id, job, sample.aux_states)
-            finish = events.pop() if job.writer.finished else None
-            self._talker.say(id, job.writer.take_answer_tokens(), finish if isinstance(finish, Finish) else None)
-        if job.writer.finished:
+    def _accept(self, sequence: TextSequence, position: int, token: int, outputs: Outputs) -> None:
+        id, sampler = sequence.id, sequence.sampler
+        sampler.accept(token)
+        sequence.tokens[position] = token
+        if position == sequence.prompt_length:
+            outputs.prefilled[id] = self._prefilled(sequence)
+        outputs.tokens[id] = token
+        if token in sequence.stop_tokens or position + 1 >= sequence.max_length:
             self.remove(id)
-        return events
+        elif sampler.allowed:
+            self.unsteered.add(id)
+            if sampler.preferred:
+                outputs.preferred.add(id)
+
+    def _prefilled(self, sequence: TextSequence) -> Prefilled:
+        for sibling in self._siblings.pop(sequence.id, ()):
+            if not sibling.ended:  # it finds the prompt in the prefix cache
+                sibling.page_keys, sibling.prompt_logprobs = [*sequence.page_keys], sequence.prompt_logprobs
+                self.scheduler.add(sibling)
+        if self._talker and sequence.voice:
+            self._talker.add(sequence)
+            sequence.aux_states = None
+        return Prefilled(sequence.cached or 0, sequence.prompt_logprobs, sequence.scheduled_at or 0)
 
 
 def _tried(move: Callable[[InFlightStep], None], flight: InFlightStep) -> InFlightStep:
     try:
         move(flight)
     except Exception as error:  # not one request's fault, but the next step may well work
-        flight.failures = dict.fromkeys((chunk.request for chunk in flight.chunks), failure(error))
-        flight.drawn = {}
+        flight.failures |= dict.fromkeys((chunk.sequence for chunk in flight.chunks), failure(error))
+        flight.chunks = flight.drawn = ()
     return flight

@@ -1,12 +1,14 @@
 """The last stage: codec frames in, sound out."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
 
-from moonlet.chat.events import Audio, Finish
-from moonlet.engine.stages.stage import Output, failure
+from moonlet.chat.events import Audio
+from moonlet.engine.messages import Outputs, Sound
+from moonlet.engine.stages.stage import failure
 from moonlet.models.speech import Speech, VocoderState
 
 # A small first piece starts playback early. Later ones are larger, which the convolutions prefer.
@@ -17,7 +19,7 @@ _FIRST_FRAMES, _LATER_FRAMES = 4, 8
 class _Stream:
     state: VocoderState = field(default_factory=VocoderState)
     frames: list[list[int]] = field(default_factory=list)
-    finish: Finish | None = None
+    complete: bool = False
 
 
 class VocoderStage:
@@ -25,36 +27,35 @@ class VocoderStage:
         self._speech = speech
         self._streams: defaultdict[int, _Stream] = defaultdict(_Stream)
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._streams)
-
     def add(self, id: int, frame: list[int]) -> None:
         self._streams[id].frames.append(frame)
 
-    def finish(self, id: int, finish: Finish) -> None:
-        self._streams[id].finish = finish
+    def finish(self, id: int) -> None:
+        self._streams[id].complete = True
 
     def remove(self, id: int) -> None:
         self._streams.pop(id, None)
 
-    def step(self) -> list[tuple[int, Output]]:
+    def step(self) -> Iterator[Outputs]:
+        if not self._streams:
+            return
         batches: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
         for id, stream in self._streams.items():
             begun = stream.state.frames > 0
-            if len(stream.frames) >= (1 if stream.finish else _LATER_FRAMES if begun else _FIRST_FRAMES):
+            if len(stream.frames) >= (1 if stream.complete else _LATER_FRAMES if begun else _FIRST_FRAMES):
                 batches[len(stream.frames), begun].append(id)
 
-        outputs: dict[int, Output] = {}
+        outputs = Outputs()
         for ids in batches.values():
             try:
-                outputs |= {id: [audio] for id, audio in zip(ids, self._decode(ids), strict=True)}
+                outputs.sounds |= {id: Sound(audio, False) for id, audio in zip(ids, self._decode(ids), strict=True)}
             except Exception as error:
-                outputs |= dict.fromkeys(ids, failure(error))
-        for id, stream in self._streams.items():
-            if stream.finish and isinstance(events := outputs.setdefault(id, []), list):
-                events.append(stream.finish)
-        return list(outputs.items())
+                outputs.failures |= dict.fromkeys(ids, failure(error))
+        for id in [id for id, stream in self._streams.items() if stream.complete and id not in outputs.failures]:
+            outputs.sounds[id] = Sound(outputs.sounds[id].audio if id in outputs.sounds else None, True)
+            self.remove(id)
+        if outputs.sounds or outputs.failures:
+            yield outputs
 
     def _decode(self, ids: list[int]) -> list[Audio]:
         streams = [self._streams[id] for id in ids]

@@ -1,0 +1,28 @@
+"""Ctrl-C while there is nothing to save."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+INTERRUPTED = 128 + signal.SIGINT  # the exit status
+
+
+@contextmanager
+def leaving_on_interrupt() -> Iterator[None]:
+    """A KeyboardInterrupt would be swallowed by some imports and finalizers, and turned into a crash by others."""
+
+    def leave(*arguments: object) -> None:
+        if os.isatty(2):
+            os.write(2, b"\n\x1b[?25h")  # a progress bar hides the cursor
+        os._exit(INTERRUPTED)
+
+    before = signal.getsignal(signal.SIGINT)
+    if ours := before is signal.default_int_handler and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, leave)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGINT, before)

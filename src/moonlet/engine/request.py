@@ -1,0 +1,26 @@
+"""What goes down to the model, once for all the replies that are asked for."""
+
+from dataclasses import dataclass
+
+from moonlet.chat.conversation import Conversation
+from moonlet.prompt import Prompt
+from moonlet.runner.rules import TokenRules
+from moonlet.sampling import SamplingParams
+
+
+@dataclass(frozen=True)
+class Request:
+    """`Intake` makes it, so it has been checked against the model, and its defaults are filled in."""
+
+    prompt: Prompt
+    params: SamplingParams  # its lists of tokens have become `rules`
+    rules: TokenRules
+    stop_tokens: frozenset[int]  # the model's end tokens, and `requested_stops`
+    requested_stops: frozenset[int]
+    cache_salt: str = ""
+    voice: str | None = None
+    conversation: Conversation | None = None  # for reading and steering the replies
+    n: int = 1  # replies
+
+    def seed(self, reply: int) -> int:
+        return (self.params.seed or 0) + reply
