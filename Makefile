@@ -2,13 +2,16 @@ MODEL ?= HuggingFaceTB/SmolVLM2-256M-Video-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test test-install lint docs
+.PHONY: serve test test-quick test-install lint docs
 
 serve: .venv/installed
 	$(BIN)/moonlet serve $(MODEL) $(FLAGS)
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(FLAGS)
+
+test-quick: .venv/installed
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow and not install' $(FLAGS)
 
 test-install: .venv/installed
 	$(BIN)/pytest -m install

@@ -9,7 +9,7 @@ import time
 import tracemalloc
 from pathlib import Path
 
-from moonlet import LLM, SamplingParams
+from moonlet import LLM
 from moonlet.chat.conversation import Conversation
 from moonlet.chat.messages import read_messages
 from moonlet.chat.parser import Parser

@@ -9,11 +9,16 @@ from typing import Any, Literal, get_args
 from moonlet.errors import LoadError
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
-Quantization = Literal["int8", "int4", "compressed-tensors", "fp8"]  # the last two only confirm what is stored
-ReasoningParser = Literal["kimi", "kimi_k2", "qwen3"]
-ToolCallParser = Literal["granite", "hermes", "kimi_k2"]
+Quantization = Literal[
+    "int8", "int4",
+    # These are vLLM's, and only confirm what is stored.
+    "auto-round", "awq", "awq_marlin", "compressed-tensors", "fp8", "gguf", "gptq", "gptq_marlin", "inc", "modelopt",
+    "modelopt_fp4", "moe_wna16", "quark",
+]  # fmt: skip
+ReasoningParser = Literal["deepseek_r1", "kimi", "kimi_k2", "qwen3"]
+ToolCallParser = Literal["deepseek_v31", "granite", "hermes", "kimi_k2"]
 StrictLevel = Literal["off", "function", "parameter"]
-LoadFormat = Literal["auto", "safetensors", "dummy"]
+LoadFormat = Literal["auto", "safetensors", "gguf", "dummy"]
 GenerationConfig = Literal["auto", "vllm"]
 Device = Literal["auto", "cpu", "cuda"]
 CacheDtype = Literal["auto", "fp8"]
@@ -39,7 +44,7 @@ CHOICES = {
 }
 
 _OF_A_MACHINE = (
-    *("model", "revision", "download_dir", "weight_cache", "weight_cache_dir"),
+    *("model", "revision", "download_dir", "mmproj", "weight_cache", "weight_cache_dir"),
     *("kernels", "threads", "node_rank", "gpu_memory_utilization"),
 )
 
@@ -51,6 +56,7 @@ class Settings:
     model: str
     revision: str | None = None
     download_dir: str | None = None
+    mmproj: str | None = None
 
     load_format: LoadFormat = "auto"
     dtype: Dtype = "auto"
@@ -64,6 +70,7 @@ class Settings:
     kernels: str = "auto"
     threads: int | None = None
     enforce_eager: bool = False
+    engine_process: bool | None = None
     batch_invariant: bool = False
 
     tensor_parallel_size: int = 1

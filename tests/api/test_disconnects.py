@@ -4,17 +4,17 @@ import threading
 
 import pytest
 
-from moonlet.engine.core import Core
+from moonlet.engine.stages.text import TextStage
 from tests.support.servers import serving_here
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_stalled_stream_is_kept_alive_and_a_client_that_leaves_frees_its_work(llama, stream, monkeypatch):
     added, removed = threading.Event(), threading.Event()
-    add, remove = Core.add, Core.remove
-    monkeypatch.setattr(Core, "add", lambda *args: (add(*args), added.set()))
-    monkeypatch.setattr(Core, "remove", lambda *args: (remove(*args), removed.set()))
-    monkeypatch.setattr(Core, "step", lambda core: removed.wait(0.01) * [])  # so only a cancellation can end it
+    add, remove = TextStage.add, TextStage.remove
+    monkeypatch.setattr(TextStage, "add", lambda *args: (add(*args), added.set()))
+    monkeypatch.setattr(TextStage, "remove", lambda *args: (remove(*args), removed.set()))
+    monkeypatch.setattr(TextStage, "step", lambda stage: [])  # so only a cancellation can end it
 
     with serving_here(llama, sse_keep_alive_interval=0.01) as server:
         body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "stream": stream})
@@ -25,4 +25,4 @@ def test_a_stalled_stream_is_kept_alive_and_a_client_that_leaves_frees_its_work(
             if stream:
                 with client.makefile("rb") as lines:
                     assert b": keep-alive\n" in lines
-        assert removed.wait(30) and not server.engine.core.busy
+        assert removed.wait(30) and not server.engine.client.core.text.sequences

@@ -28,7 +28,7 @@ def write(pieces, tokens=None, end="length", **params):
     tokens = range(len(pieces)) if tokens is None else tokens
     stop_tokens = frozenset(tokens[-1:] if end == "stop" else ())
     params = SamplingParams(max_tokens=len(tokens), **params)
-    writer = ReplyWriter(Parser(Markers(), Pieces(pieces)), params, [1, 2, 3], stop_tokens)
+    writer = ReplyWriter(Parser(Markers(), Pieces(pieces)), params, [1, 2, 3], stop_tokens, set(params.stop_token_ids))
     events = writer.start(0, ())
     for token in tokens:
         if not writer.finished:

@@ -20,7 +20,7 @@ PROMPTS = [list(range(30 + n, 60 + 7 * n)) for n in range(8)]
 def idle_pool(llm):
     """The page pool, once the engine has dealt with everything sent so far."""
     llm.generate([40], greedy(1))
-    return llm._engine.core.text.scheduler.pool
+    return llm._engine.client.core.text.scheduler.pool
 
 
 def test_a_stream_adds_up_to_the_reply(llm):
@@ -54,7 +54,7 @@ def test_every_way_to_give_an_image_gives_the_same_answer(llm, tmp_path):
 def test_caches_tell_pictures_apart(smolvlm):
     with LLM(smolvlm) as llm:
         first, other, again = (llm.chat(user(image_part(picture(64, 64, n)), "What?"), greedy()) for n in (1, 2, 1))
-        encodings = llm._engine.core.text.runner.encodings.cache
+        encodings = llm._engine.client.core.text.runner.encodings.cache
         encoded_before = encodings.queries - encodings.hits
         llm.chat(user("Look.", image_part(picture(64, 64, 1))), greedy())
         assert encodings.queries - encodings.hits == encoded_before
@@ -72,7 +72,7 @@ def test_batching_chunking_preemption_replay_and_prefix_hits_change_no_bit(grani
     crowded = {"max_num_batched_tokens": 24, "max_model_len": 160, "kv_cache_memory_bytes": 384 * 240}
     with LLM(granite, quantization=quantization, **crowded) as llm, ThreadPoolExecutor(16) as pool:
         together = list(pool.map(llm.generate, PROMPTS * 2, params * 2))
-        assert llm._engine.core.text.scheduler.preemptions > 0
+        assert llm._engine.client.core.text.scheduler.preemptions > 0
         assert idle_pool(llm).available == 15
     assert [(reply.token_ids, reply.logprobs) for reply in together] == [(r.token_ids, r.logprobs) for r in alone] * 2
 
@@ -157,7 +157,7 @@ def test_a_request_that_cannot_be_set_up_fails_alone(llm):
     with pytest.raises(TypeError):
         llm.generate([40.5])
     with pytest.MonkeyPatch.context() as patch, pytest.raises(EngineError):
-        patch.setattr("moonlet.runner.runner.Sampler", lambda *args: 1 / 0)
+        patch.setattr("moonlet.engine.stages.text.Sampler", lambda *args: 1 / 0)
         llm.chat("Hello")
     assert idle_pool(llm).available == idle_pool(llm).count
 

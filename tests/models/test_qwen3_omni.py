@@ -104,7 +104,7 @@ def test_a_long_video_gets_smaller_frames_and_then_fewer(omni):
     part = media_part("video", video_file([picture(1024, 768)] * 12, 1, format="mp4", codec="h264", pixels="yuv420p"))
     for budget, tokens in (1500, 6 * 13 * 18), (300, 2 * 10 * 13):
         with LLM(omni, max_video_tokens=budget) as llm:
-            prompt = llm._engine.order(Conversation(read_messages(user(part))), greedy()).prompt
+            prompt = llm._engine.prompt(Conversation(read_messages(user(part))))
         assert prompt.tokens.count(qwen.IDS["<|video_pad|>"]) == tokens
 
 
@@ -186,7 +186,7 @@ def test_batching_and_preemption_do_not_change_speech(omni):
 
     with LLM(omni) as llm, ThreadPoolExecutor(6) as pool:
         alone = [speak(llm, n) for n in range(6)]
-        talker = llm._engine.core.stages[1].scheduler
+        talker = llm._engine.client.core.talker.scheduler
         talker.pool.claim(talker.pool.count - 9)
         together = list(pool.map(lambda n: speak(llm, n), range(6)))
         assert talker.preemptions > 0 and talker.pool.available == 9

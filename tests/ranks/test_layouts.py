@@ -73,6 +73,6 @@ def test_tokens_that_are_still_on_the_device_reach_every_rank(llama):
     with LLM(llama, dtype="float32") as whole:
         wanted = replies(whole, False)
     with LLM(llama, dtype="float32", tensor_parallel_size=2, pipeline_parallel_size=2) as split:
-        split._engine.core.text.runner.overlaps = True  # as on a GPU
+        split._engine.client.core.text.runner.overlaps = True  # as on a GPU
         for pair in zip(replies(split, False), wanted, strict=True):
             assert_same(*pair)

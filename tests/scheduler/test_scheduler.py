@@ -17,15 +17,15 @@ def step(scheduler):
     chunks = scheduler.schedule()
     for chunk in chunks:
         if chunk.samples:
-            scheduler.expect(chunk.request)
-        scheduler.complete(chunk, 9 if chunk.samples else None)
-    return [(chunk.request, chunk.start, chunk.stop) for chunk in chunks]
+            chunk.sequence.append(9)
+        scheduler.complete(chunk)
+    return [(chunk.sequence.id, chunk.start, chunk.stop) for chunk in chunks]
 
 
 def cached_tokens(scheduler, sequence):
     scheduler.add(sequence)
     step(scheduler)
-    scheduler.remove(sequence.id)
+    scheduler.remove(sequence)
     return sequence.cached
 
 
@@ -61,10 +61,10 @@ def test_eviction_takes_the_end_of_the_oldest_prefix():
 
 def test_the_newest_sequence_is_preempted_and_later_resumes():
     s = scheduler(pages=2, prefix_caching=False)
-    s.add(Sequence(0, [1] * 4))
+    s.add(first := Sequence(0, [1] * 4))
     s.add(Sequence(1, [2] * 4))
     assert [step(s), step(s)] == [[(0, 0, 4), (1, 0, 4)], [(0, 4, 5)]]
-    s.remove(0)
+    s.remove(first)
     assert step(s) == [(1, 0, 5)] and s.preemptions == 1
 
 
@@ -79,7 +79,7 @@ def test_a_pipeline_decodes_its_sequences_in_as_many_groups_as_it_has_stages():
     for id in range(4):
         s.add(Sequence(id, [1, 2]))
     step(s)
-    assert [[chunk.request for chunk in s.schedule()] for _ in range(3)] == [[0, 1], [2, 3], []]
+    assert [[chunk.sequence.id for chunk in s.schedule()] for _ in range(3)] == [[0, 1], [2, 3], []]
 
 
 REQUESTS = st.fixed_dictionaries(
@@ -88,6 +88,7 @@ REQUESTS = st.fixed_dictionaries(
         "picture": st.none() | st.sampled_from([b"a", b"b"]),
         "reply": st.integers(1, 12),
         "arrives": st.integers(0, 15),
+        "held": st.sets(st.integers(0, 30)),
         "cancelled": st.none() | st.integers(0, 30),
     }
 )
@@ -108,7 +109,7 @@ LIMITS = st.builds(
 def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind(limits, overlap, requests):
     s, size = Scheduler(limits), limits.page_size
     memory = {}  # slot -> what the real cache would depend on
-    ended, started, unread = set(), deque(), []
+    sequences, table, ended, started, unread = {}, {}, set(), deque(), []
     truth = [list(request["prompt"]) for request in requests]  # with the tokens that the scheduler has yet to learn
 
     def history(sequence, position):
@@ -116,14 +117,17 @@ def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind
         return truth[sequence.id][: position + 1], digests
 
     def end(id):
-        s.remove(id)
+        s.remove(sequences.pop(id))
         ended.add(id)
 
     def read():
         while unread:
-            if (id := (chunk := unread.pop(0)).request) not in ended:
-                s.complete(chunk, truth[id][chunk.stop] if chunk.samples else None)
-                if len(truth[id]) == len(requests[id]["prompt"]) + requests[id]["reply"] == chunk.stop + chunk.samples:
+            chunk, drawn = unread.pop(0)
+            if (id := chunk.sequence.id) not in ended:
+                s.complete(chunk)
+                if drawn:
+                    chunk.sequence.tokens[chunk.stop] = truth[id][chunk.stop]
+                if len(truth[id]) == len(requests[id]["prompt"]) + requests[id]["reply"] == chunk.stop + drawn:
                     end(id)
 
     for now in range(3000):
@@ -131,21 +135,24 @@ def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind
             if now == request["arrives"]:
                 length = len(request["prompt"])
                 media = [MediaSpan(length // 2, length, request["picture"], 5)] if request["picture"] else []
-                s.add(Sequence(id, list(request["prompt"]), media))
-            if now == request["cancelled"] and id in s.sequences:
+                s.add(sequences.setdefault(id, Sequence(id, list(request["prompt"]), media)))
+            if id in sequences:
+                sequences[id].held = now in request["held"]
+            if now == request["cancelled"] and id in sequences:
                 end(id)
 
         chunks = s.schedule()
-        assert chunks or started or unread or not s.sequences
+        assert chunks or started or unread or not sequences or any(each.held for each in sequences.values())
         assert sum(chunk.stop - chunk.start for chunk in chunks) <= limits.tokens and len(s.running) <= limits.sequences
-        owners = Counter(page for sequence in s.sequences.values() for page in sequence.pages)
+        owners = Counter(page for sequence in sequences.values() for page in sequence.pages)
         assert [owners[page] for page in range(limits.pages)] == s.pool.owners
         assert len(owners) + s.pool.available == limits.pages
 
         for chunk in chunks:
-            sequence = s.sequences[chunk.request]
+            sequence = chunk.sequence
+            table[sequence.row] = table.get(sequence.row, [])[: chunk.listed] + chunk.pages[chunk.listed :]
             for position in range(chunk.stop):
-                page = chunk.pages[position // size]
+                page = table[sequence.row][position // size]
                 if position >= chunk.start:
                     assert owners[page] == 1
                     memory[page, position % size] = history(sequence, position)
@@ -155,11 +162,15 @@ def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind
         read()
         if started and (not chunks or len(started) == limits.pp_size):
             for chunk in started.popleft():
-                unread.append(chunk)
-                if chunk.samples and chunk.request not in ended:
-                    assert chunk.stop == len(truth[chunk.request])  # each position is sampled once
-                    truth[chunk.request].append(sum(truth[chunk.request]) % 2)
-                    s.expect(chunk.request)
+                if drawn := chunk.samples and not chunk.sequence.ended:
+                    if chunk.sequence.held:
+                        chunk.sequence.rewind()
+                    drawn = not chunk.sequence.held
+                unread.append((chunk, drawn))
+                if drawn:
+                    assert chunk.stop == len(truth[chunk.sequence.id])  # each position is sampled once
+                    truth[chunk.sequence.id].append(sum(truth[chunk.sequence.id]) % 2)
+                    chunk.sequence.append(-1)
         if not overlap:
             read()
         if len(ended) == len(requests):

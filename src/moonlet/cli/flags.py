@@ -111,6 +111,7 @@ FLAGS: dict[str, list[Flag]] = {
         ),
         Flag("--revision", str, "The Hub branch, tag or commit"),
         Flag("--download-dir", str, "Where Hub files are kept, instead of the Hugging Face cache"),
+        Flag("--mmproj", str, "The GGUF file with the towers, by path or name. By default the one beside the model"),
         Flag("--load-format", str, "`dummy` makes up seeded random weights from config.json, for benchmarks"),
         Flag("--dtype", dtype, "Type of unquantized weights. `float32` also turns off every lossy shortcut"),
         Flag("--quantization -q", str, "`int8` and `int4` quantize while loading; a stored format's name is checked"),
@@ -160,6 +161,11 @@ FLAGS: dict[str, list[Flag]] = {
             "--batch-invariant",
             None,
             "On a CPU, keep Kimi's long prompts bit-exact in any batch too, at some cost in speed",
+        ),
+        Flag(
+            "--engine-process",
+            None,
+            "Run the model in a process of its own: the default on a GPU; also `VLLM_ENABLE_V1_MULTIPROCESSING`",
         ),
         Flag("--device", device, "`auto` takes a GPU if there is one. `cuda` stands for AMD's too"),
         Flag("--kernels", str, "A CPU's instruction set, the GPU's kernels, or the plain-torch reference"),
@@ -238,6 +244,8 @@ FLAGS: dict[str, list[Flag]] = {
         _always("--trust-request-mm-kwargs", None, "it is always on"),
         _always("--enable-chunked-prefill", None, "it is always on"),
         _noticed("--trust-remote-code", None, "no code from a checkpoint is ever run"),
+        _noticed("--tokenizer", str, "the model's own is used, which a GGUF file holds too"),
+        _noticed("--hf-config-path", str, "the model's own is used, which a GGUF file holds too"),
         _noticed("--block-size", int, "a page holds 16 tokens", 16),
         _noticed("--decode-context-parallel-size -dcp", int, "a request's cache is not split", 1),
         _noticed("--mm-encoder-tp-mode", str, "encoders are whole on each rank, which share out the items", "data"),
@@ -268,5 +276,6 @@ FLAGS: dict[str, list[Flag]] = {
 # Variables that start so tune vLLM's kernels and connectors, and get one notice between them.
 NOTICED_VARIABLES = ("VLLM_", "AITER_")
 API_KEY_VARIABLE = "VLLM_API_KEY"
+PROCESS_VARIABLE = "VLLM_ENABLE_V1_MULTIPROCESSING"
 COMPRESSION_VARIABLE = "VLLM_ROCM_QUICK_REDUCE_QUANTIZATION"
 COMPRESSIONS = {"INT4": "int4", "INT6": "int8", "INT8": "int8", "FP": None, "NONE": None}  # never coarser than asked

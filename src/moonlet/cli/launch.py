@@ -9,7 +9,15 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from moonlet.cli.commands import COMMANDS, Command
-from moonlet.cli.flags import API_KEY_VARIABLE, COMPRESSION_VARIABLE, COMPRESSIONS, FLAGS, NOTICED_VARIABLES, Flag
+from moonlet.cli.flags import (
+    API_KEY_VARIABLE,
+    COMPRESSION_VARIABLE,
+    COMPRESSIONS,
+    FLAGS,
+    NOTICED_VARIABLES,
+    PROCESS_VARIABLE,
+    Flag,
+)
 from moonlet.cli.manual import describe
 from moonlet.errors import LoadError
 from moonlet.settings import Settings
@@ -153,5 +161,8 @@ def _take_variables(given: dict[str, Any], environment: Mapping[str, str], comma
     if (level := environment.get(COMPRESSION_VARIABLE, "").upper()) in COMPRESSIONS:
         given.setdefault("all_reduce_quantization", COMPRESSIONS[level])
         honoured.add(COMPRESSION_VARIABLE)
+    if (own := environment.get(PROCESS_VARIABLE)) in ("0", "1"):
+        given.setdefault("engine_process", own == "1")
+        honoured.add(PROCESS_VARIABLE)
     if idle := sorted(name for name in environment.keys() - honoured if name.startswith(NOTICED_VARIABLES)):
         yield f"These variables have no effect: {', '.join(idle)}."

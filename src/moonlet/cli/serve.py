@@ -9,6 +9,7 @@ import shlex
 import signal
 import socket
 import time
+from dataclasses import replace
 from types import FrameType
 
 import uvicorn
@@ -23,9 +24,9 @@ from moonlet.engine.engine import Engine
 from moonlet.errors import EngineError, LoadError
 from moonlet.loading.follower import follow
 from moonlet.loading.hardware import device_of
-from moonlet.loading.memory_plan import size
 from moonlet.ranks.process_rank import ProcessRank
 from moonlet.settings import Settings
+from moonlet.weights.units import size
 
 _FAILING_SECONDS = 3  # for which /health tells of a dead engine, before the process exits
 
@@ -44,7 +45,7 @@ def _serve(launch: Launch[ServerOptions]) -> None:
         follow(launch.settings, process)
     # The port is taken before the long wait, but refuses connections until the model is ready.
     with _bind(options.host, options.port) as listener:
-        engine = Engine(launch.settings, own_process=_needs_own_process(launch.settings, process))
+        engine = Engine(_for_serving(launch.settings, process))
         engine.intake.grammars.prepare()
         service = Service(engine, options)
         config = uvicorn.Config(create_app(service), log_level="warning", timeout_graceful_shutdown=None)
@@ -60,11 +61,11 @@ def _serve(launch: Launch[ServerOptions]) -> None:
         raise server.fault
 
 
-def _needs_own_process(settings: Settings, process: ProcessRank) -> bool:
+def _for_serving(settings: Settings, process: ProcessRank) -> Settings:
     """A GPU waits for the host's Python. A CPU's steps do not need the GIL, and have no core to spare."""
-    if (asked := os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING")) in ("0", "1"):
-        return asked == "1"
-    return device_of(settings, 0, process.local_size).type == "cuda"
+    if settings.engine_process is None:
+        return replace(settings, engine_process=device_of(settings, 0, process.local_size).type == "cuda")
+    return settings
 
 
 class _Server(uvicorn.Server):

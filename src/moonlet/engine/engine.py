@@ -36,7 +36,7 @@ class Engine:
     Its methods fetch media, tokenize and compile grammars, so keep them off an event loop.
     """
 
-    def __init__(self, settings: Settings, trusted: bool = False, own_process: bool = False) -> None:
+    def __init__(self, settings: Settings, trusted: bool = False) -> None:
         """If `trusted`, requests come from the operator, and their media may be any file or address."""
         self.settings = settings
         spec, process = ModelSpec.of(settings), ProcessRank.of(settings, os.environ)
@@ -49,13 +49,12 @@ class Engine:
 
         self.outputs = OutputProcessor()
         self.client: CoreClient = (
-            EngineProcess(settings, self.outputs) if own_process else EngineLoop(spec, self.outputs)
+            EngineProcess(settings, self.outputs) if settings.engine_process else EngineLoop(spec, self.outputs)
         )
         self.outputs.send, self.abort, self.info = self.client.send, self.client.abort, self.client.info
         self.close = weakref.finalize(self, self.client.close)
         self.memory = self.info.memory
-        advice = spec.checkpoint.json("generation_config.json") if settings.generation_config == "auto" else {}
-        self.intake = Intake(settings, self.info, self.prompter, advice)
+        self.intake = Intake(settings, self.info, self.prompter)
         _engines.add(self)
 
     @property

@@ -76,7 +76,8 @@ class OutputProcessor:
                     self._abort(id, error)
         for id, sound in outputs.sounds.items():
             if reply := self._replies.pop(id, None) if sound.last else self._replies.get(id):
-                reply.put((reply.index, [*filter(None, (sound.audio, reply.finish if sound.last else None))]))
+                events = sound.audio, reply.finish if sound.last else None
+                reply.put((reply.index, [event for event in events if event]))
         for id, cause in outputs.failures.items():
             self._fail([id], cause)
 
@@ -110,9 +111,10 @@ class OutputProcessor:
             guide.advance(token, preferred)
             allowed = guide.allowed()
         except Exception as error:
-            return self._abort(id, error)
-        reply.debt = max(0, reply.debt + time.thread_time() - started - _STEERING_SECONDS)
-        self.send(Steer(id, allowed))
+            self._abort(id, error)
+        else:
+            reply.debt = max(0, reply.debt + time.thread_time() - started - _STEERING_SECONDS)
+            self.send(Steer(id, allowed))
 
     def _abort(self, id: int, error: Exception) -> None:
         self.send(Abort([id]))

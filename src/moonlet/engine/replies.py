@@ -18,7 +18,9 @@ class Replies:
     Leaving the iteration early cancels the work, and so does the failure of any of them.
     """
 
-    def __init__(self, requests: Sequence[Request], intake: Intake, processor: OutputProcessor, interval: float) -> None:
+    def __init__(
+        self, requests: Sequence[Request], intake: Intake, processor: OutputProcessor, interval: float
+    ) -> None:
         self._requests, self._processor, self._interval = requests, processor, interval
         self._replies: list[OpenReply] = []
         for request in requests:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from moonlet.loading.memory_plan import size
+from moonlet.weights.units import size
 
 Progress = Callable[[int, int], object]  # told the bytes loaded so far and in all
 

@@ -127,7 +127,9 @@ class Runner:
                 sequence.aux_states = self.executor.aux_states([slot(pages, index) for index in places])
 
     def _positions(self, chunks: Sequence[TextChunk], prefills: int) -> np.ndarray:
-        counted = [index + chunk.sequence.position_shift for chunk in chunks for index in range(chunk.start, chunk.stop)]
+        counted = [
+            index + chunk.sequence.position_shift for chunk in chunks for index in range(chunk.start, chunk.stop)
+        ]
         axes, row = self.executor.decoder.config.rotary.axis_count, 0
         positions = np.array(counted, np.float32)[:, None]
         positions = positions if axes == 1 else positions.repeat(axes, 1)

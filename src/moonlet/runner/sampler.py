@@ -71,7 +71,7 @@ class Sampler:
 
 
 def adjust(logits: Tensor, samplers: Sequence[Sampler]) -> None:
-    """Turn `[samplers, vocabulary]` logits into the scores to draw from, in place. Most work is done for all at once."""
+    """Turn `[samplers, vocabulary]` logits into the scores to draw from, in place. Rows share most calls."""
     if ruled := {row: sampler for row, sampler in enumerate(samplers) if sampler.adjusts}:
         for row, sampler in ruled.items():
             if sampler.too_short or sampler.rules.always_biased:

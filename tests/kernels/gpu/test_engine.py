@@ -21,7 +21,7 @@ def on_card(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr("moonlet.loading.load.choose_backend", lambda kernels, precision, *_: Pretend(precision))
             llm = LLM(model, kernels="triton", **{"max_num_seqs": 1, "max_model_len": 256} | settings)
-        return llm, llm._engine.core.loaded.network.decoder.ops.driver
+        return llm, llm._engine.client.core.loaded.network.decoder.ops.driver
 
     return start
 

@@ -26,7 +26,6 @@ from moonlet.chat.messages import (
     reasoning_text,
 )
 from moonlet.errors import RequestError
-from moonlet.sampling import SamplingParams
 
 _CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 # The vendor's own tools ran on its servers, and their traces mean nothing to this model.

@@ -10,7 +10,6 @@ from moonlet.api.dialects.chat import ChatFields
 from moonlet.api.dialects.fields import ModelRequest
 from moonlet.api.service import Service
 from moonlet.api.transport import json_response
-from moonlet.sampling import SamplingParams
 
 
 class TokenizeRequest(ModelRequest, ChatFields):

@@ -1,7 +1,7 @@
 """Checks a request against the model and the settings, and fills in its defaults."""
 
 import random
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,14 +21,11 @@ from moonlet.runner.rules import TokenRules
 from moonlet.sampling import SamplingParams
 from moonlet.settings import Settings
 
-_ADVISED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-
 
 class Intake:
-    def __init__(self, settings: Settings, info: CoreInfo, prompter: Prompter, advice: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Settings, info: CoreInfo, prompter: Prompter) -> None:
         self._settings, self._prompter, self._voices = settings, prompter, info.voices
         self._context, self._vocabulary = info.memory.context_length, info.vocabulary
-        self._advice = {name: advice[name] for name in _ADVISED if name in advice}
         self._seeds = random.Random(settings.seed)
         self._end_tokens = [token for token in prompter.stop_tokens if token < self._vocabulary]
         self.grammars = Grammars(prompter.tokenizer, self._vocabulary, self._end_tokens, settings.max_schema_bytes)
@@ -61,7 +58,9 @@ class Intake:
         bad = [encode(space + word.strip()) for word in params.bad_words if word.strip() for space in ("", " ")]
         rules = TokenRules(params, stop_tokens, bad)
 
-        defaults: dict[str, Any] = self._advice | {"seed": self._seeds.getrandbits(64)}
+        defaults: dict[str, Any] = {"seed": self._seeds.getrandbits(64)}
+        if self._settings.generation_config == "auto":
+            defaults |= self._prompter.sampling_defaults(conversation)
         filled = {name: value for name, value in defaults.items() if getattr(params, name) is None}
         room = self._context - len(prompt.tokens)
         filled["max_tokens"] = room if params.max_tokens is None else min(params.max_tokens, room)
