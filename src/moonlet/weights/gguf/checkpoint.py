@@ -1,0 +1,133 @@
+"""A GGUF copy of a model, which looks to the families like the maker's checkpoint."""
+
+import json
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from moonlet.errors import LoadError
+from moonlet.weights.checkpoint import Checkpoint
+from moonlet.weights.files import Files
+from moonlet.weights.gguf.copies import chosen, mmprojs, shards_of
+from moonlet.weights.gguf.decoders import decoder_of
+from moonlet.weights.gguf.header import Header, Record, read_header
+from moonlet.weights.gguf.source import GgufSource
+from moonlet.weights.gguf.towers import Model, misfit, with_towers
+from moonlet.weights.gguf.types import TYPES
+from moonlet.weights.gguf.vocabulary import Vocabulary
+from moonlet.weights.part import flattened
+from moonlet.weights.source import Source
+from moonlet.weights.sources.dummy import Dummy
+from moonlet.weights.units import size
+
+
+class GgufCheckpoint(Checkpoint):
+    """Opening one reads the headers of all its files, so a fault in any of them shows before a download."""
+
+    quantization = "gguf"
+
+    def __init__(self, files: Files, choice: str | None = None, mmproj: str | None = None) -> None:
+        """`choice` is a file's name or a copy's type. `mmproj` is a path, or a name among the files."""
+        super().__init__(files)
+        self._shards = shards_of(chosen(files.sizes, choice, files.name))
+        self._mmproj: tuple[Files, str] | None = None
+        header = self._joined_header()
+        self._records = header.records.values()
+        try:
+            self._decoder, self._vocabulary = decoder_of(header, self.name), Vocabulary(header, self.name)
+            towers = self._named_towers(mmproj) if mmproj else self._towers_beside()
+            decoder = self._decoder
+            self._model = with_towers(decoder, towers) if towers else Model(decoder.config, decoder.tensors())
+        except KeyError as error:
+            raise LoadError(f"{self.name} lacks {error}.") from None
+        self.config = self._model.config
+        self._texts = self._vocabulary.files | {
+            "config.json": lambda: json.dumps(self.config),
+            "processor_config.json": lambda: json.dumps(self._model.processor),
+        }
+
+    @property
+    def weight_files(self) -> list[str]:
+        return self._shards + ([self._mmproj[1]] if self._mmproj and self._mmproj[0] is self.files else [])
+
+    @property
+    def origin(self) -> str:
+        return f"{self.files.origin}:{self._shards[0]}"
+
+    @property
+    def lacks(self) -> str:
+        """The template tells what the maker's model takes."""
+        template, lacks = self._vocabulary.template, []
+        if "image" in template and not self._mmproj:
+            lacks.append("has no mmproj file that fits it, so it takes only text (put one beside it, or give --mmproj)")
+        if "<|audio_pad|>" in template:
+            lacks.append("cannot speak, as GGUF copies have no talker")
+        return f"{self.name} {', and '.join(lacks)}." if lacks else ""
+
+    @property
+    def notices(self) -> list[str]:
+        return list(filter(None, (self.lacks, _widening(self._records))))
+
+    def shards(self) -> list[Path]:
+        return self.files.fetch(self._shards) + (self._mmproj[0].fetch([self._mmproj[1]]) if self._mmproj else [])
+
+    def has(self, name: str) -> bool:
+        return name in self._texts
+
+    def text(self, name: str) -> str:
+        if not self.has(name):
+            raise LoadError(f"{self.name} has nothing that stands for {name}.")
+        return self._texts[name]()
+
+    def source(self) -> Source:
+        return GgufSource(self._model.tensors, self._decoder.config)
+
+    def dummy(self, seed: int, device: torch.device) -> Source:
+        return Dummy({}, seed, device)
+
+    def _joined_header(self) -> Header:
+        if missing := [shard for shard in self._shards if not self.files.has(shard)]:
+            raise LoadError(f"{self.name} lacks the shard {missing[0]}.")
+        with ThreadPoolExecutor(8) as pool:  # they may come from the Hub
+            first, *rest = pool.map(lambda shard: _header(self.files, shard), self._shards)
+        records = {name: record for header in (first, *rest) for name, record in header.records.items()}
+        if (count := first.metadata.get("split.tensors.count", len(records))) != len(records):
+            raise LoadError(
+                f"{self.name} has {len(records)} of {count} tensors; it needs all its shards, under their own names."
+            )
+        if first.metadata.get("general.architecture") == "clip":
+            raise LoadError(f"{self.name} holds only towers; serve the model's own file, with this one as --mmproj.")
+        return Header(first.metadata, records)
+
+    def _named_towers(self, mmproj: str) -> Header:
+        path = Path(mmproj).expanduser()
+        if not (path.is_file() or self.files.has(mmproj)):
+            raise LoadError(f"--mmproj {mmproj} is neither a file nor one of those of {self.name}.")
+        self._mmproj = (Files(mmproj, path.parent), path.name) if path.is_file() else (self.files, mmproj)
+        if fault := misfit(self._decoder, self._vocabulary, header := _header(*self._mmproj)):
+            raise LoadError(f"{mmproj} does not fit {self.name}: {fault}.")
+        return header
+
+    def _towers_beside(self) -> Header | None:
+        """A folder may hold those of many models."""
+        for name in mmprojs(self.files.sizes, self._shards[0]) if "image" in self._vocabulary.template else ():
+            if not misfit(self._decoder, self._vocabulary, header := _header(self.files, name)):
+                self._mmproj = self.files, name
+                return header
+        return None
+
+
+def _header(files: Files, name: str) -> Header:
+    with files.open(name) as file:
+        return read_header(file, files.folder / name, files.sizes[name])
+
+
+def _widening(records: Iterable[Record]) -> str:
+    if not (widened := [record for record in records if TYPES[record.type].widened]):
+        return ""
+    types = ", ".join(sorted({record.type.name for record in widened}))
+    held = sum(TYPES[record.type].format.nbytes(*flattened(record.shape)) for record in widened)
+    stored = sum(record.nbytes for record in widened)
+    return f"No kernel multiplies {types} as stored: those {size(stored)} are widened without loss to {size(held)}."

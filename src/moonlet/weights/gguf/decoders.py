@@ -1,0 +1,184 @@
+"""From a GGUF file's architecture to the maker's config.json and tensors."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from gguf import ExpertGatingFuncType
+
+from moonlet.errors import LoadError
+from moonlet.weights.checkpoint import Config
+from moonlet.weights.gguf.header import Header, Metadata
+from moonlet.weights.gguf.names import Views, numbered, renamed, views_of
+from moonlet.weights.gguf.tensors import View, Weights
+
+_PROJECTIONS = ("gate", "up", "down")
+_BLOCK = {
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "q_a", "q_b", "kv_b", "k_b", "v_b")},
+    **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in ("q", "k")},
+    **{f"attn_{name}_norm": f"self_attn.{name}_layernorm" for name in ("q_a", "kv_a")},
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "attn_output": "self_attn.o_proj",
+    "ffn_gate_inp": "mlp.gate",
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    **{f"ffn_{name}": f"mlp.{name}_proj" for name in _PROJECTIONS},
+    **{f"ffn_{name}_exps": f"mlp.experts.{name}_proj" for name in _PROJECTIONS},
+    **{f"ffn_{name}_shexp": f"mlp.shared_experts.{name}_proj" for name in _PROJECTIONS},
+}
+_GRANITE_BLOCK = _BLOCK | {
+    "ffn_gate_inp": "block_sparse_moe.router.layer",
+    "ffn_gate_exps": "block_sparse_moe.input_linear.gate",
+    "ffn_up_exps": "block_sparse_moe.input_linear.up",
+    "ffn_down_exps": "block_sparse_moe.output_linear",
+}
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A text model. With towers it becomes a part of another, under other prefixes."""
+
+    architecture: str  # the file's name for it
+    config: Config
+    views: Views
+
+    def tensors(self, body: str = "model", head: str = "lm_head") -> dict[str, Weights]:
+        block = _GRANITE_BLOCK if self.architecture == "granitemoe" else _BLOCK
+        ends = {"token_embd": f"{body}.embed_tokens", "output_norm": f"{body}.norm", "output": head}
+        return renamed(self.views, ends | numbered("blk", f"{body}.layers", self.config["num_hidden_layers"], block))
+
+
+def decoder_of(header: Header, name: str) -> Decoder:
+    if (architecture := header.metadata.get("general.architecture")) not in _CONFIGS:
+        raise LoadError(f"{name} is {architecture}, and of GGUF's architectures moonlet runs {', '.join(_CONFIGS)}.")
+    keys, views = header.under(f"{architecture}."), views_of(header)
+    if "rope_freqs.weight" in views:
+        raise LoadError(f"{name} scales its positions as Llama 3 does (rope_freqs), which moonlet does not support.")
+    if architecture == "llama" and keys.get("expert_count"):
+        raise LoadError(f"{name} is llama with experts (Mixtral), which moonlet does not support.")
+    config = _shared(keys, views) | _CONFIGS[architecture](keys)
+    for layer in range(config["num_hidden_layers"], keys["block_count"]):  # they only predict further tokens
+        views = {name: view for name, view in views.items() if not name.startswith(f"blk.{layer}.")}
+    return Decoder(architecture, config, _restored(views, config, permuted=architecture in ("llama", "granitemoe")))
+
+
+def _shared(keys: Metadata, views: Views) -> Config:
+    hidden, heads = keys["embedding_length"], keys["attention.head_count"]
+    head_dim = keys.get("attention.key_length") or hidden // heads
+    return {
+        "vocab_size": views["token_embd.weight"].shape[0],
+        "hidden_size": hidden,
+        "intermediate_size": keys.get("feed_forward_length"),
+        "num_hidden_layers": keys["block_count"] - keys.get("nextn_predict_layers", 0),
+        "num_attention_heads": heads,
+        "num_key_value_heads": keys.get("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "partial_rotary_factor": keys.get("rope.dimension_count", head_dim) / head_dim,
+        "attention_bias": "blk.0.attn_output.bias" in views,
+        "max_position_embeddings": keys["context_length"],
+        "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
+        "rope_theta": keys.get("rope.freq_base"),
+        "rope_scaling": _rope_scaling(keys),
+        "tie_word_embeddings": "output.weight" not in views,
+    }
+
+
+def _rope_scaling(keys: Metadata) -> Config:
+    # The converter writes a tenth of `mscale_all_dim`, and leaves out `mscale`, which the makers set to the same.
+    mscale = round(10 * keys.get("rope.scaling.yarn_log_multiplier", 0), 6) or None
+    found = {
+        "rope_type": keys.get("rope.scaling.type"),
+        "factor": keys.get("rope.scaling.factor"),
+        "original_max_position_embeddings": keys.get("rope.scaling.original_context_length", keys["context_length"]),
+        "attention_factor": keys.get("rope.scaling.yarn_attn_factor"),
+        "beta_fast": keys.get("rope.scaling.yarn_beta_fast"),
+        "beta_slow": keys.get("rope.scaling.yarn_beta_slow"),
+        "mscale": mscale,
+        "mscale_all_dim": mscale,
+        "mrope_section": keys.get("rope.dimension_sections", [])[:3],
+    }
+    return {key: value for key, value in found.items() if value and value != "none"}
+
+
+def _granite(keys: Metadata) -> Config:
+    scales = {
+        "attention_multiplier": "attention.scale",
+        "embedding_multiplier": "embedding_scale",
+        "residual_multiplier": "residual_scale",
+        "logits_scaling": "logit_scale",
+    }
+    return {
+        "architectures": ["GraniteMoeForCausalLM"],
+        "num_local_experts": keys["expert_count"],
+        "num_experts_per_tok": keys["expert_used_count"],
+        **{key: keys.get(own, 1.0) for key, own in scales.items()},
+    }
+
+
+def _qwen3(keys: Metadata) -> Config:
+    if not keys.get("expert_count"):
+        return {"architectures": ["Qwen3ForCausalLM"]}
+    return {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "num_experts": keys["expert_count"],
+        "num_experts_per_tok": keys["expert_used_count"],
+        "moe_intermediate_size": keys["expert_feed_forward_length"],
+        "norm_topk_prob": True,
+    }
+
+
+def _deepseek(keys: Metadata) -> Config:
+    # In newer files the plain lengths are the latent's.
+    key, value = (keys.get(f"attention.{n}_length_mla") or keys[f"attention.{n}_length"] for n in ("key", "value"))
+    sigmoid = keys.get("expert_gating_func") == ExpertGatingFuncType.SIGMOID
+    return {
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "q_lora_rank": keys.get("attention.q_lora_rank"),
+        "kv_lora_rank": keys["attention.kv_lora_rank"],
+        "qk_rope_head_dim": keys["rope.dimension_count"],
+        "qk_nope_head_dim": key - keys["rope.dimension_count"],
+        "v_head_dim": value,
+        "first_k_dense_replace": keys.get("leading_dense_block_count", 0),
+        "n_routed_experts": keys.get("expert_count"),
+        "n_shared_experts": keys.get("expert_shared_count"),
+        "num_experts_per_tok": keys.get("expert_used_count"),
+        "moe_intermediate_size": keys.get("expert_feed_forward_length"),
+        "n_group": keys.get("expert_group_count"),
+        "topk_group": keys.get("expert_group_used_count"),
+        "scoring_func": "sigmoid" if sigmoid else "softmax",
+        "norm_topk_prob": keys.get("expert_weights_norm", False),
+        "routed_scaling_factor": keys.get("expert_weights_scale", 1.0),
+    }
+
+
+_CONFIGS: dict[str, Callable[[Metadata], Config]] = {
+    "deepseek2": _deepseek,
+    "granitemoe": _granite,
+    "llama": lambda keys: {"architectures": ["LlamaForCausalLM"]},
+    **dict.fromkeys(("qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"), _qwen3),
+}
+
+
+def _restored(stored: Views, config: Config, permuted: bool) -> Views:
+    """Undoes the fusing that the converter may have done, and Llama's order of rotary pairs."""
+    views, width = dict(stored), config["head_dim"]
+    queries, keys = (config[f"num_{kind}_heads"] * width for kind in ("attention", "key_value"))
+    for name, view in stored.items():
+        if ".attn_qkv." in name:
+            views |= _split(name, "qkv", views.pop(name), q=queries, k=keys, v=keys)
+        elif ".ffn_gate_up_exps." in name:
+            views |= _split(name, "gate_up", views.pop(name), gate=view.shape[1] // 2, up=view.shape[1] // 2)
+        elif re.search(r"\.attn_[kv]_b\.", name) and re.sub("[kv]_b", "kv_b", name) in stored:
+            del views[name]  # the same weights again
+    for name, view in views.items():
+        if permuted and re.search(r"\.attn_[qk]\.", name):  # a head's halves were interleaved
+            views[name] = view.permuted(torch.arange(view.shape[0]).view(-1, width // 2, 2).mT.flatten())
+    return views
+
+
+def _split(name: str, fused: str, view: View, **sizes: int) -> Views:
+    if (rows := view.shape[len(view.shape) == 3]) != sum(sizes.values()):
+        raise LoadError(f"{name} has {rows} rows, but the metadata call for {sum(sizes.values())}.")
+    return {name.replace(fused, part): piece for part, piece in zip(sizes, view.split(*sizes.values()), strict=True)}

@@ -1,0 +1,117 @@
+"""A GGUF file's tensors, and views that undo how the converter rearranged their rows."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from moonlet.kernels.formats import ROW, WeightFormat
+from moonlet.kernels.matrix import Matrix
+from moonlet.weights.gguf.header import Record
+from moonlet.weights.gguf.types import TYPES
+from moonlet.weights.part import ALL, Shape, flattened
+from moonlet.weights.sources.safetensors import Entry
+
+_AT_ONCE = 2**23  # weights. Unpacking takes a few bytes for each
+
+
+class Weights(ABC):
+    """They can be read by rows as they are stored, or whole as floats."""
+
+    shape: Shape
+    format: WeightFormat
+
+    @abstractmethod
+    def matrix(self, rows: slice) -> Matrix: ...
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.format.quantized else self.format.dtype
+
+    def read(self) -> Tensor:
+        matrix = self.matrix(ALL)
+        return (matrix.float() if self.format.quantized else matrix.values).reshape(self.shape)
+
+
+@dataclass
+class View(Weights):
+    record: Record
+    shape: Shape
+    format: WeightFormat
+    stored_rows: Callable[[Tensor], Tensor] | None = None  # from the numbers of its rows to those in the record
+    scale: "View | None" = None
+
+    @classmethod
+    def of(cls, record: Record) -> "View":
+        return cls(record, record.shape, TYPES[record.type].format)
+
+    def scaled(self, scale: "View") -> "View":
+        """By NVFP4's second scale, of which each matrix of a stack has one."""
+        return replace(self, format=replace(self.format, super_size=ROW, super_dtype=torch.float32), scale=scale)
+
+    def matrix(self, rows: slice) -> Matrix:
+        count, inputs = flattened(self.shape)
+        numbers, step = range(count)[rows], max(1, _AT_ONCE // inputs) if self.format.quantized else count
+        return Matrix.join([self._read(numbers[at : at + step], inputs) for at in range(0, len(numbers), step)])
+
+    def split(self, *sizes: int) -> list["View"]:
+        """Matrices whose rows lie one after the other, in each matrix of a stack."""
+        axis, whole = int(len(self.shape) == 3), sum(sizes)
+
+        def piece(start: int, size: int) -> View:
+            shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+            return self._through(lambda rows: rows // size * whole + start + rows % size, shape)
+
+        return [piece(sum(sizes[:n]), size) for n, size in enumerate(sizes)]
+
+    def permuted(self, order: Tensor) -> "View":
+        """Its nth row is row `order[n]`."""
+        return self._through(order.__getitem__, self.shape)
+
+    def _through(self, rows: Callable[[Tensor], Tensor], shape: Shape) -> "View":
+        inner = self.stored_rows or (lambda rows: rows)
+        return replace(self, shape=shape, stored_rows=lambda numbers: inner(rows(numbers)))
+
+    def _read(self, rows: range, inputs: int) -> Matrix:
+        record, format, unpack = self.record, self.format, TYPES[self.record.type].unpack
+        count = math.prod(record.shape) // inputs
+        data = Entry(record.path, record.offset, torch.uint8, (count, record.nbytes // count)).read()
+        numbers = torch.arange(rows.start, rows.stop)
+        if self.stored_rows:
+            data = data.index_select(0, numbers := self.stored_rows(numbers))
+        else:
+            data = data[rows.start : rows.stop]
+        if not unpack:
+            return Matrix(format, data.view(format.dtype))
+        parts = {name: part.reshape(len(rows), -1) for name, part in unpack(data.view(-1, record.block_bytes)).items()}
+        if self.scale:
+            scales = self.scale.read().view(-1, 1)
+            parts["super_scales"] = scales[numbers * len(scales) // count]
+        return Matrix.from_codes(format, **parts)
+
+
+class Joined(Weights):
+    """Small tensors, one's rows after the other's."""
+
+    def __init__(self, views: Sequence[View]) -> None:
+        self._views = views
+        self.shape = sum(view.shape[0] for view in views), *views[0].shape[1:]
+        self.format = WeightFormat.holding({view.format for view in views})
+
+    def matrix(self, rows: slice) -> Matrix:
+        return Matrix.join([view.matrix(ALL).widen(self.format) for view in self._views]).cut(rows, ALL)
+
+
+class Frames(Weights):
+    """A patch embedding's kernel, `[outputs, channels, frames, height, width]`, from that of each frame."""
+
+    def __init__(self, views: Sequence[View]) -> None:
+        self._views = views
+        self.shape = *views[0].shape[:2], len(views), *views[0].shape[2:]
+        self.format = WeightFormat.holding({WeightFormat.floats(view.dtype) for view in views})
+
+    def matrix(self, rows: slice) -> Matrix:
+        return Matrix.of(torch.stack([view.read().to(self.dtype) for view in self._views], dim=2).flatten(1)[rows])

@@ -1,0 +1,64 @@
+"""The kernel format that holds each of ggml's types, without a second rounding."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from gguf import GGMLQuantizationType as Type
+from gguf import quants
+from torch import Tensor
+
+from moonlet.kernels.formats import E2M1, WeightFormat
+from moonlet.weights.gguf import blocks, grids
+
+
+class Reading(NamedTuple):
+    format: WeightFormat
+    unpack: Callable[[Tensor], blocks.Parts] | None = None  # floats need none
+    widened: bool = False  # no kernel takes the type at its own size
+
+
+def _plain(bits: int, group_size: int = 32, **fields: Any) -> WeightFormat:
+    return WeightFormat(bits, torch.float16, group_size, **fields)
+
+
+def _two_level(bits: int, group_size: int, **fields: Any) -> WeightFormat:
+    return WeightFormat(bits, torch.int8, group_size, super_size=256, **fields)
+
+
+def _grid(bits: int, group_size: int, table: tuple[float, ...]) -> WeightFormat:
+    """Its super scale is a fraction of the stored one, which float16 would round."""
+    return replace(_two_level(bits, group_size, table=table), super_dtype=torch.float32)
+
+
+_NON_LINEAR = quants.IQ4_NL.kvalues
+
+TYPES = {
+    Type.F32: Reading(WeightFormat.floats(torch.float32)),
+    Type.F16: Reading(WeightFormat.floats(torch.float16)),
+    Type.BF16: Reading(WeightFormat.floats(torch.bfloat16)),
+    Type.Q4_0: Reading(_plain(4), blocks.q4_0),
+    Type.Q4_1: Reading(_plain(4, offsets="minimum"), blocks.q4_1),
+    Type.Q5_0: Reading(_plain(5), blocks.q5_0),
+    Type.Q5_1: Reading(_plain(5, offsets="minimum"), blocks.q5_1),
+    Type.Q8_0: Reading(_plain(8), blocks.q8_0),
+    Type.Q2_K: Reading(_two_level(2, 16, offsets="minimum", nibble_scales=True), blocks.q2_k),
+    Type.Q3_K: Reading(_two_level(3, 16), blocks.q3_k),
+    Type.Q4_K: Reading(_two_level(4, 32, offsets="minimum"), blocks.q4_k),
+    Type.Q5_K: Reading(_two_level(5, 32, offsets="minimum"), blocks.q5_k),
+    Type.Q6_K: Reading(_two_level(6, 16), blocks.q6_k),
+    Type.IQ4_NL: Reading(_plain(4, table=_NON_LINEAR), blocks.q4_0),
+    Type.IQ4_XS: Reading(_two_level(4, 32, table=_NON_LINEAR), blocks.iq4_xs),
+    Type.MXFP4: Reading(WeightFormat(4, torch.float8_e8m0fnu, 32, table=E2M1), blocks.mxfp4),
+    Type.NVFP4: Reading(WeightFormat(4, torch.float8_e4m3fn, 16, table=E2M1), blocks.nvfp4),
+    Type.TQ2_0: Reading(_plain(2, 256), blocks.tq2_0),
+    Type.TQ1_0: Reading(_plain(2, 256), blocks.tq1_0, widened=True),
+    Type.IQ1_S: Reading(_grid(2, 32, grids.IQ1_S_TABLE), grids.iq1_s, widened=True),
+    Type.IQ1_M: Reading(_grid(3, 16, grids.IQ1_M_TABLE), grids.iq1_m, widened=True),
+    Type.IQ2_XXS: Reading(_grid(3, 32, grids.IQ2_TABLE), grids.iq2_xxs, widened=True),
+    Type.IQ2_XS: Reading(_grid(3, 16, grids.IQ2_TABLE), grids.iq2_xs, widened=True),
+    Type.IQ2_S: Reading(_grid(3, 16, grids.IQ2_TABLE), grids.iq2_s, widened=True),
+    Type.IQ3_XXS: Reading(_grid(4, 32, grids.IQ3_XXS_TABLE), grids.iq3_xxs, widened=True),
+    Type.IQ3_S: Reading(_two_level(4, 32, table=grids.IQ3_S_TABLE), grids.iq3_s, widened=True),
+}

@@ -1,0 +1,121 @@
+"""The tokenizer's files, written from a GGUF file's metadata as the makers publish them."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from gguf import TokenType
+
+from moonlet.errors import LoadError
+from moonlet.weights.checkpoint import Config
+from moonlet.weights.gguf.header import Header
+
+
+class _Splitting(NamedTuple):
+    """What happens to text before BPE. A file only names it, in `tokenizer.ggml.pre`."""
+
+    patterns: Sequence[str]  # each splits the pieces that the one before left
+    nfc: bool = False
+    ignore_merges: bool = False  # a piece that is a token is taken whole
+    opens: bool = False  # with BOS, unless the file says otherwise
+
+
+_CONTRACTIONS, _LEAD = "'s|'t|'re|'ve|'m|'ll|'d", r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT2 = _CONTRACTIONS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DEEPSEEK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+
+
+def _gpt4(digits: str) -> str:
+    return "|".join([f"(?i:{_CONTRACTIONS})", _LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
+
+
+_SPLITTINGS = {
+    name: splitting
+    for names, splitting in {
+        # Granite's files say "refact", for which llama.cpp splits digits off first. Granite's own tokenizer does not.
+        ("gpt-2", "refact"): _Splitting([_GPT2]),
+        ("smollm", "starcoder"): _Splitting([r"\p{N}", _GPT2]),
+        ("qwen2", "deepseek-r1-qwen"): _Splitting([_gpt4(r"\p{N}")], nfc=True),
+        ("llama-bpe", "llama3", "llama-v3"): _Splitting([_gpt4(r"\p{N}{1,3}")], ignore_merges=True, opens=True),
+        ("deepseek-v3",): _Splitting([r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK]),
+        ("kimi-k2",): _Splitting([]),  # the family brings its pattern, as no file of Moonshot's has it
+    }.items()
+    for name in names
+}
+_NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
+    k: k for k in ("top_k", "top_p", "min_p")
+}
+
+# The converter makes control tokens of these too, but replies must keep them.
+_MARKER = re.compile(r"</?think>|<\|tool_calls?_\w+\|>")
+
+
+class Vocabulary:
+    def __init__(self, header: Header, name: str) -> None:
+        self._keys, self._sampling = header.under("tokenizer.ggml."), header.under("general.sampling.")
+        self.template: str = header.metadata.get("tokenizer.chat_template", "")
+        if (model := self._keys.get("model")) != "gpt2":
+            raise LoadError(f"The tokenizer of {name} is {model!r}; moonlet reads only byte-level BPE ('gpt2').")
+        if (pre := self._keys.get("pre")) not in _SPLITTINGS:
+            raise LoadError(f"{name} splits text as {pre!r} (tokenizer.ggml.pre), not as {', '.join(_SPLITTINGS)}.")
+        self._tokens: list[str] = self._keys["tokens"]
+        self._types: list[int] = self._keys["token_type"]
+        self._added = {
+            id: {"content": token, "special": type != TokenType.USER_DEFINED and not _MARKER.match(token)}
+            for id, (token, type) in enumerate(zip(self._tokens, self._types, strict=True))
+            if type not in (TokenType.NORMAL, TokenType.UNUSED)
+        }
+        self.files: dict[str, Callable[[], str]] = {
+            "tokenizer_config.json": lambda: json.dumps(self._tokenizer_config()),
+            "generation_config.json": lambda: json.dumps(self._generation_config()),
+            "tokenizer.json": cache(lambda: json.dumps(self._tokenizer(_SPLITTINGS[pre]))),
+        }
+
+    def has_added(self, token: str) -> bool:
+        return any(entry["content"] == token for entry in self._added.values())
+
+    def _id(self, role: str) -> int | None:
+        id = self._keys.get(f"{role}_token_id", -1)
+        return id if 0 <= id < len(self._tokens) else None
+
+    def _tokenizer_config(self) -> Config:
+        named = {key: self._tokens[id] for role, key in _NAMED.items() if (id := self._id(role)) is not None}
+        return {**named, "added_tokens_decoder": self._added, "chat_template": self.template or None}
+
+    def _generation_config(self) -> Config:
+        # The file holds float32, in which 0.6 is 0.60000002.
+        advice = {key: round(self._sampling[own], 6) for own, key in _SAMPLING.items() if own in self._sampling}
+        return {**advice, "eos_token_id": [id for id in map(self._id, ("eos", "eot", "eom")) if id is not None]}
+
+    def _tokenizer(self, splitting: _Splitting) -> Config:
+        as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+        splits = [
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+            for pattern in splitting.patterns
+        ]
+        as_spelled = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        ids = {token: id for id, token in enumerate(self._tokens) if self._types[id] != TokenType.UNUSED}
+        return {
+            "added_tokens": [{"id": id, **entry, **as_spelled} for id, entry in self._added.items()],
+            "normalizer": {"type": "NFC"} if splitting.nfc else None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, as_bytes]},
+            "model": {
+                "type": "BPE",
+                "vocab": ids,
+                "merges": self._keys["merges"],
+                "ignore_merges": splitting.ignore_merges,
+            },
+            "post_processor": self._opening() if self._keys.get("add_bos_token", splitting.opens) else None,
+            "decoder": as_bytes,
+        }
+
+    def _opening(self) -> Config | None:
+        if (bos := self._id("bos")) is None:
+            return None
+        pieces = [{"SpecialToken": {"id": "bos", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+        tokens = {"bos": {"id": "bos", "ids": [bos], "tokens": [self._tokens[bos]]}}
+        return {"type": "TemplateProcessing", "single": pieces, "pair": pieces, "special_tokens": tokens}
