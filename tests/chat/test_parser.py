@@ -23,6 +23,7 @@ FAMILIES = {
         ["<think>", "</think>", SECTION, CALL, ARGUMENTS, END_CALL, END_SECTION],
     ),
     "qwen": (Markers(THINKING["qwen3"], CALLS["hermes"]), ["<think>", "</think>", "<tool_call>", "</tool_call>"]),
+    "coder": (Markers(calls=CALLS["qwen3_coder"]), ["<tool_call>", "</tool_call>"]),
     "granite": (Markers(calls=CALLS["granite"]), ["<|tool_call|>"]),
 }
 
@@ -121,6 +122,15 @@ CASES = [
         "",
         "Yes.",
         [("a", '{"x": 1}')],
+        "tool_calls",
+    ),
+    (
+        "coder",
+        "",
+        "Sure.<tool_call>\n<function=a>\n<parameter=x>\né <\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=b>\n</function>\n</tool_call><end>",
+        "",
+        "Sure.",
+        [("a", '{"x": "é <"}'), ("b", "{}")],
         "tool_calls",
     ),
     ("granite", "", "Write <tool_call> to call, or <tool<end>", "", "Write <tool_call> to call, or <tool", [], "stop"),

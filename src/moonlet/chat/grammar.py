@@ -4,12 +4,16 @@ import hashlib
 import json
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from moonlet.cache import LruCache
 from moonlet.chat import schemas
-from moonlet.chat.markers import JsonCalls, TaggedCalls
-from moonlet.chat.markup import well_formed
+from moonlet.chat.call_rules import call_rules
+from moonlet.chat.json_rules import MAX_KEYS, check, literal, value_rules
+from moonlet.chat.markers import Calls
 from moonlet.chat.tokenizer import Tokenizer
 from moonlet.errors import RequestError
 
@@ -19,18 +23,16 @@ if TYPE_CHECKING:
 Tool = Mapping[str, Any]
 
 # Whitespace is bounded everywhere, so that a hot model cannot loop on it.
-_ESCAPES = {"json_allow_general_unicode_escapes": True, "coerce_one_of": True}
-_ANSWER_OPTIONS = _ESCAPES | {"whitespace_pattern": r" |\n[ \t]{0,24}"}
-_CALL_OPTIONS = _ESCAPES | {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "lenient": True,
-}
+_SPACE = r" |\n[ \t]{0,24}"
+_OPTIONS = {"whitespace_pattern": _SPACE, "item_separator": ",", "key_separator": ":"}
+_ROOM_FOR_KEYS = {"max_items_in_row": 5 * MAX_KEYS, "step_max_items": 50 * MAX_KEYS}  # a few parser items for each
+_REHEARSED_TOKENS = 16
+_STACK_PER_BYTE = 512  # of a grammar's source; a chain of references takes about 160
+_STACK_SIZE = threading.Lock()  # which is a setting of the whole process
 
 
 class Grammars:
-    """Compiling happens on the caller's thread and without the GIL, so it never stalls the engine."""
+    """The caller waits for the compiling, most of which is done without the GIL and so does not stall the engine."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, stop_tokens: Collection[int], max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -51,41 +53,50 @@ class Grammars:
 
     def answer(self, wanted: Mapping[str, Any], field: str) -> "LLMatcher":
         """`wanted` is vLLM's `structured_outputs`. A format that cannot be held to is refused."""
-        return self._matcher(wanted, field, lambda: _answer_grammar(wanted, field))
 
-    def calls(self, form: TaggedCalls | JsonCalls, tools: Sequence[Tool], single: bool, strict: bool) -> "LLMatcher":
+        def compile() -> "LLMatcher":
+            matcher = self._matcher(_answer_grammar(wanted, field), **_ROOM_FOR_KEYS if wanted.get("json") else {})
+            _rehearse(matcher.deep_copy())
+            return matcher
+
+        return self._cached(wanted, field, compile)
+
+    def calls(self, form: Calls, tools: Sequence[Tool], single: bool, strict: bool) -> "LLMatcher":
         """For all that follows the marker that opens a reply's calls. Unless `strict`, any arguments will do."""
 
-        def grammar() -> str:
-            import llguidance
-
+        def compile() -> "LLMatcher":
             functions = [tool["function"] for tool in tools]
-            rules = _tagged_rules if isinstance(form, TaggedCalls) else _json_rules
-            lines = rules(form, [function["name"] for function in functions], self._marker, single)  # type: ignore[arg-type]
-            for index, function in enumerate(functions):
-                schema = _arguments(function, isinstance(form, TaggedCalls)) if strict else {"type": "object"}
-                lines.append(f"arguments_{index}: %json {json.dumps(schema | {'x-guidance': _CALL_OPTIONS})}")
-            return llguidance.LLMatcher.grammar_from_lark("\n".join(lines))
+            return self._matcher(call_rules(form, functions, self._marker, single, strict), **_ROOM_FOR_KEYS)
 
-        return self._matcher([repr(form), tools, single, strict], "tools", grammar)
+        return self._cached([repr(form), tools, single, strict], "tools", compile)
 
     def _marker(self, marker: str) -> str:
         control = self._tokenizer.control
-        return f"<[{control[marker]}]>" if marker in control else _literal(marker)
+        return f"<[{control[marker]}]>" if marker in control else literal(marker)
 
-    def _matcher(self, source: object, field: str, grammar: Callable[[], str]) -> "LLMatcher":
+    def _matcher(self, grammar: str, **room: Any) -> "LLMatcher":
         import llguidance
 
-        def compile() -> "LLMatcher":
-            matcher = llguidance.LLMatcher(self.prepare(), grammar(), log_level=0)
-            matcher.compute_bitmask()  # the first mask is by far the slowest
-            if matcher.is_error():
-                raise RequestError(f"cannot be compiled: {_first_lines(matcher.get_error())}", field)
-            return matcher
+        limits = llguidance.LLParserLimits(**room, verbose_errors=False)
+        matcher = llguidance.LLMatcher(self.prepare(), grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # the first mask is by far the slowest
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        return matcher
 
-        if len(text := json.dumps(source)) > self._max_bytes:
-            raise RequestError(f"is larger than the limit of {self._max_bytes:,} bytes (--max-schema-bytes)", field)
-        return self._matchers.get(hashlib.sha256(text.encode()).digest(), compile).deep_copy()
+    def _cached(self, source: object, field: str, compile: Callable[[], "LLMatcher"]) -> "LLMatcher":
+        try:
+            if len(text := json.dumps(source)) > self._max_bytes:
+                raise RequestError(f"is larger than the limit of {self._max_bytes:,} bytes (--max-schema-bytes)", field)
+            key = hashlib.sha256(text.encode()).digest()
+            return self._matchers.get(key, lambda: _on_deep_stack(compile, len(text))).deep_copy()
+        except RequestError:
+            raise
+        except RecursionError:
+            raise RequestError("cannot be compiled: it is nested too deeply", field) from None
+        except (TypeError, ValueError) as error:
+            cause = " ".join(str(error).removesuffix("<non-verbose/>").split())[:300]
+            raise RequestError(f"cannot be compiled: {cause}", field) from None
 
 
 class _Vocabulary:
@@ -99,10 +110,10 @@ class _Vocabulary:
         unused = (token for token, text in enumerate(texts) if not text)
         self.special_token_ids = sorted({*unused, *(token for token in tokenizer.control.values() if token < size)})
         self.eos_token_id = stop_tokens[0]
-        self._encode = tokenizer.encode_text
+        self._encode = tokenizer.encode_verbatim
 
-    def __call__(self, text: str | bytes) -> list[int]:
-        return self._encode(text.decode() if isinstance(text, bytes) else text)
+    def __call__(self, text: bytes) -> list[int]:
+        return self._encode(text.decode())
 
 
 def _answer_grammar(wanted: Mapping[str, Any], field: str) -> str:
@@ -114,67 +125,43 @@ def _answer_grammar(wanted: Mapping[str, Any], field: str) -> str:
     if wanted.get("structural_tag") or len(kinds) != 1:
         raise RequestError("needs exactly one of json, json_object, regex, choice and grammar", field)
     kind, value = kinds[0], wanted[kinds[0]]
-    try:
-        if kind in ("json", "json_object"):
-            schema = (
-                {"type": "object"} if kind == "json_object" else json.loads(value) if isinstance(value, str) else value
-            )
-            if not isinstance(schema, dict):
-                raise ValueError("a schema must be a JSON object")
-            return llguidance.LLMatcher.grammar_from_json_schema(
-                schemas.closed(schema) | {"x-guidance": _ANSWER_OPTIONS}
-            )
-        if kind == "choice":
-            if not (isinstance(value, list) and value and all(isinstance(choice, str) for choice in value)):
-                raise ValueError("choice must be a list of strings")
-            return llguidance.grammar_from("lark", "start: " + " | ".join(map(_literal, value)))
-        return llguidance.grammar_from("regex" if kind == "regex" else "grammar", value)
-    except (TypeError, ValueError) as error:
-        raise RequestError(f"cannot be compiled: {_first_lines(str(error))}", field) from None
+    if kind in ("json", "json_object"):
+        schema = {"type": "object"} if kind == "json_object" else json.loads(value) if isinstance(value, str) else value
+        if not isinstance(schema, dict):
+            raise ValueError("a schema must be a JSON object")
+        check(schema := schemas.closed(schema), _OPTIONS)
+        # The order of required keys is the author's way to have, say, reasons written before a verdict.
+        rules = value_rules("answer", schema, _OPTIONS, required_in_order=True)
+        return f'%llguidance {{"ignore_once": true}}\n%ignore /{_SPACE}/\nstart: answer\n{rules}'
+    if kind == "choice":
+        if not (isinstance(value, list) and value and all(isinstance(choice, str) for choice in value)):
+            raise ValueError("choice must be a list of strings")
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, value))
+    return llguidance.grammar_from("regex" if kind == "regex" else "grammar", value)
 
 
-def _arguments(function: Tool, by_name: bool) -> dict[str, Any]:
-    """The tightest form of the function's schema that compiles. An agent cannot mend its tools, so none is refused."""
-    schema = (function.get("parameters") or {"properties": {}}) | {"type": "object"}
-    if schema.get("properties") == {} and schema.keys() <= {"type", "properties", "required", "title", "description"}:
-        schema |= {"additionalProperties": bool(schema.get("required"))}
-    schema = schemas.closed(schemas.in_writing_order(schema, by_name))
-    return next(dict(looser) for looser in schemas.loosenings(schema, _compiles) if _compiles(looser))
+def _rehearse(matcher: "LLMatcher") -> None:
+    """A pattern's states are built as they are met, so one with too many compiles, and fails in mid-reply.
+
+    Most fail within a few random tokens, and can be refused before the reply has begun.
+    """
+    random = np.random.default_rng(0)
+    for _ in range(_REHEARSED_TOKENS):
+        mask = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+        if matcher.is_error():
+            raise ValueError(f"it is too complex to follow: {matcher.get_error()}")
+        if matcher.is_stopped():
+            return
+        matcher.consume_token(int(random.choice(np.flatnonzero(mask))))
 
 
-def _compiles(schema: dict[str, Any]) -> bool:
-    from llguidance import LLMatcher
-
-    try:
-        grammar = LLMatcher.grammar_from_json_schema(schema | {"x-guidance": _CALL_OPTIONS})
-    except ValueError:
-        return False
-    return not LLMatcher.validate_grammar_with_warnings(grammar)[0]
-
-
-def _tagged_rules(form: TaggedCalls, names: Sequence[str], marker: Callable[[str], str], single: bool) -> list[str]:
-    heads = (f"{_literal(f'functions.{name}:')} NUMBER" if form.numbered else _literal(name) for name in names)
-    bodies = (f"{head} {marker(form.arguments)} arguments_{n}" for n, head in enumerate(heads))
-    return [
-        f"start: call{'' if single else '+'} {marker(form.end_section)}",
-        f"call: {marker(form.call)} ({' | '.join(bodies)}) {marker(form.end_call)}",
-        "NUMBER: /[0-9]{1,5}/",
-    ]
-
-
-def _json_rules(form: JsonCalls, names: Sequence[str], marker: Callable[[str], str], single: bool) -> list[str]:
-    """The name comes first, whatever the model's habit: the arguments cannot be held to a schema before it is known."""
-    heads = (_literal(f'{{"name": {_literal(name)}, "arguments": ') for name in names)
-    call = "call: (" + " | ".join(f"{head} arguments_{n}" for n, head in enumerate(heads)) + ') "}"'
-    if form.closer is None:
-        return ['start: /[ \\n]/? "[" call' + ("" if single else ' ("," " "? call)*') + ' "]"', call]
-    more = "" if single else f' ("\\n"? {marker(form.openers[0])} block)*'
-    return [f"start: block{more}", f'block: "\\n"? call "\\n"? {marker(form.closer)}', call]
-
-
-def _literal(text: str) -> str:
-    return json.dumps(well_formed(text), ensure_ascii=False)
-
-
-def _first_lines(message: str) -> str:
-    return " ".join(message.split())[:300]
+def _on_deep_stack(compile: Callable[[], "LLMatcher"], source_bytes: int) -> "LLMatcher":
+    """llguidance follows references by recursion, and a few thousand in a row would overflow a usual thread's stack."""
+    with ThreadPoolExecutor(1, "grammar") as pool:
+        with _STACK_SIZE:
+            usual = threading.stack_size((8 + source_bytes * _STACK_PER_BYTE // 2**20) * 2**20)
+            try:
+                compiling = pool.submit(compile)
+            finally:
+                threading.stack_size(usual)
+        return compiling.result()

@@ -36,9 +36,20 @@ class JsonCalls:
 
 
 @dataclass(frozen=True)
+class XmlCalls:
+    """An opener, `<function=NAME>`, each value on lines of its own in `<parameter=KEY>`, and the closer."""
+
+    openers: tuple[str, ...]
+    closer: str
+
+
+Calls = TaggedCalls | JsonCalls | XmlCalls
+
+
+@dataclass(frozen=True)
 class Markers:
     thinking: Thinking | None = None
-    calls: TaggedCalls | JsonCalls | None = None
+    calls: Calls | None = None
 
     def among(self, tokens: Container[str]) -> "Markers":
         """Those that a vocabulary has tokens for."""
@@ -55,7 +66,7 @@ THINKING = {
     "qwen3": Thinking("<think>", "</think>", padded=True),
 }
 
-CALLS: dict[str, TaggedCalls | JsonCalls] = {
+CALLS: dict[str, Calls] = {
     "deepseek_v31": TaggedCalls(
         "<｜tool▁calls▁begin｜>",
         "<｜tool▁call▁begin｜>",
@@ -73,4 +84,5 @@ CALLS: dict[str, TaggedCalls | JsonCalls] = {
         "<|tool_calls_section_end|>",
         numbered=True,
     ),
+    "qwen3_coder": XmlCalls(("<tool_call>",), "</tool_call>"),
 }

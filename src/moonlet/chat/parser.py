@@ -1,14 +1,16 @@
 """Splits a model's output into reasoning, answer and tool calls as it is written."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum, auto
+from typing import Any
 
 from moonlet.chat.calls import CallEvent, CallWriter, JsonCallReader, tagged_name
 from moonlet.chat.events import Reasoning, Text
-from moonlet.chat.markers import JsonCalls, Markers, TaggedCalls, Thinking
+from moonlet.chat.markers import JsonCalls, Markers, TaggedCalls, Thinking, XmlCalls
 from moonlet.chat.scanner import Scanner
 from moonlet.chat.tokenizer import Tokenizer
+from moonlet.chat.xml_calls import XmlCallReader
 
 Piece = Reasoning | Text | CallEvent
 
@@ -19,8 +21,8 @@ class State(IntEnum):
     SECTION = auto()  # between tagged calls
     NAME = auto()
     ARGUMENTS = auto()
-    OPENED = auto()  # after the opener of a JSON call
-    JSON = auto()
+    OPENED = auto()  # after the opener of a call in JSON or XML
+    CALL = auto()
 
 
 def _transitions(markers: Markers) -> dict[State, dict[str, State]]:
@@ -36,7 +38,7 @@ def _transitions(markers: Markers) -> dict[State, dict[str, State]]:
             inside |= {calls.end_call: State.SECTION, calls.arguments: State.SECTION}
             table |= dict.fromkeys([State.SECTION, State.ARGUMENTS], inside)
             table[State.NAME] = inside | {calls.arguments: State.ARGUMENTS}
-        case JsonCalls() as calls:
+        case JsonCalls() | XmlCalls() as calls:
             prose |= dict.fromkeys(calls.openers, State.OPENED)
             prose |= {calls.closer: State.ANSWER} if calls.closer else {}
     return table
@@ -56,7 +58,13 @@ class Parser:
     Any other marker is looked for in the text, however tokens cut it.
     """
 
-    def __init__(self, markers: Markers, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        markers: Markers,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int] = (),
+        tools: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
         """The end of the `prompt` tells where the reply starts, since a template may ignore the thinking switch."""
         reasoning, closed = _prompt_ends_with(markers.thinking, tokenizer, prompt)
         self.markers, self.thought = markers, reasoning or closed
@@ -72,7 +80,8 @@ class Parser:
 
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # a token may end inside a character
         self._scanner = Scanner()
-        self._json = JsonCallReader(self.calls)
+        self._tools = tools
+        self._reader: JsonCallReader | XmlCallReader = JsonCallReader(self.calls)
         self._held = ""  # a call's name, or text that the next marker decides about
         self._skip = self._padding if reasoning else ""  # characters to drop until other text comes
 
@@ -102,12 +111,12 @@ class Parser:
                 body = text.lstrip()
                 self._held += text[: len(text) - len(body)]
                 if text := body:
-                    if body[0] in "{[":
-                        self.state, self._json, self._held = State.JSON, JsonCallReader(self.calls), ""
+                    if reader := self._reader_of(body[0]):
+                        self.state, self._reader, self._held = State.CALL, reader, ""
                     else:
                         pieces += self._not_a_call()
-            elif self.state is State.JSON:
-                events, rest = self._json.feed(text)
+            elif self.state is State.CALL:
+                events, rest = self._reader.feed(text)
                 pieces += events
                 text = rest or ""
                 if rest is not None:
@@ -117,6 +126,12 @@ class Parser:
                 self.after_marker = text
                 pieces += self._write(before) + (self._switch(marker) if marker else [])
         return pieces
+
+    def _reader_of(self, first: str) -> JsonCallReader | XmlCallReader | None:
+        """For a call that begins with this character, if one can."""
+        if isinstance(self.markers.calls, XmlCalls) and first == "<":
+            return XmlCallReader(self.calls, self._tools)
+        return JsonCallReader(self.calls) if first in "{[" else None
 
     def _not_a_call(self) -> list[Piece]:
         held, self._held, self.state = self._held, "", State.ANSWER
@@ -135,7 +150,7 @@ class Parser:
         return []
 
     def _switch(self, marker: str) -> list[Piece]:
-        # Inside a JSON call only a control token gets here, and it ends the call.
+        # Inside a call in JSON or XML only a control token gets here, and it ends the call.
         state = self._table.get(self.state, self._table[State.ANSWER]).get(marker, self.state)
         if state is self.state and state is not State.NAME:
             return []

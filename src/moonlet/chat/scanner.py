@@ -8,6 +8,7 @@ class Scanner:
 
     def __init__(self) -> None:
         self._held = ""
+        self._starts: dict[str, int] = {}  # in the held text, before which a string is ruled out for good
 
     @property
     def holding(self) -> bool:
@@ -15,27 +16,30 @@ class Scanner:
 
     def feed(self, text: str, wanted: Collection[str]) -> tuple[str, str | None, str]:
         """Returns the text that is safe to pass on, the string found after it if any, and the text after that."""
-        text = self._held + text
+        text, starts = self._held + text, self._starts
+        self.flush()
         if not wanted:
-            self._held = ""
             return text, None, ""
         # The string that is complete first wins, which is the one that a slower stream would have found.
-        found = [(at + len(string), at, string) for string in wanted if (at := text.find(string)) >= 0]
+        found = [
+            (at + len(string), at, string) for string in wanted if (at := text.find(string, starts.get(string))) >= 0
+        ]
         if found:
             end, start, string = min(found)
-            self._held = ""
             return text[:start], string, text[end:]
-        safe = min((_possible_start(text, string) for string in wanted), default=len(text))
-        self._held = text[safe:]
+        starts = {string: _possible_start(text, string, starts.get(string, 0)) for string in wanted}
+        safe = min(starts.values())
+        if safe < len(text):
+            self._held, self._starts = text[safe:], {string: start - safe for string, start in starts.items()}
         return text[:safe], None, ""
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held, self._held, self._starts = self._held, "", {}
         return held
 
 
-def _possible_start(text: str, string: str) -> int:
-    at = max(0, len(text) - len(string) + 1)
+def _possible_start(text: str, string: str, earliest: int) -> int:
+    at = max(earliest, len(text) - len(string) + 1)
     while (at := text.find(string[0], at)) >= 0:
         if string.startswith(text[at:]):
             return at

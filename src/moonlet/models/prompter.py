@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from moonlet.budget import scratch
 from moonlet.chat.conversation import THINKING_SWITCHES, Conversation, Media, Message, ToolCall
 from moonlet.chat.history import in_call_order
 from moonlet.chat.markers import Markers
@@ -23,6 +24,7 @@ from moonlet.prompt import Prompt, Span
 from moonlet.weights.checkpoint import Checkpoint
 
 _ADVISED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_TOKENIZER_BYTES, _TOKEN_BYTES = 160, 40  # for each character while it works, and for each token in a list
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
 
 
@@ -40,7 +42,8 @@ class Prompter:
     media_options: ClassVar[Collection[str]] = ()
     end_tokens: ClassVar[Collection[str]] = ()  # beyond those that the checkpoint names
     typeable: ClassVar[Collection[str]] = ()  # control tokens that clients may write, as they make no role or slot
-    raw_arguments: ClassVar[bool] = False  # past calls keep their JSON text, so the model's own turn stays cached
+    splits_reasoning: ClassVar[bool] = False  # the template takes a think block out of a past turn's text
+    raw_arguments = False  # past calls keep their JSON text, so the model's own turn stays cached
     markers = Markers()
     budget: Budget  # set by the engine, once it knows how long the context is
 
@@ -51,8 +54,10 @@ class Prompter:
         control = self.tokenizer.control
         self.escape = Escaper({*control, *self.slots.values()} - {*self.typeable})
 
-        names, source = token_names(checkpoint), chat_template(checkpoint)
-        self._template, self._token_names = Template(source, names) if source else None, names
+        self._token_names = names = token_names(checkpoint)
+        self._template: Template | None = None
+        if source := chat_template(checkpoint):
+            self.use_template(source)
 
         generation = checkpoint.json("generation_config.json")
         self._advice = {name: generation[name] for name in _ADVISED if generation.get(name) is not None}
@@ -106,12 +111,12 @@ class Prompter:
             if count > self.budget.tokens:  # before the rest is decoded
                 raise prompt_too_long(self.budget.tokens, f"at least {count} tokens of media", "messages")
         opening = self.tokenizer.opening if conversation.add_special_tokens else ()
-        return self.assemble([*opening, *self.tokenizer.encode("".join(pieces))], runs)
+        return self.assemble([*opening, *self._encode("".join(pieces))], runs)
 
     def encode_plain(self, text: str, opened: bool = True) -> list[int]:
         """A prompt that no template has seen. Its author writes the control tokens."""
         self._check_length(len(text), "prompt")
-        return [*(self.tokenizer.opening if opened else ()), *self.tokenizer.encode(well_formed(text))]
+        return [*(self.tokenizer.opening if opened else ()), *self._encode(well_formed(text))]
 
     def render(self, conversation: Conversation) -> str:
         if self._template is None:
@@ -139,6 +144,7 @@ class Prompter:
 
     def message(self, message: Message) -> dict[str, Any]:
         """A message as templates expect it. Absent fields are left out, because many would print None."""
+        message = _reasoning_split_off(message) if self.splits_reasoning else message
         fields = {
             "name": message.name,
             "reasoning": message.reasoning,
@@ -187,6 +193,11 @@ class Prompter:
             done = place + 1
         return Prompt([*expanded, *tokens[done:]], spans)
 
+    def _encode(self, markup: str) -> list[int]:
+        with scratch(_TOKENIZER_BYTES * len(markup)) as keep:
+            keep(_TOKEN_BYTES * len(tokens := self.tokenizer.encode(markup)))
+        return tokens
+
     def _check_length(self, characters: int, field: str) -> None:
         if characters > self.budget.characters:
             amount = f"{characters:,} characters, and at most {self.budget.characters:,} are read (--max-prompt-chars)"
@@ -205,6 +216,15 @@ class Prompter:
             if key not in self.media_options:
                 known = ", ".join(self.media_options) or "none"
                 raise RequestError(f"unknown option {str(key)[:40]!r}; this model has {known}", "mm_processor_kwargs")
+
+
+def _reasoning_split_off(message: Message) -> Message:
+    """The template would do this, but it cannot see markers that are escaped."""
+    text = compact(message.parts)
+    if message.role != "assistant" or message.reasoning or not isinstance(text, str) or "</think>" not in text:
+        return message
+    reasoning = text.partition("</think>")[0].rpartition("<think>")[2].strip("\n")
+    return replace(message, reasoning=reasoning, content=text.rpartition("</think>")[2].lstrip("\n"))
 
 
 def _without_billing(messages: Sequence[Message]) -> Iterator[Message]:

@@ -28,7 +28,7 @@ def dense_or_moe(block: Loader, config: Config) -> MLP:
     if not (width := config.get("shared_expert_intermediate_size")):
         return routed
     gate = Part("shared_expert_gate", (1, hidden))
-    return Summed(routed, MoE(load, gate, width, named_experts(hidden, width, "shared_expert."), _GATED))
+    return Summed(MoE(load, gate, width, named_experts(hidden, width, "shared_expert."), _GATED), routed)
 
 
 def gqa_decoder(

@@ -52,4 +52,4 @@ def _dense_or_moe(load: Loader, config: Config, index: int) -> MLP:
     width, bias = config["moe_intermediate_size"], load.tensor("gate.e_score_correction_bias", count)
     routed = MoE(load, Part("gate", (count, hidden)), width, named_experts(hidden, width), routing, bias)
     shared = config.get("n_shared_experts")
-    return Summed(routed, GatedMLP(load.at("shared_experts"), hidden, shared * width)) if shared else routed
+    return Summed(GatedMLP(load.at("shared_experts"), hidden, shared * width), routed) if shared else routed

@@ -1,6 +1,8 @@
 """DeepSeek-V3, V3.1 and R1."""
 
+from moonlet.chat.conversation import Conversation
 from moonlet.chat.markers import CALLS, THINKING, Markers
+from moonlet.errors import RequestError
 from moonlet.media.reader import MediaReader
 from moonlet.models.decoders.mla import mla_decoder
 from moonlet.models.family import Network, Wanted
@@ -14,8 +16,22 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
 
 
 class DeepseekPrompter(Prompter):
-    raw_arguments = True
+    splits_reasoning = raw_arguments = True
+    _fences_calls = False
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
         super().__init__(checkpoint, reader)
         self.markers = Markers(THINKING["deepseek_r1"], CALLS["deepseek_v31"]).among(self.tokenizer.control)
+
+    def use_template(self, source: str) -> None:
+        super().use_template(source)
+        self._fences_calls = "```json" in source
+
+    @property
+    def takes_tools(self) -> bool:
+        return super().takes_tools and not self._fences_calls
+
+    def render(self, conversation: Conversation) -> str:
+        if conversation.tools and self._fences_calls:
+            raise RequestError("moonlet reads the tool calls of DeepSeek-V3.1, but not those of V3 and R1", "tools")
+        return super().render(conversation)

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from moonlet.media.image import resized
+
 Size = tuple[int, int]
 
 
@@ -28,6 +30,6 @@ class Sizing:
 
     def pixels(self, image: Image.Image) -> NDArray[np.uint8]:
         """Black padding on the right and at the bottom, which the tower sees like any other pixels."""
-        pixels = np.asarray(image.resize(self.shrunk(image.size), Image.Resampling.BICUBIC))
+        pixels = np.asarray(resized(image, self.shrunk(image.size), Image.Resampling.BICUBIC))
         unit = self.patch * self.merge
         return np.pad(pixels, [(0, -pixels.shape[0] % unit), (0, -pixels.shape[1] % unit), (0, 0)])

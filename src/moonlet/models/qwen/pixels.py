@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from moonlet.media.image import resized
+
 Size = tuple[int, int]
 Pixels = NDArray[np.uint8]
 
@@ -35,4 +37,4 @@ class Sizing:
         return math.prod(self.fitted(size)) // self.unit**2
 
     def pixels(self, image: Image.Image) -> Pixels:
-        return np.asarray(image.resize(self.fitted(image.size), Image.Resampling.BICUBIC))
+        return np.asarray(resized(image, self.fitted(image.size), Image.Resampling.BICUBIC))

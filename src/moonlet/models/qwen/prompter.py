@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from moonlet.chat.conversation import Message
 from moonlet.chat.markers import CALLS, THINKING, Markers
-from moonlet.chat.messages import compact
 from moonlet.chat.tokenizer import JsonTokenizer, Tokenizer
 from moonlet.models.processor_files import added_tokens
 from moonlet.models.prompter import Prompter
@@ -20,8 +18,15 @@ _PATTERN = (
 
 class QwenPrompter(Prompter):
     end_tokens = ("<|im_end|>", "<|endoftext|>")
-    raw_arguments = True
+    splits_reasoning = True
     markers = Markers(THINKING["qwen3"], CALLS["hermes"])
+
+    def use_template(self, source: str) -> None:
+        """Only its template tells Qwen3-Coder from the others. It goes through a call's arguments one by one."""
+        super().use_template(source)
+        coder = "<function=" in source
+        self.markers = replace(self.markers, calls=CALLS["qwen3_coder" if coder else "hermes"])
+        self.raw_arguments = not coder
 
     def load_tokenizer(self, checkpoint: Checkpoint) -> Tokenizer:
         if checkpoint.has("tokenizer.json"):
@@ -32,11 +37,3 @@ class QwenPrompter(Prompter):
     def makers_sampling(self, thinking: bool) -> Mapping[str, Any]:
         temperature, top_p = (0.6, 0.95) if thinking else (0.7, 0.8)
         return {"temperature": temperature, "top_p": top_p, "top_k": 20}
-
-    def message(self, message: Message) -> dict[str, Any]:
-        """The template would split off reasoning that is inline, but it cannot see markers that are escaped."""
-        text = compact(message.parts)
-        if message.role == "assistant" and not message.reasoning and isinstance(text, str) and "</think>" in text:
-            reasoning = text.partition("</think>")[0].rpartition("<think>")[2].strip("\n")
-            message = replace(message, reasoning=reasoning, content=text.rpartition("</think>")[2].lstrip("\n"))
-        return super().message(message)

@@ -4,6 +4,8 @@ import math
 
 from PIL import Image
 
+from moonlet.media.image import resized
+
 MAX_EDGE = 4096
 
 
@@ -48,4 +50,4 @@ def _with_longest(size: tuple[int, int], longest: int) -> tuple[int, int]:
 
 
 def _resize(image: Image.Image, size: tuple[int, int]) -> Image.Image:
-    return image.resize(size, Image.Resampling.LANCZOS)
+    return resized(image, size, Image.Resampling.LANCZOS)
