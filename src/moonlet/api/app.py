@@ -41,9 +41,10 @@ _POSTS: dict[str, tuple[type[ModelRequest], Endpoint]] = {
 
 def create_app(service: Service) -> FastAPI:
     engine, options, started = service.engine, service.options, int(time.time())
-    app = FastAPI(title="moonlet", version=version("moonlet"), docs_url=None, redoc_url=None, lifespan=_lifespan)
+    lifespan = partial(_lifespan, options.max_open_requests)
+    app = FastAPI(title="moonlet", version=version("moonlet"), docs_url=None, redoc_url=None, lifespan=lifespan)
     app.add_exception_handler(HTTPException, lambda request, error: error_response(request.url.path, error))
-    app.add_middleware(Gate, options)
+    app.add_middleware(Gate, options, service.budget)
     app.add_middleware(  # outermost, since a browser's preflight carries no key
         CORSMiddleware,
         allow_origins=options.allowed_origins,
@@ -84,9 +85,9 @@ def create_app(service: Service) -> FastAPI:
 
 
 @asynccontextmanager
-async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    # These threads mostly wait for media URLs. The default of a few would let slow hosts hold up every request.
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(128, "moonlet-prepare"))
+async def _lifespan(requests: int, app: FastAPI) -> AsyncIterator[None]:
+    # Threads wait for memory and for media URLs. With fewer than requests, the one that would make room could get none.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * requests, "moonlet-prepare"))
     yield
 
 

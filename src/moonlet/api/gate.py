@@ -1,23 +1,26 @@
-"""What every request passes first: its key is checked, it is counted, and its id is echoed."""
+"""What every request passes first: its key is checked, it is counted, it gets its account, and its id is echoed."""
 
 import hashlib
 import hmac
+from contextlib import suppress
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from moonlet.api import playground
 from moonlet.api.errors import ApiError
 from moonlet.api.options import ServerOptions
-from moonlet.api.transport import error_response
+from moonlet.api.transport import error_response, send_paced
+from moonlet.budget import MemoryBudget
 
 _OPEN_PATHS = ("/health", "/ping", *playground.FILES)
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+    def __init__(self, app: ASGIApp, options: ServerOptions, budget: MemoryBudget) -> None:
         self._app, self._digests = app, [_digest(key.encode()) for key in options.api_key]
-        self._room = options.max_open_requests
+        self._room, self._patience, self._budget = options.max_open_requests, options.client_timeout, budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -27,7 +30,7 @@ class Gate:
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start" and (id := headers.get("x-request-id")):
                 MutableHeaders(scope=message)["x-request-id"] = id
-            await send(message)
+            await (send_paced(send, message, self._patience) if "body" in message else send(message))
 
         path = scope["path"]
         if self._digests and path not in _OPEN_PATHS and not self._admits(headers):
@@ -42,7 +45,8 @@ class Gate:
             return await refusal(scope, receive, send_with_id)
         self._room -= counted
         try:
-            return await self._app(scope, receive, send_with_id)
+            with self._budget.request(), suppress(ClientDisconnect):
+                return await self._app(scope, receive, send_with_id)
         finally:
             self._room += counted
 

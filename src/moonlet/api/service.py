@@ -13,13 +13,19 @@ from moonlet.api.errors import ApiError
 from moonlet.api.metrics import Metrics
 from moonlet.api.options import ServerOptions
 from moonlet.api.transport import EventStream, Json, json_response
-from moonlet.chat.events import Event
+from moonlet.budget import ALLOWANCE, MemoryBudget, give_back, take, take_async
+from moonlet.chat.events import Audio, Event, Start, Token
 from moonlet.engine.engine import Engine
 from moonlet.engine.replies import Replies
 from moonlet.engine.request import Request
 from moonlet.errors import RequestError
+from moonlet.loading.machine import available_memory
 
 _Step = tuple[int, list[Event]]  # a reply's number, and its events
+
+_DEFAULT_BUDGET = 3 * 2**30  # the most that one request may then take covers the largest body, image and sound
+_EVENT_BYTES = 128
+_SCORE_BYTES = 1024  # a log-probability as a pair, as a dialect's objects, and as text
 
 
 class Translator(Protocol):
@@ -38,6 +44,9 @@ class Service:
         self.engine, self.options = engine, options
         self.names = options.served_model_name or [engine.settings.model]  # replies carry the first
         self.metrics = Metrics(engine, self.names[0])
+        # Beside a GPU far more requests run at once, and the model leaves the RAM to them.
+        spare = available_memory() // 4 if engine.info.on_gpu else 0
+        self.budget = MemoryBudget(options.request_memory_bytes or max(_DEFAULT_BUDGET, spare))
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -50,23 +59,40 @@ class Service:
         """Prepare the requests off the event loop, and answer with `count` replies to each."""
         if count > self.options.max_n:
             raise RequestError(f"must be at most {self.options.max_n} (--max-n)", "n")
-        replies = await asyncio.to_thread(lambda: self.engine.replies([replace(each, n=count) for each in requests()]))
+
+        def prepare() -> Replies:
+            prepared = [replace(each, n=count) for each in requests()]
+            take(sum(map(_prompt_bytes, prepared)))
+            return self.engine.replies(prepared)
+
+        def finish() -> Response:
+            whole = translator.whole(gathered)
+            return PlainTextResponse(whole) if isinstance(whole, str) else json_response(whole)
+
+        replies = await asyncio.to_thread(prepare)
         if stream:
             return EventStream(self._stream(replies, translator), self.options.sse_keep_alive_interval)
         gathered: list[list[Event]] = [[] for _ in range(len(replies))]
         async with aclosing(self._steps(replies)) as steps:
             async for ready in steps:
+                await take_async(_step_bytes(ready))
                 for index, events in ready:
                     gathered[index] += events
-        whole = await asyncio.to_thread(translator.whole, gathered)
-        return PlainTextResponse(whole) if isinstance(whole, str) else await asyncio.to_thread(json_response, whole)
+        return await asyncio.to_thread(finish)
 
     async def _stream(self, replies: Replies, translator: Translator) -> AsyncGenerator[str, None]:
+        def framed(ready: Sequence[_Step]) -> str:
+            return "".join(piece for step in ready for piece in translator.step(*step))
+
         failure = None
         try:
             async with aclosing(self._steps(replies)) as steps:
                 async for ready in steps:
-                    if text := "".join(piece for step in ready for piece in translator.step(*step)):
+                    if (size := _step_bytes(ready)) > ALLOWANCE or _scores_prompt(ready):
+                        await take_async(size)
+                        yield await asyncio.to_thread(framed, ready)
+                        give_back(size)
+                    elif text := framed(ready):
                         yield text
         except Exception as error:  # the status line has already gone out
             failure = ApiError.of(error)
@@ -79,3 +105,25 @@ class Service:
                 for index, events in ready:
                     watches[index](events)
                 yield ready
+
+
+def _prompt_bytes(request: Request) -> int:
+    """Each reply has the prompt's tokens, and may repeat them with their scores. This is known before any is made."""
+    scores = 0 if (others := request.params.prompt_logprobs) is None else 1 + others
+    return request.n * len(request.prompt.tokens) * (16 + scores * _SCORE_BYTES)
+
+
+def _step_bytes(steps: Sequence[_Step]) -> int:
+    size = 0
+    for _, events in steps:
+        for each in events:
+            size += _EVENT_BYTES
+            if isinstance(each, Token) and each.logprobs:
+                size += _SCORE_BYTES * (1 + len(each.logprobs.top))
+            elif isinstance(each, Audio):
+                size += 6 * len(each.pcm)  # joined, encoded, in base64 and in JSON
+    return size
+
+
+def _scores_prompt(steps: Sequence[_Step]) -> bool:
+    return any(isinstance(events[0], Start) and events[0].prompt_logprobs for _, events in steps)

@@ -2,22 +2,26 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Awaitable, Callable
+import traceback
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from moonlet.api.body import Body, read_body
+from moonlet.api.body import Body, parse_body, read_body
 from moonlet.api.errors import ApiError
 from moonlet.api.options import ServerOptions
+from moonlet.budget import is_small
 
 Json = dict[str, Any]
 Handler = Callable[[Body], Awaitable[Response]]
 
 _CLIENT_LEFT = 499
+_PIECE = 2**20
+_ITEMS_AT_ONCE = 256
 
 
 def to_json(value: object) -> str:
@@ -26,7 +30,27 @@ def to_json(value: object) -> str:
 
 
 def json_response(value: object, status: int = 200) -> Response:
-    return Response(to_json(value), status, media_type="application/json")
+    text = to_json(value) if is_small() else "".join(_json_pieces(value))
+    return Response(text, status, media_type="application/json")
+
+
+def _json_pieces(value: object, depth: int = 5) -> Iterator[str]:
+    """`to_json` holds the interpreter until it is done, so a large value goes through it a part at a time."""
+    if depth and value and isinstance(value, dict):
+        for number, (key, item) in enumerate(value.items()):
+            yield ("," if number else "{") + to_json(str(key)) + ":"
+            yield from _json_pieces(item, depth - 1)
+        yield "}"
+    elif depth and value and isinstance(value, list):
+        step = _ITEMS_AT_ONCE if len(value) > _ITEMS_AT_ONCE else 1
+        for start in range(0, len(value), step):
+            yield "," if start else "["
+            yield from (
+                _json_pieces(value[start], depth - 1) if step == 1 else [to_json(value[start : start + step])[1:-1]]
+            )
+        yield "]"
+    else:
+        yield to_json(value)
 
 
 def error_response(path: str, error: Exception) -> Response:
@@ -78,13 +102,31 @@ class EventStream(StreamingResponse):
 
 async def answer(request: Request, schema: type[Body], options: ServerOptions, handle: Handler[Body]) -> Response:
     """Parse the body and run the handler, which is cancelled if the client leaves."""
+
+    async def work(data: bytearray) -> Response:
+        return await handle(await parse_body(request, data, schema, options))
+
     try:
-        body = await read_body(request, schema, options)
-        return await _unless_disconnected(handle(body), request.receive) or Response(status_code=_CLIENT_LEFT)
+        data = await read_body(request, options)
+        return await _unless_disconnected(work(data), request.receive) or Response(status_code=_CLIENT_LEFT)
     except ClientDisconnect:
         return Response(status_code=_CLIENT_LEFT)
     except Exception as error:
-        return error_response(request.url.path, error)
+        response = error_response(request.url.path, error)
+        traceback.clear_frames(error.__traceback__)  # they are in a cycle with it, and hold the body and its media
+        return response
+
+
+async def send_paced(send: Send, message: Message, patience: float) -> None:
+    """uvicorn would buffer any amount, out of the budget's sight. Between pieces it waits for the client."""
+    body, more = message.get("body", b""), message.get("more_body", False)
+    try:
+        for start in range(0, len(body) or 1, _PIECE):
+            piece = {"body": body[start : start + _PIECE], "more_body": more or start + _PIECE < len(body)}
+            async with asyncio.timeout(patience):
+                await send({**message, **piece})
+    except TimeoutError:
+        raise ClientDisconnect from None
 
 
 Result = TypeVar("Result")
