@@ -16,7 +16,7 @@ Quantization = Literal[
     "modelopt_fp4", "moe_wna16", "quark",
 ]  # fmt: skip
 ReasoningParser = Literal["deepseek_r1", "kimi", "kimi_k2", "qwen3"]
-ToolCallParser = Literal["deepseek_v31", "granite", "hermes", "kimi_k2"]
+ToolCallParser = Literal["deepseek_v31", "granite", "hermes", "kimi_k2", "qwen3_coder"]
 StrictLevel = Literal["off", "function", "parameter"]
 LoadFormat = Literal["auto", "safetensors", "gguf", "dummy"]
 GenerationConfig = Literal["auto", "vllm"]

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from moonlet.budget import MemoryBudget
 from moonlet.chat.events import Event, Finish, Start, Token
 from moonlet.engine.engine import Engine
 
@@ -32,8 +33,8 @@ _HISTOGRAMS = {
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine, model: str) -> None:
-        self._engine, self._model = engine, model
+    def __init__(self, engine: Engine, model: str, budget: MemoryBudget) -> None:
+        self._engine, self._model, self._budget = engine, model, budget
         registry = self._registry = CollectorRegistry()
         registry.register(self)
         self._counters = {
@@ -95,9 +96,10 @@ class Metrics(Collector):
         """What the engine counts for itself, read when it is asked for."""
         stats, limits = self._engine.outputs.stats, self._engine.info.limits
         media = self._engine.prompter.expansions.cache
+        waiting = stats.waiting + self._budget.waiting
         readings = [
             (GaugeMetricFamily, "num_requests_running", "Requests that hold cache pages.", stats.running),
-            (GaugeMetricFamily, "num_requests_waiting", "Requests in the queue.", stats.waiting),
+            (GaugeMetricFamily, "num_requests_waiting", "Requests that wait for the model or for memory.", waiting),
             (GaugeMetricFamily, "kv_cache_usage_perc", "Share of the cache in use, 0 to 1.", stats.cache_usage),
             (CounterMetricFamily, "num_preemptions", "Requests that gave up their pages.", stats.preemptions),
             (CounterMetricFamily, "mm_cache_queries", "Media looked up among the prepared.", media.queries),

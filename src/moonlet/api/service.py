@@ -43,10 +43,10 @@ class Service:
     def __init__(self, engine: Engine, options: ServerOptions) -> None:
         self.engine, self.options = engine, options
         self.names = options.served_model_name or [engine.settings.model]  # replies carry the first
-        self.metrics = Metrics(engine, self.names[0])
         # Beside a GPU far more requests run at once, and the model leaves the RAM to them.
         spare = available_memory() // 4 if engine.info.on_gpu else 0
         self.budget = MemoryBudget(options.request_memory_bytes or max(_DEFAULT_BUDGET, spare))
+        self.metrics = Metrics(engine, self.names[0], self.budget)
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:

@@ -221,6 +221,12 @@ FLAGS: dict[str, list[Flag]] = {
         ),
     ],
     "Limits": [
+        Flag(
+            "--request-memory-bytes",
+            amount,
+            "RAM for all requests' bodies, media and responses: 3 GiB, or beside a GPU a quarter of what is free",
+        ),
+        Flag("--client-timeout", float, "Seconds in which a client must send or take each MiB"),
         Flag("--max-body-bytes", amount, "Largest request body"),
         Flag("--max-json-depth", int, "Deepest nesting in a request"),
         Flag("--max-open-requests", int, "Most requests running or queued; further ones get a 503 with Retry-After"),

@@ -114,7 +114,7 @@ class Intake:
         if conversation is None:
             return Parser(Markers(), prompter.tokenizer)
         markers = prompter.markers if conversation.tools else replace(prompter.markers, calls=None)
-        return Parser(markers, prompter.tokenizer, tokens)
+        return Parser(markers, prompter.tokenizer, tokens, conversation.tools)
 
     def _guide(self, conversation: Conversation | None, params: SamplingParams, parser: Parser) -> Guide | None:
         budget = None if params.thinking_token_budget == -1 else params.thinking_token_budget
