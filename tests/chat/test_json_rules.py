@@ -27,7 +27,7 @@ OTHERS = {
     "false": record([], x=False, y=PAIR),
     "merged": record(x={"allOf": [record(a=text(1)), record(b={"$ref": "#/$defs/B"})]}) | {"$defs": {"B": text(1)}},
     "counted": PAIR | {"minProperties": 1, "required": ["a"]},
-    "unlisted": record(["a", "c"], a=text(1)) | {"additionalProperties": whole(1, 2)},
+    "unlisted": record([""], a=text(1)) | {"additionalProperties": whole(1, 2)},
     "odd keys": record(**{'"': text(1), "\\n\n": text(1), "e\u0301/": text(1), "": text(1)}),
 }
 
@@ -48,6 +48,11 @@ def test_optional_keys_come_in_any_order_at_any_depth(schema, value):
         assert accepts(calls, call(whole_value))
         assert all(accepts(answer, json.dumps(whole_value, indent=n, ensure_ascii=False)) for n in (None, 2))
     assert not accepts(answer, json.dumps({"x": value})) and not accepts(answer, '{"z": "", "z": ""}')
+
+
+def test_an_open_object_may_have_any_number_of_keys():
+    matcher = GRAMMARS.answer({"json": PAIR | {"additionalProperties": True}}, "format")
+    assert accepts(matcher, json.dumps({"b": 1} | dict.fromkeys(range(9000), 0) | {"a": 2}))
 
 
 def test_an_answers_required_keys_keep_their_order_and_a_calls_do_not():

@@ -55,7 +55,7 @@ def parse(family, output, cuts, prompt="", **params):
             tokens += [tokenizer.encode_text(data[a:b])[0] for a, b in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
             offset += len(data)
     parser = Parser(markers, tokenizer, tokenizer.encode(prompt))
-    writer = ReplyWriter(parser, SamplingParams(max_tokens=len(tokens), **params), [0], frozenset([-1]))
+    writer = ReplyWriter(parser, SamplingParams(max_tokens=len(tokens), **params), [0], {-1}, set())
     events = writer.start(0, ())
     for token in tokens:
         events += [] if writer.finished else writer.add(Token(token, None))

@@ -27,16 +27,16 @@ def any_order(
         clear, mark = written.update(index)
         choices.append(f"{key} {name}_rest{index}::{clear} %if {allowed}")
         lines.append(f"{name}_rest{index}::_: {rest} {name}_next::{mark}")
-    if other:
-        choices.append(f"{other} {name}_next::_")
-    if not choices:
-        return f"{name}: {closer}"
-    more = "true" if other else f"not({written.finished(len(members))})"
+    others = f"({separator} {other})*" if other else ""
+    if not members:
+        return f"{name}: {closer}" + (f" | {other} {others} {closer}" if other else "")
+    starts = [f"{name}_member::0", *[f"{other} {name}_next::0"] * bool(other), *[closer] * (not required)]
+    more = f"{others} {separator} {name}_member::_ %if not({written.finished(len(members))})"
     return "\n".join(
         [
-            f"{name}: {name}_member::0" + ("" if required else f" | {closer}"),
+            f"{name}: " + " | ".join(starts),
             f"{name}_member::_: " + " | ".join(choices),
-            f"{name}_next::_: {separator} {name}_member::_ %if {more} | {closer} %if {written.finished(required)}",
+            f"{name}_next::_: {more} | {others} {closer} %if {written.finished(required)}",
             *lines,
         ]
     )

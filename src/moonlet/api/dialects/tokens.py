@@ -10,6 +10,9 @@ from moonlet.api.dialects.chat import ChatFields
 from moonlet.api.dialects.fields import ModelRequest
 from moonlet.api.service import Service
 from moonlet.api.transport import json_response
+from moonlet.budget import take
+
+_TEXT_BYTES = 256  # a long token's text, with its copies on the way out
 
 
 class TokenizeRequest(ModelRequest, ChatFields):
@@ -30,12 +33,19 @@ async def tokenize(service: Service, request: TokenizeRequest) -> Response:
             return engine.prompter.encode_plain(request.prompt, request.add_special_tokens is not False)
         return engine.prompt(request.conversation(request.messages)).tokens
 
-    tokens = await asyncio.to_thread(encode)
-    texts = [engine.tokenizer.decode([token]) for token in tokens] if request.return_token_strs else None
-    limit = engine.memory.context_length
-    return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": texts})
+    def respond() -> Response:
+        tokens, limit = encode(), engine.memory.context_length
+        take(_TEXT_BYTES * len(tokens) * request.return_token_strs)
+        texts = [engine.tokenizer.decode([token]) for token in tokens] if request.return_token_strs else None
+        return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": texts})
+
+    return await asyncio.to_thread(respond)
 
 
 async def detokenize(service: Service, request: DetokenizeRequest) -> Response:
-    service.engine.intake.check_tokens(request.tokens, "tokens")
-    return json_response({"prompt": await asyncio.to_thread(service.engine.tokenizer.decode, request.tokens)})
+    def respond() -> Response:
+        service.engine.intake.check_tokens(request.tokens, "tokens")
+        take(_TEXT_BYTES * len(request.tokens))
+        return json_response({"prompt": service.engine.tokenizer.decode(request.tokens)})
+
+    return await asyncio.to_thread(respond)
