@@ -3,10 +3,12 @@
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
+from tests.support.samples import image_part, picture, user
 from tests.support.servers import serving
 
 pytestmark = pytest.mark.install
@@ -63,3 +65,15 @@ def test_the_sdist_without_a_compiler_says_what_was_lost(place, granite):
     with (place / "log").open("w") as log:
         assert "kernels  reference" in answer(place, granite, log=log)
     assert "reinstall moonlet with a C++ compiler" in (place / "log").read_text()
+
+
+def test_the_lowest_versions_that_are_admitted_serve_a_picture_under_a_grammar(place, kimi_vl):
+    """All but torch's, whose older releases come only with gigabytes of CUDA."""
+    installed(place, *place.glob("*.whl"))
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    lowest = [each.replace(">=", "==") for each in declared if not each.startswith("torch")]
+    run(place / "venv" / "bin" / "pip", "install", "--no-compile", *lowest)
+    with serving(kimi_vl, program=place / "venv" / "bin" / "moonlet", cwd=place) as server:
+        asked = {"messages": user(image_part(picture(56, 56)), "Is it?"), "structured_outputs": {"choice": ["yes"]}}
+        assert server.chat(**asked, temperature=0).json()["choices"][0]["message"]["content"] == "yes"
+        assert all(server.http.get(path).is_success for path in ("/", "/metrics", "/v1/models"))

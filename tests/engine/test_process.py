@@ -1,0 +1,54 @@
+"""The core in a process of its own, against the core on a thread."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from moonlet import LLM, EngineError, LoadError, SamplingParams
+from tests.support.miniatures import edited
+from tests.support.oracle import greedy
+from tests.support.samples import image_part, picture, user
+from tests.support.servers import serving
+
+pytestmark = pytest.mark.slow
+
+
+def test_pictures_grammars_stop_strings_and_speech_give_the_same_replies(omni, tmp_path):
+    model = edited(omni, tmp_path, "generation_config.json", talker_max_new_tokens=6)
+
+    def ask(llm):
+        text = llm.chat("Hi", greedy(20)).text
+        questions = [
+            (user(image_part(picture(64, 64)), "What?"), greedy(6, prompt_logprobs=1), {}),
+            ("Go", SamplingParams(seed=1, structured_outputs={"regex": "[a-f]{30}"}), {}),
+            ("Hi", greedy(20, stop=text[len(text) // 2 :][:4]), {"voice": ""}),
+        ]
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(lambda question: llm.chat(*question[:2], **question[2]), questions))
+
+    settings = {"dtype": "float32", "enable_prefix_caching": False}
+    with LLM(model, engine_process=True, **settings) as apart, LLM(model, **settings) as together:
+        replies = ask(apart)
+        assert replies == ask(together) and replies[2].stop_reason and replies[2].audio
+        child = psutil.Process(apart._engine.client._child.pid)
+        stream = apart.stream("Hi", SamplingParams(ignore_eos=True))
+        next(stream)
+        child.kill()
+        with pytest.raises(EngineError, match=r"process died \(Killed\)"):
+            list(stream)
+
+
+def test_a_fault_in_loading_reaches_the_caller(llama):
+    with pytest.raises(LoadError, match="--max-model-len"):
+        LLM(llama, engine_process=True, max_model_len=10**6)
+
+
+def test_the_process_and_its_ranks_end_with_the_server(llama):
+    with serving(llama, "--engine-process", "-tp", "2") as server:
+        assert server.chat(messages=user("Hi"), max_tokens=2).is_success
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.send_signal(signal.SIGKILL)
+        _, alive = psutil.wait_procs(children, 5)
+    assert len(children) == 2 and all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
