@@ -31,7 +31,7 @@ def test_eight_ranks_tile_every_tensor_of_k2(expert_parallel, tmp_path, monkeypa
 
     def pack(load, stacks, gated, count):
         for part in (part for stack in stacks for parts in stack for part in parts if not load.again):
-            assert part.keeps_groups or ".experts." not in load.prefix + part.module
+            assert part.border % 32 == 0 or ".experts." not in load.prefix + part.module
             note(load.prefix + part.module, part.shape, part.outputs, part.inputs)
         return [None] * len(stacks)
 

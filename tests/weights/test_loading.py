@@ -17,6 +17,7 @@ from moonlet.weights.loader import Loader, Part
 from moonlet.weights.opening import open_checkpoint
 from moonlet.weights.policy import Policy
 from moonlet.weights.readers.registry import readers_for
+from moonlet.weights.readers.scheme import Scheme
 from moonlet.weights.source import Stored
 from moonlet.weights.sources.safetensors import Entry, read_headers
 from tests.support.miniatures import edited
@@ -85,7 +86,7 @@ def test_int4_leaves_routers_and_norms_alone_and_keeps_the_head_at_int8(granite)
     decoder = family_of(checkpoint).network(checkpoint, load, Wanted()).decoder
     block = decoder.blocks[0]
     weights = [
-        block.attention.projections[0].weight,
+        block.attention.project.products[0][0].weight,
         block.mlp.gate_up,
         block.mlp.down,
         block.mlp.router.weight,
@@ -102,7 +103,7 @@ def test_a_partly_quantized_stack_can_be_quantized_whole(tmp_path, order):
     tensors = {"packed.weight_packed": packed.values.view(torch.int32), "packed.weight_scale": packed.scales.half()}
     save_file(tensors | {"plain.weight": weights, "packed.weight_shape": torch.tensor([32, 64])}, tmp_path / "shard")
     ops = choose_backend("auto", CPU_DEFAULT, CPU, 2)
-    source = Stored(read_headers(Files("", tmp_path), ["shard"]), *readers_for({"quant_method": "compressed-tensors"}))
+    source = Stored(read_headers(Files("", tmp_path), ["shard"]), *readers_for(Scheme()))
     load = Loader(source, Policy(quantization=INT4), {"cpu": ops})
     got = ops.linear(x, load.pack(*([Part(name, (32, 64))] for name in order.split())))
     assert (got - x @ weights.T).norm() < 0.15 * got.norm()  # two roundings to four bits, of about 0.08 each

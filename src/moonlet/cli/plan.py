@@ -11,7 +11,7 @@ from moonlet.cli.launch import Launch
 from moonlet.cli.table import table
 from moonlet.errors import LoadError
 from moonlet.loading.hardware import Hardware
-from moonlet.loading.model_spec import ModelSpec
+from moonlet.loading.model_spec import ModelSpec, widening
 from moonlet.loading.planner import Layout
 from moonlet.settings import Settings, flag
 from moonlet.weights.policy import QUANTIZED
@@ -38,6 +38,8 @@ def run(launch: Launch[PlanOptions]) -> None:
     columns = ["Precision", "Weights", "Held by a rank", "Context that fits", "Decode ceiling"]
     print(f"{settings.model} on {devices} with {size(hardware.memory)}\n")
     print(table([columns, *(_row(*pair, bandwidth) for pair in layouts.items())]), end="\n\n")
+    for notice in *layout.spec.checkpoint.notices, *widening(whole.pieces):
+        print(notice)
     print(f"The cache takes {whole.token_bytes / 1e3:.1f} kB a token; the model has {whole.model_length:,} positions.")
     print(f"The ceiling is one stream reading its weights at {bandwidth / 1e9:,.0f} GB/s ({source}).\n")
 

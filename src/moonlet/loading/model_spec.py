@@ -1,5 +1,6 @@
 """What is to be loaded, and what a rank's share of it needs, found by building it without reading a weight."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,6 +21,18 @@ from moonlet.weights.opening import open_checkpoint
 from moonlet.weights.policy import QUANTIZED, Placement, Policy
 from moonlet.weights.rank import Rank
 from moonlet.weights.source import Source
+from moonlet.weights.units import size
+
+log = logging.getLogger(__name__)
+
+# vLLM's --quantization also names its kernels.
+_METHODS_BY_KERNEL = {
+    "gptq_marlin": ("gptq",),
+    "awq_marlin": ("awq",),
+    "moe_wna16": ("gptq", "awq"),
+    "modelopt_fp4": ("modelopt",),
+    "inc": ("auto-round",),
+}
 
 
 @dataclass(frozen=True)
@@ -60,7 +73,7 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         stored, asked = self.checkpoint.quantization, self.settings.quantization
-        if asked not in (None, *QUANTIZED, stored):
+        if asked not in (None, *QUANTIZED, stored) and stored not in _METHODS_BY_KERNEL.get(str(asked), ()):
             raise LoadError(f"--quantization is {asked}, but {self.checkpoint.name} is {stored or 'not quantized'}.")
 
     def changed(self, **settings: object) -> "ModelSpec":
@@ -94,6 +107,9 @@ class ModelSpec:
         network = self.build(replace(loader, report=pieces.append))
         if not quick:
             source.check_all_used()
+        if not (quick or rank):
+            for notice in *self.checkpoint.notices, *widening(pieces):
+                log.warning(notice)
         config, speech = network.decoder.config, network.speech
         shapes = network.decoder.cache_shapes + (speech.talker.cache_shapes if speech else [])
         token_bytes = sum(shape.elements for shape in shapes) * policy.precision.cache.itemsize
@@ -114,3 +130,15 @@ class ModelSpec:
             yield
         except KeyError as error:
             raise LoadError(f"The configuration of {self.checkpoint.name} lacks {error}.") from None
+
+
+def widening(pieces: Sequence[Piece]) -> Iterator[str]:
+    """A line on what it costs, unless that is slight, as for the matrices that latent attention needs transposed."""
+    widened = [piece for piece in pieces if piece.widened_from and piece.proper]
+    held, stored = sum(piece.held for piece in widened), sum(piece.proper for piece in widened)
+    if held - stored > sum(piece.held for piece in pieces) / 100:
+        names = ", ".join(sorted({name for piece in widened for name in piece.widened_from}))
+        yield (
+            f"Some {names} weights have no kernel as they are stored, so they are widened: "
+            f"{size(stored)} on disk take {size(held)} of memory."
+        )

@@ -10,8 +10,11 @@ import torch
 from moonlet.errors import LoadError
 from moonlet.weights.files import Files
 from moonlet.weights.source import Source
+from moonlet.weights.typed import typed
 
 Config = dict[str, Any]
+
+_SETTINGS = "config.json", "index.json", "chat_template.json", "special_tokens_map.json"  # the others hold vocabularies
 
 
 class Checkpoint(ABC):
@@ -53,12 +56,22 @@ class Checkpoint(ABC):
             raise LoadError(f"{name} of {self.name} is not valid JSON ({error}); download it again.") from None
         if not isinstance(contents, dict):
             raise LoadError(f"{name} of {self.name} does not hold a JSON object.")
-        return contents
+        return typed(contents, f"{name} of {self.name}") if name.endswith(_SETTINGS) else contents
 
     @property
     def origin(self) -> str:
         """Tells this model from all others, but not from its own later versions."""
         return self.files.origin
+
+    @property
+    def lacks(self) -> str:
+        """A sentence on what this copy cannot do that its maker's model can."""
+        return ""
+
+    @property
+    def notices(self) -> list[str]:
+        """To be said once, at the start."""
+        return [self.lacks] if self.lacks else []
 
     @property
     def has_weights(self) -> bool:

@@ -1,5 +1,6 @@
 """Where a model's files come from. What is in them is the business of a `Checkpoint`."""
 
+import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -34,7 +35,7 @@ class Files:
     def fetch(self, names: Sequence[str], quietly: bool = False) -> list[Path]:
         """Downloads those that are not on disk yet."""
         if missing := [name for name in names if not self.has(name)]:
-            raise LoadError(f"{self.name} lacks {missing[0]}.")
+            raise LoadError(f"{self.name} lacks {missing[0]}{_hint(missing[0], self.sizes)}.")
         return [self.folder / name for name in names]
 
     def open(self, name: str) -> IO[bytes]:
@@ -43,3 +44,14 @@ class Files:
             return self.fetch([name])[0].open("rb")
         except OSError as error:
             raise LoadError(f"Cannot read {name} of {self.name}: {error.strerror}.") from None
+
+
+def name_and_choice(model: str) -> tuple[str, str | None]:
+    """A repository or folder, and one of the copies in it: `NAME:Q4_K_M`, or `OWNER/NAME/FILE.gguf`."""
+    match = re.fullmatch(r"(.+):([^:]+)", model) or re.fullmatch(r"(\w[^/]*/[^/]+)/(.+\.gguf)", model)
+    return (match[1], match[2]) if match else (model, None)
+
+
+def _hint(missing: str, names: Iterable[str]) -> str:
+    pickled = missing.endswith(".safetensors") and any(name.startswith("pytorch_model") for name in names)
+    return "; moonlet does not read pickled weights, so save them as safetensors" * pickled

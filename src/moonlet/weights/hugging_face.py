@@ -6,34 +6,46 @@ import torch
 
 from moonlet.errors import LoadError
 from moonlet.text import decoded
-from moonlet.weights.checkpoint import Checkpoint
+from moonlet.weights.checkpoint import Checkpoint, Config
 from moonlet.weights.files import Files
-from moonlet.weights.readers.registry import quantization_of, readers_for
-from moonlet.weights.source import Source, Stored
+from moonlet.weights.readers.methods import scheme_of
+from moonlet.weights.readers.registry import readers_for
+from moonlet.weights.source import Source
 from moonlet.weights.sources.dummy import Dummy
+from moonlet.weights.sources.layouts import AnyLayout
 from moonlet.weights.sources.safetensors import Entry, read_headers
+from moonlet.weights.sources.shards import shards_among
 
 _INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
 _DESCRIPTIONS = (".json", ".jinja", ".txt", ".model")
 _LARGEST_DESCRIPTION = 10**8
+# Older copies describe their quantization in a file of its own, which may not name its method.
+_QUANTIZATION_FILES = {
+    "quantization_config.json": "auto-round",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 
 
 class HuggingFaceCheckpoint(Checkpoint):
     def __init__(self, files: Files) -> None:
         super().__init__(files)
+        if self.has("adapter_config.json") and not self.has("config.json"):
+            raise LoadError(f"{self.name} is an adapter; merge it into its base model, and serve the result.")
         if not self.has("config.json"):
             raise LoadError(f"{self.name} has no config.json, so it is not a model in the Hugging Face layout.")
         small = (name for name, size in files.sizes.items() if size < _LARGEST_DESCRIPTION and "/" not in name)
         files.fetch([name for name in small if name.endswith(_DESCRIPTIONS)], quietly=True)
         self.config = self.json("config.json")
-        self._quantization = quantization_of(self.config)
-        self._readers = readers_for(self._quantization)  # refuses a format that we lack, before its download
-        self.quantization = self._quantization.get("quant_method")
+        if quantization := _quantization_in(self.config) or self._quantization_beside():
+            self.config["quantization_config"] = quantization
+        self._scheme = scheme_of(quantization)
+        self.quantization = self._scheme.method
 
     @cached_property
     def weight_files(self) -> list[str]:
-        return sorted(set(self.json(_INDEX).get("weight_map", {}).values())) or [_SINGLE]
+        return shards_among(self.files.sizes, set(self._weight_map.values()))
 
     def has(self, name: str) -> bool:
         return self.files.has(name)
@@ -50,11 +62,27 @@ class HuggingFaceCheckpoint(Checkpoint):
         return text.replace("\r\n", "\n").replace("\r", "\n")
 
     def source(self) -> Source:
-        return Stored(self._entries, *self._readers)
+        return AnyLayout(self._entries, self.config, *readers_for(self._scheme))
 
     def dummy(self, seed: int, device: torch.device) -> Source:
-        return Dummy(self._quantization, seed, device)
+        return Dummy(self._scheme, seed, device)
 
     @cached_property
     def _entries(self) -> dict[str, Entry]:
-        return read_headers(self.files, self.weight_files)
+        return read_headers(self.files, self.weight_files, self._weight_map)
+
+    @cached_property
+    def _weight_map(self) -> dict[str, str]:
+        return self.json(_INDEX).get("weight_map", {})
+
+    def _quantization_beside(self) -> Config:
+        for name, method in _QUANTIZATION_FILES.items():
+            if contents := self.json(name):
+                return {"quant_method": method} | dict(contents.get("quantization", contents))
+        return {}
+
+
+def _quantization_in(config: Config) -> Config:
+    """Wherever it is nested."""
+    nested = (_quantization_in(value) for value in config.values() if isinstance(value, dict))
+    return config.get("quantization_config") or config.get("compression_config") or next(filter(None, nested), {})

@@ -15,12 +15,16 @@ from torch import Tensor
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.interface import Ops
 from moonlet.kernels.matrix import Matrix, MatrixSpec
+from moonlet.weights.mapping import sparsely_read
 from moonlet.weights.part import ALL as ALL
 from moonlet.weights.part import Part as Part
+from moonlet.weights.part import flattened
 from moonlet.weights.policy import Placement, Policy, Role
 from moonlet.weights.rank import Rank
 from moonlet.weights.source import Source
 from moonlet.weights.store import Entry, WeightStore
+
+_AS_STORED = 1.12  # a format that takes at most this many times the stored bytes does not count as widened
 
 Stack = Sequence[Sequence[Part]]  # matrices of one shape, each the outputs of its parts joined
 
@@ -33,6 +37,7 @@ class Piece(NamedTuple):
     read: float  # for a decoded token, on average
     placement: Placement
     entry: Entry | None = None  # if it is packed
+    widened_from: tuple[str, ...] = ()  # the stored types that it does not keep
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,9 @@ class Loader:
         """For a part that is not split, and that decoding text does not read."""
         return replace(self, rank=Rank(), use=0)
 
+    def has(self, module: str) -> bool:
+        return self.source.has(self.prefix + module)
+
     def skip(self, *parts: Part) -> None:
         """Leave these matrices to other ranks."""
         for part in parts:
@@ -88,10 +96,13 @@ class Loader:
         return stored.read().to(self.ops.device, torch.float32, copy=True)
 
     def table(self, name: str, *shape: int, tokens: slice = ALL) -> Tensor:
-        """An embedding table as it is stored. On a CPU it stays in its file, and only tokens in use take memory."""
+        """An embedding table as it is stored. On a CPU only the tokens in use take memory."""
         stored, table = self.source.tensor(self.prefix + name, shape), torch.zeros(()).expand(shape)[tokens]
         self.used(0)._report(stored.dtype.itemsize * table.numel())
-        return table if self.surveying else stored.read()[tokens].to(self.ops.device)
+        if self.surveying:
+            return table
+        table = stored.read()[tokens]
+        return sparsely_read(table) if self.ops.device.type == "cpu" else table.to(self.ops.device)
 
     def pack(self, *stack: Sequence[Part], gated: bool = False) -> Any:
         """A weight for the backend."""
@@ -108,7 +119,7 @@ class Loader:
         )
         entry = Entry(name, specs, count)
         if self.surveying:
-            self._report(count * sum(spec.nbytes for spec in specs), entry=entry)
+            self._survey(entry, stacks)
             return [None] * len(specs)
 
         def matrices(stack: Stack, spec: MatrixSpec) -> Iterator[Matrix]:
@@ -123,21 +134,37 @@ class Loader:
     def spec_of(self, stack: Stack, gated: bool = False) -> MatrixSpec:
         parts = [self._located(part) for parts in stack for part in parts]
         stored = {self.source.matrix(part.module, part.shape).format for part in parts}
-        format = self.policy.format(self.role, stored, inputs := parts[0].size[1], parts[0].keeps_groups)
-        return MatrixSpec(format, sum(part.size[0] for part in stack[0]), inputs, gated)
+        outputs, inputs = [part.size[0] for part in stack[0]], parts[0].size[1]
+        border = math.gcd(*(part.border for part in parts))
+        format = self.policy.format(self.role, stored, inputs, border, math.gcd(*outputs))
+        return MatrixSpec(format, sum(outputs), inputs, gated)
+
+    def _survey(self, entry: Entry, stacks: Sequence[Stack]) -> None:
+        """The first record stands for all."""
+        held, stored, names = sum(spec.nbytes for spec in entry.specs), 0.0, set()
+        for part in (self._located(part) for stack in stacks for part in stack[0]):
+            matrix = self.source.matrix(part.module, part.shape)
+            name, bits = matrix.on_disk(flattened(part.shape))
+            stored += math.prod(part.size) * bits / 8
+            names |= {name} if matrix.format.quantized or matrix.widened_from else set()
+        widened = bool(names) and held > _AS_STORED * stored
+        proper = entry.records * (round(stored) if widened else held)
+        self._report(entry.records * held, proper, entry, tuple(names) if widened else ())
 
     def _located(self, part: Part) -> Part:
         return self.source.locate(replace(part, module=self.prefix + part.module))
 
-    def _report(self, held: int, proper: int | None = None, entry: Entry | None = None) -> None:
+    def _report(
+        self, held: int, proper: int | None = None, entry: Entry | None = None, widened_from: tuple[str, ...] = ()
+    ) -> None:
         placement = self.policy.placement(self.role)
-        self.report(Piece(held, 0 if self.again else proper or held, held * self.use, placement, entry))
+        self.report(Piece(held, 0 if self.again else proper or held, held * self.use, placement, entry, widened_from))
 
     def _convert(self, part: Part, format: WeightFormat) -> Matrix:
         part = self._located(part)
         matrix = self.source.matrix(part.module, part.shape).read(part.rows)
-        if matrix.format == format and part.keeps_groups:
-            return matrix.cut(ALL, part.inputs)
+        if matrix.format.quantized and format.quantized:
+            return matrix.widen(format).cut(ALL, part.inputs)
         weights = (matrix.float() if matrix.format.quantized else matrix.values)[:, part.inputs]
         weights = weights.T if part.transposed else weights
         return self.ops.quantize(weights, format) if format.quantized else Matrix(format, weights.to(format.dtype))

@@ -9,7 +9,8 @@ from pathlib import Path
 from moonlet.errors import LoadError
 from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
-from moonlet.weights.files import Files
+from moonlet.weights.files import Files, name_and_choice
+from moonlet.weights.gguf.copies import is_gguf, only_gguf
 from moonlet.weights.hugging_face import HuggingFaceCheckpoint
 
 log = logging.getLogger(__name__)
@@ -22,14 +23,24 @@ def open_checkpoint(settings: Settings, update: bool = True) -> Checkpoint:
         return _checkpoint(settings, None, Files(settings.model, path))
     if path.is_file():
         return _checkpoint(settings, path.name, Files(settings.model, path.parent))
-    name, _, choice = settings.model.partition(":")
-    return _from_hub(name, settings, partial(_checkpoint, settings, choice or None), update)
+    name, choice = name_and_choice(settings.model)
+    if (folder := Path(name).expanduser()).is_dir():
+        return _checkpoint(settings, choice, Files(name, folder))
+    if is_gguf(name):
+        raise LoadError(f"There is no file {settings.model}.")
+    return _from_hub(name, settings, partial(_checkpoint, settings, choice), update)
 
 
 def _checkpoint(settings: Settings, choice: str | None, files: Files) -> Checkpoint:
     """`choice` is one of several copies among the files: the name of a file, or what follows the colon."""
-    if choice:
-        raise LoadError(f"{settings.model} is neither a folder nor a model on the Hugging Face Hub.")
+    if choice and choice.endswith((".safetensors", ".json")):
+        raise LoadError(f"{choice} is only one of a model's files; name their folder.")
+    if choice or only_gguf(files.sizes):
+        from moonlet.weights.gguf.checkpoint import GgufCheckpoint  # only such a copy needs the gguf package
+
+        return GgufCheckpoint(files, choice, settings.mmproj)
+    if settings.mmproj:
+        raise LoadError(f"--mmproj is for a GGUF copy, and {files.name} is none.")
     return HuggingFaceCheckpoint(files)
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from moonlet.kernels.formats import GROUP_SIZE
+from torch import Tensor
 
 Shape = tuple[int, ...]
 
@@ -28,9 +28,9 @@ class Part:
         return size[::-1] if self.transposed else size
 
     @property
-    def keeps_groups(self) -> bool:
-        """Whether its inputs are whole quantization groups of the stored matrix."""
-        return not (self.transposed or (self.inputs.start or 0) % GROUP_SIZE or (self.inputs.stop or 0) % GROUP_SIZE)
+    def border(self) -> int:
+        """Its inputs start and end at multiples of this in the stored rows."""
+        return 1 if self.transposed else math.gcd(self.inputs.start or 0, self.size[1])
 
     @property
     def rows(self) -> slice:
@@ -43,3 +43,11 @@ class Part:
 def flattened(shape: Shape) -> tuple[int, int]:
     """As rows and inputs. Three dimensions are a stack of matrices, and more are a patch embedding's kernel."""
     return (shape[0] * shape[1], shape[2]) if len(shape) == 3 else (shape[0], math.prod(shape[1:]))
+
+
+def rows_of(tensor: Tensor, rows: slice) -> Tensor:
+    """A view of some of its flattened rows, all of one matrix."""
+    if tensor.ndim != 3:
+        return tensor.flatten(1)[rows]
+    index, start = divmod(rows.start, tensor.shape[1])
+    return tensor[index, start : start + rows.stop - rows.start]

@@ -1,35 +1,42 @@
 """Packed weights on disk, by name, so that the next start only has to map them.
 
     entries   each starts on a page, and is a run of equal records: one matrix, or all those of one expert
-    index     JSON: the key, and for each name its offset, its size and its CRC-32
+    index     JSON: the key, and for each name its offset, its size and its checksum
     trailer   the index's SHA-256, and its length in 8 bytes
 
 It is a cache: one that is stale, damaged or gone is simply written again.
 """
 
 import contextlib
+import fcntl
 import hashlib
 import json
 import logging
-import mmap
+import os
 import shutil
+import sys
 import tempfile
 import zlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from moonlet.kernels.interface import Packer
 from moonlet.kernels.matrix import Matrix, MatrixSpec
+from moonlet.weights.mapping import MappedFile
 
 log = logging.getLogger(__name__)
 
 _SPARE_DISK = 2 * 2**30  # a cache must not be what fills the disk
 _PAGE = 4096
+_TRAILER = 32 + 8
 
 
 class Entry(NamedTuple):
@@ -49,7 +56,7 @@ class WeightStore:
         *starts, self._end = accumulate((size + -size % _PAGE for size in sizes.values()), initial=0)
         self._index = {name: [start, size, 0] for (name, size), start in zip(sizes.items(), starts, strict=True)}
         self._new: IO[bytes] | None = None
-        self._mapped = self._open() or self._create()
+        self._mapped = self._open(entries) or self._create()
 
     def __enter__(self) -> "WeightStore":
         return self
@@ -58,18 +65,19 @@ class WeightStore:
         if not (file := self._new):
             return
         try:
-            if self._mapped and not failure:
-                index = json.dumps({"key": self._key, "entries": self._index}).encode()
-                file.seek(self._end)
-                file.write(index + hashlib.sha256(index).digest() + len(index).to_bytes(8, "little"))
-                file.flush()
-                Path(file.name).replace(self._path)
+            with file:
+                if self._mapped and not failure:
+                    index = json.dumps({"key": self._key, "entries": self._index}).encode()
+                    file.seek(self._end)
+                    file.write(index + hashlib.sha256(index).digest() + len(index).to_bytes(8, "little"))
+                    file.flush()
+                    Path(file.name).replace(self._path)
         except OSError as error:
             self._give_up(error)
-        finally:
-            with contextlib.suppress(OSError):
-                Path(file.name).unlink(missing_ok=True)
-                file.close()
+        with contextlib.suppress(OSError):
+            Path(file.name).unlink(missing_ok=True)
+        if self._mapped:
+            self._mapped.guard()
 
     def weights(self, entry: Entry, records: Iterable[Sequence[Matrix]]) -> list[Any] | None:
         """A stack for each spec, or None if the disk fails. `records` is read only for a new file, one at a time."""
@@ -78,8 +86,7 @@ class WeightStore:
             self._write(self._new, entry, sizes, records)
         if not self._mapped:
             return None
-        start, size, _ = self._index[entry.name]
-        data = torch.frombuffer(self._mapped, dtype=torch.uint8, offset=start, count=size).view(entry.records, -1)
+        data = _records(self._mapped, *self._index[entry.name][:2], entry.records)
         return list(map(self._packer.weight, entry.specs, data.split(sizes, dim=1)))
 
     def _write(self, file: IO[bytes], entry: Entry, sizes: list[int], records: Iterable[Sequence[Matrix]]) -> None:
@@ -88,7 +95,7 @@ class WeightStore:
         for number, matrices in enumerate(records):
             for matrix, spec, out in zip(matrices, entry.specs, record.zero_().split(sizes), strict=True):
                 self._packer.write(matrix, spec.gated, out)
-            place[2] = zlib.crc32(record.numpy().data, place[2])
+            place[2] = _checksum(record, place[2])
             try:
                 file.seek(place[0] + number * len(record))
                 file.write(record.numpy().data)
@@ -97,27 +104,38 @@ class WeightStore:
                 return self._give_up(error)
         return None
 
-    def _open(self) -> mmap.mmap | None:
-        with contextlib.suppress(OSError, ValueError), self._path.open("rb") as file:
-            # Private, so that a reader's mistake can never reach the file.
-            data = memoryview(mapped := _map(file, mmap.ACCESS_COPY))
-            text = data[-40 - int.from_bytes(data[-8:], "little") : -40]
-            if hashlib.sha256(text).digest() != data[-40:-8] or (index := json.loads(bytes(text)))["key"] != self._key:
+    def _open(self, entries: Sequence[Entry]) -> MappedFile | None:
+        with contextlib.suppress(OSError, ValueError):
+            (mapped := MappedFile(self._path)).guard()
+            tail = mapped.data[self._end :].numpy().data
+            text = tail[-_TRAILER - int.from_bytes(tail[-8:], "little") : -_TRAILER]
+            if hashlib.sha256(text).digest() != tail[-_TRAILER:-8]:
                 return None
+            if (index := json.loads(bytes(text)))["key"] != self._key:
+                return None
+
+            def sound(entry: Entry) -> bool:
+                start, size, checksum = index["entries"][entry.name]
+                records = _records(mapped, start, size, entry.records)
+                return reduce(lambda so_far, record: _checksum(record, so_far), records, 0) == checksum
+
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-                sound = pool.map(lambda at: zlib.crc32(data[at[0] : at[0] + at[1]]) == at[2], index["entries"].values())
-                return mapped if all(sound) else None
+                return mapped if all(pool.map(sound, entries)) else None
         return None
 
-    def _create(self) -> mmap.mmap | None:
+    def _create(self) -> MappedFile | None:
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.unlink(missing_ok=True)
             if shutil.disk_usage(self._path.parent).free < self._end + _SPARE_DISK:
                 raise OSError("the disk is nearly full")
             self._new = tempfile.NamedTemporaryFile(suffix=".partial", dir=self._path.parent, delete=False)  # noqa: SIM115
+            with contextlib.suppress(OSError):  # not every file system has locks
+                fcntl.flock(self._new, fcntl.LOCK_EX)
             self._new.truncate(self._end)
-            return _map(self._new, mmap.ACCESS_WRITE)  # shared, so that it shows what is written later
+            if sys.platform == "linux":  # so that the ranks that start beside this one see what room is left
+                os.posix_fallocate(self._new.fileno(), 0, self._end)
+            return MappedFile(Path(self._new.name))  # it shows what is written later
         except OSError as error:
             self._give_up(error)
             return None
@@ -127,8 +145,19 @@ class WeightStore:
         self._mapped = None
 
 
-def _map(file: IO[bytes], access: int) -> mmap.mmap:
-    mapped = mmap.mmap(file.fileno(), 0, access=access)
-    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
-        mapped.madvise(mmap.MADV_HUGEPAGE)
-    return mapped
+def abandoned(partial: Path) -> bool:
+    """Whether the start that was writing this file has been killed."""
+    with contextlib.suppress(OSError), partial.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def _records(file: MappedFile, start: int, size: int, count: int) -> Tensor:
+    return file.data[start : start + size].view(count, -1)
+
+
+def _checksum(record: Tensor, so_far: int) -> int:
+    """The CRC-32 of the sum of each page. That of all bytes would take three times as long as reading them."""
+    words = record.numpy().view(np.uint64)
+    return zlib.crc32(np.add.reduceat(words, np.arange(0, len(words), _PAGE // 8)).data, so_far)

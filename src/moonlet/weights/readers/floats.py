@@ -2,10 +2,11 @@
 
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.matrix import Matrix
-from moonlet.weights.part import flattened
+from moonlet.weights.part import rows_of
+from moonlet.weights.readers.scheme import Scheme
 from moonlet.weights.source import Shape, Stored, StoredMatrix
 
 
-def read(stored: Stored, module: str, shape: Shape) -> StoredMatrix:
-    weight, flat = stored.tensor(f"{module}.weight", shape), flattened(shape)
-    return StoredMatrix(WeightFormat.floats(weight.dtype), lambda rows: Matrix.of(weight.read().view(flat)[rows]))
+def read(scheme: Scheme, stored: Stored, module: str, shape: Shape) -> StoredMatrix:
+    weight = stored.tensor(f"{module}.weight", shape)
+    return StoredMatrix(WeightFormat.floats(weight.dtype), lambda rows: Matrix.of(rows_of(weight.read(), rows)))

@@ -1,12 +1,11 @@
 """Random weights in the formats that a config implies, for benchmarks and for planning without the files."""
 
+import contextlib
 import copy
 import math
 import re
 import zlib
-from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from moonlet.kernels.formats import GROUP_SIZE, WeightFormat
 from moonlet.kernels.interface import CPU
 from moonlet.kernels.matrix import Matrix
 from moonlet.weights.part import ALL, flattened
+from moonlet.weights.readers.scheme import Scheme
 from moonlet.weights.source import Shape, Source, StoredMatrix, StoredTensor
 
 _DEVIATION = 0.02
@@ -28,16 +28,14 @@ class Dummy(Source):
     Drawing billions of numbers would take minutes, and the kernels cannot tell the difference.
     """
 
-    def __init__(self, quantization: Mapping[str, Any], seed: int, device: torch.device = CPU) -> None:
-        self._seed, self._device = seed, device
+    def __init__(self, scheme: Scheme | None, seed: int, device: torch.device = CPU) -> None:
+        scheme = scheme or Scheme()
+        self._seed, self._device, self._packed = seed, device, scheme.format
         self._noise: dict[torch.dtype, Tensor] = {}
-        groups = list(quantization.get("config_groups", {}).values())
-        self._packed = WeightFormat(groups[0]["weights"]["num_bits"]) if groups else None
-        patterns = [
-            entry[3:] if entry.startswith("re:") else re.escape(entry) + "$"
-            for entry in quantization.get("ignore") or []
-        ]
-        self._left_alone = re.compile("|".join(patterns) or "(?!)")
+        self._left_alone = []
+        for pattern in (".*(lm_head|embed)", *scheme.left_alone):
+            with contextlib.suppress(re.error):
+                self._left_alone.append(re.compile(pattern))
 
     def unquantized(self) -> "Dummy":
         plain = copy.copy(self)
@@ -53,17 +51,24 @@ class Dummy(Source):
         return SimpleNamespace(dtype=torch.bfloat16, shape=shape, read=read)
 
     def matrix(self, module: str, shape: Shape) -> StoredMatrix:
-        packable = len(shape) == 2 and shape[1] % GROUP_SIZE == 0 and not self._left_alone.match(module)
+        packable = len(shape) == 2 and shape[1] % GROUP_SIZE == 0
+        packable = packable and not any(pattern.match(module) for pattern in self._left_alone)
         format = self._packed if self._packed and packable else WeightFormat.floats(torch.bfloat16)
         return StoredMatrix(format, lambda rows: self._matrix(module, format, *flattened(shape)).cut(rows, ALL))
 
     def _matrix(self, module: str, format: WeightFormat, outputs: int, inputs: int) -> Matrix:
         if not format.quantized:
             return Matrix(format, self._window(module, outputs, inputs, format.dtype))
-        # Scales of either sign, or the values' mean of -1/2 would give every output the same lean.
-        scales = self._window(module, outputs, inputs // GROUP_SIZE, format.dtype) * (12**0.5 / 2**format.bits)
-        values = self._window(module, outputs, inputs * format.bits // 8, torch.uint8)
-        return Matrix(format, values.view(format.values_dtype), scales)
+        spread = _DEVIATION if format.fp8 else 3 if format.table else 2**format.bits / 12**0.5  # of the levels
+
+        def made_up(name: str, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+            if name in ("values", "high"):
+                return self._window(module, *shape, dtype if format.fp8 else torch.uint8).view(dtype)
+            if name == "scales":  # of either sign, or the levels' mean of -1/2 would give every output the same lean
+                return (self._window(module, *shape, torch.float32) / spread).to(dtype)
+            return torch.full(shape, 2 ** (format.bits - 1) if name == "offsets" else 1, device=self._device).to(dtype)
+
+        return Matrix(format, **{name: made_up(name, *kind) for name, kind in format.tensors(outputs, inputs).items()})
 
     def _window(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         needed = _OFFSETS + rows * _ROW_STEP + width

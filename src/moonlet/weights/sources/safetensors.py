@@ -4,11 +4,14 @@ Each tensor is mapped by itself and unmapped when dropped. Memory therefore stay
 one tensor, where mapping a file would hold a whole shard, and a slice reads only its own pages.
 """
 
+import io
 import json
 import math
 import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from operator import index
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,11 +26,13 @@ _DTYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I8": torch.int8,
     "U8": torch.uint8,
 }
+_LARGEST_HEADER = 10**8  # the format's own limit
 
 
 class Entry(NamedTuple):
@@ -48,29 +53,35 @@ class Entry(NamedTuple):
         return (data.clone() if skip % self.dtype.itemsize else data).view(self.dtype).view(self.shape)
 
 
-def read_headers(files: Files, shards: Iterable[str]) -> dict[str, Entry]:
+def read_headers(files: Files, shards: Sequence[str], weight_map: Mapping[str, str] | None = None) -> dict[str, Entry]:
+    """Where several shards hold a tensor, the index's `weight_map` says which is meant."""
     with ThreadPoolExecutor(8) as pool:  # they may come from the Hub
-        headers = pool.map(lambda shard: list(_header(files, shard)), shards)
-        return {name: entry for header in headers for name, entry in header}
+        headers = dict(zip(shards, pool.map(partial(_header, files), shards), strict=True))
+    entries = {name: entry for header in headers.values() for name, entry in header.items()}
+    meant = ((name, headers.get(shard, {})) for name, shard in (weight_map or {}).items())
+    return entries | {name: header[name] for name, header in meant if name in header}
 
 
-def _header(files: Files, shard: str) -> Iterator[tuple[str, Entry]]:
+def _header(files: Files, shard: str) -> dict[str, Entry]:
     with files.open(shard) as file:
-        path, file_size = files.folder / shard, files.sizes[shard]
-        start = file.read(8)
-        if start == b"version ":
-            raise LoadError(f"{path.name} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder.")
+        if (start := file.read(8)) == b"version ":
+            raise LoadError(f"{shard} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder.")
         length = int.from_bytes(start, "little")
-        try:
-            header = json.loads(file.read(length if length < file_size else 0))
-        except ValueError:
-            raise LoadError(f"{path.name} is cut off or is not a safetensors file; download it again.") from None
+        text, file_size = file.read(length if length <= _LARGEST_HEADER else 0), file.seek(0, io.SEEK_END)
 
-    header.pop("__metadata__", None)
-    for name, fields in header.items():
-        if fields["dtype"] not in _DTYPES:
-            raise LoadError(f"{name} is stored as {fields['dtype']}, which moonlet does not read.")
-        entry = Entry(path, 8 + length + fields["data_offsets"][0], _DTYPES[fields["dtype"]], tuple(fields["shape"]))
-        if entry.offset + entry.size > file_size:
-            raise LoadError(f"{path.name} is cut off at {file_size:,} bytes; download it again.")
-        yield name, entry
+    path, entries = files.folder / shard, {}
+    try:
+        for name, fields in json.loads(text).items():
+            if name == "__metadata__":
+                continue
+            if fields["dtype"] not in _DTYPES:
+                raise LoadError(f"{name} is stored as {fields['dtype']}, which moonlet does not read.")
+            first, last = map(index, fields["data_offsets"])
+            entries[name] = entry = Entry(path, 8 + length + first, _DTYPES[fields["dtype"]], tuple(fields["shape"]))
+            if first < 0 or entry.size != last - first:
+                raise ValueError
+            if entry.offset + entry.size > file_size:
+                raise LoadError(f"{shard} is cut off at {file_size:,} bytes; download it again.")
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise LoadError(f"{shard} is cut off or is not a safetensors file; download it again.") from None
+    return entries
