@@ -43,12 +43,12 @@ class WeightFormat:
     group_size: int | None = GROUP_SIZE  # 16, a multiple of 32, or ROW. None for floats
     hadamard: bool = False
     exact: bool = False  # a backend must not round these floats for the sake of speed
-    table: tuple[float, ...] | None = None  # for up to 4 bits: integers, or halves of integers, that fit int8
-    fp8: bool = False  # e4m3
+    table: tuple[float, ...] | None = None  # for 3 or 4 bits: integers, or halves of integers, that fit int8
+    fp8: bool = False  # e4m3, with float scales and nothing else
     offsets: Literal["zero", "minimum"] | None = None
     super_size: int | None = None  # the inputs that share a super scale and a super minimum: a multiple of 32, or ROW
     super_dtype: torch.dtype = torch.float16
-    nibble_scales: bool = False  # a group's scale and minimum are the low and the high half of one byte
+    nibble_scales: bool = False  # a group's scale and minimum are the low and the high half of one uint8
     scatter: Scatter | None = None
 
     @classmethod
@@ -101,12 +101,12 @@ class WeightFormat:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.tensors(outputs, inputs).values())
 
     def divisible(self, outputs: int, inputs: int) -> "WeightFormat":
-        """The next format that may be cut and joined at every multiple of these."""
+        """The next format that may be cut and joined at every multiple of these. Its sizes are powers of two."""
         if inputs % GROUP_SIZE or (self.scatter and outputs % 16):
             return FLOAT32
         if self.scatter:
             return replace(self, scatter=self.scatter._replace(outputs=outputs))
-        group_size, super_size = (size and math.gcd(size, inputs) for size in (self.group_size, self.super_size))
+        group_size, super_size = (size and math.gcd(size, inputs, 2**30) for size in (self.group_size, self.super_size))
         return replace(self, group_size=group_size, super_size=super_size)
 
     @staticmethod

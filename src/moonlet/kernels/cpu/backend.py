@@ -87,10 +87,15 @@ class Native(Backend[Panels, Pages]):
         assert x.shape[1] == weight.inputs and out.shape == (len(x), weight.outputs) and not weight.gated
         self._call("refine", *_rows(x), *_rows(out), *weight.fields, runs, RUN_LENGTH, float(scale))
 
-    def embed(self, table: Tensor, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
+    def embed(self, table: Tensor | Panels, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
+        if isinstance(table, Panels):
+            assert out.shape == (len(tokens), table.inputs)
+            return self._call(
+                "embed_packed", *_rows(out), _indices(tokens), *table.fields, first, table.outputs, float(scale)
+            )
         assert table.stride(1) == 1 and out.shape == (len(tokens), table.shape[1])
         source = table, TYPES[table.dtype], first, len(table), table.stride(0)
-        self._call("embed", *_rows(out), _indices(tokens), *source, float(scale))
+        return self._call("embed", *_rows(out), _indices(tokens), *source, float(scale))
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         shape = len(logits), routing.top_k

@@ -1,9 +1,11 @@
-"""Repacks matrices into the interleaved panels that `native/tiles.h` draws and reads."""
+"""Repacks matrices into the interleaved panels that `native/weight.h` draws."""
 
 import hashlib
 import math
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,12 +13,14 @@ import torch
 from torch import Tensor
 
 from moonlet.kernels.cpu.library import Field, Library
+from moonlet.kernels.formats import GROUP_SIZE
 from moonlet.kernels.matrix import Matrix, MatrixSpec
 
 STRIP_PANELS = 4
 SHORT_GROUP_SIZE, SHORT_PADDING = 256, 16  # as in blocks.h
-_TYPES = torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8, torch.int16  # `Type` in op.h
-TYPES = {dtype: number for number, dtype in enumerate(_TYPES)}
+_TYPES = "float32", "float16", "bfloat16", "int8", "uint8", "int16", "float8_e4m3fn", "float8_e8m0fnu"  # `Type` in op.h
+TYPES = {getattr(torch, name): number for number, name in enumerate(_TYPES)}
+_RECORD = "scales", "offsets", "super_scales", "super_minimums"
 
 
 @dataclass(frozen=True)
@@ -25,18 +29,19 @@ class Panels:
     outputs: int
     inputs: int
     gated: bool
-    fields: tuple[Field, ...]  # `Weight` in tiles.h
+    fields: tuple[Field, ...]  # `Weight` in weight.h
 
 
 class _Layout(NamedTuple):
-    """Of one matrix: its values, and then its scales."""
+    """Of one matrix: its values, a record for each strip, and its `g_idx`."""
 
-    dtype: torch.dtype
-    scale_dtype: torch.dtype
+    dtype: torch.dtype  # uint8 for all codes
     strips: int
     value_bytes: int  # of one output
-    groups: int  # of one output; 0 for floats
-    scales_at: int
+    places: dict[str, int]  # in a record
+    record_bytes: int
+    records_at: int
+    records_end: int
     end: int
 
 
@@ -56,48 +61,105 @@ class PanelPacker:
         return end + -end % 64
 
     def write(self, matrix: Matrix, gated: bool, out: Tensor) -> None:
-        layout, lanes = self._layout(matrix.spec(gated)), self._library.lanes
-        values, scales = matrix.values, matrix.scales
-        if layout.dtype == torch.int16:
-            values = torch.empty((len(values), layout.value_bytes // 2), dtype=torch.int16)
-            scales = torch.empty((len(values), layout.groups), dtype=torch.float32)
-            source = matrix.values.contiguous(), TYPES[matrix.values.dtype], len(values), matrix.inputs
-            self._call("shorten", *source, values, scales)
-        unit = torch.int16 if layout.dtype == torch.float16 else torch.int32
-        panels = out[: layout.scales_at].view(unit).view(STRIP_PANELS, layout.strips, -1, lanes)
-        self._interleave(values.to(layout.dtype), panels.transpose(0, 1), gated)
-        if scales is not None:
-            panels = out[layout.scales_at : layout.end].view(scales.dtype).view(layout.strips, -1, STRIP_PANELS, lanes)
-            self._interleave(scales, panels.transpose(1, 2), gated)
+        format, layout, lanes = matrix.format, self._layout(matrix.spec(gated)), self._library.lanes
+        tensors = self._shorten(matrix, layout) if layout.dtype == torch.int16 else matrix.tensors
+        if format.fp8:
+            tensors["scales"] = tensors["scales"].float() * 256  # see `load_256th`
+
+        values = out[: layout.records_at]
+        if layout.dtype == torch.uint8:
+            words = values.view(torch.int32).view(
+                STRIP_PANELS, layout.strips, matrix.inputs // GROUP_SIZE, format.bits, lanes
+            )
+            low, high = words.transpose(0, 1).split([format.low_bits, format.high_bits], dim=3)
+            self._interleave(tensors["values"], low, gated, format.low_bits)
+            if format.high_bits:
+                self._interleave(tensors["high"], high, gated, format.high_bits)
+        else:
+            unit = torch.int32 if layout.dtype in (torch.bfloat16, torch.int16) else layout.dtype
+            units = values.view(unit).view(STRIP_PANELS, layout.strips, 1, layout.value_bytes // unit.itemsize, lanes)
+            self._interleave(tensors["values"].to(layout.dtype), units.transpose(0, 1), gated)
+
+        records = out[layout.records_at : layout.records_end].view(layout.strips, layout.record_bytes)
+        for name in tensors.keys() & _RECORD:
+            tensor = tensors[name]
+            part = records[:, layout.places[name] :].view(tensor.dtype)[:, : tensor.shape[1] * STRIP_PANELS * lanes]
+            self._interleave(
+                tensor, part.unflatten(1, (tensor.shape[1], STRIP_PANELS, 1, lanes)).transpose(1, 2), gated
+            )
+        if matrix.g_idx is not None:
+            out[layout.records_end : layout.end].view(torch.int16).copy_(matrix.g_idx.flatten())
+            distances = records[:, layout.places["g_idx"] :].view(torch.int32)[:, :STRIP_PANELS]
+            distances.copy_(self._g_idx_distances(matrix.spec(gated), layout))
 
     def weight(self, spec: MatrixSpec, data: Tensor) -> Panels:
-        layout = self._layout(spec)
-        integer_inputs = layout.groups > 0 and not self._exact
-        assert integer_inputs or not spec.format.hadamard
-        places = data[:, : layout.scales_at], data[:, layout.scales_at :] if layout.groups else data
-        stream_bytes, scale_bytes = layout.scales_at // STRIP_PANELS, layout.end - layout.scales_at
-        strides = stream_bytes, stream_bytes // layout.strips, scale_bytes // layout.strips, data.stride(0)
+        format, layout = spec.format, self._layout(spec)
+        integer_inputs = layout.dtype in (torch.uint8, torch.int16) and not (self._exact or format.scatter)
+        assert integer_inputs or not format.hadamard
+        places = data[:, : layout.records_at], data[:, layout.records_at :] if layout.record_bytes else data
+        stream_bytes = layout.records_at // STRIP_PANELS
+        strides = stream_bytes, stream_bytes // layout.strips, layout.record_bytes, data.stride(0)
         sizes = layout.strips, spec.inputs, *strides
-        fields = *places, TYPES[layout.dtype], TYPES[layout.scale_dtype], *sizes, integer_inputs, spec.format.hadamard
+        fields = *places, TYPES[layout.dtype], *sizes, integer_inputs, format.hadamard, *_coding(spec, layout)
         return Panels(len(data), spec.outputs // (2 if spec.gated else 1), spec.inputs, spec.gated, fields)
 
     def _layout(self, spec: MatrixSpec) -> _Layout:
         format, inputs, strip = spec.format, spec.inputs, STRIP_PANELS * self._library.lanes
-        dtype, scale_dtype, size = format.values_dtype, format.dtype, inputs * format.bits // 8
-        groups = inputs // format.group_size if format.group_size else 0
-        if self.shortens and format.bits == 16 and not format.exact:
-            dtype, scale_dtype, size = torch.int16, torch.float32, 2 * (inputs + -inputs % SHORT_PADDING)
-            groups = math.ceil(inputs / SHORT_GROUP_SIZE)
+        dtype, size, tensors = format.values_dtype, inputs * format.bits // 8, format.tensors(spec.outputs, inputs)
+        parts = {
+            name: strip * shape[1] * kind.itemsize
+            for name in _RECORD
+            if name in tensors
+            for shape, kind in [tensors[name]]
+        }
+        if format.fp8:
+            parts["scales"] *= 4 // format.dtype.itemsize
+        elif format.quantized:
+            dtype = torch.uint8
+        elif self.shortens and format.bits == 16 and not format.exact:
+            dtype, size = torch.int16, 2 * (inputs + -inputs % SHORT_PADDING)
+            parts["scales"] = strip * 4 * math.ceil(inputs / SHORT_GROUP_SIZE)
         elif dtype == torch.bfloat16 and inputs % 2:  # it is read in pairs
             dtype, size = torch.float32, 4 * inputs
-        strips = math.ceil(spec.outputs / strip)
-        ends = strips * strip * size, strips * strip * (size + groups * scale_dtype.itemsize)
-        return _Layout(dtype, scale_dtype, strips, size, groups, *ends)
+        if format.scatter:
+            parts["g_idx"] = 4 * STRIP_PANELS
+        *starts, record_bytes = accumulate(parts.values(), initial=0)
+        strips, g_idx_bytes = (
+            math.ceil(spec.outputs / strip),
+            2 * math.prod(tensors["g_idx"][0]) if format.scatter else 0,
+        )
+        ends = accumulate([strips * strip * size, strips * record_bytes, g_idx_bytes])
+        return _Layout(dtype, strips, size, dict(zip(parts, starts, strict=True)), record_bytes, *ends)
 
-    def _interleave(self, source: Tensor, panels: Tensor, gated: bool) -> None:
-        """Copy `[outputs, units]` into `[strips, panels, units, lanes]`. Gate and up panels alternate."""
-        flipped = 0x80808080 if source.dtype == torch.int8 else 0  # value + 128
+    def _shorten(self, matrix: Matrix, layout: _Layout) -> dict[str, Tensor]:
+        outputs, inputs = matrix.values.shape
+        values = torch.empty((outputs, layout.value_bytes // 2), dtype=torch.int16)
+        scales = torch.empty((outputs, math.ceil(inputs / SHORT_GROUP_SIZE)), dtype=torch.float32)
+        self._call("shorten", matrix.values.contiguous(), TYPES[matrix.values.dtype], outputs, inputs, values, scales)
+        return {"values": values, "scales": scales}
+
+    def _g_idx_distances(self, spec: MatrixSpec, layout: _Layout) -> Tensor:
+        """`[strips, panels]`: the bytes from a strip's record to the `g_idx` of each of its panels."""
+        assert spec.format.scatter
+        panels, lanes = torch.arange(layout.strips * STRIP_PANELS).view(-1, STRIP_PANELS), self._library.lanes
+        rows = panels // 2 * lanes + panels % 2 * (spec.outputs // 2) if spec.gated else panels * lanes
+        runs = rows.clamp(max=spec.outputs - 1) // spec.format.scatter.outputs
+        return (layout.strips - panels // STRIP_PANELS) * layout.record_bytes + runs * 2 * spec.inputs
+
+    def _interleave(self, source: Tensor, panels: Tensor, gated: bool, code_bits: int = 0) -> None:
+        """Copy `[outputs, units]` into `[strips, panels, runs, units, lanes]`. Gate and up panels alternate."""
         for offset, half in enumerate(halves := source.contiguous().chunk(2 if gated else 1)):
-            target, units = panels[:, offset :: len(halves)], panels.shape[2]
+            target = panels[:, offset :: len(halves)]
             layout = target, target.shape[1], *target.stride()[:3], target.itemsize
-            self._call("interleave", half, len(half), units, *layout, flipped)
+            self._call("interleave", half, len(half), *target.shape[2:4], *layout, code_bits)
+
+
+def _coding(spec: MatrixSpec, layout: _Layout) -> tuple[Field, ...]:
+    """`Coding` in weight.h."""
+    format, step = spec.format, spec.format.level_step
+    table = struct.unpack("2q", bytes(int(level / step) + 128 for level in format.table or ()).ljust(16, b"\0"))
+    levels = format.bits, *table, step, 128 if format.table else 2 ** (format.bits - 1)
+    kinds = (None, "zero", "minimum").index(format.offsets), TYPES[format.dtype], TYPES[format.super_dtype]
+    groups = format.tensors(spec.outputs, spec.inputs)["scales"][0][1] if format.quantized else 0
+    shifts = (size.bit_length() - 1 if size else 30 for size in (format.group_size, format.super_size))
+    return *levels, *kinds, groups, *shifts, *(layout.places.get(name, 0) for name in (*_RECORD[1:], "g_idx"))

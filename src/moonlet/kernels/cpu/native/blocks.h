@@ -9,12 +9,19 @@ namespace moonlet {
 
 constexpr int group_size = 32, short_group_size = 256;
 
-// 32 activations as int8. For int4 weights each run of eight is stored as its even positions and
-// then its odd ones, which is how the nibbles come out of their bytes.
+// 32 activations as int8.
 struct Block {
   int8_t values[group_size];
   float scale;
-  float offset;  // undoes the 8 or 128 that was added to every weight
+  float offsets[2];  // the sum of the activations in each part, times `Rounding::offset`
+};
+
+// What a weight's tiles need of the blocks.
+struct Rounding {
+  bool hadamard;       // for weights that went through it; see `WeightFormat`
+  bool limits_pairs;   // for codes of more than 4 bits
+  int parts;           // 1 or 2
+  float offset;
 };
 
 // The Hadamard transform across vectors: sums and differences at every distance.
@@ -37,40 +44,34 @@ template <int Distance = lanes / 2> INLINE Floats hadamard_lanes(Floats x) {
   else return hadamard_lanes<Distance / 2>(x);
 }
 
-// `hadamard` is for weights that went through it; see `WeightFormat`.
-inline void round_to_block(const float* from, bool for_nibbles, bool hadamard, Block& block) {
+inline void round_to_block(const float* from, Rounding rounding, Block& block) {
   constexpr int vectors = group_size / lanes;
   Floats x[vectors];
   UNROLL for (int v = 0; v < vectors; v++) x[v] = load(from + v * lanes);
-  if (hadamard) {
+  if (rounding.hadamard) {
     hadamard_vectors(x);
     UNROLL for (Floats& each : x) each = hadamard_lanes(each);
   }
-  Floats peaks{}, sums{};
+  Floats peaks{}, sums[2] = {};
   UNROLL for (int v = 0; v < vectors; v++) {
     const Floats values = x[v];
     peaks = max(peaks, abs(values));
     // Two neighbours times weights of up to 255 must fit 16 bits, so their sum is kept within 128.
     // That costs a fraction of a bit, and saves moving the weights' signs onto the activations.
-    if (!for_nibbles) peaks = max(peaks, abs(values + swap_lanes<1>(values, std::make_integer_sequence<int, lanes>())));
+    if (rounding.limits_pairs) peaks = max(peaks, abs(values + swap_lanes<1>(values, std::make_integer_sequence<int, lanes>())));
   }
   float peak = std::max(max_of(peaks), 1e-30f), inverse = 127 / peak;
   int32_t rounded[group_size];
   UNROLL for (int v = 0; v < vectors; v++) {
     Floats scaled = x[v] * inverse;
-    sums += round(scaled);
+    sums[2 * v / vectors] += round(scaled);
     write(rounded + v * lanes, to_ints(scaled));
   }
-  int8_t bytes[group_size];
-  for (int i = 0; i < group_size; i++) bytes[i] = rounded[i];
-  if (for_nibbles) {
-    UNROLL for (int i = 0; i < group_size; i++) block.values[i] = bytes[i / 8 * 8 + i % 4 * 2 + i % 8 / 4];
-  } else {
-    std::memcpy(block.values, bytes, group_size);
-  }
+  for (int i = 0; i < group_size; i++) block.values[i] = rounded[i];
   // NaN has no int8 form, so the offset carries it on to the output.
   block.scale = peak / 127;
-  block.offset = (for_nibbles ? -8 : signed_dots ? 0 : -128) * sum_of(sums) * block.scale;
+  block.offsets[0] = rounding.offset * sum_of(rounding.parts == 1 ? sums[0] + sums[1] : sums[0]) * block.scale;
+  if (rounding.parts == 2) block.offsets[1] = rounding.offset * sum_of(sums[1]) * block.scale;
 }
 
 // Up to 256 activations as int16.

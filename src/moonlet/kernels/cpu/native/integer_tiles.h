@@ -1,6 +1,7 @@
 // The tiles that multiply in integers, on activations that `blocks.h` has rounded.
 #pragma once
 
+#include "spread.h"
 #include "tiles.h"
 
 namespace moonlet {
@@ -8,20 +9,16 @@ namespace moonlet {
 // They also need registers for a constant and for products on their way into the sums.
 constexpr int integer_tile_tokens = registers == 16 ? 5 : tile_tokens;
 
-// `Block`s against int8 or int4 weights. A group is summed in integers and scaled once.
-template <Type type, class Scale, int Tokens> struct ByteTile {
-  static constexpr int Panels = panels_for(2 * Tokens);
-  static constexpr int group_bytes = (type == Type::int4 ? 4 : 8) * sizeof(Ints);
+// `Block`s against codes. Each of the `Parts` of a group is summed in integers and scaled once.
+// `Scale` is the type of plain scales, or `Folded` for all others, which are widened as the tile comes to them.
+template <class Codes, class Scale, int Parts = 1> struct ByteTile {
+  static constexpr bool plain = !std::is_same_v<Scale, Folded>, widening = !plain && !Codes::spread;
+  static constexpr int group_bytes = Codes::group_bytes, steps = group_size / 4 / Parts;
+  static constexpr int batch = 8;  // the groups whose scales are widened together
 
-  // The `step`th four weights of every row in a group.
-  static INLINE Ints four_weights(const char* group, int step) {
-    if constexpr (type == Type::int4) return (Ints)(read<Words>(group + step / 2 * sizeof(Ints)) >> step % 2 * 4 & 0x0f0f0f0f);
-    else return (Ints)(read<Words>(group + step * sizeof(Ints)) ^ (type == Type::int8 && signed_dots ? 0x80808080 : 0));
-  }
-
-  // Without a dot instruction nibble products stay in 16 bits for a whole group, and widen once:
-  // each half of a lane gets 16 of them, at most 16 * 15 * 127 = 30480.
-  static constexpr bool in_pairs = type != Type::int8 && !has_dots;
+  // Without a dot instruction the products of narrow codes stay in 16 bits for a whole part, and widen once.
+  // The most are 8 * 15 * 254 = 30480, and where pairs of activations are limited 8 * 31 * 128 or 4 * 63 * 128.
+  static constexpr bool in_pairs = !Codes::wide && !has_dots;
 
   static INLINE void add_products(Ints& dots, Ints w, Ints x, int step) {
     if constexpr (has_dots) add_dots(dots, w, x);
@@ -29,43 +26,72 @@ template <Type type, class Scale, int Tokens> struct ByteTile {
     else in_pairs ? add_pairs(dots, pair_products(w, x)) : add_dots(dots, w, x);
   }
 
-  static void run(const Weight& weight, Place strip, Place next, const void* const* rows, Strip* out) {
+  template <int Tokens, int Panels>
+  static INLINE void add_part(const char* at, int64_t stream, Ints table, const Scale* scales, const Block* const* x, int64_t group, int part,
+                              Floats (&sums)[Tokens][Panels]) {
+    Ints dots[Tokens][Panels] = {};
+    UNROLL for (int step = 0; step < steps; step++) {
+      Ints w[Panels];
+      UNROLL for (int p = 0; p < Panels; p++) {
+        w[p] = Codes::four(at + p * stream, part * steps + step, table);
+        if (Codes::wide && signed_dots) w[p] ^= (int32_t)0x80808080;
+      }
+      UNROLL for (int t = 0; t < Tokens; t++) {
+        Ints input = splat(read<int32_t>(x[t][group].values + 4 * (part * steps + step)));
+        UNROLL for (int p = 0; p < Panels; p++) add_products(dots[t][p], w[p], input, step);
+      }
+      if (Tokens > 1) forget_loads();
+    }
+
+    Floats scale[Panels];
+    UNROLL for (int p = 0; p < Panels; p++) {
+      if constexpr (plain) scale[p] = load(scales + p * lanes);
+      else scale[p] = scales[p].scale;
+    }
+    UNROLL for (int t = 0; t < Tokens; t++) {
+      const Floats input_scale = splat(x[t][group].scale), offset = splat(x[t][group].offsets[part]);
+      UNROLL for (int p = 0; p < Panels; p++) {
+        const Floats dot = to_floats(in_pairs ? join_pairs(dots[t][p]) : dots[t][p]);
+        if constexpr (plain) sums[t][p] = fma(fma(dot, input_scale, offset), scale[p], sums[t][p]);
+        else sums[t][p] = fma(dot * input_scale, scale[p], fma(offset, scales[p].minimum, sums[t][p]));
+      }
+    }
+  }
+
+  template <int Tokens> static void run(const Weight& weight, Place strip, Place next, const void* const* rows, Strip* out) {
+    constexpr int Panels = panels_for(2 * Tokens), per_panel = plain ? lanes : 1, per_part = strip_panels * per_panel;  // of `Scale`
     const int64_t groups = weight.inputs / group_size, panel_bytes = groups * group_bytes;
     const int64_t jump = next.values - strip.values, stream = weight.stream_bytes;
-    constexpr int scale_bytes = strip_rows * sizeof(Scale);  // of a group
+    const int64_t record_share = widening ? ceil_div(weight.scale_bytes, groups) * batch : 0;
+    const Ints table = repeat_16_bytes(weight.coding.table);
+    const auto widen = scale_widener<Folded>(weight.coding);
+    Folded widened[batch * Parts * strip_panels];
     const Block* x[Tokens];
     UNROLL for (int t = 0; t < Tokens; t++) x[t] = (const Block*)rows[t];
 
     for (int first = 0; first < strip_panels; first += Panels) {
       const char* at = strip.values + first * stream;
-      const Scale* scales = (const Scale*)strip.scales + first * lanes;
+      const Scale* scales = (const Scale*)strip.scales + first * per_panel;
       Floats sums[Tokens][Panels] = {};
-      for (int64_t group = 0; group < groups; group++, at += group_bytes, scales += strip_rows) {
-        if (type != Type::spread_int4 && (Tokens <= 2 || jump)) {
-          const int64_t ahead = lead<Tokens>(group * group_bytes, panel_bytes, jump);
-          UNROLL for (int p = 0; p < Panels; p++) prefetch<group_bytes>(at + p * stream + ahead);
-          const int64_t scales_ahead = lead<Tokens, near_bytes / group_bytes * scale_bytes>(group * scale_bytes, groups * scale_bytes, next.scales - strip.scales);
-          prefetch<Panels * lanes * sizeof(Scale)>((const char*)scales + scales_ahead);
+      for (int64_t group = 0; group < groups;) {
+        const int64_t end = widening ? std::min(group + batch, groups) : groups;
+        if constexpr (widening) {
+          if (first == 0 && jump) prefetch(next.scales + group / batch * record_share, record_share);
+          UNROLL for (int p = first; p < first + Panels; p += 2)
+            widen(weight.coding, strip.scales, p, Parts == 2 ? 4 : 5, group * group_size, end * group_size, widened);
+          scales = widened + first;
         }
-
-        Ints dots[Tokens][Panels] = {};
-        UNROLL for (int step = 0; step < group_size / 4; step++) {
-          Ints w[Panels];
-          UNROLL for (int p = 0; p < Panels; p++) w[p] = four_weights(at + p * stream, step);
-          UNROLL for (int t = 0; t < Tokens; t++) {
-            Ints input = splat(read<int32_t>(x[t][group].values + 4 * step));
-            UNROLL for (int p = 0; p < Panels; p++) add_products(dots[t][p], w[p], input, step);
+        for (; group < end; group++, at += group_bytes) {
+          if (!Codes::spread && (Tokens <= 2 || jump)) {
+            const int64_t ahead = lead<Tokens>(group * group_bytes, panel_bytes, jump);
+            UNROLL for (int p = 0; p < Panels; p++) prefetch<group_bytes>(at + p * stream + ahead);
+            if constexpr (plain) {
+              constexpr int bytes = strip_rows * sizeof(Scale);  // of a group
+              const int64_t scales_ahead = lead<Tokens, near_bytes / group_bytes * bytes>(group * bytes, groups * bytes, next.scales - strip.scales);
+              prefetch<Panels * lanes * sizeof(Scale)>((const char*)scales + scales_ahead);
+            }
           }
-          if (Tokens > 1) forget_loads();
-        }
-
-        Floats scale[Panels];
-        UNROLL for (int p = 0; p < Panels; p++) scale[p] = load(scales + p * lanes);
-        UNROLL for (int t = 0; t < Tokens; t++) {
-          UNROLL for (int p = 0; p < Panels; p++) {
-            Floats dot = to_floats(in_pairs ? join_pairs(dots[t][p]) : dots[t][p]);
-            sums[t][p] = fma(fma(dot, splat(x[t][group].scale), splat(x[t][group].offset)), scale[p], sums[t][p]);
-          }
+          UNROLL for (int part = 0; part < Parts; part++, scales += per_part) add_part(at, stream, table, scales, x, group, part, sums);
         }
       }
       UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (int p = 0; p < Panels; p++) out[t][first + p] = sums[t][p];
@@ -73,41 +99,12 @@ template <Type type, class Scale, int Tokens> struct ByteTile {
   }
 };
 
-// One strip of int4 weights with a byte for each, and float32 scales, valid until the thread's next call.
-// Many tiles can then share the work of unpacking.
-inline Weight spread(const Weight& weight, Place strip) {
-  using Packed = ByteTile<Type::int4, float, 1>;
-  const int64_t groups = weight.inputs / group_size, panel_bytes = weight.inputs * lanes, scale_count = groups * strip_rows;
-  float* scales = private_floats(scale_count + strip_panels * panel_bytes / sizeof(float));
-  char* to = (char*)(scales + scale_count);
-  const Weight result{to, (const char*)scales, Type::spread_int4, Type::float32, 1, weight.inputs, panel_bytes, 0, 0, 0, true, weight.hadamard};
-  for (int p = 0; p < strip_panels; p++) {
-    const char* from = strip.values + p * weight.stream_bytes;
-    for (int64_t group = 0; group < groups; group++, from += Packed::group_bytes)
-      UNROLL for (int step = 0; step < group_size / 4; step++, to += sizeof(Ints)) write(to, Packed::four_weights(from, step));
-  }
-  with_float_type(weight.scale_type, [&](auto scale) {
-    auto* from = (const decltype(scale)*)strip.scales;
-    for (int64_t i = 0; i < scale_count; i += lanes) store(scales + i, load(from + i));
-  });
-  return result;
-}
-
-// Fetches one of `parts` parts of an int4 strip, which the tiles of a spread one do not.
-inline void prefetch_part(const Weight& weight, Place strip, int part, int parts) {
-  const int64_t groups = weight.inputs / group_size, scale_bytes = strip_rows * (weight.scale_type == Type::float32 ? 4 : 2);
-  constexpr int group_bytes = ByteTile<Type::int4, float, 1>::group_bytes;
-  for (int64_t group = part; group < groups; group += parts) {
-    UNROLL for (int p = 0; p < strip_panels; p++) prefetch<group_bytes>(strip.values + p * weight.stream_bytes + group * group_bytes);
-    prefetch<strip_rows * 2>(strip.scales + group * scale_bytes);
-  }
-}
-
 // `ShortBlock`s against int16 weights.
-template <Type, class, int Tokens> struct ShortTile {
-  static constexpr int Panels = panels_for(Tokens), steps = 4, run_bytes = steps * sizeof(Ints);
+struct ShortTile {
+  static constexpr int steps = 4, run_bytes = steps * sizeof(Ints);
 
-  static void run(const Weight& weight, Place strip, Place next, const void* const* rows, Strip* out) {
+  template <int Tokens> static void run(const Weight& weight, Place strip, Place next, const void* const* rows, Strip* out) {
+    constexpr int Panels = panels_for(Tokens);
     const int64_t inputs = round_up(weight.inputs, short_padding), groups = ceil_div(inputs, short_group_size);
     const int64_t panel_bytes = inputs / 2 * sizeof(Ints), jump = next.values - strip.values, stream = weight.stream_bytes;
     const ShortBlock* x[Tokens];

@@ -1,5 +1,6 @@
 // The C interface that `library.py` loads. Nothing here depends on Python or on torch.
 #include "attention.h"
+#include "embed.h"
 #include "experts.h"
 #include "interleave.h"
 #include "linear.h"
@@ -35,6 +36,7 @@ template <class Arguments> constexpr Op op() {
 
 EXPORT const Op moonlet_attention = op<Attention>();
 EXPORT const Op moonlet_embed = op<Embed>();
+EXPORT const Op moonlet_embed_packed = op<EmbedPacked>();
 EXPORT const Op moonlet_experts = op<Experts>();
 EXPORT const Op moonlet_interleave = op<Interleave>();
 EXPORT const Op moonlet_linear = op<Linear>();

@@ -1,48 +1,76 @@
 // From tiles to whole products: preparing the activations, and cutting the work to fit the caches.
 #pragma once
 
+#include <optional>
+
 #include "activations.h"
 #include "integer_tiles.h"
 
 namespace moonlet {
+
+// From this many tokens on, a strip is unpacked once for all its tiles: of plain int4, of other codes, and into floats.
+constexpr int plain_spread_tokens = 40, spread_tokens = 11, float_spread_tokens = 9;
 
 // The tiles for one weight, indexed by token count - 1.
 struct Tiles {
   using Tile = void (*)(const Weight&, Place strip, Place next, const void* const* rows, Strip* out);
   const Tile* by_size;
   int largest;
+  Form form;
 
-  static Tiles of(const Weight& weight) {
-    switch (weight.type) {
-      case Type::float32: return floats<Type::float32>();
-      case Type::float16: return floats<Type::float16>();
-      case Type::bfloat16: return floats<Type::bfloat16>();
-      case Type::int8: return scaled<Type::int8>(weight);
-      case Type::int4: return scaled<Type::int4>(weight);
-      default: return table<ShortTile, Type::int16, float>(std::make_integer_sequence<int, tile_tokens>());
-    }
+  __attribute__((noinline)) static Tiles of(const Weight& weight, int64_t tokens) {
+    if (weight.type == Type::int16) return table<ShortTile, tile_tokens>();
+    if (weight.type == Type::uint8 && weight.integer_inputs) return for_codes(weight.coding, tokens);
+    if (weight.type != Type::uint8 && weight.type != Type::e4m3)
+      return with_float_type(weight.type, [](auto element) { return table<FloatTile<decltype(element)>, tile_tokens>(); });
+    if (tokens >= float_spread_tokens) return table<FloatTile<float>, tile_tokens>(Form::floats);
+    return with_unit(weight, [&](auto element) { return table<FloatTile<decltype(element)>, 4>(weight.type == Type::e4m3 ? Form::packed : Form::units); });
   }
-
-  static Tiles for_spread() { return table<ByteTile, Type::spread_int4, float>(std::make_integer_sequence<int, integer_tile_tokens>()); }
 
  private:
-  template <template <Type, class, int> class Kind, Type type, class Scale, int... Index>
-  static Tiles table(std::integer_sequence<int, Index...>) {
-    static constexpr Tile tiles[] = {Kind<type, Scale, Index + 1>::run...};
-    return {tiles, sizeof...(Index)};
+  template <class Kind, int... Index> static const Tile* sizes(std::integer_sequence<int, Index...>) {
+    static constexpr Tile tiles[] = {Kind::template run<Index + 1>...};
+    return tiles;
   }
 
-  template <Type type> static Tiles floats() { return table<FloatTile, type, void>(std::make_integer_sequence<int, tile_tokens>()); }
+  template <class Kind, int Largest = integer_tile_tokens> static Tiles table(Form form = Form::packed) {
+    return {sizes<Kind>(std::make_integer_sequence<int, Largest>()), Largest, form};
+  }
 
-  // Widening quantized weights serves only the exact mode, which small tiles keep quick to compile.
-  template <Type type> static Tiles scaled(const Weight& weight) {
-    return with_float_type(weight.scale_type, [&](auto scale) {
-      using Scale = decltype(scale);
-      if (weight.integer_inputs) return table<ByteTile, type, Scale>(std::make_integer_sequence<int, integer_tile_tokens>());
-      return table<FloatTile, type, Scale>(std::make_integer_sequence<int, 3>());
+  template <class Codes> static Tiles plain(const Coding& coding) {
+    return coding.scale_type == Type::float16 ? table<ByteTile<Codes, Float16>>() : table<ByteTile<Codes, BFloat16>>();
+  }
+
+  template <int Parts> static Tiles spread_codes(const Coding& coding) {
+    return is_wide(coding) ? table<ByteTile<SpreadCodes<true>, Folded, Parts>>(Form::integers) : table<ByteTile<SpreadCodes<false>, Folded, Parts>>(Form::integers);
+  }
+
+  // Every tile lengthens the build. So packed codes have none for pairings that no stored format has.
+  static Tiles for_codes(const Coding& coding, int64_t tokens) {
+    if (is_plain(coding)) {
+      if (coding.bits == 8) return plain<Codes<8>>(coding);
+      return tokens < plain_spread_tokens ? plain<Codes<4>>(coding) : table<ByteTile<SpreadCodes<false>, float>>(Form::integers);
+    }
+    const int parts = parts_of(coding);
+    const Tiles spread = parts == 2 ? spread_codes<2>(coding) : spread_codes<1>(coding);
+    if (tokens >= spread_tokens) return spread;
+    return with_codes(coding, [&](auto codes) {
+      using C = decltype(codes);
+      if constexpr (C::bits < 4 || C::bits == 6 || (C::bits == 4 && C::wide))
+        if (parts == 2) return table<ByteTile<C, Folded, 2>>();
+      if constexpr (C::bits >= 4 && C::bits != 6)
+        if (parts == 1) return table<ByteTile<C, Folded, 1>>();
+      return spread;
     });
   }
 };
+
+// The blocks that those tiles expect. Plain ones take the zero point from the offset, and the others a sum to weigh minimums with.
+inline Rounding rounding_for(const Weight& weight) {
+  const Coding& coding = weight.coding;
+  const float offset = !is_plain(coding) ? -1 : is_wide(coding) && signed_dots ? 0 : -coding.zero;
+  return {weight.hadamard != 0, coding.bits > 4 || coding.has_table(), parts_of(coding), offset};
+}
 
 // Activations in the form that a weight's tiles read. The whole team constructs this together.
 class Inputs {
@@ -51,6 +79,7 @@ class Inputs {
     if (!weight.integer_inputs) return;
     const bool shorts = weight.type == Type::int16;
     row_bytes_ = shorts ? ceil_div(x.width, short_group_size) * sizeof(ShortBlock) : x.width / group_size * sizeof(Block);
+    const Rounding rounding = rounding_for(weight);
     blocks_ = team.shared<char>(slot, x.tokens * x.heads * row_bytes_);
     team.evenly(x.tokens * x.heads, [&](int64_t row) {
       const float* values = x.at(row / x.heads, row % x.heads);
@@ -60,7 +89,7 @@ class Inputs {
           block->scale = round_to_shorts(values + i, std::min<int64_t>(short_group_size, x.width - i), block->values);
       } else {
         auto* block = (Block*)(blocks_ + row * row_bytes_);
-        for (int64_t i = 0; i < x.width; i += group_size) round_to_block(values + i, weight.type == Type::int4, weight.hadamard, *block++);
+        for (int64_t i = 0; i < x.width; i += group_size) round_to_block(values + i, rounding, *block++);
       }
     });
   }
@@ -108,15 +137,13 @@ struct Slabs {
   }
 };
 
-// From this many tokens on, an int4 strip is unpacked once for all its tiles.
-constexpr int spread_tokens = 40;
-
 // Multiplies `tokens` rows, `row_of(token)`, with a slab, and hands each result to `finish(token, strip, sums)`.
 // That writes at `target_of(token, strip)`, which is fetched meanwhile.
 template <class RowOf, class TargetOf, class Finish>
 void multiply(const Weight& weight, const Slab& slab, const Inputs& inputs, int64_t tokens, RowOf row_of, TargetOf target_of, Finish finish) {
-  const bool spreading = weight.type == Type::int4 && weight.integer_inputs && tokens >= spread_tokens;
-  const Tiles tiles = spreading ? Tiles::for_spread() : Tiles::of(weight);
+  const Tiles tiles = Tiles::of(weight, tokens);
+  std::optional<Spread> spread;
+  if (tiles.form != Form::packed) spread.emplace(weight, tiles.form);
   const int64_t span = ceil_div(tokens, ceil_div(tokens, inputs.cached_tokens()));
   const void* rows[Inputs::max_tokens];
   Strip sums[tile_tokens];
@@ -128,16 +155,16 @@ void multiply(const Weight& weight, const Slab& slab, const Inputs& inputs, int6
     const Place after = first + span < tokens ? weight.at(slab.matrix, slab.begin) : weight.at(slab.next_matrix, slab.next_strip);
     for (int64_t strip = slab.begin; strip < slab.end; strip++) {
       const Place here = weight.at(slab.matrix, strip), next = strip + 1 < slab.end ? weight.at(slab.matrix, strip + 1) : after;
-      const Weight source = spreading ? spread(weight, here) : weight;
+      const Place source = spread ? spread->fill(here) : here;
       for (int tile = 0, done = 0; tile < tile_count; tile++) {
         const int size = smaller + (tile < larger_tiles);
         for (int t = 0; t < size; t++) prefetch<sizeof(Strip)>((const char*)target_of(first + done + t, strip));
-        if (spreading) {
-          prefetch_part(weight, next, tile, tile_count);
-          tiles.by_size[size - 1](source, source.at(0, 0), source.at(0, 0), rows + done, sums);
+        if (spread) {
+          spread->prefetch_part(next, tile, tile_count);
+          tiles.by_size[size - 1](spread->weight, source, source, rows + done, sums);
         } else {
           // Only the last tile fetches ahead, so that the others have the nearest cache to themselves.
-          tiles.by_size[size - 1](source, here, tile + 1 == tile_count ? next : here, rows + done, sums);
+          tiles.by_size[size - 1](weight, here, tile + 1 == tile_count ? next : here, rows + done, sums);
         }
         for (int t = 0; t < size; t++) finish(first + done + t, strip, sums[t]);
         done += size;

@@ -13,8 +13,7 @@
 
 namespace moonlet {
 
-// `spread_int4` is a passing form of int4, with a byte for each weight.
-enum class Type : int64_t { float32, float16, bfloat16, int8, int4, int16, spread_int4 };
+enum class Type : int64_t { float32, float16, bfloat16, int8, uint8, int16, e4m3, e8m0 };
 
 // Calls `f` with a value of the element type that `type` names.
 template <class F> INLINE auto with_float_type(Type type, F f) {

@@ -1,4 +1,4 @@
-// Ops that treat each row on its own: embeddings, norms and rotary positions.
+// Ops that treat each row on its own: norms and rotary positions.
 #pragma once
 
 #include <cmath>
@@ -6,27 +6,6 @@
 #include "team.h"
 
 namespace moonlet {
-
-// The table holds `count` tokens from `first` on. Others give zeros.
-struct Embed {
-  Rows out;
-  const int32_t* tokens;
-  const void* table;
-  Type type;
-  int64_t first, count, stride;
-  double scale;
-
-  void run(Team& team) const {
-    team.evenly(out.tokens, [&](int64_t i) {
-      const int64_t row = tokens[i] - first;
-      if (row < 0 || row >= count) return (void)std::fill_n(out.at(i), out.width, 0.0f);
-      with_float_type(type, [&](auto element) {
-        auto* values = (const decltype(element)*)table + row * stride;
-        for (int64_t d = 0; d < out.width; d += lanes) store(out.at(i) + d, load(values + d, out.width - d) * (float)scale, out.width - d);
-      });
-    });
-  }
-};
 
 // RMS norm, or layer norm when there is a bias. `to` may be `from`.
 inline void normalize(const float* from, float* to, int64_t width, const float* weight, const float* bias, float eps) {

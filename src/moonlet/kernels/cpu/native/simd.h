@@ -38,6 +38,8 @@ using Halves = uint16_t __attribute__((vector_size(2 * lanes)));
 
 struct Float16 { uint16_t bits; };
 struct BFloat16 { uint16_t bits; };
+struct E4M3 { int8_t bits; };
+struct E8M0 { uint8_t bits; };
 
 template <class T> INLINE T read(const void* from) {
   T value;
@@ -64,7 +66,10 @@ INLINE Ints lane_numbers() {
   return read<Ints>(numbers);
 }
 
-// Byte products. Each 32-bit lane of `w` holds four unsigned bytes; `pair_products` multiplies them
+// `extend` loads a byte into each lane. `look_up` replaces every byte, which is below 16, by that entry of a table
+// which `repeat_16_bytes` has made.
+//
+// Byte products: each 32-bit lane of `w` holds four unsigned bytes; `pair_products` multiplies them
 // with the signed bytes of `x` into two 16-bit sums, and `join_pairs` adds those into one of 32 bits.
 #if defined(__AVX512BW__)
 
@@ -72,6 +77,10 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c
 INLINE Floats widen(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Words extend(Halves x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE Ints extend(const uint8_t* from) { return (Ints)_mm512_cvtepu8_epi32(read<__m128i>(from)); }
+INLINE Ints extend(const int8_t* from) { return (Ints)_mm512_cvtepi8_epi32(read<__m128i>(from)); }
+INLINE Halves extend_to_halves(const int8_t* from) { return (Halves)_mm256_cvtepi8_epi16(read<__m128i>(from)); }
+INLINE Ints look_up(Ints table, Ints bytes) { return (Ints)_mm512_shuffle_epi8((__m512i)table, (__m512i)bytes); }
 INLINE Ints pair_products(Ints w, Ints x) { return (Ints)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
 INLINE Ints join_pairs(Ints x) { return (Ints)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
 
@@ -81,19 +90,35 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 INLINE Floats widen(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Words extend(Halves x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+INLINE Ints extend(const uint8_t* from) { return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
+INLINE Ints extend(const int8_t* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
+INLINE Halves extend_to_halves(const int8_t* from) { return (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from)); }
+INLINE Ints look_up(Ints table, Ints bytes) { return (Ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)bytes); }
 INLINE Ints pair_products(Ints w, Ints x) { return (Ints)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
 INLINE Ints join_pairs(Ints x) { return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
 
 #else
 
+using Bytes = int8_t __attribute__((vector_size(lanes)));
+using Shorts = int16_t __attribute__((vector_size(2 * lanes)));
+
 INLINE Words extend(Halves x) { return __builtin_convertvector(x, Words); }
+INLINE Halves extend_to_halves(const int8_t* from) { return (Halves)__builtin_convertvector(read<Bytes>(from), Shorts); }
+INLINE Ints extend(const int8_t* from) { return __builtin_convertvector((Shorts)extend_to_halves(from), Ints); }
+INLINE Ints extend(const uint8_t* from) { return extend((const int8_t*)from) & 255; }
 
 #ifdef __aarch64__
+INLINE Ints look_up(Ints table, Ints bytes) { return (Ints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)bytes); }
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats widen(Halves x) { return vcvt_f32_f16((float16x4_t)x); }
 INLINE Halves narrow(Floats x) { return (Halves)vcvt_f16_f32(x); }
 #else
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+__attribute__((noinline, const)) inline Ints look_up(Ints table, Ints bytes) {
+  for (size_t i = 0; i < sizeof bytes; i++) ((uint8_t*)&bytes)[i] = ((uint8_t*)&table)[((uint8_t*)&bytes)[i]];
+  return bytes;
+}
 
 // float16 and float32 exponents differ by 112; multiplying by 2^112 also gets subnormals right.
 INLINE Floats widen(Halves x) {
@@ -120,6 +145,12 @@ INLINE Ints pair_products(Ints w, Ints x) {
 INLINE Ints join_pairs(Ints x) { return ((Ints)((Words)x << 16) >> 16) + (x >> 16); }
 
 #endif
+
+INLINE Ints repeat_16_bytes(const void* from) {
+  Ints repeated;
+  UNROLL for (size_t at = 0; at < sizeof repeated; at += 16) std::memcpy((char*)&repeated + at, from, 16);
+  return repeated;
+}
 
 // The sums of an inner loop. On x86 they are spelled as instructions that update a register in
 // place: left to itself, the compiler reorders and copies them until it has to spill. The copy
@@ -191,6 +222,12 @@ INLINE Halves to_shorts(Floats x, float factor) { return __builtin_convertvector
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const Float16* from) { return widen(read<Halves>(from)); }
 INLINE Floats load(const BFloat16* from) { return (Floats)(extend(read<Halves>(from)) << 16); }
+INLINE Floats load(const int8_t* from) { return to_floats(extend(from)); }
+INLINE Floats load(const E8M0* from) { return (Floats)(extend(&from->bits) << 23); }  // the least, 2^-127, gives 0
+
+// An e4m3 has the bits of a float16 that is 256 times smaller, subnormals included. NaN gives 480.
+INLINE Floats load_256th(const E4M3* from) { return widen(extend_to_halves(&from->bits) << 7 & 0xbf80); }
+INLINE Floats load(const E4M3* from) { return load_256th(from) * 256; }
 
 INLINE void store(float* to, Floats x) { write(to, x); }
 INLINE void store(Float16* to, Floats x) { write(to, narrow(min(splat(65504.0f), max(splat(-65504.0f), x)))); }
