@@ -11,7 +11,8 @@ from pydoc_data.topics import topics
 
 from moonlet import LLM, SamplingParams
 from moonlet.chat.tokenizer import JsonTokenizer
-from moonlet.weights.checkpoint import Checkpoint
+from moonlet.settings import Settings
+from moonlet.weights.opening import open_checkpoint
 
 TEXT = "\n".join(topics.values())
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -25,7 +26,7 @@ PRECISIONS = {
 
 
 def perplexity(llm: LLM, model: str, chunks: int) -> float:
-    tokens, losses = JsonTokenizer.from_json(Checkpoint(model).text("tokenizer.json")).encode_text(TEXT), []
+    tokens, losses = JsonTokenizer.from_json(open_checkpoint(Settings(model=model)).text("tokenizer.json")).encode_text(TEXT), []
     for start in range(0, chunks * CHUNK, CHUNK):
         reply = llm.generate(tokens[start : start + CHUNK], SamplingParams(max_tokens=1, prompt_logprobs=0))
         losses += [-logprobs.value for logprobs in reply.prompt_logprobs[CHUNK // 2 :]]

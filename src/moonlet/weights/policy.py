@@ -84,6 +84,8 @@ class Policy:
 
     def _multiplied(self, role: Role, format: WeightFormat) -> WeightFormat:
         """The next format that the backend has a kernel for."""
+        if self.placement(role).backend == "cpu":
+            return format
         plain = format == WeightFormat(format.bits, format.dtype, format.group_size) and format.dtype.itemsize > 1
         if plain and format.bits in (4, 8) and format.group_size != 16:
             return replace(format, group_size=GROUP_SIZE)

@@ -47,10 +47,9 @@ struct EmbedPacked {
 
   template <class Element> void copy(const Weight& source, Place strip, int row, float* to) const {
     using U = Unit<Element>;
-    const U unit(source, strip);
     const char* at = strip.values + row / lanes * source.stream_bytes;
     for (int64_t k = 0; k < out.width; k += U::inputs, at += U::bytes * lanes)
-      UNROLL for (int i = 0; i < U::inputs; i++) to[k + i] = unit.value(at, row / lanes, k, i)[row % lanes] * (float)scale;
+      UNROLL for (int i = 0; i < U::inputs; i++) to[k + i] = U(source, strip, k).value(at, row / lanes, i)[row % lanes] * (float)scale;
   }
 };
 

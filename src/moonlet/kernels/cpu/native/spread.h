@@ -24,7 +24,7 @@ class Spread {
   Spread(const Weight& source, Form form) : weight(source), source_(source), form_(form) {
     const int64_t count = source.inputs * strip_rows, float_bytes = form == Form::floats ? count * sizeof(float) : 0;
     const int64_t panel_record = form == Form::integers ? source.inputs / 16 * sizeof(Folded) : source.coding.groups * sizeof(Factors);
-    floats_ = private_floats((float_bytes + count + sizeof(Scattered) + strip_panels * panel_record) / sizeof(float));
+    floats_ = private_floats((float_bytes + count + sizeof(SpreadRecord) + strip_panels * panel_record) / sizeof(float));
     bytes_ = (char*)floats_ + float_bytes;
     record_ = bytes_ + count;
     unit_stream_bytes_ = source.type == Type::e4m3 ? source.stream_bytes : count / strip_panels;
@@ -70,7 +70,7 @@ class Spread {
   void fill_record(const char* packed) const {
     const Coding& coding = source_.coding;
     if (form_ != Form::integers) {
-      Scattered* record = (Scattered*)record_;
+      auto* record = (SpreadRecord*)record_;
       for (int p = 0; coding.g_idx_at && p < strip_panels; p++) record->g_idx[p] = (const int16_t*)(packed + read<int32_t>(packed + coding.g_idx_at + 4 * p));
       widen_all(packed, coding.group_shift, coding.groups << coding.group_shift, record->factors());
     } else if (is_plain(coding)) {
@@ -89,13 +89,13 @@ class Spread {
 
   template <class Element> void widen(Place strip) const {
     using U = Unit<Element>;
-    const U unit(source_, strip);
     float* to = floats_;
     for (int p = 0; p < strip_panels; p++) {
       const char* at = strip.values + p * unit_stream_bytes_;
       for (int64_t k = 0, inputs = source_.inputs; k < inputs; k += U::inputs, at += U::bytes * lanes) {
+        const U unit(source_, strip, k);
         Floats values[U::inputs];
-        UNROLL for (int i = 0; i < U::inputs; i++) values[i] = unit.value(at, p, k, i);
+        UNROLL for (int i = 0; i < U::inputs; i++) values[i] = unit.value(at, p, i);
         UNROLL for (Floats value : values) store(to, value), to += lanes;
       }
     }

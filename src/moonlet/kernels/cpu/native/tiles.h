@@ -26,7 +26,6 @@ template <int Tokens, int64_t Near = near_bytes> INLINE int64_t lead(int64_t off
 template <class Element> struct FloatTile {
   template <int Tokens> static void run(const Weight& weight, Place strip, Place next, const void* const* rows, Strip* out) {
     using U = Unit<Element>;
-    const U unit(weight, strip);
     constexpr int Panels = panels_for(Tokens), unit_bytes = U::bytes * lanes;
     const int64_t inputs = weight.inputs, panel_bytes = inputs / U::inputs * unit_bytes;
     const int64_t jump = next.values - strip.values, stream = weight.stream_bytes;
@@ -37,16 +36,17 @@ template <class Element> struct FloatTile {
       const char *start = strip.values + first * stream, *at = start;
       Floats sums[Tokens][Panels] = {};
       for (int64_t k = 0; k < inputs; k += U::inputs, at += unit_bytes) {
+        const U unit(weight, strip, k);
         const char* coming = at + lead<Tokens>(at - start, panel_bytes, jump);
         UNROLL for (int p = 0; p < Panels; p++) prefetch<unit_bytes>(coming + p * stream);
         UNROLL for (int i = 0; i < U::inputs; i++) {
           Floats w[Panels];
-          UNROLL for (int p = 0; p < Panels; p++) w[p] = unit.value(at + p * stream, first + p, k, i);
+          UNROLL for (int p = 0; p < Panels; p++) w[p] = unit.value(at + p * stream, first + p, i);
           UNROLL for (int t = 0; t < Tokens; t++) {
             Floats input = splat(x[t][k + i]);
             UNROLL for (int p = 0; p < Panels; p++) add_product(sums[t][p], w[p], input);
           }
-          forget_loads();
+          if (Tokens > 1) forget_loads();
         }
       }
       UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (int p = 0; p < Panels; p++) out[t][first + p] = sums[t][p];

@@ -7,7 +7,7 @@
 #include <map>
 #include <string>
 
-#include "../../src/moonlet/kernels/cpu/native/library.cpp"
+#include "../../../src/moonlet/kernels/cpu/native/library.cpp"
 
 template <class T> std::vector<T> receive(int64_t count) {
   std::vector<T> items(count);
@@ -20,7 +20,7 @@ int main() {
       {"attention", moonlet_attention}, {"experts", moonlet_experts}, {"linear", moonlet_linear}, {"norm", moonlet_norm},
       {"quantize", moonlet_quantize},   {"rope", moonlet_rope},       {"route", moonlet_route},   {"store", moonlet_store},
       {"embed", moonlet_embed},         {"cos_sin", moonlet_cos_sin},     {"interleave", moonlet_interleave},
-      {"refine", moonlet_refine},       {"shorten", moonlet_shorten}};
+      {"refine", moonlet_refine},       {"shorten", moonlet_shorten},   {"embed_packed", moonlet_embed_packed}};
   Commons commons;
   commons.prepare(1);
   for (Team team(commons, 0, 1);;) {

@@ -11,7 +11,9 @@ import torch
 from moonlet.kernels.cpu.backend import Native
 from moonlet.kernels.interface import CPU_DEFAULT, EXACT
 from moonlet.kernels.selftest import self_test
-from tests.kernels import test_attention, test_matmul, test_rowwise
+from tests.kernels.cpu import test_attention, test_matmul, test_panels, test_rowwise
+
+pytestmark = pytest.mark.slow
 
 ARM = ["aarch64-linux-gnu-g++", "-static"]
 BUILDS = {  # compiler, what runs the program, lanes
@@ -87,6 +89,14 @@ def test_products(emulated, format):
     test_matmul.test_experts(emulated, format, False, 33, 5, 5)
     test_matmul.test_a_tokens_experts_give_the_same_bits_in_any_batch(emulated, format)
     test_matmul.test_a_row_gives_the_same_bits_among_any_number(emulated, format)
+
+
+@test_panels.each_format
+def test_formats(emulated, format):
+    test_panels.test_the_exact_mode_multiplies_by_exactly_the_weights(emulated, format, 32)
+    test_panels.test_only_the_activations_are_rounded_and_alike_in_any_batch(emulated, format, 96)
+    test_panels.test_the_largest_codes_do_not_overflow_and_nan_survives(emulated, format, 1)
+    test_panels.test_embeddings_are_exactly_the_rows_of_a_packed_matrix(emulated, format)
 
 
 @pytest.mark.parametrize(("bits", "byte"), [(8, 127), (8, -128), (4, 255)])
