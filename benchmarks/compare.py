@@ -1,7 +1,7 @@
-"""Measures this machine's limits, and moonlet against llama.cpp through HTTP, taking turns. The best round counts.
+"""Measures this machine's limits, and moonlet against llama.cpp through HTTP, taking turns.
 
-GGUF is a folder of llama.cpp's conversions: granite-Q4_0.gguf, granite-Q8_0.gguf, granite-F16.gguf,
-smolvlm2-f16.gguf and mmproj-f16.gguf.
+GGUF is a folder of llama.cpp's conversions: granite-Q4_K_M.gguf, granite-Q4_0.gguf, granite-Q8_0.gguf,
+granite-F16.gguf, smolvlm2-f16.gguf and mmproj-f16.gguf.
 """
 
 import argparse
@@ -15,8 +15,10 @@ from benchmarks.workloads import IN_SECONDS, WORKLOADS
 
 SMOLVLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
-# moonlet's arguments, llama.cpp's files, and the workloads
+# moonlet's arguments, llama.cpp's files, and the workloads. Without arguments, moonlet serves the same file.
 ROWS = {
+    "Q4_K_M": ([], ["granite-Q4_K_M"], ["decode", "prefill", "batch"]),
+    "Q4_0": ([], ["granite-Q4_0"], ["decode", "prefill"]),
     "int4": ([GRANITE, "--quantization", "int4"], ["granite-Q4_0"], ["decode", "prefill", "batch", "agent"]),
     "int8": ([GRANITE, "--quantization", "int8"], ["granite-Q8_0"], ["decode", "prefill", "batch"]),
     "16-bit": ([GRANITE], ["granite-F16"], ["decode", "prefill"]),
@@ -30,7 +32,7 @@ TOKEN_OPERATIONS = 0.81e9  # in a prompt of 1,024
 
 
 def share_of_limit(row: str, workload: str, rate: float, found: dict[str, float]) -> str:
-    if workload == "decode":
+    if workload == "decode" and row in TOKEN_BYTES:
         return f"{rate * TOKEN_BYTES[row] / found['bytes']:.0%}"
     if workload == "prefill":
         return f"{rate * TOKEN_OPERATIONS / found[row if row == '16-bit' else 'int8']:.0%}"
@@ -49,6 +51,7 @@ def main() -> None:
     readings, results, starts = [limits()], [], []
     for row in args.rows:
         arguments, files, workloads = ROWS[row]
+        arguments = arguments or [str(args.gguf / f"{files[0]}.gguf")]
         peer = [args.llama_server, "-a", "m", "-t", str(THREADS), "-fa", "on", "-np", "16", "-c", "8192", "-kvu"]
         for flag, name in zip(("-m", "--mmproj"), files, strict=False):
             peer += [flag, str(args.gguf / f"{name}.gguf")]
@@ -62,22 +65,34 @@ def main() -> None:
                 results.append(
                     (row, name, [[WORKLOADS[name](s.client) for s in (ours, theirs)] for _ in range(rounds)])
                 )
-            starts.append(f"| {row} | launch to answer, s | {ours.first_answer:.1f} | {theirs.first_answer:.1f} | | |")
-            starts.append(f"| {row} | peak RSS, GiB | {ours.peak_gib:.2f} | {theirs.peak_gib:.2f} | | |")
+            starts.append(f"| {row} | launch to answer, s | {ours.first_answer:.1f} | {theirs.first_answer:.1f} |")
+            starts.append(f"| {row} | peak RSS, GiB | {ours.peak_gib:.2f} | {theirs.peak_gib:.2f} |")
     readings.append(limits())
 
     best = {key: max(reading[key] for reading in readings) for key in readings[0]}
     print(f"Before: {describe(readings[0])}\nAfter: {describe(readings[1])}\n")
-    print(
-        "| | workload | moonlet | llama.cpp | times as fast | single rounds | share of the limit |\n" + "|---" * 7 + "|"
+    columns = (
+        "",
+        "workload",
+        "moonlet's best",
+        "llama.cpp's",
+        "times as fast",
+        "medians",
+        "single rounds",
+        "share of the limit",
     )
+    print(f"| {' | '.join(columns)} |\n" + "|---" * len(columns) + "|")
     for row, name, runs in results:
         unit, power = ("s", -1) if name in IN_SECONDS else ("tok/s", 1)
         a, b = map(min if name in IN_SECONDS else max, zip(*runs, strict=True))
         ratios = [(ours / theirs) ** power for ours, theirs in runs]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}, median {statistics.median(ratios):.2f}"
+        c, d = map(statistics.median, zip(*runs, strict=True))
+        medians = f"{c:.3g} and {d:.3g}: {(c / d) ** power:.2f}"
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
         share = share_of_limit(row, name, a, best)
-        print(f"| {row} | {name}, {unit} | {a:.3g} | {b:.3g} | {(a / b) ** power:.2f} | {spread} | {share} |")
+        print(
+            f"| {row} | {name}, {unit} | {a:.3g} | {b:.3g} | {(a / b) ** power:.2f} | {medians} | {spread} | {share} |"
+        )
     print(*starts, sep="\n")
 
 

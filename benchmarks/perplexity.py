@@ -26,7 +26,8 @@ PRECISIONS = {
 
 
 def perplexity(llm: LLM, model: str, chunks: int) -> float:
-    tokens, losses = JsonTokenizer.from_json(open_checkpoint(Settings(model=model)).text("tokenizer.json")).encode_text(TEXT), []
+    tokenizer = JsonTokenizer.from_json(open_checkpoint(Settings(model=model)).text("tokenizer.json"))
+    tokens, losses = tokenizer.encode_text(TEXT), []
     for start in range(0, chunks * CHUNK, CHUNK):
         reply = llm.generate(tokens[start : start + CHUNK], SamplingParams(max_tokens=1, prompt_logprobs=0))
         losses += [-logprobs.value for logprobs in reply.prompt_logprobs[CHUNK // 2 :]]
