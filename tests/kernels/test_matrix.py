@@ -71,6 +71,13 @@ def test_a_cut_inside_a_run_of_32_needs_floats():
     assert FORMATS["q4_k"].divisible(16, 48) == FLOAT32
 
 
+@pytest.mark.parametrize(("stored", "multiplied"), [(24, None), (48, 16), (96, 32), (192, 64)])
+def test_groups_become_powers_of_two_of_at_least_16(stored, multiplied):
+    matrix = random_matrix(WeightFormat(4, group_size=stored), 4, 192)
+    wide = matrix.widen(matrix.format.divisible(4, 192))
+    assert wide.format.group_size == multiplied and torch.equal(wide.float(), matrix.float())
+
+
 def test_any_two_formats_have_one_that_holds_both():
     matrices = [random_matrix(format, 16, 512) for format in FORMATS.values()]
     for pair in combinations(matrices, 2):

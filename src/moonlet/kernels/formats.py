@@ -40,7 +40,7 @@ class WeightFormat:
 
     bits: int  # of a code: 2 to 6, or 8
     dtype: torch.dtype = torch.bfloat16  # of floats; or of scales and minimums, which may also be int8, e4m3 or e8m0
-    group_size: int | None = GROUP_SIZE  # 16, a multiple of 32, or ROW. None for floats
+    group_size: int | None = GROUP_SIZE  # or ROW; None for floats
     hadamard: bool = False
     exact: bool = False  # a backend must not round these floats for the sake of speed
     table: tuple[float, ...] | None = None  # for 3 or 4 bits: integers, or halves of integers, that fit int8
@@ -107,7 +107,7 @@ class WeightFormat:
         if self.scatter:
             return replace(self, scatter=self.scatter._replace(outputs=outputs))
         group_size, super_size = (size and math.gcd(size, inputs, 2**30) for size in (self.group_size, self.super_size))
-        return replace(self, group_size=group_size, super_size=super_size)
+        return FLOAT32 if group_size in range(1, 16) else replace(self, group_size=group_size, super_size=super_size)
 
     @staticmethod
     def holding(formats: Set["WeightFormat"]) -> "WeightFormat":

@@ -62,15 +62,14 @@ class Policy:
     def placement(self, role: Role) -> Placement:
         return self.home
 
-    def format(self, role: Role, stored: Set[WeightFormat], inputs: int, border: int, run: int = 1) -> WeightFormat:
+    def format(self, role: Role, stored: Set[WeightFormat], inputs: int, border: int, run: int) -> WeightFormat:
         """For a stack of matrices that are `stored` so.
 
         Their inputs are cut at multiples of `border`, and their outputs are joined at multiples of `run`.
         """
         if any(each.quantized for each in stored):  # on disk, and never again
-            border = inputs if border is True else border or 1
-            format = WeightFormat.holding({each.divisible(run, border) for each in stored})
-            if format.quantized and (format := self._multiplied(role, format)).quantized:
+            format = self._multiplied(role, WeightFormat.holding({each.divisible(run, border) for each in stored}))
+            if format.quantized:
                 return format
         else:
             format = WeightFormat.holding(stored)
@@ -84,6 +83,8 @@ class Policy:
 
     def _multiplied(self, role: Role, format: WeightFormat) -> WeightFormat:
         """The next format that the backend has a kernel for."""
+        if role is Role.ROUTER or not format.quantized:
+            return FLOAT32
         if self.placement(role).backend == "cpu":
             return format
         plain = format == WeightFormat(format.bits, format.dtype, format.group_size) and format.dtype.itemsize > 1
