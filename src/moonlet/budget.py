@@ -16,7 +16,7 @@ from contextvars import ContextVar
 from moonlet.errors import RequestError
 
 ALLOWANCE = 2**20  # of each request is not counted, so that a small one never waits
-_TRIM_BYTES, _TRIM_SECONDS = 32 * 2**20, 5
+_TRIM_BYTES, _TRIM_SECONDS = 32 * 2**20, 1
 
 
 class Abandoned(BaseException):
@@ -50,6 +50,14 @@ class MemoryBudget:
             account.closed = True
             self.release(account)
 
+    def hold(self, account: "Account", size: int) -> bool:
+        """Like `resize`, for what a connection keeps without end. It never waits, and stays out of the reserve."""
+        with self._lock:
+            shrinks = size < account.held
+            if (placed := self._place(account, size, may_reserve=False)) and shrinks:
+                self._settle()
+            return placed
+
     @property
     def waiting(self) -> int:
         return len(self._waiting)
@@ -82,11 +90,11 @@ class MemoryBudget:
                     self._place(account, 0)
                 self._settle()
 
-    def _place(self, account: "Account", size: int) -> bool:
+    def _place(self, account: "Account", size: int, may_reserve: bool = True) -> bool:
         others, share = self._used - account.share, max(0, size - ALLOWANCE)
         if share <= account.share or others + 2 * share <= self._shared:
             self._reserve = None if self._reserve is account else self._reserve
-        elif self._reserve in (None, account):
+        elif may_reserve and self._reserve in (None, account):
             self._reserve, share = account, 0
         else:
             return False

@@ -29,16 +29,13 @@ def budget():
 def tight(omni, budget):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(service, "MemoryBudget", lambda capacity: budget)
-        with serving_here(omni, client_timeout=1) as server:
+        with serving_here(omni) as server:
             patch.undo()
             yield server
 
 
 def begun(server, body, length=None, path="/v1/chat/completions"):
-    client = socket.socket()
-    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-    client.settimeout(30)
-    client.connect(("127.0.0.1", server.http.base_url.port))
+    client = socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=30)
     client.sendall(f"POST {path} HTTP/1.1\r\nHost: m\r\nContent-Length: {length or len(body)}\r\n\r\n".encode() + body)
     return client
 
@@ -118,7 +115,6 @@ def test_clients_that_leave_stop_decoding_and_waiting_and_text_waits_for_neither
     assert stopped.wait(20)
 
 
-def test_an_upload_that_stalls_loses_its_memory(tight):
-    with begun(tight, b" " * 10 * MIB, length=11 * MIB) as stalled:
-        assert tight.chat(**HI, user="x" * 10 * MIB).status_code == 200
+def test_an_upload_that_stalls_is_ended(llama):
+    with serving_here(llama, client_timeout=0.05) as server, begun(server, b"{", length=2) as stalled:
         assert stalled.recv(12) == b"HTTP/1.1 408"

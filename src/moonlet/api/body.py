@@ -61,10 +61,10 @@ async def parse_body(request: Request, data: bytearray, schema: type[Body], opti
     """Anything that does not call itself a form is taken for JSON. `data` is emptied; the fields take its place."""
 
     def parse() -> Body:
-        return _validate(_json(data, options), schema)
+        return validate(parse_json(data, options), schema)
 
     if request.headers.get("content-type", "").startswith("multipart/form-data"):
-        return _validate(await _form(request, data), schema)
+        return validate(await _form(request, data), schema)
     return parse() if len(data) < _INLINE_BYTES else await asyncio.to_thread(parse)
 
 
@@ -78,7 +78,7 @@ async def _form(request: Request, data: bytearray) -> dict[str, Any]:
         return {key: value if isinstance(value, str) else await value.read() for key, value in form.items()}
 
 
-def _json(data: bytearray, options: ServerOptions) -> dict[str, Any]:
+def parse_json(data: bytearray, options: ServerOptions) -> dict[str, Any]:
     too_deep = RequestError(f"The JSON is nested deeper than the limit of {options.max_json_depth} (--max-json-depth).")
 
     def checked(value: Any, depth: int) -> Any:
@@ -144,7 +144,7 @@ def _spaced(size: int) -> Iterator[None]:
         yield
 
 
-def _validate(fields: dict[str, Any], schema: type[Body]) -> Body:
+def validate(fields: dict[str, Any], schema: type[Body]) -> Body:
     for name in fields.keys() - schema.model_fields.keys() - _ignored_fields:
         if len(_ignored_fields) < _MAX_IGNORED_FIELDS:
             _ignored_fields.add(name)

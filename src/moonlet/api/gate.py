@@ -15,14 +15,19 @@ from moonlet.api.transport import error_response, send_paced
 from moonlet.budget import MemoryBudget
 
 _OPEN_PATHS = ("/health", "/ping", *playground.FILES)
+_KEY_PROTOCOL = "openai-insecure-api-key."  # a browser can set no header on a WebSocket, so it offers a subprotocol
+_WRONG_KEY = ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
 
 
 class Gate:
     def __init__(self, app: ASGIApp, options: ServerOptions, budget: MemoryBudget) -> None:
         self._app, self._digests = app, [_digest(key.encode()) for key in options.api_key]
         self._room, self._patience, self._budget = options.max_open_requests, options.client_timeout, budget
+        self._origins = options.allowed_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket" and (error := self._websocket_refusal(scope)):
+            return await error_response(scope["path"], error)(scope, receive, send)
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
@@ -34,7 +39,7 @@ class Gate:
 
         path = scope["path"]
         if self._digests and path not in _OPEN_PATHS and not self._admits(headers):
-            refusal = error_response(path, ApiError(401, "The API key is missing or wrong.", code="invalid_api_key"))
+            refusal = error_response(path, _WRONG_KEY)
             return await refusal(scope, receive, send_with_id)
         counted = scope["method"] == "POST" and path not in _OPEN_PATHS
         if counted and not self._room:
@@ -50,9 +55,18 @@ class Gate:
         finally:
             self._room += counted
 
-    def _admits(self, headers: Headers) -> bool:
+    def _websocket_refusal(self, scope: Scope) -> ApiError | None:
+        """CORS does not cover WebSockets, so a page's origin is checked here. The server's own is always allowed."""
+        headers = Headers(scope=scope)
+        origin = headers.get("origin")
+        if origin and origin.partition("://")[2] != headers.get("host") and not {"*", origin} & {*self._origins}:
+            return ApiError(403, "Pages of this origin may not connect (--allowed-origins).")
+        keys = [name.removeprefix(_KEY_PROTOCOL) for name in scope["subprotocols"] if name.startswith(_KEY_PROTOCOL)]
+        return _WRONG_KEY if self._digests and not self._admits(headers, *keys[:1]) else None
+
+    def _admits(self, headers: Headers, other_key: str = "") -> bool:
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""), other_key]
         digests = [_digest(key.encode("latin-1")) for key in offered if key]
         return any(hmac.compare_digest(digest, known) for digest in digests for known in self._digests)
 

@@ -26,3 +26,5 @@ class ServerOptions:
     max_json_depth: int = 64
     max_open_requests: int = 1024
     max_n: int = 128
+    max_realtime_sessions: int = 128
+    realtime_idle_timeout: float = 600

@@ -14,6 +14,7 @@ from moonlet.api.metrics import Metrics
 from moonlet.api.options import ServerOptions
 from moonlet.api.transport import EventStream, Json, json_response
 from moonlet.budget import ALLOWANCE, MemoryBudget, give_back, take, take_async
+from moonlet.cache import LruCache
 from moonlet.chat.events import Audio, Event, Start, Token
 from moonlet.engine.engine import Engine
 from moonlet.engine.replies import Replies
@@ -24,6 +25,7 @@ from moonlet.loading.machine import available_memory
 _Step = tuple[int, list[Event]]  # a reply's number, and its events
 
 _DEFAULT_BUDGET = 3 * 2**30  # the most that one request may then take covers the largest body, image and sound
+_TRANSCRIPT_BYTES = 32 * 2**20
 _EVENT_BYTES = 128
 _SCORE_BYTES = 1024  # a log-probability as a pair, as a dialect's objects, and as text
 
@@ -47,33 +49,40 @@ class Service:
         spare = available_memory() // 4 if engine.info.on_gpu else 0
         self.budget = MemoryBudget(options.request_memory_bytes or max(_DEFAULT_BUDGET, spare))
         self.metrics = Metrics(engine, self.names[0], self.budget)
+        # Of spoken replies, by their audio's id, with the time at which each expires.
+        self.transcripts = LruCache[tuple[str, int]](_TRANSCRIPT_BYTES, lambda kept: 512 + 4 * len(kept[0]))
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
             message = f"The model {name[:200]!r} does not exist; this server has {', '.join(self.names)}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    async def respond(
-        self, requests: Callable[[], Sequence[Request]], translator: Translator, stream: bool, count: int = 1
-    ) -> Response:
-        """Prepare the requests off the event loop, and answer with `count` replies to each."""
-        if count > self.options.max_n:
-            raise RequestError(f"must be at most {self.options.max_n} (--max-n)", "n")
+    async def prepare(self, requests: Callable[[], Sequence[Request]], count: int = 1) -> Replies:
+        """Off the event loop, with `count` replies to each request."""
 
-        def prepare() -> Replies:
+        def work() -> Replies:
             prepared = [replace(each, n=count) for each in requests()]
             take(sum(map(_prompt_bytes, prepared)))
             return self.engine.replies(prepared)
+
+        return await asyncio.to_thread(work)
+
+    async def respond(
+        self, requests: Callable[[], Sequence[Request]], translator: Translator, stream: bool, count: int = 1
+    ) -> Response:
+        """Prepare the requests, and answer with their replies."""
+        if count > self.options.max_n:
+            raise RequestError(f"must be at most {self.options.max_n} (--max-n)", "n")
 
         def finish() -> Response:
             whole = translator.whole(gathered)
             return PlainTextResponse(whole) if isinstance(whole, str) else json_response(whole)
 
-        replies = await asyncio.to_thread(prepare)
+        replies = await self.prepare(requests, count)
         if stream:
             return EventStream(self._stream(replies, translator), self.options.sse_keep_alive_interval)
         gathered: list[list[Event]] = [[] for _ in range(len(replies))]
-        async with aclosing(self._steps(replies)) as steps:
+        async with aclosing(self.steps(replies)) as steps:
             async for ready in steps:
                 await take_async(_step_bytes(ready))
                 for index, events in ready:
@@ -86,7 +95,7 @@ class Service:
 
         failure = None
         try:
-            async with aclosing(self._steps(replies)) as steps:
+            async with aclosing(self.steps(replies)) as steps:
                 async for ready in steps:
                     if (size := _step_bytes(ready)) > ALLOWANCE or _scores_prompt(ready):
                         await take_async(size)
@@ -98,7 +107,7 @@ class Service:
             failure = ApiError.of(error)
         yield "".join(translator.end(failure))
 
-    async def _steps(self, replies: Replies) -> AsyncGenerator[list[_Step], None]:
+    async def steps(self, replies: Replies) -> AsyncGenerator[list[_Step], None]:
         watches = [self.metrics.watch(partial(replies.scheduled_at, index)) for index in range(len(replies))]
         async with aclosing(replies.steps()) as steps:
             async for ready in steps:

@@ -14,7 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 from moonlet.api.body import Body, parse_body, read_body
 from moonlet.api.errors import ApiError
 from moonlet.api.options import ServerOptions
-from moonlet.budget import is_small
+from moonlet.budget import is_small, stop_if_abandoned
 
 Json = dict[str, Any]
 Handler = Callable[[Body], Awaitable[Response]]
@@ -36,6 +36,7 @@ def json_response(value: object, status: int = 200) -> Response:
 
 def _json_pieces(value: object, depth: int = 5) -> Iterator[str]:
     """`to_json` holds the interpreter until it is done, so a large value goes through it a part at a time."""
+    stop_if_abandoned()
     if depth and value and isinstance(value, dict):
         for number, (key, item) in enumerate(value.items()):
             yield ("," if number else "{") + to_json(str(key)) + ":"

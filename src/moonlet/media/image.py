@@ -112,7 +112,8 @@ def as_seen(image: Image.Image) -> Image.Image:
         alpha = levels != image.info.get("transparency", -1)
         image = Image.fromarray(np.where(alpha, levels * (255 / white), 255).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     if isinstance(profile := info.get("icc_profile"), bytes):
         image = from_profile(image, profile, inks)
     image = image if image.mode == "RGB" else image.convert("RGB")

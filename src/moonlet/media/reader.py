@@ -9,7 +9,7 @@ from PIL import Image
 
 from moonlet.media.audio import decode_audio
 from moonlet.media.fetch import Fetcher
-from moonlet.media.frame_list import decode_frame_list, is_frame_list
+from moonlet.media.frame_list import Frames, decode_frame_list, is_frame_list, sample_frames
 from moonlet.media.image import as_seen, decode_image
 from moonlet.media.pdf import Page, render
 from moonlet.media.video import Clip, Sampling, T, Video, decode_video
@@ -28,8 +28,12 @@ class MediaReader:
         return as_seen(source) if isinstance(source, Image.Image) else decode_image(self.fetch(source), self.max_pixels)
 
     def video(self, source: object, plan: Callable[[Clip], Sampling[T]]) -> Video[T]:
+        if isinstance(source, Frames):
+            return sample_frames(source, plan)
         decode = decode_frame_list if is_frame_list(data := self.fetch(source)) else decode_video
         return decode(data, plan, self.max_pixels, self.max_frames)
 
     def audio(self, source: object, rate: int) -> NDArray[np.float32] | None:
+        if isinstance(source, Frames):
+            return self.audio(source.sound, rate) if source.sound else None
         return None if is_frame_list(data := self.fetch(source)) else decode_audio(data, rate, self.max_seconds)

@@ -1,6 +1,7 @@
 """What a media part becomes in a prompt, and the cache that saves decoding it again at every turn."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,7 @@ from PIL import Image
 from moonlet.budget import scratch
 from moonlet.cache import LruCache
 from moonlet.chat.conversation import Media
+from moonlet.media.frame_list import Frames
 from moonlet.media.pdf import Page
 from moonlet.models.options import Options
 from moonlet.prompt import MediaItem
@@ -40,13 +42,23 @@ class Expansions:
         self._fetch = fetch
         self.cache: LruCache[Expansion] = LruCache(capacity, lambda expansion: expansion.size)
 
-    def get(self, media: Media, options: Options, expand: Callable[[Media, Options], Expansion]) -> Expansion:
-        if isinstance(media.source, Image.Image):
+    def get(
+        self,
+        media: Media,
+        options: Options,
+        expand: Callable[[Media, Options], Expansion],
+        max_tokens: float = math.inf,
+    ) -> Expansion:
+        """One of more than `max_tokens` will be refused, so it is not cached."""
+        if isinstance(media.source, Image.Image | Frames):
             return expand(media, options)
         with scratch() as keep:
             source = media.source if isinstance(media.source, Page) else self._fetch(media.source)
             content = (source.digest, source.number) if isinstance(source, Page) else hashlib.sha256(source).digest()
             key = content, media.kind, media.low_detail, repr(options)
-            expansion = self.cache.get(key, lambda: expand(replace(media, source=source), options))
+            if (expansion := self.cache.find(key)) is None:
+                expansion = expand(replace(media, source=source), options)
+                if sum(run.count for run in expansion.runs) <= max_tokens:
+                    self.cache.put(key, expansion)
             keep(expansion.size)
         return expansion
