@@ -38,15 +38,11 @@ def chosen(names: Iterable[str], choice: str | None, place: str) -> str:
     if choice in (names := list(names)):
         return str(choice)
     found, wanted = copies(names), _stem(choice or _USUAL).lower()
-    spellings = (
-        lambda tag, stem: wanted in (tag, stem, PurePosixPath(stem).name),
-        lambda tag, stem: wanted in (_tag(stem), _tag(stem).removeprefix("ud-")),
-        lambda tag, stem: not choice,
-    )
-    for matches in spellings:
-        fitting = [files[0] for tag, files in found.items() if matches(tag.lower(), _stem(files[0]).lower())]
-        if len(fitting) == 1:
-            return fitting[0]
+    firsts = {_stem(files[0]).lower(): files[0] for files in found.values()}
+    exact = [stem for stem in firsts if wanted in (stem, PurePosixPath(stem).name, _tag(stem))]
+    dynamic = [stem for stem in firsts if f"ud-{wanted}" == _tag(stem)]  # Unsloth's
+    if len(fitting := exact or dynamic or ([] if choice else list(firsts))) == 1:
+        return firsts[fitting[0]]
     if not found:
         raise LoadError(f"{place} has no GGUF copy of a model.")
     fault = f"has no single copy {choice}" if choice else "has several copies"

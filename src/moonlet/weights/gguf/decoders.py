@@ -54,14 +54,23 @@ def decoder_of(header: Header, name: str) -> Decoder:
     if (architecture := header.metadata.get("general.architecture")) not in _CONFIGS:
         raise LoadError(f"{name} is {architecture}, and of GGUF's architectures moonlet runs {', '.join(_CONFIGS)}.")
     keys, views = header.under(f"{architecture}."), views_of(header)
-    if "rope_freqs.weight" in views:
-        raise LoadError(f"{name} scales its positions as Llama 3 does (rope_freqs), which moonlet does not support.")
-    if architecture == "llama" and keys.get("expert_count"):
-        raise LoadError(f"{name} is llama with experts (Mixtral), which moonlet does not support.")
     config = _shared(keys, views) | _CONFIGS[architecture](keys)
+    if fault := _unsupported(architecture, keys, views, config.get("qk_rope_head_dim", config["head_dim"])):
+        raise LoadError(f"{name} {fault}, which moonlet does not support.")
     for layer in range(config["num_hidden_layers"], keys["block_count"]):  # they only predict further tokens
         views = {name: view for name, view in views.items() if not name.startswith(f"blk.{layer}.")}
     return Decoder(architecture, config, _restored(views, config, permuted=architecture in ("llama", "granitemoe")))
+
+
+def _unsupported(architecture: str, keys: Metadata, views: Views, rotary_width: int) -> str | None:
+    """What no key of config.json would tell the family."""
+    if "rope_freqs.weight" in views:
+        return "scales its positions as Llama 3 does (rope_freqs)"
+    if (turned := keys.get("rope.dimension_count", rotary_width)) != rotary_width:
+        return f"turns {turned} of a head's {rotary_width} values by their position"
+    if architecture == "llama" and keys.get("expert_count"):
+        return "is llama with experts, as Mixtral is"
+    return None
 
 
 def _shared(keys: Metadata, views: Views) -> Config:
@@ -75,7 +84,6 @@ def _shared(keys: Metadata, views: Views) -> Config:
         "num_attention_heads": heads,
         "num_key_value_heads": keys.get("attention.head_count_kv", heads),
         "head_dim": head_dim,
-        "partial_rotary_factor": keys.get("rope.dimension_count", head_dim) / head_dim,
         "attention_bias": "blk.0.attn_output.bias" in views,
         "max_position_embeddings": keys["context_length"],
         "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
@@ -173,12 +181,17 @@ def _restored(stored: Views, config: Config, permuted: bool) -> Views:
         elif re.search(r"\.attn_[kv]_b\.", name) and re.sub("[kv]_b", "kv_b", name) in stored:
             del views[name]  # the same weights again
     for name, view in views.items():
-        if permuted and re.search(r"\.attn_[qk]\.", name):  # a head's halves were interleaved
-            views[name] = view.permuted(torch.arange(view.shape[0]).view(-1, width // 2, 2).mT.flatten())
+        if permuted and (found := re.search(r"\.attn_([qk])\.", name)):  # a head's halves were interleaved
+            _check_rows(name, view, rows := queries if found[1] == "q" else keys)
+            views[name] = view.permuted(torch.arange(rows).view(-1, width // 2, 2).mT.flatten())
     return views
 
 
 def _split(name: str, fused: str, view: View, **sizes: int) -> Views:
-    if (rows := view.shape[len(view.shape) == 3]) != sum(sizes.values()):
-        raise LoadError(f"{name} has {rows} rows, but the metadata call for {sum(sizes.values())}.")
+    _check_rows(name, view, sum(sizes.values()))
     return {name.replace(fused, part): piece for part, piece in zip(sizes, view.split(*sizes.values()), strict=True)}
+
+
+def _check_rows(name: str, view: View, wanted: int) -> None:
+    if (rows := view.shape[len(view.shape) == 3]) != wanted:
+        raise LoadError(f"{name} has {rows} rows, but the file's metadata call for {wanted}.")

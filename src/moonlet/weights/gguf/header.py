@@ -108,8 +108,8 @@ class _Reader:
         name, shape = self.string(), self.numbers("Q", self.number("I"))[::-1]
         number, offset = self.number("I"), self.number("Q")
         if number not in TYPES:
-            type = next((type.name for type in GGMLQuantizationType if type == number), f"type {number}")
-            raise LoadError(f"{name} of {path.name} is stored as {type}, which moonlet does not read.")
+            kind = next((type.name for type in GGMLQuantizationType if type == number), f"type {number}")
+            raise LoadError(f"{name} of {path.name} is stored as {kind}, which moonlet does not read.")
         type = GGMLQuantizationType(number)
         if not shape or not all(shape) or shape[-1] % GGML_QUANT_SIZES[type][0]:
             raise LoadError(f"{name} of {path.name} has shape {list(shape)}, which {type.name} cannot have.")

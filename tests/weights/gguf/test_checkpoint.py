@@ -1,0 +1,101 @@
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from moonlet import LLM, LoadError, RequestError
+from moonlet.weights.units import size
+from tests.support import gguf_files
+from tests.support.gguf_files import opened, random_blocks
+from tests.support.oracle import greedy
+from tests.support.samples import image_part, picture, user
+
+
+@pytest.fixture
+def model(smolvlm):
+    return gguf_files.decoder(smolvlm)
+
+
+@pytest.fixture
+def mmproj(smolvlm):
+    return gguf_files.mmproj(smolvlm, "idefics3", projector__scale_factor=2)
+
+
+@pytest.fixture
+def shards(model, tmp_path):
+    model.write(tmp_path / "Q8_0" / "tiny-Q8_0.gguf", split_max_tensors=12, small_first_shard=True)
+    return sorted(tmp_path.glob("Q8_0/*"))
+
+
+def answer(path, *media, **settings):
+    with LLM(path, dtype="float32", **settings) as llm:
+        return llm.chat(user(*media, "Hi"), greedy()).token_ids
+
+
+def test_a_file_a_shard_and_a_folder_are_the_same_model(smolvlm, model, shards, tmp_path):
+    wanted = answer(smolvlm)
+    for path in shards[0], shards[0].parent, f"{tmp_path}:q8_0", model.write(tmp_path / "no suffix"):
+        assert answer(path) == wanted
+
+
+def test_a_missing_cut_or_renamed_shard_is_refused_by_name(shards, tmp_path):
+    shards[2].write_bytes(shards[2].read_bytes()[:-100])
+    with pytest.raises(LoadError, match=r"tiny-Q8_0-00003-of-00003\.gguf is cut off"):
+        opened(shards[0])
+    shards[1].unlink()
+    with pytest.raises(LoadError, match=r"lacks the shard tiny-Q8_0-00002-of-00003\.gguf"):
+        opened(shards[0])
+    with pytest.raises(LoadError, match="has 0 of 21 tensors"):
+        opened(shards[0].rename(tmp_path / "tiny.gguf"))
+
+
+def test_the_mmproj_that_fits_is_found_among_others(shards, mmproj, kimi_vl, tmp_path):
+    gguf_files.mmproj(kimi_vl, "kimivl").write(tmp_path / "mmproj-tiny-F32.gguf")
+    assert opened(tmp_path).shards() == shards
+    path = mmproj.write(tmp_path / "mmproj-model-F32.gguf")
+    assert opened(tmp_path).shards() == [*shards, path]
+    assert not opened(tmp_path).notices
+
+
+def test_an_mmproj_may_be_named(smolvlm, model, mmproj, tmp_path):
+    path, towers = model.write(tmp_path / "a" / "tiny.gguf"), mmproj.write(tmp_path / "b" / "towers.gguf")
+    image = image_part(picture(32, 32), detail="low")
+    assert answer(path, image, mmproj=str(towers)) == answer(smolvlm, image)
+
+
+@pytest.mark.parametrize(
+    ("keys", "fault"),
+    [
+        ({"clip.projector_type": "gemma3"}, "its projector is gemma3"),
+        ({"clip.projector_type": "kimivl"}, "another family's"),
+        ({"clip.vision.projection_dim": 960}, "width 960, not 96"),
+    ],
+)
+def test_one_that_is_named_must_fit(keys, fault, model, mmproj, tmp_path):
+    mmproj.keys |= keys
+    mmproj.write(tmp_path / "towers.gguf")
+    with pytest.raises(LoadError, match=rf"towers\.gguf does not fit tiny\.gguf: .*{fault}"):
+        opened(model.write(tmp_path / "tiny.gguf"), mmproj="towers.gguf")
+
+
+def test_the_two_files_are_not_confused(model, mmproj, tmp_path):
+    with pytest.raises(LoadError, match="holds only towers"):
+        opened(mmproj.write(tmp_path / "mmproj.gguf"))
+    with pytest.raises(LoadError, match=r"--mmproj gone\.gguf is neither"):
+        opened(model.write(tmp_path / "tiny.gguf"), mmproj="gone.gguf")
+
+
+def test_a_file_without_towers_or_talker_serves_text_and_says_so(omni, tmp_path, caplog):
+    with LLM(gguf_files.decoder(omni).write(tmp_path / "omni.gguf"), dtype="float32") as llm:
+        assert llm.chat(user("Hi"), greedy()).token_ids == answer(omni)
+        with pytest.raises(RequestError, match=r"not image.*--mmproj"):
+            llm.chat(user(image_part(picture(32, 32))))
+    assert caplog.text.count("has no mmproj file") == caplog.text.count("cannot speak") == 1
+
+
+def test_one_line_gives_the_cost_of_widening(llama, tmp_path):
+    contents = gguf_files.decoder(llama)
+    contents.keys["tokenizer.chat_template"] = "{{ messages }}"
+    contents.tensors["output.weight"] = Type.IQ2_XXS, random_blocks(Type.IQ2_XXS, (2**14, 256))
+    [notice] = opened(contents.write(tmp_path / "tiny.gguf")).notices
+    assert "IQ2_XXS" in notice
+    assert size(2**14 * 66) in notice
+    assert size(2**14 * (96 + 8 + 4)) in notice  # 3 bits each, eight scales and a super scale

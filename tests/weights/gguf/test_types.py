@@ -1,0 +1,39 @@
+"""Every type against the `gguf` package's `dequantize`. This covers `blocks` and `grids`."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from moonlet.weights.gguf.tensors import View
+from moonlet.weights.gguf.types import TYPES
+from tests.support.gguf_files import Contents, header_of, random_blocks
+
+QUANTIZED = [type for type in TYPES if TYPES[type].unpack]
+
+
+def test_every_type_that_the_package_dequantizes_is_read():
+    def dequantizes(type):
+        try:
+            return gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[type][1]), np.uint8), type) is not None
+        except NotImplementedError:
+            return False
+
+    assert set(TYPES) == set(filter(dequantizes, Type))
+
+
+@pytest.mark.parametrize("type", TYPES, ids=lambda type: type.name)
+def test_weights_are_exactly_the_files(type, tmp_path):
+    blocks = random_blocks(type, (3, 50, 512))
+    path = Contents("any", tensors={"w": (type, blocks)}).write(tmp_path / "file.gguf")
+    view, wanted = View.of(header_of(path).records["w"]), torch.from_numpy(gguf.dequantize(blocks, type))
+    assert torch.equal(view.read().float(), wanted)
+    assert torch.equal(view.matrix(slice(51, 52)).float(), wanted[1, 1:2])
+
+
+@pytest.mark.parametrize("type", QUANTIZED, ids=lambda type: type.name)
+def test_a_type_that_grows_by_over_12_percent_is_declared_widened(type):
+    weights, size = gguf.GGML_QUANT_SIZES[type]
+    assert (TYPES[type].format.nbytes(1, 256) > 1.12 * size * 256 / weights) == TYPES[type].widened
+    assert TYPES[type].widened == type.name.startswith(("IQ1", "IQ2", "IQ3", "TQ1"))
