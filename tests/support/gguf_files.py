@@ -64,7 +64,7 @@ def random_blocks(type, shape, peaks=(0, 1e30)):
 def _pool(type, peaks):
     size = (10_000 if peaks[0] else 1000, gguf.GGML_QUANT_SIZES[type][1])
     blocks = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
-    if type == Type.NVFP4:
+    if type == gguf.GGMLQuantizationType.NVFP4:
         blocks[:, :4] &= 127  # its scales have no sign
     with np.errstate(all="ignore"):
         peak = np.abs(gguf.dequantize(blocks, type)).max(1)

@@ -1,4 +1,4 @@
-"""Every type against the `gguf` package's `dequantize`. This covers `blocks` and `grids`."""
+"""Every type against the `gguf` package's `dequantize`. This covers `bits`, `blocks` and `grids`."""
 
 import gguf
 import numpy as np
@@ -29,7 +29,8 @@ def test_weights_are_exactly_the_files(type, tmp_path):
     path = Contents("any", tensors={"w": (type, blocks)}).write(tmp_path / "file.gguf")
     view, wanted = View.of(header_of(path).records["w"]), torch.from_numpy(gguf.dequantize(blocks, type))
     assert torch.equal(view.read().float(), wanted)
-    assert torch.equal(view.matrix(slice(51, 52)).float(), wanted[1, 1:2])
+    assert torch.equal((row := view.matrix(slice(51, 52))).float(), wanted[1, 1:2])
+    assert {name: (t.shape, t.dtype) for name, t in row.tensors.items()} == view.format.tensors(1, 512)
 
 
 @pytest.mark.parametrize("type", QUANTIZED, ids=lambda type: type.name)

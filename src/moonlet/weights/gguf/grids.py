@@ -11,7 +11,8 @@ import torch
 from gguf import quants
 from torch import Tensor
 
-from moonlet.weights.gguf.blocks import Parts, fields, numbers
+from moonlet.weights.gguf.bits import fields, numbers
+from moonlet.weights.gguf.blocks import Parts
 
 
 def _signed(*sizes: float) -> tuple[float, ...]:
@@ -33,7 +34,7 @@ def iq1_s(blocks: Tensor) -> Parts:
     """A group that is moved down is the mirror image of one that is moved up."""
     scale, low, rest = blocks.split([2, 32, 16], 1)
     words = numbers(rest, torch.int16)
-    codes = _runs(quants.IQ1_S, low, _bit_fields(words, 3, 4)).unflatten(1, (-1, 32))
+    codes = _runs(quants.IQ1_S, low, fields(words, 3, 4)).unflatten(1, (-1, 32))
     codes = torch.where(words[..., None] < 0, 2 - codes, codes)
     return _parts(codes, words >> 12 & 7, numbers(scale).float() / 8, signs=words >> 15 | 1)
 
@@ -44,14 +45,14 @@ def iq1_m(blocks: Tensor) -> Parts:
     codes = _runs(quants.IQ1_S, low, nibbles & 7).unflatten(1, (-1, 8)) | (nibbles >> 3 << 2)[..., None]
     tops = (words >> 12 & 15) << torch.arange(0, 16, 4)  # the super scale is the top nibbles of the four words
     scale = tops.sum(1, keepdim=True).short().view(torch.float16)
-    return _parts(codes, _bit_fields(words, 3, 4), scale.float() / 8)
+    return _parts(codes, fields(words, 3, 4), scale.float() / 8)
 
 
 def iq2_xxs(blocks: Tensor) -> Parts:
     scale, groups = blocks.split([2, 64], 1)
     low, rest = groups.unflatten(1, (-1, 2, 4)).unbind(2)
     words = numbers(rest.flatten(1), torch.int32)
-    codes = _with_signs(_runs(quants.IQ2_XXS, low.flatten(1)), _EVEN[_bit_fields(words, 7, 4)], bit=2)
+    codes = _with_signs(_runs(quants.IQ2_XXS, low.flatten(1)), _EVEN[fields(words, 7, 4)], bit=2)
     return _parts(codes, words >> 28 & 15, numbers(scale).float() / 8)
 
 
@@ -71,7 +72,7 @@ def iq2_s(blocks: Tensor) -> Parts:
 def iq3_xxs(blocks: Tensor) -> Parts:
     scale, low, rest = blocks.split([2, 64, 32], 1)
     words = numbers(rest, torch.int32)
-    codes = _with_signs(_runs(quants.IQ3_XXS, low), _EVEN[_bit_fields(words, 7, 4)], bit=3)
+    codes = _with_signs(_runs(quants.IQ3_XXS, low), _EVEN[fields(words, 7, 4)], bit=3)
     return _parts(codes, words >> 28 & 15, numbers(scale).float() / 4)
 
 
@@ -84,10 +85,6 @@ def iq3_s(blocks: Tensor) -> Parts:
 def _parts(codes: Tensor, scales: Tensor, super_scale: Tensor, signs: Tensor | int = 1) -> Parts:
     """All of these types count a group's scale in odd numbers."""
     return {"codes": codes.flatten(1), "scales": (2 * scales + 1) * signs, "super_scales": super_scale}
-
-
-def _bit_fields(words: Tensor, bits: int, count: int) -> Tensor:
-    return torch.stack([words >> bits * n & 2**bits - 1 for n in range(count)], dim=-1).flatten(1)
 
 
 def _runs(type: Any, low: Tensor, high: Tensor | None = None) -> Tensor:

@@ -90,7 +90,7 @@ class View(Weights):
         if self.scale:
             scales = self.scale.read().view(-1, 1)
             parts["super_scales"] = scales[numbers * len(scales) // count]
-        return Matrix.from_codes(format, **parts)
+        return Matrix.from_codes(format, **parts) if "codes" in parts else Matrix(format, **parts)
 
 
 class Joined(Weights):
