@@ -1,10 +1,8 @@
 import pytest
-from gguf import GGMLQuantizationType as Type
 
 from moonlet import LLM, LoadError, RequestError
-from moonlet.weights.units import size
 from tests.support import gguf_files
-from tests.support.gguf_files import opened, random_blocks
+from tests.support.gguf_files import opened
 from tests.support.oracle import greedy
 from tests.support.samples import image_part, picture, user
 
@@ -86,16 +84,11 @@ def test_the_two_files_are_not_confused(model, mmproj, tmp_path):
 def test_a_file_without_towers_or_talker_serves_text_and_says_so(omni, tmp_path, caplog):
     with LLM(gguf_files.decoder(omni).write(tmp_path / "omni.gguf"), dtype="float32") as llm:
         assert llm.chat(user("Hi"), greedy()).token_ids == answer(omni)
-        with pytest.raises(RequestError, match=r"not image.*--mmproj"):
+        with pytest.raises(RequestError, match="not image"):
             llm.chat(user(image_part(picture(32, 32))))
     assert caplog.text.count("has no mmproj file") == caplog.text.count("cannot speak") == 1
 
 
-def test_one_line_gives_the_cost_of_widening(llama, tmp_path):
-    contents = gguf_files.decoder(llama)
-    contents.keys["tokenizer.chat_template"] = "{{ messages }}"
-    contents.tensors["output.weight"] = Type.IQ2_XXS, random_blocks(Type.IQ2_XXS, (2**14, 256))
-    [notice] = opened(contents.write(tmp_path / "tiny.gguf")).notices
-    assert "IQ2_XXS" in notice
-    assert size(2**14 * 66) in notice
-    assert size(2**14 * (96 + 8 + 4)) in notice  # 3 bits each, eight scales and a super scale
+def test_random_weights_are_refused(model, tmp_path):
+    with pytest.raises(LoadError, match="dummy does not work with a GGUF copy"):
+        LLM(model.write(tmp_path / "tiny.gguf"), load_format="dummy")

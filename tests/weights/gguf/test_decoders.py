@@ -77,6 +77,14 @@ def test_it_stays_near_its_size_on_disk(mixture):
     assert stored <= spec.survey(spec.source(), Policy()).held_bytes <= 1.12 * stored
 
 
+@pytest.mark.parametrize("mixture", ["qwen3"], indirect=True)
+def test_one_line_names_the_types_that_are_widened(mixture, caplog):
+    LLM(mixture[0]).close()
+    [line] = [line for line in caplog.messages if "widened" in line]
+    assert "IQ2_XS" in line
+    assert "MXFP4" not in line
+
+
 @pytest.mark.parametrize("fused", [False, True], ids=["apart", "fused"])
 @pytest.mark.parametrize("name", ["llama", "granite"])
 def test_llamas_order_of_rotary_pairs_is_undone(name, fused, request, tmp_path):

@@ -34,7 +34,7 @@ def test_weights_are_exactly_the_files(type, tmp_path):
 
 
 @pytest.mark.parametrize("type", QUANTIZED, ids=lambda type: type.name)
-def test_a_type_that_grows_by_over_12_percent_is_declared_widened(type):
+def test_only_grids_and_digits_of_base_3_grow_by_over_12_percent(type):
     weights, size = gguf.GGML_QUANT_SIZES[type]
-    assert (TYPES[type].format.nbytes(1, 256) > 1.12 * size * 256 / weights) == TYPES[type].widened
-    assert TYPES[type].widened == type.name.startswith(("IQ1", "IQ2", "IQ3", "TQ1"))
+    grows = TYPES[type].format.nbytes(1, 256) > 1.12 * size * 256 / weights
+    assert grows == type.name.startswith(("IQ1", "IQ2", "IQ3", "TQ1"))

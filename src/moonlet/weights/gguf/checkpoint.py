@@ -1,7 +1,6 @@
 """A GGUF copy of a model, which looks to the families like the maker's checkpoint."""
 
 import json
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,15 +11,11 @@ from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.files import Files
 from moonlet.weights.gguf.copies import chosen, mmprojs, shards_of
 from moonlet.weights.gguf.decoders import decoder_of
-from moonlet.weights.gguf.header import Header, Record, read_header
+from moonlet.weights.gguf.header import Header, read_header
 from moonlet.weights.gguf.source import GgufSource
 from moonlet.weights.gguf.towers import Model, misfit, with_towers
-from moonlet.weights.gguf.types import TYPES
 from moonlet.weights.gguf.vocabulary import Vocabulary
-from moonlet.weights.part import flattened
 from moonlet.weights.source import Source
-from moonlet.weights.sources.dummy import Dummy
-from moonlet.weights.units import size
 
 
 class GgufCheckpoint(Checkpoint):
@@ -34,7 +29,6 @@ class GgufCheckpoint(Checkpoint):
         self._shards = shards_of(chosen(files.sizes, choice, files.name))
         self._mmproj: tuple[Files, str] | None = None
         header = self._joined_header()
-        self._records = header.records.values()
         try:
             self._decoder, self._vocabulary = decoder_of(header, self.name), Vocabulary(header, self.name)
             towers = self._named_towers(mmproj) if mmproj else self._towers_beside()
@@ -66,10 +60,6 @@ class GgufCheckpoint(Checkpoint):
             lacks.append("cannot speak, as GGUF copies have no talker")
         return f"{self.name} {', and '.join(lacks)}." if lacks else ""
 
-    @property
-    def notices(self) -> list[str]:
-        return list(filter(None, (self.lacks, _widening(self._records))))
-
     def shards(self) -> list[Path]:
         return self.files.fetch(self._shards) + (self._mmproj[0].fetch([self._mmproj[1]]) if self._mmproj else [])
 
@@ -85,7 +75,7 @@ class GgufCheckpoint(Checkpoint):
         return GgufSource(self._model.tensors, self._decoder.config)
 
     def dummy(self, seed: int, device: torch.device) -> Source:
-        return Dummy({}, seed, device)
+        raise LoadError(f"--load-format dummy does not work with a GGUF copy, as {self.name} is; use the maker's.")
 
     def _joined_header(self) -> Header:
         if missing := [shard for shard in self._shards if not self.files.has(shard)]:
@@ -122,12 +112,3 @@ class GgufCheckpoint(Checkpoint):
 def _header(files: Files, name: str) -> Header:
     with files.open(name) as file:
         return read_header(file, files.folder / name, files.sizes[name])
-
-
-def _widening(records: Iterable[Record]) -> str:
-    if not (widened := [record for record in records if TYPES[record.type].widened]):
-        return ""
-    types = ", ".join(sorted({record.type.name for record in widened}))
-    held = sum(TYPES[record.type].format.nbytes(*flattened(record.shape)) for record in widened)
-    stored = sum(record.nbytes for record in widened)
-    return f"No kernel multiplies {types} as stored: those {size(stored)} are widened without loss to {size(held)}."

@@ -49,4 +49,4 @@ def _gate_or_up(part: Part) -> Part:
 
 def _read(tensors: Mapping[str, Weights], stored: Stored, module: str, shape: Shape) -> StoredMatrix:
     stored.tensor(name := f"{module}.weight", shape)  # which checks it
-    return StoredMatrix(tensors[name].format, tensors[name].matrix)
+    return tensors[name].stored()

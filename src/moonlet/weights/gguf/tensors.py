@@ -13,6 +13,7 @@ from moonlet.kernels.matrix import Matrix
 from moonlet.weights.gguf.header import Record
 from moonlet.weights.gguf.types import TYPES
 from moonlet.weights.part import ALL, Shape, flattened
+from moonlet.weights.source import StoredMatrix
 from moonlet.weights.sources.safetensors import Entry
 
 _AT_ONCE = 2**23  # weights. Unpacking takes a few bytes for each
@@ -26,6 +27,9 @@ class Weights(ABC):
 
     @abstractmethod
     def matrix(self, rows: slice) -> Matrix: ...
+
+    def stored(self) -> StoredMatrix:
+        return StoredMatrix(self.format, self.matrix)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -56,6 +60,10 @@ class View(Weights):
         count, inputs = flattened(self.shape)
         numbers, step = range(count)[rows], max(1, _AT_ONCE // inputs) if self.format.quantized else count
         return Matrix.join([self._read(numbers[at : at + step], inputs) for at in range(0, len(numbers), step)])
+
+    def stored(self) -> StoredMatrix:
+        on_disk = self.record.type.name, 8 * self.record.nbytes / math.prod(self.record.shape)
+        return StoredMatrix(self.format, self.matrix, on_disk if self.format.quantized else None)
 
     def split(self, *sizes: int) -> list["View"]:
         """Matrices whose rows lie one after the other, in each matrix of a stack."""

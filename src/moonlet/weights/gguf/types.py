@@ -16,7 +16,6 @@ from moonlet.weights.gguf import blocks, grids
 class Reading(NamedTuple):
     format: WeightFormat
     unpack: Callable[[Tensor], blocks.Parts] | None = None  # floats need none
-    widened: bool = False  # no kernel takes the type at its own size
 
 
 def _plain(bits: int, group_size: int = 32, **fields: Any) -> WeightFormat:
@@ -53,12 +52,13 @@ TYPES = {
     Type.MXFP4: Reading(WeightFormat(4, torch.float8_e8m0fnu, 32, table=E2M1), blocks.mxfp4),
     Type.NVFP4: Reading(WeightFormat(4, torch.float8_e4m3fn, 16, table=E2M1), blocks.nvfp4),
     Type.TQ2_0: Reading(_plain(2, 256), blocks.tq2_0),
-    Type.TQ1_0: Reading(_plain(2, 256), blocks.tq1_0, widened=True),
-    Type.IQ1_S: Reading(_grid(2, 32, grids.IQ1_S_TABLE), grids.iq1_s, widened=True),
-    Type.IQ1_M: Reading(_grid(3, 16, grids.IQ1_M_TABLE), grids.iq1_m, widened=True),
-    Type.IQ2_XXS: Reading(_grid(3, 32, grids.IQ2_TABLE), grids.iq2_xxs, widened=True),
-    Type.IQ2_XS: Reading(_grid(3, 16, grids.IQ2_TABLE), grids.iq2_xs, widened=True),
-    Type.IQ2_S: Reading(_grid(3, 16, grids.IQ2_TABLE), grids.iq2_s, widened=True),
-    Type.IQ3_XXS: Reading(_grid(4, 32, grids.IQ3_XXS_TABLE), grids.iq3_xxs, widened=True),
-    Type.IQ3_S: Reading(_two_level(4, 32, table=grids.IQ3_S_TABLE), grids.iq3_s, widened=True),
+    # No kernel takes the rest at their own size, so they are widened.
+    Type.TQ1_0: Reading(_plain(2, 256), blocks.tq1_0),
+    Type.IQ1_S: Reading(_grid(2, 32, grids.IQ1_S_TABLE), grids.iq1_s),
+    Type.IQ1_M: Reading(_grid(3, 16, grids.IQ1_M_TABLE), grids.iq1_m),
+    Type.IQ2_XXS: Reading(_grid(3, 32, grids.IQ2_TABLE), grids.iq2_xxs),
+    Type.IQ2_XS: Reading(_grid(3, 16, grids.IQ2_TABLE), grids.iq2_xs),
+    Type.IQ2_S: Reading(_grid(3, 16, grids.IQ2_TABLE), grids.iq2_s),
+    Type.IQ3_XXS: Reading(_grid(4, 32, grids.IQ3_XXS_TABLE), grids.iq3_xxs),
+    Type.IQ3_S: Reading(_two_level(4, 32, table=grids.IQ3_S_TABLE), grids.iq3_s),
 }
