@@ -18,7 +18,11 @@ class RequestError(MoonletError, ValueError):
 
     def at(self, field: str) -> "RequestError":
         """This error with a field, for code that knows where the faulty value came from."""
-        return self if self.field else RequestError(str(self), field)
+        return self if self.field else type(self)(str(self), field)
+
+
+class PromptTooLarge(RequestError):
+    """A conversation might fit without its oldest turns."""
 
 
 class EngineError(MoonletError):
@@ -31,6 +35,6 @@ class RankError(EngineError):
 
 def prompt_too_long(context: int, amount: str, field: str) -> RequestError:
     """Agents recognise this wording, and shorten their history when they see it."""
-    return RequestError(
+    return PromptTooLarge(
         f"This model's maximum context length is {context} tokens. However, the prompt has {amount}.", field
     )

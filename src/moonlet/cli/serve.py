@@ -48,7 +48,10 @@ def _serve(launch: Launch[ServerOptions]) -> None:
         engine = Engine(_for_serving(launch.settings, process))
         engine.intake.grammars.prepare()
         service = Service(engine, options)
-        config = uvicorn.Config(create_app(service), log_level="warning", timeout_graceful_shutdown=None)
+        # Sound hardly compresses, and trying would take the model's cores.
+        config = uvicorn.Config(
+            create_app(service), log_level="warning", timeout_graceful_shutdown=None, ws_per_message_deflate=False
+        )
         gc.freeze()  # so that collections, which pause every stream, skip all that was loaded
         listener.listen(config.backlog)
         print(_summary(service, _url(listener)), flush=True)

@@ -65,6 +65,8 @@ class Core:
         match command:
             case Steer():
                 self.text.steer(command)
+            case Add(ids, request) if request.script and self.talker:
+                self.talker.recite(ids, request)
             case Add():
                 self.text.add(command)
             case Abort(ids):

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 
-from moonlet.chat.conversation import Conversation
+from moonlet.chat.conversation import Conversation, Message
 from moonlet.chat.markers import CALLS, THINKING
 from moonlet.engine.inputs.attachments import default_options
 from moonlet.engine.inputs.intake import Intake
@@ -83,6 +83,11 @@ class Engine:
             return self.intake.request(asked, params, cache_salt)
         conversation = self.intake.resolve(asked)
         return self.intake.request(self.prompter.prompt(conversation), params, cache_salt, conversation)
+
+    def recital(self, text: str, voice: str, cue: str, params: SamplingParams) -> Request:
+        """To have `text` spoken as it is, as though it were the answer to a user's `cue`."""
+        request = self.request(Conversation([Message("user", cue)], voice=voice), replace(params, max_tokens=0))
+        return replace(request, script=self.tokenizer.encode_text(text))
 
     def replies(self, requests: Sequence[Request]) -> Replies:
         return Replies(requests, self.intake, self.outputs, 0 if self.info.on_gpu else _CPU_STREAM_INTERVAL)

@@ -55,6 +55,11 @@ class OutputProcessor:
         if self.stopped:
             self._fail(ids, self.stopped)
         else:
+            for reply in replies if request.script else ():
+                start, finish = reply.writer.start(0, ())
+                assert isinstance(finish, Finish)
+                reply.scheduled_at, reply.finish = time.monotonic(), replace(finish, reason="stop")
+                reply.put((reply.index, [start]))
             self.send(Add(ids, replace(request, conversation=None), [reply.allowed for reply in replies]))
         return ids
 

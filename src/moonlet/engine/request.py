@@ -1,5 +1,6 @@
 """What goes down to the model, once for all the replies that are asked for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moonlet.chat.conversation import Conversation
@@ -21,6 +22,7 @@ class Request:
     voice: str | None = None
     conversation: Conversation | None = None  # for reading and steering the replies
     n: int = 1  # replies
+    script: Sequence[int] = ()  # tokens that the talker reads out as the answer. The text stage then has no part
 
     def seed(self, reply: int) -> int:
         return (self.params.seed or 0) + reply
