@@ -53,12 +53,14 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str], command: Com
         given["inputs"] = words
     elif command.name == "bench" and len(words) == 1:
         given["url"] = words[0]
+    elif command.name == "remove" and len(words) == 1:
+        given["model"] = words[0]
     elif words:
         parser.error(f"unexpected argument {words[-1]!r}")
     if not (command.takes_model and command.options):
         return command.options and command.options(**given)
 
-    notices = [*_take_others(given), *_take_variables(given, environment, command)]
+    notices = [*take_others(given, command.flags), *_take_variables(given, environment, command)]
     settings = Settings(**{name: given.pop(name) for name in _SETTINGS if name in given})
     if given.get("headless") and settings.node_rank == 0:
         raise LoadError("--headless is for the machines after the first; give it a --node-rank above 0.")
@@ -141,9 +143,9 @@ def _set(target: dict[str, Any], path: Sequence[str], value: object) -> None:
     target[path[-1]] = value
 
 
-def _take_others(given: dict[str, Any]) -> Iterator[str]:
+def take_others(given: dict[str, Any], own: Mapping[str, Sequence[Flag]] = FLAGS) -> Iterator[str]:
     """Remove the flags that are not honoured, with a notice for each or an error."""
-    for flag in (flag for group in FLAGS.values() for flag in group if flag.treatment != "honoured"):
+    for flag in (flag for group in {**FLAGS, **own}.values() for flag in group if flag.treatment != "honoured"):
         if flag.field not in given or flag.harmless(value := given.pop(flag.field)):
             continue
         offloading = isinstance(value, dict) and "Offload" in str(value.get("kv_connector"))  # wires up no other server

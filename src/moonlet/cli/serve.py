@@ -45,7 +45,7 @@ def _serve(launch: Launch[ServerOptions]) -> None:
         follow(launch.settings, process)
     # The port is taken before the long wait, but refuses connections until the model is ready.
     with _bind(options.host, options.port) as listener:
-        engine = Engine(_for_serving(launch.settings, process))
+        engine = Engine(for_serving(launch.settings, process))
         engine.intake.grammars.prepare()
         service = Service(engine, options)
         # Sound hardly compresses, and trying would take the model's cores.
@@ -64,7 +64,7 @@ def _serve(launch: Launch[ServerOptions]) -> None:
         raise server.fault
 
 
-def _for_serving(settings: Settings, process: ProcessRank) -> Settings:
+def for_serving(settings: Settings, process: ProcessRank) -> Settings:
     """A GPU waits for the host's Python. A CPU's steps do not need the GIL, and have no core to spare."""
     if settings.engine_process is None:
         return replace(settings, engine_process=device_of(settings, 0, process.local_size).type == "cuda")

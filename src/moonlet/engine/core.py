@@ -93,7 +93,7 @@ class Core:
 def _speech_stages(speech: Speech, limits: Limits, context: int, replay: bool) -> tuple[TalkerStage, VocoderStage]:
     # The talker reads at most the whole prompt, a page of rows that open the answer, and its frames.
     extra = PAGE_SIZE + (speech.sampling.max_tokens or 0)
-    limits = replace(limits, pages=limits.pages + extra // PAGE_SIZE + 1, prefix_caching=False, pp_size=1)
+    limits = replace(limits, pages=limits.pages + extra // PAGE_SIZE + 1, pp_size=1)
     forward = Forward(speech.talker, Capacity(limits.pages, limits.sequences, context + extra), replay)
     vocoder = VocoderStage(speech)
     predict = PredictorRunner(speech.predictor, limits.sequences, replay)

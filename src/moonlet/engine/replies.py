@@ -39,7 +39,7 @@ class Replies:
     def events(self) -> Generator[Event, None, None]:
         """For a single reply."""
         outputs: queue.SimpleQueue[Output] = queue.SimpleQueue()
-        with self._running(outputs.put):
+        with self.running(outputs.put):
             events: list[Event] = []
             while not (events and isinstance(events[-1], Finish)):
                 if isinstance(output := outputs.get(), MoonletError):
@@ -49,7 +49,7 @@ class Replies:
     async def steps(self) -> AsyncGenerator[list[tuple[int, list[Event]]], None]:
         """Each reply's events, a step at a time, and the steps that are ready together."""
         mailbox, running = Mailbox(self._interval), len(self)
-        with self._running(mailbox.put):
+        with self.running(mailbox.put):
             while running:
                 outputs = await mailbox.collect()
                 yield (steps := [output for output in outputs if isinstance(output, tuple)])
@@ -58,7 +58,8 @@ class Replies:
                 running -= sum(isinstance(events[-1], Finish) for _, events in steps)
 
     @contextmanager
-    def _running(self, put: Callable[[Output], object]) -> Iterator[None]:
+    def running(self, put: Callable[[Output], object]) -> Iterator[None]:
+        """`put` is called on the engine's thread, so it must be quick."""
         ids: list[int] = []
         for reply in self._replies:
             reply.put = put
