@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -106,8 +106,6 @@ def parse_json(data: bytearray, options: ServerOptions) -> dict[str, Any]:
             fields = _loads(data)
         except RecursionError:
             raise too_deep from None
-        except ValueError as error:
-            raise RequestError(f"The request body is not valid JSON: {error}") from None
         data.clear()
         if not isinstance(fields, dict):
             raise RequestError("The request body must be a JSON object.")
@@ -124,13 +122,14 @@ def _loads(data: bytearray) -> object:
     def not_a_number(name: str) -> NoReturn:
         raise ValueError(f"{name} is not a number")
 
+    with suppress(ValueError), _spaced(len(data)):
+        return from_json(data, allow_inf_nan=False, cache_strings="keys")
+    take(0 if data.isascii() else 4 * len(data))
     try:
         with _spaced(len(data)):
-            return from_json(data, allow_inf_nan=False, cache_strings="keys")
-    except ValueError:
-        take(0 if data.isascii() else 4 * len(data))
-        with _spaced(len(data)):
             return json.loads(data, parse_constant=not_a_number)
+    except ValueError as error:
+        raise RequestError(f"The request body is not valid JSON: {error}") from None
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from moonlet.chat.conversation import Conversation, Media
-from moonlet.errors import RequestError
+from moonlet.errors import PromptTooLarge, RequestError
 from moonlet.media.frame_list import TIMING_KEYS, with_timing
 from moonlet.media.pdf import pages_of
 from moonlet.models.prompter import Prompter
@@ -31,7 +31,7 @@ def with_media_resolved(conversation: Conversation, settings: Settings, prompter
             counts[item.kind] += 1
             given = settings.limit_mm_per_prompt.get(item.kind, _DEFAULT_ITEMS)
             if counts[item.kind] > (limit := given.get("count", _DEFAULT_ITEMS) if isinstance(given, dict) else given):
-                raise RequestError(f"a prompt may hold {limit} {item.kind} items (--limit-mm-per-prompt)", item.field)
+                raise PromptTooLarge(f"a prompt may hold {limit} {item.kind} items (--limit-mm-per-prompt)", item.field)
             yield replace(item, source=with_timing(item.source, options)) if item.kind == "video" else item
 
     messages = [
