@@ -76,6 +76,18 @@ class BenchOptions:
     json: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class DiskOptions:
+    download_dir: str | None = None
+    weight_cache_dir: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RemoveOptions(DiskOptions):
+    model: str | None = None
+    yes: bool = False
+
+
 @dataclass(frozen=True)
 class Command:
     """The function `run` of the module of its name carries it out."""
@@ -112,6 +124,11 @@ _BENCH = [
     Flag("--ignore-eos", None, "Run each reply to its full length; `--no-ignore-eos` for a server that refuses this"),
     Flag("--json", None, "Print JSON instead of a table"),
 ]
+_DISK = [
+    Flag("--download-dir", str, "Where Hub files are kept, if not in the Hugging Face cache"),
+    Flag("--weight-cache-dir", str, "Where packed weights are kept, if not in `~/.cache/moonlet`"),
+]
+_REMOVE = [*_DISK, Flag("--yes -y", None, "Do not ask first")]
 
 COMMANDS = {
     command.name: command
@@ -126,6 +143,8 @@ COMMANDS = {
             True,
         ),
         Command("plan", "See what fits, before any download", "MODEL", PlanOptions, {"moonlet plan": _PLAN}, True),
+        Command("list", "Show the models on this disk", "", DiskOptions, {"moonlet list": _DISK}),
+        Command("remove", "Delete a model from this disk", "MODEL", RemoveOptions, {"moonlet remove": _REMOVE}),
         Command("bench", "Measure any OpenAI-compatible server", "[URL]", BenchOptions, {"moonlet bench": _BENCH}),
         Command("doctor", "Test this installation, and describe it for a bug report", "", None, {}),
     )

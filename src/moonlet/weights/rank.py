@@ -15,6 +15,9 @@ class Peers(Protocol):
 
     def sum(self, tensor: Tensor, compressible: bool = False) -> None: ...
 
+    def room(self, shape: tuple[int, ...]) -> Tensor | None:
+        """Where a tensor of activations is summed fastest, if that matters."""
+
     def gather(self, piece: Tensor) -> Tensor:
         """Every rank's piece, stacked."""
 

@@ -1,16 +1,11 @@
 """Packed weights on disk, by name, so that the next start only has to map them.
 
-    entries   each starts on a page, and is a run of equal records: one matrix, or all those of one expert
-    index     JSON: the key, and for each name its offset, its size and its checksum
-    trailer   the index's SHA-256, and its length in 8 bytes
-
-It is a cache: one that is stale, damaged or gone is simply written again.
+It is a cache: one that is stale, damaged or gone is simply written again. `store_files` has the layout.
 """
 
 import contextlib
 import fcntl
 import hashlib
-import json
 import logging
 import os
 import shutil
@@ -31,12 +26,12 @@ from torch import Tensor
 from moonlet.kernels.interface import Packer
 from moonlet.kernels.matrix import Matrix, MatrixSpec
 from moonlet.weights.mapping import MappedFile
+from moonlet.weights.store_files import ending, read_index
 
 log = logging.getLogger(__name__)
 
 _SPARE_DISK = 2 * 2**30  # a cache must not be what fills the disk
 _PAGE = 4096
-_TRAILER = 32 + 8
 
 
 class Entry(NamedTuple):
@@ -48,9 +43,9 @@ class Entry(NamedTuple):
 class WeightStore:
     """Use it in a `with` block, and ask for every entry: a new file takes the old one's place at the end."""
 
-    def __init__(self, path: Path, key: str, packer: Packer, entries: Sequence[Entry]) -> None:
+    def __init__(self, path: Path, origin: str, key: str, packer: Packer, entries: Sequence[Entry]) -> None:
         """`key` stands for all else that decides the weights."""
-        self._path, self._packer = path, packer
+        self._path, self._origin, self._packer = path, origin, packer
         self._key = hashlib.sha256(ascii((key, packer.version, entries)).encode()).hexdigest()
         sizes = {entry.name: entry.records * sum(map(packer.nbytes, entry.specs)) for entry in entries}
         *starts, self._end = accumulate((size + -size % _PAGE for size in sizes.values()), initial=0)
@@ -67,9 +62,8 @@ class WeightStore:
         try:
             with file:
                 if self._mapped and not failure:
-                    index = json.dumps({"key": self._key, "entries": self._index}).encode()
                     file.seek(self._end)
-                    file.write(index + hashlib.sha256(index).digest() + len(index).to_bytes(8, "little"))
+                    file.write(ending({"origin": self._origin, "key": self._key, "entries": self._index}))
                     file.flush()
                     Path(file.name).replace(self._path)
         except OSError as error:
@@ -86,7 +80,8 @@ class WeightStore:
             self._write(self._new, entry, sizes, records)
         if not self._mapped:
             return None
-        data = _records(self._mapped, *self._index[entry.name][:2], entry.records)
+        start, size, _ = self._index[entry.name]
+        data = _records(self._mapped, start, size, entry.records)
         return list(map(self._packer.weight, entry.specs, data.split(sizes, dim=1)))
 
     def _write(self, file: IO[bytes], entry: Entry, sizes: list[int], records: Iterable[Sequence[Matrix]]) -> None:
@@ -105,13 +100,11 @@ class WeightStore:
         return None
 
     def _open(self, entries: Sequence[Entry]) -> MappedFile | None:
-        with contextlib.suppress(OSError, ValueError):
-            (mapped := MappedFile(self._path)).guard()
-            tail = mapped.data[self._end :].numpy().data
-            text = tail[-_TRAILER - int.from_bytes(tail[-8:], "little") : -_TRAILER]
-            if hashlib.sha256(text).digest() != tail[-_TRAILER:-8]:
+        with contextlib.suppress(OSError, ValueError), self._path.open("rb") as file:
+            if (index := read_index(file)).get("key") != self._key:
                 return None
-            if (index := json.loads(bytes(text)))["key"] != self._key:
+            (mapped := MappedFile(self._path)).guard()
+            if len(mapped.data) < self._end:
                 return None
 
             def sound(entry: Entry) -> bool:
@@ -143,14 +136,6 @@ class WeightStore:
     def _give_up(self, error: OSError) -> None:
         log.warning(f"The weights were not cached for the next start: {error}.")
         self._mapped = None
-
-
-def abandoned(partial: Path) -> bool:
-    """Whether the start that was writing this file has been killed."""
-    with contextlib.suppress(OSError), partial.open("rb") as file:
-        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        return True
-    return False
 
 
 def _records(file: MappedFile, start: int, size: int, count: int) -> Tensor:

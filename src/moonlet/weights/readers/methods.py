@@ -45,7 +45,7 @@ def _require(supported: object, otherwise: str) -> None:
 
 def _integers(config: Config, overrides: Iterable[object] = ()) -> Scheme:
     """The keys that GPTQ, AWQ and AutoRound share. `overrides` hold them again, for some modules."""
-    bits, size = config.get("bits", config.get("w_bit", 4)), config.get("group_size", config.get("q_group_size", 128))
+    bits, size = config.get("bits") or config.get("w_bit", 4), config.get("group_size") or config.get("q_group_size", 128)
     _require(bits in _BITS, f"quantized to {bits} bits")
     every = [config | {"group_size": size} | each for each in ({}, *overrides) if isinstance(each, dict)]
     symmetric = all(each.get("sym") for each in every)
@@ -62,7 +62,7 @@ def _gptq(config: Config) -> Scheme:
     version = {"gptq": 1, "gptq_v2": 2}.get(str(format or "gptq").lower())
     _require(version, f"GPTQ in the format {format}")
     dynamic = config.get("dynamic") or {}
-    every = [config | each for each in ({}, *dynamic.values()) if isinstance(each, dict)]
+    every = [config | each for each in dynamic.values() if isinstance(each, dict)] + [config]
     return replace(
         _integers(config, dynamic.values()),
         gptq_version=version,
