@@ -45,7 +45,10 @@ def _require(supported: object, otherwise: str) -> None:
 
 def _integers(config: Config, overrides: Iterable[object] = ()) -> Scheme:
     """The keys that GPTQ, AWQ and AutoRound share. `overrides` hold them again, for some modules."""
-    bits, size = config.get("bits") or config.get("w_bit", 4), config.get("group_size") or config.get("q_group_size", 128)
+    bits, size = (
+        config.get("bits") or config.get("w_bit", 4),
+        config.get("group_size") or config.get("q_group_size", 128),
+    )
     _require(bits in _BITS, f"quantized to {bits} bits")
     every = [config | {"group_size": size} | each for each in ({}, *overrides) if isinstance(each, dict)]
     symmetric = all(each.get("sym") for each in every)

@@ -4,7 +4,14 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from moonlet import LLM
+from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.cpu.backend import Native
+from moonlet.kernels.interface import CPU, CPU_DEFAULT
+from moonlet.loading.model_spec import ModelSpec
+from moonlet.loading.weight_cache import open_store
+from moonlet.settings import Settings
+from moonlet.weights.policy import Policy
+from moonlet.weights.store_files import StoreFolder
 from tests.support.oracle import greedy
 
 
@@ -61,3 +68,12 @@ def test_16_bit_weights_are_cached_only_at_some_sizes(start, tmp_path, monkeypat
     monkeypatch.setattr("moonlet.loading.weight_cache._UNQUANTIZED_BYTES", sizes)
     assert start(quantization=None) == start(quantization=None)
     assert len(list(tmp_path.glob("cache/*"))) == files
+
+
+def test_each_rank_has_a_store_of_its_own(granite, tmp_path):
+    settings = Settings(model=str(granite), quantization="int8", tensor_parallel_size=2, weight_cache_dir=str(tmp_path))
+    spec, packer = ModelSpec.of(settings), choose_backend("auto", CPU_DEFAULT, CPU, 1).packer
+    for rank in range(2):
+        with open_store(spec, rank, spec.estimate(Policy(), rank), packer):
+            pass
+    assert [store.origin for store in StoreFolder(str(tmp_path)).stores()] == [str(granite)] * 2

@@ -1,0 +1,71 @@
+import json
+import shutil
+
+import pytest
+
+from moonlet import LoadError
+from moonlet.weights.files import Files
+from moonlet.weights.hugging_face import HuggingFaceCheckpoint
+from tests.support.copies import tensors_of
+from tests.support.miniatures import write_json
+
+
+@pytest.fixture
+def folder(llama, tmp_path):
+    return shutil.copytree(llama, tmp_path / "model")
+
+
+def opened(folder):
+    return HuggingFaceCheckpoint(Files("model", folder))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_text_as_editors_save_it(encoding, newline, folder):
+    text = '{\n  "note": "Réponds en français, s’il te plaît."\n}\n'
+    (folder / "notes.json").write_text(text, encoding, newline=newline)
+    assert opened(folder).text("notes.json") == text and opened(folder).json("notes.json") == json.loads(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"a": 1,\n}', r"config\.json of model is not valid JSON .*line [12]"), ("[]", "not hold a JSON object")],
+)
+def test_a_config_that_is_no_json_object(text, message, folder):
+    (folder / "config.json").write_text(text)
+    with pytest.raises(LoadError, match=message):
+        opened(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "method"),
+    [
+        ("quantize_config.json", {"bits": 4, "group_size": 128}, "gptq"),
+        ("quant_config.json", {"w_bit": 4, "q_group_size": 128, "version": "GEMM"}, "awq"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "modelopt"),
+    ],
+)
+def test_a_quantization_config_in_a_file_of_its_own(name, contents, method, folder):
+    write_json(folder / name, contents)
+    assert opened(folder).quantization == method
+
+
+def test_a_missing_shard_is_named(folder):
+    (lost := sorted(folder.glob("*.safetensors"))[1]).unlink()
+    with pytest.raises(LoadError, match=f"lacks {lost.name}"):
+        opened(folder).shards()
+
+
+def test_shards_need_no_index(folder):
+    (folder / "model.safetensors.index.json").unlink()
+    assert len(opened(folder).source().entries) == len(tensors_of(folder))
+
+
+def test_pickled_weights_and_bare_adapters_are_told_what_to_do(tmp_path):
+    write_json(tmp_path / "adapter_config.json", {})
+    with pytest.raises(LoadError, match="is an adapter; merge it"):
+        opened(tmp_path)
+    write_json(tmp_path / "config.json", {})
+    (tmp_path / "pytorch_model.bin").touch()
+    with pytest.raises(LoadError, match="save them as safetensors"):
+        opened(tmp_path).shards()
