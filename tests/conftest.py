@@ -11,6 +11,7 @@ from hypothesis import settings
 from moonlet import LLM
 from moonlet.runner.sampler import Sampler, adjust
 from tests.support import kimi, miniatures, qwen
+from tests.support.hub import hub  # noqa: F401
 
 os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
 

@@ -88,6 +88,13 @@ class RemoveOptions(DiskOptions):
     yes: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions(ServerOptions):
+    input_file: str | None = None
+    output_file: str | None = None
+    overwrite: bool = False
+
+
 @dataclass(frozen=True)
 class Command:
     """The function `run` of the module of its name carries it out."""
@@ -124,6 +131,17 @@ _BENCH = [
     Flag("--ignore-eos", None, "Run each reply to its full length; `--no-ignore-eos` for a server that refuses this"),
     Flag("--json", None, "Print JSON instead of a table"),
 ]
+_AS_SERVED = ("served_model_name", "request_memory_bytes", "max_body_bytes", "max_json_depth", "max_n")
+_BATCH = [
+    Flag("--input-file -i", str, "The requests, as in OpenAI's batch files: a path, a URL, or `-` for standard input"),
+    Flag("--output-file -o", str, "The results: a path, a URL to PUT them to, or `-`. A file is continued"),
+    Flag("--overwrite", None, "Start again, whatever the output file holds"),
+    *(flag for group in FLAGS.values() for flag in group if flag.field in _AS_SERVED),
+    Flag("--output-tmp-dir", str, "results for a URL wait in `TMPDIR`", "noticed"),
+    Flag("--enable-metrics", None, "a batch opens no port, and reports its progress on standard error", "noticed"),
+    Flag("--url", str, "a batch opens no port", "noticed"),
+    Flag("--port", int, "a batch opens no port", "noticed"),
+]
 _DISK = [
     Flag("--download-dir", str, "Where Hub files are kept, if not in the Hugging Face cache"),
     Flag("--weight-cache-dir", str, "Where packed weights are kept, if not in `~/.cache/moonlet`"),
@@ -140,6 +158,14 @@ COMMANDS = {
             "MODEL [PROMPT] [FILE...]",
             ChatOptions,
             {"moonlet chat": _CHAT},
+            True,
+        ),
+        Command(
+            "run-batch",
+            "Answer a file of requests",
+            "MODEL -i IN -o OUT",
+            BatchOptions,
+            {"moonlet run-batch": _BATCH},
             True,
         ),
         Command("plan", "See what fits, before any download", "MODEL", PlanOptions, {"moonlet plan": _PLAN}, True),

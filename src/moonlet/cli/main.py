@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "moonlet",
         "moonlet COMMAND ...",
         "Run multimodal mixture-of-experts models.\n\n"
-        + "\n".join(f"  {c.name:8}{c.summary}" for c in COMMANDS.values()),
+        + "\n".join(f"  {c.name:11}{c.summary}" for c in COMMANDS.values()),
         "Each command has a --help of its own.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -63,7 +63,7 @@ def _imported(command: str) -> ModuleType:
     gc.disable()
     try:
         with leaving_on_interrupt():
-            return importlib.import_module(f"moonlet.cli.{command}")
+            return importlib.import_module("moonlet.cli." + command.replace("-", "_"))
     finally:
         gc.freeze()
         gc.enable()
