@@ -118,3 +118,16 @@ def test_clients_that_leave_stop_decoding_and_waiting_and_text_waits_for_neither
 def test_an_upload_that_stalls_is_ended(llama):
     with serving_here(llama, client_timeout=0.05) as server, begun(server, b"{", length=2) as stalled:
         assert stalled.recv(12) == b"HTTP/1.1 408"
+
+
+@pytest.mark.slow
+def test_a_download_that_stalls_is_closed(llama):
+    body = json.dumps({"prompt": [5] * 1000, "n": 16, "prompt_logprobs": 20, "max_tokens": 1}).encode()  # 20 MB back
+    with (
+        serving_here(llama, client_timeout=0.5, max_open_requests=1) as server,
+        begun(server, body, path="/v1/completions") as stalled,
+    ):
+        assert stalled.recv(12) == b"HTTP/1.1 200"
+        until(lambda: server.chat(**HI).status_code == 200)
+        with stalled.makefile("rb") as rest:
+            assert b"usage" not in rest.read()
