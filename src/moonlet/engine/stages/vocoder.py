@@ -11,8 +11,8 @@ from moonlet.engine.messages import Outputs, Sound
 from moonlet.engine.stages.stage import failure
 from moonlet.models.speech import Speech, VocoderState
 
-# A small first piece starts playback early. Later ones are larger, which the convolutions prefer.
-_FIRST_FRAMES, _LATER_FRAMES = 4, 8
+# The first frame goes out alone. Convolutions prefer more, so a piece is as long as all before it, up to this.
+_MOST_FRAMES = 8
 
 
 @dataclass
@@ -41,9 +41,8 @@ class VocoderStage:
             return
         batches: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
         for id, stream in self._streams.items():
-            begun = stream.state.frames > 0
-            if len(stream.frames) >= (1 if stream.complete else _LATER_FRAMES if begun else _FIRST_FRAMES):
-                batches[len(stream.frames), begun].append(id)
+            if stream.frames and (stream.complete or len(stream.frames) >= min(stream.state.frames, _MOST_FRAMES)):
+                batches[len(stream.frames), stream.state.frames > 0].append(id)
 
         outputs = Outputs()
         for ids in batches.values():
