@@ -10,7 +10,6 @@ import torch.distributed as dist
 from moonlet.ranks.group import COMPRESSED_FROM, Group
 from moonlet.ranks.messages import Message
 from moonlet.runner.step import Step
-from moonlet.scheduler.scheduler import Chunk
 
 
 def summed(parts, bits):
@@ -49,11 +48,11 @@ def test_a_small_sum_is_never_compressed():
 
 
 def test_a_step_survives_the_journey_as_plain_data():
-    chunks = [Chunk(0, 30, 33, [5, 1, 9], True), Chunk(0, 0, 2, [4], False)]
-    step = Step(chunks, np.arange(15, dtype=np.float32).reshape(5, 3) / 2, [7, 8, -1, 2, 3], [3, 4], [])
-    arrived = Step.of(Message.decode(Message("start", ["é\n"], step.arrays()).encode()).arrays)
+    positions = np.arange(15, dtype=np.float32).reshape(5, 3) / 2
+    step = Step([1, 0], [30, 0], [33, 2], [1, 0], [[1, 2, 9], [0, 0, 4]], positions, [7, 8, -1, 2, 3], [3, 4], [])
+    arrived = Step.from_arrays(Message.decode(Message("start", ["é\n"], step.arrays()).encode()).arrays)
     assert arrived._replace(positions=None) == step._replace(positions=None)
-    assert np.array_equal(arrived.positions, step.positions) and arrived.slots == [30, 31, 144, 64, 65]
+    assert np.array_equal(arrived.positions, positions)
 
 
 def test_a_message_cannot_bring_objects():

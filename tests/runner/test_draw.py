@@ -6,7 +6,9 @@ import pytest
 import torch
 import transformers
 
-from moonlet.runner.draw import NOT_FINITE, draw, draw_together
+from moonlet.kernels.interface import EXACT
+from moonlet.kernels.reference import Reference
+from moonlet.runner.draw import NOT_FINITE, draw
 from tests.runner.test_sampler import draws, sampler_of
 
 
@@ -45,6 +47,7 @@ def test_drawing_rows_together_gives_the_tokens_of_drawing_them_one_by_one():
     rules = [sampler_of(**dict(zip(names, values, strict=True))).rule() for values in options]
     scores = torch.randn(len(rules), 300, generator=torch.Generator().manual_seed(0)) * 2
     scores[:, ::3], scores[5, 7], scores[200, 7], scores[300] = -math.inf, math.nan, math.inf, -math.inf
-    tokens = draw_together(scores, rules)
+    scores[1::2] = scores[1::2].round()  # with ties
+    tokens = Reference(EXACT).draw(scores, torch.tensor(rules, dtype=torch.float64))
     assert torch.equal(tokens, draw(scores, rules))
     assert (tokens == NOT_FINITE).nonzero()[:, 0].tolist() == [5, 200, 300]

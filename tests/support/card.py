@@ -1,5 +1,6 @@
 """A pretend GPU. Its tensors are really the host's, but it keeps the two apart as CUDA does, notes each call that
-would make the host wait, and replays graphs on the memory that they were recorded with.
+would make the host wait and each kernel that would be compiled, and replays graphs on the memory that they were
+recorded with.
 """
 
 from functools import partial
@@ -8,8 +9,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from benchmarks.gpu_offline import specialization
 from moonlet.kernels.gpu.backend import Triton
 from moonlet.kernels.gpu.card import Card
+from moonlet.kernels.gpu.stream import Stream
+from moonlet.kernels.gpu.task import leaves
+from moonlet.kernels.reference import Reference
 
 DEVICE = torch.device("meta")
 READS = {"item", "tolist", "cpu", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique"}
@@ -27,7 +32,7 @@ def plain(tree):
 class Driver(TorchFunctionMode):
     def __init__(self):
         super().__init__()
-        self.waits, self.graph, self.launches, self.replays = [], None, 0, 0
+        self.waits, self.graph, self.launches, self.replays, self.compiled = [], None, 0, 0, set()
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = func.__name__, kwargs or {}
@@ -58,7 +63,7 @@ class Driver(TorchFunctionMode):
     def _check(self, name, args, kwargs, leaves, on_card, moves):
         from_host = on_card and any(type(x) is torch.Tensor and x.ndim for x in leaves)
         indexing = name in ("__getitem__", "__setitem__")
-        assert name != "numpy", "NumPy cannot read the device"
+        assert name not in ("numpy", "__array__"), "NumPy cannot read the device"
         assert not from_host or name == "copy_" or (indexing and isinstance(args[0], OnCard)), f"{name} mixes devices"
         index = (args[1] if isinstance(args[1], tuple) else (args[1],)) if indexing else ()
         by_list_or_mask = any(isinstance(x, list) or getattr(x, "dtype", None) == torch.bool for x in index)
@@ -75,22 +80,36 @@ def _again(func, args, kwargs, result):
             old.copy_(new)
 
 
+class Interpreted(Stream):
+    def __init__(self, driver):
+        super().__init__(Card("pretend", "sm_90", 2, 2**18), DEVICE)
+        self.driver = driver
+
+    def load(self, task):
+        assert all(isinstance(x, OnCard) for x in leaves(task.arguments) if isinstance(x, torch.Tensor))
+        with torch._C.DisableTorchFunction():
+            self.driver.compiled.add(specialization(task))
+
+    def run(self, task):
+        self.load(task)
+        with torch._C.DisableTorchFunction():
+            run = partial(super().run, task._replace(arguments=plain(task.arguments)))
+            self.driver.launches += 1
+            run() if self.driver.graph is None else self.driver.graph.append(run)
+
+
+class PretendReference(Reference):
+    def __init__(self, precision):
+        self.driver = Driver().__enter__()
+        super().__init__(precision, DEVICE)
+
+
 class Pretend(Triton):
     """Make it on the thread that is to use it."""
 
     def __init__(self, precision):
-        driver = self.driver = Driver()
-
-        class Interpreter(Card):
-            def launch(self, kernel, grid, *arguments, **options):
-                assert all(isinstance(x, OnCard) for x in arguments if isinstance(x, torch.Tensor))
-                with torch._C.DisableTorchFunction():
-                    run = partial(super().launch, kernel, grid, *plain(arguments), **options)
-                    driver.launches += 1
-                    run() if driver.graph is None else driver.graph.append(run)
-
-        super().__init__(precision, DEVICE, Interpreter("pretend", 1, 2**18))
-        driver.__enter__()
+        self.driver = Driver().__enter__()
+        super().__init__(precision, DEVICE, Interpreted(self.driver))
 
     def record(self, step):
         graph = self.driver.graph = []

@@ -7,18 +7,22 @@ linear layer keeps the type that it is given. A residual stream thus stays float
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moonlet.kernels.codec import Codec
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.matrix import Matrix, MatrixSpec
 
 PAGE_SIZE = 16  # tokens in a page of the cache
 RUN_LENGTH = 64  # consecutive outputs that `refine` takes together
+NOT_FINITE = -1  # drawn in place of a token, from a row whose best score is NaN or infinite
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
@@ -68,7 +72,8 @@ class Paging:
     lengths: Tensor  # [tokens]: how many keys each token sees, itself included
     query_starts: Tensor  # [sequences + 1]
     page_table: Tensor  # [sequences, at least as many pages as the longest has]
-    decoding: int = 0  # this many sequences at the start are known to have one token each
+    decoding: int = 0  # this many sequences at the start are known to have `width` tokens each
+    width: int = 1
 
     def of(self, sequences: slice, tokens: slice) -> "Paging":
         """The paging of some consecutive sequences, whose tokens these are."""
@@ -76,7 +81,8 @@ class Paging:
             return self
         starts = self.query_starts[sequences.start : sequences.stop + 1] - tokens.start
         decoding = max(0, min(self.decoding, sequences.stop) - sequences.start)
-        return Paging(self.slots[tokens], self.lengths[tokens], starts, self.page_table[sequences], decoding)
+        table = self.page_table[sequences]
+        return Paging(self.slots[tokens], self.lengths[tokens], starts, table, decoding, self.width)
 
 
 @dataclass(frozen=True)
@@ -118,6 +124,7 @@ class Backend(ABC, Generic[Weight, Cache]):
     name: str
     invariant = False  # layers must not pick a form of their arithmetic by the size of the batch
     asynchronous = False  # ops return before they have run
+    compiles = False  # an op may stall the first time that it meets a shape or a format, unless that was rehearsed
     packer: Packer | None = None
     scratch_bytes = 2**26  # what a layer that works in pieces may take for one
 
@@ -187,6 +194,11 @@ class Backend(ABC, Generic[Weight, Cache]):
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor | None = None) -> Tensor:
         """Layer norm of each row, or RMS norm when there is no bias. `out` may be `x`."""
 
+    def add_norm(self, x: Tensor, branch: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """The RMS norm of `x`, after `move_into(x, branch)`."""
+        self.host(partial(move_into, x, branch))
+        return self.norm(x, weight, None, eps)
+
     @abstractmethod
     def cos_sin(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
         """What `rope` takes, from `[tokens, axes]` positions. Pair i turns by positions[axes[i]] * frequencies[i]."""
@@ -223,6 +235,26 @@ class Backend(ABC, Generic[Weight, Cache]):
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
         """Attention without a cache, in memory linear in the tokens. Query i sees keys [begins[i], ends[i])."""
 
+    def draw(self, scores: Tensor, rules: Tensor) -> Tensor:
+        """An int64 token for each row. A rule is five float64: temperature, min-p, top-k, top-p and a random number.
+
+        They apply in that order, as in vLLM, and of equal tokens the first are kept. The random number then picks
+        along the vocabulary. A temperature of 0 gives the best token.
+        """
+        (peaks, best), (temperature, min_p, top_k, top_p, chance) = scores.max(1), rules.split(1, dim=1)
+        weights = ((scores - peaks[:, None]) / temperature.float()).exp()
+        weights = weights.where(weights >= min_p.float(), 0)
+        ranked, order = weights.sort(dim=1, descending=True, stable=True)
+        ranks = torch.arange(scores.shape[1], device=scores.device)
+        running = (ranked * (ranks < top_k)).cumsum(1, dtype=torch.float64)
+        kept = (ranks <= (running < top_p * running[:, -1:]).sum(1, keepdim=True)) & (ranks < top_k)
+        running = (weights * kept.scatter(1, order, kept)).cumsum(1, dtype=torch.float64)
+        picked = (running <= chance * running[:, -1:]).sum(1)
+        return picked.where(temperature[:, 0] > 0, best).masked_fill(~peaks.isfinite(), NOT_FINITE)
+
+    def codec(self, bits: int) -> Codec:
+        return Codec(bits)
+
     def batch_sizes(self, most: int) -> Sequence[int]:
         """The sizes to capture at start-up, to which decode steps are padded. If none, each is captured as it comes."""
         return ()
@@ -231,9 +263,19 @@ class Backend(ABC, Generic[Weight, Cache]):
         """Do something that is not an op, such as a collective. In a captured step it is done at every replay."""
         work()
 
+    def rehearsal(self) -> AbstractContextManager[None]:
+        """Ops called in here get ready for any number of tokens, and their results are undefined."""
+        return nullcontext()
+
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
         """A faster way to repeat `step`, which must consist of ops and views on fixed buffers. It may run it."""
         return step
 
 
 Ops = Backend[Any, Any]
+
+
+def move_into(x: Tensor, branch: Tensor) -> None:
+    """Add `branch` to `x`, and leave zeros in its place."""
+    x.add_(branch)
+    branch.zero_()

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moonlet.kernels.formats import GROUP_SIZE, PEAK_LEVELS, WeightFormat
-from moonlet.kernels.interface import PAGE_SIZE, Activation, Backend, CacheShape, Heads, Paging, Routing
+from moonlet.kernels.interface import CPU, PAGE_SIZE, Activation, Backend, CacheShape, Heads, Paging, Precision, Routing
 from moonlet.kernels.matrix import Matrix, hadamard_matrix
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -35,10 +35,6 @@ class Stack:
     def values(self) -> Tensor:
         return self.tensors["values"]
 
-    @property
-    def scales(self) -> Tensor | None:
-        return self.tensors.get("scales")
-
     def matrix(self, index: int) -> Matrix:
         return Matrix(self.format, **{name: tensor[index] for name, tensor in self.tensors.items()})
 
@@ -59,6 +55,10 @@ class Slots:
 
 class Reference(Backend[Stack, Slots]):
     name = "reference"
+
+    def __init__(self, precision: Precision, device: torch.device = CPU) -> None:
+        super().__init__(precision, device)
+        self.asynchronous = device.type != "cpu"
 
     def quantize(self, weights: Tensor, format: WeightFormat) -> Matrix:
         """Round each group at several trial steps, fit a scale to each by least squares, keep the best."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moonlet.kernels.formats import INT4, INT8, WeightFormat
+from moonlet.kernels.formats import E2M1, INT4, INT8, ROW, Scatter, WeightFormat
 from moonlet.kernels.interface import CPU_DEFAULT, CacheShape, Heads, Ops, Paging, Routing
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.reference import Reference
@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
 def self_test(ops: Ops) -> Iterator[Verdict]:
     """A check uses only its own op and those checked before it, so a caller can replace each that fails as it goes."""
     reference = Reference(ops.precision, ops.device)
-    for name, (op, check) in _CHECKS.items():
+    for name, (op, check) in (_CHECKS | _GPU_CHECKS if ops.compiles else _CHECKS).items():
         try:
             got, wanted = (check(backend, _random(ops.device)).float() for backend in (ops, reference))
             # Loose enough for int8 activations. A wrong instruction is off by far more.
@@ -54,6 +54,25 @@ def _linear(stored: torch.dtype | WeightFormat, ops: Ops, random: Random) -> Ten
     return torch.cat([ops.linear(random(tokens, 64), weight, random(70), "gelu") for tokens in (1, many)])
 
 
+def _large_linear(format: WeightFormat, ops: Ops, random: Random) -> Tensor:
+    """On a card, every tile goes round its loop many times. A race for the tensor cores' registers shows only so."""
+    outputs, inputs, counts = (2048, 2048, (1, 60, 1200, 4096)) if ops.device.type != "cpu" else (40, 1024, (1,))
+    weights = random(outputs, inputs)
+    weight = ops.pack([ops.quantize(weights, format) if format.quantized else Matrix.of(weights.to(ops.dtype))], 1)
+    products = [ops.linear(random(tokens, inputs), weight) for tokens in counts]
+    return torch.cat([product / len(product) ** 0.5 for product in products])  # so that each size counts alike
+
+
+def _stored_linear(format: WeightFormat, ops: Ops, random: Random) -> Tensor:
+    tensors = format.tensors(48, 64)
+    parts = {name: (random(*shape).abs() * 4).clamp(max=15) for name, (shape, _) in tensors.items()}
+    del parts["values"]
+    parts.pop("high", None)
+    codes = random(48, 64).to(format.values_dtype) if format.fp8 else (random(48, 64) * 999 % 2**format.bits).byte()
+    weight = ops.pack([Matrix.from_codes(format, codes, **parts)], 1)
+    return torch.cat([ops.linear(random(tokens, 64), weight) for tokens in (1, 11)])
+
+
 def _refine(ops: Ops, random: Random) -> Tensor:
     ops.refine(random(2, 32), ops.pack([ops.quantize(random(200, 32), INT8)], 1), out := random(2, 200), 2, 0.2)
     return out
@@ -78,9 +97,12 @@ def _embed(ops: Ops, random: Random) -> Tensor:
 
 
 def _rope(ops: Ops, random: Random) -> Tensor:
-    cos_sin = ops.cos_sin(random(3, 2), random(20), _indices(ops, [0, 1] * 10), 1.5)
-    ops.rope(x := random(3, 2, 40), cos_sin, adjacent=False)
+    ops.rope(x := random(3, 2, 40), random(3, 40), adjacent=False)
     return x
+
+
+def _cos_sin(ops: Ops, random: Random) -> Tensor:
+    return ops.cos_sin(random(3, 2) * 1e5, random(20), _indices(ops, [0, 1] * 10), 1.5)
 
 
 def _store(ops: Ops, random: Random) -> Tensor:
@@ -106,20 +128,69 @@ def _paged_attention(latent: bool, ops: Ops, random: Random) -> Tensor:
     return ops.paged_attention(random(21, 2, 88), cache, paging, 0.1)
 
 
+def _add_norm(ops: Ops, random: Random) -> Tensor:
+    x, branch = random(3, 40), random(3, 40).to(ops.dtype)
+    return torch.cat((ops.add_norm(x, branch, random(40), 1e-5), x, branch))
+
+
+def _draw(ops: Ops, random: Random) -> Tensor:
+    rules = [[0, 0, 1, 1, 0], [1, 0, 9, 1, 0.5], [0.7, 0.01, torch.inf, 0.8, 0.5], [1, 0, torch.inf, 1, 0.5]]
+    return ops.draw(random(4, 5000) * 4, torch.tensor(rules, dtype=torch.float64).to(ops.device)).sin()
+
+
+def _codec(ops: Ops, random: Random) -> Tensor:
+    codec, values = ops.codec(8), random(3000).to(ops.dtype)
+    codec.expand(codec.add(codec.compress(values, 2))[None], values[:1536])
+    return values[:1536]
+
+
+def _replay(ops: Ops, random: Random) -> Tensor:
+    """Products side by side, and a norm that follows them in the same launch."""
+    weight = ops.pack([Matrix.of(random(128, 512).to(ops.dtype))], 1)
+    x, gain, out = random(1, 512).to(ops.dtype), random(128), random(2, 128)
+
+    def step() -> None:
+        for product, row in [(ops.linear(x, weight), row) for row in out.split(1)]:
+            ops.norm(product, gain, None, 1e-5, row)
+
+    replay = ops.capture(step)
+    x.neg_()
+    replay()
+    return out
+
+
+_STORED = {  # between them, every way to unpack a code or a scale
+    "Q4_K": WeightFormat(4, torch.int8, offsets="minimum", super_size=64),
+    "Q6_K": WeightFormat(6, torch.int8, 16, super_size=64),
+    "GPTQ": WeightFormat(3, torch.float16, offsets="zero", scatter=Scatter(16, 48)),
+    "NVFP4": WeightFormat(4, torch.float8_e4m3fn, 16, table=E2M1, super_size=ROW, super_dtype=torch.float32),
+    "FP8": WeightFormat(8, torch.float32, ROW, fp8=True),
+}
 _CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
     "float32 matmul": ("linear", partial(_linear, torch.float32)),
     "float16 matmul": ("linear", partial(_linear, torch.float16)),
     "bfloat16 matmul": ("linear", partial(_linear, torch.bfloat16)),
     "int8 matmul": ("linear", partial(_linear, INT8)),
     "int4 matmul": ("linear", partial(_linear, INT4)),
+    **{f"{name} matmul": ("linear", partial(_stored_linear, format)) for name, format in _STORED.items()},
     "refinement": ("refine", _refine),
     "routing": ("route", _route),
     "experts": ("experts", _experts),
     "embedding": ("embed", _embed),
     "norm": ("norm", lambda ops, random: ops.norm(random(3, 2, 40), random(40), random(40), 1e-5)),
+    "angles": ("cos_sin", _cos_sin),
     "rope": ("rope", _rope),
     "cache write": ("store", _store),
     "tower attention": ("attention", _attention),
     "paged attention": ("paged_attention", partial(_paged_attention, False)),
     "latent attention": ("paged_attention", partial(_paged_attention, True)),
+}
+_GPU_CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
+    "large 16-bit matmul": ("linear", partial(_large_linear, WeightFormat.floats(torch.bfloat16))),
+    "large int8 matmul": ("linear", partial(_large_linear, INT8)),
+    "large int4 matmul": ("linear", partial(_large_linear, INT4)),
+    "fused norm": ("add_norm", _add_norm),
+    "sampling": ("draw", _draw),
+    "compression": ("codec", _codec),
+    "graph": ("capture", _replay),
 }

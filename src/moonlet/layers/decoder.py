@@ -7,13 +7,12 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from moonlet.kernels.interface import CacheShape
+from moonlet.kernels.interface import CacheShape, move_into
 from moonlet.layers.attention import Batch
 from moonlet.layers.basic import Norm
 from moonlet.layers.rotary import Rotary
 from moonlet.layers.vocabulary import Embedding, Head, stored_quantized
 from moonlet.weights.loader import Loader
-from moonlet.weights.rank import Peers
 
 
 class Attention(Protocol):
@@ -52,27 +51,28 @@ class Block:
         self.mlp_norm = Norm.rms(load, "post_attention_layernorm", config.hidden, config.eps)
 
     def __call__(self, hidden: Tensor, batch: Batch, cache: Any, wanted: Tensor | None = None) -> None:
-        """If only some rows are `wanted`, the others stop once attention has cached them."""
+        """If only some rows are `wanted`, the others stop once attention has cached them.
+
+        With several ranks, the last branch is left in the batch's `partial_sums` for the next norm to add.
+        """
         sums = batch.partial_sums
-        self._add(lambda x, out: self.attention(x, batch, cache, out), self.attention_norm(hidden), hidden, sums)
+        self._add(lambda x, out: self.attention(x, batch, cache, out), self.attention_norm, hidden, sums)
         if wanted is None:
-            self._add(self.mlp, self.mlp_norm(hidden), hidden, sums)
+            self._add(self.mlp, self.mlp_norm, hidden, sums)
         elif len(wanted):
-            some = hidden[wanted]
-            self._add(self.mlp, self.mlp_norm(some), some, None if sums is None else sums[: len(some)])
+            some, own = hidden[wanted], None if sums is None else sums[wanted]
+            self._add(self.mlp, self.mlp_norm, some, own)
             hidden[wanted] = some
+            if sums is not None and own is not None:
+                sums[wanted] = own
 
-    def _add(self, branch: MLP, x: Tensor, hidden: Tensor, sums: Tensor | None) -> None:
-        branch(x, hidden if sums is None else sums)
-        if self.peers and sums is not None:
-            self.ops.host(partial(_add_up, self.peers, sums, hidden))
-
-
-def _add_up(peers: Peers, sums: Tensor, hidden: Tensor) -> None:
-    """Only the branch is summed over ranks, so that the residual is never rounded on the way."""
-    peers.sum(sums, compressible=True)
-    hidden.add_(sums)
-    sums.zero_()
+    def _add(self, branch: MLP, norm: Norm, hidden: Tensor, sums: Tensor | None) -> None:
+        """Only the branch is summed over ranks, so that the residual is never rounded on the way."""
+        if self.peers is None or sums is None:
+            branch(norm(hidden), hidden)
+        else:
+            branch(self.ops.add_norm(hidden, sums, norm.weight, norm.eps), sums)
+            self.ops.host(partial(self.peers.sum, sums, compressible=True))
 
 
 class Decoder:
@@ -82,26 +82,26 @@ class Decoder:
         """`layer` builds the two halves of the numbered block, from a loader at that block's names."""
         self.ops, self.rank, self.config, self.cos_sin = load.ops, load.rank, config, config.rotary.on(load.ops)
         body, shape = load.at(config.body), (config.vocabulary, config.hidden)
-        if config.head and (config.tied or load.rank.pp_rank):
+        tied = config.tied and not (config.head and load.has(config.head))  # a head that was saved may have been tuned
+        if config.head and load.rank.pp_rank:
             load.ignore(config.head)
         if load.rank.pp_rank:
             body.ignore("norm.", f"{config.embedding}.")
         else:
             # The head is the largest matrix, so it is converted first, while there is memory to spare.
-            place, name = (body, config.embedding) if config.tied else (load, config.head)
-            if config.tied and name and not stored_quantized(body, name, *shape):
+            place, name = (body, config.embedding) if tied else (load, config.head)
+            if tied and name and not stored_quantized(body, name, *shape):
                 place = body.copied()
             self.head = Head(place, name, *shape, config.logit_scale) if name else None
             self.norm = Norm.rms(body, "norm", config.hidden, config.eps)
             if config.embedding:
-                head = self.head if config.tied else None
+                head = self.head if tied else None
                 self.embed = Embedding(body, config.embedding, *shape, config.embedding_scale, head)
 
         self.layers = load.rank.layers(config.layers)
         self.blocks = []
         for index in range(config.layers):
             block = body.at(f"layers.{index}")
-            block.ignore("self_attn.rotary_emb.")  # frequencies that some exporters left behind
             if index in self.layers:
                 self.blocks.append(Block(block, config, *layer(block, index)))
             else:
@@ -112,7 +112,10 @@ class Decoder:
         return [block.attention.cache_shape for block in self.blocks]
 
     def partial_sums(self, tokens: int) -> Tensor | None:
-        return self.ops.empty((tokens, self.config.hidden)).zero_() if self.rank.peers else None
+        if not self.rank.peers:
+            return None
+        room = self.rank.peers.room(shape := (tokens, self.config.hidden))
+        return (self.ops.empty(shape) if room is None else room).zero_()
 
     def forward(
         self,
@@ -129,6 +132,8 @@ class Decoder:
         last = self.config.layers - 1 if self.config.aux_layer != self.config.layers else None
         for layer, block, cache in zip(self.layers, self.blocks, caches, strict=True):
             block(hidden, batch, cache, wanted if layer == last else None)
+            if batch.partial_sums is not None and (after or layer == self.layers[-1]):
+                self.ops.host(partial(move_into, hidden, batch.partial_sums))
             if after:
                 after(layer)
 

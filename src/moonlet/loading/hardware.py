@@ -1,13 +1,18 @@
 """What a model is to run on: some GPUs, or a machine's CPUs."""
 
+import logging
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
 from moonlet.errors import LoadError
 from moonlet.kernels.interface import CPU
+from moonlet.loading import gpus
 from moonlet.loading.machine import available_memory
 from moonlet.settings import Settings
+
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 
 @dataclass(frozen=True)
@@ -37,16 +42,22 @@ class Hardware:
 
 def uses_gpu(settings: Settings) -> bool:
     """torch calls AMD's GPUs cuda too."""
-    return settings.device == "cuda" or (
-        settings.device == "auto" and settings.may_use_gpu and torch.cuda.is_available()
-    )
+    return settings.device == "cuda" or (_looks_for_gpu(settings) and not gpus.fault(settings))
 
 
 def device_of(settings: Settings, local_rank: int = 0, local_ranks: int = 1) -> torch.device:
     if not uses_gpu(settings):
+        if _looks_for_gpu(settings) and local_rank == 0 and (makers := gpus.installed()):
+            _warn_once(f"The CPU is used and not the {makers[0]} GPU: {gpus.fault(settings)}.")
         return CPU
-    if not (found := torch.cuda.device_count()):
-        raise LoadError(f"--device is cuda, but torch {torch.__version__} sees no GPU; `moonlet doctor` tells more.")
-    if found < local_ranks:
+    if fault := gpus.fault(settings):
+        raise LoadError(f"--device is cuda, but {fault}.")
+    if (found := torch.cuda.device_count()) < local_ranks:
         raise LoadError(f"The parallel sizes need {local_ranks} GPUs on this machine, and it has {found}.")
+    if refusal := gpus.refusal(settings, local_rank):
+        raise LoadError(refusal)
     return torch.device("cuda", local_rank)
+
+
+def _looks_for_gpu(settings: Settings) -> bool:
+    return settings.device == "auto" and settings.may_use_gpu

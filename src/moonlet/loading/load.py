@@ -55,7 +55,7 @@ def load(spec: ModelSpec, progress: Progress, mesh: Mesh | None = None) -> Loade
     if mesh:
         if len(set(kinds := mesh.exchange("device", ops.device.type))) > 1:
             raise LoadError(f"Rank {kinds.index('cpu')} has no GPU, and rank {kinds.index('cuda')} has one.")
-        mesh.connect(settings, ops.device)
+        mesh.connect(settings, ops)
         rank = replace(rank, peers=mesh.peers if rank.tp_size > 1 else None)
     done = 0
 

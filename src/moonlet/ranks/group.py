@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from moonlet.kernels.formats import GROUP_SIZE
-from moonlet.kernels.matrix import Matrix, hadamard_matrix
+from moonlet.kernels.codec import Codec
+from moonlet.kernels.interface import Ops
+from moonlet.ranks.multicast import Multicast
 
 # Below this many values the latency of a second round outweighs the bytes that compressing saves.
 COMPRESSED_FROM = 2**19
@@ -23,24 +23,41 @@ class Group:
 
         Up to `window` sends to a rank may be under way.
         """
-        self._backend, self._bits, self._window = backend, bits, window
+        self._backend, self._window = backend, window
+        self._codec = Codec(bits) if bits else None
+        self._multicast: Multicast | None = None
         self._sending: dict[int, deque[tuple[Any, Tensor]]] = {}
+
+    def accelerate(self, ops: Ops, store: Any | None) -> None:
+        """Compress with the backend's kernels. Given a store, ranks of one machine look for a fused all-reduce too."""
+
+        def everyone(vote: bool) -> bool:
+            self._backend.allreduce([against := torch.tensor([float(not vote)]).to(ops.device)]).wait()
+            return not against.item()
+
+        if self._codec:
+            codec = self._codec = ops.codec(self._codec.bits)
+            with ops.rehearsal():
+                codec.expand(codec.add(codec.compress(values := ops.empty((512,)).zero_(), 2))[None], values[:256])
+        if self._backend and store and ops.device.type != "cpu":
+            place = store, self._backend.rank(), self._backend.size()
+            self._multicast = Multicast.agreed(everyone, *place, ops.dtype, ops.device)
+
+    def room(self, shape: tuple[int, ...]) -> Tensor | None:
+        """The one place where a tensor is summed faster than elsewhere, if there is one and it is large enough."""
+        return self._multicast.room(shape) if self._multicast else None
 
     def sum(self, tensor: Tensor, compressible: bool = False) -> None:
         """In place. Every rank ends with the same bits, or they would go on to choose different experts."""
-        if not (self._bits and compressible and tensor.numel() >= COMPRESSED_FROM):
+        if self._multicast and self._multicast.holds(tensor):
+            self._multicast.sum(tensor)
+        elif self._codec and compressible and tensor.numel() >= COMPRESSED_FROM:
+            # Each rank adds up one slice, and hands it to all. A value is rounded once on each way.
+            sent = self._codec.compress(tensor.view(-1), self._backend.size())
+            self._backend.alltoall_base(received := torch.empty_like(sent), sent, [], []).wait()
+            self._codec.expand(self.gather(self._codec.add(received)), tensor.view(-1))
+        else:
             self._backend.allreduce([tensor]).wait()
-            return
-        # Each rank adds up one slice, and hands it to all. A value is rounded once on each way.
-        count, values = self._backend.size(), tensor.view(-1)
-        # Through the Hadamard transform, so that one large value does not coarsen its whole group.
-        signs = hadamard_matrix(tensor.device)
-        groups = F.pad(values, (0, -len(values) % (count * GROUP_SIZE))).view(-1, GROUP_SIZE)
-        sent = _compressed((groups.float() @ signs / GROUP_SIZE).view(count, -1), self._bits)
-        self._backend.alltoall_base(received := torch.empty_like(sent), sent, [], []).wait()
-        own = _compressed(_expanded(received, self._bits).sum(0, keepdim=True), self._bits)
-        summed = _expanded(self.gather(own[0]), self._bits).view(-1, GROUP_SIZE) @ signs
-        values.copy_(summed.view(-1)[: len(values)])
 
     def gather(self, piece: Tensor) -> Tensor:
         whole = piece.new_empty((self._backend.size(), *piece.shape))
@@ -68,20 +85,3 @@ class Group:
     def receive(self, tensor: Tensor, rank: int) -> Callable[[], object]:
         """Returns the way to wait for it."""
         return self._backend.recv([tensor], rank, 0).wait
-
-
-def _compressed(rows: Tensor, bits: int) -> Tensor:
-    """Each row as bytes: the values of a `Matrix`, and then its bfloat16 scales."""
-    groups, top = rows.float().unflatten(1, (-1, GROUP_SIZE)), 2 ** (bits - 1) - 1
-    scales = (groups.abs().amax(-1, keepdim=True) / top).clamp(min=1e-30).bfloat16()
-    levels = (groups / scales).round().clamp(-top, top).flatten(1).to(torch.int8)
-    if bits == 4:
-        halves = (levels + 8).view(torch.uint8)
-        levels = halves[:, 0::2] | halves[:, 1::2] << 4
-    return torch.cat((levels.view(torch.uint8), scales.flatten(1).view(torch.uint8)), dim=1)
-
-
-def _expanded(rows: Tensor, bits: int) -> Tensor:
-    scale_bytes = rows.shape[1] // (GROUP_SIZE * bits // 8 + 2) * 2
-    values, scales = rows[:, :-scale_bytes], rows[:, -scale_bytes:].contiguous().view(torch.bfloat16)
-    return Matrix.of(values.view(torch.int8) if bits == 8 else values, scales).float()

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from moonlet.errors import LoadError
+from moonlet.kernels.interface import Ops
 from moonlet.ranks.group import Group
 from moonlet.ranks.messages import Mail, Message
 from moonlet.ranks.process_rank import LOOPBACK, ProcessRank
@@ -78,13 +79,15 @@ class Mesh:
                 raise LoadError(f"Rank {rank} and rank 0 differ in their {differing[0]}.")
         return settings.following(Settings(**everyone[0]["settings"]))
 
-    def connect(self, settings: Settings, device: torch.device) -> None:
-        width, everyone = settings.tensor_parallel_size, range(self.process.size)
+    def connect(self, settings: Settings, ops: Ops) -> None:
+        width, everyone, device = settings.tensor_parallel_size, range(self.process.size), ops.device
         first = self.process.rank // width * width
         bits = _BITS[settings.all_reduce_quantization]
         window = 2 * settings.pipeline_parallel_size + 2  # two tensors for each step in flight, and one step more
         self.mail = Mail(Group(self._backend("mail", everyone, torch.device("cpu")), window=4 * window))
         self.peers = Group(self._backend(f"peers{first}", range(first, first + width), device), bits)
+        fused = width <= self.process.local_size and self.process.local_size % width == 0  # all on one machine
+        self.peers.accelerate(ops, dist.PrefixStore(f"fused{first}", self._store) if fused else None)
         self.onward, self.back = (
             Group(self._backend(name, everyone[::width], device), window=window) for name in ("onward", "back")
         )

@@ -13,6 +13,7 @@ from moonlet.kernels.transfer import upload
 from moonlet.models.family import Network
 from moonlet.prompt import MediaItem
 from moonlet.runner.forward import Capacity, Forward
+from moonlet.runner.rehearsal import rehearse_rest
 from moonlet.runner.step import Step
 
 
@@ -29,6 +30,7 @@ class Executor:
 
     def __init__(self, network: Network, capacity: Capacity, replay: bool) -> None:
         self.decoder, self.device, self._network = network.decoder, network.decoder.ops.device, network
+        rehearse_rest(network)
         self._forward = Forward(self.decoder, capacity, replay, from_tokens=self.decoder.rank.pp_rank == 0)
         # Auxiliary states lie in the slots of their tokens, so that they come with a prefix hit.
         slots = capacity.pages * PAGE_SIZE if network.speech else 0

@@ -14,6 +14,7 @@ from moonlet.kernels.transfer import upload
 from moonlet.layers.attention import Batch, Extent
 from moonlet.layers.decoder import Decoder
 from moonlet.runner.page_table import PageTable
+from moonlet.runner.rehearsal import rehearse_decoder
 from moonlet.runner.step import Step
 
 
@@ -60,6 +61,7 @@ class Forward:
         self._partial = decoder.partial_sums(most)
         self._logits = ops.empty((most, config.vocabulary), torch.float32) if decoder.rank.pp_size == 1 else None
 
+        rehearse_decoder(decoder, self._caches, from_tokens)
         self._sizes = ops.batch_sizes(most) if replay else ()
         self._captured: dict[int, tuple[Callable[[], object], Computed]] = {}
         for size in reversed(self._sizes):  # largest first, so that the others fit in its memory
@@ -124,7 +126,7 @@ class Forward:
         cos_sin = decoder.cos_sin(send(step.positions))
         batch = Batch(cos_sin, paging, decoder.partial_sums(len(hidden)), extents)
         wanted = send(np.array(sorted({*step.sampled, *step.scored}), np.int64))
-        decoder.forward(hidden, batch, self._caches, after, wanted)
+        decoder.forward(hidden, batch, self._caches, None if media is None else after, wanted)
         if self._logits is None or not (sampled := step.sampled):
             return Computed(hidden, hidden[:0])
         return Computed(hidden, decoder.logits(hidden[send(sampled)], self._logits[: len(sampled)]))

@@ -33,7 +33,7 @@ class PredictorRunner:
             stops, positions = [start + 1 for start in starts], np.array(starts, np.float32)[:, None]
             step, self._new_pages = Step(rows, starts, stops, [1] * len(rows), self._new_pages, positions), []
             final = self._forward(step, inputs).logits[-frames:]
-            codes.append(draw(head(final), [sampler.rule() for sampler in samplers]))
+            codes.append(draw(head(final), [sampler.rule() for sampler in samplers], head.ops))
             inputs, places = table(codes[-1].int()), [places[-1] + 1]
             total = total + inputs
         return torch.stack(codes, dim=1), total

@@ -110,7 +110,7 @@ class Runner:
         rules = [sampler.rule() for sampler in samplers]
         drawn: Tensor | list[int]
         if self.overlaps:
-            drawn = self._unread = draw(logits, rules)
+            drawn = self._unread = draw(logits, rules, self.executor.decoder.ops)
             flight.tokens = Download(drawn)
         else:  # just after a step has flushed the processor's caches, each call to torch takes some 30 µs
             drawn = flight.tokens = draw_each(logits, rules)

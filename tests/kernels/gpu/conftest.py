@@ -31,3 +31,11 @@ def mended_interpreter():
         patch.setattr(interpreter, "_convert_float", convert)
         patch.setattr(interpreter.InterpretedFunction, "__call__", call)
         yield
+
+
+@pytest.fixture
+def gpu():
+    """In the shape that the tests of the CPU kernels take."""
+    from tests.kernels.gpu.common import backend
+
+    return lambda exact=True: backend()

@@ -1,21 +1,20 @@
-"""One attention kernel for prompts, decoding, latent attention and the towers, with a running softmax.
+"""Attention for prompts, decoding, latent attention and the towers: one loop over keys, with a running softmax.
 
 A tile's rows are (token, query head) pairs that share a cached head, so keys are read once for all of them.
 A head is loaded as two blocks, because a block's size must be a power of two: 72 is 64 + 8, and 576 is 512 + 64.
-Strides between heads are constants: of a variable, Triton notes only whether 16 divides it, and 72 would load singly.
 """
 
 import math
+from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from moonlet.kernels.gpu.card import Card, blocks, power_of_two
+from moonlet.kernels.gpu.stream import Stream
+from moonlet.kernels.gpu.task import Constants, Task
 from moonlet.kernels.interface import PAGE_SIZE, Paging
-
-_MOST_SPLITS = 64
 
 
 @triton.jit
@@ -31,19 +30,78 @@ def _put(at: tl.tensor, live: tl.tensor, x: tl.tensor, START: tl.constexpr, STOP
     tl.store(at[:, None] + columns, x, live[:, None] & (columns < STOP))
 
 
-@triton.jit(do_not_specialize=["count", "first_sequence", "table_stride"])
-def _attention(
-    q: tl.tensor,
-    q_token: tl.tensor,
-    q_head: tl.constexpr,
-    k: tl.tensor,
-    k_slot: tl.tensor,
-    k_head: tl.constexpr,
-    v: tl.tensor,
-    v_slot: tl.tensor,
-    v_head: tl.constexpr,
+@triton.jit
+def attend(
+    operands: tl.tuple,
+    head: tl.tensor,
+    token: tl.tensor,
+    member: tl.tensor,
+    live: tl.tensor,
+    pages: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    out_at: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Writes the attention of a tile's rows over the keys in [low, high), and gives the logarithms of their masses.
+
+    A row is a `token` and a `member` of the cached `head`'s queries. It sees the keys in [begin, end).
+    """
+    q, q_token, k, k_slot, v, v_slot, scale = operands
+    q_at = q + token * q_token + (head * C.SHARING + member) * C.Q_HEAD
+    q_main = _piece(q_at, live, 0, C.KEY_CUT, C.KEY_MAIN)
+    if C.KEY_REST:
+        q_rest = _piece(q_at, live, C.KEY_CUT, C.KEY_WIDTH, C.KEY_REST)
+
+    # The peak starts finite, so that a wholly masked block gives 2^0 and not NaN.
+    peak, mass = tl.full((C.QUERIES,), -1e30, tl.float32), tl.full((C.QUERIES,), 0, tl.float32)
+    sums = tl.full((C.QUERIES, C.VALUE_MAIN), 0, tl.float32)
+    if C.VALUE_REST:
+        rest_sums = tl.full((C.QUERIES, C.VALUE_REST), 0, tl.float32)
+    for first_key in range(low, high, C.KEYS):
+        keys = first_key + tl.arange(0, C.KEYS)
+        stored, slots = keys < high, keys.to(tl.int64)
+        if pages is not None:
+            slots = tl.load(pages + keys // C.PAGE, stored, 0).to(tl.int64) * C.PAGE + keys % C.PAGE
+        k_at = k + slots * k_slot + head * C.K_HEAD
+        k_main = _piece(k_at, stored, 0, C.KEY_CUT, C.KEY_MAIN).to(q_main.dtype)
+        scores = tl.dot(q_main, tl.trans(k_main), input_precision="ieee")
+        if C.KEY_REST:
+            k_rest = _piece(k_at, stored, C.KEY_CUT, C.KEY_WIDTH, C.KEY_REST).to(q_main.dtype)
+            scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
+
+        seen = keys[None, :] < end[:, None]
+        if begin is not None:
+            seen &= keys[None, :] >= begin[:, None]
+        scores = tl.where(seen, scores * scale, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+
+        v_at = v + slots * v_slot + head * C.V_HEAD
+        v_main = k_main if C.LATENT else _piece(v_at, stored, 0, C.VALUE_CUT, C.VALUE_MAIN).to(q_main.dtype)
+        sums = tl.dot(weights.to(q_main.dtype), v_main, sums * decay[:, None], input_precision="ieee")
+        if C.VALUE_REST:
+            v_rest = _piece(v_at, stored, C.VALUE_CUT, C.VALUE_WIDTH, C.VALUE_REST).to(q_main.dtype)
+            rest_sums = tl.dot(weights.to(q_main.dtype), v_rest, rest_sums * decay[:, None], input_precision="ieee")
+
+    mass = tl.maximum(mass, 1e-30)  # a row may see none of these keys
+    _put(out_at, live, sums / mass[:, None], 0, C.VALUE_CUT)
+    if C.VALUE_REST:
+        _put(out_at, live, rest_sums / mass[:, None], C.VALUE_CUT, C.VALUE_WIDTH)
+    return peak + tl.log2(mass)
+
+
+@triton.jit(
+    do_not_specialize=["table_stride", "first_sequence", "count", "heads"],
+    do_not_specialize_on_alignment=["begins", "ends", "starts", "table"],
+)
+def _prefill(
+    base: tl.tensor,
+    operands: tl.tuple,
     out: tl.tensor,
-    masses: tl.tensor,
     begins: tl.tensor,
     ends: tl.tensor,
     starts: tl.tensor,
@@ -51,168 +109,89 @@ def _attention(
     table_stride: tl.tensor,
     first_sequence: tl.tensor,
     count: tl.tensor,
-    scale: tl.tensor,
-    SHARING: tl.constexpr,
-    LATENT: tl.constexpr,
-    KEY_CUT: tl.constexpr,
-    KEY_WIDTH: tl.constexpr,
-    KEY_MAIN: tl.constexpr,
-    KEY_REST: tl.constexpr,
-    VALUE_CUT: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr,
-    VALUE_MAIN: tl.constexpr,
-    VALUE_REST: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    PAGE: tl.constexpr,
+    heads: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
-    """With `starts`, `count` is of sequences. Without, it is of tokens: of one sequence each if there is a `table`."""
+    """With a page `table`, `count` is of sequences. Without, it is of tokens."""
     # The last tiles of a prompt see the most keys, so they are begun first.
-    tile, head, split = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    if starts is not None:
+    tiles = tl.num_programs(0) // heads
+    tile, head = tiles - 1 - tl.program_id(0) % tiles, tl.program_id(0) // tiles
+    start, stop = 0, count
+    if table is not None:
         # Sequence s has the tiles from starts[s] * SHARING / QUERIES + s on, which leaves it enough.
-        tile += tl.load(starts + first_sequence) * SHARING // QUERIES + first_sequence
+        tile += tl.load(starts + first_sequence) * C.SHARING // C.QUERIES + first_sequence
         sequence, beyond = first_sequence, count
         while sequence + 1 < beyond:
             middle = (sequence + beyond) // 2
-            reached = tl.load(starts + middle) * SHARING // QUERIES + middle <= tile
+            reached = tl.load(starts + middle) * C.SHARING // C.QUERIES + middle <= tile
             sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
         start, stop = tl.load(starts + sequence), tl.load(starts + sequence + 1)
-        tile -= start * SHARING // QUERIES + sequence
-    elif table is not None:
-        sequence = tile // ((SHARING + QUERIES - 1) // QUERIES)
-        start, stop, tile = sequence, sequence + 1, tile % ((SHARING + QUERIES - 1) // QUERIES)
-    else:
-        start, stop = 0, count
-    if start + tile * QUERIES // SHARING >= stop:
+        tile -= start * C.SHARING // C.QUERIES + sequence
+        table += sequence * table_stride
+    if start + tile * C.QUERIES // C.SHARING >= stop:
         return
 
-    rows = tile * QUERIES + tl.arange(0, QUERIES)
-    live = start + rows // SHARING < stop
-    token, own_head = tl.minimum(start + rows // SHARING, stop - 1).to(tl.int64), head * SHARING + rows % SHARING
-    q_at = q + token * q_token + own_head * q_head
-    q_main = _piece(q_at, live, 0, KEY_CUT, KEY_MAIN)
-    if KEY_REST:
-        q_rest = _piece(q_at, live, KEY_CUT, KEY_WIDTH, KEY_REST)
-
+    rows = tile * C.QUERIES + tl.arange(0, C.QUERIES)
+    live, member = start + rows // C.SHARING < stop, rows % C.SHARING
+    token = tl.minimum(start + rows // C.SHARING, stop - 1).to(tl.int64)
+    out_at = out + ((token * heads + head) * C.SHARING + member) * C.VALUE_WIDTH
     end = tl.load(ends + token)
-    low, high = 0, tl.max(end)
-    if begins is not None:
+    if begins is None:
+        attend(operands, head, token, member, live, table, None, end, 0, tl.max(end), out_at, C)
+    else:
         begin = tl.load(begins + token)
-        low = tl.min(begin)
-    if masses is not None:
-        share = tl.cdiv(high, tl.num_programs(2) * KEYS) * KEYS
-        low, high = split * share, tl.minimum(high, (split + 1) * share)
-
-    # The peak starts finite, so that a wholly masked block gives 2^0 and not NaN.
-    peak, mass = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
-    sums = tl.zeros((QUERIES, VALUE_MAIN), tl.float32)
-    if VALUE_REST:
-        rest_sums = tl.zeros((QUERIES, VALUE_REST), tl.float32)
-    for first_key in range(low, high, KEYS):
-        keys = first_key + tl.arange(0, KEYS)
-        stored, slots = keys < high, keys.to(tl.int64)
-        if table is not None:
-            slots = tl.load(table + sequence * table_stride + keys // PAGE, stored, 0).to(tl.int64) * PAGE + keys % PAGE
-        k_at = k + slots * k_slot + head * k_head
-        k_main = _piece(k_at, stored, 0, KEY_CUT, KEY_MAIN).to(q_main.dtype)
-        scores = tl.dot(q_main, tl.trans(k_main), input_precision="ieee")
-        if KEY_REST:
-            k_rest = _piece(k_at, stored, KEY_CUT, KEY_WIDTH, KEY_REST).to(q_main.dtype)
-            scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
-
-        seen = keys[None, :] < end[:, None]
-        if begins is not None:
-            seen &= keys[None, :] >= begin[:, None]
-        scores = tl.where(seen, scores * scale, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
-
-        v_at = v + slots * v_slot + head * v_head
-        v_main = k_main if LATENT else _piece(v_at, stored, 0, VALUE_CUT, VALUE_MAIN).to(q_main.dtype)
-        sums = tl.dot(weights.to(q_main.dtype), v_main, sums * decay[:, None], input_precision="ieee")
-        if VALUE_REST:
-            v_rest = _piece(v_at, stored, VALUE_CUT, VALUE_WIDTH, VALUE_REST).to(q_main.dtype)
-            rest_sums = tl.dot(weights.to(q_main.dtype), v_rest, rest_sums * decay[:, None], input_precision="ieee")
-
-    mass = tl.maximum(mass, 1e-30)  # a split past the end has none
-    row = (token * tl.num_programs(1) * SHARING + own_head) * tl.num_programs(2) + split
-    _put(out + row * VALUE_WIDTH, live, sums / mass[:, None], 0, VALUE_CUT)
-    if VALUE_REST:
-        _put(out + row * VALUE_WIDTH, live, rest_sums / mass[:, None], VALUE_CUT, VALUE_WIDTH)
-    if masses is not None:
-        tl.store(masses + row, peak + tl.log2(mass), live)
-
-
-@triton.jit
-def _merge(
-    parts: tl.tensor, masses: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    """The mean of the splits' results, weighted by their shares of the softmax."""
-    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    splits = row * SPLITS + tl.arange(0, SPLITS)
-    logarithms = tl.load(masses + splits)
-    weights = tl.exp2(logarithms - tl.max(logarithms))
-    results = tl.load(parts + splits[:, None] * WIDTH + columns[None, :], (columns < WIDTH)[None, :])
-    tl.store(out + row * WIDTH + columns, tl.sum(results * weights[:, None], 0) / tl.sum(weights), columns < WIDTH)
+        attend(operands, head, token, member, live, table, begin, end, tl.min(begin), tl.max(end), out_at, C)
 
 
 class Attention:
     """One call's operands. `k` and `v` are `[slots, heads, width]`; in a latent cache `v` is a view of `k`."""
 
-    def __init__(self, card: Card, q: Tensor, k: Tensor, v: Tensor, scale: float, latent: bool = False) -> None:
-        self.card, self.heads, self.sharing = card, k.shape[1], q.shape[1] // k.shape[1]
-        self.operands = tuple(field for x in (q, k, v) for field in (x, *x.stride()[:2]))
-        self.scale = scale * math.log2(math.e)  # the kernel takes powers of 2
-        self.out = q.new_empty((*q.shape[:2], v.shape[2]))
-        self.options = {"SHARING": self.sharing, "LATENT": latent, "PAGE": PAGE_SIZE}
+    def __init__(self, stream: Stream, q: Tensor, k: Tensor, v: Tensor, scale: float, latent: bool = False) -> None:
+        self.stream, self.heads, self.sharing = stream, k.shape[1], q.shape[1] // k.shape[1]
+        # The kernel takes powers of 2.
+        self.operands = q, q.stride(0), k, k.stride(0), v, v.stride(0), scale * math.log2(math.e)
+        self.out, self.cache_size = q.new_empty((*q.shape[:2], v.shape[2])), k.dtype.itemsize
+        self.sizes = {"SHARING": self.sharing, "LATENT": latent, "PAGE": PAGE_SIZE}
+        self.sizes |= {"Q_HEAD": q.stride(1), "K_HEAD": k.stride(1), "V_HEAD": v.stride(1)}  # see `head_strides`
         for name, width in ("KEY", k.shape[2]), ("VALUE", v.shape[2]):
             cut = v.shape[2] if latent else min(width, max(16, power_of_two(width + 1) // 2))
             main, rest = max(16, power_of_two(cut)), max(16, power_of_two(width - cut)) if width > cut else 0
-            self.options |= {f"{name}_CUT": cut, f"{name}_WIDTH": width, f"{name}_MAIN": main, f"{name}_REST": rest}
+            self.sizes |= {f"{name}_CUT": cut, f"{name}_WIDTH": width, f"{name}_MAIN": main, f"{name}_REST": rest}
 
-    def over(self, begins: Tensor, ends: Tensor) -> Tensor:
-        tile, tokens = self._tile(128), len(self.out)
-        grid = blocks(tokens * self.sharing, tile["QUERIES"]), self.heads, 1
-        self._launch(grid, tile, self.out, None, begins, ends, None, None, 0, 0, tokens)
-        return self.out
+    def over(self, begins: Tensor, ends: Tensor) -> None:
+        self._prefill(len(self.out), 0, begins, ends, None, None, 0, 0, len(self.out))
 
-    def paged(self, paging: Paging) -> Tensor:
-        table, sequences, decoding = paging.page_table, len(paging.page_table), paging.decoding
-        if decoding:
-            self._decode(paging)
-        if decoding < sequences:
-            tile = self._tile(128)
-            grid = blocks((len(self.out) - decoding) * self.sharing, tile["QUERIES"]) + sequences - decoding
-            layout = paging.lengths, paging.query_starts, table, table.stride(0), decoding, sequences
-            self._launch((grid, self.heads, 1), tile, self.out, None, None, *layout)
-        return self.out
+    def prompts(self, paging: Paging) -> None:
+        """The sequences after those that are decoding."""
+        table, first = paging.page_table, paging.decoding
+        layout = None, paging.lengths, paging.query_starts, table, table.stride(0), first, len(table)
+        self._prefill(len(self.out) - first * paging.width, len(table) - first, *layout)
 
-    def _decode(self, paging: Paging) -> None:
-        """Each context is split among enough programs to fill the card. Their number depends on no length."""
-        tile, table, (_, heads, width) = self._tile(self.sharing), paging.page_table, self.out.shape
-        tiles, rows = paging.decoding * blocks(self.sharing, tile["QUERIES"]), paging.decoding * heads
-        splits = min(_MOST_SPLITS, power_of_two(blocks(2 * self.card.processors, tiles * self.heads)))
-        parts, masses = (self.out.new_empty(rows * splits * size, dtype=torch.float32) for size in (width, 1))
-        layout = paging.lengths, None, table, table.stride(0), 0, paging.decoding
-        self._launch((tiles, self.heads, splits), tile, parts, masses, None, *layout)
-        self.card.launch(
-            _merge, (rows, blocks(width, 128)), parts, masses, self.out, WIDTH=width, SPLITS=splits, BLOCK=128
-        )
-
-    def _tile(self, rows: int) -> dict[str, int]:
-        sizes, size = self.options, self.out.dtype.itemsize
-        key_bytes = (sizes["KEY_MAIN"] + sizes["KEY_REST"]) * size
-        value_bytes = (sizes["VALUE_MAIN"] + sizes["VALUE_REST"]) * size
-        # The sums must fit the registers, and the queries and a block of keys the shared memory.
-        room = self.card.shared_bytes // (1 if size == 2 else 2)
-        queries = max(16, min(power_of_two(rows), 32768 // value_bytes, power_of_two(room // key_bytes) // 2))
+    def tile(self, rows: int, paged: bool, **more: Any) -> Constants:
+        """For up to so many rows at a time."""
+        sizes, card, size = self.sizes, self.stream.card, self.out.dtype.itemsize
+        key_width, value_width = sizes["KEY_MAIN"] + sizes["KEY_REST"], sizes["VALUE_MAIN"] + sizes["VALUE_REST"]
+        # The sums must fit the registers, and the queries and some blocks of keys the shared memory.
+        room = card.shared_bytes // (1 if size == 2 else 2)
+        queries = min(power_of_two(rows), 32768 // (value_width * size), room // 2 // (key_width * size))
         queries = max(16, power_of_two(queries + 1) // 2)
-        keys = max(16, min(64, power_of_two(room // (key_bytes + value_bytes)) // 4))
-        stages = self.card.stages(keys * (key_bytes + value_bytes), queries * key_bytes)
+        key_bytes = (key_width + (0 if sizes["LATENT"] else value_width)) * max(size, self.cache_size)
+        keys = max(16, min(64, power_of_two((room - queries * key_width * size) // (_BLOCKS * key_bytes) + 1) // 2))
         warps = 8 if queries * sizes["VALUE_MAIN"] > 8192 else 4
-        return {"QUERIES": queries, "KEYS": keys, "num_warps": warps, "num_stages": min(stages, 3)}
+        stages = _stages(card, keys * key_bytes, queries * key_width * size, paged)
+        return Constants(QUERIES=queries, KEYS=keys, warps=warps, stages=stages, **sizes, **more)
 
-    def _launch(self, grid: tuple[int, ...], tile: dict[str, int], *layout: object) -> None:
-        self.card.launch(_attention, grid, *self.operands, *layout, self.scale, **self.options, **tile)
+    def _prefill(self, tokens: int, spare_tiles: int, *layout: Any) -> None:
+        tile = self.tile(128, paged=spare_tiles > 0)
+        programs = (blocks(tokens * self.sharing, tile.QUERIES) + spare_tiles) * self.heads
+        arguments = self.operands, self.out, *layout, self.heads
+        self.stream.launch(Task(_prefill, programs, arguments, tile, (self.out,), None, tile.warps, tile.stages))
+
+
+_BLOCKS = 3  # of keys, that shared memory should hold
+
+
+def _stages(card: Card, block_bytes: int, query_bytes: int, paged: bool) -> int:
+    """Triton shares the stages between the loads of pages and those of keys, so paged keys need twice as many."""
+    stages = card.stages(block_bytes, query_bytes)
+    return 2 * stages - 1 if paged else stages

@@ -1,41 +1,55 @@
-"""The GPU backend: Triton kernels on the reference's own layouts, so that either can stand in for the other."""
+"""The GPU backend. The reference can read its weights and its cache, and so can stand in for any op."""
 
-from collections.abc import Callable
-from functools import partial
+import time
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moonlet.kernels.gpu import experts, matmul, rowwise
+from moonlet.kernels.codec import Codec
+from moonlet.kernels.gpu import experts, matmul, packing, rotary, rowwise
 from moonlet.kernels.gpu.attention import Attention
 from moonlet.kernels.gpu.card import Card
+from moonlet.kernels.gpu.codec import TritonCodec
+from moonlet.kernels.gpu.decode import decode
+from moonlet.kernels.gpu.draw import draw
+from moonlet.kernels.gpu.routing import route
+from moonlet.kernels.gpu.stream import Stream
 from moonlet.kernels.interface import Activation, Heads, Paging, Precision, Routing
-from moonlet.kernels.reference import Reference, Slots, Stack
+from moonlet.kernels.matrix import Matrix
+from moonlet.kernels.reference import Reference, Slots
 
-_SYNCHRONIZING = ("experts", "paged_attention")  # in the reference, these read tensors on the host
+_UNRECORDABLE = ("experts", "paged_attention", "capture")  # in the reference, the first two read tensors on the host
+_WATCHDOG_SECONDS = 0.3  # three of its rounds
 
 
 class Triton(Reference):
     name = "triton"
-    asynchronous = True
     scratch_bytes = 2**30
+    compiles = True
     graphs = True
+    fuses = True
 
-    def __init__(self, precision: Precision, device: torch.device, card: Card | None = None) -> None:
+    def __init__(self, precision: Precision, device: torch.device, stream: Stream | None = None) -> None:
         super().__init__(precision, device)
-        self.card = card or Card.of(device)
+        self.stream, self.asynchronous = stream or Stream(Card.of(device), device), True
         self._pool: Any = None
 
     def fall_back(self, op: str) -> None:
         """Use the reference for one op from now on."""
-        setattr(self, op, partial(getattr(Reference, op), self))
-        self.graphs &= op not in _SYNCHRONIZING
+        setattr(self, op, getattr(Reference(self.precision, self.device), op))
+        self.graphs &= op not in _UNRECORDABLE
+        self.fuses = False  # torch's own kernels would overtake those that are held back
+
+    def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> packing.Packed:
+        return packing.pack(self.stream.card, self.device, matrices, count, gated)
 
     def linear(
         self,
         x: Tensor,
-        weight: Stack,
+        weight: Any,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         *,
@@ -46,54 +60,96 @@ class Triton(Reference):
     ) -> Tensor:
         if out is None:
             out = x.new_empty((*x.shape[:-1], weight.outputs))
-        narrow = x if weight.values.dtype == torch.float32 else x.to(self.dtype)
-        matmul.linear(self.card, _by_head(narrow), weight, bias, activation, scale, _by_head(out), accumulate, first)
+        x = x if weight.values.dtype == torch.float32 else self._narrow(x)
+        matmul.linear(self.stream, _by_head(x), weight, bias, activation, scale, _by_head(out), accumulate, first)
         return out
 
+    def embed(self, table: Any, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
+        rowwise.embed(self.stream, table, tokens, scale, out, first)
+
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        return experts.route(self.card, logits, routing, bias)
+        return route(self.stream, logits, routing, bias)
 
     def experts(
-        self, x: Tensor, gate_up: Stack, down: Stack, chosen: Tensor, weights: Tensor, out: Tensor, first: int = 0
+        self, x: Tensor, gate_up: Any, down: Any, chosen: Tensor, weights: Tensor, out: Tensor, first: int = 0
     ) -> None:
-        experts.experts(self.card, x.to(self.dtype), gate_up, down, chosen, weights, out, first)
+        experts.experts(self.stream, self._narrow(x), gate_up, down, chosen, weights, out, first)
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = self.empty(x.shape)
-        rowwise.norm(self.card, _by_head(x), weight, bias, eps, _by_head(out))
+        rowwise.norm(self.stream, _by_head(x), None, weight, bias, eps, _by_head(out))
         return out
 
+    def add_norm(self, x: Tensor, branch: Tensor, weight: Tensor, eps: float) -> Tensor:
+        rowwise.norm(self.stream, _by_head(x), branch, weight, None, eps, _by_head(out := self.empty(x.shape)))
+        return out
+
+    def cos_sin(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
+        return rotary.cos_sin(self.stream, positions, frequencies, axes, amplitude)
+
     def rope(self, x: Tensor, cos_sin: Tensor, adjacent: bool, out: Tensor | None = None) -> None:
-        rowwise.rope(self.card, x, cos_sin, adjacent, x if out is None else out)
+        rotary.rope(self.stream, x, cos_sin, adjacent, x if out is None else out)
 
     def store(
         self, cache: Slots, heads: Heads, slots: Tensor, cos_sin: Tensor | None = None, adjacent: bool = False
     ) -> None:
-        rowwise.store(self.card, cache, heads, slots, cos_sin, adjacent)
+        rotary.store(self.stream, cache, heads, slots, cos_sin, adjacent)
 
     def paged_attention(self, q: Tensor, cache: Slots, paging: Paging, scale: float) -> Tensor:
-        return Attention(self.card, q.to(self.dtype), cache.keys, cache.values, scale, cache.latent).paged(paging)
+        attention = Attention(self.stream, self._narrow(q), cache.keys, cache.values, scale, cache.latent)
+        if paging.decoding:
+            decode(attention, paging)
+        if paging.decoding < len(paging.page_table):
+            attention.prompts(paging)
+        return attention.out
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
-        return Attention(self.card, q.to(self.dtype), k, v, scale).over(begins, ends)
+        (attention := Attention(self.stream, self._narrow(q), k, v, scale)).over(begins, ends)
+        return attention.out
+
+    def draw(self, scores: Tensor, rules: Tensor) -> Tensor:
+        return draw(self.stream, scores, rules)
+
+    def codec(self, bits: int) -> Codec:
+        return TritonCodec(self.stream, bits)
 
     def batch_sizes(self, most: int) -> list[int]:
         """A graph costs memory and start-up time, and rows of padding cost little."""
         sizes = [1, 2, 4, *range(8, 64, 8), *range(64, most, 32)]
         return [size for size in sizes if size < most] + [most]
 
+    def host(self, work: Callable[[], object]) -> None:
+        self.stream.flush()
+        work()
+
+    def rehearsal(self) -> AbstractContextManager[None]:
+        return self.stream.rehearsing()
+
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
-        step()  # compiles the kernels and connects the ranks, neither of which a graph can record
-        return self.record(step) if self.graphs and self.device.type != "cpu" else step
+        def fused() -> None:
+            with self.stream.fusing() if self.fuses else nullcontext():
+                step()
+
+        fused()  # compiles the kernels and connects the ranks, neither of which a graph can record
+        return self.record(fused) if self.graphs and self.device.type != "cpu" else fused
 
     def record(self, step: Callable[[], object]) -> Callable[[], object]:
+        if torch.version.hip and torch.__version__ < "2.13":
+            # Asking after an earlier collective breaks a capture there, so RCCL's watchdog must have seen them all end.
+            torch.cuda.synchronize(self.device)
+            time.sleep(_WATCHDOG_SECONDS)
         graph = torch.cuda.CUDAGraph()
         # Graphs never run at the same time, so they share memory. NCCL's watchdog is another thread, and may go on.
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
             step()
         self._pool = graph.pool()
         return graph.replay
+
+    def _narrow(self, x: Tensor) -> Tensor:
+        if x.dtype != self.dtype:
+            self.stream.flush()
+        return x.to(self.dtype)
 
 
 def _by_head(rows: Tensor) -> Tensor:

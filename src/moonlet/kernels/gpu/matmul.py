@@ -1,9 +1,11 @@
-"""Products with 16-, 8- and 4-bit weights: the tile that every one of them uses, and the linear layer.
+"""Products with weights of every format: the tile that all of them use, and the linear layer.
 
 Weights are widened in registers, so memory is read at the stored size. A tile is computed as W x^T: the
 weights are then the operand that tensor cores take from registers, and the tokens the side that may be narrow.
+Even a single token goes through the tensor cores, which multiply a weight in an eighth of an instruction or less.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,168 +14,202 @@ import triton.language as tl
 from torch import Tensor
 
 from moonlet.kernels.gpu.card import Card, blocks, power_of_two
+from moonlet.kernels.gpu.dequant import load_tile, weights
+from moonlet.kernels.gpu.packing import Packed
+from moonlet.kernels.gpu.stream import Stream
+from moonlet.kernels.gpu.task import FEW_TOKENS, Constants, Task, arrives_last
 from moonlet.kernels.interface import Activation
-from moonlet.kernels.reference import Stack
+
+_MOST_SPLITS = 8
 
 
-def tiling(card: Card, x: Tensor, weight: Stack, tokens: int, copies: int) -> dict[str, Any]:
-    """The options of `multiply`, for `copies` products of about `tokens` rows each. One row needs no tensor core."""
-    rows, bits = weight.values.shape[1], weight.format.bits if weight.format.quantized else 0
-    options = {"OUTPUTS": weight.outputs, "INPUTS": weight.inputs, "BITS": bits, "GATED": weight.gated}
-    if tokens == 1:
-        depth = min(2048, max(32, power_of_two(weight.inputs)))
-        # 16 KB of weights in flight for each program, so that a few on each processor cover the memory's latency.
-        tile_rows = min(power_of_two(rows), (16384 if bits else 8192) // depth)
-        return options | {"TOKENS": 1, "ROWS": tile_rows, "DEPTH": depth, "num_warps": 4}
-
-    wide = torch.float32 in (x.dtype, weight.values.dtype)  # no tensor cores, so small tiles
-    tile_tokens = min(32 if wide else 128 if card.amd or tokens < 2048 else 256, max(16, power_of_two(tokens)))
-    tile_rows = 32 if wide else 128
-    while tile_rows > 16 and copies * blocks(tokens, tile_tokens) * blocks(rows, tile_rows) < card.processors:
-        tile_rows //= 2
-    depth = 64 if wide or tile_tokens + tile_rows > 144 else 128 if tile_tokens + tile_rows > 48 else 256
-    depth = min(depth, max(32, power_of_two(weight.inputs)))
-    stage_bytes = depth * (tile_tokens + tile_rows) * (4 if wide else 2)
-    return options | {
-        "TOKENS": tile_tokens,
-        "ROWS": tile_rows,
-        "DEPTH": depth,
-        "num_warps": 8 if tile_tokens * tile_rows > 8192 else 4,
-        "num_stages": min(card.stages(stage_bytes), 3 if stage_bytes >= 2**15 else 4),  # two programs may then fit
-    }
+def tiles_of(card: Card, weight: Packed, x: Tensor) -> tuple[Constants, ...]:
+    return _tiles(card, weight.layout, weight.gated, torch.float32 in (x.dtype, weight.values.dtype))
 
 
-@triton.jit
-def _load(at: tl.tensor, start: tl.tensor, SIZE: tl.constexpr, END: tl.constexpr) -> tl.tensor:
-    """`SIZE` columns from `start` of the rows at `at`, with zeros from `END` on."""
-    columns = start + tl.arange(0, SIZE)[None, :]
-    if END % SIZE == 0:
-        return tl.load(at[:, None] + columns)
-    return tl.load(at[:, None] + columns, columns < END, 0)
+@cache
+def _tiles(card: Card, layout: Constants, gated: bool, wide: bool) -> tuple[Constants, ...]:
+    """The few tiles that a matrix is compiled for, from the fewest tokens to the most."""
+    tuning, roomy, quantized = card.tuning, card.shared_bytes > 2**17, layout.GROUPS > 0
+    depth = 128 if quantized and roomy else 64
+    sizes = [(FEW_TOKENS, tuning.decode_rows, tuning.decode_depth // (1 if quantized and not card.amd else 2))]
+    sizes += [(64, 128, depth), (128, 128, depth)]
+    if card.architecture in ("sm_90", "sm_100"):  # whose tensor cores would otherwise wait for shared memory
+        sizes.append((256, 128, depth))
+    if wide:  # no tensor cores, so small tiles
+        sizes = [(FEW_TOKENS, 32, 64), (32, 32, 64)]
+
+    def tile(tokens: int, rows: int, depth: int) -> Constants:
+        depth = min(64 if layout.SCATTERED_ROWS else depth, max(32, power_of_two(layout.INPUTS)))
+        depth = max(depth, layout.LOW_SPAN, layout.HIGH_SPAN)
+        stage_bytes = depth * (tokens * (4 if wide else 2) + rows * (layout.BITS + quantized) // 8)
+        return Constants(
+            F=layout,
+            OUTPUTS=layout.ROWS // (1 + gated),
+            GATED=gated,
+            TOKENS=tokens,
+            ROWS=rows,
+            DEPTH=depth,
+            BLOCKS=blocks(layout.ROWS, rows),
+            STEPS=blocks(layout.INPUTS, depth),
+            SPLITS=tokens <= 64,
+            WAITS=card.ptx and card.architecture == "sm_90",
+            warps=8 if tokens * rows > 8192 else 4,
+            stages=card.stages(stage_bytes, most=tuning.decode_stages if tokens == FEW_TOKENS else 3),
+        )
+
+    return tuple(tile(*size) for size in sizes)
 
 
-@triton.jit
-def _weights(
-    values: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tensor,
-    step: tl.tensor,
-    INPUTS: tl.constexpr,
-    BITS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tl.tensor:
-    """The `step`th `DEPTH` inputs of some rows of a stack, in the layout of `Matrix`."""
-    if BITS == 4:
-        pairs = _load(values + rows * (INPUTS // 2), step * (DEPTH // 2), DEPTH // 2, INPUTS // 2).to(tl.int32)
-        # In the low bits of the float 2^23 an integer counts as itself, which is quicker than converting it.
-        halves = tl.interleave(pairs & 15, pairs >> 4) | 0x4B000000
-        w = halves.to(tl.float32, bitcast=True) - 8388616.0
-    else:
-        w = _load(values + rows * INPUTS, step * DEPTH, DEPTH, INPUTS)
-    if BITS:
-        factors = _load(scales + rows * (INPUTS // 32), step * (DEPTH // 32), DEPTH // 32, INPUTS // 32)
-        groups = tl.reshape(w.to(tl.float32), (w.shape[0], DEPTH // 32, 32)) * factors.to(tl.float32)[:, :, None]
-        w = tl.reshape(groups, (w.shape[0], DEPTH))
-    return w
+def count_splits(card: Card, tile: Constants, programs: int) -> int:
+    """A product with few outputs cannot fill the card, so several programs share each one's inputs."""
+    wanted = card.tuning.product_waves * card.processors // programs
+    return blocks(tile.STEPS, blocks(tile.STEPS, max(1, min(wanted, tile.STEPS // 2, _MOST_SPLITS * tile.SPLITS))))
+
+
+def room_for_splits(stream: Stream, tile: Constants, programs: int, splits: int) -> tuple[Tensor, Tensor]:
+    """What `add_up` takes."""
+    shared = programs if splits > 1 else 1
+    parts = torch.empty(shared * splits * tile.ROWS * tile.TOKENS, dtype=torch.float32, device=stream.device)
+    return parts, stream.counters(shared)
+
+
+def product_task(kernel: Any, programs: int, *arguments: Any, out: Tensor, tile: Constants, **constants: Any) -> Task:
+    joins: Any = "beside" if tile.TOKENS == FEW_TOKENS and tile.warps == 4 else None
+    return Task(kernel, programs, arguments, Constants(T=tile, **constants), (out,), joins, tile.warps, tile.stages)
 
 
 @triton.jit
 def multiply(
     inputs: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
+    live: tl.tensor,
+    w: tl.tuple,
     matrix: tl.tensor,
     block: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    BITS: tl.constexpr,
-    GATED: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The rows at `inputs` times a block of one matrix: float32 `[TOKENS, columns]`, and which columns those are.
+    first_step: tl.tensor,
+    last_step: tl.tensor,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """A block of one matrix times the `live` rows at `inputs`, over some steps: float32 `[ROWS, TOKENS]`.
 
-    Columns past the last repeat it, so that no load needs a mask for them.
+    The other rows must be there to read too.
     """
-    rows = block * ROWS + tl.arange(0, ROWS)
-    if GATED:  # a gate row and its up row are neighbours in the tile
-        rows = tl.minimum(rows // 2, OUTPUTS - 1) + (2 * matrix.to(tl.int64) + rows % 2) * OUTPUTS
-    else:
-        rows = tl.minimum(rows, OUTPUTS - 1) + matrix.to(tl.int64) * OUTPUTS
+    COLUMNS: tl.constexpr = T.ROWS // 2 if T.GATED else T.ROWS  # a gated tile has the gate's rows, then the up's
+    WIDE: tl.constexpr = w.main.dtype.element_ty == tl.float32
+    DTYPE: tl.constexpr = tl.float32 if WIDE else inputs.dtype.element_ty
+    columns = block * COLUMNS + tl.arange(0, T.ROWS) % COLUMNS
+    rows, real = columns + tl.arange(0, T.ROWS) // COLUMNS * T.OUTPUTS, columns < T.OUTPUTS
+    if T.OUTPUTS % COLUMNS == 0:
+        real = tl.full((T.ROWS,), True, tl.int1)
+    matrix = tl.cast(matrix, tl.int64)
+    if not T.SPLITS:  # a large tile is mostly full, and reading a row again is cheaper than a mask
+        live = tl.full((T.TOKENS,), True, tl.int1)
 
-    sums = tl.zeros((ROWS, TOKENS), tl.float32)
-    for step in range((INPUTS + DEPTH - 1) // DEPTH):
-        w, x = _weights(values, scales, rows, step, INPUTS, BITS, DEPTH), _load(inputs, step * DEPTH, DEPTH, INPUTS)
-        if TOKENS == 1:
-            sums += tl.sum(w.to(tl.float32) * x.to(tl.float32), 1)[:, None]
-        elif values.dtype.element_ty == tl.float32 or x.dtype == tl.float32:
-            sums = tl.dot(w.to(tl.float32), tl.trans(x.to(tl.float32)), sums, input_precision="ieee")
-        else:
-            sums = tl.dot(w.to(x.dtype), tl.trans(x), sums)
+    sums = tl.full((T.ROWS, T.TOKENS), 0, tl.float32)
+    for step in range(first_step, last_step):
+        x = load_tile(inputs, live, step * T.DEPTH, T.DEPTH, T.F.INPUTS).to(DTYPE)
+        tile = weights(w, matrix, rows, real, step, T.F, T.DEPTH, DTYPE)
+        sums = tl.dot(tile, tl.trans(x), sums, input_precision="ieee")
+        if T.WAITS and w.main.dtype.element_ty != DTYPE:
+            # Hopper's tensor cores go on reading their registers, which the next step would overwrite.
+            # A use of the sums makes Triton wait for them; other warps keep the cores busy meanwhile.
+            sums = tl.inline_asm_elementwise("", "=f,0", [sums], tl.float32, True, 1)
+    return sums
 
+
+@triton.jit
+def steps_of(split: tl.tensor, splits: tl.tensor, T: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    each = tl.cdiv(T.STEPS, splits)
+    return split * each, tl.minimum((split + 1) * each, T.STEPS)
+
+
+@triton.jit
+def add_up(
+    sums: tl.tensor, live: tl.tensor, room: tl.tuple, tile: tl.tensor, split: tl.tensor, splits: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The sum of a tile's splits, always in one order, and whether this is the one program that has it."""
+    parts, counters = room
+    last = splits == 1
+    if splits > 1:
+        SIZE: tl.constexpr = sums.shape[0] * sums.shape[1]
+        at = parts + tile * splits * SIZE + tl.arange(0, sums.shape[0])[:, None]
+        at += tl.arange(0, sums.shape[1])[None, :] * sums.shape[0]
+        tl.store(at + split * SIZE, sums, live[None, :])
+        last = arrives_last(counters + tile, splits)
+        if last:
+            AT_ONCE: tl.constexpr = max(1, min(8, 8192 // SIZE))  # loads, so that their latencies overlap
+            sums = tl.zeros_like(sums)
+            for start in range(0, splits, AT_ONCE):
+                for n in tl.static_range(AT_ONCE):
+                    sums += tl.load(at + (start + n) * SIZE, live[None, :] & (start + n < splits), 0.0, cache_modifier=".cg")
+    return sums, last
+
+
+@triton.jit
+def outputs_of(sums: tl.tensor, block: tl.tensor, T: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """`[TOKENS, columns]`, and which columns those are."""
     y = tl.trans(sums)
-    if GATED:
-        gate, up = tl.split(tl.reshape(y, (TOKENS, ROWS // 2, 2)))
+    if T.GATED:
+        gate, up = tl.split(tl.permute(tl.reshape(y, (T.TOKENS, 2, T.ROWS // 2)), (0, 2, 1)))
         y = gate * tl.sigmoid(gate) * up
     return y, block * y.shape[1] + tl.arange(0, y.shape[1])
 
 
-@triton.jit(do_not_specialize=["tokens", "first"])
+@triton.jit(do_not_specialize=["tokens", "first", "splits"])
 def _linear(
+    base: tl.tensor,
     x: tl.tensor,
     x_token: tl.tensor,
     x_head: tl.tensor,
     out: tl.tensor,
     out_token: tl.tensor,
     out_head: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
+    w: tl.tuple,
     bias: tl.tensor,
     scale: tl.tensor,
+    room: tl.tuple,
     tokens: tl.tensor,
     first: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    ACCUMULATE: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    BITS: tl.constexpr,
-    GATED: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    splits: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
+    T: tl.constexpr = C.T
+    program, tiles = tl.program_id(0) - base, tl.cdiv(tokens, T.TOKENS)
+    place, split = program // splits, program % splits
+    head = place // (tiles * T.BLOCKS)
     # Programs that run together cover a square of the result, and so share their operands in the L2 cache.
-    across, head = (OUTPUTS * (2 if GATED else 1) + ROWS - 1) // ROWS, tl.program_id(1)
-    tile, block = tl.swizzle2d(
-        tl.program_id(0) // across, tl.program_id(0) % across, tl.cdiv(tokens, TOKENS), across, 8
-    )
-    token = tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    tile, block = tl.swizzle2d(place // T.BLOCKS % tiles, place % T.BLOCKS, tiles, T.BLOCKS, 8)
+    token = tile.to(tl.int64) * T.TOKENS + tl.arange(0, T.TOKENS)
+    live = token < tokens
+    first_step, last_step = steps_of(split, splits, T)
     inputs = x + tl.minimum(token, tokens - 1) * x_token + head * x_head
-    y, columns = multiply(
-        inputs, values, scales, first + head, block, OUTPUTS, INPUTS, BITS, GATED, TOKENS, ROWS, DEPTH
-    )
+    sums = multiply(inputs, live, w, first + head, block, first_step, last_step, T)
 
-    if bias is not None:
-        y += tl.load(bias + columns, columns < OUTPUTS)[None, :]
-    if ACTIVATION == "silu":
-        y *= tl.sigmoid(y)
-    elif ACTIVATION == "gelu":
-        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067812)
-    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        y *= tl.sigmoid(1.5957691216 * (y + 0.044715 * y * y * y))
-    y *= scale
-    at = out + token[:, None] * out_token + head * out_head + columns[None, :]
-    inside = (token < tokens)[:, None] & (columns < OUTPUTS)[None, :]
-    if ACCUMULATE:
-        y += tl.load(at, inside).to(tl.float32)
-    tl.store(at, y, inside)
+    last = True
+    if T.SPLITS:
+        sums, last = add_up(sums, live, room, place, split, splits)
+    if last:
+        y, columns = outputs_of(sums, block, T)
+        if bias is not None:
+            y += tl.load(bias + columns, columns < T.OUTPUTS)[None, :]
+        if C.ACTIVATION == "silu":
+            y *= tl.sigmoid(y)
+        elif C.ACTIVATION == "gelu":
+            y *= 0.5 + 0.5 * tl.erf(y * 0.7071067812)
+        elif C.ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+            y *= tl.sigmoid(1.5957691216 * (y + 0.044715 * y * y * y))
+        y *= scale
+        at = out + token[:, None] * out_token + head * out_head + columns[None, :]
+        inside = live[:, None] & (columns < T.OUTPUTS)[None, :]
+        if C.ACCUMULATE:
+            y += tl.load(at, inside).to(tl.float32)
+        tl.store(at, y, inside)
 
 
 def linear(
-    card: Card,
+    stream: Stream,
     x: Tensor,
-    weight: Stack,
+    weight: Packed,
     bias: Tensor | None,
     activation: Activation | None,
     scale: float,
@@ -182,10 +218,18 @@ def linear(
     first: int,
 ) -> None:
     """`x` and `out` are `[tokens, heads, width]`."""
-    tokens, heads = x.shape[:2]
-    tile = tiling(card, x, weight, tokens, heads)
-    grid = blocks(tokens, tile["TOKENS"]) * blocks(weight.values.shape[1], tile["ROWS"]), heads
-    operands = x, *x.stride()[:2], out, *out.stride()[:2], weight.values, weight.scales, bias
-    card.launch(
-        _linear, grid, *operands, float(scale), tokens, first, ACTIVATION=activation, ACCUMULATE=accumulate, **tile
-    )
+    card, (tokens, heads, _), tiles = stream.card, x.shape, tiles_of(stream.card, weight, x)
+
+    def count(tile: Constants) -> int:
+        return heads * blocks(tokens, tile.TOKENS) * tile.BLOCKS
+
+    best = tiles[0]
+    for tile in tiles[1:]:
+        if tokens > best.TOKENS and (tile.SPLITS or count(tile) >= card.processors):
+            best = tile
+    for tile in stream.variants(tiles, best):
+        splits = count_splits(card, tile, programs := count(tile))
+        operands = x, *x.stride()[:2], out, *out.stride()[:2], weight.planes, bias, float(scale)
+        layout = room_for_splits(stream, tile, programs, splits), tokens, first, splits
+        options = {"ACTIVATION": activation, "ACCUMULATE": accumulate}
+        stream.launch(product_task(_linear, programs * splits, *operands, *layout, out=out, tile=tile, **options))

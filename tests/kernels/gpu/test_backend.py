@@ -7,23 +7,35 @@ import pytest
 import torch
 
 from moonlet import LLM, SamplingParams
-from moonlet.kernels.interface import EXACT
+from moonlet.kernels.choose import choose_backend
+from moonlet.kernels.gpu import experts, rotary
+from moonlet.kernels.interface import CPU, EXACT
+from moonlet.kernels.selftest import self_test
 from moonlet.layers import mla
-from tests.support.card import Pretend
+from tests.kernels.gpu.common import FP8, HALF, backend
+from tests.support.card import Pretend, PretendReference
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
 from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def on_card(monkeypatch):
-    def start(model, **settings):
-        with monkeypatch.context() as patch:
-            patch.setattr("moonlet.loading.load.choose_backend", lambda kernels, precision, *_: Pretend(precision))
-            llm = LLM(model, kernels="triton", **{"max_num_seqs": 1, "max_model_len": 256} | settings)
-        return llm, llm._engine.client.core.loaded.network.decoder.ops.driver
+    """At the end it checks that nothing was compiled once the model was ready."""
+    ready = []
 
-    return start
+    def start(model, make=Pretend, **settings):
+        with monkeypatch.context() as patch:
+            patch.setattr("moonlet.loading.load.choose_backend", lambda kernels, precision, *_: make(precision))
+            llm = LLM(model, kernels="triton", **{"max_num_seqs": 1, "max_model_len": 256} | settings)
+        driver = llm._engine.client.core.loaded.network.decoder.ops.driver
+        ready.append((driver, set(driver.compiled)))
+        return llm, driver
+
+    yield start
+    assert not [key for driver, compiled in ready for key in driver.compiled - compiled]
 
 
 def assert_same(got, wanted, tolerance=1e-3):
@@ -89,6 +101,40 @@ def test_padded_overlapped_steps_never_make_the_host_wait(llama, on_card):
     assert driver.waits == [] and driver.replays >= 3
 
 
+def falling_back(precision):
+    ops = Pretend(precision)
+    for op in "linear", "embed", "experts", "paged_attention", "add_norm", "draw":
+        ops.fall_back(op)
+    return ops
+
+
+@pytest.mark.parametrize("make", [PretendReference, falling_back])
+def test_whole_requests_on_the_fallback(make, kimi_k2, on_card):
+    messages = user(image_part(picture(28, 56)), "Hi")
+    sampled = SamplingParams(seed=1, top_p=0.9, max_tokens=3, logprobs=1)
+    llm, _ = on_card(kimi_k2, make, dtype="float32")
+    with llm, LLM(kimi_k2, dtype="float32") as cpu:
+        for params in greedy(2), sampled:
+            assert_same(llm.chat(messages, params), cpu.chat(messages, params))
+
+
+@pytest.mark.parametrize("precision", [EXACT, FP8])
+def test_the_self_test(precision):
+    assert [verdict for verdict in self_test(backend(precision)) if verdict.fault] == []
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "broken", "graphs"),
+    [(rotary, "rope", lambda *args: 1 / 0, True), (experts, "experts", lambda *args: None, False)],
+)
+def test_a_kernel_that_fails_is_replaced_with_one_line(module, name, broken, graphs, monkeypatch, caplog):
+    monkeypatch.setattr(module, name, broken)
+    ops = choose_backend("triton", HALF, CPU, 1)
+    [line] = caplog.messages
+    assert line.startswith(f"The {name} kernel failed") and ("graphs are off" in line) != graphs
+    assert ops.graphs == graphs and type(getattr(ops, name).__self__).name == "reference"
+
+
 def test_the_pretend_card_notices_what_it_is_there_for():
     def mistakes():
         ops = Pretend(EXACT)
@@ -96,6 +142,8 @@ def test_the_pretend_card_notices_what_it_is_there_for():
         float(x[0]), x[[0, 1]], torch.ones(2).to(ops.device)
         with pytest.raises(AssertionError, match="mixes devices"):
             x + torch.ones(3)
+        with pytest.raises(AssertionError, match="NumPy cannot"):
+            np.asarray(x)
         return ops.driver.waits
 
     with ThreadPoolExecutor(1) as pool:

@@ -1,0 +1,120 @@
+"""Attention for sequences that bring a token or a few, split by work.
+
+The number of programs depends on no length, so that a step can be replayed. Each works out from the lengths which
+part of which sequence is its own: a long sequence among short ones then has most of the card.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from moonlet.kernels.gpu.attention import Attention, attend
+from moonlet.kernels.gpu.card import blocks, power_of_two
+from moonlet.kernels.gpu.task import Constants, Task
+from moonlet.kernels.interface import Paging
+
+_SEQUENCES_AT_ONCE = 256
+_KEYS_FOR_EACH_ROW = 8  # at least, in a part. With fewer, its results would be a good share of the bytes that it reads
+
+
+@triton.jit
+def _lengths(ends: tl.tensor, sequence: tl.tensor, sequences: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    tokens = tl.arange(0, C.TOKEN_BLOCK)[None, :]
+    inside = (sequence < sequences)[:, None] & (tokens < C.TOKENS)
+    return tl.max(tl.load(ends + sequence[:, None] * C.TOKENS + tokens, inside, 0), 1)
+
+
+@triton.jit
+def _share_out(
+    ends: tl.tensor, sequences: tl.tensor, part: tl.tensor, wanted: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A part's sequence, that sequence's first part, and the most keys in any. The keys make about `wanted` parts."""
+    total, sequence, first, passed = 0, 0, 0, 0
+    for start in range(0, sequences, C.SEQUENCES):
+        total += tl.sum(_lengths(ends, start + tl.arange(0, C.SEQUENCES), sequences, C))
+    share = tl.maximum(tl.cdiv(total, wanted), C.LEAST_KEYS)
+    for start in range(0, sequences, C.SEQUENCES):
+        parts = tl.cdiv(_lengths(ends, start + tl.arange(0, C.SEQUENCES), sequences, C), share)
+        earlier = passed + tl.cumsum(parts, 0) <= part
+        sequence += tl.sum(earlier.to(tl.int32))
+        first += tl.sum(tl.where(earlier, parts, 0))
+        passed += tl.sum(parts)
+    return sequence, first, share
+
+
+@triton.jit(do_not_specialize=["table_stride", "sequences", "wanted"], do_not_specialize_on_alignment=["ends", "table"])
+def _decode(
+    base: tl.tensor,
+    operands: tl.tuple,
+    results: tl.tensor,
+    masses: tl.tensor,
+    spans: tl.tensor,
+    ends: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    sequences: tl.tensor,
+    wanted: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    TILES: tl.constexpr = (C.TOKENS * C.SHARING + C.QUERIES - 1) // C.QUERIES
+    program = tl.program_id(0)
+    part, head, tile = program // (C.HEADS * TILES), program // TILES % C.HEADS, program % TILES
+    sequence, first, share = _share_out(ends, sequences, part, wanted, C)
+    if sequence >= sequences:
+        return
+
+    length = tl.max(_lengths(ends, sequence + tl.arange(0, 1), sequences, C))
+    parts = tl.cdiv(length, share)
+    size = tl.cdiv(length, parts * C.KEYS) * C.KEYS
+    low = (part - first) * size
+    tl.store(spans + 2 * sequence + tl.arange(0, 2), tl.where(tl.arange(0, 2) == 0, first, parts), part == first)
+
+    rows = tile * C.QUERIES + tl.arange(0, C.QUERIES)
+    live, member, nth = rows < C.TOKENS * C.SHARING, rows % C.SHARING, tl.minimum(rows // C.SHARING, C.TOKENS - 1)
+    token, row = sequence * C.TOKENS + nth, ((part.to(tl.int64) * C.TOKENS + nth) * C.HEADS + head) * C.SHARING + member
+    pages, end, high = table + sequence * table_stride, tl.load(ends + token), tl.minimum(low + size, length)
+    mass = attend(operands, head, token, member, live, pages, None, end, low, high, results + row * C.VALUE_WIDTH, C)
+    tl.store(masses + row, mass, live)
+
+
+@triton.jit
+def _merge(
+    base: tl.tensor, results: tl.tensor, masses: tl.tensor, spans: tl.tensor, out: tl.tensor, C: tl.constexpr
+) -> None:
+    """The mean of the parts' results, weighted by their shares of the softmax. Each sequence has `ROWS` of them."""
+    row, columns = tl.program_id(0) // C.BLOCKS, tl.program_id(0) % C.BLOCKS * C.BLOCK + tl.arange(0, C.BLOCK)
+    first, parts = tl.load(spans + row // C.ROWS * 2), tl.load(spans + row // C.ROWS * 2 + 1)
+    peak, mass, sums = tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32), tl.full((C.BLOCK,), 0, tl.float32)
+    for start in range(0, parts, C.PARTS):
+        part = start + tl.arange(0, C.PARTS)
+        at = (first + part).to(tl.int64) * C.ROWS + row % C.ROWS
+        logarithms = tl.load(masses + at, part < parts, float("-inf"))
+        inside = (part < parts)[:, None] & (columns < C.WIDTH)[None, :]
+        some = tl.load(results + at[:, None] * C.WIDTH + columns[None, :], inside, 0.0)
+        new_peak = tl.maximum(peak, tl.max(logarithms))
+        weights, decay = tl.exp2(logarithms - new_peak), tl.exp2(peak - new_peak)
+        peak, mass, sums = new_peak, mass * decay + tl.sum(weights), sums * decay + tl.sum(some * weights[:, None], 0)
+    tl.store(out + row * C.WIDTH + columns, sums / mass, columns < C.WIDTH)
+
+
+def decode(attention: Attention, paging: Paging) -> None:
+    stream, out, table, sequences = attention.stream, attention.out, paging.page_table, paging.decoding
+    rows, width, sharing = paging.width * out.shape[1], out.shape[2], paging.width * attention.sharing
+    tile = attention.tile(
+        sharing,
+        paged=True,
+        HEADS=attention.heads,
+        TOKENS=paging.width,
+        TOKEN_BLOCK=power_of_two(paging.width),
+        SEQUENCES=_SEQUENCES_AT_ONCE,
+        LEAST_KEYS=_KEYS_FOR_EACH_ROW * max(16, sharing),
+    )
+    each = attention.heads * blocks(sharing, tile.QUERIES)
+    wanted = blocks(stream.card.tuning.attention_waves * stream.card.processors, each)
+    parts = wanted + sequences  # each sequence rounds its number up
+    results, masses = (out.new_empty(parts * rows * size, dtype=torch.float32) for size in (width, 1))
+    found = results, masses, table.new_empty(2 * sequences)
+    arguments = attention.operands, *found, paging.lengths, table, table.stride(0), sequences, wanted
+    stream.launch(Task(_decode, parts * each, arguments, tile, found, None, tile.warps, tile.stages))
+    sizes = Constants(ROWS=rows, WIDTH=width, PARTS=32, BLOCK=64, BLOCKS=blocks(width, 64))
+    stream.launch(Task(_merge, sequences * rows * sizes.BLOCKS, (*found, out), sizes, (out,), warps=2))
