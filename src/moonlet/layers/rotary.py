@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -40,17 +40,16 @@ class Rotary:
     @classmethod
     def from_config(cls, config: Mapping[str, Any], width: int) -> "Rotary":
         rope = rope_parameters(config)
-        if rope["rope_type"] == "yarn":
-            return _yarn(rope, width)
-        if rope["rope_type"] != "default":
+        if rope["rope_type"] not in ("default", "yarn"):
             raise LoadError(
                 f"This model scales its positions by {rope['rope_type']!r}, which moonlet does not support."
             )
+        rotary = _yarn(rope, width) if rope["rope_type"] == "yarn" else cls(frequencies(width, rope["rope_theta"]))
         if not (sections := rope.get("mrope_section")):
-            return cls(frequencies(width, rope["rope_theta"]))
+            return rotary
         # Pairs take time, row and column in turn. Once an axis has had its share, time takes its place.
         axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(width // 2)]
-        return cls(frequencies(width, rope["rope_theta"]), tuple(axes))
+        return replace(rotary, axes=tuple(axes))
 
     @cached_property
     def axis_count(self) -> int:

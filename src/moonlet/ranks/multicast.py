@@ -39,7 +39,13 @@ class Multicast:
 
     @classmethod
     def agreed(
-        cls, everyone: Callable[[bool], bool], store: Any, rank: int, size: int, dtype: torch.dtype, device: torch.device
+        cls,
+        everyone: Callable[[bool], bool],
+        store: Any,
+        rank: int,
+        size: int,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> "Multicast | None":
         """If it works on all ranks. `everyone` tells whether all of them give it True."""
         if not everyone(cls.offered(dtype, device)):

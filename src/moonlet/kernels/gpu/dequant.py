@@ -67,7 +67,13 @@ def _unit(dtype: Any) -> float:
 
 @triton.jit
 def _levels(
-    w: tl.tuple, rows: tl.tensor, live: tl.tensor, step: tl.tensor, F: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr
+    w: tl.tuple,
+    rows: tl.tensor,
+    live: tl.tensor,
+    step: tl.tensor,
+    F: tl.constexpr,
+    DEPTH: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """Integer codes of under 8 bits come with `_unit` added."""
     if F.BITS == 8:

@@ -88,7 +88,12 @@ def _draw(
     C: tl.constexpr,
 ) -> None:
     row, lanes, never = tl.program_id(0).to(tl.int64), tl.arange(0, C.BLOCK), float("-inf")
-    scores, rules, weights, tokens = scores + row * stride, rules + row * 5, weights + row * C.ROOM, tokens + row * C.ROOM
+    scores, rules, weights, tokens = (
+        scores + row * stride,
+        rules + row * 5,
+        weights + row * C.ROOM,
+        tokens + row * C.ROOM,
+    )
     tops, starts = tl.full((C.BLOCK,), never, tl.float32), tl.full((C.BLOCK,), 0, tl.int32)
     for start in range(0, C.VOCABULARY, C.BLOCK):
         some = _block(scores, start, C.VOCABULARY, float("-inf"), C)

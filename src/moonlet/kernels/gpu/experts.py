@@ -4,8 +4,6 @@ A choice is one (token, expert) pair, numbered token * top_k + k. Intermediate r
 each is written once, nothing is padded, and a token's sum always has the same order.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -120,7 +118,9 @@ def _by_expert(
         choice = tl.load(order + expert * choices + places, live, 0).to(tl.int64)
         sums = multiply(x + choice // C.SHARING * x_stride, live, w, expert, block, 0, T.STEPS, T)
         y, columns = outputs_of(sums, block, T)
-        tl.store(out + choice[:, None] * T.OUTPUTS + columns[None, :], y, live[:, None] & (columns < T.OUTPUTS)[None, :])
+        tl.store(
+            out + choice[:, None] * T.OUTPUTS + columns[None, :], y, live[:, None] & (columns < T.OUTPUTS)[None, :]
+        )
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -193,4 +193,6 @@ def _sorted(
 
     results, across = product(product(x, gate_up, top_k), down, 1), blocks(down.outputs, 512)
     constants = Constants(EXPERTS=count, TOP_K=top_k, WIDTH=down.outputs, BLOCK=512, BLOCKS=across)
-    stream.launch(Task(_combine, len(x) * across, (results, chosen, weights, out, out.stride(0), first), constants, (out,)))
+    stream.launch(
+        Task(_combine, len(x) * across, (results, chosen, weights, out, out.stride(0), first), constants, (out,))
+    )

@@ -7,7 +7,6 @@ on: the program that finishes last goes on to run it, as the router's product go
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -17,7 +16,9 @@ from moonlet.kernels.gpu.task import Constants, Task, arrives_last, leaves
 
 
 @triton.jit
-def _fused(base: tl.tensor, kernels: tl.tuple, arguments: tl.tuple, borders: tl.tuple, counter: tl.tensor, C: tl.constexpr) -> None:
+def _fused(
+    base: tl.tensor, kernels: tl.tuple, arguments: tl.tuple, borders: tl.tuple, counter: tl.tensor, C: tl.constexpr
+) -> None:
     BESIDE: tl.constexpr = C.BESIDE
     for n in tl.static_range(BESIDE):
         start, stop = borders[n] // 2 - 1, borders[n + 1] // 2 - 1

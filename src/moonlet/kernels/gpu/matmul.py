@@ -141,7 +141,9 @@ def add_up(
             sums = tl.zeros_like(sums)
             for start in range(0, splits, AT_ONCE):
                 for n in tl.static_range(AT_ONCE):
-                    sums += tl.load(at + (start + n) * SIZE, live[None, :] & (start + n < splits), 0.0, cache_modifier=".cg")
+                    sums += tl.load(
+                        at + (start + n) * SIZE, live[None, :] & (start + n < splits), 0.0, cache_modifier=".cg"
+                    )
     return sums, last
 
 

@@ -64,7 +64,9 @@ def pack(card: Card, device: torch.device, matrices: Iterable[Matrix], count: in
     planes = {name: each.view(torch.int8) if each.dtype in _SMALL_FLOATS else each for name, each in tensors.items()}
     planes |= {name: tensors[name].view(torch.int32) for name in _code_bits(format)}
     layout = layout_of(card, format, rows, matrix.inputs)
-    return Packed(format, tensors, gated, rows // (1 + gated), matrix.inputs, Planes(planes.pop("values"), **planes), layout)
+    return Packed(
+        format, tensors, gated, rows // (1 + gated), matrix.inputs, Planes(planes.pop("values"), **planes), layout
+    )
 
 
 def layout_of(card: Card, format: WeightFormat, rows: int, inputs: int) -> Constants:

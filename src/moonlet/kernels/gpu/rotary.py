@@ -26,7 +26,9 @@ def _cos_sin(
 ) -> None:
     token, pairs = tl.program_id(0) - base, tl.arange(0, C.BLOCK)
     real = pairs < C.PAIRS
-    angles = tl.load(positions + token * stride + tl.load(axes + pairs, real, 0)) * tl.load(frequencies + pairs, real, 0)
+    angles = tl.load(positions + token * stride + tl.load(axes + pairs, real, 0)) * tl.load(
+        frequencies + pairs, real, 0
+    )
     tl.store(out + token * 2 * C.PAIRS + pairs, tl.cos(angles) * amplitude, real)
     tl.store(out + (token * 2 + 1) * C.PAIRS + pairs, tl.sin(angles) * amplitude, real)
 
