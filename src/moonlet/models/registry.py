@@ -17,6 +17,7 @@ _FAMILIES = {
     "DeepseekV3ForCausalLM": Family(deepseek.network, _kimi_or_deepseek),
     "GraniteMoeForCausalLM": granite.FAMILY,
     "KimiK25ForConditionalGeneration": kimi.K25,
+    "Kimi_K25ForConditionalGeneration": kimi.K25,  # as transformers saves it
     "KimiVLForConditionalGeneration": kimi.VL,
     "LlamaForCausalLM": llama.FAMILY,
     "Qwen3ForCausalLM": qwen.TEXT,

@@ -1,16 +1,22 @@
-"""One spelling for the settings that Kimi-VL and K2 name differently."""
+"""One spelling for the settings that Kimi-VL, K2.5 and `transformers` name differently."""
 
 from moonlet.models.processor_files import processor_config
 from moonlet.weights.checkpoint import Checkpoint, Config
 
 
 def is_k2(checkpoint: Checkpoint) -> bool:
-    return "vt_hidden_size" in checkpoint.config["vision_config"]
+    return "KimiVLForConditionalGeneration" not in checkpoint.config["architectures"]
 
 
 def vision_config(checkpoint: Checkpoint) -> Config:
+    """By Kimi-VL's names. `transformers` may save its own defaults beside K2's values, so these come first."""
     config = checkpoint.config["vision_config"]
-    return config | {key.removeprefix("vt_"): value for key, value in config.items() if key.startswith("vt_")}
+    return {
+        "projector_ln_eps": checkpoint.config.get("projection_layer_norm_eps", 1e-5),
+        **{f"init_{key}": value for key, value in config.items() if key.startswith("pos_emb_")},
+        **config,
+        **{key.removeprefix("vt_"): value for key, value in config.items() if key.startswith("vt_")},
+    }
 
 
 def image_config(checkpoint: Checkpoint) -> Config:

@@ -47,7 +47,7 @@ class MoonVit:
             else ("multi_modal_projector", "linear_1", "linear_2")
         )
         projector, joined = load.at(name), width * self.merge**2
-        self.pre_norm = Norm.layer(projector, "pre_norm", width, config.get("projector_ln_eps", _EPS))
+        self.pre_norm = Norm.layer(projector, "pre_norm", width, config["projector_ln_eps"])
         self.up = Linear.load(projector, up, joined, joined, bias=True)
         self.down = Linear.load(projector, down, checkpoint.config["text_config"]["hidden_size"], joined, bias=True)
 
