@@ -44,6 +44,7 @@ class Prompter:
     typeable: ClassVar[Collection[str]] = ()  # control tokens that clients may write, as they make no role or slot
     splits_reasoning: ClassVar[bool] = False  # the template takes a think block out of a past turn's text
     raw_arguments = False  # past calls keep their JSON text, so the model's own turn stays cached
+    audio_window = 0.0  # seconds. If sound is encoded in windows of this length, each can be read once it is whole
     markers = Markers()
     budget: Budget  # set by the engine, once it knows how long the context is
 

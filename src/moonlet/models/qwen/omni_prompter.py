@@ -28,8 +28,6 @@ _PADS = {"image": IMAGE_PAD, "video": VIDEO_PAD, "audio": "<|audio_pad|>"}
 _FPS, _MIN_FRAMES, _MAX_FRAMES = 2.0, 4, 768
 _FRAME_PIXELS = 131_072, 786_432
 
-_WINDOWS_PER_ITEM = 4  # windows never attend to each other, so a long sound can spread over steps
-
 
 class OmniPrompter(VisionPrompter):
     slots = _PADS
@@ -49,6 +47,7 @@ class OmniPrompter(VisionPrompter):
             sound.get("hop_length", 160),
             audio["num_mel_bins"],
         )
+        self.audio_window = self._framing.window * self._mel.hop / self._mel.rate
 
     def expand(self, media: Media, options: Options) -> Expansion:
         if media.kind == "image":
@@ -84,8 +83,9 @@ class OmniPrompter(VisionPrompter):
         return [self.picture(video.frames[n : n + pair], n * step) for n in range(0, len(video.frames), pair)]
 
     def _sound(self, samples: NDArray[np.float32]) -> list[Placed]:
+        """An item for each window, as they never attend to each other. A sound that grows then keeps its first."""
         mel, framing = self._mel(samples), self._framing
-        kind, size = "audio" if len(mel) >= framing.chunk else "brief audio", _WINDOWS_PER_ITEM * framing.window
+        kind, size = "audio" if len(mel) >= framing.chunk else "brief audio", framing.window
         runs = []
         for start in range(0, len(mel), size):
             piece = mel[start : start + size]
