@@ -173,6 +173,26 @@ def test_the_same_history_makes_the_same_prompt_in_every_dialect(k2, prompts):
     assert "<think>Hm.</think>On it." in prompts[0] and "[functions.run:0]See:<|media_pad|>" in prompts[0]
 
 
+def test_results_that_come_back_in_another_order_are_put_in_that_of_their_calls(k2, prompts):
+    calls = [{"id": id, "type": "function", "function": {"name": "run", "arguments": "{}"}} for id in "ab"]
+    results = [{"role": "tool", "tool_call_id": id, "content": id.upper()} for id in "ba"]
+    thought = {"type": "thinking", "thinking": "Hm."}
+    k2.chat(messages=[*HI, {"role": "assistant", "content": [thought], "tool_calls": calls}, *results], max_tokens=1)
+
+    items = [{"type": "function_call", "call_id": id, "name": "run", "arguments": "{}"} for id in "ab"]
+    items += [{"type": "function_call_output", "call_id": id, "output": id.upper()} for id in "ba"]
+    items = [*HI, {"role": "assistant", "content": [thought]}, *items]
+    k2.client.responses.create(model="m", input=items, max_output_tokens=1)
+
+    uses = [{"type": "tool_use", "id": id, "name": "run", "input": {}} for id in "ab"]
+    results = [{"type": "tool_result", "tool_use_id": id, "content": id.upper()} for id in "ba"]
+    messages = [*HI, {"role": "assistant", "content": [thought, *uses]}, {"role": "user", "content": results}]
+    k2.anthropic.messages.create(model="m", messages=messages, max_tokens=1)
+
+    assert prompts[0] == prompts[1] == prompts[2] and "<think>Hm.</think>" in prompts[0]
+    assert prompts[0].index("[functions.run:0]A") < prompts[0].index("[functions.run:1]B")
+
+
 @pytest.mark.parametrize(
     ("fields", "thinks"),
     [

@@ -3,8 +3,10 @@
 import base64
 import json
 
+import numpy as np
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import save_file
 
 from moonlet.chat.tokenizer import JsonTokenizer
@@ -203,6 +205,18 @@ def k2(folder, format="int4"):
     )
 
 
+def text_only(folder, added=MARKERS):
+    """As Kimi-K2 and Moonlight are laid out. A further layer, for drafting, is not part of the model."""
+    config = TEXT | {"q_lora_rank": 32, "rope_scaling": YARN, "num_nextn_predict_layers": 1}
+    tensors = {name.removeprefix("language_model."): t for name, t in _weights(config).items() if "language" in name}
+    _write_shards(folder, tensors | {"model.layers.3.enorm.weight": torch.ones(64)})
+    _write_tokenizer(folder, {name: n for name, n in ADDED.items() if "media" not in name} | added, VL_TEMPLATE)
+    write_json(
+        folder / "config.json", config | {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
+    )
+    return folder
+
+
 def _finish(folder, architecture, text, tower, tensors, exact):
     vision = tower | {"patch_size": 14, "merge_kernel_size": [2, 2], "init_pos_emb_height": 5, "init_pos_emb_width": 5}
     write_json(folder / "config.json", {"architectures": [architecture], "text_config": text, "vision_config": vision})
@@ -230,3 +244,16 @@ def oracle(folder):
     )
     assert not any(report.values()), report
     return model
+
+
+def tower_inputs(*items):
+    """Each item is its frames and the size to shrink them to."""
+    values, grids = [], []
+    for frames, size in items:
+        canvas = Image.new("RGB", [-(-side // 28) * 28 for side in size])
+        for frame in frames:
+            canvas.paste(frame.resize(size, Image.Resampling.BICUBIC))
+            pixels = torch.tensor(np.asarray(canvas)).permute(2, 0, 1) / 127.5 - 1
+            values.append(torch.nn.functional.unfold(pixels, 14, stride=14).T.view(-1, 3, 14, 14))
+        grids.append([len(frames), canvas.height // 14, canvas.width // 14])
+    return {"pixel_values": torch.cat(values), "image_grid_thw": torch.tensor(grids)}

@@ -1,11 +1,13 @@
-"""A Qwen3-Omni miniature, written by `transformers` and so in its newer config spelling."""
+"""Qwen miniatures, written by `transformers` and so in its newer config spelling, and their oracles' inputs."""
 
 # ruff: noqa: E501
 
 import torch
 import transformers
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from tests.support.miniatures import randomized, trained_tokenizer, write_json
+from tests.support.oracle import assert_matches
 
 ORDINARY = 400
 NAMES = [
@@ -94,22 +96,56 @@ def _config(vocabulary):
     )
 
 
-def omni(folder):
+def _write_tokenizer(folder):
     tokenizer = trained_tokenizer(ORDINARY)
     tokenizer.model.save(str(folder))
-    model = randomized(transformers.Qwen3OmniMoeForConditionalGeneration(_config(tokenizer.get_vocab())))
-    with torch.no_grad():
-        model.code2wav.decoder[-1].conv.weight *= 2**-9  # keeps the wave clear of the clamp
-        model.code2wav.decoder[-1].conv.bias.zero_()
-        model.talker.codec_head.weight[CODES + 102] = 0  # greedy speech never ends before its limit
-    model.bfloat16().save_pretrained(folder)
-
     added = {
         str(id): {"content": name, "special": "tool" not in name and "think" not in name} for name, id in IDS.items()
     }
     config = {"added_tokens_decoder": added, "tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|im_end|>"}
     write_json(folder / "tokenizer_config.json", config)
     write_json(folder / "chat_template.json", {"chat_template": TEMPLATE})
+    return tokenizer
+
+
+def _text_config(experts, **changes):
+    moe = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32} if experts else {}
+    return _decoder(64, **moe, vocab_size=ORDINARY + 32, num_hidden_layers=3, **changes)
+
+
+def text(folder, experts=False, **changes):
+    _write_tokenizer(folder)
+    config = (transformers.Qwen3MoeConfig if experts else transformers.Qwen3Config)(**_text_config(experts, **changes))
+    randomized(transformers.AutoModelForCausalLM.from_config(config)).bfloat16().save_pretrained(folder)
+    return folder
+
+
+def vl(folder, experts=False):
+    """The dense one has a tied head, as the small published ones do."""
+    _write_tokenizer(folder)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 3, 3], "mrope_interleaved": True}
+    vision = {"depth": 3, "hidden_size": 48, "num_heads": 2, "intermediate_size": 40, "out_hidden_size": 64}
+    config = (transformers.Qwen3VLMoeConfig if experts else transformers.Qwen3VLConfig)(
+        text_config=_text_config(experts, rope_parameters=rope),
+        vision_config=vision | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 25},
+        image_token_id=IDS["<|image_pad|>"],
+        video_token_id=IDS["<|video_pad|>"],
+        tie_word_embeddings=not experts,
+    )
+    randomized(transformers.AutoModelForImageTextToText.from_config(config)).bfloat16().save_pretrained(folder)
+    for name, pixels in ("preprocessor", 40 * 32 * 32), ("video_preprocessor", 6 * 6 * 32 * 32):
+        write_json(folder / f"{name}_config.json", {"size": {"shortest_edge": 3136, "longest_edge": pixels}})
+    return folder
+
+
+def omni(folder):
+    tokenizer = _write_tokenizer(folder)
+    model = randomized(transformers.Qwen3OmniMoeForConditionalGeneration(_config(tokenizer.get_vocab())))
+    with torch.no_grad():
+        model.code2wav.decoder[-1].conv.weight *= 2**-9  # keeps the wave clear of the clamp
+        model.code2wav.decoder[-1].conv.bias.zero_()
+        model.talker.codec_head.weight[CODES + 102] = 0  # greedy speech never ends before its limit
+    model.bfloat16().save_pretrained(folder)
     write_json(folder / "preprocessor_config.json", {"min_pixels": 3136, "max_pixels": 40 * 32 * 32})
     write_json(folder / "generation_config.json", {"talker_max_new_tokens": FRAMES})
     return folder
@@ -119,3 +155,35 @@ def oracle(folder):
     model = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
     model.talker.config.audio_config = model.thinker.config.audio_config  # it reads this for sound, but lacks it
     return model
+
+
+def images(*pictures, low=3136, high=40 * 32 * 32):
+    sizes = {"patch_size": 16, "size": {"shortest_edge": low, "longest_edge": high}}
+    processor = Qwen2VLImageProcessorPil(image_mean=[0.5] * 3, image_std=[0.5] * 3, **sizes)
+    return dict(processor(list(pictures), return_tensors="pt"))
+
+
+def video(frames, seconds_per_pair):
+    """The image processor repeats each frame; a pair takes one copy from each of two."""
+    each = images(*frames, low=3136, high=786432)
+    values = each["pixel_values"].view(len(frames) // 2, 2, -1, 3, 2, 256)[..., 0, :].permute(0, 2, 3, 1, 4)
+    grid = torch.tensor([[len(frames) // 2, *each["image_grid_thw"][0, 1:]]])
+    return {
+        "pixel_values_videos": values.reshape(-1, 1536),
+        "video_grid_thw": grid,
+        "video_second_per_grid": torch.tensor([seconds_per_pair]),
+    }
+
+
+def sound(samples):
+    extract = transformers.WhisperFeatureExtractor(feature_size=128)
+    features = extract(samples / 32768, sampling_rate=16000, padding="longest", truncation=False, return_tensors="pt")[
+        "input_features"
+    ]
+    return {"input_features": features, "feature_attention_mask": torch.ones(1, features.shape[2], dtype=torch.long)}
+
+
+def check(reply, oracle, **inputs):
+    mask = torch.ones(1, len(reply.prompt_token_ids) + len(reply.token_ids) - 1, dtype=torch.long)
+    oracle.thinker.model.rope_deltas = oracle.thinker.rope_deltas = None
+    assert_matches(reply, oracle.thinker, 5e-4, attention_mask=mask, **inputs)

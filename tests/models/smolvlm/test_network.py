@@ -57,6 +57,7 @@ def test_several_images_and_one_of_them_twice(smolvlm, oracle, settings):
         oracle.check(llm.chat(user(*map(image_part, images), "Which?"), greedy()), images, "Which?")
 
 
+@pytest.mark.slow
 def test_real_weights():
     model, image, options = (
         "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
@@ -68,6 +69,7 @@ def test_real_weights():
     Oracle(model).check(reply, [image], "Describe it.", 2e-3, **options)
 
 
+@pytest.mark.slow
 def test_the_real_model_follows_a_video():
     frames = [Image.new("RGB", (64, 48), colour) for colour in ["red"] * 5 + ["blue"] * 5]
     with LLM("HuggingFaceTB/SmolVLM2-256M-Video-Instruct") as llm:

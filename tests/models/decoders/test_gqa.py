@@ -60,6 +60,7 @@ def test_miniatures(name, settings, request):
     check(request.getfixturevalue(name), 1e-4, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"])
 def test_real_weights(model):
     check(model, 2e-3, max_num_batched_tokens=32)

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.servers import serving
 
+pytestmark = pytest.mark.slow
+
 QUESTION = [{"role": "user", "content": "What is the weather in Oslo right now?"}]
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTION = {"name": "get_weather", "description": "Get the current weather in a city"}

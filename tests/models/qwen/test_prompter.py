@@ -1,0 +1,56 @@
+# ruff: noqa: E501
+
+import json
+
+import pytest
+
+from moonlet import LLM, SamplingParams
+from tests.support import qwen
+from tests.support.grammars import tool
+from tests.support.oracle import greedy
+from tests.support.samples import prompt_text
+
+TOOLS = [tool({"properties": {"n": {"type": "integer"}, "s": {"type": "string"}}})]
+CODER_TEMPLATE = qwen.TEMPLATE.replace(
+    "{{ c.function.name }} {{ c.function.arguments }}",
+    "<function={{ c.function.name }}>{% for key, value in c.function.arguments | items %}{{ key }}:{{ value }}{% endfor %}",
+)
+
+
+@pytest.fixture(scope="module")
+def qwen3(tmp_path_factory):
+    return qwen.text(tmp_path_factory.mktemp("qwen3"))
+
+
+@pytest.mark.parametrize(
+    ("template", "call", "past"),
+    [
+        (None, '{"name": "f", "arguments": {"s": "5", "n": 5}}', 'f {"s": "5", "n": 5}'),
+        (
+            CODER_TEMPLATE,
+            "<function=f>\n<parameter=s>\n5\n</parameter>\n<parameter=n>\n5\n</parameter>\n</function>",
+            "<function=f>s:5n:5",
+        ),
+    ],
+    ids=["json", "xml"],
+)
+def test_calls_take_the_form_of_the_template_and_go_back_into_it(qwen3, script, template, call, past):
+    with LLM(qwen3, chat_template=template) as llm:
+        script(llm._engine, f"<think>\nHm.\n</think>\n\n<tool_call>\n{call}\n</tool_call><|im_end|>")
+        reply = llm.chat("Go", SamplingParams(max_tokens=200), tools=TOOLS)
+        [made] = reply.tool_calls
+        assert (reply.reasoning, made.name, json.loads(made.arguments)) == ("Hm.", "f", {"s": "5", "n": 5})
+        turn = {
+            "role": "assistant",
+            "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": made.arguments}}],
+        }
+        assert past in prompt_text(llm, llm.chat([turn], greedy(1), tools=TOOLS))
+
+
+def test_a_think_block_in_a_past_turns_text_is_its_reasoning(qwen3):
+    with LLM(qwen3) as llm:
+        inline, apart = (
+            llm.chat([{"role": "assistant"} | fields], greedy(1)).prompt_token_ids
+            for fields in ({"content": "<think>\nHm.\n</think>\n\nYes."}, {"content": "Yes.", "reasoning": "Hm."})
+        )
+    assert inline == apart
