@@ -153,7 +153,7 @@ def _part(given: object, field: str) -> str | Media:
         file = expect(part.get(type), dict, f"{field}.file")
         return Media("file", inline(expect(file.get("file_data"), str, f"{field}.file.file_data")), field)
 
-    kind = type.removesuffix("_url")
+    kind = "image" if type == "image_pil" else type.removesuffix("_url")
     if kind not in _MEDIA_KINDS:
         raise RequestError(f"parts of type {type[:40]!r} are not supported", f"{field}.type")
     # OpenAI nests the URL and its options under the type's name. Model cards keep them in the part.

@@ -44,6 +44,7 @@ class Network:
     encoders: Mapping[str, Encoder] = field(default_factory=dict)  # by the kind of item
     speech: Speech | None = None  # on rank 0 alone
     encoder_bytes: int = 0  # of working memory, for the largest item
+    blanks: Mapping[str, Tensor] = field(default_factory=dict)  # a small item of each kind, to rehearse with
 
     def encode(self, item: MediaItem) -> Tensor:
         return self.encoders[item.kind](torch.tensor(item.data).to(self.decoder.ops.device)).float()

@@ -55,7 +55,7 @@ class Prompter:
         control = self.tokenizer.control
         self.escape = Escaper({*control, *self.slots.values()} - {*self.typeable})
 
-        self._token_names = names = token_names(checkpoint)
+        self.token_names = names = token_names(checkpoint)
         self._template: Template | None = None
         if source := chat_template(checkpoint):
             self.use_template(source)
@@ -69,7 +69,7 @@ class Prompter:
         )
 
     def use_template(self, source: str) -> None:
-        self._template = Template(source, self._token_names)
+        self._template = Template(source, self.token_names)
 
     @property
     def takes_tools(self) -> bool:
@@ -94,6 +94,10 @@ class Prompter:
         texts = (text for message in conversation.messages for text in (*message.parts, message.reasoning))
         self._check_length(sum(len(text) for text in texts if isinstance(text, str)), "messages")
         self._check_length(len(markup := self.render(conversation)), "messages")
+        return self.filled(markup, conversation)
+
+    def filled(self, markup: str, conversation: Conversation) -> Prompt:
+        """The conversation's media put into the slots of `markup`, in order."""
         pieces = alternatives(self.slots.values()).split(markup)
         media = list(conversation.media)
         if pieces[1::2] != [self.slots[part.kind] for part in media]:

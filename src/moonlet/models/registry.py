@@ -23,6 +23,7 @@ _FAMILIES = {
     "Qwen3ForCausalLM": qwen.TEXT,
     "Qwen3MoeForCausalLM": qwen.TEXT,
     "Qwen3OmniMoeForConditionalGeneration": qwen.OMNI,
+    "Qwen3OmniMoeThinkerForConditionalGeneration": qwen.OMNI,
     "Qwen3VLForConditionalGeneration": qwen.VL,
     "Qwen3VLMoeForConditionalGeneration": qwen.VL,
     "SmolVLMForConditionalGeneration": smolvlm.FAMILY,

@@ -12,4 +12,4 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
     if not (towers := wanted.towers(load, "vision_tower.", "mm_projector.", "multi_modal_projector.")):
         return Network(decoder)
     tower = MoonVit(checkpoint, towers)
-    return Network(decoder, {"image": tower}, encoder_bytes=tower.working_bytes)
+    return Network(decoder, {"image": tower}, encoder_bytes=tower.working_bytes, blanks={"image": tower.blank})

@@ -20,6 +20,7 @@ class MoonVit:
         width, heads = config["hidden_size"], config["num_attention_heads"]
         self.patch, self.merge = config["patch_size"], config["merge_kernel_size"][0]
         self.mean, self.std = images["image_mean"], images["image_std"]
+        self.blank = torch.zeros((1, *[2 * self.patch * self.merge] * 2, 3), dtype=torch.uint8)
         self.head_width = width // heads
 
         block = EncoderConfig(

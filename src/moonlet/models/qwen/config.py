@@ -1,8 +1,13 @@
-"""One spelling for the settings of Qwen's processors."""
+"""One spelling for the settings of Qwen's models and processors."""
 
 from moonlet.models.processor_files import processor_config
 from moonlet.models.qwen.pixels import MAX_PIXELS
 from moonlet.weights.checkpoint import Checkpoint, Config
+
+
+def thinker_config(checkpoint: Checkpoint) -> Config:
+    """Fine-tuning tools save Omni's thinker alone."""
+    return dict(checkpoint.config.get("thinker_config") or checkpoint.config)
 
 
 def image_config(checkpoint: Checkpoint) -> Config:

@@ -25,4 +25,4 @@ def vl_network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
     if not (towers := wanted.towers(load, "model.visual.")):
         return Network(decoder)
     tower = VisionTower(vision, image_config(checkpoint), towers.at("model.visual"), VL_NAMES)
-    return Network(decoder, {"image": tower}, encoder_bytes=tower.working_bytes)
+    return Network(decoder, {"image": tower}, encoder_bytes=tower.working_bytes, blanks={"image": tower.blank})

@@ -6,7 +6,7 @@ from moonlet.layers.vocabulary import Embedding
 from moonlet.models.decoders.gqa import gqa_decoder
 from moonlet.models.family import Encoder, Network, Wanted
 from moonlet.models.qwen.audio_tower import AudioTower
-from moonlet.models.qwen.config import image_config
+from moonlet.models.qwen.config import image_config, thinker_config
 from moonlet.models.qwen.talker import OmniSpeech
 from moonlet.models.qwen.vision_tower import OMNI_NAMES, VisionTower
 from moonlet.weights.checkpoint import Checkpoint
@@ -16,7 +16,7 @@ _UNSHARED = {"shared_expert_intermediate_size": 0}  # only the talker has a shar
 
 
 def omni_network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
-    config, thinker = checkpoint.config["thinker_config"], load.at("thinker")
+    config, thinker = thinker_config(checkpoint), load.at("thinker")
     speaks = (
         wanted.speech and checkpoint.config.get("enable_audio_output", True) and checkpoint.config.get("talker_config")
     )
@@ -26,19 +26,20 @@ def omni_network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Networ
         config["text_config"] | _UNSHARED, thinker, qk_norm=True, tied=False, aux_layer=aux_layer, deepstack=deepstack
     )
 
-    encoders, encoder_bytes = dict[str, Encoder](), 0
+    encoders, blanks, encoder_bytes = dict[str, Encoder](), {}, 0
     if towers := wanted.towers(thinker, "visual.", "audio_tower."):
         audio = AudioTower(config["audio_config"], towers.at("audio_tower"))
         vision = VisionTower(config["vision_config"], image_config(checkpoint), towers.at("visual"), OMNI_NAMES)
         encoders = {"image": vision, "audio": audio, "brief audio": partial(audio, padded=False)}
+        blanks = {"image": vision.blank, "audio": audio.blank}
         encoder_bytes = vision.working_bytes  # half a minute of sound needs less than the largest image
     if not (speaks and load.rank.leads):
         load.ignore("talker.", "code2wav.")
-        return Network(decoder, encoders, encoder_bytes=encoder_bytes)
+        return Network(decoder, encoders, encoder_bytes=encoder_bytes, blanks=blanks)
 
     words = decoder.embed
     if load.rank.tp_size > 1:  # the talker runs on this rank alone, and so needs the whole table
         words = Embedding(
             thinker.alone().copied(), "model.embed_tokens", decoder.config.vocabulary, decoder.config.hidden
         )
-    return Network(decoder, encoders, OmniSpeech(checkpoint, load.alone(), words), encoder_bytes)
+    return Network(decoder, encoders, OmniSpeech(checkpoint, load.alone(), words), encoder_bytes, blanks)

@@ -16,6 +16,7 @@ from moonlet.models.options import Options, count, number, switch
 from moonlet.models.processor_files import processor_config
 from moonlet.models.qwen import timeline
 from moonlet.models.qwen.audio_tower import Framing
+from moonlet.models.qwen.config import thinker_config
 from moonlet.models.qwen.pixels import Pixels, Sizing
 from moonlet.models.qwen.timeline import Placed
 from moonlet.models.qwen.vision_prompter import IMAGE_PAD, VIDEO_PAD, VisionPrompter, limited
@@ -35,7 +36,7 @@ class OmniPrompter(VisionPrompter):
     media_options = ("min_pixels", "max_pixels", "fps", "num_frames", "use_audio_in_video", "load_audio_from_video")
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
-        config = checkpoint.config["thinker_config"]
+        config = thinker_config(checkpoint)
         super().__init__(checkpoint, reader, config["vision_config"])
         audio, sound = config["audio_config"], processor_config(checkpoint, "feature_extractor")
         self._frame_sizing = Sizing(self.unit, *_FRAME_PIXELS)
@@ -52,20 +53,19 @@ class OmniPrompter(VisionPrompter):
     def expand(self, media: Media, options: Options) -> Expansion:
         if media.kind == "image":
             return self.expand_image(media, options)
-        data = self.reader.fetch(media.source)
         if media.kind == "audio":
-            if (samples := self.reader.audio(data, self._mel.rate)) is None:
+            if (samples := self.reader.audio(media.source, self._mel.rate)) is None:
                 raise RequestError("the file has no sound track")
             return _expansion(self._sound(samples), "audio")
 
-        pictures = self._video(data, limited(self._frame_sizing, media, options), options)
+        pictures = self._video(media.source, limited(self._frame_sizing, media, options), options)
         with_sound = switch(options, "use_audio_in_video") or switch(options, "load_audio_from_video")
-        if not with_sound or (samples := self.reader.audio(data, self._mel.rate)) is None:
+        if not with_sound or (samples := self.reader.audio(media.source, self._mel.rate)) is None:
             return _expansion(pictures, "video")
         mixed = _expansion([*timeline.merged(pictures, self._sound(samples))], "video")
         return replace(mixed, markup=f"<|audio_start|>{mixed.markup}<|audio_end|>")
 
-    def _video(self, data: bytes, sizing: Sizing, options: Options) -> list[Placed]:
+    def _video(self, source: object, sizing: Sizing, options: Options) -> list[Placed]:
         """Past the token budget, frames first get smaller and then fewer."""
         fps, pair = number(options, "fps", _FPS), self.pair
 
@@ -77,7 +77,7 @@ class OmniPrompter(VisionPrompter):
             taken = pair * max(1, min(pairs, self.budget.video_tokens // fitted.tokens(clip.size)))
             return Sampling([n * clip.frames // taken for n in range(taken)], fitted.pixels)
 
-        video = self.reader.video(data, plan)
+        video = self.reader.video(source, plan)
         # The clock is that of the frames taken, whatever rate was asked for.
         step = video.clip.seconds / len(video.frames) * self._positions_per_second
         return [self.picture(video.frames[n : n + pair], n * step) for n in range(0, len(video.frames), pair)]

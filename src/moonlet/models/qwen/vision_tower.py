@@ -49,6 +49,7 @@ class VisionTower:
             config["temporal_patch_size"],
         )
         self.mean, self.std = images.get("image_mean", [0.5] * 3), images.get("image_std", [0.5] * 3)
+        self.blank = torch.zeros((1, *[2 * self.patch * self.merge] * 2, 3), dtype=torch.uint8)
         self.head_width = width // config["num_heads"]
 
         block = EncoderConfig(

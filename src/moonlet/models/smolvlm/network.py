@@ -1,5 +1,6 @@
 """SmolVLM's tower and decoder."""
 
+import torch
 from torch import Tensor
 
 from moonlet.layers.basic import Linear, Norm
@@ -19,6 +20,7 @@ class Tower:
         width, eps = config["hidden_size"], config["layer_norm_eps"]
         self.patch, self.merge = config["patch_size"], config["scale_factor"]
         self.side = config["image_size"] // self.patch
+        self.blank = torch.zeros((), dtype=torch.uint8).expand(*[self.side * self.patch] * 2, 3)
         self.mean, self.std = images.get("image_mean", [0.5] * 3), images.get("image_std", [0.5] * 3)
 
         block = EncoderConfig(
@@ -54,4 +56,4 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
     if not (towers := wanted.towers(load.at("model"), "vision_model.", "connector.")):
         return Network(decoder)
     tower = Tower(checkpoint, towers)
-    return Network(decoder, {"image": tower}, encoder_bytes=tower.working_bytes)
+    return Network(decoder, {"image": tower}, encoder_bytes=tower.working_bytes, blanks={"image": tower.blank})
