@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from moonlet import LLM
-from tests.support import kimi
+from tests.support import kimi, qwen
 from tests.support.miniatures import edited, write_json
 from tests.support.oracle import greedy
 from tests.support.samples import image_part, picture, user
@@ -47,6 +47,12 @@ def test_tokenizers_and_processors_saved_again(request, tmp_path, name, tokenize
     getattr(transformers, tokenizer).from_pretrained(source).save_pretrained(tmp_path)
     write_json(tmp_path / "processor_config.json", {"image_processor": images})
     assert answer(tmp_path) == answer(source)
+
+
+def test_omnis_thinker_saved_alone(omni, tmp_path):
+    shutil.copytree(omni, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model*", "config.json"))
+    qwen.oracle(omni).thinker.bfloat16().save_pretrained(tmp_path)
+    assert answer(tmp_path) == answer(omni)
 
 
 def test_added_tokens_in_the_oldest_files(omni, tmp_path):

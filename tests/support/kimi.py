@@ -171,7 +171,7 @@ def _write_shards(folder, tensors):
     files = {name: f"model-0000{index % 3}-of-000003.safetensors" for index, name in enumerate(tensors)}
     for file in set(files.values()):
         save_file({name: tensors[name].contiguous() for name in files if files[name] == file}, folder / file)
-    write_json(folder / "model.safetensors.index.json", {"weight_map": files})
+    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": files})
 
 
 def vl(folder):

@@ -84,7 +84,7 @@ def test_each_precision_scores_a_prompt_close_to_float32(llama, settings, error)
 def test_under_int4_the_likeliest_logits_are_those_of_an_int8_head(vocabulary, refines):
     def head(quantized):
         load = Loader(
-            Dummy({}, 0), Policy(quantization=quantized), {"cpu": choose_backend("auto", CPU_DEFAULT, CPU, 2)}
+            Dummy(None, 0), Policy(quantization=quantized), {"cpu": choose_backend("auto", CPU_DEFAULT, CPU, 2)}
         )
         return Head(load, "lm_head", vocabulary, 64, 0.5)
 

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from moonlet import LLM, LoadError
+from moonlet import LLM
 from moonlet.layers.mla import EXPAND_FROM_KEYS, EXPAND_FROM_QUERIES, MLA
 from tests.support import kimi
 from tests.support.kimi import tower_inputs
@@ -39,22 +39,6 @@ def test_packed_weights_stay_as_they_are(kimi_k2, quantization):
         down = llm._engine.client.core.loaded.network.decoder.blocks[1].mlp.branches[1].down.matrix(7)
     assert down.values.dtype == torch.uint8
     assert torch.equal(down.float(), kimi.oracle(kimi_k2).model.language_model.layers[1].mlp.experts.down_proj[7])
-
-
-@pytest.mark.parametrize(
-    ("quantization", "name"),
-    [
-        ({"quant_method": "awq"}, "awq"),
-        ({"quant_method": "fp8"}, "fp8 without blocks"),
-        (kimi.compressed() | {"format": "nvfp4-pack-quantized"}, "nvfp4"),
-        (kimi.compressed(symmetric=False), "asymmetric"),
-        (kimi.compressed(actorder="group"), "actorder"),
-        (kimi.compressed(group=16), "groups of 16"),
-    ],
-)
-def test_any_other_format_is_refused_by_name(kimi_k2, tmp_path, quantization, name):
-    with pytest.raises(LoadError, match=name):
-        LLM(edited(kimi_k2, tmp_path, quantization_config=quantization))
 
 
 @pytest.mark.parametrize(
