@@ -33,3 +33,9 @@ def test_a_template_without_ids_gets_results_in_the_order_of_their_calls(request
     with LLM(request.getfixturevalue(name), speech=False) as llm:
         text = prompt_text(llm, llm.chat([{"role": "assistant", "tool_calls": calls}, *results], greedy(1)))
     assert text.index("sun is up") < text.index("moon is up")
+
+
+def test_a_template_that_takes_only_parts_still_gets_plain_text(llama):
+    template = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    with LLM(llama, chat_template=template) as llm:
+        assert prompt_text(llm, llm.chat("Hello", greedy(1))) == "Hello"

@@ -14,6 +14,7 @@ from moonlet.errors import LoadError, RequestError
 
 # Tags that mark the assistant's text for training. They put nothing in the output.
 _TRAINING_TAG = re.compile(r"(\{%-?)\s*(end)?generation\s*(-?%\})")
+_MARK = "a few words of a user"
 
 
 class Template:
@@ -31,6 +32,8 @@ class Template:
             self.variables = meta.find_undeclared_variables(environment.parse(source))
         except jinja2.TemplateSyntaxError as error:
             raise LoadError(f"The chat template has a syntax error on line {error.lineno}: {error.message}") from None
+        # Some revisions of SmolVLM's template drop content that is a string.
+        self.needs_parts = not self._shows(_MARK) and self._shows([{"type": "text", "text": _MARK}])
 
     def render(self, variables: Mapping[str, Any]) -> str:
         try:
@@ -39,6 +42,12 @@ class Template:
             raise
         except Exception as error:  # a template can fail in any way that Python can
             raise RequestError(f"the model's chat template cannot render this: {error}", "messages") from None
+
+    def _shows(self, content: object) -> bool:
+        try:
+            return _MARK in self.render({"messages": [{"role": "user", "content": content}]})
+        except RequestError:
+            return False
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:

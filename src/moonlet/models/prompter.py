@@ -25,6 +25,7 @@ from moonlet.weights.checkpoint import Checkpoint
 
 _ADVISED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _TOKENIZER_BYTES, _TOKEN_BYTES = 160, 40  # for each character while it works, and for each token in a list
+_MESSAGE_CHARACTERS = 12  # templates write at least this around each, and take long over a million
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
 
 
@@ -49,7 +50,7 @@ class Prompter:
     budget: Budget  # set by the engine, once it knows how long the context is
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
-        self.reader = reader
+        self.reader, self._lacks = reader, checkpoint.lacks
         self.expansions = Expansions(reader.fetch)
         self.tokenizer = self.load_tokenizer(checkpoint)
         control = self.tokenizer.control
@@ -92,7 +93,8 @@ class Prompter:
         conversation = replace(conversation, messages=in_call_order(conversation.messages))
         self._check_media(conversation)
         texts = (text for message in conversation.messages for text in (*message.parts, message.reasoning))
-        self._check_length(sum(len(text) for text in texts if isinstance(text, str)), "messages")
+        frames = _MESSAGE_CHARACTERS * len(conversation.messages)
+        self._check_length(frames + sum(len(text) for text in texts if isinstance(text, str)), "messages")
         self._check_length(len(markup := self.render(conversation)), "messages")
         return self.filled(markup, conversation)
 
@@ -107,7 +109,7 @@ class Prompter:
         count = 0
         for index, part in enumerate(media):
             try:
-                expansion = self.expansions.get(part, conversation.media_options, self.expand)
+                expansion = self.expansions.get(part, conversation.media_options, self.expand, self.budget.tokens)
             except RequestError as error:
                 raise error.at(part.field) from None
             pieces[2 * index + 1] = expansion.markup
@@ -161,7 +163,9 @@ class Prompter:
         return {"role": message.role, "content": self.content(message)} | given
 
     def content(self, message: Message) -> str | list[dict[str, str]]:
-        """The templates of text models take only strings; those of the others take parts."""
+        """Most templates of text models take only strings, and most others take parts as well."""
+        if self._template and self._template.needs_parts:
+            return self.parts(message)
         if not self.slots:
             return "\n".join(part for part in message.parts if isinstance(part, str))
         return message.content if isinstance(message.content, str) else self.parts(message)
@@ -211,9 +215,8 @@ class Prompter:
     def _check_media(self, conversation: Conversation) -> None:
         for part in conversation.media:
             if part.kind not in self.slots:
-                raise RequestError(
-                    f"this model takes {' and '.join(['text', *self.slots])}, not {part.kind}", part.field
-                )
+                fault = f"this model takes {' and '.join(['text', *self.slots])}, not {part.kind}"
+                raise RequestError(". ".join(filter(None, (fault, self._lacks))), part.field)
         self.check_options(conversation.media_options)
 
     def check_options(self, options: Options) -> None:

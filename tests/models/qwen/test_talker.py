@@ -53,6 +53,7 @@ def test_speech_starts_before_the_text_ends(model):
     assert Token in kinds[kinds.index(Audio) :]
 
 
+@pytest.mark.slow
 def test_batching_and_preemption_do_not_change_speech(omni):
     def speak(llm, n):
         params = SamplingParams(max_tokens=5 + 3 * n, seed=n, allowed_token_ids=range(400))

@@ -5,7 +5,8 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, GetCoreSchemaHandler
+from pydantic_core import CoreSchema
 
 from moonlet.api.transport import Json
 from moonlet.chat.conversation import THINKING_SWITCHES
@@ -24,9 +25,22 @@ _REFUSED = {
 }
 
 
+def _fail_fast(schema: object) -> None:
+    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
+        schema["fail_fast"] = True
+    for inner in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        _fail_fast(inner)
+
+
 class ModelRequest(BaseModel):
     model: str | None = None
     request_id: str | None = None
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler) -> CoreSchema:
+        """Only the first error is reported, and one for each item of a long list would take gigabytes."""
+        _fail_fast(schema := handler(source))
+        return schema
 
     def new_id(self, prefix: str) -> str:
         return prefix + (self.request_id or uuid.uuid4().hex)

@@ -37,7 +37,6 @@ class AudioTower:
     def __init__(self, config: Config, load: Loader) -> None:
         width, channels = config["d_model"], config["downsample_hidden_size"]
         self.framing = Framing.of(config)
-        self.blank = torch.zeros(self.framing.chunk, config["num_mel_bins"])
         self.convolutions = [
             (load.tensor(f"conv2d{n}.weight", channels, inputs, 3, 3), load.tensor(f"conv2d{n}.bias", channels))
             for n, inputs in enumerate((1, channels, channels), 1)

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import torch
+
 from moonlet.layers.vocabulary import Embedding
 from moonlet.models.decoders.gqa import gqa_decoder
 from moonlet.models.family import Encoder, Network, Wanted
@@ -31,7 +33,10 @@ def omni_network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Networ
         audio = AudioTower(config["audio_config"], towers.at("audio_tower"))
         vision = VisionTower(config["vision_config"], image_config(checkpoint), towers.at("visual"), OMNI_NAMES)
         encoders = {"image": vision, "audio": audio, "brief audio": partial(audio, padded=False)}
-        blanks = {"image": vision.blank, "audio": audio.blank}
+        blanks = {
+            "image": vision.blank,
+            "audio": torch.zeros(audio.framing.chunk, config["audio_config"]["num_mel_bins"]),
+        }
         encoder_bytes = vision.working_bytes  # half a minute of sound needs less than the largest image
     if not (speaks and load.rank.leads):
         load.ignore("talker.", "code2wav.")

@@ -6,7 +6,7 @@ from datetime import timedelta
 import numpy as np
 from PIL import Image
 
-from moonlet.chat.conversation import Media, Message
+from moonlet.chat.conversation import Media
 from moonlet.errors import RequestError
 from moonlet.media.reader import MediaReader
 from moonlet.media.video import Clip, Sampling
@@ -41,9 +41,6 @@ class SmolVlmPrompter(Prompter):
         video = processor_config(checkpoint, "video_processor")
         sampling = {"fps": video.get("fps", 1), "max_frames": video.get("num_frames", 64)}
         self._video = sampling | video.get("video_sampling", {})
-
-    def content(self, message: Message) -> list[dict[str, str]]:
-        return self.parts(message)  # some revisions of the template drop content that is a string
 
     def expand(self, media: Media, options: Options) -> Expansion:
         return self._expand_video(media, options) if media.kind == "video" else self._expand_image(media, options)
