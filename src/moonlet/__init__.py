@@ -1,8 +1,9 @@
 """An inference engine for multimodal mixture-of-experts models.
 
-The names below are the public interface. Everything in the submodules may change.
+The names below are the public interface, with `moonlet.sampling_params` and `moonlet.ray`. All else may change.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from moonlet.chat.conversation import ToolCall
@@ -20,16 +21,34 @@ from moonlet.chat.events import (
     Usage,
 )
 from moonlet.errors import EngineError, LoadError, MoonletError, RequestError
-from moonlet.sampling import Logprobs, SamplingParams
+from moonlet.sampling import Logprobs, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
-    from moonlet.engine.llm import LLM
+    from moonlet.offline.arguments import AsyncEngineArgs, EngineArgs
+    from moonlet.offline.async_llm import AsyncLLM, AsyncLLMEngine
+    from moonlet.offline.llm import LLM
+    from moonlet.offline.outputs import CompletionOutput, RequestOutput
+    from moonlet.offline.prompts import TextPrompt, TokensPrompt
+
+# Importing torch takes seconds, which `moonlet --help` should not pay.
+_LAZY = {
+    "arguments": ("AsyncEngineArgs", "EngineArgs"),
+    "async_llm": ("AsyncLLM", "AsyncLLMEngine"),
+    "llm": ("LLM",),
+    "outputs": ("CompletionOutput", "RequestOutput"),
+    "prompts": ("TextPrompt", "TokensPrompt"),
+}
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
     "Audio",
     "CallArguments",
     "CallStart",
+    "CompletionOutput",
+    "EngineArgs",
     "EngineError",
     "Event",
     "Finish",
@@ -39,19 +58,22 @@ __all__ = [
     "Reasoning",
     "Reply",
     "RequestError",
+    "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "Start",
+    "StructuredOutputsParams",
     "Text",
+    "TextPrompt",
     "Token",
+    "TokensPrompt",
     "ToolCall",
     "Usage",
 ]
 
 
 def __getattr__(name: str) -> object:
-    # Importing torch takes seconds, which `moonlet --help` should not pay.
-    if name == "LLM":
-        from moonlet.engine.llm import LLM
-
-        return LLM
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(f"moonlet.offline.{module}"), name)
     raise AttributeError(f"module 'moonlet' has no attribute {name!r}")

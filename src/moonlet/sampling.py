@@ -1,9 +1,11 @@
 """What a request asks of the sampler, and what it gets back for each token."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum
+from typing import Any, Self
 
 from moonlet.errors import RequestError
 
@@ -13,6 +15,7 @@ MAX_BAD_WORDS_LENGTH = 16384
 
 # Inclusive bounds. They are vLLM's where it has them, so that its clients' requests stay valid.
 _BOUNDS = {
+    "n": (1, 16384),
     "max_tokens": (0, math.inf),
     "min_tokens": (0, math.inf),
     "temperature": (0, 1e6),
@@ -29,7 +32,33 @@ _BOUNDS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+class RequestOutputKind(Enum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0  # all so far
+    DELTA = 1  # what is new
+    FINAL_ONLY = 2  # there is only one
+
+
+class StructuredOutputsParams(dict[str, Any]):
+    """vLLM's way to write `structured_outputs`. As over HTTP, its options for whitespace and extra keys do nothing."""
+
+    def __init__(
+        self,
+        json: str | Mapping[str, Any] | None = None,
+        regex: str | None = None,
+        choice: Sequence[str] | None = None,
+        grammar: str | None = None,
+        json_object: bool | None = None,
+        disable_any_whitespace: bool = False,
+        disable_additional_properties: bool = False,
+        whitespace_pattern: str | None = None,
+    ) -> None:
+        choice = list(choice) if isinstance(choice, tuple) else choice
+        super().__init__(json=json, regex=regex, choice=choice, grammar=grammar, json_object=json_object)
+
+
+@dataclass(kw_only=True)
 class SamplingParams:
     """How to pick tokens and when to stop. The names and their meanings are vLLM's.
 
@@ -37,6 +66,7 @@ class SamplingParams:
     advice, and otherwise to having no effect. `max_tokens` defaults to the rest of the context.
     """
 
+    n: int = 1  # replies to each prompt
     max_tokens: int | None = None
     min_tokens: int = 0
     temperature: float | None = None
@@ -60,11 +90,17 @@ class SamplingParams:
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # no effect with a byte-level tokenizer, in vLLM either
+    detokenize: bool = True  # or else `CompletionOutput.text` is empty
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     logprobs: int | None = None  # report each token's log-probability, with this many alternatives
     prompt_logprobs: int | None = None  # the same for the prompt's tokens
 
     def __post_init__(self) -> None:
+        # vLLM's scripts write None for these.
+        self.logit_bias, self.bad_words = self.logit_bias or {}, self.bad_words or ()
+        self.stop, self.stop_token_ids = self.stop or (), () if self.stop_token_ids is None else self.stop_token_ids
         for name, (low, high) in _BOUNDS.items():
             if (value := getattr(self, name)) is not None and not low <= value <= high:
                 allowed = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
@@ -77,6 +113,9 @@ class SamplingParams:
             raise RequestError(f"at most {MAX_BAD_WORDS_LENGTH} characters in all", "bad_words")
         if len(self.stop_strings) > MAX_STOP_STRINGS or any(len(s) > MAX_STOP_LENGTH for s in self.stop_strings):
             raise RequestError(f"at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters", "stop")
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
 
     @property
     def stop_strings(self) -> list[str]:

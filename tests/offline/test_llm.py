@@ -1,14 +1,33 @@
 import gc
+import pickle
+import re
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, fields, replace
 
+import numpy as np
 import pytest
 import torch
 
-from moonlet import LLM, EngineError, Finish, LoadError, RequestError, SamplingParams, Start, Text, Token
+from moonlet import (
+    LLM,
+    EngineError,
+    Finish,
+    LoadError,
+    Reply,
+    RequestError,
+    RequestOutput,
+    SamplingParams,
+    Start,
+    Text,
+    TextPrompt,
+    Token,
+    TokensPrompt,
+)
 from moonlet.models.family import Network
+from moonlet.sampling_params import StructuredOutputsParams
 from moonlet.scheduler.scheduler import Scheduler
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
@@ -171,3 +190,70 @@ def test_the_servers_media_options_are_defaults_and_are_checked_at_start_up(smol
         LLM(smolvlm, mm_processor_kwargs={"colour": 1})
     with LLM(llama, media_io_kwargs={"video": {"num_frames": 8}}) as llm:
         assert llm.chat("Hello", greedy(1)).token_ids
+
+
+def test_one_prompt_gives_a_reply_that_is_also_a_list_of_one_output(llm):
+    for sole in llm.generate("Hello", greedy()), llm.chat(user("Hello"), sampling_params=greedy(), use_tqdm=False):
+        [output] = sole
+        assert isinstance(sole, Reply) and len(sole) == 1 and sole[0] is sole[-1] is output
+        assert (output.outputs[0].text, output.outputs[0].token_ids) == (sole.text, sole.token_ids)
+        assert Reply(**{field.name: getattr(sole, field.name) for field in fields(Reply)}) == sole
+        assert pickle.loads(pickle.dumps(sole))[0] == output and asdict(sole).keys() == Reply.__annotations__.keys()
+        assert replace(sole, text="other") != sole
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.array, torch.tensor, iter])
+def test_token_ids_are_one_prompt_and_rows_of_them_are_several(llm, kind):
+    wanted = llm.generate([40, 41], greedy()).token_ids
+    assert llm.generate(kind([40, 41]), greedy()).token_ids == wanted
+    assert [o.outputs[0].token_ids for o in llm.generate(kind([[40, 41]] * 2), greedy())] == [wanted] * 2
+
+
+def test_a_list_keeps_its_order_and_takes_params_for_each_prompt(llm):
+    prompts = ["Hello", TokensPrompt(prompt_token_ids=[40, 41]), TextPrompt(prompt="Why"), [50]]
+    params = [greedy(tokens) for tokens in (9, 1, 5, 2)]
+    outputs = llm.generate(prompts=prompts, sampling_params=params)
+    assert [o.outputs[0].token_ids for o in outputs] == [
+        llm.generate(*each).token_ids for each in zip(prompts, params, strict=True)
+    ]
+    assert [o.prompt for o in outputs] == ["Hello", None, "Why", None] and len({o.request_id for o in outputs}) == 4
+    assert llm.generate([], greedy()) == []
+    with pytest.raises(RequestError, match="4 entries for 1 prompts"):
+        llm.generate(["Hello"], params)
+
+
+def test_conversations_take_vllms_options(llm):
+    first, second = llm.chat([user("Hi"), "Bye"], greedy(), False)
+    assert first.prompt == "<|turn|>user\nHi<|end|><|turn|>assistant\n" and "Bye" in second.prompt
+    begun = [*user("Hi"), {"role": "assistant", "content": "Well"}]
+    [continued] = llm.chat(begun, greedy(), add_generation_prompt=False, continue_final_message=True)
+    assert continued.prompt == first.prompt + "Well"
+    assert llm.chat("Hi", greedy(), chat_template="Q: {{ messages[0].content[0].text }}")[0].prompt == "Q: Hi"
+    assert llm.chat("Hi", greedy())[0].prompt == first.prompt
+    with pytest.raises(RequestError, match="lora_request"):
+        llm.chat("Hi", lora_request=object())
+
+
+def test_n_gives_the_replies_of_successive_seeds(llm):
+    params = SamplingParams(max_tokens=8, ignore_eos=True, seed=5, stop=None, stop_token_ids=None, logit_bias=None)
+    alone = [llm.generate("Hello", replace(params, seed=seed)).token_ids for seed in (5, 6, 7)]
+    params.n = 3
+    [output] = llm.generate(["Hello"], params)
+    assert [(each.index, each.token_ids) for each in output.outputs] == [*enumerate(alone)] and alone[0] != alone[1]
+
+
+def test_a_faulty_prompt_is_named_before_any_work_or_takes_its_own_place(llama, monkeypatch):
+    prompts = [*["Hello"] * 9, [10**6], "Bye"]
+    with LLM(llama, max_num_seqs=2) as llm:
+        outputs = llm.generate(prompts, greedy(), return_exceptions=True)
+        assert [type(output) for output in outputs] == [*[RequestOutput] * 9, RequestError, RequestOutput]
+        monkeypatch.setattr(llm._engine, "replies", None)
+        with pytest.raises(RequestError, match=r"prompts\[9\]: prompt: token ids must be"):
+            llm.generate(prompts, greedy())
+
+
+def test_structured_outputs(llm):
+    choice = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["Positive", "Negative"]))
+    pattern = SamplingParams(structured_outputs=StructuredOutputsParams(regex=r"[0-9]{3}-x"))
+    chosen, matched = (output.outputs[0].text for output in llm.generate(["Classify", "Count"], [choice, pattern]))
+    assert chosen in ("Positive", "Negative") and re.fullmatch(r"[0-9]{3}-x", matched)
