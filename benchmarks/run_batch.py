@@ -1,6 +1,6 @@
 """`moonlet run-batch` against the server on the same requests, and its memory while it is killed twice.
 
-    python benchmarks/run_batch.py MODEL [--lines 20000] [--served 20000]
+    python benchmarks/run_batch.py [--lines 20000] [--no-server] MODEL [the engine's flags]
 
 Rates leave out the start: they count from the first tenth of a run's results to its last.
 """
@@ -26,7 +26,7 @@ def body(number: int) -> dict:
     return {"messages": [{"role": "user", "content": text}], "max_tokens": chance.randint(1, 8), "ignore_eos": True}
 
 
-def batch_rate(model: str, lines: int, folder: Path) -> float:
+def batch_rate(model: list[str], lines: int, folder: Path) -> float:
     requests, results = folder / "in.jsonl", folder / "out.jsonl"
     asked = (
         {"custom_id": str(n), "method": "POST", "url": "/v1/chat/completions", "body": body(n)} for n in range(lines)
@@ -36,7 +36,7 @@ def batch_rate(model: str, lines: int, folder: Path) -> float:
     counted = seconds = 0.0
     for goal in lines // 4, lines // 2, lines:
         with (
-            subprocess.Popen(["moonlet", "run-batch", model, "-i", requests, "-o", results]) as process,
+            subprocess.Popen(["moonlet", "run-batch", *model, "-i", requests, "-o", results]) as process,
             results.open("rb") as file,
         ):
             before = done = file.read().count(b"\n")
@@ -79,16 +79,20 @@ async def served_rate(port: int, lines: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model")
     parser.add_argument("--lines", type=int, default=20000)
-    parser.add_argument("--served", type=int, help="how many of them the server gets; by default all")
+    parser.add_argument("--no-server", action="store_true")
+    parser.add_argument("model", nargs=argparse.REMAINDER)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         print(f"run-batch  {batch_rate(args.model, args.lines, Path(folder)):.0f} requests/s, each id once", flush=True)
-    with subprocess.Popen(["moonlet", "serve", args.model, "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
+    if args.no_server:
+        return
+    with subprocess.Popen(
+        ["moonlet", "serve", *args.model, "--port", "0"], stdout=subprocess.PIPE, text=True
+    ) as server:
         try:
             port = next(int(found[1]) for line in server.stdout if (found := re.search(r"127\.0\.0\.1:(\d+)", line)))
-            print(f"server     {asyncio.run(served_rate(port, args.served or args.lines)):.0f} requests/s")
+            print(f"server     {asyncio.run(served_rate(port, args.lines)):.0f} requests/s")
         finally:
             server.terminate()
 
