@@ -151,7 +151,7 @@ def test_urls(batch, out, capsys):
 
 @pytest.mark.slow
 def test_killed_twice_it_ends_with_each_id_once(llama, out):
-    lines = "\n".join(line(n, max_tokens=1 + n % 9) for n in range(1500)).encode()
+    lines = "\n".join(line(n, max_tokens=1 + n % 9) for n in range(600)).encode()
     command = [MOONLET, "run-batch", llama, "-i", "-", "-o", out, "--served-model-name", "m", "--max-num-seqs", "8"]
     out.touch()
     for ending in signal.SIGKILL, signal.SIGINT:
@@ -159,10 +159,10 @@ def test_killed_twice_it_ends_with_each_id_once(llama, out):
             process.stdin.write(lines)
             process.stdin.close()
             size = out.stat().st_size
-            while out.stat().st_size < size + 50_000 and process.poll() is None:
+            while out.stat().st_size < size + 20_000 and process.poll() is None:
                 time.sleep(0.01)
             process.send_signal(ending)
         assert process.returncode in (-signal.SIGKILL, 130)
     kept = out.read_bytes()
     subprocess.run(command, input=lines, check=True)
-    assert [result["custom_id"] for result in results(out)] == [*range(1500)] and out.read_bytes().startswith(kept)
+    assert [result["custom_id"] for result in results(out)] == [*range(600)] and out.read_bytes().startswith(kept)

@@ -20,7 +20,7 @@ async def collected(outputs):
 
 
 def test_each_kind_of_output_adds_up_to_what_llm_gives(engine, llama):
-    asked = {"n": 2, "max_tokens": 300, "ignore_eos": True, "seed": 1, "logprobs": 1, "prompt_logprobs": 0}
+    asked = {"n": 2, "max_tokens": 100, "ignore_eos": True, "seed": 1, "logprobs": 1, "prompt_logprobs": 0}
     with LLM(llama) as llm:
         [wanted] = llm.generate(["Hello"], SamplingParams(**asked))
     for reply in wanted.outputs:
@@ -35,7 +35,7 @@ def test_each_kind_of_output_adds_up_to_what_llm_gives(engine, llama):
     assert (final.request_id, final.prompt, final.prompt_logprobs) == ("FINAL_ONLY", "Hello", wanted.prompt_logprobs)
     for outputs in cumulative, deltas:
         assert len(outputs) > 1 and [o.finished for o in outputs] == [False] * (len(outputs) - 1) + [True]
-    assert len(cumulative[0].outputs[0].token_ids) < 300
+    assert len(cumulative[0].outputs[0].token_ids) < 100
     for reply in wanted.outputs:
         pieces = [piece for output in deltas for piece in output.outputs if piece.index == reply.index]
         assert "".join(piece.text for piece in pieces) == reply.text

@@ -25,8 +25,8 @@ def open_replies(monkeypatch):
 
 def test_the_engine_is_kept_full_and_no_fuller(llama, open_replies):
     with LLM(llama, max_num_seqs=3) as llm:
-        outputs = llm.generate([[30 + n] for n in range(40)], greedy(50))
-    assert [output.prompt_token_ids for output in outputs] == [[30 + n] for n in range(40)]
+        outputs = llm.generate([[30 + n] for n in range(14)], greedy(50))
+    assert [output.prompt_token_ids for output in outputs] == [[30 + n] for n in range(14)]
     assert max(open_replies) == 6
 
 

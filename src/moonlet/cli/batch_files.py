@@ -31,14 +31,19 @@ def is_url(name: str) -> bool:
     return name.startswith(("http://", "https://"))
 
 
+def existing_file(name: str) -> Path | None:
+    path = Path(name).expanduser()
+    return path if name != "-" and not is_url(name) and path.is_file() else None
+
+
 @contextmanager
 def opened_input(name: str) -> Iterator[IO[str]]:
     """It is read more than once, so a download or a pipe is first copied to a file."""
-    with Path(name).expanduser().open("rb") if Path(name).expanduser().is_file() else tempfile.TemporaryFile() as file:
+    with path.open("rb") if (path := existing_file(name)) else tempfile.TemporaryFile() as file:
         if is_url(name):
             with httpx.stream("GET", name, follow_redirects=True, timeout=60) as response:
                 file.writelines(response.raise_for_status().iter_bytes())
-        elif file.writable():
+        elif not path:
             with Path("/dev/stdin" if name == "-" else name).open("rb") as source:
                 shutil.copyfileobj(source, file)
         file.seek(0)

@@ -10,7 +10,6 @@ import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from pathlib import Path
 from typing import IO, Any
 
 import httpx
@@ -20,6 +19,7 @@ from moonlet.api.service import Service
 from moonlet.cli.batch_files import (
     Line,
     earlier_results,
+    existing_file,
     has_failed,
     lines_of,
     opened_input,
@@ -45,7 +45,7 @@ def run(launch: Launch[BatchOptions]) -> None:
     if not (source and target):
         raise MoonletError("Name the requests with -i and the results with -o.")
     try:
-        if Path(source).is_file() and Path(target).is_file() and Path(source).samefile(target):
+        if (first := existing_file(source)) and (second := existing_file(target)) and first.samefile(second):
             raise MoonletError("The results need another file than the requests.")
         with leaving_on_interrupt(), opened_input(source) as requests, opened_output(target) as results:
             _run(launch, requests, results)
