@@ -33,7 +33,9 @@ def describe(found: dict[str, float]) -> str:
 
 
 def moonlet(model: str, *flags: str) -> list[str]:
-    return [str(Path(sys.executable).with_name("moonlet")), "serve", model, "--served-model-name", "m", *flags]
+    """Without drafts, unless the flags ask for them: a benchmark's text often repeats itself."""
+    program, no_drafts = str(Path(sys.executable).with_name("moonlet")), ("--speculative-config", '{"method": "none"}')
+    return [program, "serve", model, "--served-model-name", "m", *no_drafts, *flags]
 
 
 @dataclass

@@ -17,7 +17,7 @@ from tests.support import miniatures
 from tests.support.samples import data_url, image_part, picture, user
 
 PATH = "/v1/chat/completions"
-FLAGS = ["--max-model-len", "256", "--kv-cache-memory-bytes", "400k", "--max-open-requests", "240"]
+FLAGS = ["--max-model-len", "256", "--kv-cache-memory-bytes", "400k", "--max-open-requests", "240", "-sc", "ngram"]
 
 
 def questions(count: int) -> list[dict]:

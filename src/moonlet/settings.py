@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from moonlet.errors import LoadError
+from moonlet.speculation import Speculation, idle_parts
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal[
@@ -72,6 +73,7 @@ class Settings:
     enforce_eager: bool = False
     engine_process: bool | None = None
     batch_invariant: bool = False
+    speculative_config: Mapping[str, Any] | None = None
 
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
@@ -141,6 +143,9 @@ class Settings:
             )
         if not 0 <= self.node_rank < self.nnodes:
             raise LoadError(f"--node-rank must be from 0 to {self.nnodes - 1}, not {self.node_rank}.")
+        if not isinstance(self.speculative_config, Mapping | None):
+            raise LoadError('--speculative-config must be a mapping, such as {"method": "none"}.')
+        self.speculation(gpu=False)
         if self.device == "cuda" and not self.may_use_gpu:
             raise LoadError(f"--kernels {self.kernels} is for a CPU, and --device is cuda.")
 
@@ -152,6 +157,9 @@ class Settings:
     def may_use_gpu(self) -> bool:
         return self.kernels in ("auto", "triton", "reference")
 
+    def speculation(self, gpu: bool) -> Speculation | None:
+        return Speculation.of(self.speculative_config, gpu)
+
     def step_tokens(self, gpu: bool) -> int:
         return self.max_num_batched_tokens or (8192 if gpu else 1024)
 
@@ -159,7 +167,8 @@ class Settings:
         """A notice for each setting that was changed in vain."""
         names = ["batch_invariant"] if gpu else ["gpu_memory_utilization", "kv_cache_dtype"]
         changed = [name for name in names if getattr(self, name) != getattr(Settings, name)]
-        return [f"{flag(name)} has no effect: the model runs on a {'GPU' if gpu else 'CPU'}." for name in changed]
+        notices = [f"{flag(name)} has no effect: the model runs on a {'GPU' if gpu else 'CPU'}." for name in changed]
+        return notices + idle_parts(self.speculative_config)
 
     def following(self, leader: "Settings") -> "Settings":
         """The leader's settings, but for those that describe a machine."""

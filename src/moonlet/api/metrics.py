@@ -97,6 +97,7 @@ class Metrics(Collector):
         stats, limits = self._engine.outputs.stats, self._engine.info.limits
         media = self._engine.prompter.expansions.cache
         waiting = stats.waiting + self._budget.waiting
+        verified, accepted = stats.drafts
         readings = [
             (GaugeMetricFamily, "num_requests_running", "Requests that hold cache pages.", stats.running),
             (GaugeMetricFamily, "num_requests_waiting", "Requests that wait for the model or for memory.", waiting),
@@ -104,11 +105,22 @@ class Metrics(Collector):
             (CounterMetricFamily, "num_preemptions", "Requests that gave up their pages.", stats.preemptions),
             (CounterMetricFamily, "mm_cache_queries", "Media looked up among the prepared.", media.queries),
             (CounterMetricFamily, "mm_cache_hits", "Media found among the prepared.", media.hits),
+            (CounterMetricFamily, "spec_decode_num_drafts", "Drafts verified.", sum(verified[:1])),
+            (CounterMetricFamily, "spec_decode_num_draft_tokens", "Tokens drafted.", sum(verified)),
+            (CounterMetricFamily, "spec_decode_num_verified_tokens", "Drafted tokens verified.", sum(verified)),
+            (CounterMetricFamily, "spec_decode_num_accepted_tokens", "Drafted tokens accepted.", sum(accepted)),
         ]
         for kind, name, text, value in readings:
             metric = kind(f"vllm:{name}", text, labels=["model_name"])
             metric.add_metric([self._model], value)
             yield metric
+
+        for outcome, counts in stats.drafts._asdict().items():
+            text, labels = f"Tokens {outcome} at each position of a draft.", ["model_name", "position"]
+            by_position = CounterMetricFamily(f"vllm:spec_decode_num_{outcome}_tokens_per_pos", text, labels=labels)
+            for position, count in enumerate(counts):
+                by_position.add_metric([self._model, str(position)], count)
+            yield by_position
 
         config = {
             "block_size": limits.page_size,

@@ -22,6 +22,7 @@ class Allowed(NamedTuple):
     mask: bytes | None = None
     banned: Sequence[int] = ()
     preferred: Sequence[int] = ()
+    forced: Sequence[int] = ()  # the next few tokens, where the text can go on in only one way
 
 
 class Guide:
@@ -57,14 +58,14 @@ class Guide:
         if not self._forced and not self._active:
             self._decide()
         if self._forced:
-            return Allowed(only=self._forced[0], preferred=[*self._openers])
+            return Allowed(only=self._forced[0], preferred=[*self._openers], forced=[*self._forced])
         if self._active:
             mask = self._active.compute_bitmask()
             if self._active.is_error():
                 cause = self._active.get_error().splitlines()[0]
                 field = "tools" if self._active is self._calls else "structured_outputs"
                 raise RequestError(f"the grammar is too complex to follow any further ({cause})", field)
-            return Allowed(mask=mask, preferred=[*self._openers])
+            return Allowed(mask=mask, preferred=[*self._openers], forced=self._active.compute_ff_tokens())
         # A reply that owes an answer or a call cannot end while it is still thinking.
         return Allowed(banned=self._banned + self._stop_tokens * bool(self._answer or self._must_call))
 

@@ -22,11 +22,13 @@ def run(options: BenchOptions) -> int:
     prompts = [
         client.prompt(options.input_tokens, options.image) for _ in range(options.requests or 4 * options.concurrency)
     ]
+    before = client.drafts()
     report = client.load(prompts, options.output_tokens, options.concurrency)
     if not report.timings:
         raise MoonletError(f"Every request failed. {report.failures[0]}")
 
-    figures = report.figures()
+    drafted, accepted = (now - then for now, then in zip(client.drafts(), before, strict=True))
+    figures = report.figures() | {"accepted_share": accepted / drafted if drafted else None}
     if options.json:
         print(json.dumps(figures, indent=2))
     else:
@@ -43,6 +45,8 @@ def run(options: BenchOptions) -> int:
             f"{figures['total_tokens_per_second']:,.1f} in all, {figures['requests_per_second']:.2f} requests",
             sep="\n",
         )
+        if drafted:
+            print(f"Drafts: {accepted / drafted:.0%} of {drafted:,.0f} tokens were accepted")
     if report.failures:
         print(f"{len(report.failures)} requests failed. {report.failures[0]}", file=sys.stderr)
     return 1 if report.failures else 0

@@ -1,22 +1,25 @@
 """`moonlet serve --dry-run`."""
 
 import sys
+from dataclasses import replace
 
 from moonlet.api.options import ServerOptions
 from moonlet.cli.launch import Launch
 from moonlet.cli.table import table
 from moonlet.errors import LoadError
+from moonlet.loading.draft import open_draft
 from moonlet.loading.hardware import Hardware, device_of, uses_gpu
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.planner import Layout
-from moonlet.settings import flag
+from moonlet.settings import Settings, flag
 from moonlet.weights.units import size
 
 
 def dry_run(launch: Launch[ServerOptions]) -> None:
     settings, gpu = launch.settings, uses_gpu(launch.settings)
     here = Hardware.here(settings)
-    layout = Layout(ModelSpec.of(settings, update=False), here)
+    spec, drafts = _with_draft(ModelSpec.of(replace(settings, speculative_config=None), update=False), settings, gpu)
+    layout = Layout(spec, here)
     ranks, length = layout.ranks, settings.max_model_len or layout.ranks[0].model_length
     for notice in settings.without_effect(gpu):
         print(notice, file=sys.stderr)
@@ -36,10 +39,22 @@ def dry_run(launch: Launch[ServerOptions]) -> None:
         rows.append(
             [str(rank), size(needs.held_bytes), f"{needs.token_bytes / 1e3:.1f} kB", size(needs.token_bytes * length)]
         )
-    print(f"\n{table(rows)}\n")
+    print(f"\n{table(rows)}\n\n{drafts}")
     print(f"{size(here.budget(settings))} is available on {'each GPU' if here.gpus else 'this machine'}.")
     try:
         device_of(settings, 0, settings.ranks // settings.nnodes)
         print(f"It fits, with a context of {layout.check().context_length:,} tokens.")
     except LoadError as error:
         print(f"It would not start on this machine. {error}")
+
+
+def _with_draft(spec: ModelSpec, settings: Settings, gpu: bool) -> tuple[ModelSpec, str]:
+    """Also a line about it. A launch line can be checked where the draft cannot be had."""
+    spec = replace(spec, settings=settings)
+    if not (asked := settings.speculation(gpu)):
+        return spec, "No tokens are drafted."
+    line = f"Up to {asked.tokens} tokens are drafted by {asked.method}" + f" with {asked.model}" * bool(asked.model)
+    try:
+        return replace(spec, draft=open_draft(settings, update=False)), f"{line}."
+    except LoadError as error:
+        return spec, f"{line}, whose memory is not counted. {error}"

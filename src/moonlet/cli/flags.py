@@ -48,6 +48,10 @@ def json_list(text: str) -> list[str]:
     return value
 
 
+def speculation(text: str) -> dict[str, Any]:
+    return {"method": text} if text.isalpha() else json_object(text)
+
+
 def template(text: str) -> str:
     if "{" in text:
         return text
@@ -167,6 +171,11 @@ FLAGS: dict[str, list[Flag]] = {
             None,
             "Run the model in a process of its own: the default on a GPU; also `VLLM_ENABLE_V1_MULTIPROCESSING`",
         ),
+        Flag(
+            "--speculative-config -sc",
+            speculation,
+            "vLLM's JSON, with the method `ngram` or `eagle3`; or `none`. By default a CPU drafts n-grams",
+        ),
         Flag("--device", device, "`auto` takes a GPU if there is one. `cuda` stands for AMD's too"),
         Flag("--kernels", str, "A CPU's instruction set, the GPU's kernels, or the plain-torch reference"),
         Flag("--threads", int, "For each rank. By default its share of the physical cores, within any CPU quota"),
@@ -256,7 +265,6 @@ FLAGS: dict[str, list[Flag]] = {
         _noticed("--decode-context-parallel-size -dcp", int, "a request's cache is not split", 1),
         _noticed("--mm-encoder-tp-mode", str, "encoders are whole on each rank, which share out the items", "data"),
         _noticed("--mm-processor-cache-type", str, "one process prepares all media"),
-        _noticed("--speculative-config -sc", json_object, "there is no speculative decoding"),
         _noticed("--moe-backend", str, _OWN_KERNELS),
         _noticed("--attention-backend", str, _OWN_KERNELS),
         _noticed("--attention-config -ac", json_object, _OWN_KERNELS),

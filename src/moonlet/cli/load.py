@@ -14,6 +14,7 @@ from typing import Any
 import httpx
 import numpy as np
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 
 from moonlet.errors import MoonletError
 
@@ -104,6 +105,15 @@ class Client:
             return self._stream(body | {"stream": True, "stream_options": {"include_usage": True}})
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
             raise MoonletError(f"{self.url} did not answer as an OpenAI-compatible server does ({error}).") from None
+
+    def drafts(self) -> tuple[float, float]:
+        """How many tokens the server has drafted and accepted so far, if it has vLLM's metrics."""
+        try:
+            families = text_string_to_metric_families(self._http.get(f"{self.url}/metrics").text)
+            totals = {f.name: sum(s.value for s in f.samples if s.name.endswith("_total")) for f in families}
+        except (httpx.HTTPError, ValueError):
+            return 0, 0
+        return totals.get("vllm:spec_decode_num_draft_tokens", 0), totals.get("vllm:spec_decode_num_accepted_tokens", 0)
 
     def load(self, prompts: Sequence[Sequence[Json]], tokens: int, concurrency: int) -> Report:
         def attempt(messages: Sequence[Json]) -> Timing | str:

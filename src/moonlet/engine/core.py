@@ -13,6 +13,9 @@ from moonlet.engine.stages.vocoder import VocoderStage
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.loading.load import Loaded
 from moonlet.models.speech import Speech
+from moonlet.runner.drafts.eagle import EagleDrafter
+from moonlet.runner.drafts.ngram import NgramDrafter
+from moonlet.runner.drafts.speculator import DraftStats, Speculator
 from moonlet.runner.forward import Capacity, Forward
 from moonlet.runner.predictor import PredictorRunner
 from moonlet.runner.runner import Runner
@@ -37,7 +40,7 @@ class Core:
         speech, replay = loaded.network.speech, not settings.enforce_eager
         spoken = _speech_stages(speech, limits, loaded.capacity.length, replay) if speech else ()
         self.talker = spoken[0] if spoken else None
-        self.text = TextStage(Scheduler(limits), Runner(loaded.executor), self.talker)
+        self.text = TextStage(Scheduler(limits), Runner(loaded.executor, _speculator(loaded, replay)), self.talker)
         self._stages: list[Stage] = [self.text, *spoken]
 
     @property
@@ -59,7 +62,8 @@ class Core:
     def stats(self) -> Stats:
         scheduler, pool = self.text.scheduler, self.text.scheduler.pool
         usage = 1 - pool.available / pool.count
-        return Stats(len(scheduler.running), len(scheduler.waiting), usage, scheduler.preemptions)
+        drafts = self.text.runner.speculator.stats if self.text.runner.speculator else DraftStats()
+        return Stats(len(scheduler.running), len(scheduler.waiting), usage, scheduler.preemptions, drafts)
 
     def obey(self, command: Command) -> None:
         match command:
@@ -88,6 +92,14 @@ class Core:
     def _remove(self, id: int) -> None:
         for stage in self._stages:
             stage.remove(id)
+
+
+def _speculator(loaded: Loaded, replay: bool) -> Speculator | None:
+    if not (asked := loaded.speculation):
+        return None
+    draft, capacity = loaded.network.draft, loaded.capacity
+    drafter = EagleDrafter(draft, loaded.executor, capacity, replay, asked.tokens) if draft else NgramDrafter(asked)
+    return Speculator(drafter, asked.tokens, capacity.rows)
 
 
 def _speech_stages(speech: Speech, limits: Limits, context: int, replay: bool) -> tuple[TalkerStage, VocoderStage]:

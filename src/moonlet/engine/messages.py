@@ -12,6 +12,7 @@ from moonlet.chat.guide import Allowed
 from moonlet.engine.request import Request
 from moonlet.errors import EngineError
 from moonlet.loading.memory_plan import MemoryPlan
+from moonlet.runner.drafts.speculator import DraftStats
 from moonlet.sampling import Logprobs
 from moonlet.scheduler.scheduler import Limits
 
@@ -60,6 +61,7 @@ class Stats(NamedTuple):
     waiting: int = 0
     cache_usage: float = 0
     preemptions: int = 0
+    drafts: DraftStats = DraftStats()
 
 
 @dataclass

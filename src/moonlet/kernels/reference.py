@@ -190,7 +190,8 @@ class Reference(Backend[Stack, Slots]):
     def paged_attention(self, q: Tensor, cache: Slots, paging: Paging, scale: float) -> Tensor:
         results = []
         for pages, (start, stop) in zip(paging.page_table, pairwise(paging.query_starts.tolist()), strict=True):
-            ends = paging.lengths[start:stop]
+            if not len(ends := paging.lengths[start:stop]):
+                continue
             k, v = (_sequence(stored, pages, int(ends[-1])) for stored in (cache.keys, cache.values))
             results.append(self.attention(q[start:stop], k, v, torch.zeros_like(ends), ends, scale))
         return torch.cat(results)

@@ -44,6 +44,7 @@ class GQA:
         hidden: int,
         heads: HeadCounts,
         *,
+        inputs: int | None = None,
         bias: bool = False,
         scale: float | None = None,
         residual_scale: float = 1.0,
@@ -57,14 +58,15 @@ class GQA:
             load.rank.heads(heads.queries, heads.width),
             load.rank.cached_heads(heads.queries, heads.cached),
         )
-        q = Part("q_proj", (heads.queries * heads.width, hidden), outputs=queries)
+        q = Part("q_proj", (heads.queries * heads.width, inputs or hidden), outputs=queries)
         outputs = [slice(head * heads.width, (head + 1) * heads.width) for head in cached]
         k, v = (
-            [Part(f"{name}_proj", (heads.cached * heads.width, hidden), outputs=o) for o in outputs] for name in "kv"
+            [Part(f"{name}_proj", (heads.cached * heads.width, q.shape[1]), outputs=o) for o in outputs]
+            for name in "kv"
         )
         values = load.playing(Role.VALUES) if load.policy.quantization else load
         self.project = Projections((load, [q]), (load, k), (values, v), bias=bias)
-        self.output = Linear.fuse(load, Part("o_proj", q.shape[::-1], inputs=queries), bias=bias)
+        self.output = Linear.fuse(load, Part("o_proj", (hidden, q.shape[0]), inputs=queries), bias=bias)
         self.cache_shape = CacheShape(len(cached), heads.width, heads.width)
         self.eps = head_norm_eps or 0.0
         self.k_gain, self.q_gain = (load.tensor(f"{n}_norm.weight", heads.width) if self.eps else None for n in "kq")

@@ -81,6 +81,7 @@ class Decoder:
     ) -> None:
         """`layer` builds the two halves of the numbered block, from a loader at that block's names."""
         self.ops, self.rank, self.config, self.cos_sin = load.ops, load.rank, config, config.rotary.on(load.ops)
+        self.prefix = load.prefix
         body, shape = load.at(config.body), (config.vocabulary, config.hidden)
         tied = config.tied and not (config.head and load.has(config.head))  # a head that was saved may have been tuned
         if config.head and load.rank.pp_rank:

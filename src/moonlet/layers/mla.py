@@ -38,9 +38,9 @@ class MLA:
     needs under a third of the arithmetic for each pair of tokens, which suits long prompts.
     """
 
-    def __init__(self, load: Loader, config: MLAConfig) -> None:
+    def __init__(self, load: Loader, config: MLAConfig, inputs: int | None = None) -> None:
         self.ops, self.config = load.ops, config
-        c = config
+        c, inputs = config, inputs or config.hidden
         self.cache_shape = CacheShape(1, c.kv_lora_rank + c.qk_rope_dim, c.kv_lora_rank, latent=True)
 
         outputs, width = (
@@ -49,12 +49,12 @@ class MLA:
         )
         self.widen_query: tuple[Norm, Linear] | None = None
         if c.q_lora_rank:
-            query = Part("q_a_proj", (c.q_lora_rank, c.hidden))
+            query = Part("q_a_proj", (c.q_lora_rank, inputs))
             norm = Norm.rms(load, "q_a_layernorm", c.q_lora_rank, _INNER_EPS)
             self.widen_query = norm, Linear.fuse(load, Part("q_b_proj", (width, c.q_lora_rank), outputs=outputs))
         else:
-            query = Part("q_proj", (width, c.hidden), outputs=outputs)
-        latent = Part("kv_a_proj_with_mqa", (c.kv_lora_rank + c.qk_rope_dim, c.hidden))
+            query = Part("q_proj", (width, inputs), outputs=outputs)
+        latent = Part("kv_a_proj_with_mqa", (c.kv_lora_rank + c.qk_rope_dim, inputs))
         self.project = Projections((load, [query]), (load, [latent]))
         self.latent_gain = load.tensor("kv_a_layernorm.weight", c.kv_lora_rank)
 
@@ -71,8 +71,8 @@ class MLA:
         self.absorb = fine.pack(*(of_head(head, 0, c.qk_nope_dim, transposed=True) for head in heads))
         self.values = fine.pack(*(of_head(head, c.qk_nope_dim, c.qk_nope_dim + c.v_head_dim) for head in heads))
         self.keys = fine.copied().used(0).pack(*(of_head(head, 0, c.qk_nope_dim) for head in heads))
-        inputs = load.rank.heads(c.heads, c.v_head_dim)
-        self.output = Linear.fuse(load, Part("o_proj", (c.hidden, c.heads * c.v_head_dim), inputs=inputs))
+        own = load.rank.heads(c.heads, c.v_head_dim)
+        self.output = Linear.fuse(load, Part("o_proj", (c.hidden, c.heads * c.v_head_dim), inputs=own))
 
     def __call__(self, x: Tensor, batch: Batch, cache: Any, residual: Tensor) -> None:
         c, ops = self.config, self.ops

@@ -10,6 +10,7 @@ import torch
 from moonlet.errors import LoadError
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.interface import Ops
+from moonlet.loading.draft import open_draft
 from moonlet.loading.hardware import Hardware, device_of
 from moonlet.loading.machine import cpus_of_rank, usable_cores
 from moonlet.loading.memory_plan import MemoryPlan, plan_memory
@@ -24,10 +25,13 @@ from moonlet.runner.executor import Executor
 from moonlet.runner.forward import Capacity
 from moonlet.runner.split import SplitExecutor
 from moonlet.settings import Settings
+from moonlet.speculation import Speculation
 from moonlet.weights.loader import Loader, Piece
 from moonlet.weights.policy import Placement, Policy
 
 log = logging.getLogger(__name__)
+
+_MOST_DRAFTED_ROWS = 256  # a wider step is bound by arithmetic, and drafts gain nothing there
 
 
 @dataclass(frozen=True)
@@ -39,12 +43,14 @@ class Loaded:
     step_tokens: int
     threads: int
     home: Placement
+    speculation: Speculation | None
 
 
 def load(spec: ModelSpec, progress: Progress, mesh: Mesh | None = None) -> Loaded:
     """Call this on the thread that is to run the model."""
     if mesh:
         spec = replace(spec, settings=mesh.agree(spec.settings, spec.checkpoint.config))
+        spec = replace(spec, draft=open_draft(spec.settings, update=False)) if mesh.process.rank else spec
     settings, process = spec.settings, mesh.process if mesh else ProcessRank()
     device = device_of(settings, process.local_rank, process.local_size)
     policy = Policy.of(settings, device.type == "cuda")
@@ -70,14 +76,16 @@ def load(spec: ModelSpec, progress: Progress, mesh: Mesh | None = None) -> Loade
 
     tokens = settings.step_tokens(policy.home.backend == "gpu")
     # Each running sequence needs a token of every step.
-    capacity = Capacity(memory.pages, min(settings.max_num_seqs, tokens), memory.context_length)
+    sequences, speculation = min(settings.max_num_seqs, tokens), settings.speculation(policy.home.backend == "gpu")
+    drafted = min(sequences * (1 + speculation.tokens), tokens, _MOST_DRAFTED_ROWS) if speculation else 0
+    capacity = Capacity(memory.pages, sequences, memory.context_length, drafted)
     if mesh:
         mesh.exchange("loaded", True)  # or the quick ones would time out in their first collective
         executor: Executor = SplitExecutor(network, capacity, not settings.enforce_eager, mesh)
         mesh.exchange("ready", True)
     else:
         executor = Executor(network, capacity, not settings.enforce_eager)
-    return Loaded(network, executor, memory, capacity, tokens, threads, policy.home)
+    return Loaded(network, executor, memory, capacity, tokens, threads, policy.home, speculation)
 
 
 def _backend(settings: Settings, process: ProcessRank, device: torch.device, policy: Policy) -> tuple[Ops, int]:

@@ -10,6 +10,7 @@ import torch
 from moonlet.errors import LoadError
 from moonlet.kernels.interface import CPU
 from moonlet.kernels.reference import Reference
+from moonlet.loading.draft import open_draft, with_draft
 from moonlet.media.reader import MediaReader
 from moonlet.models.family import Family, Network, Wanted
 from moonlet.models.prompter import Prompter
@@ -65,11 +66,12 @@ class ModelSpec:
     settings: Settings
     checkpoint: Checkpoint
     family: Family
+    draft: Checkpoint | None = None
 
     @classmethod
     def of(cls, settings: Settings, update: bool = True) -> "ModelSpec":
         checkpoint = open_checkpoint(settings, update)
-        return cls(settings, checkpoint, family_of(checkpoint))
+        return cls(settings, checkpoint, family_of(checkpoint), open_draft(settings, update))
 
     def __post_init__(self) -> None:
         stored, asked = self.checkpoint.quantization, self.settings.quantization
@@ -91,11 +93,15 @@ class ModelSpec:
 
     def build(self, loader: Loader) -> Network:
         wanted = Wanted(not self.settings.language_model_only, self.settings.speech)
-        with self._reading_config():
-            return self.family.network(self.checkpoint, loader, wanted)
+        with self._reading_config(self.checkpoint):
+            network = self.family.network(self.checkpoint, loader, wanted)
+        if self.draft is None:
+            return network
+        with self._reading_config(self.draft):
+            return with_draft(network, self.draft, loader, self.settings.load_format == "dummy")
 
     def prompter(self, reader: MediaReader) -> Prompter:
-        with self._reading_config():
+        with self._reading_config(self.checkpoint):
             return self.family.prompter(self.checkpoint, reader)
 
     def survey(self, source: Source, policy: Policy, rank: int = 0, quick: bool = False) -> MemoryNeeds:
@@ -111,7 +117,8 @@ class ModelSpec:
             for notice in *self.checkpoint.notices, *widening(pieces):
                 log.warning(notice)
         config, speech = network.decoder.config, network.speech
-        shapes = network.decoder.cache_shapes + (speech.talker.cache_shapes if speech else [])
+        decoders = network.decoder, network.draft, speech.talker if speech else None
+        shapes = [shape for decoder in decoders if decoder for shape in decoder.cache_shapes]
         token_bytes = sum(shape.elements for shape in shapes) * policy.precision.cache.itemsize
         token_bytes += 4 * config.hidden if speech else 0
         return MemoryNeeds(
@@ -125,11 +132,11 @@ class ModelSpec:
         return self.survey(source, policy, rank, quick=True)
 
     @contextmanager
-    def _reading_config(self) -> Iterator[None]:
+    def _reading_config(self, checkpoint: Checkpoint) -> Iterator[None]:
         try:
             yield
         except KeyError as error:
-            raise LoadError(f"The configuration of {self.checkpoint.name} lacks {error}.") from None
+            raise LoadError(f"The configuration of {checkpoint.name} lacks {error}.") from None
 
 
 def widening(pieces: Sequence[Piece]) -> Iterator[str]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moonlet.layers.decoder import Decoder
 from moonlet.media.reader import MediaReader
+from moonlet.models.eagle3 import Eagle3
 from moonlet.models.prompter import Prompter
 from moonlet.models.speech import Speech
 from moonlet.prompt import MediaItem
@@ -45,6 +46,8 @@ class Network:
     speech: Speech | None = None  # on rank 0 alone
     encoder_bytes: int = 0  # of working memory, for the largest item
     blanks: Mapping[str, Tensor] = field(default_factory=dict)  # a small item of each kind, to rehearse with
+    taps: tuple[int, ...] = ()  # the layers whose inputs a draft reads
+    draft: Eagle3 | None = None  # on rank 0 alone
 
     def encode(self, item: MediaItem) -> Tensor:
         return self.encoders[item.kind](torch.tensor(item.data).to(self.decoder.ops.device)).float()

@@ -21,6 +21,7 @@ class Finished(NamedTuple):
     logits: Tensor  # of the sampled rows
     scored: Tensor | None  # the final states of the scored rows
     media: Tensor | None  # `[media rows, 1 + deepstack, hidden]`, with the auxiliary states first
+    taps: Tensor
 
 
 class Executor:
@@ -31,7 +32,8 @@ class Executor:
     def __init__(self, network: Network, capacity: Capacity, replay: bool) -> None:
         self.decoder, self.device, self._network = network.decoder, network.decoder.ops.device, network
         rehearse_rest(network)
-        self._forward = Forward(self.decoder, capacity, replay, from_tokens=self.decoder.rank.pp_rank == 0)
+        self._forward = Forward(self.decoder, capacity, replay, self.decoder.rank.pp_rank == 0, network.taps)
+        self.tapped, self.taps = len(network.taps), torch.empty(0)  # the latter of the step last finished
         # Auxiliary states lie in the slots of their tokens, so that they come with a prefix hit.
         slots = capacity.pages * PAGE_SIZE if network.speech else 0
         self._aux_states = self.decoder.ops.empty((slots, self.decoder.config.hidden), torch.float32)
@@ -54,7 +56,7 @@ class Executor:
     def finish(self) -> Tensor:
         """The logits of the oldest step's sampled rows. They, and `score`, are valid until the next step starts."""
         slots, result = self._started.popleft()
-        logits, self._scored, media = result()
+        logits, self._scored, media, self.taps = result()
         if media is not None and self._network.speech:
             self._aux_states[upload(slots, self.device)] = media[:, 0]
         return logits
@@ -68,8 +70,8 @@ class Executor:
         return self._aux_states[upload(slots, self.device)]
 
     def _compute(self, step: Step, media: Tensor | None, complete: Callable[[Tensor], None] | None) -> None:
-        hidden, logits = self._forward(step, None, media, complete)
-        finished = Finished(logits, hidden[upload(step.scored, self.device)] if step.scored else None, media)
+        hidden, logits, taps = self._forward(step, None, media, complete)
+        finished = Finished(logits, hidden[upload(step.scored, self.device)] if step.scored else None, media, taps)
         self._expect(step, lambda: finished)
 
     def _expect(self, step: Step, result: Callable[[], Finished]) -> None:

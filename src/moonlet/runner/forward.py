@@ -1,6 +1,6 @@
 """Runs a rank's share of a decoder on a step: the batch tensors, the cache, and replay of decode steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
@@ -22,6 +22,12 @@ class Capacity(NamedTuple):
     pages: int
     sequences: int
     length: int
+    drafted_rows: int = 0  # the most in a step with drafts
+
+    @property
+    def rows(self) -> int:
+        """The most in a replayed step."""
+        return max(self.sequences, self.drafted_rows)
 
 
 class Computed(NamedTuple):
@@ -29,6 +35,7 @@ class Computed(NamedTuple):
 
     hidden: Tensor  # after this rank's last layer; after the model's last, only of the sampled and scored rows
     logits: Tensor  # of the sampled rows, if this rank has all layers
+    taps: Tensor  # [rows, taps, hidden], with zeros for other ranks' layers
 
 
 class _InputBuffer:
@@ -45,10 +52,16 @@ class _InputBuffer:
 
 
 class Forward:
-    def __init__(self, decoder: Decoder, capacity: Capacity, replay: bool, from_tokens: bool = False) -> None:
-        """Steps bring their tokens if `from_tokens`, and otherwise their rows."""
+    def __init__(
+        self, decoder: Decoder, capacity: Capacity, replay: bool, from_tokens: bool = False, taps: Sequence[int] = ()
+    ) -> None:
+        """Steps bring their tokens if `from_tokens`, and otherwise their embeddings.
+
+        What enters the layers in `taps` is kept for a draft.
+        """
         self.decoder, self._replay, self._from_tokens = decoder, replay, from_tokens
-        ops, config, most = decoder.ops, decoder.config, capacity.sequences
+        self._tapped_layers = taps
+        ops, config, most = decoder.ops, decoder.config, capacity.rows
         self._spare_page = capacity.pages  # where rows of padding write and read
         self._caches = [ops.new_cache(shape, capacity.pages + 1) for shape in decoder.cache_shapes]
 
@@ -57,6 +70,8 @@ class Forward:
         self._positions = _InputBuffer((most, config.rotary.axis_count), np.float32, ops.device)
         self.page_table = PageTable(most, -(-capacity.length // PAGE_SIZE), self._spare_page, ops.device)
         self._starts = upload(np.arange(most + 1, dtype=np.int32), ops.device)
+        self._ragged = False  # whether those are not one apart
+        self._taps = self._new_taps(most)
         self._hidden = ops.empty((most, config.hidden), torch.float32).zero_()
         self._partial = decoder.partial_sums(most)
         self._logits = ops.empty((most, config.vocabulary), torch.float32) if decoder.rank.pp_size == 1 else None
@@ -71,45 +86,44 @@ class Forward:
     def __call__(
         self,
         step: Step,
-        rows: Tensor | None = None,
+        embeds: Tensor | None = None,
         media: Tensor | None = None,
         complete: Callable[[Tensor], None] | None = None,
     ) -> Computed:
         """`media` is `[media rows, 1 + deepstack, hidden]`: embeddings, then deepstack features.
         The auxiliary states replace the embeddings there. `complete` fills in tokens that were still on the device.
         """
-        count = len(step.stops)
-        decoding = len(step.positions) == count and not step.media and all(step.samples)
-        if not (self._replay and decoding):
-            return self._run(step, rows, media, complete)
+        count = len(step.positions)
+        if not (self._replay and count == sum(step.samples) and not step.media):
+            return self._run(step, embeds, media, complete)
 
         size = next((size for size in self._sizes if size >= count), count)
         self._send(step, size)
         replay, computed = self._captured.get(size) or self._capture(size)
-        if rows is not None:
-            self._hidden[:count] = rows
+        if embeds is not None:
+            self._hidden[:count] = embeds
             self._hidden[count:size] = 0
         if complete:
             complete(self._indices.tensor[0, :count])
         replay()
         if size == count:
             return computed
-        return Computed(computed.hidden[:count], computed.logits[:count])
+        return Computed(*(each[:count] for each in computed))
 
     def _run(
-        self, step: Step, rows: Tensor | None, media: Tensor | None, complete: Callable[[Tensor], None] | None
+        self, step: Step, hidden: Tensor | None, media: Tensor | None, complete: Callable[[Tensor], None] | None
     ) -> Computed:
         decoder, starts, count = self.decoder, step.query_starts, len(step.stops)
         send = partial(upload, device=decoder.ops.device)
         places = None if media is None else send(step.media)
-        if rows is None:
+        if hidden is None:
             tokens = send(np.array(step.tokens, np.int32))
             if complete:
                 complete(tokens)
-            rows = decoder.embed(tokens)
+            hidden = decoder.embed(tokens)
             if media is not None:
-                rows[places] = media[:, 0]
-        hidden = rows
+                hidden[places] = media[:, 0]
+        taps = self._new_taps(len(hidden))
 
         def after(layer: int) -> None:
             if media is not None and layer + 1 == decoder.config.aux_layer:
@@ -126,14 +140,47 @@ class Forward:
         cos_sin = decoder.cos_sin(send(step.positions))
         batch = Batch(cos_sin, paging, decoder.partial_sums(len(hidden)), extents)
         wanted = send(np.array(sorted({*step.sampled, *step.scored}), np.int64))
-        decoder.forward(hidden, batch, self._caches, None if media is None else after, wanted)
+        self._layers(hidden, batch, taps, None if media is None else after, wanted)
         if self._logits is None or not (sampled := step.sampled):
-            return Computed(hidden, hidden[:0])
-        return Computed(hidden, decoder.logits(hidden[send(sampled)], self._logits[: len(sampled)]))
+            return Computed(hidden, hidden[:0], taps)
+        return Computed(hidden, decoder.logits(hidden[send(sampled)], self._logits[: len(sampled)]), taps)
+
+    def _layers(
+        self,
+        hidden: Tensor,
+        batch: Batch,
+        taps: Tensor,
+        after: Callable[[int], None] | None = None,
+        wanted: Tensor | None = None,
+    ) -> None:
+        decoder, tapped = self.decoder, self._tapped_layers
+
+        def tap(layer: int) -> None:
+            if after and layer >= 0:
+                after(layer)
+            for index in (index for index, entered in enumerate(tapped) if entered == layer + 1):
+                decoder.ops.host(partial(torch.Tensor.copy_, taps[:, index], hidden))
+
+        if decoder.rank.pp_rank == 0:
+            tap(-1)
+        wanted = None if decoder.config.layers in tapped else wanted
+        decoder.forward(hidden, batch, self._caches, tap if tapped else after, wanted)
+
+    def _new_taps(self, rows: int) -> Tensor:
+        shape = rows, len(self._tapped_layers), self.decoder.config.hidden
+        return torch.zeros(shape, device=self.decoder.ops.device)
 
     def _send(self, step: Step, size: int) -> None:
         count, indices = len(step.positions), self._indices.array
-        self.page_table.update(step, size)
+        # A graph is made for one token to a sequence, so there a draft's tokens pass as sequences on the same pages.
+        # A recording reads where each sequence starts, and so reads a cache once for all its tokens.
+        self.page_table.update(step, size, by_token=bool(self._sizes))
+        if not self._sizes and (self._ragged or count > len(step.stops)):
+            starts, self._ragged = step.query_starts, count > len(step.stops)
+            starts = (
+                starts + [count] * (len(self._starts) - len(starts)) if self._ragged else [*range(len(self._starts))]
+            )
+            self._starts.copy_(upload(starts, self._starts.device))
         indices[:, :count] = step.tokens or [0] * count, self.page_table.slots(step), step.lengths
         self._positions.array[:count] = step.positions
         if count < size:
@@ -143,16 +190,19 @@ class Forward:
 
     def _capture(self, size: int) -> tuple[Callable[[], object], Computed]:
         decoder, hidden, positions = self.decoder, self._hidden[:size], self._positions.tensor[:size]
-        tokens, slots, lengths = self._indices.tensor[:, :size]
-        paging = Paging(slots, lengths, self._starts[: size + 1], self.page_table.of_step[:size], size)
+        (tokens, slots, lengths), taps = self._indices.tensor[:, :size], self._taps[:size]
+        paging = Paging(
+            slots, lengths, self._starts[: size + 1], self.page_table.of_step[:size], size * bool(self._sizes)
+        )
         sums, logits = (None if buffer is None else buffer[:size] for buffer in (self._partial, self._logits))
 
         def step() -> None:
             if self._from_tokens:
                 decoder.embed(tokens, hidden)
-            decoder.forward(hidden, Batch(decoder.cos_sin(positions), paging, sums), self._caches)
+            self._layers(hidden, Batch(decoder.cos_sin(positions), paging, sums), taps)
             if logits is not None:
                 decoder.logits(hidden, logits)
 
-        self._captured[size] = decoder.ops.capture(step), Computed(hidden, hidden[:0] if logits is None else logits)
+        computed = Computed(hidden, hidden[:0] if logits is None else logits, taps)
+        self._captured[size] = decoder.ops.capture(step), computed
         return self._captured[size]

@@ -20,9 +20,10 @@ class PageTable:
         self._order: list[int] = []
         self.of_step = upload(np.zeros((rows, width), np.int32), device)  # a row for each chunk, as kernels want it
 
-    def update(self, step: Step, chunks: int) -> None:
-        """Make `of_step` that of this step, padded to so many chunks."""
-        device, order = self._table.device, [*step.table_rows, *[self._padding] * (chunks - len(step.table_rows))]
+    def update(self, step: Step, size: int, by_token: bool = False) -> None:
+        """Make `of_step` that of this step, padded to `size`. If `by_token`, each token counts as a chunk."""
+        device, own = self._table.device, step.table_row_of_each if by_token else step.table_rows
+        order = [*own, *[self._padding] * (size - len(own))]
         if step.new_pages:
             for row, column, page in step.new_pages:
                 self._pages[row][column:] = [page]
@@ -31,17 +32,14 @@ class PageTable:
         elif order == self._order:
             return
         self._order, widest = order, max(len(self._pages[row]) for row in order)
-        self.of_step[:chunks, :widest] = self._table[:, :widest].index_select(0, upload(order, device))
+        self.of_step[:size, :widest] = self._table[:, :widest].index_select(0, upload(order, device))
 
     def slots(self, step: Step) -> list[int]:
         """Where in the cache the rows of the step last given to `update` go."""
-        rows: Sequence[int] = step.table_rows
-        if len(step.positions) > len(rows):
-            rows = np.repeat(rows, np.subtract(step.stops, step.starts)).tolist()
         table = self._pages
         return [
             table[row][(length - 1) // PAGE_SIZE] * PAGE_SIZE + (length - 1) % PAGE_SIZE
-            for row, length in zip(rows, step.lengths, strict=True)
+            for row, length in zip(step.table_row_of_each, step.lengths, strict=True)
         ]
 
 

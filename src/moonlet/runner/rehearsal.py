@@ -42,13 +42,16 @@ def rehearse_decoder(decoder: Decoder, caches: Sequence[Any], from_tokens: bool)
 
 
 def rehearse_rest(network: Network) -> None:
-    """The encoders, and all of speech but its two decoders."""
+    """The encoders, what lies around a draft's layer, and all of speech but its two decoders."""
     ops, speech = network.decoder.ops, network.speech
     if not ops.compiles:
         return
     with ops.rehearsal():
         for kind, blank in network.blanks.items():
             network.encoders[kind](blank.to(ops.device))
+        if draft := network.draft:
+            states = draft.fuse(torch.zeros((1, len(network.taps), network.decoder.config.hidden), device=ops.device))
+            draft.inputs(draft.guess(states), draft.fed_back(states))
         if speech:
             states = speech.text_rows([speech.padding]) + speech.talker.embed.of([0])
             for head, table in zip(speech.predictor.heads, speech.predictor.tables, strict=True):

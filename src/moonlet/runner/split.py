@@ -18,7 +18,7 @@ from moonlet.prompt import MediaItem
 from moonlet.ranks.mesh import Mesh
 from moonlet.ranks.messages import Message
 from moonlet.runner.executor import Executor, Finished, fill_in
-from moonlet.runner.forward import Capacity
+from moonlet.runner.forward import Capacity, Computed
 from moonlet.runner.step import Step
 
 
@@ -27,6 +27,7 @@ class SplitExecutor(Executor):
         super().__init__(network, capacity, replay)
         self._mesh, self._rank = mesh, self.decoder.rank
         self.depth = self._rank.pp_size
+        self._width = (1 + self.tapped) * self.decoder.config.hidden  # of a row between stages: its state, and its taps
         self._first_peers = range(1, self._rank.tp_size)
 
     def encode(self, items: Sequence[MediaItem]) -> list[Tensor | Exception]:
@@ -49,16 +50,16 @@ class SplitExecutor(Executor):
     def start(self, step: Step, media: Tensor | None, drawn: Tensor | None) -> None:
         with self._in_step(Message("start", arrays=step.arrays()), range(1, self._mesh.process.size)):
             if self._rank.pp_rank:
-                hidden = self._handed(self._rows(len(step.positions)))
+                states = self._handed(self._rows(len(step.positions), self._width)).unflatten(1, (1 + self.tapped, -1))
                 media = self._handed(self._media_rows(step)) if step.media else None
-                return self._hand_on(step, self._forward(step, hidden, media).hidden, media)
+                return self._hand_on(step, self._forward(step, states[:, 0].contiguous(), media), media, states[:, 1:])
 
             if step.media:
                 self._mesh.peers.broadcast(media := self._media_rows(step) if media is None else media)
             complete = partial(self._complete, drawn) if min(step.tokens) < 0 else None
             if self.depth == 1:
                 return self._compute(step, media, complete)
-            self._hand_on(step, self._forward(step, None, media, complete).hidden, media)
+            self._hand_on(step, self._forward(step, None, media, complete), media)
             return self._expect(step, self._await_return(step))
 
     def finish(self) -> Tensor:
@@ -113,14 +114,15 @@ class SplitExecutor(Executor):
         self._mesh.peers.broadcast(tensor)
         return tensor
 
-    def _hand_on(self, step: Step, hidden: Tensor, media: Tensor | None) -> None:
+    def _hand_on(self, step: Step, computed: Computed, media: Tensor | None, earlier_taps: Tensor | int = 0) -> None:
         if self._rank.tp_rank:
             return
+        hidden, taps = computed.hidden, computed.taps + earlier_taps
         if self._rank.pp_rank + 1 < self.depth:
-            for tensor in hidden.clone(), *([] if media is None else [media]):  # the next step reuses `hidden`
+            for tensor in torch.cat((hidden, taps.flatten(1)), 1), *([] if media is None else [media]):
                 self._mesh.onward.send(tensor, self._rank.pp_rank + 1)
             return
-        states = hidden[upload([*step.sampled, *step.scored], self.device)]
+        states = torch.cat((hidden[upload([*step.sampled, *step.scored], self.device)], taps.flatten(0, 1)))
         if media is not None and self.decoder.config.aux_layer:
             states = torch.cat((states, media[:, 0]))
         if len(states):
@@ -128,18 +130,20 @@ class SplitExecutor(Executor):
 
     def _await_return(self, step: Step) -> Callable[[], Finished]:
         """The receive is posted at once, so that the pipeline's end never waits on its start."""
-        counts = [len(step.sampled), len(step.scored), len(step.media) if self.decoder.config.aux_layer else 0]
+        counts = [len(step.sampled), len(step.scored), len(step.positions) * self.tapped]
+        counts.append(len(step.media) if self.decoder.config.aux_layer else 0)
         states = self._rows(sum(counts))
         arrived = self._mesh.back.receive(states, self.depth - 1) if len(states) and self._rank.leads else None
 
         def finished() -> Finished:
             if arrived:
                 arrived()
-            sampled, scored, aux_states = states.split(counts)
+            sampled, scored, taps, aux_states = states.split(counts)
             if wanted := counts[0] + counts[1]:
                 self._mesh.peers.broadcast(states[:wanted])
             logits = self.decoder.logits(sampled) if counts[0] else sampled
-            return Finished(logits, scored, aux_states[:, None] if counts[2] else None)
+            taps = taps.view(len(step.positions), self.tapped, taps.shape[1])
+            return Finished(logits, scored, aux_states[:, None] if counts[3] else None, taps)
 
         return finished
 

@@ -53,6 +53,12 @@ class Step(NamedTuple):
             return self.stops
         return [place + 1 for chunk in zip(self.starts, self.stops, strict=True) for place in range(*chunk)]
 
+    @property
+    def table_row_of_each(self) -> Sequence[int]:
+        if len(self.positions) == len(self.stops):
+            return self.table_rows
+        return [row for row, *span in zip(self.table_rows, self.starts, self.stops, strict=True) for _ in range(*span)]
+
     def arrays(self) -> dict[str, NDArray[Any]]:
         lists = {name: np.array(values, np.int32) for name, values in self._asdict().items() if name != "positions"}
         return lists | {"positions": self.positions}

@@ -9,6 +9,7 @@ from moonlet.prompt import Prompt
 from moonlet.runner.encodings import Attached
 from moonlet.runner.sampler import Sampler
 from moonlet.sampling import Logprobs, SamplingParams
+from moonlet.scheduler.scheduler import Chunk
 from moonlet.scheduler.sequence import MediaSpan, Sequence
 
 
@@ -35,3 +36,6 @@ class TextSequence(Sequence):
     def score_prompt(self) -> None:
         """That needs the logits of all its tokens, and the prefix cache holds none."""
         self.unscored, self.reusable = range(self.prompt_length - 1), 0
+
+
+TextChunk = Chunk[TextSequence]

@@ -27,7 +27,7 @@ class Chunk(NamedTuple, Generic[S]):
     sequence: S
     start: int
     stop: int
-    samples: int  # 1 if it reaches the last known token, and so yields the next
+    samples: int  # rows with logits: one if it reaches the last known token, and one for each draft after that
     pages: list[int]
     listed: int  # of those, so many came with earlier chunks, and stand in the sequence's row of the page table
 
@@ -85,8 +85,9 @@ class Scheduler(Generic[S]):
     def complete(self, chunk: Chunk[S]) -> None:
         """Record that a chunk was computed. The values of its tokens must be known by now."""
         sequence, size = chunk.sequence, self.limits.page_size
-        if chunk.start // size < chunk.stop // size and self.limits.prefix_caching and chunk.pages is sequence.pages:
-            for page in range(chunk.start // size, min(chunk.stop, sequence.computed) // size):
+        first = (chunk.start - sequence.lookahead) // size
+        if first < chunk.stop // size and self.limits.prefix_caching and chunk.pages is sequence.pages:
+            for page in range(max(first, 0), (min(chunk.stop, sequence.computed) - sequence.lookahead) // size):
                 self.pool.publish(sequence.pages[page], sequence.page_key(page, size))
 
     def _missing_pages(self, sequence: S) -> int:
@@ -105,7 +106,7 @@ class Scheduler(Generic[S]):
         self.running.remove(sequence)
         self.pool.release(sequence.pages)
         self._free_rows.append(sequence.row)
-        sequence.pages, sequence.listed, sequence.computed = [], 0, 0
+        sequence.pages, sequence.listed, sequence.computed, sequence.drafts = [], 0, 0, []
 
     def _preempt(self, sequence: S) -> None:
         self._release(sequence)
@@ -135,10 +136,22 @@ class Scheduler(Generic[S]):
             stop = _within_encoder_budget(sequence, start, stop, budget)
         if stop == start:
             return None
+        if sequence.drafts:
+            stop += self._room_for_drafts(sequence, budget.tokens - 1)
         budget.tokens -= stop - start
         listed, sequence.listed = sequence.listed, len(sequence.pages)
-        sequence.computed, sequence.sampling = stop, stop == known
-        return Chunk(sequence, start, stop, stop == known, sequence.pages, listed)
+        sequence.computed, sequence.sampling = stop, stop >= known
+        return Chunk(sequence, start, stop, max(0, stop - known + 1), sequence.pages, listed)
+
+    def _room_for_drafts(self, sequence: S, most: int) -> int:
+        """Nobody is preempted for a guess."""
+        size, known = self.limits.page_size, len(sequence.tokens)
+        del sequence.drafts[most:]
+        sequence.pages += (
+            self.pool.claim(max(0, -(-(known + len(sequence.drafts)) // size) - len(sequence.pages))) or ()
+        )
+        del sequence.drafts[len(sequence.pages) * size - known :]
+        return len(sequence.drafts)
 
 
 def _within_encoder_budget(sequence: Sequence, start: int, stop: int, budget: _Budget) -> int:

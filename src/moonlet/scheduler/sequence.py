@@ -21,9 +21,11 @@ class Sequence:
     media: list[MediaSpan] = field(default_factory=list)
     salt: str = ""  # only sequences with the same salt share pages
     reusable: int | None = None  # at most this many tokens may come from the prefix cache
+    lookahead: int = 0  # what is cached for a token also depends on so many after it
 
     computed: int = 0  # tokens whose keys and values are in `pages`, or will be once the scheduled steps have run
     sampling: bool = False  # a scheduled step is to draw its next token
+    drafts: list[int] = field(default_factory=list)  # guesses at the next tokens, which its next step also computes
     held: bool = False  # its next token cannot be drawn yet
     ended: bool = False
     pages: list[int] = field(default_factory=list)  # none unless it is running
@@ -38,8 +40,8 @@ class Sequence:
         self.sampling = False
 
     def rewind(self) -> None:
-        """Record that no token was drawn after all, so that the last is computed again for its logits."""
-        self.computed, self.sampling = min(self.computed, len(self.tokens) - 1), False
+        """Record that no more tokens are drawn from its last step. The next starts at the last token."""
+        self.computed, self.sampling, self.drafts = min(self.computed, len(self.tokens) - 1), False, []
 
     def media_in(self, start: int, stop: int) -> Iterator[MediaSpan]:
         return (span for span in self.media if span.start < stop and span.stop > start)
@@ -52,7 +54,7 @@ class Sequence:
         while len(self.page_keys) <= page:
             start = len(self.page_keys) * page_size
             key = hashlib.sha256(self.page_keys[-1] if start else hashlib.sha256(ascii(self.salt).encode()).digest())
-            key.update(array("q", self.tokens[start : start + page_size]))
+            key.update(array("q", self.tokens[start : start + page_size + self.lookahead]))
             for span in self.media_in(start, start + page_size):
                 key.update(array("q", (span.start, span.stop)).tobytes() + span.digest)
             self.page_keys.append(key.digest())

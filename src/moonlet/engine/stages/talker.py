@@ -118,7 +118,7 @@ class TalkerStage:
         places = torch.broadcast_tensors(*(place for utterance, some in pieces for place in utterance.positions[some]))
         talker = self._speech.talker
         step = Step.of(chunks, torch.stack(places).expand(-1, talker.config.rotary.axis_count).contiguous().numpy())
-        hidden, logits = self._forward(step, inputs)
+        hidden, logits, _ = self._forward(step, inputs)
         if not (speaking := [chunk.sequence for chunk in chunks if chunk.samples]):
             return {}
 

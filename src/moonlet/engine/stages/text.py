@@ -15,6 +15,7 @@ from moonlet.scheduler.scheduler import Scheduler
 class TextStage:
     def __init__(self, scheduler: Scheduler[TextSequence], runner: Runner, talker: TalkerStage | None) -> None:
         self.scheduler, self.runner, self._talker = scheduler, runner, talker
+        self._lookahead = min(1, runner.executor.tapped)  # a draft's cache pairs each state with the next token
         self.sequences: dict[int, TextSequence] = {}
         self.unsteered: set[int] = set()  # the guided replies whose last token the front has yet to answer
         self._siblings: dict[int, list[TextSequence]] = {}  # they wait for this sequence to read their prompt
@@ -27,7 +28,7 @@ class TextStage:
         for index, (id, allowed) in enumerate(zip(command.ids, command.allowed, strict=True)):
             sampler = Sampler(params, request.rules, request.seed(index), prompt.tokens)
             sequence = TextSequence(id, prompt, params, sampler, request.stop_tokens, request.cache_salt)
-            sampler.allowed, sequence.voice = allowed, request.voice
+            sampler.allowed, sequence.voice, sequence.lookahead = allowed, request.voice, self._lookahead
             sequences.append(sequence)
         first, *siblings = sequences
         if params.prompt_logprobs is not None:
@@ -51,6 +52,8 @@ class TextStage:
         """A GPU works on this step while the last is read and steered. Its draw must wait for that, since
         penalties and grammars depend on the last token. A reply that turns out to have ended wastes one row.
         """
+        if self.runner.speculator:
+            self.runner.speculator.plan(self.scheduler)
         if chunks := self.scheduler.schedule():
             self._started.append(_tried(self.runner.start, InFlightStep(chunks)))
         if self._sampled:
@@ -60,6 +63,8 @@ class TextStage:
             flight = _tried(self.runner.sample, self._started.popleft())
             if not self.runner.overlaps:
                 yield self._read(flight)
+                while flight.unconcluded:
+                    yield self._read(_tried(self.runner.verify, flight))
                 return
             self._sampled = flight
         if self._started or self._sampled:
@@ -110,5 +115,5 @@ def _tried(move: Callable[[InFlightStep], None], flight: InFlightStep) -> InFlig
         move(flight)
     except Exception as error:  # not one request's fault, but the next step may well work
         flight.failures |= dict.fromkeys((chunk.sequence for chunk in flight.chunks), failure(error))
-        flight.chunks = flight.drawn = ()
+        flight.chunks, flight.drawn, flight.unconcluded = (), (), None
     return flight

@@ -13,9 +13,8 @@ from moonlet.weights.checkpoint import Config
 from moonlet.weights.loader import Loader, Part
 
 
-def mla_decoder(config: Config, load: Loader, **overrides: Any) -> Decoder:
-    """`overrides` are fields of `DecoderConfig`."""
-    require(config, scoring_func="sigmoid", topk_method="noaux_tc", attention_bias=False, rope_interleave=True)
+def mla_config(config: Config) -> tuple[MLAConfig, Rotary]:
+    require(config, attention_bias=False, rope_interleave=True)
     rotary = Rotary.from_config(config, config["qk_rope_head_dim"])
     attention = MLAConfig(
         hidden=config["hidden_size"],
@@ -27,6 +26,13 @@ def mla_decoder(config: Config, load: Loader, **overrides: Any) -> Decoder:
         v_head_dim=config["v_head_dim"],
         scale=(config["qk_nope_head_dim"] + config["qk_rope_head_dim"]) ** -0.5 * rotary.score_gain,
     )
+    return attention, rotary
+
+
+def mla_decoder(config: Config, load: Loader, **overrides: Any) -> Decoder:
+    """`overrides` are fields of `DecoderConfig`."""
+    require(config, scoring_func="sigmoid", topk_method="noaux_tc")
+    attention, rotary = mla_config(config)
 
     def layer(block: Loader, index: int) -> tuple[Attention, MLP]:
         return MLA(block.at("self_attn"), attention), _dense_or_moe(block.at("mlp"), config, index)

@@ -31,6 +31,7 @@ _DTYPES = {
     "I32": torch.int32,
     "I8": torch.int8,
     "U8": torch.uint8,
+    "BOOL": torch.bool,
 }
 _LARGEST_HEADER = 10**8  # the format's own limit
 
