@@ -17,10 +17,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from moonlet.api import playground
+from moonlet.api.audio import speech
 from moonlet.api.dialects import anthropic, chat, completions, responses, tokens, transcriptions
 from moonlet.api.dialects.fields import ModelRequest
 from moonlet.api.errors import ApiError
 from moonlet.api.gate import Gate
+from moonlet.api.realtime.route import Realtime
 from moonlet.api.service import Service
 from moonlet.api.transport import Json, answer, error_response, json_response
 from moonlet.chat.schemas import rewritten
@@ -34,6 +36,8 @@ _POSTS: dict[str, tuple[type[ModelRequest], Endpoint]] = {
     "/v1/messages": (anthropic.MessagesRequest, anthropic.create),
     "/v1/messages/count_tokens": (anthropic.MessagesRequest, anthropic.count_tokens),
     "/v1/audio/transcriptions": (transcriptions.TranscriptionRequest, transcriptions.create),
+    "/v1/audio/translations": (transcriptions.TranslationRequest, transcriptions.create),
+    "/v1/audio/speech": (speech.SpeechRequest, speech.create),
     "/tokenize": (tokens.TokenizeRequest, tokens.tokenize),
     "/detokenize": (tokens.DetokenizeRequest, tokens.detokenize),
 }
@@ -54,9 +58,11 @@ def create_app(service: Service) -> FastAPI:
     )
 
     for path, (schema, endpoint) in _POSTS.items():
-        media_type = "multipart/form-data" if "audio" in path else "application/json"
+        media_type = "multipart/form-data" if "file" in schema.model_fields else "application/json"
         body = {"required": True, "content": {media_type: {"schema": _inlined(schema.model_json_schema())}}}
         app.post(path, openapi_extra={"requestBody": body})(_route(service, schema, endpoint))
+
+    app.add_api_websocket_route("/v1/realtime", Realtime(service).serve)
 
     @app.get("/health")
     @app.get("/ping")

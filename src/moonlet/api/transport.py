@@ -64,11 +64,13 @@ def event(data: object, name: str | None = None) -> str:
 
 
 class EventStream(StreamingResponse):
-    """Server-sent events. The generator is closed as soon as the client leaves, which cancels its work."""
+    """Server-sent events, or sound. The generator is closed as soon as the client leaves, which cancels its work."""
 
-    def __init__(self, events: AsyncGenerator[str, None], keep_alive: float) -> None:
+    def __init__(
+        self, events: AsyncGenerator[str | bytes, None], keep_alive: float, media_type: str = "text/event-stream"
+    ) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(events, media_type="text/event-stream", headers=headers)
+        super().__init__(events, media_type=media_type, headers=headers)
         self._events, self._keep_alive = events, keep_alive
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -78,8 +80,8 @@ class EventStream(StreamingResponse):
     async def _stream(self, send: Send) -> None:
         silent = True
 
-        async def write(text: str, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        async def write(text: str | bytes, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": self.render(text), "more_body": more})
 
         async def keep_alive() -> None:
             """A long prompt means minutes without a token, which proxies and clients take for a dead connection."""
