@@ -1,4 +1,7 @@
 import os
+
+os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported, which transformers may do
+
 import random
 from collections import Counter
 from types import SimpleNamespace
@@ -12,8 +15,6 @@ from moonlet import LLM
 from moonlet.runner.sampler import Sampler, adjust
 from tests.support import kimi, miniatures, qwen
 from tests.support.hub import hub  # noqa: F401
-
-os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

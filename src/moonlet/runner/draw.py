@@ -37,17 +37,17 @@ def draw(scores: Tensor, rules: Sequence[Rule], ops: Ops = Reference(EXACT)) -> 
 
 
 def draw_each(scores: Tensor, rules: Sequence[Rule]) -> list[int]:
-    return [_one(values, rule) for values, rule in zip(as_array(scores), rules, strict=True)]
-
-
-def _one(scores: Weights, rule: Rule) -> int:
     # The first NaN if there is one. NumPy's search is vectorized, and several times as fast as torch's.
-    best = int(scores.argmax())
-    if not math.isfinite(scores[best]):
-        return NOT_FINITE
-    if not rule.temperature:
-        return best
+    tokens = (rows := as_array(scores)).argmax(1).tolist()
+    for row, rule in enumerate(rules):
+        if not math.isfinite(rows.item(row, tokens[row])):
+            tokens[row] = NOT_FINITE
+        elif rule.temperature:
+            tokens[row] = _one(rows[row], tokens[row], rule)
+    return tokens
 
+
+def _one(scores: Weights, best: int, rule: Rule) -> int:
     weights = torch.from_numpy(scores - scores[best]).div_(min(rule.temperature, 1e38)).exp_().numpy()
     if rule.min_p:
         weights *= weights >= rule.min_p

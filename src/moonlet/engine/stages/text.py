@@ -76,7 +76,7 @@ class TextStage:
         for chunk in flight.chunks:
             if chunk.sequence not in flight.failures:
                 self.scheduler.complete(chunk)
-        for (sequence, _, stop, *_), token in zip(flight.drawn, tokens, strict=False):
+        for (sequence, _, stop, _, _, _), token in zip(flight.drawn, tokens, strict=False):
             if not sequence.ended:
                 try:
                     self._accept(sequence, stop, token, outputs)

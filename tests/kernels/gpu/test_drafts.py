@@ -1,0 +1,23 @@
+import pytest
+import torch
+import transformers
+
+from moonlet import LLM
+from tests.kernels.gpu.test_backend import assert_same, on_card  # noqa: F401
+from tests.support import eagle
+from tests.support.drafts import speculator_of, widest  # noqa: F401
+from tests.support.oracle import greedy
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("widest")]
+
+
+@pytest.mark.parametrize("method", ["ngram", "eagle3"])
+def test_drafts_are_verified_in_a_graph(llama, method, on_card, tmp_path):  # noqa: F811
+    config, prompt, params = {"method": "ngram"}, [60, 61] * 7, greedy(5, allowed_token_ids=[60])
+    if method == "eagle3":
+        model = transformers.LlamaForCausalLM.from_pretrained(llama, dtype=torch.float32)
+        config = eagle.Draft(model, vocabulary=[60]).save(tmp_path, eagle_aux_hidden_state_layer_ids=[0, 1, 2])
+    llm, driver = on_card(llama, dtype="float32", speculative_config=config | {"num_speculative_tokens": 2})
+    with llm, LLM(llama, dtype="float32") as cpu:
+        assert_same(llm.generate(prompt, params), cpu.generate(prompt, params))
+        assert speculator_of(llm).stats.verified[1] and driver.replays >= 2
