@@ -39,7 +39,8 @@ class ReplyWriter:
         pieces, before = parser.feed(token.id, hidden), parser.previous_state
         if before is State.REASONING:
             self._reasoning_tokens += parser.state is before or any(isinstance(piece, Reasoning) for piece in pieces)
-        elif before is parser.state is State.ANSWER and not stopped:
+        closes_call = parser.calls.count and not any(isinstance(piece, Text) for piece in pieces)
+        if before is parser.state is State.ANSWER and not (stopped or closes_call):
             self._doubtful.append(token.id)
         if last := stopped or self._tokens == params.max_tokens:
             pieces += parser.finish(complete=stopped)
