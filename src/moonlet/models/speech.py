@@ -6,7 +6,7 @@ others. The talker's next input is that frame's embedding plus the row of the ne
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -38,6 +38,14 @@ class VocoderState:
 Vocoder = Callable[[Tensor, Sequence[VocoderState]], Tensor]
 
 
+class Opening(NamedTuple):
+    """The talker's first inputs. The last still lacks the embedding of the answer's first token."""
+
+    embeds: Tensor
+    positions: Tensor  # on the host
+    sources: Sequence[int]  # for the leading inputs, their places in the prompt. They depend on nothing later in it
+
+
 class Speech(Protocol):
     voices: Mapping[str, int]  # by lower-case name, the default first
     sample_rate: int
@@ -50,10 +58,7 @@ class Speech(Protocol):
     end_of_text: int  # the text token after the answer's last
     padding: int  # and the one for ever after that
 
-    def opening(self, prompt: Prompt, aux_states: Tensor, voice: str) -> tuple[Tensor, Tensor]:
-        """The talker's first rows and, on the host, their positions. The last row still lacks the first text token's.
-
-        `aux_states` holds the text decoder's auxiliary states, one for each media token of the prompt.
-        """
+    def opening(self, prompt: Prompt, aux_states: Tensor, voice: str) -> Opening:
+        """`aux_states` holds the text decoder's auxiliary states, one for each media token of the prompt."""
 
     def text_rows(self, tokens: Sequence[int]) -> Tensor: ...

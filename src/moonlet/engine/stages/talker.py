@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from moonlet.engine.messages import Outputs
+from moonlet.engine.request import Request
 from moonlet.engine.stages.stage import failure
 from moonlet.engine.stages.vocoder import VocoderStage
 from moonlet.errors import EngineError
+from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.kernels.transfer import upload
-from moonlet.models.speech import Speech
+from moonlet.models.speech import Opening, Speech
 from moonlet.runner.draw import draw
 from moonlet.runner.forward import Forward
 from moonlet.runner.predictor import PredictorRunner
@@ -21,6 +23,7 @@ from moonlet.runner.rules import TokenRules
 from moonlet.runner.sampler import Sampler, adjust
 from moonlet.runner.step import Step
 from moonlet.runner.text_sequence import TextSequence
+from moonlet.sampling import SamplingParams
 from moonlet.scheduler.scheduler import Chunk, Scheduler
 from moonlet.scheduler.sequence import Sequence
 
@@ -36,7 +39,17 @@ class Utterance(Sequence):
     later_codes: Sampler
     text: deque[int] = field(default_factory=deque)
     text_complete: bool = False
+    mute: bool = False  # there is nothing to say. Its opening is computed all the same, for the prefix cache
     frames: int = 0
+
+    @property
+    def done(self) -> bool:
+        return self.sampling if self.mute else self.ended and self.text_complete
+
+    @property
+    def ready(self) -> bool:
+        """For its next text token."""
+        return self.waiting is not None and not self.mute and bool(self.text or self.text_complete)
 
 
 class TalkerStage:
@@ -56,31 +69,24 @@ class TalkerStage:
         self._utterances: dict[int, Utterance] = {}
 
     def add(self, reply: TextSequence) -> None:
+        """Of a reply whose prompt has just been read."""
         assert reply.voice and reply.aux_states is not None
-        speech, seed = self._speech, reply.sampler.seed
-        embeds, positions = speech.opening(reply.prompt, reply.aux_states, reply.voice)
-        first, later = (
-            replace(advice, temperature=0) if reply.params.temperature == 0 else advice
-            for advice in (speech.sampling, speech.predictor.sampling)
-        )
-        utterance = self._utterances[reply.id] = Utterance(
-            reply.id,
-            [0] * (len(embeds) - 1),
-            reusable=0,
-            embeds=[*embeds[:-1]],
-            positions=[*positions],
-            waiting=embeds[-1],
-            first_codes=Sampler(first, self._rules, seed + 1),
-            later_codes=Sampler(later, TokenRules(later), seed + 2),
-        )
-        self.scheduler.add(utterance)
+        opening = self._speech.opening(reply.prompt, reply.aux_states, reply.voice)
+        self._begin(reply.id, opening, reply.params, reply.sampler.seed, _page_keys(reply, opening.sources))
+
+    def recite(self, ids: range, request: Request) -> None:
+        """The talker takes only the embeddings of text, so given words need nothing from the text decoder."""
+        assert request.voice and not request.prompt.spans
+        opening = self._speech.opening(request.prompt, torch.empty(0), request.voice)
+        for index, id in enumerate(ids):
+            self._begin(id, opening, request.params, request.seed(index), [])
+            self.say(id, request.script, last=True)
 
     def say(self, id: int, tokens: Items[int], last: bool) -> None:
         if utterance := self._utterances.get(id):
             utterance.text += tokens
             if last:
-                if not utterance.text and not utterance.frames and utterance.waiting is not None:
-                    self._end(utterance)  # there is nothing to say
+                utterance.mute = not utterance.text and not utterance.frames and utterance.waiting is not None
                 utterance.text.append(self._speech.end_of_text)
                 utterance.text_complete = True
 
@@ -98,12 +104,30 @@ class TalkerStage:
             except Exception as error:
                 failures = dict.fromkeys((chunk.sequence.id for chunk in chunks), failure(error))
             yield Outputs(failures=failures)
-        for id in [id for id, each in self._utterances.items() if each.ended and each.text_complete]:
+        for id in [id for id, each in self._utterances.items() if each.done]:
             self._vocoder.finish(id)
             self.remove(id)
 
+    def _begin(self, id: int, opening: Opening, params: SamplingParams, seed: int, page_keys: list[bytes]) -> None:
+        first, later = (
+            replace(advice, temperature=0) if params.temperature == 0 else advice
+            for advice in (self._speech.sampling, self._speech.predictor.sampling)
+        )
+        utterance = self._utterances[id] = Utterance(
+            id,
+            [0] * (len(opening.embeds) - 1),
+            reusable=len(page_keys) * PAGE_SIZE,
+            page_keys=page_keys,
+            embeds=[*opening.embeds[:-1]],
+            positions=[*opening.positions],
+            waiting=opening.embeds[-1],
+            first_codes=Sampler(first, self._rules, seed + 1),
+            later_codes=Sampler(later, TokenRules(later), seed + 2),
+        )
+        self.scheduler.add(utterance)
+
     def _supply_text(self) -> None:
-        if ready := [u for u in self._utterances.values() if u.waiting is not None and (u.text or u.text_complete)]:
+        if ready := [utterance for utterance in self._utterances.values() if utterance.ready]:
             embeds = self._speech.text_rows([u.text.popleft() if u.text else self._speech.padding for u in ready])
             for utterance, embed in zip(ready, embeds, strict=True):
                 utterance.embeds.append(embed + utterance.waiting)
@@ -119,6 +143,8 @@ class TalkerStage:
         talker = self._speech.talker
         step = Step.of(chunks, torch.stack(places).expand(-1, talker.config.rotary.axis_count).contiguous().numpy())
         hidden, logits, _ = self._forward(step, inputs)
+        for chunk in chunks:  # only the pages that have keys are offered to others
+            self.scheduler.complete(chunk._replace(stop=min(chunk.stop, chunk.sequence.reusable or 0)))
         if not (speaking := [chunk.sequence for chunk in chunks if chunk.samples]):
             return {}
 
@@ -153,3 +179,10 @@ class TalkerStage:
         """The talker is done, though the text may not be."""
         utterance.waiting, utterance.embeds = None, []
         self.scheduler.remove(utterance)
+
+
+def _page_keys(reply: TextSequence, sources: Items[int]) -> list[bytes]:
+    """A page of the opening is named after the prompt's page that its last input comes from, if that one is full."""
+    pages = [source // PAGE_SIZE for source in sources[PAGE_SIZE - 1 :: PAGE_SIZE]]
+    full = reply.prompt_length // PAGE_SIZE
+    return [reply.page_key(page, PAGE_SIZE) + b"%d" % number for number, page in enumerate(pages) if page < full]

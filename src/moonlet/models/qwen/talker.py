@@ -10,7 +10,7 @@ from moonlet.layers.basic import Linear
 from moonlet.layers.vocabulary import Embedding, Head
 from moonlet.models.decoders.gqa import gqa_decoder
 from moonlet.models.qwen.code2wav import Code2Wav
-from moonlet.models.speech import Predictor, Vocoder
+from moonlet.models.speech import Opening, Predictor, Vocoder
 from moonlet.prompt import Prompt
 from moonlet.sampling import SamplingParams
 from moonlet.weights.checkpoint import Checkpoint, Config
@@ -66,7 +66,7 @@ class OmniSpeech:
     def text_rows(self, tokens: Sequence[int]) -> Tensor:
         return self._from_text(self._words.of(list(tokens)))
 
-    def opening(self, prompt: Prompt, aux_states: Tensor, voice: str) -> tuple[Tensor, Tensor]:
+    def opening(self, prompt: Prompt, aux_states: Tensor, voice: str) -> Opening:
         """The user's turns, and then nine rows that open the answer and name the voice."""
         tokens = list(prompt.tokens)
         given = torch.arange(len(tokens))[:, None] if prompt.positions is None else torch.from_numpy(prompt.positions)
@@ -91,7 +91,7 @@ class OmniSpeech:
             positions.append(given[turn.start : turn.stop] - given[turn.start] + start)
             start = float(positions[-1].max()) + 1
         positions.append((torch.arange(len(header) + 1) + start)[:, None].expand(-1, given.shape[1]))
-        return rows, torch.cat(positions)
+        return Opening(rows, torch.cat(positions), kept)
 
 
 def _predictor(config: Config, load: Loader) -> Predictor:
