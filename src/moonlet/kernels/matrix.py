@@ -109,9 +109,8 @@ class Matrix:
         if format.scatter and own.scatter and self.g_idx is not None:
             g_idx = self.g_idx.repeat_interleave(own.scatter.outputs // format.scatter.outputs, dim=0)
             return replace(self, format=format, g_idx=g_idx)
-        if replace(own, group_size=format.group_size, super_size=format.super_size) == format and (
-            (own.super_size is None) == (format.super_size is None)
-        ):
+        super_size = own.super_size if format.super_size is None else format.super_size
+        if format == replace(own, group_size=format.group_size, super_size=super_size):  # only the sizes change
             sizes = dict.fromkeys(("scales", "offsets"), (own.group_size, format.group_size))
             sizes |= dict.fromkeys(("super_scales", "super_minimums"), (own.super_size, format.super_size))
             tensors = self.tensors.items()
@@ -207,6 +206,5 @@ def _unpack(packed: Tensor, bits: int) -> Tensor:
 @cache
 def hadamard_matrix(device: torch.device) -> Tensor:
     """The transform of one group: ones and minus ones. Applied twice, it multiplies by 32."""
-    return torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(GROUP_SIZE)] for i in range(GROUP_SIZE)]).to(
-        device
-    )
+    signs = [[(-1.0) ** (i & j).bit_count() for j in range(GROUP_SIZE)] for i in range(GROUP_SIZE)]
+    return torch.tensor(signs, device=device)

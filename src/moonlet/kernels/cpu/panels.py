@@ -38,7 +38,7 @@ class _Layout(NamedTuple):
     dtype: torch.dtype  # uint8 for all codes
     strips: int
     value_bytes: int  # of one output
-    places: dict[str, int]  # in a record
+    places: dict[str, slice]  # in a record
     record_bytes: int
     records_at: int
     records_end: int
@@ -61,36 +61,31 @@ class PanelPacker:
         return end + -end % 64
 
     def write(self, matrix: Matrix, gated: bool, out: Tensor) -> None:
-        format, layout, lanes = matrix.format, self._layout(matrix.spec(gated)), self._library.lanes
+        spec, lanes = matrix.spec(gated), self._library.lanes
+        format, layout = spec.format, self._layout(spec)
         tensors = self._shorten(matrix, layout) if layout.dtype == torch.int16 else matrix.tensors
         if format.fp8:
             tensors["scales"] = tensors["scales"].float() * 256  # see `load_256th`
 
-        values = out[: layout.records_at]
+        values = out[: layout.records_at].view(STRIP_PANELS, layout.strips, -1).transpose(0, 1)
         if layout.dtype == torch.uint8:
-            words = values.view(torch.int32).view(
-                STRIP_PANELS, layout.strips, matrix.inputs // GROUP_SIZE, format.bits, lanes
-            )
-            low, high = words.transpose(0, 1).split([format.low_bits, format.high_bits], dim=3)
-            self._interleave(tensors["values"], low, gated, format.low_bits)
+            groups = values.view(torch.int32).unflatten(2, (-1, format.bits, lanes))
+            self._interleave(tensors["values"], groups[:, :, :, : format.low_bits], gated, format.low_bits)
             if format.high_bits:
-                self._interleave(tensors["high"], high, gated, format.high_bits)
+                self._interleave(tensors["high"], groups[:, :, :, format.low_bits :], gated, format.high_bits)
         else:
-            unit = torch.int32 if layout.dtype in (torch.bfloat16, torch.int16) else layout.dtype
-            units = values.view(unit).view(STRIP_PANELS, layout.strips, 1, layout.value_bytes // unit.itemsize, lanes)
-            self._interleave(tensors["values"].to(layout.dtype), units.transpose(0, 1), gated)
+            units = values.view(torch.int32 if layout.dtype in (torch.bfloat16, torch.int16) else layout.dtype)
+            self._interleave(tensors["values"].to(layout.dtype), units.unflatten(2, (1, -1, lanes)), gated)
 
         records = out[layout.records_at : layout.records_end].view(layout.strips, layout.record_bytes)
-        for name in tensors.keys() & _RECORD:
+        for name, place in layout.places.items():
             tensor = tensors[name]
-            part = records[:, layout.places[name] :].view(tensor.dtype)[:, : tensor.shape[1] * STRIP_PANELS * lanes]
-            self._interleave(
-                tensor, part.unflatten(1, (tensor.shape[1], STRIP_PANELS, 1, lanes)).transpose(1, 2), gated
-            )
-        if matrix.g_idx is not None:
-            out[layout.records_end : layout.end].view(torch.int16).copy_(matrix.g_idx.flatten())
-            distances = records[:, layout.places["g_idx"] :].view(torch.int32)[:, :STRIP_PANELS]
-            distances.copy_(self._g_idx_distances(matrix.spec(gated), layout))
+            if name == "g_idx":
+                out[layout.records_end : layout.end].view(torch.int16).copy_(tensor.flatten())
+                records[:, place].view(torch.int32).copy_(self._g_idx_distances(spec, layout))
+            else:
+                part = records[:, place].view(tensor.dtype).unflatten(1, (-1, STRIP_PANELS, 1, lanes))
+                self._interleave(tensor, part.transpose(1, 2), gated)
 
     def weight(self, spec: MatrixSpec, data: Tensor) -> Panels:
         format, layout = spec.format, self._layout(spec)
@@ -106,14 +101,10 @@ class PanelPacker:
     def _layout(self, spec: MatrixSpec) -> _Layout:
         format, inputs, strip = spec.format, spec.inputs, STRIP_PANELS * self._library.lanes
         dtype, size, tensors = format.values_dtype, inputs * format.bits // 8, format.tensors(spec.outputs, inputs)
-        parts = {
-            name: strip * shape[1] * kind.itemsize
-            for name in _RECORD
-            if name in tensors
-            for shape, kind in [tensors[name]]
-        }
+        row_bytes = {name: shape[1] * kind.itemsize for name, (shape, kind) in tensors.items()}
+        parts, g_idx_bytes = {name: strip * row_bytes[name] for name in _RECORD if name in tensors}, 0
         if format.fp8:
-            parts["scales"] *= 4 // format.dtype.itemsize
+            parts["scales"] *= 4 // format.dtype.itemsize  # as float32
         elif format.quantized:
             dtype = torch.uint8
         elif self.shortens and format.bits == 16 and not format.exact:
@@ -122,14 +113,11 @@ class PanelPacker:
         elif dtype == torch.bfloat16 and inputs % 2:  # it is read in pairs
             dtype, size = torch.float32, 4 * inputs
         if format.scatter:
-            parts["g_idx"] = 4 * STRIP_PANELS
-        *starts, record_bytes = accumulate(parts.values(), initial=0)
-        strips, g_idx_bytes = (
-            math.ceil(spec.outputs / strip),
-            2 * math.prod(tensors["g_idx"][0]) if format.scatter else 0,
-        )
-        ends = accumulate([strips * strip * size, strips * record_bytes, g_idx_bytes])
-        return _Layout(dtype, strips, size, dict(zip(parts, starts, strict=True)), record_bytes, *ends)
+            parts["g_idx"], g_idx_bytes = 4 * STRIP_PANELS, spec.outputs // format.scatter.outputs * row_bytes["g_idx"]
+        borders, strips = list(accumulate(parts.values(), initial=0)), math.ceil(spec.outputs / strip)
+        places = dict(zip(parts, map(slice, borders, borders[1:]), strict=True))
+        ends = accumulate([strips * strip * size, strips * borders[-1], g_idx_bytes])
+        return _Layout(dtype, strips, size, places, borders[-1], *ends)
 
     def _shorten(self, matrix: Matrix, layout: _Layout) -> dict[str, Tensor]:
         outputs, inputs = matrix.values.shape
@@ -162,4 +150,5 @@ def _coding(spec: MatrixSpec, layout: _Layout) -> tuple[Field, ...]:
     kinds = (None, "zero", "minimum").index(format.offsets), TYPES[format.dtype], TYPES[format.super_dtype]
     groups = format.tensors(spec.outputs, spec.inputs)["scales"][0][1] if format.quantized else 0
     shifts = (size.bit_length() - 1 if size else 30 for size in (format.group_size, format.super_size))
-    return *levels, *kinds, groups, *shifts, *(layout.places.get(name, 0) for name in (*_RECORD[1:], "g_idx"))
+    starts = (layout.places.get(name, slice(0, 0)).start for name in (*_RECORD[1:], "g_idx"))
+    return *levels, *kinds, groups, *shifts, *starts
