@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from moonlet.kernels.cpu.library import Field, Library
-from moonlet.kernels.formats import GROUP_SIZE
 from moonlet.kernels.matrix import Matrix, MatrixSpec
 
 STRIP_PANELS = 4
