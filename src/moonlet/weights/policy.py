@@ -68,7 +68,9 @@ class Policy:
         Their inputs are cut at multiples of `border`, and their outputs are joined at multiples of `run`.
         """
         if any(each.quantized for each in stored):  # on disk, and never again
-            format = self._multiplied(role, WeightFormat.holding({each.divisible(run, border) for each in stored}))
+            format = FLOAT32
+            if role is not Role.ROUTER:
+                format = WeightFormat.holding({each.divisible(run, border) for each in stored})
             if format.quantized:
                 return format
         else:
@@ -80,17 +82,6 @@ class Policy:
         if role is Role.ROUTER or self.dtype == torch.float32:
             return WeightFormat.floats(dtype, exact=True)  # widening happens in registers, so 16 bits lose nothing
         return WeightFormat.floats(self.dtype or (torch.bfloat16 if dtype == torch.float32 else dtype))
-
-    def _multiplied(self, role: Role, format: WeightFormat) -> WeightFormat:
-        """The next format that the backend has a kernel for."""
-        if role is Role.ROUTER or not format.quantized:
-            return FLOAT32
-        if self.placement(role).backend == "cpu":
-            return format
-        plain = format == WeightFormat(format.bits, format.dtype, format.group_size) and format.dtype.itemsize > 1
-        if plain and format.bits in (4, 8) and format.group_size != 16:
-            return replace(format, group_size=GROUP_SIZE)
-        return FLOAT32
 
     def _quantized(self, role: Role, rounds_inputs: bool) -> WeightFormat | None:
         if role.stored_as_floats:
