@@ -10,7 +10,7 @@ from moonlet.errors import RequestError
 T = TypeVar("T")
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # type: key
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # and the key of each
 _REASONING_PARTS = ("thinking", "think", "redacted_thinking", "reasoning", "reasoning_content", "reasoning_text")
 # Where clients keep the text, in a message or in a part, the fullest first.
 _REASONING_FIELDS = (

@@ -1,12 +1,16 @@
 """OpenAI's chat completions."""
 
 import base64
+import uuid
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
+from moonlet.api.audio.names import stand_in
+from moonlet.api.audio.spoken_turns import remember, with_transcripts
 from moonlet.api.dialects.choices import Choices
 from moonlet.api.dialects.fields import OpenAiRequest, TemplateFields, finite
 from moonlet.api.service import Service
@@ -77,7 +81,8 @@ async def create(service: Service, request: ChatRequest) -> Response:
     )
 
     def requests() -> list[Request]:
-        conversation = request.conversation(request.messages, request.spoken.voice or "" if request.spoken else None)
+        voice = stand_in(request.spoken.voice or "", service.engine.info.voices) if request.spoken else None
+        conversation = request.conversation(with_transcripts(request.messages, service.transcripts), voice)
         return [service.engine.request(conversation, params, request.cache_salt)]
 
     return await service.respond(requests, _Completion(service, request), request.stream, request.n)
@@ -90,6 +95,8 @@ class _Completion(Choices):
         super().__init__(request, service.engine.tokenizer, request.head("chatcmpl-", service.names[0]))
         self.request, self._sample_rate = request, service.engine.info.sample_rate
         self._sounds: dict[int, SoundWriter] = {}
+        self._transcripts, self._said = service.transcripts, defaultdict[int, str](str)
+        self._audio_id = f"audio-{uuid.uuid4().hex}"  # it opens a transcript, so no client may choose it
 
     def body(self, replies: Sequence[Sequence[Event]]) -> Json:
         choices = [self._choice(n, events) | {"message": self._message(n, events)} for n, events in enumerate(replies)]
@@ -110,6 +117,7 @@ class _Completion(Choices):
         if reply.tool_calls:
             message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in reply.tool_calls]
         if self.request.spoken:
+            self._said[index] = reply.text
             message["audio"] = self._audio(index, events) | {"transcript": reply.text}
         return message
 
@@ -126,6 +134,7 @@ class _Completion(Choices):
         if calls:
             delta["tool_calls"] = [{"index": number} | call for number, call in calls.items()]
         if self.request.spoken and (text or any(isinstance(each, Audio | Finish) for each in events)):
+            self._said[index] += text
             delta["audio"] = {"transcript": text} if text else self._audio(index, events)
         return delta
 
@@ -142,10 +151,10 @@ class _Completion(Choices):
         sound, last = self._sounds[index], isinstance(events[-1], Finish)
         data = sound.write(b"".join(each.pcm for each in events if isinstance(each, Audio)))
         audio = {
-            "id": f"audio-{self.head['id']}-{index}",
+            "id": f"{self._audio_id}-{index}",
             "data": base64.b64encode(data + (sound.close() if last else b"")).decode(),
         }
-        return audio | ({"expires_at": self.head["created"]} if last else {})  # nothing is stored
+        return audio | ({"expires_at": remember(self._transcripts, audio["id"], self._said[index])} if last else {})
 
     def _choice(self, index: int, events: Sequence[Event]) -> Json:
         def entry(token: int, logprob: float) -> Json:
