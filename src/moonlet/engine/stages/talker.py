@@ -149,7 +149,7 @@ class TalkerStage:
             return {}
 
         adjust(logits, samplers := [utterance.first_codes for utterance in speaking])
-        codes = draw(logits, [sampler.rule() for sampler in samplers])
+        codes = draw(logits, [sampler.rule() for sampler in samplers], talker.ops)
         later_codes, embeddings = self._predict(
             talker.norm(hidden[upload(step.sampled, hidden.device)]),
             talker.embed(codes.int()),
