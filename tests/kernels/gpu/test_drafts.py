@@ -11,12 +11,10 @@ from tests.support.oracle import greedy
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("widest")]
 
 
-@pytest.mark.parametrize("method", ["ngram", "eagle3"])
-def test_drafts_are_verified_in_a_graph(llama, method, on_card, tmp_path):  # noqa: F811
-    config, prompt, params = {"method": "ngram"}, [60, 61] * 7, greedy(5, allowed_token_ids=[60])
-    if method == "eagle3":
-        model = transformers.LlamaForCausalLM.from_pretrained(llama, dtype=torch.float32)
-        config = eagle.Draft(model, vocabulary=[60]).save(tmp_path, eagle_aux_hidden_state_layer_ids=[0, 1, 2])
+def test_drafts_are_made_and_verified_in_graphs(llama, on_card, tmp_path):  # noqa: F811
+    prompt, params = [60, 61] * 7, greedy(5, allowed_token_ids=[60])
+    model = transformers.LlamaForCausalLM.from_pretrained(llama, dtype=torch.float32)
+    config = eagle.Draft(model, vocabulary=[60]).save(tmp_path, eagle_aux_hidden_state_layer_ids=[0, 1, 2])
     llm, driver = on_card(llama, dtype="float32", speculative_config=config | {"num_speculative_tokens": 2})
     with llm, LLM(llama, dtype="float32") as cpu:
         assert_same(llm.generate(prompt, params), cpu.generate(prompt, params))

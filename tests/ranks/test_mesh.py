@@ -16,6 +16,8 @@ from tests.support.miniatures import edited
 from tests.support.oracle import greedy
 from tests.support.servers import MOONLET, serving
 
+pytestmark = pytest.mark.slow
+
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "ignore_eos": True}
 
 
