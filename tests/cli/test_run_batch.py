@@ -154,7 +154,7 @@ def test_killed_twice_it_ends_with_each_id_once(llama, out):
     lines = "\n".join(line(n, max_tokens=1 + n % 9) for n in range(600)).encode()
     command = [MOONLET, "run-batch", llama, "-i", "-", "-o", out, "--served-model-name", "m", "--max-num-seqs", "8"]
     out.touch()
-    for ending in signal.SIGKILL, signal.SIGINT:
+    for ending in signal.SIGKILL, signal.SIGTERM:
         with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
             process.stdin.write(lines)
             process.stdin.close()
@@ -162,7 +162,7 @@ def test_killed_twice_it_ends_with_each_id_once(llama, out):
             while out.stat().st_size < size + 20_000 and process.poll() is None:
                 time.sleep(0.01)
             process.send_signal(ending)
-        assert process.returncode in (-signal.SIGKILL, 130)
+        assert process.returncode == -ending
     kept = out.read_bytes()
     subprocess.run(command, input=lines, check=True)
     assert [result["custom_id"] for result in results(out)] == [*range(600)] and out.read_bytes().startswith(kept)
