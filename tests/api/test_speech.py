@@ -38,13 +38,3 @@ def test_speech_in_each_format_whole_and_streamed(server, script, format):
             assert 0 <= len(got) - len(wanted) < 2000 and 0.3 < got.std() / wanted.std() < 1.2
         else:
             assert np.array_equal(got, wanted)
-
-
-def test_transcriptions(server, script):
-    script(server.engine, "Good morning.<|im_end|>")
-    request = {"model": "m", "file": ("a.mp3", sound_file(tone(1), format="mp3", codec="libmp3lame")), "language": "en"}
-    create = server.client.audio.transcriptions.create
-    assert create(**request).text == create(**request, response_format="text") == "Good morning."
-    *deltas, done = create(**request, stream=True)
-    assert "".join(delta.delta for delta in deltas) == done.text == "Good morning."
-    assert server.http.post("/v1/audio/transcriptions", files={"file": b"junk"}).json()["error"]["param"] == "file"

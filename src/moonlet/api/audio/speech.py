@@ -62,7 +62,7 @@ async def create(service: Service, request: SpeechRequest) -> Response:
 
 
 def passages(text: str) -> Iterator[str]:
-    """The talker stops at a limit, and drifts long before it."""
+    """The talker stops at a limit of frames, and each costs more than the one before."""
     while len(text := text.strip()) > _PASSAGE_CHARACTERS:
         found = ([match.end() for match in pattern.finditer(text, 0, _PASSAGE_CHARACTERS)] for pattern in _BREAKS)
         end = next((ends[-1] for ends in found if ends), _PASSAGE_CHARACTERS)

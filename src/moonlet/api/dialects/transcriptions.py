@@ -94,7 +94,8 @@ def _cut(reader: MediaReader, request: TranscriptionRequest) -> tuple[float, lis
             return duration, [_Segment(request.file, duration)]
 
         segments = []
-        for span, heard in cut_at_pauses(samples, RATE, *((_CUE_SECONDS, _CUE_PAUSE) if timed else (_PIECE_SECONDS,))):
+        longest, pause = (_CUE_SECONDS, _CUE_PAUSE) if timed else (_PIECE_SECONDS, None)
+        for span, heard in cut_at_pauses(samples, RATE, longest, pause):
             stop_if_abandoned()
             pcm = np.rint(samples[span] * 32768).clip(-32768, 32767).astype("<i2")
             segment = _Segment(wav_file(pcm.tobytes(), RATE), len(pcm) / RATE, heard.start / RATE, heard.stop / RATE)
@@ -112,8 +113,7 @@ class _Transcript:
         self._request, self.duration, self.segments = request, 0.0, list[_Segment]()
         self._events: dict[int, list[Event]] = {}
         self._turn = self._sent = 0  # the piece being sent, and how many of its events have been
-        self._before = ""  # the end of what has been sent, if that was of an earlier piece
-        self._last = ""
+        self._last = self._before = ""  # the text last sent; and the same if it was of an earlier piece
 
     def step(self, index: int, events: Sequence[Event]) -> Iterator[str]:
         self._events.setdefault(index, []).extend(events)

@@ -41,7 +41,7 @@ class Part(Fields):
     type: Literal["input_text", "input_audio", "input_image", "output_text", "output_audio"]
     text: str | None = None
     transcript: str | None = None
-    audio: str | None = None  # only on the way in; it then becomes `media`
+    audio: str | None = None  # only on the way in
     image_url: str | None = None
     detail: Literal["auto", "low", "high"] | None = None
 

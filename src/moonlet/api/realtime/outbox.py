@@ -1,12 +1,13 @@
 """What a line has yet to send. Nothing waits for the client but the task that empties it."""
 
 import asyncio
-import uuid
+import time
 from collections.abc import Callable
 from typing import Protocol
 
 from starlette.websockets import WebSocket
 
+from moonlet.api.realtime.items import new_id
 from moonlet.api.transport import to_json
 
 MAX_BYTES = 64 * 2**20
@@ -22,11 +23,11 @@ class Outbox:
     def __init__(self, hold: Hold) -> None:
         self._hold, self._size, self._overflowed = hold, 0, False
         self._texts: asyncio.Queue[str] = asyncio.Queue()
-        self._prefix, self.count = f"event_{uuid.uuid4().hex[:12]}", 0
+        self.sent_at = time.monotonic()
 
     def send(self, type: str, /, **fields: object) -> None:
-        self.count += 1
-        text = to_json({"type": type, "event_id": f"{self._prefix}{self.count}", **fields})
+        self.sent_at = time.monotonic()
+        text = to_json({"type": type, "event_id": new_id("event"), **fields})
         self._size += len(text)
         self._overflowed = self._overflowed or self._size > MAX_BYTES or not self._hold(self._size)
         self._texts.put_nowait("" if self._overflowed else text)

@@ -1,11 +1,13 @@
 """OpenAI's Realtime API: a WebSocket's life, from its admission to its end."""
 
 import asyncio
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
 from starlette.status import WS_1000_NORMAL_CLOSURE, WS_1008_POLICY_VIOLATION
+from starlette.types import Message
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from moonlet.api.audio.names import unless_openais
@@ -79,15 +81,7 @@ class Realtime:
 
     async def _read(self, socket: WebSocket, line: Line, outbox: Outbox) -> None:
         """Returns once the line is idle, and raises if the client leaves."""
-        while True:
-            sent = outbox.count
-            try:
-                async with asyncio.timeout(self._options.realtime_idle_timeout or None):
-                    message = await socket.receive()
-            except TimeoutError:
-                if line.responder.running or outbox.count > sent:
-                    continue
-                return
+        while message := await self._receive(socket, line, outbox):
             if message["type"] == "websocket.disconnect":
                 raise WebSocketDisconnect
             event: Json = {}
@@ -98,6 +92,15 @@ class Realtime:
                 cause = id if isinstance(id := event.get("event_id"), str) else None
                 outbox.send("error", error=error_fields(ApiError.of(error)) | {"event_id": cause})
             await asyncio.sleep(0)  # events that have come together would otherwise be obeyed without a break
+
+    async def _receive(self, socket: WebSocket, line: Line, outbox: Outbox) -> Message | None:
+        wait = patience = self._options.realtime_idle_timeout
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wait or None):
+                    return await socket.receive()
+            if (wait := patience if line.responder.running else outbox.sent_at + patience - time.monotonic()) <= 0:
+                return None
 
     async def _parse(self, frame: str | bytes) -> Json:
         data = bytearray(frame.encode() if isinstance(frame, str) else frame)

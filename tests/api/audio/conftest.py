@@ -1,0 +1,9 @@
+import pytest
+
+from tests.support.servers import serving_here
+
+
+@pytest.fixture(scope="package")
+def server(omni):
+    with serving_here(omni) as server:
+        yield server

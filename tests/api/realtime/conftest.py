@@ -1,0 +1,22 @@
+import pytest
+
+from tests.support.servers import serving_here
+
+
+@pytest.fixture(scope="package")
+def server(omni):
+    with serving_here(omni) as server:
+        yield server
+
+
+@pytest.fixture
+def prompts(server, monkeypatch):
+    """The text of each prompt that asks the model for a reply."""
+    seen, replies = [], server.engine.replies
+
+    def watched(requests):
+        seen.extend(server.engine.tokenizer.decode(each.prompt.tokens) for each in requests if each.params.max_tokens)
+        return replies(requests)
+
+    monkeypatch.setattr(server.engine, "replies", watched)
+    return seen
