@@ -128,12 +128,12 @@ class JsonTokenizer(Tokenizer):
 
 def spelled_bytes(spelling: str) -> bytes:
     """The bytes of an entry in a byte-level vocabulary."""
-    return bytes(map(_byte_of().__getitem__, spelling))
+    return spelling.translate(_byte_of()).encode("latin-1")
 
 
 @cache
-def _byte_of() -> dict[str, int]:
+def _byte_of() -> dict[int, int]:
     """Byte-level vocabularies spell printable bytes as themselves, and the others as characters from 256 on."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = sorted(set(range(256)) - set(printable))
-    return {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
+    return dict(enumerate(others, 256))

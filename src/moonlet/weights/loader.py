@@ -152,7 +152,8 @@ class Loader:
         self._report(entry.records * held, proper, entry, tuple(names) if widened else ())
 
     def _located(self, part: Part) -> Part:
-        return self.source.locate(replace(part, module=self.prefix + part.module))
+        named = Part(self.prefix + part.module, part.shape, part.outputs, part.inputs, part.index, part.transposed)
+        return self.source.locate(named)
 
     def _report(
         self, held: int, proper: int | None = None, entry: Entry | None = None, widened_from: tuple[str, ...] = ()

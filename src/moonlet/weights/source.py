@@ -79,6 +79,7 @@ class Stored(Source):
         self.entries, self._readers = entries, readers
         self._unused = set(entries)
         self._ignored: set[str] = set()
+        self._matrices: dict[tuple[str, Shape], StoredMatrix] = {}  # each is asked for in both passes, and by each part
 
     def key(self, name: str) -> str:
         """What `entries` calls it."""
@@ -112,7 +113,9 @@ class Stored(Source):
         return entry
 
     def matrix(self, module: str, shape: Shape) -> StoredMatrix:
-        return next(found for read in self._readers if (found := read(self, module, shape)))
+        if (key := (module, shape)) not in self._matrices:
+            self._matrices[key] = next(found for read in self._readers if (found := read(self, module, shape)))
+        return self._matrices[key]
 
     def ignore(self, prefix: str) -> None:
         self._ignored.add(self.key(prefix))
