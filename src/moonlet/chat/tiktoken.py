@@ -33,7 +33,7 @@ class Tiktoken(Tokenizer):
         """From the `tokenizer.json` that `transformers` converts it to, which has another model's pattern."""
         try:
             ranks = {spelled_bytes(token): rank for token, rank in saved["model"]["vocab"].items() if rank not in added}
-        except (AttributeError, LookupError):
+        except (AttributeError, LookupError, UnicodeError):
             raise LoadError("tokenizer.json does not hold a byte-level vocabulary; download it again.") from None
         return cls(ranks, pattern, added)
 
