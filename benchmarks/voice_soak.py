@@ -26,7 +26,10 @@ def visit(server, rng: random.Random, pause: float) -> str:
             call.until("input_audio_buffer.speech_started")
         elif ending != "silent":
             call.play(turn(phrase))
-            call.until("response.created" if ending == "before the reply" else "response.output_audio.delta")
+            call.until("response.created")
+        if ending in ("mid-reply", "interrupted"):
+            while call.receive()["type"] not in ("response.output_audio.delta", "response.done"):
+                pass  # random weights may have nothing to say
         if ending == "interrupted":
             call.play(spoken(PHRASES[0]))
             call.until("input_audio_buffer.speech_started")

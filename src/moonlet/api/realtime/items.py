@@ -99,7 +99,7 @@ class Item(Fields):
     type: Literal["message", "function_call", "function_call_output"] = "message"
     status: Literal["completed", "incomplete", "in_progress"] = "completed"
     role: Literal["system", "user", "assistant"] | None = None
-    content: list[Part] = Field([], max_length=256)
+    content: list[Part] = Field(default=[], max_length=256)
     call_id: str | None = None
     name: str | None = None
     arguments: str | None = None

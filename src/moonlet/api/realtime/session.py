@@ -51,11 +51,11 @@ class AudioFormat(Fields):
 
 class TurnDetection(Fields):
     type: Literal["server_vad", "semantic_vad"] = "server_vad"
-    threshold: float = Field(0.5, ge=0, le=1)
-    prefix_padding_ms: int = Field(300, ge=0, le=10_000)
-    silence_duration_ms: int = Field(500, ge=0, le=60_000)
+    threshold: float = Field(default=0.5, ge=0, le=1)
+    prefix_padding_ms: int = Field(default=300, ge=0, le=10_000)
+    silence_duration_ms: int = Field(default=500, ge=0, le=60_000)
     eagerness: Literal["low", "medium", "high", "auto"] | None = None
-    idle_timeout_ms: int | None = Field(None, ge=100, le=3_600_000)
+    idle_timeout_ms: int | None = Field(default=None, ge=100, le=3_600_000)
     create_response: bool = True
     interrupt_response: bool = True
 
@@ -80,7 +80,7 @@ class AudioInput(Fields):
 class AudioOutput(Fields):
     format: AudioFormat = AudioFormat()
     voice: VoiceName = ""
-    speed: float = Field(1, ge=0.25, le=4)
+    speed: float = Field(default=1, ge=0.25, le=4)
 
 
 class AudioSettings(Fields):
@@ -89,12 +89,12 @@ class AudioSettings(Fields):
 
 
 class TokenLimits(Fields):
-    post_instructions: int | None = Field(None, ge=1)
+    post_instructions: int | None = Field(default=None, ge=1)
 
 
 class Retention(Fields):
     type: Literal["retention_ratio"] = "retention_ratio"
-    retention_ratio: float = Field(0.75, ge=0, le=1)
+    retention_ratio: float = Field(default=0.75, ge=0, le=1)
     token_limits: TokenLimits | None = None
 
 
