@@ -63,7 +63,7 @@ def test_each_row_gets_its_own_rules_in_transformers_order():
     logits = torch.randn(6, 40, generator=torch.Generator().manual_seed(0))
     samplers = [
         sampler_of(),
-        sampler_of([3, 4, 4], repetition_penalty=1.5, logit_bias={4: 2.0}),
+        sampler_of([4, 8, 3, 4], repetition_penalty=1.5, logit_bias={4: 2.0}),
         sampler_of([9], frequency_penalty=0.5, presence_penalty=0.25),
         *(sampler_of() for _ in range(3)),
     ]

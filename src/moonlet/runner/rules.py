@@ -41,6 +41,12 @@ class TokenRules:
             node.endings.append(last)
         self.always_biased = bool(len(self._biased) or len(self._allowed) or self.trie[0].endings)
         self._vectors: dict[bool, Tensor] = {}
+        self._distinct = b""
+
+    def distinct(self, prompt: Sequence[int]) -> bytes:
+        """The tokens of the request's prompt, each once and in order, as int32."""
+        self._distinct = self._distinct or np.unique(_array(prompt)).tobytes()
+        return self._distinct
 
     def bias(self, logits: Tensor, too_short: bool) -> Tensor:
         """What to add to a row of logits. A reply that is `too_short` may not stop."""

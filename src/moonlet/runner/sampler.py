@@ -3,6 +3,7 @@
 import math
 import random
 from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
 
@@ -41,10 +42,10 @@ class Sampler:
 
         self.penalties = params.repetition_penalty or 1, params.frequency_penalty, params.presence_penalty
         self._penalized = self.penalties != (1, 0, 0)
-        # The tokens met so far, each once, and how often each stands in the reply.
-        self.seen = array("i", set(prompt) if self.penalties[0] != 1 else ())
+        # The tokens met so far, each once, and how often each stands in the reply. The prompt's come first, in order.
+        self.seen = array("i", rules.distinct(prompt) if self.penalties[0] != 1 else b"")
         self.counts = array("f", bytes(4 * len(self.seen)))
-        self._places = dict(zip(self.seen, range(len(self.seen)), strict=True))
+        self._of_prompt, self._later = len(self.seen), dict[int, int]()
         self.begun: list[Node] = []  # the forbidden runs whose start the reply ends with
         self.adjusts = bool(self._penalized or rules.always_biased or self._min_tokens or rules.trie[0].children)
 
@@ -64,10 +65,13 @@ class Sampler:
         trie = self.rules.trie
         self.begun = [trie[node.children[token]] for node in (trie[0], *self.begun) if token in node.children]
         if self._penalized:
-            if self._places.setdefault(token, len(self.seen)) == len(self.seen):
+            place = bisect_left(self.seen, token, hi=self._of_prompt)
+            if place == self._of_prompt or self.seen[place] != token:
+                place = self._later.setdefault(token, len(self.seen))
+            if place == len(self.seen):
                 self.seen.append(token)
                 self.counts.append(0)
-            self.counts[self._places[token]] += 1
+            self.counts[place] += 1
 
 
 def adjust(logits: Tensor, samplers: Sequence[Sampler]) -> None:
