@@ -66,7 +66,7 @@ _KINDS = {
     r"q_lora_rank|n_(routed|shared)_experts|num_(local_)?experts|first_k_dense_replace|num_nextn_predict_layers"
     r"|(moe|shared_expert)_intermediate_size|moe_layer_freq|accept_hidden_layer|sliding_window"
     r"|n_group|topk_group": _Kind("a whole number", _whole(0)),
-    r"(q_)?group_size|(talker_)?top_k|(?!eos_|pad_|bos_)\w+_token_id|codec_\w+_id": _Kind(
+    r"(q_)?group_size|num_bits|(talker_)?top_k|(?!eos_|pad_|bos_)\w+_token_id|codec_\w+_id": _Kind(
         "a whole number", _one_or_more(_whole(-1))
     ),
     r"(vt_)?(\w*hidden_size|\w*intermediate_size|num_hidden_layers|num_(attention_|key_value_)?heads)|\w*head_dim"
