@@ -1,4 +1,4 @@
-"""Whether a model fits some hardware, from config.json alone, and what would make it fit."""
+"""Whether a model fits some hardware, before any download, and what would make it fit."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

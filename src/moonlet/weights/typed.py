@@ -75,7 +75,7 @@ _KINDS = {
     r"|n_window(_infer)?|n_fft|hop_length|sampling_rate|(temporal_)?patch_size|image_size|spatial_merge_size"
     r"|temporal_merge_kernel_size|init_pos_emb_(height|width)|pos_emb_(height|width)|(longest|shortest)_edge"
     r"|(min|max)_(pixels|frames)|in_(patch|token)_limit(_each_frame)?|patch_limit_on_one_side|talker_max_new_tokens"
-    r"|bits|w_bit": _Kind("a whole number above 0", _whole(1)),
+    r"|max_(patches|height)|num_frames|decoder_sparse_step|bits|w_bit": _Kind("a whole number above 0", _whole(1)),
     r"\w+_eps|mscale(_all_dim)?|(talker_)?temperature": _Kind("a number, 0 or above", _between(0)),
     r"(talker_)?top_p|min_p": _Kind("a number from 0 to 1", _between(0, 1)),
     r"rope_theta|factor|(attention|routed_scaling)_factor|beta_(fast|slow)|(attention|embedding|residual)_multiplier"
@@ -108,7 +108,7 @@ _KINDS = {
         "an object of objects", _table(_a(dict))
     ),
     r"(text|vision|audio|thinker|talker|code2wav|code_predictor|quantization|sparsity|extra|global_quant)_config"
-    r"|rope_(scaling|parameters)|media_proc_cfg|video_sampling|(image|video)_processor|weights": _Kind(
+    r"|rope_(scaling|parameters)|media_proc_cfg|video_sampling|(image|video)_processor|(max_image_)?size|weights": _Kind(
         "an object", _a(dict)
     ),
 }
