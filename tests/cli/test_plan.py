@@ -7,7 +7,11 @@ from benchmarks.dimensions import KIMI_K2, KIMI_VL, QWEN3_OMNI, written
 from moonlet import LLM, LoadError
 from moonlet.cli.launch import parse
 from moonlet.cli.main import main
+from moonlet.loading.model_spec import ModelSpec
+from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
+from moonlet.weights.policy import Policy
+from tests.support.copies import FORMATS, quantized, tensors_of
 
 
 @pytest.fixture
@@ -75,3 +79,15 @@ def test_serving_names_the_flags_that_would_fit_before_any_download(kimi_vl, tmp
     monkeypatch.setattr(Checkpoint, "lacks_download", True)
     with pytest.raises(LoadError, match=r"16\.0 GB is available\. It would fit with --quantization int4\.$"):
         LLM(written(KIMI_VL, tmp_path))
+
+
+def test_a_copy_on_the_hub_is_planned_by_its_tensors_without_their_download(hub, llama, tmp_path, capsys):
+    """Its config claims that all is quantized, and only attention is."""
+    format = FORMATS["awq"]
+    copy, _ = quantized(llama, tmp_path, format, lambda name: "self_attn" in name and format)
+    hub.publish("someone/copy", copy)
+    assert main(["plan", "someone/copy", "--memory", "8GB"]) == 0
+    on_disk = sum(tensor.nbytes for tensor in tensors_of(copy).values())
+    assert f"{on_disk / 1e6:.1f} MB" in capsys.readouterr().out and "model.safetensors" not in hub.downloads
+    spec = ModelSpec.of(Settings(model="someone/copy"))
+    assert spec.estimate(Policy()).weight_bytes == pytest.approx(on_disk, rel=0.01)

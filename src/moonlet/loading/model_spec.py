@@ -126,9 +126,8 @@ class ModelSpec:
         )
 
     def estimate(self, policy: Policy, rank: int = 0) -> MemoryNeeds:
-        """Without a download: from the headers, or from config.json where there are no weights."""
-        real = self.settings.load_format != "dummy" and self.checkpoint.has_weights
-        source = self.checkpoint.source() if real else self.checkpoint.dummy(0, CPU)
+        """Without a download: from the headers, or else from config.json."""
+        source = self.source() if self.settings.load_format == "dummy" else self.checkpoint.outline
         return self.survey(source, policy, rank, quick=True)
 
     @contextmanager

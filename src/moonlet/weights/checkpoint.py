@@ -1,13 +1,16 @@
 """What a model says of itself, whichever way its files are laid out."""
 
+import contextlib
 import json
 from abc import ABC, abstractmethod
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from moonlet.errors import LoadError
+from moonlet.kernels.interface import CPU
 from moonlet.weights.files import Files
 from moonlet.weights.source import Source
 from moonlet.weights.typed import typed
@@ -77,6 +80,13 @@ class Checkpoint(ABC):
     def has_weights(self) -> bool:
         """On disk or on the Hub."""
         return all(map(self.files.has, self.weight_files))
+
+    @cached_property
+    def outline(self) -> Source:
+        """For estimates, of which a plan makes dozens: the headers, or failing those what the config implies."""
+        with contextlib.suppress(LoadError):
+            return self.source()
+        return self.dummy(0, CPU)
 
     @property
     def lacks_download(self) -> bool:

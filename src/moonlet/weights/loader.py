@@ -7,12 +7,14 @@ against the headers and adds up the memory, so that a fault shows before the lon
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moonlet.kernels.formats import WeightFormat
+from moonlet.kernels.gpu.staging import staged
 from moonlet.kernels.interface import Ops
 from moonlet.kernels.matrix import Matrix, MatrixSpec
 from moonlet.weights.mapping import sparsely_read
@@ -123,9 +125,11 @@ class Loader:
             return [None] * len(specs)
 
         def matrices(stack: Stack, spec: MatrixSpec) -> Iterator[Matrix]:
+            reads = (partial(self._convert, part, spec.format) for parts in stack for part in parts)
+            pieces = staged(reads, self.ops.device)
             for parts in stack:
                 self._report(spec.nbytes)
-                yield Matrix.join([self._convert(part, spec.format).to(self.ops.device) for part in parts])
+                yield Matrix.join([next(pieces) for _ in parts])
 
         if self.store and (weights := self.store.weights(entry, zip(*map(matrices, stacks, specs), strict=True))):
             return weights

@@ -20,9 +20,10 @@ _WRAPPERS = frozenset(
     ("model", "thinker", "language_model", "text_model", "module", "base_model", "base_layer", "_orig_mod")
 )
 # Buffers that are computed anew, a trainer's value head, and the scales of quantized activations and caches.
-_UNNEEDED = re.compile(
-    r"(inv_freq|position_ids|(input|output)(_global)?_(scale|zero_point)|\.([qkv]|kv|prob)_(scale|zero_point)"
-    r"|v_head\.summary\.\w+)$"
+_UNNEEDED = (
+    *("inv_freq", "position_ids", "v_head.summary.weight", "v_head.summary.bias", ".input_global_scale"),
+    *(f".{of}_{kind}" for of in ("input", "output", "q", "k", "v", "kv", "prob") for kind in ("scale", "zero_point")),
+    ".prob_output_scale",
 )
 _RENAMED = {
     r"(experts\.(?:gate_up|down)_proj)(_scale|_scale_inv)?$": r"\1.weight\2",
@@ -37,6 +38,7 @@ _RENAMED = {
     r"^mm_projector\.in_proj\.": "mm_projector.proj.0.",
     r"^mm_projector\.out_proj\.": "mm_projector.proj.2.",
 }
+_NUMBERED = re.compile(r"experts\.\d")
 _EXPERT = re.compile(r"(.*experts)\.(\d+)\.(gate|up|down)_proj")
 
 
@@ -50,9 +52,9 @@ class AnyLayout(Stored):
     def __init__(self, entries: Mapping[str, StoredTensor], config: Config, *readers: Reader) -> None:
         # Most tensors are those of numbered experts, which have only one spelling.
         found = {
-            self.key(name) if _EXPERT.match(name) else _published(self.key(name)): entry
+            self.key(name) if _NUMBERED.search(name) else _published(self.key(name)): entry
             for name, entry in entries.items()
-            if not _UNNEEDED.search(name)
+            if not name.endswith(_UNNEEDED)
         }
         _turn_experts(found)
         _join_moonvit_qkv(found, config)
