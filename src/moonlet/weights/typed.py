@@ -108,9 +108,8 @@ _KINDS = {
         "an object of objects", _table(_a(dict))
     ),
     r"(text|vision|audio|thinker|talker|code2wav|code_predictor|quantization|sparsity|extra|global_quant)_config"
-    r"|rope_(scaling|parameters)|media_proc_cfg|video_sampling|(image|video)_processor|(max_image_)?size|weights": _Kind(
-        "an object", _a(dict)
-    ),
+    r"|rope_(scaling|parameters)|media_proc_cfg|video_sampling|(image|video)_processor"
+    r"|(max_image_)?size|weights": _Kind("an object", _a(dict)),
 }
 _NULL_IS_A_VALUE = "q_lora_rank", "n_routed_experts", "n_shared_experts", "sliding_window"
 _KEYED_BY_NAMES = "weight_map", "speaker_id", "extra_config", "quantized_layers"
