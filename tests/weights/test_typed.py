@@ -51,7 +51,9 @@ def test_every_key_that_is_read_has_a_type(family, request, tmp_path):
     def answer():
         with LLM(folder) as llm:
             picture = [{"type": "image", "image": Image.new("RGB", (60, 40), "red")}] * (family != "granite")
-            return llm.chat([{"role": "user", "content": [*picture, {"type": "text", "text": "Hi"}]}], greedy(2)).logprobs
+            return llm.chat(
+                [{"role": "user", "content": [*picture, {"type": "text", "text": "Hi"}]}], greedy(2)
+            ).logprobs
 
     folder = shutil.copytree(request.getfixturevalue(family), tmp_path / "model")
     before = answer()
