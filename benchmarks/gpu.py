@@ -1,10 +1,10 @@
-"""Checks and times moonlet on one 80 GB GPU, and prints one table.
+"""Checks, tunes and times moonlet on one GPU, and writes a report to attach to a bug.
 
     python benchmarks/gpu.py
 
 It runs from the checkout, with no network and nothing built or installed but torch, Triton, safetensors, tokenizers,
-tiktoken, Jinja2, Pillow and transformers. Weights are random. With --rehearse it goes through the same steps at toy
-sizes on a CPU, where its times mean nothing.
+tiktoken, Jinja2, Pillow and transformers. Weights are random, and what the card has no room for is left out. With
+--rehearse it goes through the same steps at toy sizes on a CPU, where its times mean nothing.
 """
 
 import argparse
@@ -16,13 +16,14 @@ import traceback
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PARTS = "kernels", "miniatures", "ops", "models"
+PARTS = "kernels", "miniatures", "tuning", "ops", "models"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
     args = parser.parse_args()
     sys.path[:1] = [str(ROOT)] + [str(ROOT / "src")] * (not args.rehearse)
     os.environ |= {
@@ -33,28 +34,46 @@ def main() -> int:
     }
 
     import torch
+    import triton
 
-    from benchmarks import gpu_models, gpu_ops
+    from benchmarks import gpu_models, gpu_ops, gpu_tuning
+    from moonlet.loading.memory_plan import DoesNotFit
 
     if not (args.rehearse or torch.cuda.is_available()):
         sys.exit("torch sees no GPU. --rehearse runs without one.")
     started, bench, failed = time.monotonic(), gpu_ops.Bench(args.rehearse), False
-    parts = {"kernels": [gpu_ops.checks], "ops": [gpu_ops.experts, gpu_ops.attention]}
+    parts = {"kernels": [gpu_ops.checks], "tuning": [gpu_tuning.tune], "ops": [gpu_ops.experts, gpu_ops.attention]}
     parts |= {"miniatures": gpu_models.CHECKS, "models": gpu_models.TIMINGS}
-    print(f"{bench.ops.card.name}, torch {torch.__version__}\n")
-    print("| | moonlet | Of the limit | Beside it |\n|---|---|---|---|")
+    args.report.write_text("")
+
+    def say(text: str) -> None:
+        """At once, since a fault on the card may end the process."""
+        print(text, flush=True)
+        with args.report.open("a") as report:
+            print(text, file=report)
+
+    card, traces = bench.ops.stream.card, []
+    say(f"{card.name} ({card.architecture}, {card.processors} processors, {card.shared_bytes:,} bytes shared)")
+    say(f"torch {torch.__version__}, Triton {triton.__version__}, Python {sys.version.split()[0]}\n")
+    say("| | moonlet | Of the limit | Beside it |\n|---|---|---|---|")
     for part in [gpu_ops.Bench.limits, *(part for name in args.parts for part in parts[name])]:
+        name = " ".join([getattr(part, "func", part).__name__, *getattr(part, "args", ())])
         try:
             for row in part(bench):
                 failed |= "FAILED" in row[1]
-                print("|", " | ".join([*row, "", ""][:4]), "|", flush=True)
+                say(f"| {' | '.join([*row, '', ''][:4])} |")
+        except (torch.OutOfMemoryError, DoesNotFit):
+            say(f"| The rest of {name} | does not fit this card | | |")
         except Exception:  # time on a card is scarce, so the other parts still run
-            traceback.print_exc()
-            failed = True
+            say(f"| The rest of {name} | FAILED, as told below | | |")
+            traces.append(traceback.format_exc().replace(f"{ROOT}/", ""))
         gc.collect()
         torch.cuda.empty_cache()
-    print(f"\n{time.monotonic() - started:.0f} s in all.")
-    return int(failed)
+    for trace in traces:
+        say(f"\n```\n{trace}```")
+    say(f"\n{time.monotonic() - started:.0f} s in all.")
+    print(f"This is also in {args.report}.")
+    return int(failed or bool(traces))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from typing import Any
 
 import triton
 
+from benchmarks import host
 from benchmarks.gpu_code import disassembled, hazards, product_loop
 from benchmarks.gpu_offline import CARDS, LAUNCH_LINES, Offline, Served
 from moonlet.kernels.gpu.task import FEW_TOKENS, Task
@@ -66,6 +67,8 @@ def rows(architectures: list[str]) -> Iterator[tuple[str, str]]:
                     f"{min(counts):.2f} to {max(counts):.2f}",
                 )
     yield "Launches for a Kimi-K2.5 token, on each of 8 GPUs", str(launches_for_a_token())
+    yield "Step message to a rank, 256 streams", f"{host.step_message_bytes() / 1000:.1f} kB"
+    yield "Host time on the engine's thread, a step of 256 streams", f"{host.step_milliseconds()['engine']:.2f} ms"
 
 
 def main() -> None:

@@ -1,8 +1,11 @@
 """The part of `gpu.py` that runs whole models through the Python API."""
 
 import gc
+import importlib.util
 import json
 import random
+import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +21,7 @@ from benchmarks.gpu_ops import Bench, Rows
 from moonlet import LLM, SamplingParams
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.settings import Settings
+from moonlet.weights.policy import Policy
 from tests.support import kimi, qwen
 
 MINIATURES = {"Kimi-VL": kimi.vl, "Kimi-K2.5": kimi.k2, "Qwen3-Omni": qwen.omni}
@@ -70,7 +74,8 @@ def timing(name: str, bench: Bench) -> Rows:
         (model / "config.json").write_text(json.dumps(config))
         text = config.get("thinker_config", config)["text_config"]
         settings = {"load_format": "dummy", "language_model_only": True, "speech": False}
-        needs = ModelSpec.of(Settings(model=str(model), **settings)).estimate(bench.ops.precision)
+        spec = ModelSpec.of(Settings(model=str(model), **settings))
+        needs = spec.estimate(Policy.of(spec.settings, gpu=True))
         with LLM(model, max_model_len=long + steps, max_num_seqs=streams, **settings) as llm:
 
             def run(length: int, tokens: int) -> None:
@@ -85,6 +90,8 @@ def timing(name: str, bench: Bench) -> Rows:
     gc.collect()
     torch.cuda.empty_cache()
     their_decode, their_prefill = _transformers(bench, text, context, long)
+
+    beside = _vllm(text, context, bench.size(256, 4), long, steps, streams)
 
     read = needs.read_bytes + context * needs.token_bytes
     # Two operations for each 16-bit weight but the head's, which meets one token; attention sees half the keys.
@@ -102,15 +109,20 @@ def timing(name: str, bench: Bench) -> Rows:
         f"{name}: decode after {context:,}",
         f"{1 / decode:,.0f} tok/s",
         f"{read / bench.bandwidth / decode:.0%} of bandwidth",
-        f"transformers: {1 / their_decode:,.1f} tok/s",
+        f"transformers: {1 / their_decode:,.1f} tok/s{beside[0]}",
     )
     yield (
         f"{name}: prefill of {long:,}",
         f"{long / prefill:,.0f} tok/s",
         f"{work * long / bench.flops / prefill:.0%} of matmul",
-        f"transformers: {long / their_prefill:,.0f} tok/s",
+        f"transformers: {long / their_prefill:,.0f} tok/s{beside[1]}",
     )
-    yield f"{name}: {streams} requests, {long:,} in and {steps:,} out", f"{streams * steps / serving:,.0f} output tok/s"
+    yield (
+        f"{name}: {streams} requests, {long:,} in and {steps:,} out",
+        f"{streams * steps / serving:,.0f} output tok/s",
+        "",
+        beside[2].lstrip("; "),
+    )
 
 
 def _decode_seconds(bench: Bench, generate: partial, tokens: int) -> float:
@@ -119,13 +131,31 @@ def _decode_seconds(bench: Bench, generate: partial, tokens: int) -> float:
     return max(long - short, 1e-9) / tokens
 
 
-def _transformers(bench: Bench, text: dict, context: int, long: int) -> tuple[float, float]:
-    """The same decoder's seconds for a token and for a long prompt."""
+def _decoder_config(text: dict) -> transformers.PretrainedConfig:
     sizes = {key: value for key, value in text.items() if key not in ("rope_scaling", "rope_parameters", "model_type")}
     if "v_head_dim" in text:
-        config = transformers.DeepseekV3Config(**sizes | {"num_key_value_heads": text["num_attention_heads"]})
-    else:
-        config = transformers.Qwen3MoeConfig(**sizes)
+        sizes |= {"num_key_value_heads": text["num_attention_heads"], "architectures": ["DeepseekV3ForCausalLM"]}
+        return transformers.DeepseekV3Config(**sizes | {"dtype": "bfloat16"})
+    return transformers.Qwen3MoeConfig(**sizes | {"architectures": ["Qwen3MoeForCausalLM"], "dtype": "bfloat16"})
+
+
+def _vllm(text: dict, context: int, tokens: int, long: int, steps: int, streams: int) -> list[str]:
+    """What to add to the rows of decode, prefill and serving, if it is installed."""
+    if not importlib.util.find_spec("vllm"):
+        return [""] * 3
+    with tempfile.TemporaryDirectory() as folder:
+        _decoder_config(text).save_pretrained(folder)
+        program, sizes = Path(__file__).with_name("gpu_vllm.py"), map(str, (context, tokens, long, steps, streams))
+        done = subprocess.run([sys.executable, program, folder, *sizes], capture_output=True, text=True)
+    if not (found := done.stdout.partition("\nSeconds: ")[2].partition("\n")[0]):
+        return [f"; vLLM did not run ({done.stderr.strip().rpartition(chr(10))[2][:200]})", "", ""]
+    counts = zip((1, long, streams * steps), json.loads(found), strict=True)
+    return [f"; vLLM: {count / seconds:,.0f} tok/s" for count, seconds in counts]
+
+
+def _transformers(bench: Bench, text: dict, context: int, long: int) -> tuple[float, float]:
+    """The same decoder's seconds for a token and for a long prompt."""
+    config = _decoder_config(text)
     with bench.device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 

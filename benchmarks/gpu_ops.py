@@ -14,6 +14,7 @@ from moonlet.kernels.interface import CPU, PAGE_SIZE, CacheShape, Heads, Paging,
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.reference import Reference
 from moonlet.kernels.selftest import self_test
+from tests.support.formats import FORMATS, random_matrix
 
 Rows = Iterator[tuple[str, ...]]
 
@@ -76,6 +77,10 @@ def checks(bench: Bench) -> Rows:
     def linear(bits: int, tokens: int, ops: Reference) -> torch.Tensor:
         return ops.linear(bench.random(tokens, size(2048)), bench.stack(1, size(5632), size(2048), bits, gated=True))
 
+    def stored(name: str, tokens: int, ops: Reference) -> torch.Tensor:
+        weight = ops.pack([random_matrix(FORMATS[name], size(2048), size(1024, 256))], 1)
+        return ops.linear(bench.random(tokens, weight.inputs), weight)
+
     def mixture(bits: int, tokens: int, ops: Reference) -> torch.Tensor:
         hidden, width, count = size(2048), size(1408), size(64, 6)
         stacks = bench.stack(count, 2 * width, hidden, bits, gated=True), bench.stack(count, hidden, width, bits)
@@ -95,7 +100,10 @@ def checks(bench: Bench) -> Rows:
     cases: dict[str, Callable] = {"attention at head size 72": tower}
     for bits, tokens in [(4, 1), (8, 6)] if bench.rehearsal else [(b, t) for b in (16, 8, 4) for t in (1, 64, 2100)]:
         cases |= {f"{op.__name__}, {bits}-bit, {tokens} tokens": partial(op, bits, tokens) for op in (linear, mixture)}
-    for cache in [bench.dtype] if bench.rehearsal else [bench.dtype, torch.float8_e4m3fn]:
+    for name, tokens in [("q4_k", 1)] if bench.rehearsal else [(name, t) for name in FORMATS for t in (1, 2100)]:
+        cases[f"{name}, {tokens} tokens"] = partial(stored, name, tokens)
+    has_fp8 = not bench.rehearsal and bench.ops.stream.card.architecture not in ("sm_80", "sm_86", "sm_87")
+    for cache in [bench.dtype] + [torch.float8_e4m3fn] * has_fp8:
         cases[f"grouped attention, {cache}"] = partial(paged, CacheShape(4, 128, 128), 32, cache)
         cases[f"latent attention, {cache}"] = partial(paged, CacheShape(1, 576, 512, latent=True), 16, cache)
 
@@ -115,7 +123,8 @@ def experts(bench: Bench) -> Rows:
     ops, hidden, width, count = bench.ops, bench.size(7168), bench.size(2048), bench.size(384, 8)
     shapes = (count, 2 * width, hidden), (count, hidden, width)
     gate_up, down = bench.stack(*shapes[0], 4, gated=True), bench.stack(*shapes[1], 4)
-    plain = [bench.random(*shape).transpose(1, 2) for shape in shapes]
+    roomy = bench.rehearsal or torch.cuda.mem_get_info()[0] > 48 * 2**30
+    plain = [bench.random(*shape).transpose(1, 2) for shape in shapes if roomy]
     routing = Routing(8, sigmoid=True)
 
     def ours(x: torch.Tensor, routings: list[torch.Tensor], out: torch.Tensor) -> None:
@@ -139,12 +148,12 @@ def experts(bench: Bench) -> Rows:
             (read / bench.bandwidth, "bandwidth"), (tokens * 8 * 6 * hidden * width / bench.flops, "matmul")
         )
         ends = chosen[0].flatten().bincount(minlength=count).cumsum(0).int()
-        theirs = bench.seconds(partial(torchs, x.repeat(8, 1), ends))
+        theirs = roomy and bench.seconds(partial(torchs, x.repeat(8, 1), ends))
         yield (
             f"K2.5 expert layer, W4A16, {tokens} tokens",
             f"{seconds * 1e3:.3f} ms",
             f"{share / seconds:.0%} of {limit}",
-            f"torch, 16-bit: {theirs * 1e3:.3f} ms",
+            f"torch, 16-bit: {theirs * 1e3:.3f} ms" if roomy else "",
         )
 
 

@@ -72,8 +72,7 @@ class Paging:
     lengths: Tensor  # [tokens]: how many keys each token sees, itself included
     query_starts: Tensor  # [sequences + 1]
     page_table: Tensor  # [sequences, at least as many pages as the longest has]
-    decoding: int = 0  # this many sequences at the start are known to have `width` tokens each
-    width: int = 1
+    decoding: int = 0  # this many sequences at the start are known to have one token each
 
     def of(self, sequences: slice, tokens: slice) -> "Paging":
         """The paging of some consecutive sequences, whose tokens these are."""
@@ -81,8 +80,7 @@ class Paging:
             return self
         starts = self.query_starts[sequences.start : sequences.stop + 1] - tokens.start
         decoding = max(0, min(self.decoding, sequences.stop) - sequences.start)
-        table = self.page_table[sequences]
-        return Paging(self.slots[tokens], self.lengths[tokens], starts, table, decoding, self.width)
+        return Paging(self.slots[tokens], self.lengths[tokens], starts, self.page_table[sequences], decoding)
 
 
 @dataclass(frozen=True)

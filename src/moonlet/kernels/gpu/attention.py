@@ -165,7 +165,7 @@ class Attention:
         """The sequences after those that are decoding."""
         table, first = paging.page_table, paging.decoding
         layout = None, paging.lengths, paging.query_starts, table, table.stride(0), first, len(table)
-        self._prefill(len(self.out) - first * paging.width, len(table) - first, *layout)
+        self._prefill(len(self.out) - first, len(table) - first, *layout)
 
     def tile(self, rows: int, paged: bool, **more: Any) -> Constants:
         """For up to so many rows at a time."""

@@ -35,7 +35,7 @@ class Triton(Reference):
     def __init__(self, precision: Precision, device: torch.device, stream: Stream | None = None) -> None:
         super().__init__(precision, device)
         self.stream, self.asynchronous = stream or Stream(Card.of(device), device), True
-        self._pool: Any = None
+        self._first_graph: Any = None  # it keeps the memory pool alive, which torch cannot revive
 
     def fall_back(self, op: str) -> None:
         """Use the reference for one op from now on."""
@@ -141,9 +141,9 @@ class Triton(Reference):
             time.sleep(_WATCHDOG_SECONDS)
         graph = torch.cuda.CUDAGraph()
         # Graphs never run at the same time, so they share memory. NCCL's watchdog is another thread, and may go on.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, self._first_graph and self._first_graph.pool(), capture_error_mode="thread_local"):
             step()
-        self._pool = graph.pool()
+        self._first_graph = self._first_graph or graph
         return graph.replay
 
     def _narrow(self, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Attention for sequences that bring a token or a few, split by work.
+"""Attention for sequences that bring one token each, split by work.
 
 The number of programs depends on no length, so that a step can be replayed. Each works out from the lengths which
 part of which sequence is its own: a long sequence among short ones then has most of the card.
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from moonlet.kernels.gpu.attention import Attention, attend
-from moonlet.kernels.gpu.card import blocks, power_of_two
+from moonlet.kernels.gpu.card import blocks
 from moonlet.kernels.gpu.task import Constants, Task
 from moonlet.kernels.interface import Paging
 
@@ -18,10 +18,9 @@ _KEYS_FOR_EACH_ROW = 8  # at least, in a part. With fewer, its results would be 
 
 
 @triton.jit
-def _lengths(ends: tl.tensor, sequence: tl.tensor, sequences: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    tokens = tl.arange(0, C.TOKEN_BLOCK)[None, :]
-    inside = (sequence < sequences)[:, None] & (tokens < C.TOKENS)
-    return tl.max(tl.load(ends + sequence[:, None] * C.TOKENS + tokens, inside, 0), 1)
+def _lengths(ends: tl.tensor, start: tl.tensor, sequences: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    sequence = start + tl.arange(0, C.SEQUENCES)
+    return tl.load(ends + sequence, sequence < sequences, 0)
 
 
 @triton.jit
@@ -31,10 +30,10 @@ def _share_out(
     """A part's sequence, that sequence's first part, and the most keys in any. The keys make about `wanted` parts."""
     total, sequence, first, passed = 0, 0, 0, 0
     for start in range(0, sequences, C.SEQUENCES):
-        total += tl.sum(_lengths(ends, start + tl.arange(0, C.SEQUENCES), sequences, C))
+        total += tl.sum(_lengths(ends, start, sequences, C))
     share = tl.maximum(tl.cdiv(total, wanted), C.LEAST_KEYS)
     for start in range(0, sequences, C.SEQUENCES):
-        parts = tl.cdiv(_lengths(ends, start + tl.arange(0, C.SEQUENCES), sequences, C), share)
+        parts = tl.cdiv(_lengths(ends, start, sequences, C), share)
         earlier = passed + tl.cumsum(parts, 0) <= part
         sequence += tl.sum(earlier.to(tl.int32))
         first += tl.sum(tl.where(earlier, parts, 0))
@@ -56,23 +55,23 @@ def _decode(
     wanted: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    TILES: tl.constexpr = (C.TOKENS * C.SHARING + C.QUERIES - 1) // C.QUERIES
+    TILES: tl.constexpr = (C.SHARING + C.QUERIES - 1) // C.QUERIES
     program = tl.program_id(0)
     part, head, tile = program // (C.HEADS * TILES), program // TILES % C.HEADS, program % TILES
     sequence, first, share = _share_out(ends, sequences, part, wanted, C)
     if sequence >= sequences:
         return
 
-    length = tl.max(_lengths(ends, sequence + tl.arange(0, 1), sequences, C))
+    length = tl.load(ends + sequence)
     parts = tl.cdiv(length, share)
     size = tl.cdiv(length, parts * C.KEYS) * C.KEYS
     low = (part - first) * size
     tl.store(spans + 2 * sequence + tl.arange(0, 2), tl.where(tl.arange(0, 2) == 0, first, parts), part == first)
 
-    rows = tile * C.QUERIES + tl.arange(0, C.QUERIES)
-    live, member, nth = rows < C.TOKENS * C.SHARING, rows % C.SHARING, tl.minimum(rows // C.SHARING, C.TOKENS - 1)
-    token, row = sequence * C.TOKENS + nth, ((part.to(tl.int64) * C.TOKENS + nth) * C.HEADS + head) * C.SHARING + member
-    pages, end, high = table + sequence * table_stride, tl.load(ends + token), tl.minimum(low + size, length)
+    member, zeros = tile * C.QUERIES + tl.arange(0, C.QUERIES), tl.full((C.QUERIES,), 0, tl.int32)
+    live, row = member < C.SHARING, (part.to(tl.int64) * C.HEADS + head) * C.SHARING + member
+    pages, high = table + sequence * table_stride, tl.minimum(low + size, length)
+    token, end = sequence + zeros, length + zeros
     mass = attend(operands, head, token, member, live, pages, None, end, low, high, results + row * C.VALUE_WIDTH, C)
     tl.store(masses + row, mass, live)
 
@@ -99,16 +98,9 @@ def _merge(
 
 def decode(attention: Attention, paging: Paging) -> None:
     stream, out, table, sequences = attention.stream, attention.out, paging.page_table, paging.decoding
-    rows, width, sharing = paging.width * out.shape[1], out.shape[2], paging.width * attention.sharing
-    tile = attention.tile(
-        sharing,
-        paged=True,
-        HEADS=attention.heads,
-        TOKENS=paging.width,
-        TOKEN_BLOCK=power_of_two(paging.width),
-        SEQUENCES=_SEQUENCES_AT_ONCE,
-        LEAST_KEYS=_KEYS_FOR_EACH_ROW * max(16, sharing),
-    )
+    (_, rows, width), sharing = out.shape, attention.sharing
+    least = _KEYS_FOR_EACH_ROW * max(16, sharing)
+    tile = attention.tile(sharing, paged=True, HEADS=attention.heads, SEQUENCES=_SEQUENCES_AT_ONCE, LEAST_KEYS=least)
     each = attention.heads * blocks(sharing, tile.QUERIES)
     wanted = blocks(stream.card.tuning.attention_waves * stream.card.processors, each)
     parts = wanted + sequences  # each sequence rounds its number up
