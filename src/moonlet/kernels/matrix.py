@@ -62,9 +62,9 @@ class Matrix:
         if format.nibble_scales:
             given["scales"] = scales.to(torch.uint8) | given.pop("offsets").to(torch.uint8) << 4
         if format.high_bits:
-            given["high"] = _pack(codes >> format.low_bits, format.high_bits)
+            given["high"] = pack_codes(codes >> format.low_bits, format.high_bits)
             codes = codes & 2**format.low_bits - 1
-        given["values"] = _pack(codes, format.low_bits).view(format.values_dtype)
+        given["values"] = pack_codes(codes, format.low_bits).view(format.values_dtype)
         tensors = format.tensors(*codes.shape)
         assert given.keys() == tensors.keys()
         return cls(format, **{name: given[name].to(dtype).expand(shape) for name, (shape, dtype) in tensors.items()})
@@ -149,9 +149,9 @@ class Matrix:
         format = self.format
         if format.bits == 8:
             return self.values.float() + 128 if format.offsets else self.values.float()
-        codes = _unpack(self.values, format.low_bits)
+        codes = unpack_codes(self.values, format.low_bits)
         if self.high is not None:
-            codes |= _unpack(self.high, format.high_bits) << format.low_bits
+            codes |= unpack_codes(self.high, format.high_bits) << format.low_bits
         if format.table:
             return torch.tensor(format.table, dtype=torch.float32, device=codes.device)[codes.int()]
         return codes.float() if format.offsets else codes.float() - 2 ** (format.bits - 1)
@@ -192,14 +192,14 @@ def _regroup(groups: Tensor, size: int | None, smaller: int | None, inputs: int)
     return groups[:, torch.arange(0, inputs, smaller, device=groups.device) // (size or inputs)]
 
 
-def _pack(codes: Tensor, bits: int) -> Tensor:
+def pack_codes(codes: Tensor, bits: int) -> Tensor:
     while bits < 8:  # neighbouring bytes merge
         pairs = codes.contiguous().view(torch.int16)
         codes, bits = (pairs | pairs >> 8 - bits).to(torch.uint8), 2 * bits
     return codes
 
 
-def _unpack(packed: Tensor, bits: int) -> Tensor:
+def unpack_codes(packed: Tensor, bits: int) -> Tensor:
     return torch.stack([packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)], dim=-1).flatten(1)
 
 

@@ -13,9 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moonlet.kernels.interface import EXACT, Ops
 from moonlet.kernels.interface import NOT_FINITE as NOT_FINITE
-from moonlet.kernels.reference import Reference
+from moonlet.kernels.interface import Ops
 from moonlet.kernels.transfer import as_array, upload
 
 Weights = NDArray[np.float32]
@@ -29,10 +28,11 @@ class Rule(NamedTuple):
     chance: float  # the random number, in [0, 1)
 
 
-def draw(scores: Tensor, rules: Sequence[Rule], ops: Ops = Reference(EXACT)) -> Tensor:  # noqa: B008
-    """An int64 token for each row, on the rows' device."""
+def draw(scores: Tensor, rules: Sequence[Rule], ops: Ops | None = None) -> Tensor:
+    """An int64 token for each row, on the rows' device. A GPU needs its backend."""
     if scores.is_cpu:
         return torch.tensor(draw_each(scores, rules))
+    assert ops
     return ops.draw(scores, upload(np.array(rules, np.float64), scores.device))
 
 

@@ -22,7 +22,7 @@ from tests.support.formats import FORMATS
 # Between them, every way to unpack a code or a scale. The cards without a list share their compiler with another.
 STORED = {
     "sm_90": ["q2_k", "q3_k", "q4_k", "q5_1", "q6_k", "iq4_xs", "gptq4", "desc_act", "fp8_block", "nvfp4", "mxfp4"],
-    "sm_80": ["q5_k", "fp8_block", "nvfp4"],
+    "sm_80": ["q8_0", "q5_k", "fp8_block", "nvfp4"],
     "sm_100": ["nvfp4"],
     "gfx942": ["q6_k", "iq4_nl", "fp8_block", "mxfp4"],
 }
@@ -33,16 +33,12 @@ def kind(task, finely):
     name, constants = task.kernel.__name__, task.constants
     if name == "_fused":
         bits = [each.T.F.BITS for each in constants.TASKS if hasattr(each, "T")]
-        return name, *(
-            (*(kernel.__name__ for kernel in task.arguments[0]), *bits) if finely else [min(bits or [16]) == 4]
-        )
+        names = [kernel.__name__ for kernel in task.arguments[0]]
+        return (name, *names, *bits) if finely and 8 not in bits else (name, 4 in bits)
     if tile := getattr(constants, "T", None):
-        ragged = tile.F.INPUTS % tile.DEPTH > 0 and name == "_linear" and tile.TOKENS == 16
-        return (
-            name,
-            tile.TOKENS,
-            *((tile.F.BITS, tile.DEPTH, ragged) if finely else [name == "_linear" and tile.F.BITS]),
-        )
+        if name == "_linear":
+            return name, tile.TOKENS, *([tile.F.BITS, tile.F.INPUTS % tile.DEPTH > 0] if finely else [])
+        return name, tile.TOKENS, *([tile.F.BITS == 4 and tile.GATED, tile.F.BITS] if finely else [])
     if hasattr(constants, "KEYS"):
         return name, constants.KEY_WIDTH, constants.QUERIES, [*leaves(task.arguments)][2].dtype
     return name
@@ -51,10 +47,12 @@ def kind(task, finely):
 def tasks_of(card):
     """Each with what it is for."""
     stream, finely = Offline(card), card.architecture == "sm_90"
-    for name in LAUNCH_LINES:
+    for name in sorted(LAUNCH_LINES, key=lambda name: name != "Kimi-K2.5"):  # the first of each kind is taken
         Served(name, stream, sequences=1)
     ops = Triton(Precision(torch.bfloat16, torch.bfloat16), META, stream)
-    yield from (("models", task) for task in {kind(task, finely): task for task in stream.tasks.values()}.values())
+    yield from (
+        ("models", task) for task in {kind(task, finely): task for task in reversed(stream.tasks.values())}.values()
+    )
 
     def new_tasks(purpose):
         yield from ((purpose, task) for task in stream.tasks.values())

@@ -16,9 +16,8 @@ from benchmarks.gpu_offline import CARDS
 pytestmark = pytest.mark.slow
 
 NVIDIA = [name for name, card in CARDS.items() if not card.amd]
-KERNELS = (
-    "by_choice by_expert combine cos_sin decode draw embed fused linear merge norm prefill recode rope route sort store"
-)
+KERNELS = "by_choice by_expert combine cos_sin decode draw embed fused linear merge norm prefill recode rope route"
+KERNELS += " sort store"
 
 
 @cache
@@ -53,7 +52,7 @@ def test_the_scan_finds_a_write_that_comes_round_the_loop_before_a_wait():
 
 def test_the_self_test_goes_round_every_tile_of_the_tensor_cores():
     kernels = [kernel for kernel in compiled("sm_90") if kernel["for"] == "large int4 matmul"]
-    assert {kernel["tokens"] for kernel in kernels if kernel["tensor_cores"]} == {16, 64, 128, 256}
+    assert {kernel["tokens"] for kernel in kernels if kernel["tensor_cores"]} == {16, 64, 128}
 
 
 @pytest.mark.parametrize("architecture", NVIDIA)

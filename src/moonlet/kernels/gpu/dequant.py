@@ -9,6 +9,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
+_BOTH = tl.constexpr(0x10001)  # times a mask, it is that mask in both halves of a word
+
 
 @triton.jit
 def load_tile(at: tl.tensor, live: tl.tensor, start: tl.tensor, SIZE: tl.constexpr, END: tl.constexpr) -> tl.tensor:
@@ -33,7 +35,7 @@ def weights(
     if w.scales is None:
         tile = load_tile(w.main + (matrix * F.ROWS + rows) * F.INPUTS, live, step * DEPTH, DEPTH, F.INPUTS)
     else:
-        WORKING: tl.constexpr = DTYPE if F.PAIRED and F.LEVELS != "e4m3" else tl.float32
+        WORKING: tl.constexpr = DTYPE if F.PAIRED else tl.float32
         RUN: tl.constexpr = min(F.RUN, DEPTH)
         levels = _levels(w, matrix * F.ROWS + rows, live, step, F, DEPTH, WORKING)
         inputs = step * DEPTH + tl.arange(0, DEPTH // RUN)[None, :] * RUN
@@ -50,6 +52,10 @@ def weights(
                 tile -= BIAS
             elif F.BITS < 8:
                 tile -= BIAS + (1 << F.BITS - 1)
+        elif F.LEVELS == "e2m1":
+            tile *= _exponent_gap(WORKING, 1)
+        elif F.LEVELS == "e4m3":  # its scales are small, so they can take the factor
+            scales *= _exponent_gap(WORKING, 7)
         tile *= scales.to(WORKING)[:, :, None]
         if F.OFFSETS == "minimum":
             tile -= offsets.to(WORKING)[:, :, None]
@@ -65,6 +71,18 @@ def _unit(dtype: Any) -> float:
     return float(2**dtype.fp_mantissa_width)
 
 
+@triton.constexpr_function
+def _half(dtype: Any) -> Any:
+    """The 16-bit float as whose lowest exponents, subnormals included, a smaller float is read."""
+    return dtype if dtype.primitive_bitwidth == 16 else tl.float16
+
+
+@triton.constexpr_function
+def _exponent_gap(dtype: Any, bias: int) -> float:
+    """The factor that a smaller float then lacks."""
+    return 2.0 ** ((dtype.exponent_bias if dtype.primitive_bitwidth == 16 else 15) - bias)
+
+
 @triton.jit
 def _levels(
     w: tl.tuple,
@@ -75,38 +93,40 @@ def _levels(
     DEPTH: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """Integer codes of under 8 bits come with `_unit` added."""
-    if F.BITS == 8:
-        codes = load_tile(w.main + rows * F.INPUTS, live, step * DEPTH, DEPTH, F.INPUTS)
-        levels = _e4m3(codes) if F.LEVELS == "e4m3" else codes.to(DTYPE)
-    else:
-        BOTH: tl.constexpr = 0x10001  # times a mask, it is that mask in both halves
-        pairs = _pairs(w.main, rows, live, step, F.LOW_BITS, F.LOW_SPAN, F, DEPTH)
-        if F.HIGH_BITS:
-            high = _pairs(w.high, rows, live, step, F.HIGH_BITS, F.HIGH_SPAN, F, DEPTH) << F.LOW_BITS
-            pairs = high ^ ((high ^ pairs) & ((1 << F.LOW_BITS) - 1) * BOTH)
-        MASK: tl.constexpr = ((1 << F.BITS) - 1) * BOTH
+    """Integer codes of under 8 bits come with `_unit` added, and small floats without their `_exponent_gap`."""
+    pairs = _pairs(w.main, rows, live, step, F.LOW_BITS, F.LOW_SPAN, F, DEPTH)
+    if F.HIGH_BITS:
+        high = _pairs(w.high, rows, live, step, F.HIGH_BITS, F.HIGH_SPAN, F, DEPTH) << F.LOW_BITS
+        pairs = high ^ ((high ^ pairs) & ((1 << F.LOW_BITS) - 1) * _BOTH)
+    MASK: tl.constexpr = (1 << F.BITS) - 1
 
-        if F.LEVELS == "table":
-            codes = _halves(pairs & MASK).to(tl.int32)
-            eight = tl.where(codes < 8, tl.full((), F.TABLE_LOW, tl.int64), tl.full((), F.TABLE_HIGH, tl.int64))
-            levels = (eight >> (codes & 7) * 8).to(tl.int8).to(DTYPE)
-        elif F.LEVELS == "e2m1":  # as the lowest exponents of a wider float, subnormals included
-            HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
-            bits = (pairs & 7 * BOTH) << HALF.fp_mantissa_width - 1 | (pairs & 8 * BOTH) << 12
-            levels = _halves(bits).to(HALF, bitcast=True).to(DTYPE) * 2.0 ** (HALF.exponent_bias - 1)
-        elif tl.float32 == DTYPE:
-            levels = (_halves(pairs & MASK).to(tl.int32) | 0x4B000000).to(DTYPE, bitcast=True)
-        else:
-            UNIT: tl.constexpr = (0x4300 if tl.bfloat16 == DTYPE else 0x6400) * BOTH
-            if F.PTX:  # the assembler would make two instructions of the two constants
-                low, high = tl.inline_asm_elementwise(
-                    _mask_and_set(MASK, UNIT), "=h,=h,r", [pairs], (tl.int16, tl.int16), True, 1
-                )
-                levels = tl.interleave(low, high).to(DTYPE, bitcast=True)
-            else:
-                levels = _halves(pairs & MASK | UNIT).to(DTYPE, bitcast=True)
+    if F.LEVELS == "table":
+        codes = _halves(pairs & MASK * _BOTH).to(tl.int32)
+        eight = tl.where(codes < 8, tl.full((), F.TABLE_LOW, tl.int64), tl.full((), F.TABLE_HIGH, tl.int64))
+        levels = (eight >> (codes & 7) * 8).to(tl.int8).to(DTYPE)
+    elif F.LEVELS != "integers":
+        SHIFT: tl.constexpr = _half(DTYPE).fp_mantissa_width - (1 if F.LEVELS == "e2m1" else 3)
+        bits = (pairs & (MASK >> 1) * _BOTH) << SHIFT | (pairs & (1 << F.BITS - 1) * _BOTH) << 16 - F.BITS
+        levels = _halves(bits).to(_half(DTYPE), bitcast=True).to(DTYPE)
+    elif F.BITS == 8:  # a bfloat16 has room for 7 bits, and the eighth counts -128
+        levels = _plus_unit(pairs, 0x7F, F, DTYPE) - _plus_unit(pairs, 0x80, F, DTYPE)
+    else:
+        levels = _plus_unit(pairs, MASK, F, DTYPE)
     return levels
+
+
+@triton.jit
+def _plus_unit(pairs: tl.tensor, MASK: tl.constexpr, F: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    UNIT: tl.constexpr = (0x4300 if tl.bfloat16 == DTYPE else 0x6400) * _BOTH
+    if tl.float32 == DTYPE:
+        bits = _halves(pairs & MASK * _BOTH).to(tl.int32) | 0x4B000000
+    elif F.PTX:  # the assembler would make two instructions of the two constants
+        CODE: tl.constexpr = _mask_and_set(MASK * _BOTH, UNIT)
+        low, high = tl.inline_asm_elementwise(CODE, "=h,=h,r", [pairs], (tl.int16, tl.int16), True, 1)
+        bits = tl.interleave(low, high)
+    else:
+        bits = _halves(pairs & MASK * _BOTH | UNIT)
+    return bits.to(DTYPE, bitcast=True)
 
 
 @triton.constexpr_function
@@ -131,19 +151,14 @@ def _pairs(
     for halving in tl.static_range(4):
         if 8 >> halving >= BITS:
             words = tl.join(words, words >> (8 >> halving))
-    words = tl.reshape(words, (rows.shape[0], DEPTH // SPAN, SPAN * BITS // 32, 16 // BITS // F.PAIRS, F.PAIRS))
+    PAIRS: tl.constexpr = min(F.PAIRS, 16 // BITS)
+    words = tl.reshape(words, (rows.shape[0], DEPTH // SPAN, SPAN * BITS // 32, 16 // BITS // PAIRS, PAIRS))
     return tl.reshape(tl.permute(words, (0, 1, 3, 2, 4)), (rows.shape[0], DEPTH // 2))
 
 
 @triton.jit
 def _halves(pairs: tl.tensor) -> tl.tensor:
     return tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
-
-
-@triton.jit
-def _e4m3(codes: tl.tensor) -> tl.tensor:
-    """From int8, as the lowest exponents of a float16. The mask clears the copy of the sign."""
-    return (codes.to(tl.int16) << 7 & -0x4001).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
 
 
 @triton.jit
@@ -174,8 +189,8 @@ def _groups(
 
 @triton.jit
 def _widened(stored: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    if KIND == "e4m3":
-        stored = _e4m3(stored)
+    if KIND == "e4m3":  # as the lowest exponents of a float16; the mask clears the copy of the sign
+        stored = (stored.to(tl.int16) << 7 & -0x4001).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
     elif KIND == "e8m0":
         stored = ((stored.to(tl.int32) & 255) << 23).to(tl.float32, bitcast=True)
     return stored.to(tl.float32)

@@ -34,7 +34,7 @@ def _tiles(card: Card, layout: Constants, gated: bool, wide: bool) -> tuple[Cons
     depth = 128 if quantized and roomy else 64
     sizes = [(FEW_TOKENS, tuning.decode_rows, tuning.decode_depth // (1 if quantized and not card.amd else 2))]
     sizes += [(64, 128, depth), (128, 128, depth)]
-    if card.architecture in ("sm_90", "sm_100"):  # whose tensor cores would otherwise wait for shared memory
+    if card.architecture in ("sm_90", "sm_100") and not quantized:  # or their tensor cores wait for shared memory
         sizes.append((256, 128, depth))
     if wide:  # no tensor cores, so small tiles
         sizes = [(FEW_TOKENS, 32, 64), (32, 32, 64)]

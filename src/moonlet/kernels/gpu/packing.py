@@ -12,7 +12,7 @@ Whatever a group has (scales, offsets) is stored `[groups, outputs]`, which a ti
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from torch import Tensor
 from moonlet.kernels.formats import E2M1, ROW, WeightFormat
 from moonlet.kernels.gpu.card import Card
 from moonlet.kernels.gpu.task import Constants
-from moonlet.kernels.matrix import Matrix, _pack, _unpack
+from moonlet.kernels.matrix import Matrix, pack_codes, unpack_codes
 from moonlet.kernels.reference import Stack
 
 _BY_GROUP = ("scales", "offsets", "super_scales", "super_minimums")
@@ -81,7 +81,7 @@ def layout_of(card: Card, format: WeightFormat, rows: int, inputs: int) -> Const
         BITS=format.bits,
         LOW_BITS=format.low_bits,
         HIGH_BITS=format.high_bits,
-        LOW_SPAN=_span(format.low_bits, inputs) if _code_bits(format) else 1,
+        LOW_SPAN=_span(format.low_bits, inputs) if format.quantized else 1,
         HIGH_SPAN=_span(format.high_bits, inputs) if format.high_bits else 1,
         PAIRS=card.adjacent_pairs,
         LEVELS="integers" if integers else "e4m3" if format.fp8 else "e2m1" if format.table == E2M1 else "table",
@@ -103,7 +103,7 @@ def layout_of(card: Card, format: WeightFormat, rows: int, inputs: int) -> Const
 
 def _code_bits(format: WeightFormat) -> dict[str, int]:
     planes = {"values": format.low_bits, "high": format.high_bits}
-    return {name: bits for name, bits in planes.items() if 0 < bits < 8}
+    return {name: bits for name, bits in planes.items() if bits and format.quantized}
 
 
 def _span(bits: int, inputs: int) -> int:
@@ -111,13 +111,14 @@ def _span(bits: int, inputs: int) -> int:
     return math.gcd(128 // bits, inputs)
 
 
-def _arranged(matrix: Matrix, pairs: int, undo: bool = False) -> Matrix:
+def _arranged(matrix: Matrix, adjacent_pairs: int, undo: bool = False) -> Matrix:
+    tensors = matrix.tensors
     for name, bits in _code_bits(matrix.format).items():
-        words, runs = _span(bits, matrix.inputs) * bits // 32, 16 // bits // pairs
-        codes = _unpack(getattr(matrix, name), bits)
+        words, pairs = _span(bits, matrix.inputs) * bits // 32, min(adjacent_pairs, 16 // bits)
+        codes = unpack_codes(tensors[name].view(torch.uint8), bits)
         if undo:
-            codes = codes.reshape(-1, words, 2, runs, pairs).permute(0, 3, 1, 4, 2)
+            codes = codes.reshape(-1, words, 2, 16 // bits // pairs, pairs).permute(0, 3, 1, 4, 2)
         else:
-            codes = codes.reshape(-1, runs, words, pairs, 2).permute(0, 2, 4, 1, 3)
-        matrix = replace(matrix, **{name: _pack(codes.reshape(-1, matrix.inputs), bits)})  # type: ignore[arg-type]
-    return matrix
+            codes = codes.reshape(-1, 16 // bits // pairs, words, pairs, 2).permute(0, 2, 4, 1, 3)
+        tensors[name] = pack_codes(codes.reshape(-1, matrix.inputs), bits).view(tensors[name].dtype)
+    return Matrix(matrix.format, **tensors)
