@@ -50,9 +50,8 @@ def tasks_of(card):
     for name in sorted(LAUNCH_LINES, key=lambda name: name != "Kimi-K2.5"):  # the first of each kind is taken
         Served(name, stream, sequences=1)
     ops = Triton(Precision(torch.bfloat16, torch.bfloat16), META, stream)
-    yield from (
-        ("models", task) for task in {kind(task, finely): task for task in reversed(stream.tasks.values())}.values()
-    )
+    firsts = {kind(task, finely): task for task in reversed(stream.tasks.values())}
+    yield from (("models", task) for task in firsts.values())
 
     def new_tasks(purpose):
         yield from ((purpose, task) for task in stream.tasks.values())
