@@ -128,6 +128,8 @@ def test_older_latent_attention_and_a_draft_layer(also_split, kimi_vl, tmp_path)
         (lambda file: file.keys.update({"llama.expert_count": 8}), "Mixtral"),
         (lambda file: file.keys.update({"llama.rope.scaling.type": "longrope"}), "longrope"),
         (lambda file: file.keys.update({"llama.rope.dimension_count": 12}), "turns 12 of a head's 24"),
+        (lambda file: file.keys.update({"llama.block_count": "two"}), "do not describe a model"),
+        (lambda file: file.keys.update({"tokenizer.ggml.pre": "kimi-k2"}), "Kimi's tokenizer"),
         (lambda file: file.keys.pop("llama.context_length"), "lacks 'context_length'"),
         (lambda file: file.tensors.update({"rope_freqs.weight": torch.ones(12)}), "as Llama 3 does"),
         (lambda file: file.tensors.update({"blk.0.attn_sinks.weight": torch.ones(4)}), r"blk\.0\.attn_sinks"),

@@ -20,6 +20,7 @@ TEXTS = [
 
 def files(folder, size=VOCABULARY, **keys):
     changed = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    changed["general.architecture"] = "deepseek2"
     return Vocabulary(Header(gguf_files.vocabulary(folder, size) | changed, {}), "file.gguf").files
 
 

@@ -36,6 +36,8 @@ class GgufCheckpoint(Checkpoint):
             self._model = with_towers(decoder, towers) if towers else Model(decoder.config, decoder.tensors())
         except KeyError as error:
             raise LoadError(f"{self.name} lacks {error}.") from None
+        except (TypeError, ValueError, ZeroDivisionError) as error:  # any key may hold a value of any type
+            raise LoadError(f"The metadata of {self.name} do not describe a model ({error}).") from None
         self.config = self._model.config
         self._texts = self._vocabulary.files | {
             "config.json": lambda: json.dumps(self.config),
@@ -57,8 +59,8 @@ class GgufCheckpoint(Checkpoint):
         if "image" in template and not self._mmproj:
             lacks.append("has no mmproj file that fits it, so it takes only text (put one beside it, or give --mmproj)")
         if "<|audio_pad|>" in template:
-            lacks.append("cannot speak, as GGUF copies have no talker")
-        return f"{self.name} {', and '.join(lacks)}." if lacks else ""
+            lacks.append("cannot speak, as GGUF files hold no talker")
+        return f"This copy {', and '.join(lacks)}." if lacks else ""
 
     def shards(self) -> list[Path]:
         return self.files.fetch(self._shards) + (self._mmproj[0].fetch([self._mmproj[1]]) if self._mmproj else [])
@@ -101,8 +103,10 @@ class GgufCheckpoint(Checkpoint):
         return header
 
     def _towers_beside(self) -> Header | None:
-        """A folder may hold those of many models."""
-        for name in mmprojs(self.files.sizes, self._shards[0]) if "image" in self._vocabulary.template else ():
+        """A folder may hold those of many models. Moonlight would fit Kimi-VL's, but for its template."""
+        if self._vocabulary.template and "image" not in self._vocabulary.template:
+            return None
+        for name in mmprojs(self.files.sizes, self._shards[0]):
             if not misfit(self._decoder, self._vocabulary, header := _header(self.files, name)):
                 self._mmproj = self.files, name
                 return header

@@ -69,6 +69,9 @@ class Vocabulary:
             for id, (token, type) in enumerate(zip(self._tokens, self._types, strict=True))
             if type not in (TokenType.NORMAL, TokenType.UNUSED)
         }
+        is_kimi = header.metadata.get("general.architecture") == "deepseek2" and self.has_added("<|im_middle|>")
+        if pre == "kimi-k2" and not is_kimi:
+            raise LoadError(f"{name} has Kimi's tokenizer in another family's model, which moonlet does not support.")
         self.files: dict[str, Callable[[], str]] = {
             "tokenizer_config.json": lambda: json.dumps(self._tokenizer_config()),
             "generation_config.json": lambda: json.dumps(self._generation_config()),
