@@ -1,6 +1,9 @@
 import pytest
 
 from moonlet import LLM, LoadError, RequestError
+from moonlet.loading.model_spec import ModelSpec
+from moonlet.settings import Settings
+from moonlet.weights.policy import Policy
 from tests.support import gguf_files
 from tests.support.gguf_files import opened
 from tests.support.oracle import greedy
@@ -84,7 +87,7 @@ def test_the_two_files_are_not_confused(model, mmproj, tmp_path):
 def test_a_file_without_towers_or_talker_serves_text_and_says_so(omni, tmp_path, caplog):
     with LLM(gguf_files.decoder(omni).write(tmp_path / "omni.gguf"), dtype="float32") as llm:
         assert llm.chat(user("Hi"), greedy()).token_ids == answer(omni)
-        with pytest.raises(RequestError, match="not image"):
+        with pytest.raises(RequestError, match=r"not image.*--mmproj"):
             llm.chat(user(image_part(picture(32, 32))))
     assert caplog.text.count("has no mmproj file") == caplog.text.count("cannot speak") == 1
 
@@ -92,3 +95,39 @@ def test_a_file_without_towers_or_talker_serves_text_and_says_so(omni, tmp_path,
 def test_random_weights_are_refused(model, tmp_path):
     with pytest.raises(LoadError, match="dummy does not work with a GGUF copy"):
         LLM(model.write(tmp_path / "tiny.gguf"), load_format="dummy")
+
+
+@pytest.fixture
+def repository(hub, shards, model, mmproj, tmp_path):
+    model.write(tmp_path / "tiny-Q4_K_M.gguf")
+    mmproj.write(tmp_path / "mmproj-Q8_0.gguf")
+    mmproj.write(tmp_path / "mmproj-F32.gguf", alignment=1024)
+    (tmp_path / "config.json").write_text("{}")
+    hub.publish("owner/tiny-GGUF", tmp_path)
+    return "owner/tiny-GGUF"
+
+
+def test_only_the_chosen_copy_and_one_mmproj_are_downloaded(repository, hub, smolvlm):
+    image = image_part(picture(32, 32), detail="low")
+    wanted = answer(smolvlm, image)
+    assert answer(f"{repository}:Q8_0", image) == wanted
+    files = [*(f"Q8_0/tiny-Q8_0-0000{n}-of-00003.gguf" for n in (1, 2, 3)), "mmproj-Q8_0.gguf"]
+    assert sorted(hub.downloads) == files
+
+    hub.faults[""] = 503, ""
+    assert answer(f"{repository}:Q8_0", image) == wanted
+
+
+def test_a_plan_needs_only_the_headers(repository, hub, tmp_path):
+    there, here = (ModelSpec.of(Settings(model=name), update=False) for name in (repository, str(tmp_path)))
+    assert there.checkpoint.weight_files == ["tiny-Q4_K_M.gguf", "mmproj-Q8_0.gguf"]
+    assert there.estimate(Policy()).held_bytes == here.survey(here.source(), Policy()).held_bytes
+    assert not hub.downloads
+
+
+def test_another_architecture_is_refused_before_its_download(hub, model, tmp_path):
+    model.architecture = "gemma3"
+    hub.publish("owner/gemma", model.write(tmp_path / "gemma-Q4_K_M.gguf").parent)
+    with pytest.raises(LoadError, match="is gemma3"):
+        LLM("owner/gemma:Q4_K_M")
+    assert not hub.downloads

@@ -50,6 +50,7 @@ def reply(path, **settings):
 @pytest.fixture(scope="module", params=MIXTURES)
 def mixture(request, llama, tmp_path_factory):
     (config, types), folder = MIXTURES[request.param], tmp_path_factory.mktemp(request.param)
+    torch.manual_seed(0)
     randomized(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder / "floats")
     for name in "tokenizer.json", "tokenizer_config.json":
         (folder / "floats" / name).write_bytes((llama / name).read_bytes())

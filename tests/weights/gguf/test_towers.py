@@ -3,7 +3,8 @@
 import pytest
 
 from moonlet import LLM
-from tests.support import gguf_files
+from tests.support import gguf_files, qwen
+from tests.support.miniatures import edited
 from tests.support.oracle import greedy
 from tests.support.samples import image_part, media_part, picture, sound_file, tone, user, video_file
 
@@ -41,6 +42,13 @@ def test_it_sees_and_hears_as_the_makers_model(name, request, tmp_path):
     if name == "kimi_k2":
         media.append(media_part("video", video_file([picture(56, 28, seed) for seed in range(12)], 4)))
     assert_same(folder, tmp_path, *media)
+
+
+def test_qwen3_vls_mmproj_is_omnis_without_hearing(tmp_path_factory, tmp_path):
+    size = {"shortest_edge": 65536, "longest_edge": 16777216}  # as published
+    folder = edited(qwen.vl(tmp_path_factory.mktemp("vl")), tmp_path / "makers", "preprocessor_config.json", size=size)
+    written("omni", folder, tmp_path).write(tmp_path / "mmproj.gguf")
+    assert_same(folder, tmp_path / "model.gguf", image_part(picture(150, 100)))
 
 
 def test_early_files_name_smolvlms_two_layers_the_wrong_way_round(smolvlm, tmp_path):
