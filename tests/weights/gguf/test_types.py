@@ -6,6 +6,8 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from moonlet.kernels.choose import choose_backend
+from moonlet.kernels.interface import CPU, CPU_DEFAULT, EXACT
 from moonlet.weights.gguf.tensors import View
 from moonlet.weights.gguf.types import TYPES
 from tests.support.gguf_files import Contents, header_of, random_blocks
@@ -31,6 +33,16 @@ def test_weights_are_exactly_the_files(type, tmp_path):
     assert torch.equal(view.read().float(), wanted)
     assert torch.equal((row := view.matrix(slice(51, 52))).float(), wanted[1, 1:2])
     assert {name: (t.shape, t.dtype) for name, t in row.tensors.items()} == view.format.tensors(1, 512)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [(EXACT, 1e-5), (CPU_DEFAULT, 0.03)], ids=["exact", "fast"])
+@pytest.mark.parametrize("type", QUANTIZED, ids=lambda type: type.name)
+def test_the_kernels_multiply_them(type, precision, tolerance, tmp_path):
+    blocks, x = random_blocks(type, (40, 512), peaks=(0.01, 10)), torch.randn(3, 512)
+    path = Contents("any", tensors={"w": (type, blocks)}).write(tmp_path / "file.gguf")
+    matrix, ops = View.of(header_of(path).records["w"]).matrix(slice(None)), choose_backend("auto", precision, CPU, 1)
+    wanted = x @ torch.from_numpy(gguf.dequantize(blocks, type)).T
+    assert (ops.linear(x, ops.pack(iter([matrix]), 1, False)) - wanted).abs().max() < tolerance * wanted.abs().max()
 
 
 @pytest.mark.parametrize("type", QUANTIZED, ids=lambda type: type.name)

@@ -41,7 +41,7 @@ def q8_0(blocks: Tensor) -> Parts:
 
 def q2_k(blocks: Tensor) -> Parts:
     scales, codes, supers = blocks.split([16, 64, 4], 1)
-    return {"values": in_order(codes, 2, 32), "scales": numbers(scales, torch.int8), **_supers(supers)}
+    return {"values": in_order(codes, 2, 32), "scales": numbers(scales, torch.uint8), **_supers(supers)}
 
 
 def q3_k(blocks: Tensor) -> Parts:

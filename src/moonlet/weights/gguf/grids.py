@@ -20,8 +20,7 @@ def _signed(*sizes: float) -> tuple[float, ...]:
     return (*sizes, *(-size for size in sizes))
 
 
-IQ1_S_TABLE = (-7.0, 1.0, 9.0, 0.0)  # eighths: -1, 0 and 1, each moved up by one
-IQ1_M_TABLE = (*IQ1_S_TABLE, -9.0, -1.0, 7.0, 0.0)  # or down
+IQ1_M_TABLE = (-7.0, 1.0, 9.0, 0.0, -9.0, -1.0, 7.0, 0.0)  # in eighths: -1, 0 and 1, moved up by one, or down
 IQ2_TABLE = _signed(*quants.IQ2_XXS.grid_map, 0)
 IQ3_XXS_TABLE = _signed(*quants.IQ3_XXS.grid_map)
 IQ3_S_TABLE = _signed(*quants.IQ3_S.grid_map)
@@ -31,12 +30,14 @@ _BITS = fields(torch.arange(256).byte()[:, None], 1).view(torch.int64).flatten()
 
 
 def iq1_s(blocks: Tensor) -> Parts:
-    """A group that is moved down is the mirror image of one that is moved up."""
+    """A group's levels are 8 * code - 7 eighths, or the mirror image of those."""
     scale, low, rest = blocks.split([2, 32, 16], 1)
     words = numbers(rest, torch.int16)
     codes = _runs(quants.IQ1_S, low, fields(words, 3, 4)).unflatten(1, (-1, 32))
     codes = torch.where(words[..., None] < 0, 2 - codes, codes)
-    return _parts(codes, words >> 12 & 7, numbers(scale).float() / 8, signs=words >> 15 | 1)
+    parts = _parts(codes, words >> 12 & 7, numbers(scale).float() / 8)
+    odd = parts["scales"] * (words >> 15 | 1)
+    return parts | {"scales": 8 * odd, "offsets": 7 * odd, "super_minimums": parts["super_scales"]}
 
 
 def iq1_m(blocks: Tensor) -> Parts:
@@ -82,9 +83,9 @@ def iq3_s(blocks: Tensor) -> Parts:
     return _parts(codes, fields(scales, 4), numbers(scale))
 
 
-def _parts(codes: Tensor, scales: Tensor, super_scale: Tensor, signs: Tensor | int = 1) -> Parts:
+def _parts(codes: Tensor, scales: Tensor, super_scale: Tensor) -> Parts:
     """All of these types count a group's scale in odd numbers."""
-    return {"codes": codes.flatten(1), "scales": (2 * scales + 1) * signs, "super_scales": super_scale}
+    return {"codes": codes.flatten(1), "scales": 2 * scales + 1, "super_scales": super_scale}
 
 
 def _runs(type: Any, low: Tensor, high: Tensor | None = None) -> Tensor:

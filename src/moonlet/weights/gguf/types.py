@@ -26,9 +26,9 @@ def _two_level(bits: int, group_size: int, **fields: Any) -> WeightFormat:
     return WeightFormat(bits, torch.int8, group_size, super_size=256, **fields)
 
 
-def _grid(bits: int, group_size: int, table: tuple[float, ...]) -> WeightFormat:
+def _grid(bits: int, group_size: int, **fields: Any) -> WeightFormat:
     """Its super scale is a fraction of the stored one, which float16 would round."""
-    return replace(_two_level(bits, group_size, table=table), super_dtype=torch.float32)
+    return _two_level(bits, group_size, super_dtype=torch.float32, **fields)
 
 
 _NON_LINEAR = quants.IQ4_NL.kvalues
@@ -42,7 +42,7 @@ TYPES = {
     Type.Q5_0: Reading(_plain(5), blocks.q5_0),
     Type.Q5_1: Reading(_plain(5, offsets="minimum"), blocks.q5_1),
     Type.Q8_0: Reading(_plain(8), blocks.q8_0),
-    Type.Q2_K: Reading(_two_level(2, 16, offsets="minimum", nibble_scales=True), blocks.q2_k),
+    Type.Q2_K: Reading(replace(_two_level(2, 16, offsets="minimum"), dtype=torch.uint8, nibble_scales=True), blocks.q2_k),
     Type.Q3_K: Reading(_two_level(3, 16), blocks.q3_k),
     Type.Q4_K: Reading(_two_level(4, 32, offsets="minimum"), blocks.q4_k),
     Type.Q5_K: Reading(_two_level(5, 32, offsets="minimum"), blocks.q5_k),
@@ -54,11 +54,11 @@ TYPES = {
     Type.TQ2_0: Reading(_plain(2, 256), blocks.tq2_0),
     # No kernel takes the rest at their own size, so they are widened.
     Type.TQ1_0: Reading(_plain(2, 256), blocks.tq1_0),
-    Type.IQ1_S: Reading(_grid(2, 32, grids.IQ1_S_TABLE), grids.iq1_s),
-    Type.IQ1_M: Reading(_grid(3, 16, grids.IQ1_M_TABLE), grids.iq1_m),
-    Type.IQ2_XXS: Reading(_grid(3, 32, grids.IQ2_TABLE), grids.iq2_xxs),
-    Type.IQ2_XS: Reading(_grid(3, 16, grids.IQ2_TABLE), grids.iq2_xs),
-    Type.IQ2_S: Reading(_grid(3, 16, grids.IQ2_TABLE), grids.iq2_s),
-    Type.IQ3_XXS: Reading(_grid(4, 32, grids.IQ3_XXS_TABLE), grids.iq3_xxs),
+    Type.IQ1_S: Reading(_grid(2, 32, offsets="minimum"), grids.iq1_s),
+    Type.IQ1_M: Reading(_grid(3, 16, table=grids.IQ1_M_TABLE), grids.iq1_m),
+    Type.IQ2_XXS: Reading(_grid(3, 32, table=grids.IQ2_TABLE), grids.iq2_xxs),
+    Type.IQ2_XS: Reading(_grid(3, 16, table=grids.IQ2_TABLE), grids.iq2_xs),
+    Type.IQ2_S: Reading(_grid(3, 16, table=grids.IQ2_TABLE), grids.iq2_s),
+    Type.IQ3_XXS: Reading(_grid(4, 32, table=grids.IQ3_XXS_TABLE), grids.iq3_xxs),
     Type.IQ3_S: Reading(_two_level(4, 32, table=grids.IQ3_S_TABLE), grids.iq3_s),
 }
