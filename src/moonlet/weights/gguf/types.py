@@ -42,7 +42,9 @@ TYPES = {
     Type.Q5_0: Reading(_plain(5), blocks.q5_0),
     Type.Q5_1: Reading(_plain(5, offsets="minimum"), blocks.q5_1),
     Type.Q8_0: Reading(_plain(8), blocks.q8_0),
-    Type.Q2_K: Reading(replace(_two_level(2, 16, offsets="minimum"), dtype=torch.uint8, nibble_scales=True), blocks.q2_k),
+    Type.Q2_K: Reading(
+        replace(_two_level(2, 16, offsets="minimum"), dtype=torch.uint8, nibble_scales=True), blocks.q2_k
+    ),
     Type.Q3_K: Reading(_two_level(3, 16), blocks.q3_k),
     Type.Q4_K: Reading(_two_level(4, 32, offsets="minimum"), blocks.q4_k),
     Type.Q5_K: Reading(_two_level(5, 32, offsets="minimum"), blocks.q5_k),
