@@ -144,6 +144,7 @@ class PanelPacker:
 def _coding(spec: MatrixSpec, layout: _Layout) -> tuple[Field, ...]:
     """`Coding` in weight.h."""
     format, step = spec.format, spec.format.level_step
+    assert (not format.table or format.bits in (3, 4)) and format.nibble_scales == (format.dtype == torch.uint8)
     table = struct.unpack("2q", bytes(int(level / step) + 128 for level in format.table or ()).ljust(16, b"\0"))
     levels = format.bits, *table, step, 128 if format.table else 2 ** (format.bits - 1)
     kinds = (None, "zero", "minimum").index(format.offsets), TYPES[format.dtype], TYPES[format.super_dtype]
