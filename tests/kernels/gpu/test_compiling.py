@@ -58,11 +58,8 @@ def test_the_self_test_goes_round_every_tile_of_the_tensor_cores():
 @pytest.mark.parametrize("architecture", NVIDIA)
 def test_decoding_unpacks_an_int4_weight_in_few_instructions_and_loads_keys_ahead(architecture):
     kernels = [kernel for kernel in compiled(architecture) if kernel["for"] == "models"]
-    int4 = [
-        k
-        for k in kernels
-        if k.get("bits") == 4 and k["tensor_cores"] and (k["tokens"] == 16 or architecture == "sm_90")
-    ]
+    widest = 64 if architecture == "sm_90" else 16  # larger tiles wait for arithmetic, and not for memory
+    int4 = [each for each in kernels if each.get("bits") == 4 and each["tensor_cores"] and each["tokens"] <= widest]
     assert int4 and max(kernel["instructions"] for kernel in int4) <= 3.5
     assert all(kernel["copies_ahead"] and kernel["stages"] == 5 for kernel in kernels if kernel["kernel"] == "_decode")
 

@@ -167,10 +167,10 @@ def _groups(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The whole scales at some inputs, and the zero points or whole minimums if there are any, as float32."""
     if w.g_idx is None:
-        groups = inputs // F.GROUP_SIZE
+        groups = _quotient(inputs, F.GROUP_SIZE)
     else:
         groups = tl.load(w.g_idx + (matrix * F.ROWS + rows) // F.SCATTERED_ROWS * F.INPUTS + inputs, inside, 0)
-    at = (matrix * F.GROUPS + groups) * F.ROWS + rows
+    at = matrix * (F.GROUPS * F.ROWS) + (groups.to(tl.int32) * F.ROWS + rows)
     stored = tl.load(w.scales + at, inside, 0)
     if F.SCALES == "nibbles":
         scales, offsets = (stored & 15).to(tl.float32), (stored >> 4 & 15).to(tl.float32)
@@ -180,11 +180,17 @@ def _groups(
         if w.offsets is not None:
             offsets = _widened(tl.load(w.offsets + at, inside, 0), F.SCALES if F.OFFSETS == "minimum" else None)
     if w.super_scales is not None:
-        at = (matrix * (F.INPUTS // F.SUPER_SIZE) + inputs // F.SUPER_SIZE) * F.ROWS + rows
+        at = matrix * (F.INPUTS // F.SUPER_SIZE * F.ROWS) + (_quotient(inputs, F.SUPER_SIZE) * F.ROWS + rows)
         scales *= tl.load(w.super_scales + at, inside, 0).to(tl.float32)
         if w.super_minimums is not None:
             offsets *= tl.load(w.super_minimums + at, inside, 0).to(tl.float32)
     return scales * F.TABLE_STEP if F.LEVELS == "table" else scales, offsets
+
+
+@triton.jit
+def _quotient(x: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
+    """Without a sign, this is a shift."""
+    return (x.to(tl.uint32) // DIVISOR).to(tl.int32)
 
 
 @triton.jit
