@@ -20,6 +20,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.match("kernels/gpu"):  # they are interpreted or compiled
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_weight_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

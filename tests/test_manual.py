@@ -13,6 +13,8 @@ from moonlet.cli.commands import COMMANDS
 from moonlet.cli.launch import parse
 from tests.support.servers import MOONLET, serving
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODEL = re.search(r"MODEL \?= (.+)", (ROOT / "Makefile").read_text())[1]

@@ -11,6 +11,8 @@ from tests.api.test_dialects import ANTHROPIC_TOOLS, CHAT_TOOLS, RESPONSES_TOOLS
 from tests.support.samples import image_part, picture, user
 from tests.support.servers import serving_here
 
+pytestmark = pytest.mark.slow
+
 QUICK = settings(suppress_health_check=list(HealthCheck), phases=[Phase.generate])
 
 CALL = {"id": "a", "type": "function", "function": {"name": "run", "arguments": "{}"}}

@@ -61,6 +61,7 @@ def test_gpus_that_the_heads_or_a_machine_cannot_span_become_stages(plan):
     ]
 
 
+@pytest.mark.slow
 def test_what_cannot_fit_fails(plan):
     assert "needs more hardware" in plan(KIMI_K2, "--devices 4x80GB", status=1)
 

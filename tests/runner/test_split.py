@@ -10,6 +10,8 @@ from moonlet import LLM, SamplingParams
 from tests.support.oracle import greedy
 from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
 
+pytestmark = pytest.mark.slow
+
 EXPERTS = {"enable_expert_parallel": True}
 
 

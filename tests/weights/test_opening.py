@@ -44,7 +44,7 @@ def test_opening_downloads_no_weights_and_nothing_that_is_not_read(hub, llama, t
     assert sorted(hub.downloads) == sorted(path.name for path in llama.iterdir())
 
 
-@pytest.mark.parametrize("fault", [None, (500,), (429,), (404, "RepoNotFound")])
+@pytest.mark.parametrize("fault", [pytest.param(None, marks=pytest.mark.slow), (500,), (429,), (404, "RepoNotFound")])
 @pytest.mark.parametrize("place", ["revision", "tree"])
 def test_a_downloaded_model_starts_whatever_the_hub_does(place, fault, downloaded, caplog):
     downloaded.faults = {place: fault}

@@ -83,6 +83,7 @@ def test_an_impossible_split_is_refused(llama, sizes, message):
 
 def test_too_few_gpus_gives_both_numbers(llama, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("moonlet.loading.gpus.fault", lambda settings: None)
     with pytest.raises(LoadError, match="need 4 GPUs on this machine, and it has 2"):
         LLM(llama, device="cuda", tensor_parallel_size=4)
 
