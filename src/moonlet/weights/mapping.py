@@ -50,6 +50,11 @@ class MappedFile:
         self._mapped = vars(view)["owner"] = mapped
         self.data = torch.frombuffer(view, dtype=torch.uint8)
 
+    def fault_in(self, start: int, size: int) -> None:
+        """Bytes that are first read through the mapping get huge pages, and those first written to the file do not."""
+        for at in *range(start, start + size, 2**20), start + size - 1:
+            self._mapped[at]
+
     def guard(self) -> None:
         """Makes whoever opens the file for writing wait, until the bytes have moved into this process's own memory.
 

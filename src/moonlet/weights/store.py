@@ -91,8 +91,11 @@ class WeightStore:
             for matrix, spec, out in zip(matrices, entry.specs, record.zero_().split(sizes), strict=True):
                 self._packer.write(matrix, spec.gated, out)
             place[2] = _checksum(record, place[2])
+            start = place[0] + number * len(record)
+            if self._mapped:
+                self._mapped.fault_in(start, len(record))
             try:
-                file.seek(place[0] + number * len(record))
+                file.seek(start)
                 file.write(record.numpy().data)
                 file.flush()
             except OSError as error:
