@@ -1,91 +1,81 @@
-// The Markdown that chat models write, as DOM nodes. HTML in it stays text, and pictures stay links.
-import { element } from "./dom.js";
+// A reply's Markdown, code and mathematics. HTML in it stays text, and pictures stay links.
+import { copyButton, drawChildren, element } from "./dom.js";
+import { Marked } from "./vendor/marked/marked.esm.js";
 
-const FENCE = /^(\s*)(`{3,}|~{3,})[^`]*$/;
-const HEADING = /^(#{1,6}) +(.*)/;
-const RULE = /^ *([-*_])( *\1){2,} *$/;
-const QUOTE = /^ *> ?/;
-const ITEM = /^( *)([-*+]|\d{1,9}[.)]) +/;
-const TABLE_RULE = /^[ |:-]*-[ |:-]*$/;
-const INLINE = new RegExp([
-  /\\(?<escaped>[\\`*_~[\]|])/,
-  /(?<ticks>`{1,3})(?<code>[^`]+)\k<ticks>/,
-  /\*\*(?<strong>\S.{0,999}?)\*\*/,
-  /~~(?<del>\S.{0,999}?)~~/,
-  /(?<![\w*])(?<mark>[*_])(?<em>[^\s*_](?:[^*_\n]*[^\s*_])?)\k<mark>(?!\w)/,
-  /!?\[(?<label>[^[\]\n]*)\]\((?<href>https?:\/\/[^\s)]+)\)/,
-].map((pattern) => pattern.source).join("|"), "g");
-const DEEPEST = 12;
+const { DOMPurify, hljs, temml } = window;
+const SAFE = {
+  ALLOWED_TAGS: "a blockquote br code del em h1 h2 h3 h4 h5 h6 hr input li ol p pre span strong table tbody td th thead tr ul".split(" "),
+  ALLOWED_ATTR: "align checked class disabled href start title type".split(" "),
+  RETURN_DOM_FRAGMENT: true,
+};
+const DISPLAY = String.raw`\$\$(?<dollars>[^]+?)\$\$|\\\[(?<brackets>[^]+?)\\\]`;
+// No space inside a single dollar sign and no digit after the second, so that "$5 and $10" are prices.
+const INLINE = String.raw`\\\((?<round>[^]+?)\\\)|\$(?<dollar>[^\s$](?:[^$\n\x60]*[^\s$\\\x60])?)\$(?!\d)`;
 
-export const markdown = (text) => blocks(text.split(/\r?\n/), 0);
+const escaped = (text) => element("p", {}, text).innerHTML;
 
-function blocks(lines, depth) {
-  const nodes = [];
-  let at = 0;
-  const takeWhile = (test) => {
-    const start = at;
-    while (at < lines.length && test(lines[at])) at++;
-    return lines.slice(start, at);
-  };
-  const startsTable = () => lines[at].includes("|") && lines[at + 1]?.includes("|") && TABLE_RULE.test(lines[at + 1]);
-  const startsBlock = (line) => !line.trim() || [FENCE, HEADING, RULE, QUOTE, ITEM].some((kind) => kind.test(line));
+const mathematics = (level, start, pattern) => ({
+  name: `${level}Math`,
+  level,
+  start: (source) => start.exec(source)?.index,
+  tokenizer(source) {
+    const match = pattern.exec(source), { dollars, brackets, round, dollar } = match?.groups ?? {};
+    if (match) return { type: `${level}Math`, raw: match[0], tex: dollars ?? brackets ?? round ?? dollar, display: !(round ?? dollar) };
+  },
+  renderer: ({ tex, display }) => `<span class="math${display ? " display" : ""}">${escaped(tex)}</span>`,
+});
 
-  while (at < lines.length) {
-    const line = lines[at];
-    let match;
-    if (!line.trim()) {
-      at++;
-    } else if ((match = FENCE.exec(line))) {
-      at++;
-      const code = takeWhile((next) => !next.trim().startsWith(match[2]));  // open to the end while it streams
-      nodes.push(element("pre", {}, code.map((next) => unindented(next, match[1].length)).join("\n")));
-      at++;
-    } else if ((match = HEADING.exec(line))) {
-      nodes.push(element(`h${match[1].length}`, {}, ...inline(match[2])));
-      at++;
-    } else if (RULE.test(line)) {
-      nodes.push(element("hr"));
-      at++;
-    } else if (QUOTE.test(line) && depth < DEEPEST) {
-      const quoted = takeWhile((next) => QUOTE.test(next)).map((next) => next.replace(QUOTE, ""));
-      nodes.push(element("blockquote", {}, ...blocks(quoted, depth + 1)));
-    } else if ((match = ITEM.exec(line)) && depth < DEEPEST) {
-      at++;
-      const inside = takeWhile((next) => !next.trim() || next.search(/\S/) > match[1].length);
-      const item = [line.slice(match[0].length), ...inside.map((next) => unindented(next, match[0].length))];
-      const start = parseInt(match[2]), tag = Number.isNaN(start) ? "ul" : "ol";
-      if (nodes.at(-1)?.localName !== tag) nodes.push(element(tag, tag === "ol" ? { start } : {}));
-      nodes.at(-1).append(element("li", {}, ...blocks(item, depth + 1)));
-    } else if (startsTable()) {
-      const [head, , ...body] = takeWhile((next) => next.includes("|"));
-      nodes.push(element("table", {}, row(head, "th"), ...body.map((next) => row(next, "td"))));
-    } else {
-      at++;
-      const rest = takeWhile((next) => !startsBlock(next) && !startsTable());
-      nodes.push(element("p", {}, ...inline([line, ...rest].join("\n").trim())));
-    }
+const marked = new Marked({
+  breaks: true,
+  tokenizer: { html() {}, tag() {} },
+  renderer: {
+    image({ href, text }) {
+      return element("a", { href }, text || href).outerHTML;
+    },
+  },
+  extensions: [
+    mathematics("block", /\n *(\$\$|\\\[) *\n/, new RegExp(String.raw`^ *(?=(?:\$\$|\\\[) *\n)(?:${DISPLAY})`)),
+    mathematics("inline", /\$|\\[[(]/, new RegExp(`^(?:${DISPLAY}|${INLINE})`)),
+  ],
+});
+
+const drawn = new WeakMap();
+
+// While a reply grows, only its last block is made again.
+export function drawMarkdown(parent, text) {
+  if (drawn.get(parent) === text) return;
+  drawn.set(parent, text);
+  try {
+    const tokens = marked.lexer(text), links = Object.keys(tokens.links).length;
+    drawChildren(parent, tokens.map((token, index) => token.raw.trim() && [[index, token.raw, links], () => block(token)]));
+  } catch {  // nested too deeply for the parser
+    parent.replaceChildren(element("div", { className: "text" }, text));
   }
-  return nodes;
 }
 
-const unindented = (line, most) => line.slice(Math.min(most, Math.max(0, line.search(/\S/))));
-
-function row(line, tag) {
-  const cells = line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-  return element("tr", {}, ...cells.map((cell) => element(tag, {}, ...inline(cell.trim()))));
+function block(token) {
+  const node = element("div", {}, DOMPurify.sanitize(marked.parser([token]), SAFE));
+  for (const link of node.querySelectorAll("a")) {
+    if (/^(https?|mailto):/i.test(link.getAttribute("href"))) Object.assign(link, { target: "_blank", rel: "noreferrer" });
+    else link.replaceWith(...link.childNodes);
+  }
+  node.querySelectorAll(".math").forEach(typeset);
+  for (const code of node.querySelectorAll("pre > code")) {
+    const text = code.textContent.replace(/\n$/, ""), language = code.className.replace("language-", "");
+    if (hljs.getLanguage(language)) code.replaceChildren(DOMPurify.sanitize(hljs.highlight(text, { language }).value, SAFE));
+    const frame = element("div", { className: "code" }, copyButton("Copy code", text));
+    code.parentNode.replaceWith(frame);
+    frame.append(code.parentNode);
+  }
+  return node;
 }
 
-function inline(text) {
-  const nodes = [];
-  let done = 0;
-  for (const { 0: whole, index, groups } of text.matchAll(INLINE)) {
-    nodes.push(text.slice(done, index));
-    done = index + whole.length;
-    const styled = ["strong", "del", "em"].find((tag) => groups[tag]);
-    if (styled) nodes.push(element(styled, {}, ...inline(groups[styled])));
-    else if (groups.code) nodes.push(element("code", {}, groups.code));
-    else if (groups.href) nodes.push(element("a", { href: groups.href, target: "_blank", rel: "noreferrer" }, groups.label || groups.href));
-    else nodes.push(groups.escaped);
+function typeset(node) {
+  const tex = node.textContent;
+  try {
+    temml.render(tex, node, { displayMode: node.matches(".display"), throwOnError: true, maxSize: [20, 200] });
+    node.querySelectorAll("[id]").forEach((labelled) => labelled.removeAttribute("id"));  // \label could take one of the page's
+  } catch {
+    node.replaceChildren(element("code", {}, tex));
   }
-  return [...nodes, text.slice(done)];
 }

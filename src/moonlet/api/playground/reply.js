@@ -1,105 +1,94 @@
-// One reply: what has arrived of it, and how it is shown.
-import { element } from "./dom.js";
-import { markdown } from "./markdown.js";
-import { Speaker } from "./speaker.js";
+// Asks for a reply, and writes it into the conversation as it arrives.
+import { apiMessages, newChat, newMessage, titleOf, turnsOf } from "./conversation.js";
+import * as server from "./server.js";
+import { LABELS, options } from "./settings.js";
+import { soundFile, speaker } from "./speaker.js";
+import { capabilities, progressed, refreshModel, state, work } from "./state.js";
 
-export class Reply {
-  text = "";
-  reasoning = "";
-  calls = [];
-  #summary = element("summary", {}, "Thinking…");
-  #thought = element("div");
-  #fold = element("details", { className: "reasoning", open: true, hidden: true }, this.#summary, this.#thought);
-  #answer = element("div", { className: "answer" });
-  #figures = element("p", { className: "figures" }, "Reading…");
-  #cards = [];
-  #asked = performance.now();
-  #first; #latest; #thinking = true; #drawing = 0; #ending = "";
-  node = element("article", { className: "assistant" }, this.#fold, this.#answer, this.#figures);
+// Over less than this, a rate tells how the network bunched the chunks.
+const RATE_TOKENS = 10, RATE_SECONDS = 0.25;
 
-  constructor(spoken) {
-    this.speaker = spoken ? new Speaker() : null;
+export async function requestFor(history) {
+  const { messages, places } = await apiMessages(state.chat.settings.system.trim(), turnsOf(history, capabilities()));
+  return { body: { model: state.model?.id, messages, ...options() }, places };
+}
+
+// Answers the first `count` messages, with `changes` to the last of them. A reply that stood there is replaced. If the
+// conversation had gone on from there, it stays as it is, and a new one branches off.
+export function answer(count, changes) {
+  const { messages, settings, draft } = state.chat;
+  if (messages.length > count + 1 || messages[count]?.role === "user") {
+    const branch = { name: `${titleOf(state.chat)} (branch)`, ...structuredClone({ messages, draft }) };
+    state.chat = { ...newChat(settings), ...branch };
   }
+  // If the page is closed meanwhile, this ending is the one that was kept.
+  const history = state.chat.messages.slice(0, count), reply = newMessage("assistant", { ending: "interrupted" });
+  if (changes) Object.assign(history.at(-1), changes);
+  state.chat.messages = [...history, reply];
+  state.live = reply;
+  speaker.silence();
+  work((signal) => write(reply, history, signal));
+}
 
-  add({ choices: [choice], usage }) {
-    const { content = "", reasoning = "", tool_calls: calls = [], audio } = choice?.delta ?? {};
-    if (usage && usage.completion_tokens > (this.#latest?.tokens ?? 0)) {
-      this.#latest = { tokens: usage.completion_tokens, time: performance.now() };
-      this.#first ??= this.#latest;
+async function write(reply, history, signal) {
+  const sound = [];
+  let request;
+  try {
+    await refreshModel(signal);
+    request = await requestFor(history);
+    request.places.forEach((file) => delete file.problem);
+    const count = meter(), asked = history.at(-1);
+    let ending = "";
+    for await (const { choices: [choice], usage } of server.chunks(request.body, signal)) {
+      if (asked) markSent(asked);
+      const { content = "", reasoning = "", tool_calls: calls = [], audio } = choice?.delta ?? {};
+      reply.text += content;
+      reply.reasoning += reasoning;
+      for (const { index, id, function: piece } of calls) {
+        reply.calls[index] ??= { id, name: piece.name, arguments: "", result: "", sent: false };
+        reply.calls[index].arguments += piece.arguments;
+      }
+      if (audio?.data) sound.push(speaker.play(audio.data));
+      if (usage?.completion_tokens) reply.figures = count(usage.completion_tokens);
+      if (choice?.finish_reason === "length") ending = "cut off at the limit";
+      progressed();
     }
-    if (choice?.finish_reason === "length") this.#ending = "cut off at the limit";
-    if (audio?.data) this.speaker.add(audio.data);
-    if (reasoning) this.#thought.append(reasoning);
-    if (content || calls.length) this.#foldAway();
-    this.reasoning += reasoning;
-    this.text += content;
-    calls.forEach((call) => this.#addToCall(call));
-    this.#drawing ||= requestAnimationFrame(() => this.#draw());
+    reply.ending = ending;
+  } catch (error) {
+    speaker.silence();
+    reply.calls = [];  // one that was cut short cannot be answered
+    reply.ending = signal.aborted ? "stopped" : "";
+    if (!signal.aborted) reply.problem = blame(error, request?.places ?? []);
   }
+  if (sound.length) reply.files.push(soundFile("Speech", sound));
+}
 
-  end(ending) {
-    this.#ending = ending ?? this.#ending;
-    if (ending) {  // a call that was cut short cannot be answered
-      this.speaker?.silence();
-      this.calls = [];
-    }
-    this.#foldAway();
-    this.#draw();
-    const sound = this.speaker?.file();
-    if (sound) this.#figures.before(element("audio", { controls: true, src: URL.createObjectURL(sound), onplay: () => this.speaker.silence() }));
-  }
+function markSent(message) {
+  message.unsent = false;
+  message.calls.forEach((call) => (call.sent = Boolean(call.result)));
+}
 
-  get message() {
-    return { role: "assistant", content: this.text, reasoning: this.reasoning, tool_calls: this.calls };
-  }
+// The server names a place in the request; the user knows a file or a field. Marks the file, if it was one.
+function blame({ message, param }, places) {
+  const cause = message.replace(`${param}: `, "");
+  const [, file] = [...places].find(([place]) => param?.startsWith(place)) ?? [];
+  if (file) file.problem = cause;
+  const name = file?.name ?? LABELS[param];
+  return name ? `${name}: ${cause}` : param === "messages" ? cause : message;
+}
 
-  // Offers a field under each call. Resolves to the messages that carry the results, once all are given.
-  results() {
-    return Promise.all(this.calls.map((call, index) => new Promise((resolve) => {
-      const field = element("input", { placeholder: "The tool's result", ariaLabel: "The tool's result", required: true });
-      const form = element("form", { className: "row result" }, field, element("button", {}, "Send result"));
-      form.onsubmit = (event) => {
-        event.preventDefault();
-        form.replaceWith(element("pre", {}, field.value));
-        resolve({ role: "tool", tool_call_id: call.id, content: field.value });
-      };
-      this.#cards[index].append(form);
-    })));
-  }
-
-  #addToCall({ index, id, function: piece }) {
-    if (id) {
-      this.calls[index] = { id, type: "function", function: { name: piece.name, arguments: "" } };
-      this.#cards[index] = element("div", { className: "call" }, "Calls ", element("strong", {}, piece.name), element("pre"));
-      this.#figures.before(this.#cards[index]);
-    }
-    this.calls[index].function.arguments += piece.arguments;
-    this.#cards[index].lastChild.append(piece.arguments);
-  }
-
-  #foldAway() {
-    if (!this.#thinking) return;
-    this.#thinking = this.#fold.open = false;
-    this.#summary.textContent = `Thought for ${((performance.now() - (this.#first?.time ?? this.#asked)) / 1000).toFixed(1)} s`;
-  }
-
-  #draw() {
-    cancelAnimationFrame(this.#drawing);
-    this.#drawing = 0;
-    this.#fold.hidden = !this.reasoning;
-    // Blocks that have not changed stay, and with them what the reader has selected.
-    const blocks = markdown(this.text), shown = [...this.#answer.children];
-    const kept = blocks.findIndex((block, index) => !block.isEqualNode(shown[index] ?? null));
-    shown.slice(kept < 0 ? blocks.length : kept).forEach((block) => block.remove());
-    if (kept >= 0) this.#answer.append(...blocks.slice(kept));
-
-    const first = this.#first, latest = this.#latest;
-    const figures = [
-      latest && `${latest.tokens} tokens`,
-      latest?.time > first?.time && `${((latest.tokens - first.tokens) * 1000 / (latest.time - first.time)).toFixed(1)} tokens a second`,
-      first && `first after ${((first.time - this.#asked) / 1000).toFixed(2)} s`,
-      this.#ending,
-    ].filter(Boolean);
-    if (figures.length) this.#figures.textContent = figures.join(" · ");
-  }
+// Gives a function from the tokens so far to a line of figures.
+function meter() {
+  const now = () => performance.now() / 1000, asked = now();
+  let first, latest;
+  return (tokens) => {
+    if (tokens !== latest?.tokens) latest = { tokens, time: now() };
+    first ??= latest;
+    const more = tokens - first.tokens, seconds = latest.time - first.time;
+    return [
+      tokens === 1 ? "1 token" : `${tokens} tokens`,
+      more >= RATE_TOKENS && seconds >= RATE_SECONDS && `${(more / seconds).toFixed(1)} tokens a second`,
+      `first after ${(first.time - asked).toFixed(2)} s`,
+    ].filter(Boolean).join(" · ");
+  };
 }

@@ -1,43 +1,59 @@
 // The page's calls to the API. It asks for the key whenever the server wants one.
 import { byId } from "./dom.js";
 
-async function request(path, options = {}) {
+export const BASE = new URL("v1", location.href).href;
+export const key = () => sessionStorage.getItem("key");
+
+byId("lock").onsubmit = () => {
+  sessionStorage.setItem("key", byId("key").value.trim());
+  byId("key").value = "";
+};
+
+// Browsers word a network's failure for programmers.
+const failing = (message) => () => Promise.reject(new Error(message));
+const BROKEN = "The connection to the server broke before the reply was complete.";
+const refusal = ({ message, param }) => Object.assign(new Error(message), { param });
+
+async function request(path, options) {
   for (;;) {
-    const key = sessionStorage.getItem("key");
     // Headers carry bytes, and the server compares those of UTF-8.
-    const headers = key ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
-    const response = await fetch(path, { ...options, headers });
+    const headers = key() ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key()))}` } : {};
+    const response = await fetch(`${BASE}/${path}`, { ...options, headers }).catch(failing("The server cannot be reached."));
     if (response.ok) return response;
     if (response.status !== 401) {
       const body = await response.json().catch(() => null);
-      throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
+      throw refusal(body?.error ?? { message: `The server answered ${response.status}.` });
     }
-    byId("refused").hidden = !key;
+    byId("refused").hidden = !key();
     byId("lock").showModal();
-    await new Promise((resolve) => (byId("lock").onclose = resolve));
-    sessionStorage.setItem("key", byId("key").value.trim());
-    byId("key").value = "";
+    await new Promise((resolve) => byId("lock").addEventListener("close", resolve, { once: true }));
   }
 }
 
-export async function model() {
-  return (await (await request("v1/models")).json()).data[0];
+export async function model(signal) {
+  return (await (await request("models", { signal })).json().catch(failing(BROKEN))).data[0];
 }
 
 export async function* chunks(body, signal) {
   const streamed = { ...body, stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
-  const response = await request("v1/chat/completions", { method: "POST", body: JSON.stringify(streamed), signal });
+  const response = await request("chat/completions", { method: "POST", body: JSON.stringify(streamed), signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let pending = "", piece; !(piece = await reader.read()).done; ) {
+  for (let pending = "", piece; !(piece = await reader.read().catch(failing(BROKEN))).done; ) {
     const lines = (pending + piece.value).split("\n");
     pending = lines.pop();
     for (const line of lines) {
       if (line === "data: [DONE]") return;
       if (!line.startsWith("data: ")) continue;
       const chunk = JSON.parse(line.slice(6));
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw refusal(chunk.error);
       yield chunk;
     }
   }
-  throw new Error("The connection closed before the reply was complete.");
+  throw new Error(BROKEN);
+}
+
+// A browser can set no header on a WebSocket, so the key is offered as a subprotocol.
+export function realtime() {
+  if (/[^\w!#$%&'*+.^`|~-]/.test(key() ?? "")) throw new Error("To talk, the API key must be of letters, digits, dots and dashes.");
+  return new WebSocket(`${BASE.replace(/^http/, "ws")}/realtime`, ["realtime", ...(key() ? [`openai-insecure-api-key.${key()}`] : [])]);
 }

@@ -1,40 +1,38 @@
-// Plays a WAV file of mono 16-bit samples while it is still arriving.
-const HEADER_BYTES = 44;
+// Plays sound while it is still arriving. All of it is mono, in 16-bit samples.
+import { fromBase64, newFile } from "./files.js";
 
-export class Speaker {
-  #context = new AudioContext();
-  #pieces = [];
-  #nextStart = 0;
+export const RATE = 24000;
 
-  add(base64) {
-    let bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
-    if (!bytes.length) return;
-    if (this.#pieces.push(bytes) === 1) bytes = bytes.slice(HEADER_BYTES);
-    if (!bytes.length) return;
-    const samples = new Int16Array(bytes.buffer), rate = this.#header().getUint32(24, true);
-    const buffer = this.#context.createBuffer(1, samples.length, rate);
+let context = null, end = 0;
+
+export const speaker = {
+  // Queues a piece, and returns its bytes.
+  play(base64) {
+    const bytes = fromBase64(base64), samples = new Int16Array(bytes.buffer);
+    context ??= new AudioContext({ sampleRate: RATE });
+    const buffer = context.createBuffer(1, samples.length, RATE);
     buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
-    const source = new AudioBufferSourceNode(this.#context, { buffer });
-    source.connect(this.#context.destination);
-    this.#nextStart = Math.max(this.#nextStart, this.#context.currentTime);
-    source.start(this.#nextStart);
-    this.#nextStart += buffer.duration;
-  }
+    const source = new AudioBufferSourceNode(context, { buffer });
+    source.connect(context.destination);
+    end = Math.max(end, context.currentTime);
+    source.start(end);
+    end += buffer.duration;
+    return bytes;
+  },
 
+  // Returns how many seconds were still to be played.
   silence() {
-    if (this.#context.state !== "closed") this.#context.close();
-  }
+    const left = context ? Math.max(0, end - context.currentTime) : 0;
+    context?.close();
+    [context, end] = [null, 0];
+    return left;
+  },
+};
 
-  // All that arrived, with the lengths that a stream's header could not know. Null if it was no sound.
-  file() {
-    const size = this.#pieces.reduce((sum, piece) => sum + piece.length, 0);
-    if (size <= HEADER_BYTES) return null;
-    this.#header().setUint32(4, size - 8, true);
-    this.#header().setUint32(40, size - HEADER_BYTES, true);
-    return new Blob(this.#pieces, { type: "audio/wav" });
-  }
+export const byteLength = (pieces) => pieces.reduce((sum, piece) => sum + piece.length, 0);
 
-  #header() {
-    return new DataView(this.#pieces[0].buffer);
-  }
+export function soundFile(name, pieces) {
+  const size = byteLength(pieces), words = (...values) => new Uint32Array(values), halves = (...values) => new Uint16Array(values);
+  const format = [halves(1, 1), words(RATE, 2 * RATE), halves(2, 16)];  // PCM, channels; samples, bytes a second; bytes, bits
+  return newFile(name, "audio", ["RIFF", words(36 + size), "WAVEfmt ", words(16), ...format, "data", words(size), ...pieces], "audio/wav");
 }

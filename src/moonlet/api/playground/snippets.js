@@ -1,0 +1,28 @@
+// A request as a program. The key is read from the environment, and is never written into one.
+import { BASE, key } from "./server.js";
+
+const quoted = (word) => `'${word.replaceAll("'", "'\\''")}'`;
+
+// On standard input, since a picture is longer than an argument may be.
+export function asCurl(body) {
+  const headers = ["-H 'Content-Type: application/json'", ...(key() ? ['-H "Authorization: Bearer $API_KEY"'] : [])];
+  return `curl ${quoted(`${BASE}/chat/completions`)} ${headers.join(" ")} --data-binary @- <<'JSON'\n${JSON.stringify(body, null, 2)}\nJSON\n`;
+}
+
+export function asPython({ chat_template_kwargs, ...body }) {
+  if (chat_template_kwargs) body.extra_body = { chat_template_kwargs };
+  return [
+    ...(key() ? ["import os", ""] : []),
+    "from openai import OpenAI",
+    "",
+    `client = OpenAI(base_url=${literal(BASE)}, api_key=${key() ? 'os.environ["API_KEY"]' : '"none"'})`,
+    "reply = client.chat.completions.create(",
+    ...Object.entries(body).map(([name, value]) => `    ${name}=${literal(value).replaceAll("\n", "\n    ")},`),
+    ")",
+    "print(reply.choices[0].message.content)\n",
+  ].join("\n");
+}
+
+// JSON is Python, but for three words outside its strings.
+const WORDS = { true: "True", false: "False", null: "None" };
+const literal = (value) => JSON.stringify(value ?? null, null, 4).replace(/(?<=^|\s)(true|false|null)(?=,?(\n|$))/g, (word) => WORDS[word]);
