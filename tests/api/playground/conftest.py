@@ -2,6 +2,7 @@ import os
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -10,17 +11,18 @@ from moonlet.engine.engine import Engine
 from tests.support.playground import Relay
 from tests.support.samples import sound_file
 from tests.support.servers import serving_here
-from tests.support.voice import turn
+from tests.support.voice import silence, turn
 
 
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
-    """Its microphone hears one question each time it is opened."""
+    """Its microphone hears a question, again and again with long pauses."""
     if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium")
-    (question := tmp_path_factory.mktemp("microphone") / "question.wav").write_bytes(sound_file(turn(), 24000))
+    question = tmp_path_factory.mktemp("microphone") / "question.wav"
+    question.write_bytes(sound_file(np.concatenate([turn(), silence(20)]), 24000))
     microphone = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
-    microphone.append(f"--use-file-for-fake-audio-capture={question}%noloop")
+    microphone.append(f"--use-file-for-fake-audio-capture={question}")
     with sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=program, args=microphone, chromium_sandbox=os.geteuid() != 0)
 

@@ -6,10 +6,12 @@ import json
 import os
 import re
 import subprocess
+import time
 
 import pytest
 from playwright.sync_api import expect
 
+from moonlet.runner.sampler import Sampler
 from tests.support.playground import answered, clipboard, give, press, reload, say, send, settle, texts
 from tests.support.samples import encoded, picture, sound_file, tone, video_file
 
@@ -47,6 +49,17 @@ def page(visit, server, script):
 
 def microphones(page):
     return page.evaluate("tracks.map((track) => track.readyState)")
+
+
+def send_and_hold(page, text):
+    """Returns the request, which has not reached the server."""
+    held = []
+    page.route("**/chat/completions", lambda route: route.continue_() if held else held.append(route))
+    with page.expect_request("**/chat/completions"):
+        send(page, text)
+    while not held:
+        settle(page)  # handlers run only during a call to the browser
+    return held[0]
 
 
 def unlock(page, key="sesame"):
@@ -145,17 +158,15 @@ def test_a_broken_file_is_marked_and_can_be_removed(page, asked):
     press(page, "Remove cut.png")
     press(page, "Retry")
     answered(page)
-    assert len(asked[-1].media) == 2 and page.locator("article").count() == 2
+    assert len([*asked[-1].media]) == 2 and page.locator("article").count() == 2
 
 
 # Mishaps.
 
 
 def test_a_message_stopped_before_its_first_token_is_left_out_later(page, asked):
-    page.route("**/chat/completions", lambda route: None, times=1)
     give(page, ("bad.pdf", "application/pdf", b"%PDF-"))
-    with page.expect_request("**/chat/completions"):
-        send(page, "Read")
+    send_and_hold(page, "Read")
     page.click("#stop")
     expect(page.locator(".user .figures")).to_contain_text("Not sent")
     say(page, "hello")
@@ -163,20 +174,18 @@ def test_a_message_stopped_before_its_first_token_is_left_out_later(page, asked)
 
 
 def test_what_is_typed_during_a_refusal_is_kept_with_what_was_refused(page):
-    held = []
-    page.route("**/chat/completions", lambda route: held.append(route))
     give(page, ("broken.png", "image/png", b"not a picture"))
-    send(page, "First")
-    while not held:
-        page.fill("#prompt", "Second")
+    held = send_and_hold(page, "First")
     page.fill("#prompt", "Second")
-    held[0].continue_()
+    held.continue_()
     expect(page.locator(".failure")).to_contain_text("not an image")
     assert (page.text_content(".text"), page.input_value("#prompt")) == ("First", "Second")
 
 
-def test_a_server_that_is_down_or_dies_can_be_tried_again(context, visit, server, relay, script):
+def test_a_server_that_is_down_or_dies_can_be_tried_again(context, visit, server, relay, script, monkeypatch):
     script(server.engine, "on and on ")
+    accept = Sampler.accept  # slowed, so that the reply cannot reach the context's end
+    monkeypatch.setattr(Sampler, "accept", lambda *given: time.sleep(0.1) or accept(*given))
     context.route("**/v1/models", lambda route: route.abort(), times=1)
     page = visit(relay.url)
     relay.switch(None)
@@ -300,7 +309,7 @@ def test_conversations_are_kept_renamed_and_deleted(page, asked):
     expect(page.locator("article")).to_have_count(4)
     answered(page)
     assert texts(asked[1])[::2] == ["Be brief.", "Yes."] and texts(asked[1])[3][1] == "Two"
-    assert len(asked[1].media) == 2
+    assert len([*asked[1].media]) == 2
 
     page.click("#clear")
     press(page, "Rename One")
@@ -351,7 +360,7 @@ def test_two_tabs_follow_each_other_and_lose_nothing(page, visit):
     for tab, draft in (page, "left"), (second, "right"):
         tab.fill("#prompt", draft)
         settle(tab)
-    expect(second.locator("#note")).to_contain_text("as a copy")
+    expect(second.locator("#list .title")).to_contain_text(["One (copy)"])
     for tab, draft in (page, "left"), (second, "right"):
         reload(tab)
         assert tab.input_value("#prompt") == draft and tab.locator("article").count() == 4
@@ -400,7 +409,8 @@ def test_a_spoken_turn_joins_the_conversation(context, visit, server, script, as
     assert microphones(page) == ["ended"]
     reload(page)
     say(page, "And?")
-    assert asked[-1].media[0].kind == "audio" and texts(asked[-1])[-1] == "And?"
+    [request] = [request for request in asked if texts(request)[-1] == "And?"]
+    assert next(request.media).kind == "audio"
 
 
 def test_speaking_over_a_reply_cuts_it_to_what_was_heard(context, visit, server):

@@ -52,8 +52,8 @@ export function changed(chat = state.chat) {
   savedAt = performance.now();
   draw();
   return stored(store.save(chat).then((forked) => {
-    state.storageProblem = "";
     if (forked) state.note = "Another tab has changed this conversation, so it goes on here as a copy.";
+    update({ storageProblem: "" });
     return refreshList();
   }));
 }
