@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.19)
 project(moonlet LANGUAGES NONE)
 
+if(WIN32)
+  message(FATAL_ERROR "moonlet does not run on Windows itself. Run `wsl --install`, and install it inside WSL.")
+endif()
+
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
@@ -12,7 +16,16 @@ endif()
 enable_language(CXX)
 
 # Linking libgomp by name shares torch's thread pool. A second pool would fight it for the cores.
-find_package(OpenMP)
+if(APPLE)
+  # Apple's compiler knows the pragmas, but has no runtime and no header. The names are found on loading, in the
+  # libomp that torch has brought by then. Homebrew's would be a second one, which libomp does not tolerate.
+  file(WRITE ${CMAKE_BINARY_DIR}/openmp/omp.h "extern \"C\" int omp_get_thread_num(), omp_get_num_threads();\n")
+  include_directories(${CMAKE_BINARY_DIR}/openmp)
+  add_compile_options("SHELL:-Xclang -fopenmp")
+  add_link_options("LINKER:-undefined,dynamic_lookup")
+else()
+  find_package(OpenMP)
+endif()
 
 # One library per instruction set, chosen at run time. Separate libraries, because a linker that
 # merged their inline functions could hand wide instructions to a processor that lacks them.

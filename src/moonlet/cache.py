@@ -32,6 +32,11 @@ class LruCache(Generic[T]):
             self._values.move_to_end(key)
             return self._values[key]
 
+    def discard(self, key: Hashable) -> None:
+        with self._lock:
+            if key in self._values:
+                self._size -= self._size_of(self._values.pop(key))
+
     def put(self, key: Hashable, value: T) -> None:
         with self._lock:
             if key not in self._values:

@@ -78,6 +78,7 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
+    priority: int = 0  # lower starts sooner, under `--scheduling-policy priority`
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] = ()
 

@@ -24,6 +24,7 @@ GenerationConfig = Literal["auto", "vllm"]
 Device = Literal["auto", "cpu", "cuda"]
 CacheDtype = Literal["auto", "fp8"]
 Compression = Literal["int8", "int4"]
+SchedulingPolicy = Literal["fcfs", "priority"]
 
 # Fastest first, with the compiler's flags for each. The build reads the same file.
 INSTRUCTION_SETS: dict[str, str] = {
@@ -42,7 +43,10 @@ CHOICES = {
     "reasoning_parser": get_args(ReasoningParser),
     "tool_call_parser": get_args(ToolCallParser),
     "tool_strict_level": get_args(StrictLevel),
+    "scheduling_policy": get_args(SchedulingPolicy),
 }
+
+OVERRIDABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 _OF_A_MACHINE = (
     *("model", "revision", "download_dir", "mmproj", "weight_cache", "weight_cache_dir"),
@@ -87,6 +91,7 @@ class Settings:
     max_model_len: int | None = None
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
+    scheduling_policy: SchedulingPolicy = "fcfs"
     gpu_memory_utilization: float = 0.92
     kv_cache_dtype: CacheDtype = "auto"
     kv_cache_memory_bytes: int | None = None
@@ -94,6 +99,7 @@ class Settings:
 
     seed: int | None = None
     generation_config: GenerationConfig = "auto"
+    override_generation_config: Mapping[str, Any] = field(default_factory=dict)
     max_logprobs: int = 20
 
     chat_template: str | None = None  # its source; the flag also takes a file
@@ -125,6 +131,10 @@ class Settings:
         for kind, limit in self.limit_mm_per_prompt.items():
             if not isinstance(limit.get("count", 0) if isinstance(limit, dict) else limit, int):
                 raise LoadError(f"--limit-mm-per-prompt needs a whole number for {kind}.")
+        for name in self.override_generation_config.keys() & {*OVERRIDABLE, "max_new_tokens"}:
+            whole = name in ("top_k", "max_new_tokens")
+            if not isinstance(self.override_generation_config[name], int if whole else int | float):
+                raise LoadError(f"--override-generation-config needs a {'whole ' * whole}number for {name}.")
         for name, value in vars(self).items():
             counts = (
                 name.startswith("max_")
@@ -168,6 +178,8 @@ class Settings:
         names = ["batch_invariant"] if gpu else ["gpu_memory_utilization", "kv_cache_dtype"]
         changed = [name for name in names if getattr(self, name) != getattr(Settings, name)]
         notices = [f"{flag(name)} has no effect: the model runs on a {'GPU' if gpu else 'CPU'}." for name in changed]
+        if idle := sorted(self.override_generation_config.keys() - {*OVERRIDABLE, "max_new_tokens"}):
+            notices.append(f"These keys of --override-generation-config have no effect: {', '.join(idle)}.")
         return notices + idle_parts(self.speculative_config)
 
     def following(self, leader: "Settings") -> "Settings":

@@ -1,7 +1,6 @@
 """The routes."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -10,21 +9,23 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from moonlet.api import playground
+from moonlet.api import playground, status
 from moonlet.api.audio import speech
 from moonlet.api.dialects import anthropic, chat, completions, responses, tokens, transcriptions
 from moonlet.api.dialects.fields import ModelRequest
 from moonlet.api.errors import ApiError
 from moonlet.api.gate import Gate
+from moonlet.api.observer import Observer
 from moonlet.api.realtime.route import Realtime
 from moonlet.api.service import Service
-from moonlet.api.transport import Json, answer, error_response, json_response
+from moonlet.api.traces import Traces
+from moonlet.api.transport import Json, answer, error_response
 from moonlet.chat.schemas import rewritten
 
 Endpoint = Callable[[Service, Any], Awaitable[Response]]
@@ -33,6 +34,7 @@ _POSTS: dict[str, tuple[type[ModelRequest], Endpoint]] = {
     "/v1/chat/completions": (chat.ChatRequest, chat.create),
     "/v1/completions": (completions.CompletionRequest, completions.create),
     "/v1/responses": (responses.ResponsesRequest, responses.create),
+    "/v1/responses/input_tokens": (responses.ResponsesRequest, responses.count_tokens),
     "/v1/messages": (anthropic.MessagesRequest, anthropic.create),
     "/v1/messages/count_tokens": (anthropic.MessagesRequest, anthropic.count_tokens),
     "/v1/audio/transcriptions": (transcriptions.TranscriptionRequest, transcriptions.create),
@@ -44,18 +46,24 @@ _POSTS: dict[str, tuple[type[ModelRequest], Endpoint]] = {
 
 
 def create_app(service: Service) -> FastAPI:
-    engine, options, started = service.engine, service.options, int(time.time())
-    lifespan = partial(_lifespan, options.max_open_requests)
+    options = service.options
+    traces = Traces(options.otlp_traces_endpoint, service.names[0]) if options.otlp_traces_endpoint else None
+    lifespan = partial(_lifespan, options.max_open_requests, traces)
     app = FastAPI(title="moonlet", version=version("moonlet"), docs_url=None, redoc_url=None, lifespan=lifespan)
-    app.add_exception_handler(HTTPException, lambda request, error: error_response(request.url.path, error))
+    for kind in HTTPException, ApiError:
+        app.add_exception_handler(kind, lambda request, error: error_response(request.url.path, error))
     app.add_middleware(Gate, options, service.budget)
-    app.add_middleware(  # outermost, since a browser's preflight carries no key
+    app.add_middleware(  # before the gate, since a browser's preflight carries no key
         CORSMiddleware,
         allow_origins=options.allowed_origins,
         allow_methods=options.allowed_methods,
         allow_headers=options.allowed_headers,
         allow_credentials=options.allow_credentials,
     )
+    app.add_middleware(Observer, service, traces)
+    if prefix := (options.root_path or "").strip("/"):
+        app.servers = [{"url": f"/{prefix}"}]
+        app.add_middleware(_without_prefix, f"/{prefix}")
 
     for path, (schema, endpoint) in _POSTS.items():
         media_type = "multipart/form-data" if "file" in schema.model_fields else "application/json"
@@ -64,25 +72,15 @@ def create_app(service: Service) -> FastAPI:
 
     app.add_api_websocket_route("/v1/realtime", Realtime(service).serve)
 
-    @app.get("/health")
-    @app.get("/ping")
-    @app.post("/ping")
-    async def health() -> Response:
-        return error_response("/health", ApiError(503, str(engine.stopped))) if engine.stopped else Response()
+    status.add_routes(app, service)
 
-    @app.get("/version")
-    async def show_version() -> Response:
-        return json_response({"version": app.version})
+    @app.get("/v1/responses/{id:path}")
+    async def retrieve_response(id: str, request: Request) -> Response:
+        return await responses.retrieve(service, id, request.query_params)
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        card = {"object": "model", "created": started, "owned_by": "moonlet", "root": engine.settings.model}
-        card |= {"max_model_len": engine.memory.context_length, "capabilities": engine.capabilities}
-        return json_response({"object": "list", "data": [{"id": name, **card} for name in service.names]})
+    @app.delete("/v1/responses/{id:path}")
+    async def delete_response(id: str, request: Request) -> Response:
+        return responses.delete(service, id, request.query_params)
 
     for path in playground.FILES:
         app.router.add_route(path, lambda request: playground.respond(request.scope["path"]), include_in_schema=False)
@@ -90,11 +88,24 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
+def _without_prefix(app: ASGIApp, prefix: str) -> ASGIApp:
+    """Some proxies take their prefix off a path, and some leave it."""
+
+    async def stripped(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("path", "").startswith(f"{prefix}/"):
+            scope = {**scope, "path": scope["path"].removeprefix(prefix)}
+        await app(scope, receive, send)
+
+    return stripped
+
+
 @asynccontextmanager
-async def _lifespan(requests: int, app: FastAPI) -> AsyncIterator[None]:
+async def _lifespan(requests: int, traces: Traces | None, app: FastAPI) -> AsyncIterator[None]:
     # Threads wait for memory and for media URLs. With fewer than requests, the one that would make room could get none.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * requests, "moonlet-prepare"))
     yield
+    if traces:
+        await asyncio.to_thread(traces.close)
 
 
 def _inlined(schema: Json) -> Json:

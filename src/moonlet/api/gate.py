@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 from contextlib import suppress
+from contextvars import ContextVar
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
@@ -17,6 +18,8 @@ from moonlet.budget import MemoryBudget
 _OPEN_PATHS = ("/health", "/ping", *playground.FILES)
 _KEY_PROTOCOL = "openai-insecure-api-key."  # a browser can set no header on a WebSocket, so it offers a subprotocol
 _WRONG_KEY = ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+
+caller = ContextVar("caller", default=b"")  # the digest of the key that the request in hand was admitted with
 
 
 class Gate:
@@ -38,7 +41,8 @@ class Gate:
             await (send_paced(send, message, self._patience) if "body" in message else send(message))
 
         path = scope["path"]
-        if self._digests and path not in _OPEN_PATHS and not self._admits(headers):
+        caller.set(self._known_key(headers))
+        if self._digests and path not in _OPEN_PATHS and not caller.get():
             refusal = error_response(path, _WRONG_KEY)
             return await refusal(scope, receive, send_with_id)
         counted = scope["method"] == "POST" and path not in _OPEN_PATHS
@@ -62,13 +66,14 @@ class Gate:
         if origin and origin.partition("://")[2] != headers.get("host") and not {"*", origin} & {*self._origins}:
             return ApiError(403, "Pages of this origin may not connect (--allowed-origins).")
         keys = [name.removeprefix(_KEY_PROTOCOL) for name in scope["subprotocols"] if name.startswith(_KEY_PROTOCOL)]
-        return _WRONG_KEY if self._digests and not self._admits(headers, *keys[:1]) else None
+        return _WRONG_KEY if self._digests and not self._known_key(headers, *keys[:1]) else None
 
-    def _admits(self, headers: Headers, other_key: str = "") -> bool:
+    def _known_key(self, headers: Headers, other_key: str = "") -> bytes:
+        """Its digest, or nothing."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""), other_key]
         digests = [_digest(key.encode("latin-1")) for key in offered if key]
-        return any(hmac.compare_digest(digest, known) for digest in digests for known in self._digests)
+        return next((known for each in digests for known in self._digests if hmac.compare_digest(each, known)), b"")
 
 
 def _digest(key: bytes) -> bytes:

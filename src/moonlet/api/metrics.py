@@ -1,21 +1,26 @@
 """Prometheus metrics, under the names that dashboards and routers know from vLLM."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from http import HTTPMethod
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from moonlet.api.record import Record
 from moonlet.budget import MemoryBudget
 from moonlet.chat.events import Event, Finish, Start, Token
 from moonlet.engine.engine import Engine
+from moonlet.engine.replies import Replies
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
 _TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens read.",
+    "prompt_tokens_cached": "Prompt tokens that were not computed again.",
     "generation_tokens": "Tokens generated.",
     "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
@@ -27,9 +32,16 @@ _HISTOGRAMS = {
     "request_queue_time_seconds": "From arrival to the first step.",
     "request_prefill_time_seconds": "From the first step to the first token.",
     "request_decode_time_seconds": "From the first token to the end.",
+    "request_inference_time_seconds": "From the first step to the end.",
+    "request_time_per_output_token_seconds": "A reply's mean time for each token after the first.",
     "request_prompt_tokens": "Tokens in a prompt.",
     "request_generation_tokens": "Tokens in a reply.",
+    "request_max_num_generation_tokens": "Tokens in the longest reply to a request.",
+    "request_params_max_tokens": "Tokens that a reply may have.",
+    "request_params_n": "Replies asked for.",
 }
+_PROBES = ("/health", "/ping", "/metrics", "/load", "/version")
+_PARAMETERS = ("n", "max_tokens", "temperature", "top_p", "top_k", "seed", "priority")
 
 
 class Metrics(Collector):
@@ -37,7 +49,7 @@ class Metrics(Collector):
         self._engine, self._model, self._budget = engine, model, budget
         registry = self._registry = CollectorRegistry()
         registry.register(self)
-        self._counters = {
+        self.counters = {
             name: Counter(f"vllm:{name}", text, ["model_name"], registry=registry).labels(model)
             for name, text in _COUNTERS.items()
         }
@@ -47,50 +59,33 @@ class Metrics(Collector):
                 text,
                 ["model_name"],
                 registry=registry,
-                buckets=_TOKENS if "tokens" in name else _SECONDS,
+                buckets=_SECONDS if name.endswith("seconds") else _TOKENS,
             ).labels(model)
             for name, text in _HISTOGRAMS.items()
         }
-        self._finished = Counter(
-            "vllm:request_success", "Replies finished.", ["model_name", "finished_reason"], registry=registry
+        finished = Counter(
+            "vllm:request_success", "Replies ended.", ["model_name", "finished_reason"], registry=registry
         )
-        for reason in "stop", "length":
-            self._finished.labels(model, reason)
+        self.finished = {reason: finished.labels(model, reason) for reason in ("stop", "length", "abort", "error")}
+        labels = ["method", "handler"]
+        self._http_count = Counter("http_requests", "HTTP requests.", [*labels, "status"], registry=registry)
+        self._http_seconds = Histogram(
+            "http_request_duration_seconds", "From arrival to the end.", labels, registry=registry, buckets=_SECONDS
+        )
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
-    def watch(self, scheduled_at: Callable[[], float]) -> Callable[[Sequence[Event]], None]:
-        """Call this as a reply is submitted, and the result with each of its steps."""
-        arrived = first = last = time.monotonic()
+    def observe(self, **values: float) -> None:
+        for name, value in values.items():
+            self._histograms[name].observe(value)
 
-        def observe(**values: float) -> None:
-            for name, value in values.items():
-                self._histograms[name].observe(value)
-
-        def on_step(events: Sequence[Event]) -> None:
-            nonlocal first, last
-            now = time.monotonic()
-            for event in events:
-                if isinstance(event, Start):
-                    first, started = now, scheduled_at()
-                    self._counters["prompt_tokens"].inc(len(event.prompt_token_ids))
-                    self._counters["prefix_cache_queries"].inc(len(event.prompt_token_ids))
-                    self._counters["prefix_cache_hits"].inc(event.cached_tokens)
-                    observe(time_to_first_token_seconds=now - arrived, request_queue_time_seconds=started - arrived)
-                    observe(request_prefill_time_seconds=now - started)
-                elif isinstance(event, Token):
-                    self._counters["generation_tokens"].inc()
-                    if now != first:
-                        observe(inter_token_latency_seconds=now - last)
-                    last = now
-                elif isinstance(event, Finish):
-                    self._finished.labels(self._model, "length" if event.reason == "length" else "stop").inc()
-                    observe(e2e_request_latency_seconds=now - arrived, request_decode_time_seconds=now - first)
-                    observe(request_prompt_tokens=event.usage.prompt_tokens)
-                    observe(request_generation_tokens=event.usage.completion_tokens)
-
-        return on_step
+    def count_http(self, record: Record, route: str) -> None:
+        """No label is the client's to choose, or it could make series without end."""
+        if route not in _PROBES:
+            method = record.method if record.method in HTTPMethod.__members__ else "other"
+            self._http_count.labels(method, route, f"{record.status // 100}xx").inc()
+            self._http_seconds.labels(method, route).observe(record.ended - record.arrived)
 
     def collect(self) -> Iterator[Metric]:
         """What the engine counts for itself, read when it is asked for."""
@@ -130,3 +125,73 @@ class Metrics(Collector):
         info = GaugeMetricFamily("vllm:cache_config_info", "The cache's settings.", labels=["model_name", *config])
         info.add_metric([self._model, *map(str, config.values())], 1)
         yield info
+
+
+@dataclass
+class _Times:
+    scheduled: float
+    first: float
+    last: float
+
+
+class Watch:
+    """Follows a request's replies from when they are submitted, for the metrics and for its record."""
+
+    def __init__(self, metrics: Metrics, replies: Replies, record: Record) -> None:
+        self._metrics, self._replies, self._record, self._arrived = metrics, replies, record, time.monotonic()
+        self._times: dict[int, _Times] = {}
+        self._open, self._longest = len(replies), 0
+        for request in replies.requests:
+            metrics.observe(request_params_n=request.n, request_params_max_tokens=request.params.max_tokens or 0)
+            record.parameters = {name: getattr(request.params, name) for name in _PARAMETERS} | {"n": request.n}
+
+    def step(self, index: int, events: Sequence[Event]) -> None:
+        now = time.monotonic()
+        for event in events:
+            if isinstance(event, Token):
+                self._metrics.counters["generation_tokens"].inc()
+                self._record.completion_tokens += 1
+                if now != (times := self._times[index]).first:
+                    self._metrics.observe(inter_token_latency_seconds=now - times.last)
+                times.last = now
+            elif isinstance(event, Start):
+                self._times[index] = _Times(self._replies.scheduled_at(index), now, now)
+                self._started(event, self._times[index])
+            elif isinstance(event, Finish):
+                self._finished(event, self._times.pop(index), now)
+
+    def end(self, outcome: str) -> None:
+        """`outcome` is that of the replies that have not finished."""
+        if self._open:
+            self._metrics.finished[outcome].inc(self._open)
+            self._record.finish_reasons.add(outcome)
+        else:
+            self._metrics.observe(request_max_num_generation_tokens=self._longest)
+
+    def _started(self, start: Start, times: _Times) -> None:
+        record, prompt, cached = self._record, len(start.prompt_token_ids), start.cached_tokens
+        record.scheduled, record.first_token = record.scheduled or times.scheduled, record.first_token or times.first
+        record.prompt_tokens, record.cached_tokens = record.prompt_tokens + prompt, record.cached_tokens + cached
+        for name in "prompt_tokens", "prefix_cache_queries":
+            self._metrics.counters[name].inc(prompt)
+        for name in "prompt_tokens_cached", "prefix_cache_hits":
+            self._metrics.counters[name].inc(cached)
+        self._metrics.observe(
+            time_to_first_token_seconds=times.first - self._arrived,
+            request_queue_time_seconds=times.scheduled - self._arrived,
+            request_prefill_time_seconds=times.first - times.scheduled,
+        )
+
+    def _finished(self, finish: Finish, times: _Times, now: float) -> None:
+        tokens = finish.usage.completion_tokens
+        self._open, self._longest = self._open - 1, max(self._longest, tokens)
+        self._record.finish_reasons.add(finish.reason)
+        self._metrics.finished["length" if finish.reason == "length" else "stop"].inc()
+        self._metrics.observe(
+            e2e_request_latency_seconds=now - self._arrived,
+            request_inference_time_seconds=now - times.scheduled,
+            request_decode_time_seconds=now - times.first,
+            request_time_per_output_token_seconds=(times.last - times.first) / max(1, tokens - 1),
+            request_prompt_tokens=finish.usage.prompt_tokens,
+            request_generation_tokens=tokens,
+        )

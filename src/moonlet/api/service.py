@@ -4,14 +4,15 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
-from functools import partial
 from typing import Protocol
 
 from starlette.responses import PlainTextResponse, Response
 
 from moonlet.api.errors import ApiError
-from moonlet.api.metrics import Metrics
+from moonlet.api.metrics import Metrics, Watch
 from moonlet.api.options import ServerOptions
+from moonlet.api.record import in_hand
+from moonlet.api.response_store import ResponseStore
 from moonlet.api.transport import EventStream, Json, json_response
 from moonlet.budget import ALLOWANCE, MemoryBudget, give_back, take, take_async
 from moonlet.cache import LruCache
@@ -49,6 +50,8 @@ class Service:
         spare = available_memory() // 4 if engine.info.on_gpu else 0
         self.budget = MemoryBudget(options.request_memory_bytes or max(_DEFAULT_BUDGET, spare))
         self.metrics = Metrics(engine, self.names[0], self.budget)
+        self.load = 0  # requests that are open
+        self.responses = ResponseStore(options.response_store_bytes, len({*options.api_key}))
         # Of spoken replies, by their audio's id, with the time at which each expires.
         self.transcripts = LruCache[tuple[str, int]](_TRANSCRIPT_BYTES, lambda kept: 512 + 4 * len(kept[0]))
 
@@ -63,6 +66,8 @@ class Service:
         def work() -> Replies:
             prepared = [replace(each, n=count) for each in requests()]
             take(sum(map(_prompt_bytes, prepared)))
+            if prepared and self.options.enable_log_requests and (length := self.options.max_log_len) > 0:
+                in_hand().prompt = self.engine.tokenizer.decode(prepared[0].prompt.tokens[:length])[:length]
             return self.engine.replies(prepared)
 
         return await asyncio.to_thread(work)
@@ -108,12 +113,18 @@ class Service:
         yield "".join(translator.end(failure))
 
     async def steps(self, replies: Replies) -> AsyncGenerator[list[_Step], None]:
-        watches = [self.metrics.watch(partial(replies.scheduled_at, index)) for index in range(len(replies))]
-        async with aclosing(replies.steps()) as steps:
-            async for ready in steps:
-                for index, events in ready:
-                    watches[index](events)
-                yield ready
+        watch, outcome = Watch(self.metrics, replies, in_hand()), "abort"
+        try:
+            async with aclosing(replies.steps()) as steps:
+                async for ready in steps:
+                    for index, events in ready:
+                        watch.step(index, events)
+                    yield ready
+        except Exception:
+            outcome = "error"
+            raise
+        finally:
+            watch.end(outcome)
 
 
 def _prompt_bytes(request: Request) -> int:

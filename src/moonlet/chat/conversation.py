@@ -1,6 +1,6 @@
 """The one form of a chat request. Every HTTP dialect and the Python API build this."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +44,7 @@ class Conversation:
     tools: Sequence[Mapping[str, Any]] = ()  # in OpenAI's shape, which is what templates expect
     tool_choice: str = "auto"  # or none, or required
     only_tool: str | None = None  # the one tool that must be called, once
+    allowed_tools: Collection[str] = ()  # if any, only these may be called. The prompt shows all, and so stays cached
     parallel_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -56,6 +57,13 @@ class Conversation:
         names = [tool["function"]["name"] for tool in self.tools]
         if self.tool_choice == "required" and not (self.only_tool in names if self.only_tool else names):
             raise RequestError("asks for a tool that is not among the tools", "tool_choice")
+        if self.allowed_tools and not {*self.allowed_tools} <= {*names}:
+            raise RequestError("allows a tool that is not among the tools", "tool_choice")
+
+    @property
+    def callable_tools(self) -> Sequence[Mapping[str, Any]]:
+        names = {self.only_tool} if self.only_tool else {*self.allowed_tools}
+        return [tool for tool in self.tools if not names or tool["function"]["name"] in names]
 
     @property
     def thinking(self) -> bool | None:

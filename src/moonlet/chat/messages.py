@@ -167,6 +167,10 @@ def _part(given: object, field: str) -> str | Media:
 
 
 def _tool_call(call: dict[str, Any], field: str) -> ToolCall:
+    if call.get("type") == "custom":  # to the model, a function of one string
+        custom = expect(call.get("custom"), dict, f"{field}.custom")
+        name = expect(custom.get("name"), str, f"{field}.custom.name")
+        call = call | {"function": {"name": name, "arguments": {"input": custom.get("input")}}}
     function = expect(call.get("function"), dict, f"{field}.function")
     arguments = function.get("arguments") or "{}"
     return ToolCall(

@@ -1,10 +1,11 @@
 """`moonlet chat`. Only the answer goes to standard output, so that it can be piped."""
 
 import contextlib
+import os
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO, cast
 
@@ -12,14 +13,17 @@ from moonlet.chat.conversation import Conversation, Media, Message
 from moonlet.chat.events import Audio, Event, Finish, Reasoning, Text
 from moonlet.chat.messages import compact
 from moonlet.cli.commands import ChatOptions
+from moonlet.cli.interrupts import leaving_on_interrupt
 from moonlet.cli.launch import Launch
-from moonlet.engine.engine import Engine
-from moonlet.errors import RequestError
+from moonlet.cli.load import Client
+from moonlet.cli.remote import remote_events
+from moonlet.errors import EngineError, MoonletError, RequestError
 from moonlet.media.kind import as_text, media_kind
 from moonlet.media.sound_files import Format, SoundWriter
 from moonlet.sampling import SamplingParams
 
 Part = str | Media
+Answer = Callable[[Conversation], Generator[Event, None, None]]
 
 _HELP = "Type a message. /file PATH attaches a file to the next one, /clear starts over, and /exit or Ctrl-D leaves."
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # with which a reply could command the terminal
@@ -45,17 +49,27 @@ def run(launch: Launch[ChatOptions]) -> None:
         raise RequestError(f"must be a file in a folder that exists, ending in {', '.join(_SOUND_FORMATS)}", "--speak")
     params = SamplingParams(max_tokens=options.max_tokens, temperature=options.temperature)
 
-    engine = Engine(launch.settings, trusted=True)
-    try:
-        chat = _Chat(engine, options, params)
+    with _answering(launch, params) as answer:
+        chat = _Chat(answer, options)
         chat.ask([*parts, *prompt]) if piped or prompt else _converse(chat, parts)
-    finally:
-        engine.close()
+
+
+@contextlib.contextmanager
+def _answering(launch: Launch[ChatOptions], params: SamplingParams) -> Iterator[Answer]:
+    if url := launch.options.url:
+        client = Client(url, launch.settings.model, launch.options.api_key or os.environ.get("OPENAI_API_KEY"))
+        yield lambda conversation: remote_events(client, conversation, params)
+        return
+    with leaving_on_interrupt():
+        from moonlet.engine.engine import Engine  # torch takes seconds, and a client needs none
+
+    with contextlib.closing(Engine(launch.settings, trusted=True)) as engine:
+        yield lambda conversation: engine.replies([engine.request(conversation, params)]).events()
 
 
 class _Chat:
-    def __init__(self, engine: Engine, options: ChatOptions, params: SamplingParams) -> None:
-        self._engine, self._options, self._params = engine, options, params
+    def __init__(self, answer: Answer, options: ChatOptions) -> None:
+        self._answer, self._options = answer, options
         self._sounds = 0
         self.clear()
 
@@ -71,18 +85,17 @@ class _Chat:
             template_variables={} if options.thinking is None else {"thinking": options.thinking},
             voice=(options.voice or "") if options.speak else None,
         )
-        replies = self._engine.replies([self._engine.request(conversation, self._params)])
         events: list[Event] = []
         try:
-            with contextlib.closing(replies.events()) as stream:
+            with contextlib.closing(self._answer(conversation)) as stream:
                 for event in stream:
                     _show(event, events)
         finally:  # what was said before Ctrl-C is part of the conversation too
             if events:
                 print(flush=True)
-            said = ["".join(event.text for event in events if isinstance(event, kind)) for kind in (Text, Reasoning)]
-            self._messages += question, Message("assistant", said[0], reasoning=said[1])
-            self._save([event for event in events if isinstance(event, Audio)])
+                said = ["".join(each.text for each in events if isinstance(each, kind)) for kind in (Text, Reasoning)]
+                self._messages += question, Message("assistant", said[0], reasoning=said[1])
+                self._save([event for event in events if isinstance(event, Audio)])
         if isinstance(finish := events[-1], Finish) and finish.reason == "length":
             _aside("The reply was cut off at its limit.\n")
 
@@ -123,7 +136,9 @@ def _converse(chat: _Chat, attached: list[Part]) -> None:
             return print()
         except KeyboardInterrupt:
             print()
-        except ValueError as error:  # a `RequestError`, or quotes that do not close
+        except EngineError:
+            raise
+        except (MoonletError, ValueError) as error:  # a refusal, or quotes that do not close
             print(error, file=sys.stderr)
 
 

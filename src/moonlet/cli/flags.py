@@ -3,12 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from moonlet.settings import CHOICES
+from moonlet.cli.flag import Flag, json_object
+from moonlet.cli.foreign_flags import NOTICED, REFUSED
+from moonlet.settings import flag
 from moonlet.text import decoded
 
 
@@ -36,12 +37,6 @@ def device(text: str) -> str:
     return "cuda" if text in ("gpu", "rocm") else text
 
 
-def json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := json.loads(os.fsencode(text)), dict):
-        raise ValueError("it must be a JSON object")
-    return value
-
-
 def json_list(text: str) -> list[str]:
     if not isinstance(value := json.loads(os.fsencode(text)), list):
         raise ValueError('it must be a JSON list, such as ["*"]')
@@ -60,59 +55,32 @@ def template(text: str) -> str:
     return source
 
 
-def compilation(text: str) -> object:
-    return int(text) if text.isdigit() else json_object(text)
+def _log_in(token: str | bool | None) -> dict[str, Any]:
+    """The Hub's client reads the variable, in every rank. Settings are printed and sent to other machines."""
+    if isinstance(token, str) and token.lower() not in ("true", "false"):
+        os.environ["HF_TOKEN"] = token
+    return {}
 
 
-@dataclass(frozen=True)
-class Flag:
-    """`read` parses the value; a flag without one is a switch, and has a `--no-` form.
-
-    An honoured flag sets the field of its name in `Settings` or `ServerOptions`. A noticed one has no effect.
-    A refused one stops the launch. Those two treat a value that is `harmless` as if it were honoured.
-    """
-
-    names: str
-    read: Callable[[str], Any] | None
-    help: str
-    treatment: Literal["honoured", "noticed", "refused"] = "honoured"
-    many: bool = False
-    harmless: Callable[[Any], bool] = lambda value: False
-
-    @property
-    def name(self) -> str:
-        return self.names.split()[0]
-
-    @property
-    def field(self) -> str:
-        return self.name.removeprefix("--").replace("-", "_")
-
-    @property
-    def choices(self) -> Sequence[str] | None:
-        return CHOICES.get(self.field)
+def _same_as(names: str, read: Callable[[str], Any] | None, help: str, means: Callable[[Any], dict[str, Any]]) -> Flag:
+    return Flag(names, read, f"The same as {help}", "translated", means=means)
 
 
-def _always(names: str, read: Callable[[str], Any] | None, help: str) -> Flag:
-    return Flag(names, read, help, "noticed", harmless=bool)
+def _draft_key(name: str, read: Callable[[str], Any], key: str) -> Flag:
+    return _same_as(name, read, f"`--speculative-config.{key}`", lambda value: {f"speculative_config.{key}": value})
 
 
-def _noticed(names: str, read: Callable[[str], Any] | None, help: str, *harmless: object) -> Flag:
-    return Flag(names, read, help, "noticed", harmless=lambda value: value in harmless)
+def _opposite(name: str, field: str) -> Flag:
+    return _same_as(name, None, f"`--no-{flag(field)[2:]}`", lambda value: {field: not value})
 
-
-def _replicas(names: str, read: Callable[[str], Any] | None, *harmless: object) -> Flag:
-    help = "run several servers behind a router instead"
-    return Flag(names, read, help, "refused", harmless=lambda value: value in harmless)
-
-
-_OWN_KERNELS = "moonlet has one set of kernels, chosen for the hardware"
-_NO_COMPILER = "moonlet has no graph compiler"
 
 FLAGS: dict[str, list[Flag]] = {
     "Model": [
         Flag(
             "--model --model-path", str, "A name on the Hugging Face Hub or a folder; or give it as the first argument"
         ),
+        Flag("--config", str, "A YAML file of flags. Those on the command line win", "translated"),
+        Flag("--hf-token", str, "For gated and private models; also `HF_TOKEN`", "translated", means=_log_in, bare=True),
         Flag("--revision", str, "The Hub branch, tag or commit"),
         Flag("--download-dir", str, "Where Hub files are kept, instead of the Hugging Face cache"),
         Flag("--mmproj", str, "The GGUF file with the towers, by path or name. By default the one beside the model"),
@@ -137,6 +105,12 @@ FLAGS: dict[str, list[Flag]] = {
         Flag(
             "--api-key", str, "Keys that open every route but health and the playground; also `VLLM_API_KEY`", many=True
         ),
+        Flag("--ssl-certfile", str, "Serve HTTPS with this certificate chain, in PEM"),
+        Flag("--ssl-keyfile", str, "Its private key, if that is in another file"),
+        Flag("--ssl-ca-certs", str, "The authorities that sign clients' certificates"),
+        Flag("--ssl-cert-reqs", int, "A client's certificate is not asked for (0), optional (1) or required (2)"),
+        Flag("--ssl-ciphers", str, "OpenSSL's list of ciphers, for TLS 1.2"),
+        Flag("--root-path", str, "A proxy's prefix. Routes answer with it and without it"),
         Flag("--allowed-origins", json_list, "Origins that browsers may call from (CORS)"),
         Flag("--allowed-methods", json_list, "Methods that browsers may use"),
         Flag("--allowed-headers", json_list, "Headers that browsers may send"),
@@ -144,15 +118,26 @@ FLAGS: dict[str, list[Flag]] = {
         Flag("--shutdown-timeout", int, "Seconds that running requests get to finish after SIGTERM"),
         Flag("--sse-keep-alive-interval", float, "Seconds between comments on a silent stream; 0 for none"),
     ],
+    "Logs and traces": [
+        Flag("--log-format", str, "`text`, or `json` for an object on each line"),
+        Flag("--uvicorn-log-level --log-level", str.lower, "From `warning` up, requests get no line"),
+        Flag("--disable-uvicorn-access-log", None, "Requests get no line"),
+        Flag("--disable-access-log-for-endpoints", str, "Paths that get no line"),
+        Flag("--enable-log-requests", None, "Add the sampling parameters to the line, and write it despite those above"),
+        Flag("--max-log-len", int, "With that, also add this many characters of the prompt"),
+        _opposite("--disable-log-requests", "enable_log_requests"),
+        Flag("--otlp-traces-endpoint", str, "An OpenTelemetry collector. Needs `moonlet[otel]`"),
+    ],
     "Engine": [
-        Flag("--max-model-len", length, "Prompt plus reply. `32k` is 32,000, `32K` is 32,768; `auto` takes what fits"),
-        Flag("--max-num-seqs", int, "Most requests in a step"),
+        Flag("--max-model-len --context-length", length, "Prompt plus reply. `32k` is 32,000, `32K` is 32,768; `auto` takes what fits"),
+        Flag("--max-num-seqs --max-running-requests", int, "Most requests in a step"),
+        Flag("--scheduling-policy", str, "With `priority`, a request whose `priority` is lower starts sooner"),
         Flag(
             "--max-num-batched-tokens",
             amount,
             "Most tokens in a step, by default 8,192 on a GPU and 1,024 on a CPU; longer prompts are read in chunks",
         ),
-        Flag("--gpu-memory-utilization", float, "The share of each GPU's memory to fill"),
+        Flag("--gpu-memory-utilization --device-memory-utilization --mem-fraction-static", float, "The share of each GPU's memory to fill"),
         Flag("--kv-cache-dtype", cache_dtype, "`fp8` halves a GPU's cache, as unscaled E4M3"),
         Flag(
             "--kv-cache-memory-bytes",
@@ -160,7 +145,7 @@ FLAGS: dict[str, list[Flag]] = {
             "Size of each rank's cache. On a CPU the default is 4 GiB, or one full context if that is more",
         ),
         Flag("--enable-prefix-caching", None, "Reuse the cache of a prompt's start"),
-        Flag("--enforce-eager", None, "Do not replay decode steps, as CUDA graphs or as recordings"),
+        Flag("--enforce-eager --disable-cuda-graph", None, "Do not replay decode steps, as CUDA graphs or as recordings"),
         Flag(
             "--batch-invariant",
             None,
@@ -182,19 +167,19 @@ FLAGS: dict[str, list[Flag]] = {
     ],
     "Several devices": [
         Flag(
-            "--tensor-parallel-size -tp --tp",
+            "--tensor-parallel-size -tp --tp --tp-size",
             int,
             "Ranks that split each layer. A rank is a GPU, or a process on a CPU",
         ),
-        Flag("--pipeline-parallel-size -pp", int, "Stages of consecutive layers, each with that many ranks"),
+        Flag("--pipeline-parallel-size -pp --pp-size", int, "Stages of consecutive layers, each with that many ranks"),
         Flag("--enable-expert-parallel -ep", None, "Give each rank whole experts instead of a slice of each"),
         Flag(
             "--all-reduce-quantization",
             str,
             "Compress the large sums of prompts; also `VLLM_ROCM_QUICK_REDUCE_QUANTIZATION`",
         ),
-        Flag("--nnodes", int, "Machines, which get equally many ranks"),
-        Flag("--node-rank", int, "Which of them this is. The first serves"),
+        Flag("--nnodes -n", int, "Machines, which get equally many ranks"),
+        Flag("--node-rank -r", int, "Which of them this is. The first serves"),
         Flag("--master-addr", str, "The first machine's address, as the others reach it"),
         Flag("--master-port", int, "Where the ranks meet there"),
         Flag("--headless", None, "Serve no API, as every machine but the first does anyway"),
@@ -202,6 +187,11 @@ FLAGS: dict[str, list[Flag]] = {
     "Replies": [
         Flag("--seed", int, "Seeds requests that bring no seed, and dummy weights"),
         Flag("--generation-config", str, "`auto` takes sampling defaults from the checkpoint; `vllm` does not"),
+        Flag(
+            "--override-generation-config",
+            json_object,
+            "Sampling defaults that come before the checkpoint's. Its `max_new_tokens` bounds every reply",
+        ),
         Flag("--max-logprobs", int, "Most alternatives reported for a token"),
         Flag("--chat-template", template, "A Jinja template, or a file that holds one"),
         Flag("--default-chat-template-kwargs", json_object, "Template variables that a request may override"),
@@ -239,6 +229,9 @@ FLAGS: dict[str, list[Flag]] = {
         Flag("--max-body-bytes", amount, "Largest request body"),
         Flag("--max-json-depth", int, "Deepest nesting in a request"),
         Flag("--max-open-requests", int, "Most requests running or queued; further ones get a 503 with Retry-After"),
+        Flag("--max-realtime-sessions", int, "Most open WebSockets of /v1/realtime; further ones get a 503"),
+        Flag("--realtime-idle-timeout", float, "Seconds without an event or a reply after which one is closed"),
+        Flag("--response-store-bytes", amount, "RAM for the stored responses of /v1/responses; 0 for none"),
         Flag("--max-n", int, "Most replies to one prompt"),
         Flag(
             "--max-prompt-chars",
@@ -253,38 +246,20 @@ FLAGS: dict[str, list[Flag]] = {
         Flag("--max-audio-seconds", int, "Longest sound"),
         Flag("--max-pdf-pages", int, "Most pages in a PDF"),
     ],
-    "Accepted from vLLM": [
-        _always("--enable-auto-tool-choice", None, "it is always on"),
-        _always("--enable-prompt-tokens-details", None, "it is always on"),
-        _always("--trust-request-mm-kwargs", None, "it is always on"),
-        _always("--enable-chunked-prefill", None, "it is always on"),
-        _noticed("--trust-remote-code", None, "no code from a checkpoint is ever run"),
-        _noticed("--tokenizer", str, "the model's own is used, which a GGUF file holds too"),
-        _noticed("--hf-config-path", str, "the model's own is used, which a GGUF file holds too"),
-        _noticed("--block-size", int, "a page holds 16 tokens", 16),
-        _noticed("--decode-context-parallel-size -dcp", int, "a request's cache is not split", 1),
-        _noticed("--mm-encoder-tp-mode", str, "encoders are whole on each rank, which share out the items", "data"),
-        _noticed("--mm-processor-cache-type", str, "one process prepares all media"),
-        _noticed("--moe-backend", str, _OWN_KERNELS),
-        _noticed("--attention-backend", str, _OWN_KERNELS),
-        _noticed("--attention-config -ac", json_object, _OWN_KERNELS),
-        _noticed("--all2all-backend", str, _OWN_KERNELS),
-        _noticed("--compilation-config -cc", compilation, _NO_COMPILER),
-        _noticed("--max-cudagraph-capture-size", int, "every batch size has a graph"),
-        _noticed("--async-scheduling", None, "on a GPU it is always on", True),
-        _noticed("--disable-hybrid-kv-cache-manager", None, "all layers share one cache layout"),
-        _noticed("--disable-log-requests", None, "requests are never logged"),
-        _noticed("--disable-log-stats", None, "statistics are only at /metrics"),
-        _noticed("--swap-space", float, "preempted requests are computed again"),
+    "Other spellings": [
+        _draft_key("--spec-method", str, "method"),
+        _draft_key("--spec-model", str, "model"),
+        _draft_key("--spec-tokens", int, "num_speculative_tokens"),
+        _opposite("--disable-radix-cache", "enable_prefix_caching"),
+        _same_as(
+            "--disable-mm-preprocessor-cache",
+            None,
+            "`--mm-processor-cache-gb 0`",
+            lambda value: {"mm_processor_cache_gb": 0} if value else {},
+        ),
     ],
-    "Refused": [
-        Flag("--kv-transfer-config", json_object, "caches are not shared between servers, nor offloaded", "refused"),
-        _replicas("--data-parallel-size -dp", int, 1),
-        _replicas("--data-parallel-rank", int),
-        _replicas("--data-parallel-address", str),
-        _replicas("--data-parallel-rpc-port", int),
-        _replicas("--data-parallel-hybrid-lb", None, False),
-    ],
+    "Accepted from vLLM": NOTICED,
+    "Refused": REFUSED,
 }
 
 # Variables that start so tune vLLM's kernels and connectors, and get one notice between them.

@@ -3,12 +3,16 @@
 import argparse
 import difflib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from moonlet.cli.commands import COMMANDS, Command
+from moonlet.cli.commands import COMMANDS, BenchOptions, Command
+from moonlet.cli.config_file import with_config
+from moonlet.cli.flag import Flag
 from moonlet.cli.flags import (
     API_KEY_VARIABLE,
     COMPRESSION_VARIABLE,
@@ -16,14 +20,16 @@ from moonlet.cli.flags import (
     FLAGS,
     NOTICED_VARIABLES,
     PROCESS_VARIABLE,
-    Flag,
 )
 from moonlet.cli.manual import describe
 from moonlet.errors import LoadError
 from moonlet.settings import Settings
 
+log = logging.getLogger(__name__)
+
 Options = TypeVar("Options")
 
+_OTHERS = "docs/flags.md also lists the flags that have no effect or are refused, each with its reason."
 _SETTINGS = [field.name for field in fields(Settings)]
 
 
@@ -39,32 +45,44 @@ class Launch(Generic[Options]):
 def parse(arguments: Sequence[str], environment: Mapping[str, str], command: Command = COMMANDS["serve"]) -> Any:
     """A `Launch`, or the options alone for a command without a model."""
     parser, flags = _parser(command)
-    plain, dotted = _respelled(arguments, flags)
-    given = vars(parser.parse_intermixed_args(plain))
-    for flag, path, value in dotted:
-        _set(given, [flag.field, *path], value)
-
-    words = given.pop("words", [])
-    if command.takes_model and words and ("model" not in given or command.name != "chat"):
-        given["model"] = words.pop(0)
-    if command.takes_model and "model" not in given:
-        parser.error(f"name a model, as in: moonlet {command.name} HuggingFaceTB/SmolLM2-135M-Instruct")
-    if command.name == "chat":
-        given["inputs"] = words
-    elif command.name == "bench" and len(words) == 1:
-        given["url"] = words[0]
-    elif command.name == "remove" and len(words) == 1:
-        given["model"] = words[0]
-    elif words:
-        parser.error(f"unexpected argument {words[-1]!r}")
+    given: dict[str, Any] = {}
+    for line in with_config(arguments, flags):
+        plain, dotted = _respelled(line, flags)
+        given |= vars(parser.parse_intermixed_args(plain))
+        for flag, path, value in dotted:
+            _set(given, [flag.field, *path], value)
+        _take_words(given, command, parser)
     if not (command.takes_model and command.options):
+        for notice in _take(given, flags.values()):
+            log.warning(notice)
         return command.options and command.options(**given)
+    if "model" not in given:
+        parser.error(f"name a model, as in: moonlet {command.name} HuggingFaceTB/SmolLM2-135M-Instruct")
 
     notices = [*take_others(given, command.flags), *_take_variables(given, environment, command)]
     settings = Settings(**{name: given.pop(name) for name in _SETTINGS if name in given})
     if given.get("headless") and settings.node_rank == 0:
         raise LoadError("--headless is for the machines after the first; give it a --node-rank above 0.")
     return Launch(settings, command.options(**given), notices)
+
+
+def _take_words(given: dict[str, Any], command: Command, parser: argparse.ArgumentParser) -> None:
+    """The arguments that are not flags."""
+    words = given.pop("words", [])
+    if command.name == "chat":
+        if "url" in given:
+            given.setdefault("model", "")
+        elif words and "model" not in given:
+            given["model"] = words.pop(0)
+        given["inputs"] = words
+        return
+    if command.name == "bench" and words[:1] == ["serve"]:
+        words.pop(0)
+        given |= BenchOptions.of_vllm(given)
+    if words and (command.takes_model or command.name in ("bench", "remove")):
+        given["url" if command.name == "bench" else "model"] = words.pop(0)
+    if words:
+        parser.error(f"unexpected argument {words[-1]!r}")
 
 
 def _parser(command: Command) -> tuple[argparse.ArgumentParser, dict[str, Flag]]:
@@ -74,7 +92,7 @@ def _parser(command: Command) -> tuple[argparse.ArgumentParser, dict[str, Flag]]
         f"moonlet {command.name}",
         f"moonlet {command.name} {command.arguments} [flags]",
         f"{command.summary}.",
-        "It also takes the model's and the engine's flags from `moonlet serve --help`." if borrows else None,
+        "It also takes the model's and the engine's flags from `moonlet serve --help`." if borrows else _OTHERS,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
@@ -88,11 +106,12 @@ def _parser(command: Command) -> tuple[argparse.ArgumentParser, dict[str, Flag]]
         for flag in flags:
             options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
             if flag.read:
-                options = {"type": partial(_read, flag), "choices": flag.choices, "nargs": "+" if flag.many else None}
+                options = {"type": partial(_read, flag), "choices": flag.choices}
+                options["nargs"] = "+" if flag.many else "?" if flag.bare else None
                 options["metavar"] = None if flag.choices else "X"
-            group.add_argument(
-                *flag.names.split(), help=describe(flag, command) if title else argparse.SUPPRESS, **options
-            )
+            shown = title and flag.treatment in ("honoured", "translated")
+            help = describe(flag, command) if shown else argparse.SUPPRESS
+            (group if shown else parser).add_argument(*flag.names.split(), help=help, **options)
             by_name |= dict.fromkeys(flag.names.split(), flag)
     return parser, by_name
 
@@ -111,7 +130,7 @@ def _respelled(
     """The arguments with dashes for underscores, and apart from them those that set a path inside a JSON flag."""
     plain, dotted, rest = [], [], iter(arguments)
     for argument in rest:
-        spelled, equals, value = argument.partition("=")
+        spelled, equals, value = re.sub(r"^-O(?=\d)", "-O=", argument).partition("=")
         if not spelled.lstrip("-")[:1].isalpha() or spelled[0] != "-" or " " in spelled or spelled in ("-h", "--help"):
             plain.append(argument)
             continue
@@ -144,12 +163,19 @@ def _set(target: dict[str, Any], path: Sequence[str], value: object) -> None:
 
 
 def take_others(given: dict[str, Any], own: Mapping[str, Sequence[Flag]] = FLAGS) -> Iterator[str]:
-    """Remove the flags that are not honoured, with a notice for each or an error."""
-    for flag in (flag for group in {**FLAGS, **own}.values() for flag in group if flag.treatment != "honoured"):
-        if flag.field not in given or flag.harmless(value := given.pop(flag.field)):
+    """Remove the flags that are not honoured, with a translation, a notice or an error for each."""
+    return _take(given, [flag for group in {**FLAGS, **own}.values() for flag in group])
+
+
+def _take(given: dict[str, Any], flags: Iterable[Flag]) -> Iterator[str]:
+    for flag in flags:
+        if flag.treatment == "honoured" or flag.field not in given or flag.harmless(value := given.pop(flag.field)):
             continue
         offloading = isinstance(value, dict) and "Offload" in str(value.get("kv_connector"))  # wires up no other server
-        if flag.treatment == "noticed" or offloading:
+        if flag.treatment == "translated":
+            for path, meant in flag.means(value).items():
+                _set(given, path.split("."), meant)
+        elif flag.treatment == "noticed" or offloading:
             yield f"{flag.name} has no effect: {flag.help}."
         else:
             raise LoadError(f"{flag.name} is not supported: {flag.help}.")

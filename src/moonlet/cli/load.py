@@ -3,9 +3,10 @@
 import base64
 import io
 import json
+import math
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
@@ -47,6 +48,7 @@ class Report:
     def figures(self) -> Json:
         firsts, lasts = [timing.arrivals[0] for timing in self.timings], [timing.ended for timing in self.timings]
         gaps = [later - earlier for timing in self.timings for earlier, later in pairwise(timing.arrivals)]
+        paces = [(t.ended - t.arrivals[0]) / (t.output_tokens - 1) for t in self.timings if t.output_tokens > 1]
         prompt = sum(timing.prompt_tokens for timing in self.timings)
         output = sum(timing.output_tokens for timing in self.timings)
         return {
@@ -59,6 +61,7 @@ class Report:
             "output_tokens_per_second": output / self.seconds,
             "total_tokens_per_second": (prompt + output) / self.seconds,
             "time_to_first_token_ms": _spread(firsts),
+            "time_per_output_token_ms": _spread(paces),
             "inter_token_latency_ms": _spread(gaps),
             "request_latency_ms": _spread(lasts),
         }
@@ -74,14 +77,16 @@ class Client:
         key: str | None = None,
         ignore_eos: bool = True,
         seed: int | None = None,
+        extras: Mapping[str, Any] | None = None,
     ) -> None:
         url = (url if "://" in url else f"http://{url}").rstrip("/")
         self.url = url.removesuffix("/chat/completions").removesuffix("/v1")
-        self._model, self._extras, self._random = model, {"ignore_eos": True} if ignore_eos else {}, random.Random(seed)
+        self._model, self._random = model, random.Random(seed)
+        self._extras = {**({"ignore_eos": True} if ignore_eos else {}), **(extras or {})}
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         # A proxy would be measured too.
         limits, timeout = httpx.Limits(max_connections=None), httpx.Timeout(3600, connect=10)
-        self._http = httpx.Client(headers=headers, timeout=timeout, limits=limits, trust_env=False)
+        self._http = httpx.Client(headers=headers, timeout=timeout, limits=limits, trust_env=False, verify=httpx.create_ssl_context())
 
     def words(self, role: str, count: int) -> Json:
         return {"role": role, "content": " ".join(self._random.choices(_WORDS.split(), k=count))}
@@ -98,13 +103,36 @@ class Client:
         }
         return [{"role": "user", "content": [image, {"type": "text", "text": self.words("user", words)["content"]}]}]
 
-    def chat(self, messages: Sequence[Json], tokens: int) -> Timing:
+    def chunks(self, body: Json) -> Iterator[Json]:
+        """Of one streamed chat completion."""
         try:
             self._model = self._model or _checked(self._http.get(f"{self.url}/v1/models")).json()["data"][0]["id"]
-            body = {"model": self._model, "messages": messages, "max_tokens": tokens, "temperature": 0} | self._extras
-            return self._stream(body | {"stream": True, "stream_options": {"include_usage": True}})
+            body, finished = {"model": self._model, "stream": True} | body, False
+            with self._http.stream("POST", f"{self.url}/v1/chat/completions", json=body) as response:
+                for line in _checked(response).iter_lines():
+                    chunk = json.loads(line[5:]) if line.startswith("data:") and line[5:].strip() != "[DONE]" else {}
+                    if chunk.get("error"):
+                        raise MoonletError(f"The server failed in the middle of a reply: {chunk['error']}")
+                    finished |= any(choice.get("finish_reason") for choice in chunk.get("choices") or ())
+                    yield chunk
+            if not finished:
+                raise ValueError("its stream ended without a finish_reason")
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
             raise MoonletError(f"{self.url} did not answer as an OpenAI-compatible server does ({error}).") from None
+
+    def chat(self, messages: Sequence[Json], tokens: int) -> Timing:
+        body = {"messages": messages, "max_tokens": tokens, "temperature": 0, "stream_options": {"include_usage": True}}
+        text, arrivals, usage, start = "", list[float](), dict[str, int](), time.perf_counter()
+        for chunk in self.chunks(body | self._extras):
+            usage = chunk.get("usage") or usage
+            for choice in chunk.get("choices") or ():
+                delta = choice.get("delta") or {}
+                text += delta.get("content") or ""
+                has_token = any(map(delta.get, ("content", "reasoning", "reasoning_content", "tool_calls")))
+                if has_token or (choice.get("finish_reason") and not arrivals):
+                    arrivals.append(time.perf_counter() - start)
+        counts = usage.get("prompt_tokens", 0), usage.get("completion_tokens", len(arrivals))
+        return Timing(text, arrivals, time.perf_counter() - start, *counts)
 
     def drafts(self) -> tuple[float, float]:
         """How many tokens the server has drafted and accepted so far, if it has vLLM's metrics."""
@@ -115,7 +143,14 @@ class Client:
             return 0, 0
         return totals.get("vllm:spec_decode_num_draft_tokens", 0), totals.get("vllm:spec_decode_num_accepted_tokens", 0)
 
-    def load(self, prompts: Sequence[Sequence[Json]], tokens: int, concurrency: int) -> Report:
+    def load(self, prompts: Sequence[Sequence[Json]], tokens: int, concurrency: int, rate: float = math.inf) -> Report:
+        """`rate` is how many requests arrive in a second."""
+
+        def arriving() -> Iterator[Sequence[Json]]:
+            for messages in prompts:
+                time.sleep(self._random.expovariate(rate))
+                yield messages
+
         def attempt(messages: Sequence[Json]) -> Timing | str:
             try:
                 return self.chat(messages, tokens)
@@ -124,36 +159,12 @@ class Client:
 
         start, pool = time.perf_counter(), ThreadPoolExecutor(concurrency)
         try:
-            results = list(pool.map(attempt, prompts))
+            results = list(pool.map(attempt, arriving()))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         timings = [each for each in results if isinstance(each, Timing)]
         failures = [each for each in results if isinstance(each, str)]
         return Report(timings, failures, time.perf_counter() - start)
-
-    def _stream(self, body: Json) -> Timing:
-        text, arrivals, usage, finished, start = "", list[float](), dict[str, int](), False, time.perf_counter()
-        with self._http.stream("POST", f"{self.url}/v1/chat/completions", json=body) as response:
-            for line in _checked(response).iter_lines():
-                chunk = json.loads(line[5:]) if line.startswith("data:") and line[5:].strip() != "[DONE]" else {}
-                if chunk.get("error"):
-                    raise MoonletError(f"The server failed in the middle of a reply: {chunk['error']}")
-                usage = chunk.get("usage") or usage
-                for choice in chunk.get("choices") or ():
-                    delta, finished = choice.get("delta") or {}, finished or bool(choice.get("finish_reason"))
-                    text += delta.get("content") or ""
-                    has_token = any(map(delta.get, ("content", "reasoning", "reasoning_content", "tool_calls")))
-                    if has_token or (finished and not arrivals):
-                        arrivals.append(time.perf_counter() - start)
-        if not finished:
-            raise ValueError("its stream ended without a finish_reason")
-        return Timing(
-            text,
-            arrivals,
-            time.perf_counter() - start,
-            usage.get("prompt_tokens", 0),
-            usage.get("completion_tokens", len(arrivals)),
-        )
 
 
 def _checked(response: httpx.Response) -> httpx.Response:

@@ -8,15 +8,18 @@ import os
 import shlex
 import signal
 import socket
+import ssl
 import time
 from dataclasses import replace
 from types import FrameType
 
 import uvicorn
 
+from moonlet.api import logs
 from moonlet.api.app import create_app
 from moonlet.api.options import ServerOptions
 from moonlet.api.service import Service
+from moonlet.api.traces import exporter_module
 from moonlet.cli.dry_run import dry_run
 from moonlet.cli.interrupts import leaving_on_interrupt
 from moonlet.cli.launch import Launch
@@ -41,8 +44,12 @@ def run(launch: Launch[ServerOptions]) -> None:
 
 def _serve(launch: Launch[ServerOptions]) -> None:
     options, process = launch.options, ProcessRank.of(launch.settings, os.environ)
+    logs.configure(options)
     if process.rank:
         follow(launch.settings, process)
+    tls = _tls(options)
+    if options.otlp_traces_endpoint:
+        exporter_module()  # if it is missing, that shows now
     # The port is taken before the long wait, but refuses connections until the model is ready.
     with _bind(options.host, options.port) as listener:
         engine = Engine(for_serving(launch.settings, process))
@@ -50,11 +57,18 @@ def _serve(launch: Launch[ServerOptions]) -> None:
         service = Service(engine, options)
         # Sound hardly compresses, and trying would take the model's cores.
         config = uvicorn.Config(
-            create_app(service), log_level="warning", timeout_graceful_shutdown=None, ws_per_message_deflate=False
+            create_app(service),
+            log_config=None,
+            log_level=options.uvicorn_log_level or "warning",
+            access_log=False,
+            timeout_graceful_shutdown=None,
+            ws_per_message_deflate=False,
         )
+        config.load()
+        config.ssl = tls
         gc.freeze()  # so that collections, which pause every stream, skip all that was loaded
         listener.listen(config.backlog)
-        print(_summary(service, _url(listener)), flush=True)
+        print(_summary(service, _url("https" if tls else "http", listener)), flush=True)
         server = _Server(config, engine, options.shutdown_timeout)
         try:
             server.run([listener])
@@ -103,6 +117,23 @@ class _Server(uvicorn.Server):
         await asyncio.to_thread(self._engine.close)  # here, since uvicorn goes on to raise its signal again
 
 
+def _tls(options: ServerOptions) -> ssl.SSLContext | None:
+    """Made here, since uvicorn would find a wrong file only after the model has loaded."""
+    if not options.ssl_certfile:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.verify_mode = ssl.VerifyMode(options.ssl_cert_reqs)
+    try:
+        context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile)
+        if options.ssl_ca_certs:
+            context.load_verify_locations(options.ssl_ca_certs)
+        if options.ssl_ciphers:
+            context.set_ciphers(options.ssl_ciphers)
+    except OSError as error:
+        raise LoadError(f"Cannot serve HTTPS with {options.ssl_certfile} and the other --ssl flags: {error}") from None
+    return context
+
+
 def _bind(host: str, port: int) -> socket.socket:
     # asyncio turns off Nagle's delay, which would hold tokens back, only where the protocol is named.
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
@@ -115,10 +146,10 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _url(listener: socket.socket) -> str:
+def _url(scheme: str, listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def _summary(service: Service, url: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from moonlet.engine.messages import Abort, Add, Command, CoreInfo, Outputs, Say, Stats, Steer
+from moonlet.engine.messages import Abort, Add, Command, CoreInfo, Outputs, ResetPrefixCache, Say, Stats, Steer
 from moonlet.engine.stages.stage import Stage
 from moonlet.engine.stages.talker import TalkerStage
 from moonlet.engine.stages.text import TextStage
@@ -76,6 +76,9 @@ class Core:
             case Abort(ids):
                 for id in ids:
                     self._remove(id)
+            case ResetPrefixCache():
+                for stage in filter(None, (self.text, self.talker)):
+                    stage.scheduler.pool.forget()
             case Say(id, tokens, last) if self.talker:
                 self.talker.say(id, tokens, last)
                 if last:

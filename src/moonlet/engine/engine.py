@@ -8,9 +8,9 @@ from dataclasses import replace
 from moonlet.chat.conversation import Conversation, Message
 from moonlet.chat.markers import CALLS, THINKING
 from moonlet.engine.inputs.attachments import default_options
-from moonlet.engine.inputs.intake import Intake
+from moonlet.engine.inputs.intake import Intake, operators_sampling
 from moonlet.engine.loop import EngineLoop
-from moonlet.engine.messages import CoreClient
+from moonlet.engine.messages import CoreClient, ResetPrefixCache
 from moonlet.engine.outputs import OutputProcessor
 from moonlet.engine.process import EngineProcess
 from moonlet.engine.replies import Replies
@@ -44,6 +44,7 @@ class Engine:
             raise LoadError(
                 f"This process is rank {process.rank}, and only `moonlet serve` can be one of the later ranks."
             )
+        operators_sampling(settings)  # so that a wrong value shows before the long wait
         self.prompter = _prompter(spec, trusted)
         self.tokenizer = self.prompter.tokenizer
 
@@ -88,6 +89,10 @@ class Engine:
         """To have `text` spoken as it is, as though it were the answer to a user's `cue`."""
         request = self.request(Conversation([Message("user", cue)], voice=voice), replace(params, max_tokens=0))
         return replace(request, script=self.tokenizer.encode_text(text))
+
+    def reset_prefix_cache(self) -> None:
+        """Later requests find nothing that was computed before this call. Those that are running go on."""
+        self.client.send(ResetPrefixCache())
 
     def replies(self, requests: Sequence[Request]) -> Replies:
         return Replies(requests, self.intake, self.outputs, 0 if self.info.on_gpu else _CPU_STREAM_INTERVAL)

@@ -42,7 +42,11 @@ class Say(NamedTuple):
     last: bool
 
 
-Command = Add | Abort | Steer | Say
+class ResetPrefixCache:
+    pass
+
+
+Command = Add | Abort | Steer | Say | ResetPrefixCache
 
 
 class Prefilled(NamedTuple):

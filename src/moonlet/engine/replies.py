@@ -21,7 +21,7 @@ class Replies:
     def __init__(
         self, requests: Sequence[Request], intake: Intake, processor: OutputProcessor, interval: float
     ) -> None:
-        self._requests, self._processor, self._interval = requests, processor, interval
+        self.requests, self._processor, self._interval = requests, processor, interval
         self._replies: list[OpenReply] = []
         for request in requests:
             for _ in range(request.n):
@@ -64,7 +64,7 @@ class Replies:
         for reply in self._replies:
             reply.put = put
         try:
-            for request in self._requests:
+            for request in self.requests:
                 ids += self._processor.submit(request, self._replies[len(ids) : len(ids) + request.n])
             yield
         finally:

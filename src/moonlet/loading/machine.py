@@ -2,6 +2,8 @@
 
 import math
 import os
+import subprocess
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -14,13 +16,17 @@ def usable_cores() -> int:
 
     OMP_NUM_THREADS is not consulted: GPU recipes set it to 1, and would cripple a CPU.
     """
-    if not hasattr(os, "sched_getaffinity"):
-        import psutil
-
-        return psutil.cpu_count(logical=False) or 1
+    if sys.platform == "darwin":
+        return _performance_cores()
     cores = len(_cores())
     quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
     return max(1, min(cores, math.floor(quota[0] / quota[1]))) if quota else cores
+
+
+def _performance_cores() -> int:
+    """Of a Mac. A step waits for its slowest thread, so the efficiency cores are left out."""
+    names = ["hw.perflevel0.physicalcpu", "hw.physicalcpu"]  # an older system has only the second, and -i skips the first
+    return int(subprocess.check_output(["/usr/sbin/sysctl", "-in", *names], text=True).split()[0])
 
 
 def cpus_of_rank(rank: int, ranks: int) -> set[int]:

@@ -58,6 +58,7 @@ class Prompter:
 
         self.token_names = names = token_names(checkpoint)
         self._template: Template | None = None
+        self.template_source: str | None = None
         if source := chat_template(checkpoint):
             self.use_template(source)
 
@@ -70,7 +71,7 @@ class Prompter:
         )
 
     def use_template(self, source: str) -> None:
-        self._template = Template(source, self.token_names)
+        self._template, self.template_source = Template(source, self.token_names), source
 
     @property
     def takes_tools(self) -> bool:

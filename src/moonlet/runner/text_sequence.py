@@ -20,7 +20,7 @@ class TextSequence(Sequence):
         self, id: int, prompt: Prompt, params: SamplingParams, sampler: Sampler, stop_tokens: Set[int], salt: str
     ) -> None:
         media = [MediaSpan(s.start, s.stop, s.item.digest, 0 if s.row else s.item.cost) for s in prompt.spans]
-        super().__init__(id, array("i", prompt.tokens), media, salt)
+        super().__init__(id, array("i", prompt.tokens), media, salt, priority=params.priority)
         self.prompt, self.params, self.sampler, self.attached = prompt, params, sampler, Attached(prompt.spans)
         self.stop_tokens, self.prompt_length = stop_tokens, len(prompt.tokens)
         self.max_length = self.prompt_length + (params.max_tokens or 0)

@@ -59,6 +59,11 @@ class PagePool:
             else:
                 self._free.append(page)
 
+    def forget(self) -> None:
+        """Withdraw every prefix. Pages that are owned stay with their owners."""
+        self._free += self._idle
+        self._idle, self._page_of, self._key_of = OrderedDict(), {}, {}
+
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
         del self._page_of[self._key_of.pop(page)]

@@ -1,13 +1,17 @@
 """Decides what each step computes. It works on integers alone."""
 
+from bisect import insort_left, insort_right
 from collections import deque
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
 from moonlet.scheduler.pages import PagePool
 from moonlet.scheduler.sequence import Sequence
 
 S = TypeVar("S", bound=Sequence)
+
+_PRIORITY = attrgetter("priority")
 
 
 @dataclass(frozen=True)
@@ -40,21 +44,21 @@ class _Budget:
 
 
 class Scheduler(Generic[S]):
-    """First come, first served. When pages run out, the newest sequence gives up its own.
+    """By priority, and then first come, first served. When pages run out, the last in that order gives up its own.
 
-    A sequence must fit in the pool by itself. The oldest then always advances, so every request ends.
+    A sequence must fit in the pool by itself. The first then always advances, so every request ends.
     """
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.pool = PagePool(limits.pages)
         self.waiting: deque[S] = deque()
-        self.running: list[S] = []  # oldest first
+        self.running: list[S] = []  # in that order, as are those that wait
         self.preemptions = 0
         self._free_rows = list(reversed(range(limits.sequences)))
 
     def add(self, sequence: S) -> None:
-        self.waiting.append(sequence)
+        insort_right(self.waiting, sequence, key=_PRIORITY)
 
     def remove(self, sequence: S) -> None:
         """Forget a sequence that has finished, failed or been cancelled. Harmless if it is not here."""
@@ -78,8 +82,8 @@ class Scheduler(Generic[S]):
         group = -(-len(self.running) // self.limits.pp_size)
         chunks = [self._cut(sequence, budget) for sequence in decoding[:group] + prefilling]
         while budget.tokens and self.waiting and self._admit(self.waiting[0]):
-            self.running.append(self.waiting.popleft())
-            chunks.append(self._cut(self.running[-1], budget))
+            insort_right(self.running, admitted := self.waiting.popleft(), key=_PRIORITY)
+            chunks.append(self._cut(admitted, budget))
         return [chunk for chunk in chunks if chunk]
 
     def complete(self, chunk: Chunk[S]) -> None:
@@ -110,7 +114,7 @@ class Scheduler(Generic[S]):
 
     def _preempt(self, sequence: S) -> None:
         self._release(sequence)
-        self.waiting.appendleft(sequence)
+        insort_left(self.waiting, sequence, key=_PRIORITY)
         self.preemptions += 1
 
     def _admit(self, sequence: S) -> bool:

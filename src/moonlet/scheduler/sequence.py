@@ -22,6 +22,7 @@ class Sequence:
     salt: str = ""  # only sequences with the same salt share pages
     reusable: int | None = None  # at most this many tokens may come from the prefix cache
     lookahead: int = 0  # what is cached for a token also depends on so many after it
+    priority: int = 0  # lower goes first
 
     computed: int = 0  # tokens whose keys and values are in `pages`, or will be once the scheduled steps have run
     sampling: bool = False  # a scheduled step is to draw its next token

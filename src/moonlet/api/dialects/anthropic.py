@@ -2,12 +2,13 @@
 
 import asyncio
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pydantic import Field
 from starlette.responses import Response
 
+from moonlet.api.dialects.anthropic_tools import read_tools
 from moonlet.api.dialects.blocks import Block, Blocks
 from moonlet.api.dialects.fields import GenerationRequest, TemplateFields, output_format
 from moonlet.api.errors import ApiError
@@ -18,7 +19,6 @@ from moonlet.chat.events import Finish, Start
 from moonlet.chat.messages import (
     compact,
     expect,
-    function_tool,
     inline,
     is_reasoning,
     objects,
@@ -36,7 +36,7 @@ _SIGNATURE = "unsigned"  # clients drop a thinking block that has none
 class MessagesRequest(GenerationRequest, TemplateFields):
     messages: list[Any] = Field(min_length=1)
     system: str | list[Any] = ""
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=0)  # 0 only fills the prefix cache
     stop_sequences: list[str] | None = None
     tools: list[Any] = []
     tool_choice: Json = {}
@@ -56,12 +56,9 @@ class MessagesRequest(GenerationRequest, TemplateFields):
         if choice not in tuple(_CHOICES):
             raise RequestError(f"must be one of {', '.join(_CHOICES)}", "tool_choice.type")
         prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
-        own_tools = [
-            (tool, field) for tool, field in objects(self.tools, "tools") if tool.get("type") in (None, "custom")
-        ]
         return Conversation(
             messages,
-            [function_tool(tool, "input_schema", field) for tool, field in own_tools],
+            [*read_tools(self.tools)],
             _CHOICES[choice],
             expect(self.tool_choice.get("name"), str, "tool_choice.name") if choice == "tool" else None,
             parallel_calls=not self.tool_choice.get("disable_parallel_tool_use"),
@@ -87,28 +84,55 @@ def _turn(role: str, content: object, field: str) -> list[Message]:
             case "tool_result":
                 *_, result = _turn("tool", block.get("content") or "", f"{at}.content")
                 id = expect(block.get("tool_use_id"), str, f"{at}.tool_use_id")
-                results.append(Message("tool", result.content, tool_call_id=id))
+                results.append(Message("tool", _failed(result) if block.get("is_error") else result.content, tool_call_id=id))
             case kind if kind not in _SKIPPED_BLOCKS:
-                parts.append(_part(block, at))
+                parts += _parts(block, at)
     if role == "system" and (texts := [part for part in parts if isinstance(part, str)]) == parts:
         parts = ["\n\n".join(texts)]
     own = [Message(role, compact(parts), reasoning=reasoning or None, tool_calls=calls)]
     return results + (own if parts or calls or not results else [])
 
 
-def _part(block: Json, field: str) -> str | Media:
-    kind = block.get("type")
-    if kind in ("text", "tool_reference"):
-        key = "text" if kind == "text" else "tool_name"
-        return expect(block.get(key), str, f"{field}.{key}")
-    if kind not in ("image", "document"):
-        raise RequestError(f"blocks of type {str(kind)[:40]!r} are not supported", f"{field}.type")
+def _failed(result: Message) -> str | Sequence[str | Media]:
+    """Templates have no place for the flag, so it is put in words."""
+    first, *rest = result.parts
+    return compact([f"Error: {first}".rstrip(), *rest] if isinstance(first, str) else ["Error:", first, *rest])
+
+
+def _parts(block: Json, field: str) -> list[str | Media]:
+    match block.get("type"):
+        case "text":
+            return [expect(block.get("text"), str, f"{field}.text")]
+        case "tool_reference":
+            return [expect(block.get("tool_name"), str, f"{field}.tool_name")]
+        case "image":
+            return _source("image", block, field)
+        case "document":
+            return _heading(block, ("title", "context"), field) + _source("file", block, field)
+        case "search_result":
+            return _heading(block, ("title", "source"), field) + _passages(block.get("content"), f"{field}.content")
+        case kind:
+            raise RequestError(f"blocks of type {str(kind)[:40]!r} are not supported", f"{field}.type")
+
+
+def _heading(block: Json, keys: Sequence[str], field: str) -> list[str | Media]:
+    lines = [f"{key.title()}: {value}\n" for key in keys if (value := optional(block, key, str, field))]
+    return ["".join(lines)] if lines else []
+
+
+def _source(kind: str, block: Json, field: str) -> list[str | Media]:
     source = expect(block.get("source"), dict, f"{field}.source")
+    if source.get("type") == "content":
+        return _passages(source.get("content"), f"{field}.source.content")
     key = "url" if source.get("type") == "url" else "data"
     value = expect(source.get(key), str, f"{field}.source.{key}")
-    if source.get("type") == "text":
-        return value
-    return Media("image" if kind == "image" else "file", value if key == "url" else inline(value), field)
+    return [value if source.get("type") == "text" else Media(kind, value if key == "url" else inline(value), field)]
+
+
+def _passages(content: object, field: str) -> list[str | Media]:
+    """Each ends its line, since most templates join parts with nothing."""
+    parts = [content] if isinstance(content, str) else [p for pair in objects(content, field) for p in _parts(*pair)]
+    return [f"{part}\n" if isinstance(part, str) else part for part in parts]
 
 
 async def create(service: Service, request: MessagesRequest) -> Response:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from moonlet.api.errors import ApiError
 from moonlet.api.transport import Json, event
-from moonlet.chat.events import CallArguments, CallStart, Event, Finish, Reasoning, Start, Text
+from moonlet.chat.events import CallArguments, CallStart, Event, Finish, Reasoning, Start, Text, Token
 
 
 @dataclass
@@ -16,6 +16,7 @@ class Block:
     kind: Literal["reasoning", "text", "call"]
     call: CallStart | None = None
     pieces: list[str] = field(default_factory=list)
+    cut: bool = False  # by the limit on tokens
 
     @property
     def text(self) -> str:
@@ -49,6 +50,9 @@ class Blocks(ABC):
     @abstractmethod
     def result(self, finish: Finish) -> Json: ...
 
+    def drew(self, token: Token) -> None:  # noqa: B027 (only log-probabilities need it)
+        """Before any text that the token completes."""
+
     def frame(self, data: Json) -> str:
         return event(data, data["type"])
 
@@ -63,12 +67,15 @@ class Blocks(ABC):
         assert isinstance(finish, Finish)
         for _ in self._follow(events):
             pass
+        self._note_end(finish)
         return self.result(finish)
 
     def _follow(self, events: Sequence[Event]) -> Iterator[Json]:
         for each in events:
             if isinstance(each, Start):
                 yield from self.started(each)
+            elif isinstance(each, Token):
+                self.drew(each)
             elif isinstance(each, CallStart):
                 yield from self._open(Block(len(self.blocks), "call", each))
             elif isinstance(each, Reasoning | Text | CallArguments):
@@ -78,8 +85,13 @@ class Blocks(ABC):
                 self.blocks[-1].pieces.append(each.text)
                 yield from self.grew(self.blocks[-1], each.text)
             elif isinstance(each, Finish):
+                self._note_end(each)
                 yield from self.closed(self.blocks[-1]) if self.blocks else ()
                 yield from self.finished(each)
+
+    def _note_end(self, finish: Finish) -> None:
+        for block in self.blocks[-1:]:
+            block.cut = finish.reason == "length"
 
     def _open(self, block: Block) -> Iterator[Json]:
         yield from self.closed(self.blocks[-1]) if self.blocks else ()

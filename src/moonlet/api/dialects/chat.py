@@ -4,6 +4,7 @@ import base64
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -12,12 +13,13 @@ from starlette.responses import Response
 from moonlet.api.audio.names import stand_in
 from moonlet.api.audio.spoken_turns import remember, with_transcripts
 from moonlet.api.dialects.choices import Choices
-from moonlet.api.dialects.fields import OpenAiRequest, TemplateFields, finite
+from moonlet.api.dialects.fields import OpenAiRequest, TemplateFields, scored
+from moonlet.api.dialects.tools import chosen, custom_tool, free_text
 from moonlet.api.service import Service
 from moonlet.api.transport import Json
 from moonlet.chat.conversation import Conversation
 from moonlet.chat.events import Audio, CallArguments, CallStart, Event, Finish, Reasoning, Start, Text, Token, fold
-from moonlet.chat.messages import read_messages, read_tool_choice, read_tools
+from moonlet.chat.messages import expect, objects, read_messages, read_tools
 from moonlet.engine.request import Request
 from moonlet.errors import RequestError
 from moonlet.media.sound_files import Format, SoundWriter
@@ -43,8 +45,8 @@ class ChatFields(TemplateFields):
             raise RequestError("cannot be combined with add_generation_prompt", "continue_final_message")
         return Conversation(
             read_messages(messages),
-            read_tools(self.tools),
-            *read_tool_choice(self.tool_choice),
+            read_tools([_as_function(*pair) for pair in objects(self.tools, "tools")]),
+            **chosen(self.tool_choice),
             parallel_calls=self.parallel_tool_calls,
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
@@ -52,6 +54,11 @@ class ChatFields(TemplateFields):
             voice=voice,
             **self.template_fields(),
         )
+
+
+def _as_function(tool: Json, field: str) -> Json:
+    at = f"{field}.custom"
+    return custom_tool(expect(tool.get("custom"), dict, at), at) if tool.get("type") == "custom" else tool
 
 
 class ChatRequest(OpenAiRequest, ChatFields):
@@ -97,6 +104,7 @@ class _Completion(Choices):
         self._sounds: dict[int, SoundWriter] = {}
         self._transcripts, self._said = service.transcripts, defaultdict[int, str](str)
         self._audio_id = f"audio-{uuid.uuid4().hex}"  # it opens a transcript, so no client may choose it
+        self._open_calls: dict[int, tuple[CallStart, list[str]]] = {}  # of custom tools, by reply
 
     def body(self, replies: Sequence[Sequence[Event]]) -> Json:
         choices = [self._choice(n, events) | {"message": self._message(n, events)} for n, events in enumerate(replies)]
@@ -115,7 +123,7 @@ class _Completion(Choices):
         content = reply.text or (None if reply.tool_calls or reply.reasoning else "")
         message: Json = {"role": "assistant", "content": content} | self._reasoning(reply.reasoning)
         if reply.tool_calls:
-            message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in reply.tool_calls]
+            message["tool_calls"] = [self._call(call.id, call.name, call.arguments) for call in reply.tool_calls]
         if self.request.spoken:
             self._said[index] = reply.text
             message["audio"] = self._audio(index, events) | {"transcript": reply.text}
@@ -125,18 +133,38 @@ class _Completion(Choices):
         text = "".join(each.text for each in events if isinstance(each, Text))
         delta: Json = {"content": text} if text else {}
         delta |= self._reasoning("".join(each.text for each in events if isinstance(each, Reasoning)))
-        calls: dict[int, Json] = {}
-        for each in events:
-            if isinstance(each, CallStart):
-                calls[each.index] = _call(each.id, each.name, "")
-            elif isinstance(each, CallArguments):
-                calls.setdefault(each.index, {"function": {"arguments": ""}})["function"]["arguments"] += each.text
-        if calls:
+        if calls := self._call_deltas(index, events):
             delta["tool_calls"] = [{"index": number} | call for number, call in calls.items()]
         if self.request.spoken and (text or any(isinstance(each, Audio | Finish) for each in events)):
             self._said[index] += text
             delta["audio"] = {"transcript": text} if text else self._audio(index, events)
         return delta
+
+    def _call_deltas(self, index: int, events: Sequence[Event]) -> dict[int, Json]:
+        """A custom tool's input is inside the JSON being written, so its call is sent once that is complete."""
+        calls: dict[int, Json] = {}
+        for each in events:
+            if isinstance(each, CallStart | Finish) and index in self._open_calls:
+                start, pieces = self._open_calls.pop(index)
+                calls[start.index] = self._call(start.id, start.name, "".join(pieces))
+            if isinstance(each, CallStart) and each.name in self._custom:
+                self._open_calls[index] = each, []
+            elif isinstance(each, CallStart):
+                calls[each.index] = self._call(each.id, each.name, "")
+            elif isinstance(each, CallArguments) and index in self._open_calls:
+                self._open_calls[index][1].append(each.text)
+            elif isinstance(each, CallArguments):
+                calls.setdefault(each.index, {"function": {"arguments": ""}})["function"]["arguments"] += each.text
+        return calls
+
+    def _call(self, id: str, name: str, arguments: str) -> Json:
+        if name in self._custom:
+            return {"id": id, "type": "custom", "custom": {"name": name, "input": free_text(arguments)}}
+        return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+    @cached_property
+    def _custom(self) -> set[str]:
+        return {tool["custom"]["name"] for tool in self.request.tools if tool.get("type") == "custom"}
 
     def _reasoning(self, text: str) -> Json:
         """vLLM's clients read the first name, and SGLang's and Moonshot's the second."""
@@ -157,17 +185,9 @@ class _Completion(Choices):
         return audio | ({"expires_at": remember(self._transcripts, audio["id"], self._said[index])} if last else {})
 
     def _choice(self, index: int, events: Sequence[Event]) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            text = self.request.token_text(self.tokenizer, token)
-            return {"token": text, "logprob": finite(logprob), "bytes": list(self.tokenizer.bytes_of(token))}
-
         choice = self.choice(index, events)
         if self.request.logprobs:
-            scored = [(each.id, each.logprobs) for each in events if isinstance(each, Token) and each.logprobs]
-            content = [entry(id, s.value) | {"top_logprobs": [entry(*pair) for pair in s.top]} for id, s in scored]
-            choice["logprobs"] = {"content": content}
+            text_of = partial(self.request.token_text, self.tokenizer)
+            tokens = [each for each in events if isinstance(each, Token) and each.logprobs]
+            choice["logprobs"] = {"content": [scored(token, self.tokenizer, text_of) for token in tokens]}
         return choice
-
-
-def _call(id: str, name: str, arguments: str) -> Json:
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -2,15 +2,16 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pydantic import BaseModel, Field, GetCoreSchemaHandler
 from pydantic_core import CoreSchema
 
+from moonlet.api.record import in_hand
 from moonlet.api.transport import Json
 from moonlet.chat.conversation import THINKING_SWITCHES
-from moonlet.chat.events import Usage
+from moonlet.chat.events import Token, Usage
 from moonlet.chat.messages import expect
 from moonlet.chat.tokenizer import Tokenizer
 from moonlet.engine.inputs.attachments import io_options
@@ -43,7 +44,8 @@ class ModelRequest(BaseModel):
         return schema
 
     def new_id(self, prefix: str) -> str:
-        return prefix + (self.request_id or uuid.uuid4().hex)
+        in_hand().id = id = prefix + (self.request_id or uuid.uuid4().hex)
+        return id
 
 
 class StreamOptions(BaseModel):
@@ -173,6 +175,14 @@ def output_format(format: object, field: str) -> Json | None:
 
 def finite(logprob: float) -> float:
     return logprob if logprob > -9999 else -9999.0  # JSON has no infinity
+
+
+def scored(token: Token, tokenizer: Tokenizer, text_of: Callable[[int], str]) -> Json:
+    def entry(id: int, logprob: float) -> Json:
+        return {"token": text_of(id), "logprob": finite(logprob), "bytes": list(tokenizer.bytes_of(id))}
+
+    assert token.logprobs
+    return entry(token.id, token.logprobs.value) | {"top_logprobs": [entry(*pair) for pair in token.logprobs.top]}
 
 
 def prompt_logprobs(tokenizer: Tokenizer, tokens: Sequence[int], scores: Sequence[Logprobs]) -> list[Json | None]:

@@ -1,37 +1,41 @@
-"""OpenAI's Responses API, without storage: a client replays the items of earlier turns."""
+"""OpenAI's Responses API. A client replays the items of earlier turns, or names the stored ones."""
 
-import itertools
-import json
+import asyncio
 import time
-from collections.abc import Iterator, Mapping
+import uuid
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import Field
 from starlette.responses import Response
 
-from moonlet.api.dialects.blocks import Block, Blocks
 from moonlet.api.dialects.fields import GenerationRequest, TemplateFields, output_format
-from moonlet.api.dialects.responses_input import Declared, flat_name, read_items, read_tools
+from moonlet.api.dialects.responses_input import Declared, gathered, read_items, read_tools
+from moonlet.api.dialects.responses_output import Output
+from moonlet.api.dialects.tools import chosen, flat_name
 from moonlet.api.errors import ApiError
+from moonlet.api.response_store import Shelf, size_of
 from moonlet.api.service import Service
-from moonlet.api.transport import Json
+from moonlet.api.transport import Json, json_response
+from moonlet.budget import take_async
 from moonlet.chat.conversation import Conversation, Message
-from moonlet.chat.events import Finish, Start
-from moonlet.chat.messages import expect, optional, read_tool_choice
+from moonlet.chat.messages import optional
 from moonlet.engine.request import Request
 from moonlet.errors import RequestError
 
-# For each kind of output item: its id's prefix, the name in its delta events, and the key of its text.
-_ITEMS = {
-    "reasoning": ("rs", "reasoning_text", "text"),
-    "message": ("msg", "output_text", "text"),
-    "function_call": ("fc", "function_call_arguments", "arguments"),
-    "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+_REFUSED = {
+    "conversation": "conversations are not kept; continue a response with previous_response_id",
+    "prompt": "prompts are not kept; send instructions",
+    "background": "a response is made only while its client waits",
+}
+_ECHOED = {
+    *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id"),
+    *("temperature", "tool_choice", "tools", "top_logprobs", "top_p"),
 }
 
 
 class ResponsesRequest(GenerationRequest, TemplateFields):
-    input: str | list[Any]
+    input: str | list[Any] = []
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     tools: list[Any] = []
@@ -41,145 +45,77 @@ class ResponsesRequest(GenerationRequest, TemplateFields):
     text: Json = {}
     metadata: Json = {}
     previous_response_id: str | None = None
+    store: bool = True
+    include: list[Any] = []
+    top_logprobs: int = Field(0, ge=0)
     background: bool = False
-    store: Any = None
-    include: Any = None
+    conversation: Any = None
+    prompt: Any = None
     prompt_cache_key: Any = None
     client_metadata: Any = None
 
-    def conversation(self, tools: Mapping[str, Declared]) -> Conversation:
-        if not (messages := read_items(self.input)):
+    def declared(self) -> dict[str, Declared]:
+        return {flat_name(tool.name, tool.namespace): tool for tool in read_tools(self.tools)}
+
+    def items(self, shelf: Shelf) -> list[tuple[Json, str]]:
+        for name, reason in _REFUSED.items():
+            if getattr(self, name):
+                raise RequestError(reason, name)
+        return gathered(self.input, self.previous_response_id, shelf)
+
+    def asked(self, items: Sequence[tuple[Json, str]], tools: Mapping[str, Declared]) -> Conversation:
+        if not (messages := read_items(items)):
             raise RequestError("must hold at least one message", "input")
-        choice = self.tool_choice
-        if isinstance(choice, dict) and choice.get("type") in ("function", "custom"):
-            name = flat_name(expect(choice.get("name"), str, "tool_choice.name"), choice.get("namespace"))
-            choice = {"type": "function", "function": {"name": name}}
         return Conversation(
             [Message("system", self.instructions), *messages] if self.instructions else messages,
             [tool.function for tool in tools.values()],
-            *read_tool_choice(choice),
+            **chosen(self.tool_choice),
             parallel_calls=self.parallel_tool_calls,
             **self.template_fields(optional(self.reasoning, "effort", str, "reasoning")),
         )
 
 
 async def create(service: Service, request: ResponsesRequest) -> Response:
-    for name in "previous_response_id", "background":
-        if getattr(request, name):
-            raise RequestError("this server stores no responses; send the earlier items in the input", name)
-    wanted = output_format(request.text.get("format"), "text.format")
-    params = request.sampling(max_tokens=request.max_output_tokens, structured_outputs=wanted)
-    tools = {flat_name(tool.name, tool.namespace): tool for tool in read_tools(request.tools)}
+    scores = request.top_logprobs or "message.output_text.logprobs" in request.include
+    params = request.sampling(
+        max_tokens=request.max_output_tokens,
+        structured_outputs=output_format(request.text.get("format"), "text.format"),
+        logprobs=request.top_logprobs if scores else None,
+    )
+    if request.store and request.request_id:  # the id opens the response, so no client may choose all of it
+        request.request_id += f"-{uuid.uuid4().hex}"
+    head = {"id": request.new_id("resp_"), "object": "response", "created_at": int(time.time()), "store": False}
+    head |= {"model": service.names[0]} | request.model_dump(include=_ECHOED)
+    tools, shelf = request.declared(), service.responses.shelf(request.cache_salt)
+    output = Output(head, tools, service.engine)
 
     def requests() -> list[Request]:
-        return [service.engine.request(request.conversation(tools), params, request.cache_salt)]
+        items = request.items(shelf)
+        prepared = service.engine.request(request.asked(items, tools), params, request.cache_salt)
+        input = [item for item, _ in items]
+        if request.store and (size := size_of(input)) + size_of(head) <= shelf.largest:
+            output.store_with(lambda response: shelf.put(response, input, size))
+        return [prepared]
 
-    return await service.respond(requests, _Reply(request, service.names[0], tools), request.stream)
-
-
-class _Reply(Blocks):
-    def __init__(self, request: ResponsesRequest, model: str, tools: Mapping[str, Declared]) -> None:
-        super().__init__()
-        self._tools, self._numbers, self._id = tools, itertools.count(), request.new_id("")
-        echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
-        self._head: Json = request.model_dump(include=echoed | {"tools", "tool_choice"}) | {
-            "id": f"resp_{self._id}",
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": model,
-            "store": False,
-            "status": "in_progress",
-            "output": [],
-            "error": None,
-            "incomplete_details": None,
-            "usage": None,
-        }
-
-    def frame(self, data: Json) -> str:
-        return super().frame(data | {"type": f"response.{data['type']}", "sequence_number": next(self._numbers)})
-
-    def started(self, start: Start) -> Iterator[Json]:
-        return ({"type": kind, "response": self._head} for kind in ("created", "in_progress"))
-
-    def opened(self, block: Block) -> Iterator[Json]:
-        item = self._item(block) | {"status": "in_progress"}
-        yield {
-            "type": "output_item.added",
-            "output_index": block.index,
-            "item": item | ({} if block.call else {"content": []}),
-        }
-        if not block.call:
-            yield {"type": "content_part.added", **self._place(block), "part": item["content"][0]}
-
-    def grew(self, block: Block, text: str) -> Iterator[Json]:
-        # A custom tool's input is inside the JSON being written, and is sent once that is complete.
-        if (kind := self._kind(block)) != "custom_tool_call":
-            yield self._text_event(block, "delta", {"delta": text}, kind)
-
-    def closed(self, block: Block) -> Iterator[Json]:
-        item, kind = self._item(block), self._kind(block)
-        key = _ITEMS[kind][2]
-        if kind == "custom_tool_call":
-            yield self._text_event(block, "delta", {"delta": item[key]}, kind)
-        done = {key: item[key], "name": item["name"]} if block.call else {key: block.text}
-        yield self._text_event(block, "done", done, kind)
-        if not block.call:
-            yield {"type": "content_part.done", **self._place(block), "part": item["content"][0]}
-        yield {"type": "output_item.done", "output_index": block.index, "item": item}
-
-    def finished(self, finish: Finish) -> Iterator[Json]:
-        result = self.result(finish)
-        yield {"type": result["status"], "response": result}
-
-    def failed(self, error: ApiError) -> Iterator[Json]:
-        failure = {"status": "failed", "error": {"code": "server_error", "message": error.message}}
-        yield {"type": "failed", "response": self._head | failure}
-
-    def result(self, finish: Finish) -> Json:
-        usage, cut = finish.usage, finish.reason == "length"
-        return self._head | {
-            "status": "incomplete" if cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": [self._item(block) for block in self.blocks],
-            "usage": {
-                "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": usage.cached_tokens},
-                "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            },
-        }
-
-    def _kind(self, block: Block) -> str:
-        if block.call is None:
-            return "message" if block.kind == "text" else "reasoning"
-        tool = self._tools.get(block.call.name)
-        return "custom_tool_call" if tool and tool.custom else "function_call"
-
-    def _place(self, block: Block) -> Json:
-        place = {"item_id": f"{_ITEMS[self._kind(block)][0]}_{self._id}_{block.index}", "output_index": block.index}
-        return place if block.call else place | {"content_index": 0}
-
-    def _text_event(self, block: Block, moment: str, fields: Json, kind: str) -> Json:
-        extra: Json = {"logprobs": []} if kind == "message" else {}
-        return {"type": f"{_ITEMS[kind][1]}.{moment}"} | self._place(block) | fields | extra
-
-    def _item(self, block: Block) -> Json:
-        kind = self._kind(block)
-        item = {"type": kind, "id": self._place(block)["item_id"], "status": "completed"}
-        if block.call is None:
-            part: Json = {"type": _ITEMS[kind][1], "text": block.text}
-            if kind == "reasoning":
-                return item | {"summary": [], "content": [part]}
-            return item | {"role": "assistant", "content": [part | {"annotations": []}]}
-        tool = self._tools.get(block.call.name)
-        item |= {"call_id": block.call.id, "name": tool.name if tool else block.call.name}
-        item |= {"namespace": tool.namespace} if tool and tool.namespace else {}
-        return item | ({"input": _free_text(block.text)} if kind == "custom_tool_call" else {"arguments": block.text})
+    return await service.respond(requests, output, request.stream)
 
 
-def _free_text(arguments: str) -> str:
-    try:
-        return str(json.loads(arguments)["input"])
-    except (LookupError, TypeError, ValueError):
-        return arguments
+async def count_tokens(service: Service, request: ResponsesRequest) -> Response:
+    shelf = service.responses.shelf(request.cache_salt)
+    prompt = await asyncio.to_thread(
+        lambda: service.engine.prompt(request.asked(request.items(shelf), request.declared()))
+    )
+    return json_response({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
+
+
+async def retrieve(service: Service, id: str, query: Mapping[str, str]) -> Response:
+    if query.get("stream") == "true":
+        raise ApiError(400, "A stored response is not streamed again.", "stream")
+    response = service.responses.shelf(query.get("cache_salt", "")).get(id).response
+    await take_async(await asyncio.to_thread(size_of, response))
+    return await asyncio.to_thread(json_response, response)
+
+
+def delete(service: Service, id: str, query: Mapping[str, str]) -> Response:
+    service.responses.shelf(query.get("cache_salt", "")).delete(id)
+    return json_response({"id": id, "object": "response.deleted", "deleted": True})

@@ -4,7 +4,10 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from moonlet.api.dialects.tools import custom_tool, flat_name
+from moonlet.api.response_store import Shelf, size_of
 from moonlet.api.transport import Json
+from moonlet.budget import take
 from moonlet.chat.conversation import Media, Message, ToolCall
 from moonlet.chat.messages import (
     compact,
@@ -20,9 +23,6 @@ from moonlet.errors import RequestError
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
-# A custom tool takes free text. To the model it is a function of one string.
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-
 
 @dataclass(frozen=True)
 class Declared:
@@ -30,10 +30,6 @@ class Declared:
     namespace: str | None
     custom: bool
     function: Json  # as the model sees it
-
-
-def flat_name(name: str, namespace: str | None) -> str:
-    return f"{namespace}__{name}" if namespace else name
 
 
 def read_tools(tools: object, field: str = "tools", namespace: str | None = None) -> Iterator[Declared]:
@@ -44,19 +40,30 @@ def read_tools(tools: object, field: str = "tools", namespace: str | None = None
         elif tool.get("type") in ("function", "custom"):
             name, custom = expect(tool.get("name"), str, f"{at}.name"), tool["type"] == "custom"
             shown = tool | {"name": flat_name(name, namespace)}
-            if custom:
-                grammar = (optional(tool, "format", dict, at) or {}).get("definition")
-                notes = [tool.get("description"), grammar and f"The input must follow this grammar:\n{grammar}"]
-                shown |= {"parameters": _FREE_TEXT, "description": "\n".join(map(str, filter(None, notes))) or None}
-            yield Declared(name, namespace, custom, function_tool(shown, "parameters", at))
+            function = custom_tool(shown, at) if custom else function_tool(shown, "parameters", at)
+            yield Declared(name, namespace, custom, function)
 
 
-def read_items(items: str | Sequence[object]) -> list[Message]:
+def gathered(input: str | Sequence[object], previous: str | None, shelf: Shelf) -> list[tuple[Json, str]]:
+    """The items of the earlier turns and of this one, with references looked up. Each comes with its field."""
+    items = []
+    if previous:
+        stored = shelf.get(previous, "previous_response_id")
+        take(stored.size)
+        items = [(item, "previous_response_id") for item in (*stored.input, *stored.response["output"])]
+    for item, field in objects([{"role": "user", "content": input}] if isinstance(input, str) else input, "input"):
+        refers = item.get("type") == "item_reference" or (not item.get("type") and item.keys() <= {"id", "type"})
+        if refers:
+            item = shelf.item(expect(item.get("id"), str, f"{field}.id"), field)
+            take(size_of(item))  # as if it had been sent
+        items.append((item, field))
+    return items
+
+
+def read_items(items: Sequence[tuple[Json, str]]) -> list[Message]:
     """The reasoning, text and calls of one turn are separate items here, and one message to a template."""
-    if isinstance(items, str):
-        return [Message("user", items)]
     turns: list[tuple[Message, list[ToolCall]]] = []
-    for item, field in objects(items, "input"):
+    for item, field in items:
         if (message := _item(item, field)) is None:
             continue
         last, calls = turns[-1] if turns else (None, [])
@@ -101,7 +108,7 @@ def _item(item: Json, field: str) -> Message | None:
             return None  # the trace of a hosted tool
         case kind:
             raise RequestError(
-                f"items of type {str(kind)[:40]!r} are not supported; nothing is stored here", f"{field}.type"
+                f"items of type {str(kind)[:40]!r} are not supported", f"{field}.type"
             )
 
 

@@ -14,18 +14,28 @@ from moonlet.chat.writer import ReplyWriter
 from moonlet.engine.inputs.attachments import with_media_resolved
 from moonlet.engine.messages import CoreInfo
 from moonlet.engine.request import Request
-from moonlet.errors import RequestError, prompt_too_long
+from moonlet.errors import LoadError, RequestError, prompt_too_long
 from moonlet.models.prompter import Budget, Prompter
 from moonlet.prompt import Prompt
 from moonlet.runner.rules import TokenRules
 from moonlet.sampling import SamplingParams
-from moonlet.settings import Settings
+from moonlet.settings import OVERRIDABLE, Settings
+
+
+def operators_sampling(settings: Settings) -> SamplingParams:
+    """What `--override-generation-config` sets. Its `max_tokens` is a bound, and the rest are defaults."""
+    given = settings.override_generation_config
+    try:
+        return SamplingParams(max_tokens=given.get("max_new_tokens"), **{name: given.get(name) for name in OVERRIDABLE})
+    except RequestError as error:
+        raise LoadError(f"--override-generation-config is wrong. {error}") from None
 
 
 class Intake:
     def __init__(self, settings: Settings, info: CoreInfo, prompter: Prompter) -> None:
         self._settings, self._prompter, self._voices = settings, prompter, info.voices
         self._context, self._vocabulary = info.memory.context_length, info.vocabulary
+        self._overrides = operators_sampling(settings)
         self._seeds = random.Random(settings.seed)
         self._end_tokens = [token for token in prompter.stop_tokens if token < self._vocabulary]
         self.grammars = Grammars(prompter.tokenizer, self._vocabulary, self._end_tokens, settings.max_schema_bytes)
@@ -61,8 +71,10 @@ class Intake:
         defaults: dict[str, Any] = {"seed": self._seeds.getrandbits(64)}
         if self._settings.generation_config == "auto":
             defaults |= self._prompter.sampling_defaults(conversation)
+        defaults |= {name: value for name in OVERRIDABLE if (value := getattr(self._overrides, name)) is not None}
         filled = {name: value for name, value in defaults.items() if getattr(params, name) is None}
-        room = self._context - len(prompt.tokens)
+        filled["priority"] = params.priority if self._settings.scheduling_policy == "priority" else 0
+        room = min(self._context - len(prompt.tokens), self._overrides.max_tokens or self._context)
         filled["max_tokens"] = room if params.max_tokens is None else min(params.max_tokens, room)
         params = replace(params, logit_bias={}, allowed_token_ids=None, stop_token_ids=(), **filled)
         voice = conversation.voice if conversation else None
@@ -130,12 +142,9 @@ class Intake:
             level, form = self._settings.tool_strict_level, parser.markers.calls
             if form is None and must_call:
                 raise RequestError("this model has no known format for tool calls (--tool-call-parser)", "tool_choice")
-            if form and (level != "off" or must_call):
-                named = [tool for tool in conversation.tools if tool["function"]["name"] == conversation.only_tool]
-                single = bool(named) or not conversation.parallel_calls
-                calls = self.grammars.calls(
-                    form, named or conversation.tools, single, level == "parameter" or must_call
-                )
+            if form and (level != "off" or must_call or conversation.allowed_tools):
+                single = bool(conversation.only_tool) or not conversation.parallel_calls
+                calls = self.grammars.calls(form, conversation.callable_tools, single, level == "parameter" or must_call)
         if answer is None and calls is None and (budget is None or parser.markers.thinking is None):
             return None
         return Guide(parser, self._end_tokens, budget=budget, answer=answer, calls=calls, must_call=must_call)
