@@ -209,7 +209,9 @@ COMMANDS = {
         Command("plan", "See what fits, before any download", "MODEL", PlanOptions, {"moonlet plan": _PLAN}, True),
         Command("list", "Show the models on this disk", "", DiskOptions, {"moonlet list": _DISK}),
         Command("remove", "Delete a model from this disk", "MODEL", RemoveOptions, {"moonlet remove": _REMOVE}),
-        Command("bench", "Measure any OpenAI-compatible server", "[serve] [URL]", BenchOptions, {"moonlet bench": _BENCH}),
+        Command(
+            "bench", "Measure any OpenAI-compatible server", "[serve] [URL]", BenchOptions, {"moonlet bench": _BENCH}
+        ),
         Command("doctor", "Test this installation, and describe it for a bug report", "", None, {}),
     )
 }

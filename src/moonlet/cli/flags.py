@@ -80,7 +80,9 @@ FLAGS: dict[str, list[Flag]] = {
             "--model --model-path", str, "A name on the Hugging Face Hub or a folder; or give it as the first argument"
         ),
         Flag("--config", str, "A YAML file of flags. Those on the command line win", "translated"),
-        Flag("--hf-token", str, "For gated and private models; also `HF_TOKEN`", "translated", means=_log_in, bare=True),
+        Flag(
+            "--hf-token", str, "For gated and private models; also `HF_TOKEN`", "translated", means=_log_in, bare=True
+        ),
         Flag("--revision", str, "The Hub branch, tag or commit"),
         Flag("--download-dir", str, "Where Hub files are kept, instead of the Hugging Face cache"),
         Flag("--mmproj", str, "The GGUF file with the towers, by path or name. By default the one beside the model"),
@@ -123,13 +125,19 @@ FLAGS: dict[str, list[Flag]] = {
         Flag("--uvicorn-log-level --log-level", str.lower, "From `warning` up, requests get no line"),
         Flag("--disable-uvicorn-access-log", None, "Requests get no line"),
         Flag("--disable-access-log-for-endpoints", str, "Paths that get no line"),
-        Flag("--enable-log-requests", None, "Add the sampling parameters to the line, and write it despite those above"),
+        Flag(
+            "--enable-log-requests", None, "Add the sampling parameters to the line, and write it despite those above"
+        ),
         Flag("--max-log-len", int, "With that, also add this many characters of the prompt"),
         _opposite("--disable-log-requests", "enable_log_requests"),
         Flag("--otlp-traces-endpoint", str, "An OpenTelemetry collector. Needs `moonlet[otel]`"),
     ],
     "Engine": [
-        Flag("--max-model-len --context-length", length, "Prompt plus reply. `32k` is 32,000, `32K` is 32,768; `auto` takes what fits"),
+        Flag(
+            "--max-model-len --context-length",
+            length,
+            "Prompt plus reply. `32k` is 32,000, `32K` is 32,768; `auto` takes what fits",
+        ),
         Flag("--max-num-seqs --max-running-requests", int, "Most requests in a step"),
         Flag("--scheduling-policy", str, "With `priority`, a request whose `priority` is lower starts sooner"),
         Flag(
@@ -137,7 +145,11 @@ FLAGS: dict[str, list[Flag]] = {
             amount,
             "Most tokens in a step, by default 8,192 on a GPU and 1,024 on a CPU; longer prompts are read in chunks",
         ),
-        Flag("--gpu-memory-utilization --device-memory-utilization --mem-fraction-static", float, "The share of each GPU's memory to fill"),
+        Flag(
+            "--gpu-memory-utilization --device-memory-utilization --mem-fraction-static",
+            float,
+            "The share of each GPU's memory to fill",
+        ),
         Flag("--kv-cache-dtype", cache_dtype, "`fp8` halves a GPU's cache, as unscaled E4M3"),
         Flag(
             "--kv-cache-memory-bytes",
@@ -145,7 +157,9 @@ FLAGS: dict[str, list[Flag]] = {
             "Size of each rank's cache. On a CPU the default is 4 GiB, or one full context if that is more",
         ),
         Flag("--enable-prefix-caching", None, "Reuse the cache of a prompt's start"),
-        Flag("--enforce-eager --disable-cuda-graph", None, "Do not replay decode steps, as CUDA graphs or as recordings"),
+        Flag(
+            "--enforce-eager --disable-cuda-graph", None, "Do not replay decode steps, as CUDA graphs or as recordings"
+        ),
         Flag(
             "--batch-invariant",
             None,

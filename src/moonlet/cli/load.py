@@ -86,7 +86,9 @@ class Client:
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         # A proxy would be measured too.
         limits, timeout = httpx.Limits(max_connections=None), httpx.Timeout(3600, connect=10)
-        self._http = httpx.Client(headers=headers, timeout=timeout, limits=limits, trust_env=False, verify=httpx.create_ssl_context())
+        self._http = httpx.Client(
+            headers=headers, timeout=timeout, limits=limits, trust_env=False, verify=httpx.create_ssl_context()
+        )
 
     def words(self, role: str, count: int) -> Json:
         return {"role": role, "content": " ".join(self._random.choices(_WORDS.split(), k=count))}

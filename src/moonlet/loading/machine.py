@@ -25,7 +25,10 @@ def usable_cores() -> int:
 
 def _performance_cores() -> int:
     """Of a Mac. A step waits for its slowest thread, so the efficiency cores are left out."""
-    names = ["hw.perflevel0.physicalcpu", "hw.physicalcpu"]  # an older system has only the second, and -i skips the first
+    names = [
+        "hw.perflevel0.physicalcpu",
+        "hw.physicalcpu",
+    ]  # an older system has only the second, and -i skips the first
     return int(subprocess.check_output(["/usr/sbin/sysctl", "-in", *names], text=True).split()[0])
 
 

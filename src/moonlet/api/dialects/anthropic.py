@@ -84,7 +84,9 @@ def _turn(role: str, content: object, field: str) -> list[Message]:
             case "tool_result":
                 *_, result = _turn("tool", block.get("content") or "", f"{at}.content")
                 id = expect(block.get("tool_use_id"), str, f"{at}.tool_use_id")
-                results.append(Message("tool", _failed(result) if block.get("is_error") else result.content, tool_call_id=id))
+                results.append(
+                    Message("tool", _failed(result) if block.get("is_error") else result.content, tool_call_id=id)
+                )
             case kind if kind not in _SKIPPED_BLOCKS:
                 parts += _parts(block, at)
     if role == "system" and (texts := [part for part in parts if isinstance(part, str)]) == parts:

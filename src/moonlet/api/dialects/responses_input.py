@@ -107,9 +107,7 @@ def _item(item: Json, field: str) -> Message | None:
         case str(kind) if kind.endswith(("_call", "_call_output")):
             return None  # the trace of a hosted tool
         case kind:
-            raise RequestError(
-                f"items of type {str(kind)[:40]!r} are not supported", f"{field}.type"
-            )
+            raise RequestError(f"items of type {str(kind)[:40]!r} are not supported", f"{field}.type")
 
 
 def _content(content: object, field: str) -> str | Sequence[str | Media]:

@@ -144,7 +144,9 @@ class Intake:
                 raise RequestError("this model has no known format for tool calls (--tool-call-parser)", "tool_choice")
             if form and (level != "off" or must_call or conversation.allowed_tools):
                 single = bool(conversation.only_tool) or not conversation.parallel_calls
-                calls = self.grammars.calls(form, conversation.callable_tools, single, level == "parameter" or must_call)
+                calls = self.grammars.calls(
+                    form, conversation.callable_tools, single, level == "parameter" or must_call
+                )
         if answer is None and calls is None and (budget is None or parser.markers.thinking is None):
             return None
         return Guide(parser, self._end_tokens, budget=budget, answer=answer, calls=calls, must_call=must_call)
