@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from functools import partial
 
 import anthropic
 import openai
@@ -250,3 +251,62 @@ def test_a_pdf_becomes_one_image_for_each_page(k2):
     assert ask(3)["prompt_token_ids"].count(PAD) == 3 * ask(1)["prompt_token_ids"].count(PAD) > 0
     assert "33 pages" in ask(33)["error"]["message"]
     assert "not a PDF" in k2.chat(messages=user({"type": "file", "file": {"file_data": data_url(PNG)}})).text
+
+
+def test_stored_turns_make_the_prompt_that_replayed_ones_make(k2, script, prompts):
+    script(k2.engine, calling(("run", "ls")))
+    create = partial(k2.client.responses.create, model="m", tools=RESPONSES_TOOLS)
+    first = create(input="Hi", instructions="Only this turn.")
+    assert k2.client.responses.retrieve(first.id) == first
+    result = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "a.txt"}
+    create(input=[*HI, *(item.model_dump() for item in first.output), result])
+    create(input=[*HI, *({"type": "item_reference", "id": item.id} for item in first.output), result])
+    turn = {"model": "m", "input": [result], "previous_response_id": first.id, "tools": RESPONSES_TOOLS}
+    assert create(**turn).usage.input_tokens == k2.client.responses.input_tokens.count(**turn).input_tokens
+    assert prompts[1] == prompts[2] == prompts[3] and "On it." in prompts[1]
+    k2.client.responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError):
+        create(**turn)
+    with pytest.raises(openai.BadRequestError, match="conversation"):
+        create(input="Hi", conversation="conv_1")
+
+
+def test_a_response_has_the_logprobs_of_its_text_and_marks_a_cut_call(k2, script):
+    script(k2.engine, calling(("run", "a b c d e f g h")))
+    create = partial(k2.client.responses.create, model="m", input="Hi", tools=RESPONSES_TOOLS)
+    whole = create(top_logprobs=2, extra_body={"cache_salt": "new"})
+    scores = whole.output[1].content[0].logprobs
+    assert "".join(each.token for each in scores) == "On it." and len(scores[0].top_logprobs) == 2
+    assert whole.usage.input_tokens_details.cache_write_tokens == whole.usage.input_tokens // 16 * 16
+    cut = create(max_output_tokens=whole.usage.output_tokens - 6)
+    assert [item.status for item in cut.output] == ["completed", "completed", "incomplete"]
+
+
+def test_chat_with_custom_and_allowed_tools(k2, script, prompts):
+    script(k2.engine, calling(("patch", "a\\nb")))
+    patch = {"type": "custom", "custom": {"name": "patch"}}
+    create = partial(k2.client.chat.completions.create, model="m", tools=[*CHAT_TOOLS, patch], max_tokens=90)
+    message = create(messages=HI, tool_choice=patch).choices[0].message
+    assert (message.tool_calls[0].custom.name, message.tool_calls[0].custom.input) == ("patch", "a\nb")
+    [call] = [call for chunk in create(messages=HI, stream=True) for call in chunk.choices[0].delta.tool_calls or ()]
+    assert call.custom == {"name": "patch", "input": "a\nb"}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": CHAT_TOOLS}}
+    reply = create(messages=[*HI, message, *HI], tool_choice=allowed).choices[0].message
+    assert {call.function.name for call in reply.tool_calls} == {"run"} and '{"input": "a\\nb"}' in prompts[-1]
+
+
+def test_anthropic_errors_documents_and_typed_tools_reach_the_model(k2, prompts):
+    text = [{"type": "text", "text": "Owls hunt."}]
+    blocks = [
+        {"type": "tool_result", "tool_use_id": "a", "content": "no such file", "is_error": True},
+        {"type": "search_result", "source": "wiki", "title": "Owls", "content": text},
+        {"type": "document", "source": {"type": "content", "content": "Bats fly."}},
+    ]
+    use = {"type": "tool_use", "id": "a", "name": "bash", "input": {}}
+    messages = [*HI, {"role": "assistant", "content": [use]}, {"role": "user", "content": blocks}]
+    create = partial(k2.anthropic.messages.create, model="m", messages=messages, max_tokens=0)
+    reply = create(tools=[{"type": "bash_20250124", "name": "bash"}])
+    assert (reply.content, reply.stop_reason, reply.usage.output_tokens) == ([], "max_tokens", 0)
+    assert all(text in prompts[0] for text in ("Error: no such", "Source: wiki\nOwls hunt.", "Bats fly.", "restart"))
+    with pytest.raises(anthropic.BadRequestError, match="computer_20250124"):
+        create(tools=[{"type": "computer_20250124", "name": "computer"}])

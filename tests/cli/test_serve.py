@@ -2,13 +2,16 @@
 
 import json
 import os
+import ssl
 import subprocess
 import sys
 
+import httpx
 import pytest
+import trustme
 
 from tests.support.samples import user
-from tests.support.servers import serving
+from tests.support.servers import MOONLET, serving
 
 pytestmark = pytest.mark.slow
 
@@ -47,3 +50,17 @@ program()
     command = [sys.executable, "-c", script, "serve", os.fspath(llama), "--port", "0"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert (done.returncode, done.stdout, done.stderr) == (130, "", "")
+
+
+def test_https(llama, tmp_path):
+    (authority := trustme.CA()).issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
+    authority.configure_trust(context := ssl.create_default_context())
+    command = [MOONLET, "serve", llama, "--port", "0", "--ssl-certfile", tmp_path / "pem", "--log-format", "json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(line for line in process.stdout if line.startswith("curl")).split()[1]
+            response = httpx.post(url, json={"messages": user("Hi"), "max_tokens": 1}, verify=context, trust_env=False)
+        finally:
+            process.terminate()
+        line = json.loads(process.stderr.readlines()[-1])
+    assert url.startswith("https:") and line["id"] == response.json()["id"]

@@ -178,3 +178,19 @@ def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind
 
     assert len(ended) == len(requests)
     assert sorted(s.pool.claim(limits.pages)) == list(range(limits.pages))
+
+
+def test_the_urgent_start_first_and_equals_keep_their_order():
+    s = scheduler(sequences=3)
+    for id, priority in enumerate([5, 0, -1, 0]):
+        s.add(Sequence(id, [id, 1], priority=priority))
+    assert [id for id, _, _ in step(s)] == [2, 1, 3]
+
+
+def test_the_least_urgent_is_preempted_though_it_came_first():
+    s = scheduler(pages=2)
+    s.add(idle := Sequence(0, [1, 2], priority=1))
+    step(s)
+    s.add(Sequence(1, [3, 4, 5, 6]))
+    step(s)
+    assert step(s) == [(1, 4, 5)] and [*s.waiting] == [idle]

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, WebSocket
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -22,7 +22,6 @@ from moonlet.api.dialects.fields import ModelRequest
 from moonlet.api.errors import ApiError
 from moonlet.api.gate import Gate
 from moonlet.api.observer import Observer
-from moonlet.api.realtime.route import Realtime
 from moonlet.api.service import Service
 from moonlet.api.traces import Traces
 from moonlet.api.transport import Json, answer, error_response
@@ -66,11 +65,18 @@ def create_app(service: Service) -> FastAPI:
         app.add_middleware(_without_prefix, f"/{prefix}")
 
     for path, (schema, endpoint) in _POSTS.items():
-        media_type = "multipart/form-data" if "file" in schema.model_fields else "application/json"
-        body = {"required": True, "content": {media_type: {"schema": _inlined(schema.model_json_schema())}}}
-        app.post(path, openapi_extra={"requestBody": body})(_route(service, schema, endpoint))
+        app.post(path)(_route(service, schema, endpoint))
+    app.openapi = cache(partial(_with_bodies, app.openapi))  # type: ignore[method-assign]
 
-    app.add_api_websocket_route("/v1/realtime", Realtime(service).serve)
+    @cache
+    def realtime() -> Callable[[WebSocket], Awaitable[None]]:
+        from moonlet.api.realtime.route import Realtime  # on first use, for a quick start
+
+        return Realtime(service).serve
+
+    @app.websocket("/v1/realtime")
+    async def talk(websocket: WebSocket) -> None:
+        await realtime()(websocket)
 
     status.add_routes(app, service)
 
@@ -106,6 +112,16 @@ async def _lifespan(requests: int, traces: Traces | None, app: FastAPI) -> Async
     yield
     if traces:
         await asyncio.to_thread(traces.close)
+
+
+def _with_bodies(describe: Callable[[], Json]) -> Json:
+    """The routes read their bodies themselves, so FastAPI does not know them."""
+    document = describe()
+    for path, (schema, _) in _POSTS.items():
+        media_type = "multipart/form-data" if "file" in schema.model_fields else "application/json"
+        content = {media_type: {"schema": _inlined(schema.model_json_schema())}}
+        document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+    return document
 
 
 def _inlined(schema: Json) -> Json:

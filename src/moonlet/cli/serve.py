@@ -20,7 +20,6 @@ from moonlet.api.app import create_app
 from moonlet.api.options import ServerOptions
 from moonlet.api.service import Service
 from moonlet.api.traces import exporter_module
-from moonlet.cli.dry_run import dry_run
 from moonlet.cli.interrupts import leaving_on_interrupt
 from moonlet.cli.launch import Launch
 from moonlet.engine.engine import Engine
@@ -36,6 +35,8 @@ _FAILING_SECONDS = 3  # for which /health tells of a dead engine, before the pro
 
 def run(launch: Launch[ServerOptions]) -> None:
     if launch.options.dry_run:
+        from moonlet.cli.dry_run import dry_run  # a real start need not wait for its imports
+
         dry_run(launch)
     else:
         with leaving_on_interrupt():
@@ -52,6 +53,7 @@ def _serve(launch: Launch[ServerOptions]) -> None:
         exporter_module()  # if it is missing, that shows now
     # The port is taken before the long wait, but refuses connections until the model is ready.
     with _bind(options.host, options.port) as listener:
+        gc.disable()  # loading makes many objects, and little garbage
         engine = Engine(for_serving(launch.settings, process))
         engine.intake.grammars.prepare()
         service = Service(engine, options)
@@ -67,6 +69,7 @@ def _serve(launch: Launch[ServerOptions]) -> None:
         config.load()
         config.ssl = tls
         gc.freeze()  # so that collections, which pause every stream, skip all that was loaded
+        gc.enable()
         listener.listen(config.backlog)
         print(_summary(service, _url("https" if tls else "http", listener)), flush=True)
         server = _Server(config, engine, options.shutdown_timeout)
