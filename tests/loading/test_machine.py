@@ -36,3 +36,9 @@ def test_threads_follow_physical_cores_and_the_quota(quota, cores, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16), raising=False)
     monkeypatch.setattr(machine, "_read", read)
     assert machine.usable_cores() == cores
+
+
+def test_a_mac_uses_its_performance_cores(monkeypatch):
+    monkeypatch.setattr(machine.sys, "platform", "darwin")
+    monkeypatch.setattr(machine.subprocess, "check_output", lambda *args, **options: "8\n12\n")
+    assert machine.usable_cores() == 8
