@@ -286,7 +286,8 @@ def test_chat_with_custom_and_allowed_tools(k2, script, prompts):
     script(k2.engine, calling(("patch", "a\\nb")))
     patch = {"type": "custom", "custom": {"name": "patch"}}
     create = partial(k2.client.chat.completions.create, model="m", tools=[*CHAT_TOOLS, patch], max_tokens=90)
-    message = create(messages=HI, tool_choice=patch).choices[0].message
+    assert create(messages=HI, tool_choice=patch).choices[0].message.tool_calls[0].type == "custom"
+    message = create(messages=HI).choices[0].message
     assert (message.tool_calls[0].custom.name, message.tool_calls[0].custom.input) == ("patch", "a\nb")
     [call] = [call for chunk in create(messages=HI, stream=True) for call in chunk.choices[0].delta.tool_calls or ()]
     assert call.custom == {"name": "patch", "input": "a\nb"}

@@ -14,8 +14,10 @@ from tests.support.samples import encoded, picture, sound_file, tone, video_file
 @pytest.fixture
 def chat(monkeypatch, capsys):
     """Runs the command. `typed` lines make it a terminal. Returns the status, both outputs and the conversations."""
-    seen, order = [], Engine.order
-    monkeypatch.setattr(Engine, "order", lambda engine, asked, *rest: seen.append(asked) or order(engine, asked, *rest))
+    seen, request = [], Engine.request
+    monkeypatch.setattr(
+        Engine, "request", lambda engine, asked, *rest: seen.append(asked) or request(engine, asked, *rest)
+    )
 
     def run(model, *arguments, piped=b"", typed=None):
         stdin = io.TextIOWrapper(io.BytesIO(piped if typed is None else "".join(f"{x}\n" for x in typed).encode()))

@@ -9,7 +9,6 @@ from typing import Any
 
 from moonlet.cli.flag import Flag, json_object
 from moonlet.cli.foreign_flags import NOTICED, REFUSED
-from moonlet.settings import flag
 from moonlet.text import decoded
 
 
@@ -70,10 +69,6 @@ def _draft_key(name: str, read: Callable[[str], Any], key: str) -> Flag:
     return _same_as(name, read, f"`--speculative-config.{key}`", lambda value: {f"speculative_config.{key}": value})
 
 
-def _opposite(name: str, field: str) -> Flag:
-    return _same_as(name, None, f"`--no-{flag(field)[2:]}`", lambda value: {field: not value})
-
-
 FLAGS: dict[str, list[Flag]] = {
     "Model": [
         Flag(
@@ -129,7 +124,7 @@ FLAGS: dict[str, list[Flag]] = {
             "--enable-log-requests", None, "Add the sampling parameters to the line, and write it despite those above"
         ),
         Flag("--max-log-len", int, "With that, also add this many characters of the prompt"),
-        _opposite("--disable-log-requests", "enable_log_requests"),
+        Flag("--disable-log-requests", None, "An older way to ask for the default", "translated"),
         Flag("--otlp-traces-endpoint", str, "An OpenTelemetry collector. Needs `moonlet[otel]`"),
     ],
     "Engine": [
@@ -264,7 +259,12 @@ FLAGS: dict[str, list[Flag]] = {
         _draft_key("--spec-method", str, "method"),
         _draft_key("--spec-model", str, "model"),
         _draft_key("--spec-tokens", int, "num_speculative_tokens"),
-        _opposite("--disable-radix-cache", "enable_prefix_caching"),
+        _same_as(
+            "--disable-radix-cache",
+            None,
+            "`--no-enable-prefix-caching`",
+            lambda off: {"enable_prefix_caching": not off},
+        ),
         _same_as(
             "--disable-mm-preprocessor-cache",
             None,
