@@ -44,7 +44,6 @@ class Conversation:
     tools: Sequence[Mapping[str, Any]] = ()  # in OpenAI's shape, which is what templates expect
     tool_choice: str = "auto"  # or none, or required
     only_tool: str | None = None  # the one tool that must be called, once
-    allowed_tools: Collection[str] = ()  # if any, only these may be called. The prompt shows all, and so stays cached
     parallel_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -52,6 +51,7 @@ class Conversation:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     media_options: Mapping[str, Any] = field(default_factory=dict)
     voice: str | None = None  # speak the answer; "" for the model's default voice
+    allowed_tools: Collection[str] = ()  # if any, only these may be called. The prompt shows all, and so stays cached
 
     def __post_init__(self) -> None:
         names = [tool["function"]["name"] for tool in self.tools]
