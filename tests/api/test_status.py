@@ -45,7 +45,7 @@ def test_routes_and_metrics(server):
     assert server.http.get("/load").json() == {"server_load": 0}
     text = server.http.get("/metrics").text
     assert all(f"\nvllm:{name}{{" in text for name in SERIES.split())
-    assert 'http_requests_total{handler="/v1/models/{name:path}",method="GET",status="4xx"} 1' in text
+    assert 'http_requests_total{handler="/v1/models/{name:path}",method="GET",model_name="m",status="4xx"} 1' in text
 
 
 def test_responses_are_kept_by_key_and_salt_within_a_bound(server):

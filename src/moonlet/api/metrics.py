@@ -67,7 +67,7 @@ class Metrics(Collector):
             "vllm:request_success", "Replies ended.", ["model_name", "finished_reason"], registry=registry
         )
         self.finished = {reason: finished.labels(model, reason) for reason in ("stop", "length", "abort", "error")}
-        labels = ["method", "handler"]
+        labels = ["model_name", "method", "handler"]
         self._http_count = Counter("http_requests", "HTTP requests.", [*labels, "status"], registry=registry)
         self._http_seconds = Histogram(
             "http_request_duration_seconds", "From arrival to the end.", labels, registry=registry, buckets=_SECONDS
@@ -84,8 +84,8 @@ class Metrics(Collector):
         """No label is the client's to choose, or it could make series without end."""
         if route not in _PROBES:
             method = record.method if record.method in HTTPMethod.__members__ else "other"
-            self._http_count.labels(method, route, f"{record.status // 100}xx").inc()
-            self._http_seconds.labels(method, route).observe(record.ended - record.arrived)
+            self._http_count.labels(self._model, method, route, f"{record.status // 100}xx").inc()
+            self._http_seconds.labels(self._model, method, route).observe(record.ended - record.arrived)
 
     def collect(self) -> Iterator[Metric]:
         """What the engine counts for itself, read when it is asked for."""
