@@ -30,3 +30,8 @@ def test_steps_that_always_draft_alike_are_now_and_then_compared_with_a_plain_on
         widths += tuner.widths([[0.7] * 3], 1, 100)
         tuner.measure(1, 1 + widths[-1], 1 + widths[-1])
     assert widths[0] and not any(widths[50:])
+
+
+def test_sure_drafts_at_most_double_the_steps_of_a_stream_that_has_none():
+    alone, beside = (sum(measured(0.5, streams).widths([[1] * 15] * 16, streams, 240)) for streams in (16, 17))
+    assert alone == 240 and 2 * 17 < beside <= 3 * 17

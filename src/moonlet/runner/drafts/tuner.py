@@ -8,6 +8,7 @@ from itertools import accumulate
 from operator import mul
 
 _MARGIN = 1.05  # the least gain that is worth a try
+_MOST_SLOWED = 2  # by the drafts of others, for a stream that has none
 _SAMPLES = 15
 _PRIOR_SAMPLES = 2
 _LARGEST_EXPONENT = 0.9  # so that a sure draft is still tried, and can correct a bad measurement
@@ -41,8 +42,10 @@ class Tuner:
         gains = sorted(gains, reverse=True)[:room]
         exponent, tokens, best, count = self.exponent(streams), float(streams), _MARGIN, 0
         for extra, (gain, _) in enumerate(gains, 1):
-            tokens += gain
-            if (speed := tokens / streams / (1 + extra / streams) ** exponent) > best:
+            tokens, slowed = tokens + gain, (1 + extra / streams) ** exponent
+            if slowed > _MOST_SLOWED and len(chances) < streams:
+                break
+            if (speed := tokens / streams / slowed) > best:
                 best, count = speed, extra
         for _, index in gains[:count]:
             widths[index] += 1
