@@ -44,7 +44,8 @@ def run(options: BenchOptions) -> int:
         raise MoonletError(f"Every request failed. {report.failures[0]}")
 
     drafted, accepted = (now - then for now, then in zip(client.drafts(), before, strict=True))
-    figures = report.figures() | {"accepted_share": accepted / drafted if drafted else None}
+    figures = report.figures()
+    figures |= {"accepted_share": accepted / drafted if drafted else None}
     if options.json:
         print(json.dumps(figures, indent=2))
     else:

@@ -106,6 +106,6 @@ def _variant(task: Task) -> Hashable:
     def kind(value: object) -> Hashable:
         if isinstance(value, Tensor):
             return value.dtype, value.data_ptr() % 16 == 0
-        return (value == 1, value % 16 == 0) if isinstance(value, int) else type(value)
+        return (value == 1, value % 16 == 0) if isinstance(value, int) else type(value).__name__
 
     return task.kernel, task.constants, *map(kind, leaves(task.arguments))
