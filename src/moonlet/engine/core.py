@@ -77,8 +77,9 @@ class Core:
                 for id in ids:
                     self._remove(id)
             case ResetPrefixCache():
-                for stage in filter(None, (self.text, self.talker)):
-                    stage.scheduler.pool.forget()
+                self.text.scheduler.pool.forget()
+                if self.talker:
+                    self.talker.scheduler.pool.forget()
             case Say(id, tokens, last) if self.talker:
                 self.talker.say(id, tokens, last)
                 if last:

@@ -25,8 +25,9 @@ from moonlet.settings import OVERRIDABLE, Settings
 def operators_sampling(settings: Settings) -> SamplingParams:
     """What `--override-generation-config` sets. Its `max_tokens` is a bound, and the rest are defaults."""
     given = settings.override_generation_config
+    defaults: dict[str, Any] = {name: given.get(name) for name in OVERRIDABLE}
     try:
-        return SamplingParams(max_tokens=given.get("max_new_tokens"), **{name: given.get(name) for name in OVERRIDABLE})
+        return SamplingParams(max_tokens=given.get("max_new_tokens"), **defaults)
     except RequestError as error:
         raise LoadError(f"--override-generation-config is wrong. {error}") from None
 

@@ -55,7 +55,7 @@ def decoder_of(header: Header, name: str) -> Decoder:
         raise LoadError(f"{name} is {architecture}, and of GGUF's architectures moonlet runs {', '.join(_CONFIGS)}.")
     keys, views = header.under(f"{architecture}."), views_of(header)
     config = _shared(keys, views) | _CONFIGS[architecture](keys)
-    if fault := _unsupported(architecture, keys, views, config.get("qk_rope_head_dim", config["head_dim"])):
+    if fault := _unsupported(architecture, keys, views, config.get("qk_rope_head_dim") or config["head_dim"]):
         raise LoadError(f"{name} {fault}, which moonlet does not support.")
     for layer in range(config["num_hidden_layers"], keys["block_count"]):  # they only predict further tokens
         views = {name: view for name, view in views.items() if not name.startswith(f"blk.{layer}.")}
