@@ -108,7 +108,9 @@ def test_metrics_count_a_request(server):
         server.chat(messages=user(image_part(picture(9, 9))), max_tokens=5, ignore_eos=True).json()["usage"],
     )
     added = {
-        key[0].removeprefix("vllm:"): value - before.get(key, 0) for key, value in read().items() if key[1] != "stop"
+        key[0].removeprefix("vllm:"): value - before.get(key, 0)
+        for key, value in read().items()
+        if key[1] in (None, "length")
     }
     assert (added["prompt_tokens_total"], added["generation_tokens_total"]) == (usage["prompt_tokens"], 5)
     assert (
