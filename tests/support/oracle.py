@@ -1,6 +1,6 @@
 """Holds replies against `transformers` in float32."""
 
-import pytest
+import numpy as np
 import torch
 
 from moonlet import SamplingParams
@@ -23,5 +23,5 @@ def assert_matches(reply, model, tolerance=1e-3, **inputs):
     """Each token is the oracle's best, or ties with it, and has the oracle's log-probability."""
     rows = logprobs_from(model, reply.prompt_token_ids, reply.token_ids, **inputs)
     ours = [logprobs.value for logprobs in reply.logprobs]
-    assert ours == pytest.approx(rows[range(len(rows)), reply.token_ids].tolist(), abs=tolerance)
-    assert ours == pytest.approx(rows.max(-1).values.tolist(), abs=2 * tolerance)
+    np.testing.assert_allclose(ours, rows[range(len(rows)), reply.token_ids].tolist(), rtol=0, atol=tolerance)
+    np.testing.assert_allclose(ours, rows.max(-1).values.tolist(), rtol=0, atol=2 * tolerance)

@@ -1,0 +1,23 @@
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def test_n_replies_differ_and_count_the_prompt_once(server):
+    request = {"messages": HI, "max_tokens": 8, "seed": 3, "ignore_eos": True, "return_token_ids": True}
+    one, three = server.chat(**request).json(), server.chat(**request, n=3).json()
+    assert [choice["index"] for choice in three["choices"]] == [0, 1, 2] and three["choices"][0] == one["choices"][0]
+    assert len({tuple(choice["token_ids"]) for choice in three["choices"]}) == 3
+    assert (three["usage"]["prompt_tokens"], three["usage"]["completion_tokens"]) == (one["usage"]["prompt_tokens"], 24)
+
+
+def test_fields_about_the_prompt(server):
+    fields = {"prompt_logprobs": 2, "return_token_ids": True, "return_prompt_text": True, "truncate_prompt_tokens": 5}
+    reply = server.chat(
+        messages=HI, max_tokens=1, logprobs=True, return_tokens_as_token_ids=True, request_id="abc", **fields
+    ).json()
+    first, *rest = reply["prompt_logprobs"]
+    assert first is None and len(rest) == 4 and reply["id"] == "chatcmpl-abc"
+    assert "<|turn|>assistant\n".endswith(reply["prompt_text"])
+    for token, position in zip(reply["prompt_token_ids"][1:], rest, strict=True):
+        assert str(token) in position and {1, 2} <= {entry["rank"] for entry in position.values()}
+    [choice] = reply["choices"]
+    assert choice["logprobs"]["content"][0]["token"] == f"token_id:{choice['token_ids'][0]}"
