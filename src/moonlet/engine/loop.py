@@ -86,6 +86,7 @@ class EngineLoop:
                     self._built.set_exception(error)
             if mesh:  # before the requests are told, since it may know the cause of a RankError
                 mesh.watch.fail(fault)
+                fault = mesh.watch.failure or fault
             self._front.stop(EngineError(fault))
         else:
             if mesh and not mesh.watch.failure:

@@ -30,7 +30,7 @@ class EngineProcess:
         self.send = self._outbox.put
         try:
             self._connection.send(settings)
-            if not isinstance(answer := self._receive(), CoreInfo):
+            if not isinstance(answer := self._next_word(), CoreInfo):
                 raise LoadError(str(answer))
         except BaseException:
             self._child.kill()
@@ -59,11 +59,14 @@ class EngineProcess:
             cause = signal.strsignal(-status) if status < 0 else f"status {status}"
             return EngineError(f"The engine's process died ({cause}).")
 
-    def _read(self) -> None:
+    def _next_word(self) -> CoreInfo | EngineError:
+        """Outputs are passed on meanwhile. The first may overtake the news that the model is loaded."""
         while isinstance(message := self._receive(), Outputs):
             self._front.deliver(message)
-        assert isinstance(message, EngineError)
-        self._front.stop(message)
+        return message
+
+    def _read(self) -> None:
+        self._front.stop(EngineError(str(self._next_word())))
 
     def _write(self) -> None:
         """On a thread, since a prompt's media may take a while to pass. What has gathered meanwhile goes together."""

@@ -59,7 +59,8 @@ def test_batching_and_preemption_do_not_change_speech(omni):
         params = SamplingParams(max_tokens=5 + 3 * n, seed=n, allowed_token_ids=range(400))
         return wave(llm.chat("word " * (3 * n + 1), params, voice="ethan").audio)
 
-    with LLM(omni) as llm, ThreadPoolExecutor(6) as pool:
+    # torch's convolutions differ in their last bits with the batch, and rounding to int16 would magnify that.
+    with LLM(omni, dtype="float32") as llm, ThreadPoolExecutor(6) as pool:
         alone = [speak(llm, n) for n in range(6)]
         talker = llm._engine.client.core.talker.scheduler
         talker.pool.claim(talker.pool.count - 9)
