@@ -25,6 +25,11 @@ RUN_LENGTH = 64  # consecutive outputs that `refine` takes together
 NOT_FINITE = -1  # drawn in place of a token, from a row whose best score is NaN or infinite
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
 
 
 CPU = torch.device("cpu")
@@ -167,6 +172,21 @@ class Backend(ABC, Generic[Weight, Cache]):
         best = peaks.argsort(dim=1, descending=True, stable=True)[:, :runs]
         chosen = torch.zeros_like(peaks, dtype=torch.bool).scatter_(1, best, True).repeat_interleave(RUN_LENGTH, 1)
         out.copy_(torch.where(chosen[:, :width], self.linear(x, weight, scale=scale), out))
+
+    def pack_filter(self, weight: Tensor) -> Any:
+        """Lay out a convolution's float32 `[outputs, inputs, *size]`, which has one or two dimensions of size."""
+        return weight
+
+    def convolve(
+        self, x: Tensor, filter: Any, bias: Tensor, activation: Activation | None, stride: int, dilation: int
+    ) -> Tensor:
+        """From float32 `[batch, *size, inputs]` to `[batch, *size, outputs]`, without padding."""
+        y = (F.conv1d if x.ndim == 3 else F.conv2d)(x.movedim(-1, 1), filter, bias, stride, 0, dilation)
+        return (ACTIVATIONS[activation](y) if activation else y).movedim(1, -1).contiguous()
+
+    def snake(self, x: Tensor, frequencies: Tensor, heights: Tensor) -> Tensor:
+        """x + height * sin(frequency * x)^2, with a frequency and a height for each column."""
+        return x.addcmul((x * frequencies).sin_().square_(), heights)
 
     @abstractmethod
     def embed(self, table: Tensor | Weight, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:

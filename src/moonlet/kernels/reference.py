@@ -1,8 +1,7 @@
 """Every op in plain torch: the definition that the fast backends are tested against."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 
 import torch
@@ -10,14 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moonlet.kernels.formats import GROUP_SIZE, PEAK_LEVELS, WeightFormat
-from moonlet.kernels.interface import CPU, PAGE_SIZE, Activation, Backend, CacheShape, Heads, Paging, Precision, Routing
+from moonlet.kernels.interface import (
+    ACTIVATIONS,
+    CPU,
+    PAGE_SIZE,
+    Activation,
+    Backend,
+    CacheShape,
+    Heads,
+    Paging,
+    Precision,
+    Routing,
+)
 from moonlet.kernels.matrix import Matrix, hadamard_matrix
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-}
 _SCORES_AT_ONCE = 2**24  # bounds attention's memory
 
 
@@ -112,7 +117,7 @@ class Reference(Backend[Stack, Slots]):
         if bias is not None:
             y = y + bias
         if activation:
-            y = _ACTIVATIONS[activation](y)
+            y = ACTIVATIONS[activation](y)
         y = y * scale
         if out is None:
             return y.to(x.dtype)

@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
 def self_test(ops: Ops) -> Iterator[Verdict]:
     """A check uses only its own op and those checked before it, so a caller can replace each that fails as it goes."""
     reference = Reference(ops.precision, ops.device)
-    for name, (op, check) in (_CHECKS | _GPU_CHECKS if ops.compiles else _CHECKS).items():
+    for name, (op, check) in (_CHECKS | (_GPU_CHECKS if ops.compiles else _CPU_CHECKS)).items():
         try:
             got, wanted = (check(backend, _random(ops.device)).float() for backend in (ops, reference))
             # Loose enough for int8 activations. A wrong instruction is off by far more.
@@ -76,6 +76,10 @@ def _stored_linear(format: WeightFormat, ops: Ops, random: Random) -> Tensor:
 def _refine(ops: Ops, random: Random) -> Tensor:
     ops.refine(random(2, 32), ops.pack([ops.quantize(random(200, 32), INT8)], 1), out := random(2, 200), 2, 0.2)
     return out
+
+
+def _convolve(ops: Ops, random: Random) -> Tensor:
+    return ops.convolve(random(2, 9, 20), ops.pack_filter(random(12, 20, 3)), random(12), "gelu", 1, 2)
 
 
 def _route(ops: Ops, random: Random) -> Tensor:
@@ -184,6 +188,10 @@ _CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
     "tower attention": ("attention", _attention),
     "paged attention": ("paged_attention", partial(_paged_attention, False)),
     "latent attention": ("paged_attention", partial(_paged_attention, True)),
+}
+_CPU_CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {  # a GPU leaves these to torch
+    "convolution": ("convolve", _convolve),
+    "snake": ("snake", lambda ops, random: ops.snake(random(3, 20), random(20) * 9, random(20))),
 }
 _GPU_CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
     "large 16-bit matmul": ("linear", partial(_large_linear, WeightFormat.floats(torch.bfloat16))),

@@ -1,16 +1,27 @@
-"""Streaming one-dimensional layers on `[streams, channels, time]`."""
+"""Convolutions, and streaming one-dimensional layers on `[streams, time, channels]`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from moonlet.kernels.interface import Activation
 from moonlet.weights.loader import Loader
 
 Tails = dict[Any, Tensor]  # one stream's most recent inputs, by layer
 Layer = Callable[[Tensor, Sequence[Tails]], Tensor]
+
+
+class Convolution:
+    """Without padding, and with the channels last."""
+
+    def __init__(self, load: Loader, weight: Tensor, bias: Tensor, stride: int = 1, dilation: int = 1) -> None:
+        self.ops, self.bias, self.stride, self.dilation = load.ops, bias, stride, dilation
+        self.filter = None if load.surveying else load.ops.pack_filter(weight)
+
+    def __call__(self, x: Tensor, activation: Activation | None = None) -> Tensor:
+        return self.ops.convolve(x, self.filter, self.bias, activation, self.stride, self.dilation)
 
 
 def chain(layers: Sequence[Layer], x: Tensor, tails: Sequence[Tails]) -> Tensor:
@@ -23,42 +34,56 @@ def _continued(layer: object, x: Tensor, tails: Sequence[Tails], keep: int, sile
     """`x` after the `keep` steps that came before it, or at the start after `silence` zeros."""
     if not keep:
         return x
-    start = x.new_zeros(x.shape[1], silence)
-    x = torch.cat((torch.stack([stream.get(layer, start) for stream in tails]), x), dim=2)
-    for stream, tail in zip(tails, x[..., -keep:], strict=True):
+    start = x.new_zeros(silence, x.shape[2])
+    x = torch.cat((torch.stack([stream.get(layer, start) for stream in tails]), x), dim=1)
+    for stream, tail in zip(tails, x[:, -keep:], strict=True):
         stream[layer] = tail.clone()
     return x
 
 
 class CausalConvolution:
-    def __init__(self, load: Loader, inputs: int, outputs: int, size: int, dilation: int = 1, groups: int = 1) -> None:
-        self.weight, self.bias = load.tensor("weight", outputs, inputs // groups, size), load.tensor("bias", outputs)
-        self.dilation, self.groups, self.reach = dilation, groups, (size - 1) * dilation
+    def __init__(self, load: Loader, inputs: int, outputs: int, size: int, dilation: int = 1) -> None:
+        weight, bias = load.tensor("weight", outputs, inputs, size), load.tensor("bias", outputs)
+        self.convolve, self.reach = Convolution(load, weight, bias, dilation=dilation), (size - 1) * dilation
 
     def __call__(self, x: Tensor, tails: Sequence[Tails]) -> Tensor:
-        x = _continued(self, x, tails, self.reach, self.reach)
-        return F.conv1d(x, self.weight, self.bias, dilation=self.dilation, groups=self.groups)
+        return self.convolve(_continued(self, x, tails, self.reach, self.reach))
+
+
+class DepthwiseConvolution:
+    """Causal, and within each channel."""
+
+    def __init__(self, load: Loader, width: int, size: int) -> None:
+        self.weight, self.bias = load.tensor("weight", width, 1, size)[:, 0], load.tensor("bias", width)
+        self.size = size
+
+    def __call__(self, x: Tensor, tails: Sequence[Tails]) -> Tensor:
+        windows = _continued(self, x, tails, self.size - 1, self.size - 1).unfold(1, self.size, 1)
+        return sum((windows * self.weight).unbind(3), self.bias)  # in one order, whatever the shape
 
 
 class Upsampling:
     """A transposed convolution that gives only outputs to which all their inputs have contributed.
 
-    With a kernel of two strides, a stream therefore comes out one stride short, once.
+    With a kernel of two strides, a stream therefore comes out one stride short, once. It is computed as a plain
+    convolution whose channels are those of a whole stride of outputs.
     """
 
     def __init__(self, load: Loader, inputs: int, outputs: int, size: int, stride: int) -> None:
-        self.weight, self.bias = load.tensor("weight", inputs, outputs, size), load.tensor("bias", outputs)
-        self.stride, self.overlap = stride, size - stride
+        self.stride, self.reach = stride, size // stride - 1
+        weight, bias = load.tensor("weight", inputs, outputs, size), load.tensor("bias", outputs)
+        if not load.surveying:
+            weight = weight.unflatten(2, (-1, stride)).flip(2).permute(3, 1, 0, 2).flatten(0, 1)
+        self.convolve = Convolution(load, weight, bias.repeat(stride))
 
     def __call__(self, x: Tensor, tails: Sequence[Tails]) -> Tensor:
-        x = _continued(self, x, tails, self.overlap // self.stride, 0)
-        return F.conv_transpose1d(x, self.weight, self.bias, stride=self.stride, padding=self.overlap)
+        return self.convolve(_continued(self, x, tails, self.reach, 0)).unflatten(2, (self.stride, -1)).flatten(1, 2)
 
 
 class Snake:
     def __init__(self, load: Loader, width: int) -> None:
-        self.frequency = load.tensor("alpha", width).exp()[:, None]
-        self.height = 1 / (load.tensor("beta", width).exp()[:, None] + 1e-9)
+        self.ops, self.frequencies = load.ops, load.tensor("alpha", width).exp()
+        self.heights = 1 / (load.tensor("beta", width).exp() + 1e-9)
 
     def __call__(self, x: Tensor, tails: Sequence[Tails]) -> Tensor:
-        return x.addcmul((x * self.frequency).sin_().square_(), self.height)
+        return self.ops.snake(x.flatten(0, 1), self.frequencies, self.heights).view(x.shape)

@@ -87,6 +87,29 @@ class Native(Backend[Panels, Pages]):
         assert x.shape[1] == weight.inputs and out.shape == (len(x), weight.outputs) and not weight.gated
         self._call("refine", *_rows(x), *_rows(out), *weight.fields, runs, RUN_LENGTH, float(scale))
 
+    def pack_filter(self, weight: Tensor) -> tuple[Panels, torch.Size]:
+        """A matrix for each tap, narrowed as other float32 weights are."""
+        taps = (weight if self.precision == EXACT else weight.bfloat16()).flatten(2).unbind(2)
+        return self.pack(map(Matrix.of, taps), len(taps)), weight.shape[2:]
+
+    def convolve(
+        self, x: Tensor, filter: Any, bias: Tensor, activation: Activation | None, stride: int, dilation: int
+    ) -> Tensor:
+        (weight, sizes), rows = filter, x.flatten(0, -2).contiguous()
+        assert x.shape[-1] == weight.inputs and bias.shape == (weight.outputs,)
+        sources = torch.arange(len(rows), dtype=torch.int32).view(x.shape[:-1])
+        for axis, size in enumerate(sizes, 1):
+            sources = sources.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
+        out = self.empty((*sources.shape[: x.ndim - 1], weight.outputs))
+        rest = sources.contiguous(), weight.count, bias, _ACTIVATIONS.index(activation)
+        self._call("convolve", *_rows(rows), *_rows(out.flatten(0, -2)), *weight.fields, *rest)
+        return out
+
+    def snake(self, x: Tensor, frequencies: Tensor, heights: Tensor) -> Tensor:
+        assert frequencies.shape == heights.shape == x.shape[1:]
+        self._call("snake", *_rows(x), *_rows(out := self.empty(x.shape)), frequencies, heights)
+        return out
+
     def embed(self, table: Tensor | Panels, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
         if isinstance(table, Panels):
             assert out.shape == (len(tokens), table.inputs)

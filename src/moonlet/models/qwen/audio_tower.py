@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moonlet.layers.basic import Linear, Norm
+from moonlet.layers.convolution import Convolution
 from moonlet.layers.encoder import EncoderBlock, EncoderConfig
 from moonlet.weights.checkpoint import Config
 from moonlet.weights.loader import Loader
@@ -37,10 +38,13 @@ class AudioTower:
     def __init__(self, config: Config, load: Loader) -> None:
         width, channels = config["d_model"], config["downsample_hidden_size"]
         self.framing = Framing.of(config)
-        self.convolutions = [
+        (first, bias), *later = (
             (load.tensor(f"conv2d{n}.weight", channels, inputs, 3, 3), load.tensor(f"conv2d{n}.bias", channels))
             for n, inputs in enumerate((1, channels, channels), 1)
-        ]
+        )
+        # The first has one channel, too few for a product, so its nine taps are taken as channels.
+        self.first = Convolution(load, first.reshape(channels, 9, 1, 1), bias)
+        self.later = [Convolution(load, *tensors, stride=2) for tensors in later]
         self.embed = Linear.load(load, "conv_out", width, channels * math.ceil(config["num_mel_bins"] / _SHRINK))
         angles = torch.arange(self.framing.tokens(self.framing.chunk))[:, None] * 10000 ** -torch.linspace(
             0, 1, width // 2
@@ -70,12 +74,18 @@ class AudioTower:
         the convolutions have biases, so padding changes its last token.
         """
         framing, size = self.framing, self.framing.chunk if padded else len(mel)
-        x = F.pad(mel, (0, 0, 0, -len(mel) % size)).unflatten(0, (-1, 1, size)).transpose(2, 3)
-        for weight, bias in self.convolutions:
-            x = F.gelu(F.conv2d(x, weight, bias, stride=2, padding=1))
-        chunks, steps = x.shape[0], x.shape[3]
-        x = self.embed(x.permute(0, 3, 1, 2).flatten(2).flatten(0, 1).contiguous())
+        chunked = F.pad(mel, (0, 0, 0, -len(mel) % size)).unflatten(0, (-1, size)).transpose(1, 2)
+        x = torch.cat([self._downsample(chunk) for chunk in chunked.split(1)])
+        chunks, steps = x.shape[0], x.shape[2]
+        x = self.embed(x.permute(0, 2, 3, 1).flatten(2).flatten(0, 1).contiguous())
         x = (x + self.positions[:steps].repeat(chunks, 1))[: framing.tokens(len(mel))]
         for block in self.blocks:
             block(x, window=framing.tokens(framing.window))
         return self.down(self.up(self.norm(x), "gelu"))
+
+    def _downsample(self, chunks: Tensor) -> Tensor:
+        """`[chunks, bins, frames]` to `[chunks, bins / 8, frames / 8, channels]`."""
+        x = self.first(F.pad(chunks, (1, 1, 1, 1)).unfold(1, 3, 2).unfold(2, 3, 2).flatten(3), "gelu")
+        for convolve in self.later:
+            x = convolve(F.pad(x, (0, 0, 1, 1, 1, 1)), "gelu")
+        return x

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moonlet.layers.basic import Linear, Norm
-from moonlet.layers.convolution import CausalConvolution, Layer, Snake, Tails, Upsampling, chain
+from moonlet.layers.convolution import CausalConvolution, DepthwiseConvolution, Layer, Snake, Tails, Upsampling, chain
 from moonlet.layers.mlp import GatedMLP
 from moonlet.layers.rotary import Rotary
 from moonlet.models.decoders.config import heads_of
@@ -55,16 +55,16 @@ class WindowedBlock:
 
 class ConvNext:
     def __init__(self, load: Loader, width: int) -> None:
-        self.mix = CausalConvolution(load.at("dwconv.conv"), width, width, 7, groups=width)
+        self.mix = DepthwiseConvolution(load.at("dwconv.conv"), width, 7)
         self.norm = Norm.layer(load, "norm", width, 1e-6)
         self.up = Linear.load(load, "pwconv1", 4 * width, width, bias=True)
         self.down = Linear.load(load, "pwconv2", width, 4 * width, bias=True)
         self.gain = load.tensor("gamma", width)
 
     def __call__(self, x: Tensor, tails: Sequence[Tails]) -> Tensor:
-        rows = self.mix(x, tails).transpose(1, 2).flatten(0, 1).contiguous()
+        rows = self.mix(x, tails).flatten(0, 1).contiguous()
         branch = self.gain * self.down(self.up(self.norm(rows), "gelu"))
-        return x + branch.unflatten(0, (len(x), -1)).transpose(1, 2)
+        return x + branch.view(x.shape)
 
 
 class ResidualUnit:
@@ -77,7 +77,7 @@ class ResidualUnit:
         ]
 
     def __call__(self, x: Tensor, tails: Sequence[Tails]) -> Tensor:
-        return x + chain(self.layers, x, tails)
+        return chain(self.layers, x, tails).add_(x)
 
 
 class Code2Wav:
@@ -117,5 +117,5 @@ class Code2Wav:
             x = block(x, cos_sin, states)
         for state in states:
             state.frames += frames
-        x = self.norm(x).float().unflatten(0, (streams, frames)).transpose(1, 2)
-        return chain(self.layers, x, [state.tails for state in states])[:, 0].clamp(-1, 1)
+        x = self.norm(x).float().unflatten(0, (streams, frames))
+        return chain(self.layers, x, [state.tails for state in states])[..., 0].clamp(-1, 1)

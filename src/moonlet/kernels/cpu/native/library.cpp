@@ -1,5 +1,6 @@
 // The C interface that `library.py` loads. Nothing here depends on Python or on torch.
 #include "attention.h"
+#include "convolution.h"
 #include "embed.h"
 #include "experts.h"
 #include "interleave.h"
@@ -35,6 +36,7 @@ template <class Arguments> constexpr Op op() {
 }
 
 EXPORT const Op moonlet_attention = op<Attention>();
+EXPORT const Op moonlet_convolve = op<Convolve>();
 EXPORT const Op moonlet_embed = op<Embed>();
 EXPORT const Op moonlet_embed_packed = op<EmbedPacked>();
 EXPORT const Op moonlet_experts = op<Experts>();
@@ -46,6 +48,7 @@ EXPORT const Op moonlet_refine = op<Refine>();
 EXPORT const Op moonlet_rope = op<Rope>();
 EXPORT const Op moonlet_route = op<Route>();
 EXPORT const Op moonlet_shorten = op<Shorten>();
+EXPORT const Op moonlet_snake = op<Snake>();
 EXPORT const Op moonlet_store = op<Store>();
 EXPORT const Op moonlet_cos_sin = op<CosSin>();
 
