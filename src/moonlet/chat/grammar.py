@@ -42,7 +42,7 @@ class Grammars:
         self._prepared: LLTokenizer | None = None
 
     def prepare(self) -> "LLTokenizer":
-        """Index the vocabulary. This does hold the GIL, so a server calls it before it takes requests."""
+        """Index the vocabulary. This does hold the GIL, so a server calls it as soon as it is idle."""
         import llguidance
 
         with self._lock:

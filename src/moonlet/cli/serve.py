@@ -55,7 +55,6 @@ def _serve(launch: Launch[ServerOptions]) -> None:
     with _bind(options.host, options.port) as listener:
         gc.disable()  # loading makes many objects, and little garbage
         engine = Engine(for_serving(launch.settings, process))
-        engine.intake.grammars.prepare()
         service = Service(engine, options)
         # Sound hardly compresses, and trying would take the model's cores.
         config = uvicorn.Config(
@@ -102,6 +101,8 @@ class _Server(uvicorn.Server):
         super().handle_exit(sig, frame)
 
     async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 5 and not self.server_state.tasks:  # ticks are 0.1 s apart
+            self._engine.intake.grammars.prepare()
         if not self.fault and self._engine.stopped:
             self.fault, self._leave_at = self._engine.stopped, time.monotonic() + _FAILING_SECONDS
         return await super().on_tick(counter) or time.monotonic() > self._leave_at
