@@ -117,8 +117,14 @@ class Packer(Protocol):
         """The stack whose matrices are the rows of `data`, which need not be adjacent."""
 
 
+class Paged(Protocol):
+    @property
+    def page_views(self) -> list[Tensor]:
+        """All that a cache holds, each as `[pages, ..., elements]`. The last is contiguous, and whole 8-byte words."""
+
+
 Weight = TypeVar("Weight")
-Cache = TypeVar("Cache")
+Cache = TypeVar("Cache", bound=Paged)
 
 
 class Backend(ABC, Generic[Weight, Cache]):

@@ -57,6 +57,11 @@ class Slots:
     values: Tensor  # a view of `keys` in a latent cache
     latent: bool
 
+    @property
+    def page_views(self) -> list[Tensor]:
+        tensors = [self.keys] if self.latent else [self.keys, self.values]
+        return [tensor.view(len(tensor) // PAGE_SIZE, -1) for tensor in tensors]
+
 
 class Reference(Backend[Stack, Slots]):
     name = "reference"

@@ -32,6 +32,11 @@ class Pages:
         sizes = *self.keys.shape[:2], self.shape.key_width, self.shape.value_width
         return self.keys, self.values, self.scales, TYPES[self.keys.dtype], *sizes
 
+    @property
+    def page_views(self) -> list[Tensor]:
+        """Every tensor here is `[heads, pages, ...]`."""
+        return [each.flatten(2).transpose(0, 1) for each in vars(self).values() if isinstance(each, Tensor)]
+
     def read_keys(self, pages: Tensor) -> Tensor:
         """As float32 `[tokens, heads, width]`."""
         keys = self.keys[:, pages]
