@@ -1,11 +1,12 @@
 """One reply inside the engine: the scheduler's sequence, and what the runner needs to compute and sample it."""
 
+import hashlib
 from array import array
 from collections.abc import Set
 
 from torch import Tensor
 
-from moonlet.prompt import Prompt
+from moonlet.prompt import Prompt, Span
 from moonlet.runner.encodings import Attached
 from moonlet.runner.sampler import Sampler
 from moonlet.sampling import Logprobs, SamplingParams
@@ -19,7 +20,7 @@ class TextSequence(Sequence):
     def __init__(
         self, id: int, prompt: Prompt, params: SamplingParams, sampler: Sampler, stop_tokens: Set[int], salt: str
     ) -> None:
-        media = [MediaSpan(s.start, s.stop, s.item.digest, 0 if s.row else s.item.cost) for s in prompt.spans]
+        media = [MediaSpan(s.start, s.stop, _digest(prompt, s), 0 if s.row else s.item.cost) for s in prompt.spans]
         super().__init__(id, array("i", prompt.tokens), media, salt, priority=params.priority)
         self.prompt, self.params, self.sampler, self.attached = prompt, params, sampler, Attached(prompt.spans)
         self.stop_tokens, self.prompt_length = stop_tokens, len(prompt.tokens)
@@ -39,3 +40,10 @@ class TextSequence(Sequence):
 
 
 TextChunk = Chunk[TextSequence]
+
+
+def _digest(prompt: Prompt, span: Span) -> bytes:
+    """The same frames at another pace have other positions, and so leave other keys in the cache."""
+    if prompt.positions is None:
+        return span.item.digest
+    return hashlib.sha256(span.item.digest + prompt.positions[span.start : span.stop].tobytes()).digest()
