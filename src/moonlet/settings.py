@@ -51,6 +51,7 @@ OVERRIDABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _OF_A_MACHINE = (
     *("model", "revision", "download_dir", "mmproj", "weight_cache", "weight_cache_dir"),
     *("kernels", "threads", "node_rank", "gpu_memory_utilization"),
+    *("data_parallel_size_local", "data_parallel_start_rank", "data_parallel_address", "nnodes", "master_addr"),
 )
 
 
@@ -87,6 +88,11 @@ class Settings:
     node_rank: int = 0
     master_addr: str = "127.0.0.1"
     master_port: int = 29501
+    data_parallel_size: int = 1
+    data_parallel_size_local: int | None = None
+    data_parallel_start_rank: int = 0
+    data_parallel_address: str | None = None
+    data_parallel_rpc_port: int = 29550
 
     max_model_len: int | None = None
     max_num_seqs: int = 256
@@ -147,21 +153,70 @@ class Settings:
             raise LoadError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
             )
-        if self.ranks % self.nnodes:
-            raise LoadError(
-                f"The parallel sizes make {self.ranks} ranks, which --nnodes {self.nnodes} does not divide."
-            )
-        if not 0 <= self.node_rank < self.nnodes:
-            raise LoadError(f"--node-rank must be from 0 to {self.nnodes - 1}, not {self.node_rank}.")
+        self._check_layout()
         if not isinstance(self.speculative_config, Mapping | None):
             raise LoadError('--speculative-config must be a mapping, such as {"method": "none"}.')
         self.speculation(gpu=False)
         if self.device == "cuda" and not self.may_use_gpu:
             raise LoadError(f"--kernels {self.kernels} is for a CPU, and --device is cuda.")
 
+    def _check_layout(self) -> None:
+        engines, here = self.data_parallel_size, self.local_engines
+        if self.all_ranks % self.nnodes:
+            raise LoadError(
+                f"The parallel sizes make {self.all_ranks} ranks, which --nnodes {self.nnodes} does not divide."
+            )
+        if not 0 <= self.node_rank < self.nnodes:
+            raise LoadError(f"--node-rank must be from 0 to {self.nnodes - 1}, not {self.node_rank}.")
+        if engines == 1:
+            if self.data_parallel_size_local not in (None, 1) or self.data_parallel_start_rank:
+                raise LoadError("--data-parallel-size-local and -start-rank need a --data-parallel-size above 1.")
+        elif engines % self.nnodes:
+            raise LoadError("--nnodes must divide --data-parallel-size: a data-parallel rank lies within one machine.")
+        elif not 0 <= here.start <= here.stop <= engines:
+            raise LoadError(
+                f"This machine would run {here.stop - here.start} data-parallel ranks from rank {here.start} on, and "
+                f"there are {engines} in all; check --data-parallel-size-local and --data-parallel-start-rank."
+            )
+        if self.shares_experts and self.pipeline_parallel_size > 1:
+            raise LoadError(
+                "--data-parallel-size with --enable-expert-parallel does not work with --pipeline-parallel-size."
+            )
+
     @property
     def ranks(self) -> int:
+        """Of one engine, which is a data-parallel rank with its own requests and cache."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def all_ranks(self) -> int:
+        return self.data_parallel_size * self.ranks
+
+    @property
+    def local_ranks(self) -> int:
+        """On this machine."""
+        return len(self.local_engines) * self.ranks if self.data_parallel_size > 1 else self.ranks // self.nnodes
+
+    @property
+    def local_engines(self) -> range:
+        """Those that lie wholly on this machine."""
+        count = self.data_parallel_size_local
+        count = self.data_parallel_size // self.nnodes if count is None else count
+        return range(first := self.data_parallel_start_rank or self.node_rank * count, first + count)
+
+    @property
+    def shares_experts(self) -> bool:
+        """Whether the engines' MLPs are spread over all their ranks. Otherwise each engine is a whole replica."""
+        return self.enable_expert_parallel and self.data_parallel_size > 1
+
+    @property
+    def rpc_address(self) -> str:
+        return self.data_parallel_address or self.master_addr
+
+    @property
+    def all_seqs(self) -> int:
+        """The most sequences that run at once."""
+        return self.max_num_seqs * self.data_parallel_size
 
     @property
     def may_use_gpu(self) -> bool:

@@ -69,7 +69,14 @@ def test_flags_and_variables_without_effect_get_one_line_each():
         ("M -tp 2 --nnodes 2 --node-rank 2", "from 0 to 1"),
         ("M --headless", "--node-rank"),
         ("M --gpu-memory-utilization 90", "at most 1"),
-        ("M -dp 2 --dry-run", "--data-parallel-size is not supported"),
+        ("M -dp 2 --data-parallel-rank 1", "--data-parallel-rank is not supported"),
+        ("M -dp 2 -ep -pp 2", "does not work with --pipeline-parallel-size"),
+        ("M -dp 2 -tp 2 --nnodes 4", "within one machine"),
+        ("M -dp 4 -dpr 2 --headless", "4 data-parallel ranks from rank 2 on"),
+        ("M -dp 4 -dpl 2 -dpr 2", "needs --headless"),
+        ("M -dp 2 -dpl 0 --headless", "some data-parallel ranks"),
+        ("M -dpl 0", "above 1"),
+        ("M --tp 6 --dp 4 --enable-dp-attention", "must divide --tp-size 6"),
         ("""M --kv-transfer-config '{"kv_connector": "NixlConnector"}'""", "--kv-transfer-config is not supported"),
         ("M --max-num-seqs 0", "at least 1"),
     ],
@@ -77,6 +84,23 @@ def test_flags_and_variables_without_effect_get_one_line_each():
 def test_refusals(line, message):
     with pytest.raises(LoadError, match=message):
         launch(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "ranks", "engines", "shares_experts"),
+    [
+        ("-dp 4 -tp 2", 8, range(4), False),
+        ("-dp 4 -dpl 2 -dpr 2 -ep --headless", 4, range(2, 4), True),
+        ("-dp 4 -dpl 0", 4, range(0), False),
+        ("-dp 4 -tp 4 --nnodes 2 --node-rank 1", 16, range(2, 4), False),
+        ("--tp-size 8 --dp-size 2", 16, range(2), False),
+        ("--tp-size 8 --dp-size 2 --enable-dp-attention", 8, range(2), True),
+        ("--tp-size 8 --enable-dp-attention", 8, range(1), False),
+    ],
+)
+def test_data_parallel_layouts_of_vllm_and_sglang(line, ranks, engines, shares_experts):
+    settings = launch(f"M {line}").settings
+    assert (settings.all_ranks, settings.local_engines, settings.shares_experts) == (ranks, engines, shares_experts)
 
 
 def test_the_variable_for_a_compressed_all_reduce_is_honoured():

@@ -1,7 +1,7 @@
 """Prometheus metrics, under the names that dashboards and routers know from vLLM."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from http import HTTPMethod
 
@@ -13,6 +13,7 @@ from moonlet.api.record import Record
 from moonlet.budget import MemoryBudget
 from moonlet.chat.events import Event, Finish, Start, Token
 from moonlet.engine.engine import Engine
+from moonlet.engine.messages import CoreInfo, Stats
 from moonlet.engine.replies import Replies
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
@@ -42,6 +43,23 @@ _HISTOGRAMS = {
 }
 _PROBES = ("/health", "/ping", "/metrics", "/load", "/version")
 _PARAMETERS = ("n", "max_tokens", "temperature", "top_p", "top_k", "seed", "priority")
+_LABELS = ("model_name", "engine")
+
+# A family's kind, name and text, a value, and the labels that it has beyond the usual.
+_Reading = tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, float, Mapping[str, object]]
+
+
+@dataclass
+class _Series:
+    """Of one engine."""
+
+    counters: dict[str, Counter]
+    histograms: dict[str, Histogram]
+    finished: dict[str, Counter]  # by reason
+
+    def observe(self, **values: float) -> None:
+        for name, value in values.items():
+            self.histograms[name].observe(value)
 
 
 class Metrics(Collector):
@@ -49,24 +67,22 @@ class Metrics(Collector):
         self._engine, self._model, self._budget = engine, model, budget
         registry = self._registry = CollectorRegistry()
         registry.register(self)
-        self.counters = {
-            name: Counter(f"vllm:{name}", text, ["model_name"], registry=registry).labels(model)
-            for name, text in _COUNTERS.items()
-        }
-        self._histograms = {
+        counters = {name: Counter(f"vllm:{name}", text, _LABELS, registry=registry) for name, text in _COUNTERS.items()}
+        histograms = {
             name: Histogram(
-                f"vllm:{name}",
-                text,
-                ["model_name"],
-                registry=registry,
-                buckets=_SECONDS if name.endswith("seconds") else _TOKENS,
-            ).labels(model)
+                f"vllm:{name}", text, _LABELS, registry=registry, buckets=_SECONDS if "seconds" in name else _TOKENS
+            )
             for name, text in _HISTOGRAMS.items()
         }
-        finished = Counter(
-            "vllm:request_success", "Replies ended.", ["model_name", "finished_reason"], registry=registry
-        )
-        self.finished = {reason: finished.labels(model, reason) for reason in ("stop", "length", "abort", "error")}
+        finished = Counter("vllm:request_success", "Replies ended.", [*_LABELS, "finished_reason"], registry=registry)
+        self.series = [
+            _Series(
+                {name: counter.labels(model, number) for name, counter in counters.items()},
+                {name: histogram.labels(model, number) for name, histogram in histograms.items()},
+                {reason: finished.labels(model, number, reason) for reason in ("stop", "length", "abort", "error")},
+            )
+            for number in range(engine.settings.data_parallel_size)
+        ]
         labels = ["model_name", "method", "handler"]
         self._http_count = Counter("http_requests", "HTTP requests.", [*labels, "status"], registry=registry)
         self._http_seconds = Histogram(
@@ -76,10 +92,6 @@ class Metrics(Collector):
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
-    def observe(self, **values: float) -> None:
-        for name, value in values.items():
-            self._histograms[name].observe(value)
-
     def count_http(self, record: Record, route: str) -> None:
         """No label is the client's to choose, or it could make series without end."""
         if route not in _PROBES:
@@ -88,43 +100,44 @@ class Metrics(Collector):
             self._http_seconds.labels(self._model, method, route).observe(record.ended - record.arrived)
 
     def collect(self) -> Iterator[Metric]:
-        """What the engine counts for itself, read when it is asked for."""
-        stats, limits = self._engine.outputs.stats, self._engine.info.limits
-        media = self._engine.prompter.expansions.cache
-        waiting = stats.waiting + self._budget.waiting
+        """What the engines count for themselves, read when it is asked for."""
+        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+        for number, (info, stats) in enumerate(self._engine.cores):
+            for kind, name, text, value, labels in self._readings(info, stats, first=number == 0):
+                family = families.setdefault(name, kind(f"vllm:{name}", text, labels=[*_LABELS, *labels]))
+                family.add_metric([self._model, str(number), *map(str, labels.values())], value)
+        return iter(families.values())
+
+    def _readings(self, info: CoreInfo, stats: Stats, first: bool) -> Iterator[_Reading]:
+        """What happens before a request has an engine counts for the first."""
+        media, limits = self._engine.prompter.expansions.cache, info.limits
+        waiting = stats.waiting + self._budget.waiting * first
         verified, accepted = stats.drafts
         readings = [
             (GaugeMetricFamily, "num_requests_running", "Requests that hold cache pages.", stats.running),
             (GaugeMetricFamily, "num_requests_waiting", "Requests that wait for the model or for memory.", waiting),
             (GaugeMetricFamily, "kv_cache_usage_perc", "Share of the cache in use, 0 to 1.", stats.cache_usage),
             (CounterMetricFamily, "num_preemptions", "Requests that gave up their pages.", stats.preemptions),
-            (CounterMetricFamily, "mm_cache_queries", "Media looked up among the prepared.", media.queries),
-            (CounterMetricFamily, "mm_cache_hits", "Media found among the prepared.", media.hits),
+            (CounterMetricFamily, "mm_cache_queries", "Media looked up among the prepared.", media.queries * first),
+            (CounterMetricFamily, "mm_cache_hits", "Media found among the prepared.", media.hits * first),
             (CounterMetricFamily, "spec_decode_num_drafts", "Drafts verified.", sum(verified[:1])),
             (CounterMetricFamily, "spec_decode_num_draft_tokens", "Tokens drafted.", sum(verified)),
             (CounterMetricFamily, "spec_decode_num_verified_tokens", "Drafted tokens verified.", sum(verified)),
             (CounterMetricFamily, "spec_decode_num_accepted_tokens", "Drafted tokens accepted.", sum(accepted)),
         ]
-        for kind, name, text, value in readings:
-            metric = kind(f"vllm:{name}", text, labels=["model_name"])
-            metric.add_metric([self._model], value)
-            yield metric
+        yield from ((*reading, {}) for reading in readings)
 
         for outcome, counts in stats.drafts._asdict().items():
-            text, labels = f"Tokens {outcome} at each position of a draft.", ["model_name", "position"]
-            by_position = CounterMetricFamily(f"vllm:spec_decode_num_{outcome}_tokens_per_pos", text, labels=labels)
+            name, text = f"spec_decode_num_{outcome}_tokens_per_pos", f"Tokens {outcome} at each position of a draft."
             for position, count in enumerate(counts):
-                by_position.add_metric([self._model, str(position)], count)
-            yield by_position
+                yield CounterMetricFamily, name, text, count, {"position": position}
 
         config = {
             "block_size": limits.page_size,
             "num_gpu_blocks": limits.pages,
             "enable_prefix_caching": limits.prefix_caching,
         }
-        info = GaugeMetricFamily("vllm:cache_config_info", "The cache's settings.", labels=["model_name", *config])
-        info.add_metric([self._model, *map(str, config.values())], 1)
-        yield info
+        yield GaugeMetricFamily, "cache_config_info", "The cache's settings.", 1, config
 
 
 @dataclass
@@ -140,54 +153,61 @@ class Watch:
     def __init__(self, metrics: Metrics, replies: Replies, record: Record) -> None:
         self._metrics, self._replies, self._record, self._arrived = metrics, replies, record, time.monotonic()
         self._times: dict[int, _Times] = {}
-        self._open, self._longest = len(replies), 0
+        self._open, self._longest = {*range(len(replies))}, 0
         for request in replies.requests:
-            metrics.observe(request_params_n=request.n, request_params_max_tokens=request.params.max_tokens or 0)
             record.parameters = {name: getattr(request.params, name) for name in _PARAMETERS} | {"n": request.n}
 
     def step(self, index: int, events: Sequence[Event]) -> None:
-        now = time.monotonic()
+        now, series = time.monotonic(), self._series(index)
         for event in events:
             if isinstance(event, Token):
-                self._metrics.counters["generation_tokens"].inc()
+                series.counters["generation_tokens"].inc()
                 self._record.completion_tokens += 1
                 if now != (times := self._times[index]).first:
-                    self._metrics.observe(inter_token_latency_seconds=now - times.last)
+                    series.observe(inter_token_latency_seconds=now - times.last)
                 times.last = now
             elif isinstance(event, Start):
                 self._times[index] = _Times(self._replies.scheduled_at(index), now, now)
-                self._started(event, self._times[index])
+                self._started(series, event, self._times[index])
             elif isinstance(event, Finish):
-                self._finished(event, self._times.pop(index), now)
+                self._open.remove(index)
+                self._finished(series, event, self._times.pop(index), now)
 
     def end(self, outcome: str) -> None:
         """`outcome` is that of the replies that have not finished."""
-        if self._open:
-            self._metrics.finished[outcome].inc(self._open)
+        index = 0
+        for request in self._replies.requests:
+            series, index = self._series(index), index + request.n
+            series.observe(request_params_n=request.n, request_params_max_tokens=request.params.max_tokens or 0)
+        for index in self._open:
+            self._series(index).finished[outcome].inc()
             self._record.finish_reasons.add(outcome)
-        else:
-            self._metrics.observe(request_max_num_generation_tokens=self._longest)
+        if self._replies and not self._open:
+            self._series(0).observe(request_max_num_generation_tokens=self._longest)
 
-    def _started(self, start: Start, times: _Times) -> None:
+    def _series(self, index: int) -> _Series:
+        return self._metrics.series[self._replies.engine_of(index)]
+
+    def _started(self, series: _Series, start: Start, times: _Times) -> None:
         record, prompt, cached = self._record, len(start.prompt_token_ids), start.cached_tokens
         record.scheduled, record.first_token = record.scheduled or times.scheduled, record.first_token or times.first
         record.prompt_tokens, record.cached_tokens = record.prompt_tokens + prompt, record.cached_tokens + cached
         for name in "prompt_tokens", "prefix_cache_queries":
-            self._metrics.counters[name].inc(prompt)
+            series.counters[name].inc(prompt)
         for name in "prompt_tokens_cached", "prefix_cache_hits":
-            self._metrics.counters[name].inc(cached)
-        self._metrics.observe(
+            series.counters[name].inc(cached)
+        series.observe(
             time_to_first_token_seconds=times.first - self._arrived,
             request_queue_time_seconds=times.scheduled - self._arrived,
             request_prefill_time_seconds=times.first - times.scheduled,
         )
 
-    def _finished(self, finish: Finish, times: _Times, now: float) -> None:
+    def _finished(self, series: _Series, finish: Finish, times: _Times, now: float) -> None:
         tokens = finish.usage.completion_tokens
-        self._open, self._longest = self._open - 1, max(self._longest, tokens)
+        self._longest = max(self._longest, tokens)
         self._record.finish_reasons.add(finish.reason)
-        self._metrics.finished["length" if finish.reason == "length" else "stop"].inc()
-        self._metrics.observe(
+        series.finished["length" if finish.reason == "length" else "stop"].inc()
+        series.observe(
             e2e_request_latency_seconds=now - self._arrived,
             request_inference_time_seconds=now - times.scheduled,
             request_decode_time_seconds=now - times.first,

@@ -42,7 +42,7 @@ def dry_run(launch: Launch[ServerOptions]) -> None:
     print(f"\n{table(rows)}\n\n{drafts}")
     print(f"{size(here.budget(settings))} is available on {'each GPU' if here.gpus else 'this machine'}.")
     try:
-        device_of(settings, 0, settings.ranks // settings.nnodes)
+        device_of(settings, 0, settings.local_ranks)
         print(f"It fits, with a context of {layout.check().context_length:,} tokens.")
     except LoadError as error:
         print(f"It would not start on this machine. {error}")

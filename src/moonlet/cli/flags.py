@@ -133,7 +133,7 @@ FLAGS: dict[str, list[Flag]] = {
             length,
             "Prompt plus reply. `32k` is 32,000, `32K` is 32,768; `auto` takes what fits",
         ),
-        Flag("--max-num-seqs --max-running-requests", int, "Most requests in a step"),
+        Flag("--max-num-seqs --max-running-requests", int, "Most requests in a step of each engine"),
         Flag("--scheduling-policy", str, "With `priority`, a request whose `priority` is lower starts sooner"),
         Flag(
             "--max-num-batched-tokens",
@@ -181,7 +181,22 @@ FLAGS: dict[str, list[Flag]] = {
             "Ranks that split each layer. A rank is a GPU, or a process on a CPU",
         ),
         Flag("--pipeline-parallel-size -pp --pp-size", int, "Stages of consecutive layers, each with that many ranks"),
-        Flag("--enable-expert-parallel -ep", None, "Give each rank whole experts instead of a slice of each"),
+        Flag(
+            "--data-parallel-size -dp --dp --dp-size",
+            int,
+            "Engines behind one address, each with its own requests, cache, and tensor and pipeline ranks",
+        ),
+        Flag(
+            "--enable-expert-parallel -ep",
+            None,
+            "Give each rank whole experts instead of a slice of each. Several engines then share one set of them",
+        ),
+        Flag(
+            "--enable-dp-attention",
+            None,
+            "SGLang's way to ask for that: `--dp-size` engines divide the `--tp-size` ranks between them",
+            "translated",
+        ),
         Flag(
             "--all-reduce-quantization",
             str,
@@ -191,6 +206,12 @@ FLAGS: dict[str, list[Flag]] = {
         Flag("--node-rank -r", int, "Which of them this is. The first serves"),
         Flag("--master-addr", str, "The first machine's address, as the others reach it"),
         Flag("--master-port", int, "Where the ranks meet there"),
+        Flag(
+            "--data-parallel-size-local -dpl", int, "Engines on this machine, which may be none; by default its share"
+        ),
+        Flag("--data-parallel-start-rank -dpr", int, "The first of them, on a headless machine"),
+        Flag("--data-parallel-address -dpa", str, "The serving machine's address; by default `--master-addr`"),
+        Flag("--data-parallel-rpc-port -dpp", int, "Where the other machines' engines call it"),
         Flag("--headless", None, "Serve no API, as every machine but the first does anyway"),
     ],
     "Replies": [

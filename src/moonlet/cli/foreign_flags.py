@@ -56,12 +56,12 @@ NOTICED = [
         --enable-batch-sharded-sampling --watchdog-config={}""",
     ),
     *noticed(
-        "it tunes data parallelism, which moonlet lacks",
+        "moonlet starts its data-parallel ranks itself, and those that share experts meet at every step",
         """--data-parallel-backend,-dpb= --data-parallel-coordinator-startup-timeout-seconds= --dp-sync-interval=
         --data-parallel-supervisor-port= --dp-supervisor-probe-interval-s= --dp-supervisor-probe-timeout-s=
         --dp-supervisor-probe-failure-threshold= --disable-nccl-for-dp-synchronization --aggregate-engine-logging
         --enable-dbo --ubatch-size= --dbo-decode-token-threshold= --dbo-prefill-token-threshold= --dbo-schedule=
-        --enable-dp-attention --all2all-timeout-seconds= --elastic-ep-max-dp-size= --fault-tolerance-config={}""",
+        --all2all-timeout-seconds= --elastic-ep-max-dp-size= --fault-tolerance-config={}""",
     ),
     *noticed(
         "each rank keeps the experts that it was given at the start, and reads no others",
@@ -181,11 +181,10 @@ NOTICED = [
 
 REFUSED = [
     *refused(
-        "run several servers behind a router instead",
-        """--data-parallel-size,-dp,--dp,--dp-size=1 --data-parallel-size-local,-dpl=1 --data-parallel-rank,-dpn=
-        --data-parallel-start-rank,-dpr= --data-parallel-address,-dpa= --data-parallel-rpc-port,-dpp=
-        --data-parallel-hybrid-lb,-dph --data-parallel-external-lb,-dpe --data-parallel-multi-port-external-lb,-dpm
-        --enable-elastic-ep --enable-fault-tolerance --headless-client-handshake-address=""",
+        "one server balances a fixed set of data-parallel ranks; a router can stand before several whole servers",
+        """--data-parallel-rank,-dpn= --data-parallel-hybrid-lb,-dph --data-parallel-external-lb,-dpe
+        --data-parallel-multi-port-external-lb,-dpm --enable-elastic-ep --enable-fault-tolerance
+        --headless-client-handshake-address=""",
     ),
     *refused(
         "caches are not shared between servers, nor offloaded",

@@ -61,8 +61,12 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str], command: Com
 
     notices = [*take_others(given, command.flags), *_take_variables(given, environment, command)]
     settings = Settings(**{name: given.pop(name) for name in _SETTINGS if name in given})
-    if given.get("headless") and settings.node_rank == 0:
-        raise LoadError("--headless is for the machines after the first; give it a --node-rank above 0.")
+    if given.get("headless") and not (
+        settings.local_engines if settings.data_parallel_size > 1 else settings.node_rank
+    ):
+        raise LoadError("--headless is for a machine with a --node-rank above 0, or with some data-parallel ranks.")
+    if settings.data_parallel_start_rank and not (given.get("headless") or settings.node_rank):
+        raise LoadError("--data-parallel-start-rank needs --headless: only the first machine serves.")
     return Launch(settings, command.options(**given), notices)
 
 
@@ -164,6 +168,10 @@ def _set(target: dict[str, Any], path: Sequence[str], value: object) -> None:
 
 def take_others(given: dict[str, Any], own: Mapping[str, Sequence[Flag]] = FLAGS) -> Iterator[str]:
     """Remove the flags that are not honoured, with a translation, a notice or an error for each."""
+    if given.get("enable_dp_attention") and (engines := given.get("data_parallel_size", 1)) > 1:
+        if (ranks := given.get("tensor_parallel_size", 1)) % engines:
+            raise LoadError(f"With --enable-dp-attention, --dp-size {engines} must divide --tp-size {ranks}.")
+        given |= {"tensor_parallel_size": ranks // engines, "enable_expert_parallel": True}
     return _take(given, [flag for group in {**FLAGS, **own}.values() for flag in group])
 
 

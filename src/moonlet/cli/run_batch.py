@@ -96,7 +96,7 @@ class _Batch:
         self._engine, self._write, self._report = service.engine, write, report
         self._app = create_app(service)
         self._transport = httpx.ASGITransport(self._app)
-        self._room = min(2 * self._engine.settings.max_num_seqs, service.options.max_open_requests)
+        self._room = min(2 * self._engine.settings.all_seqs, service.options.max_open_requests)
         self._seen = sqlite3.connect("")  # a temporary file, since the ids of a long batch would fill the memory
         self._seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
         self._unwritten: deque[asyncio.Task[bytes]] = deque()

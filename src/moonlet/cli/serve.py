@@ -22,6 +22,7 @@ from moonlet.api.service import Service
 from moonlet.api.traces import exporter_module
 from moonlet.cli.interrupts import leaving_on_interrupt
 from moonlet.cli.launch import Launch
+from moonlet.engine.data_parallel.headless import serve_headless
 from moonlet.engine.engine import Engine
 from moonlet.errors import EngineError, LoadError
 from moonlet.loading.follower import follow
@@ -48,6 +49,8 @@ def _serve(launch: Launch[ServerOptions]) -> None:
     logs.configure(options)
     if process.rank:
         follow(launch.settings, process)
+    if launch.settings.data_parallel_size > 1 and (options.headless or launch.settings.node_rank):
+        return serve_headless(launch.settings)
     tls = _tls(options)
     if options.otlp_traces_endpoint:
         exporter_module()  # if it is missing, that shows now
@@ -78,11 +81,12 @@ def _serve(launch: Launch[ServerOptions]) -> None:
             engine.close()
     if server.fault:
         raise server.fault
+    return None
 
 
 def for_serving(settings: Settings, process: ProcessRank) -> Settings:
     """A GPU waits for the host's Python. A CPU's steps do not need the GIL, and have no core to spare."""
-    if settings.engine_process is None:
+    if settings.engine_process is None and settings.data_parallel_size == 1:
         return replace(settings, engine_process=device_of(settings, 0, process.local_size).type == "cuda")
     return settings
 
@@ -160,15 +164,16 @@ def _summary(service: Service, url: str) -> str:
     settings, info, memory = service.engine.settings, service.engine.info, service.engine.memory
     body = {"model": service.names[0], "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 100}
     precision = settings.quantization or ("16-bit" if settings.dtype == "auto" else settings.dtype)
-    each = " on rank 0" if settings.ranks > 1 else ""
+    each = " on rank 0" if settings.all_ranks > 1 else ""
+    engines = f" in each of {settings.data_parallel_size} engines" * (settings.data_parallel_size > 1)
     key = ' -H "Authorization: Bearer $VLLM_API_KEY"' if service.options.api_key else ""
     return f"""
 moonlet is serving {settings.model} at {url}/v1, with a playground at {url}
 
-  device   {f"{settings.ranks} ranks, each " * (settings.ranks > 1)}{info.device}
+  device   {f"{settings.all_ranks} ranks, each " * (settings.all_ranks > 1)}{info.device}
   kernels  {info.kernels}
   weights  {size(memory.weight_bytes)}{each}, {precision}
-  cache    up to {size(memory.cache_bytes)}{each}, for {memory.cache_tokens:,} tokens
+  cache    up to {size(memory.cache_bytes)}{each}, for {memory.cache_tokens:,} tokens{engines}
   context  {memory.context_length:,} tokens
 
 curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(json.dumps(body))}

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from moonlet.chat.conversation import Conversation, Message
 from moonlet.chat.markers import CALLS, THINKING
+from moonlet.engine.data_parallel.router import Router
 from moonlet.engine.inputs.attachments import default_options
 from moonlet.engine.inputs.intake import Intake, operators_sampling
 from moonlet.engine.loop import EngineLoop
-from moonlet.engine.messages import CoreClient, ResetPrefixCache
+from moonlet.engine.messages import CoreClient, CoreInfo, ResetPrefixCache, Stats
 from moonlet.engine.outputs import OutputProcessor
 from moonlet.engine.process import EngineProcess
 from moonlet.engine.replies import Replies
@@ -40,18 +41,14 @@ class Engine:
         """If `trusted`, requests come from the operator, and their media may be any file or address."""
         self.settings = settings
         spec, process = ModelSpec.of(settings), ProcessRank.of(settings, os.environ)
-        if process.rank:
-            raise LoadError(
-                f"This process is rank {process.rank}, and only `moonlet serve` can be one of the later ranks."
-            )
+        if rank := process.rank or settings.local_engines.start * settings.ranks:
+            raise LoadError(f"This process is rank {rank}, and only `moonlet serve` can be one of the later ranks.")
         operators_sampling(settings)  # so that a wrong value shows before the long wait
         self.prompter = _prompter(spec, trusted)
         self.tokenizer = self.prompter.tokenizer
 
         self.outputs = OutputProcessor()
-        self.client: CoreClient = (
-            EngineProcess(settings, self.outputs) if settings.engine_process else EngineLoop(spec, self.outputs)
-        )
+        self.client = _client(spec, self.outputs, process)
         self.outputs.send, self.abort, self.info = self.client.send, self.client.abort, self.client.info
         self.close = weakref.finalize(self, self.client.close)
         self.memory = self.info.memory
@@ -62,6 +59,13 @@ class Engine:
     def stopped(self) -> EngineError | None:
         """Why no more requests can be answered, once that is so."""
         return self.outputs.stopped
+
+    @property
+    def cores(self) -> list[tuple[CoreInfo, Stats]]:
+        """Of each data-parallel rank."""
+        if isinstance(router := self.client, Router):
+            return [(router.infos[engine], stats) for engine, stats in enumerate(router.stats)]
+        return [(self.info, self.outputs.stats)]
 
     @property
     def capabilities(self) -> dict[str, object]:
@@ -96,6 +100,14 @@ class Engine:
 
     def replies(self, requests: Sequence[Request]) -> Replies:
         return Replies(requests, self.intake, self.outputs, 0 if self.info.on_gpu else _CPU_STREAM_INTERVAL)
+
+
+def _client(spec: ModelSpec, front: OutputProcessor, process: ProcessRank) -> CoreClient:
+    if spec.settings.data_parallel_size > 1:
+        return Router(spec, front)
+    if spec.settings.engine_process:
+        return EngineProcess(spec.settings, front, process).loaded()
+    return EngineLoop(spec, front, process)
 
 
 def _prompter(spec: ModelSpec, trusted: bool) -> Prompter:

@@ -6,9 +6,9 @@ stops spinning between ops once the pools outnumber the cores.
 
 import contextlib
 import logging
-import os
 import queue
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 
 import torch
@@ -23,14 +23,15 @@ from moonlet.loading.preflight import preflight
 from moonlet.loading.progress import shown_progress
 from moonlet.ranks.mesh import Mesh
 from moonlet.ranks.process_rank import ProcessRank
+from moonlet.runner.split import SplitExecutor
 
 log = logging.getLogger(__name__)
 
 
 class EngineLoop:
-    def __init__(self, spec: ModelSpec, front: Front) -> None:
+    def __init__(self, spec: ModelSpec, front: Front, process: ProcessRank) -> None:
         """Returns once the model is loaded, or raises what loading raised."""
-        self._front, self._stats = front, Stats()
+        self._front, self._process, self._stats = front, process, Stats()
         self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self.send = self._inbox.put
         self._closing, self._waiting = False, True
@@ -38,14 +39,15 @@ class EngineLoop:
         self._done = threading.Event()  # the thread has ended, or is given up on
         self._thread = threading.Thread(target=self._run, args=(spec,), name="moonlet-engine", daemon=True)
 
-        process = ProcessRank.of(spec.settings, os.environ)
         with preflight(spec, process):
             self._mesh = Mesh(spec.settings, process) if process.size > 1 else None
             self._thread.start()
             try:
                 self.core = self._built.result()
             except BaseException as error:
-                self.abort(str(error) if isinstance(error, LoadError) else "Rank 0 did not finish loading.")
+                self.abort(
+                    str(error) if isinstance(error, LoadError) else f"Rank {process.rank} did not finish loading."
+                )
                 self.close()
                 raise
         self.info = self.core.info
@@ -85,7 +87,7 @@ class EngineLoop:
                 with contextlib.suppress(InvalidStateError):
                     self._built.set_exception(error)
             if mesh:  # before the requests are told, since it may know the cause of a RankError
-                mesh.watch.fail(fault)
+                mesh.watch.fail(fault, isinstance(error, RankError))
                 fault = mesh.watch.failure or fault
             self._front.stop(EngineError(fault))
         else:
@@ -103,14 +105,24 @@ class EngineLoop:
             def progress(done: int, total: int) -> None:
                 if self._closing:
                     raise LoadError("Loading was interrupted.")
-                show(done, total)
+                if not self._process.slot:  # one bar for the machine
+                    show(done, total)
 
-            return Core(spec.settings, load(spec, progress, self._mesh))
+            return Core(spec.settings, load(spec, progress, self._process, self._mesh))
 
     def _loop(self, core: Core) -> None:
+        split = executor if isinstance(executor := core.loaded.executor, SplitExecutor) else None
+        if self._mesh and self._mesh.lockstep:
+            self._mesh.lockstep.listen(lambda: self.send(Abort(())))
+
+        def step() -> Iterator[Outputs]:
+            yield from core.step()
+            if split and split.keep_step():
+                yield Outputs()
+
         while not self._closing:
             idle = True
-            for outputs in core.step():
+            for outputs in step():
                 idle = False
                 self._deliver(core, outputs)
                 while (core.text.unsteered or not self._inbox.empty()) and not self._closing:
@@ -120,6 +132,8 @@ class EngineLoop:
                 self._obey(core)
                 while not self._inbox.empty():
                     self._obey(core)
+        if split and not self._done.is_set():
+            split.leave()
 
     def _obey(self, core: Core) -> None:
         self._waiting = True

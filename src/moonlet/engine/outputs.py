@@ -35,6 +35,7 @@ class OpenReply:
     scheduled_at: float = 0
     finish: Finish | None = None  # of the text, while the speech goes on
     debt: float = 0
+    engine: int = 0  # the data-parallel rank that writes it
 
 
 class OutputProcessor:
@@ -62,6 +63,11 @@ class OutputProcessor:
                 reply.put((reply.index, [start]))
             self.send(Add(ids, replace(request, conversation=None), [reply.allowed for reply in replies]))
         return ids
+
+    def place(self, ids: Iterable[int], engine: int) -> None:
+        for id in ids:
+            if reply := self._replies.get(id):
+                reply.engine = engine
 
     def cancel(self, ids: Iterable[int]) -> None:
         if left := [id for id in ids if self._replies.pop(id, None)]:

@@ -10,54 +10,69 @@ import signal
 import subprocess
 import sys
 import threading
+from abc import ABC, abstractmethod
+from typing import Any, Protocol, Self
 
 from moonlet.engine.messages import Command, CoreInfo, Front, Outputs
 from moonlet.errors import EngineError, LoadError
+from moonlet.ranks.process_rank import ProcessRank
 from moonlet.settings import Settings
 
-_LEAVING_SECONDS = 30  # for the ranks to end in order
+LEAVING_SECONDS = 30  # for the ranks to end in order
 
 
-class EngineProcess:
-    def __init__(self, settings: Settings, front: Front) -> None:
-        """Returns once the model is loaded, or raises what loading raised."""
-        self._front, (self._connection, theirs) = front, multiprocessing.Pipe()
-        with theirs:
-            program = [sys.executable, "-P", "-m", "moonlet.engine.process_main", str(theirs.fileno())]
-            self._child = subprocess.Popen(program, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+class _Connection(Protocol):
+    def send(self, message: Any, /) -> None: ...
+
+    def recv(self) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+class Link(ABC):
+    """The client of a core at the other end of a connection."""
+
+    info: CoreInfo
+
+    def __init__(self, connection: _Connection, front: Front, orders: object) -> None:
+        self._connection, self._front, self._orders = connection, front, orders
         # A string is the reason to abort, and None asks for an orderly end.
         self._outbox: queue.SimpleQueue[Command | str | None] = queue.SimpleQueue()
         self.send = self._outbox.put
+        self.serving, self.ended = False, threading.Event()
+
+    def loaded(self) -> Self:
+        """Returns once the model is loaded, or raises what loading raised."""
         try:
-            self._connection.send(settings)
+            with contextlib.suppress(OSError):  # reading tells of that
+                self._connection.send(self._orders)
             if not isinstance(answer := self._next_word(), CoreInfo):
                 raise LoadError(str(answer))
         except BaseException:
-            self._child.kill()
-            self._child.wait()
+            self.close()
             raise
-        self.info = answer
+        self.info, self.serving = answer, True
         for job in self._read, self._write:
             threading.Thread(target=job, name="moonlet-engine-link", daemon=True).start()
+        return self
 
     def abort(self, reason: str) -> None:
         self._front.stop(EngineError(reason))
         self.send(reason)
 
+    @abstractmethod
     def close(self) -> None:
-        self.send(None)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._child.wait(_LEAVING_SECONDS)
-        self._child.kill()
-        self._child.wait()
+        """From any thread, also during loading."""
+
+    @abstractmethod
+    def _loss(self, error: Exception) -> str:
+        """Why the connection has ended."""
 
     def _receive(self) -> CoreInfo | Outputs | EngineError:
         try:
             return self._connection.recv()
-        except (EOFError, OSError):
-            status = self._child.wait()
-            cause = signal.strsignal(-status) if status < 0 else f"status {status}"
-            return EngineError(f"The engine's process died ({cause}).")
+        except (EOFError, OSError) as error:
+            return EngineError(self._loss(error))
 
     def _next_word(self) -> CoreInfo | EngineError:
         """Outputs are passed on meanwhile. The first may overtake the news that the model is loaded."""
@@ -67,6 +82,7 @@ class EngineProcess:
 
     def _read(self) -> None:
         self._front.stop(EngineError(str(self._next_word())))
+        self.ended.set()
 
     def _write(self) -> None:
         """On a thread, since a prompt's media may take a while to pass. What has gathered meanwhile goes together."""
@@ -75,3 +91,24 @@ class EngineProcess:
             while None not in batch:
                 batch = [self._outbox.get(), *(self._outbox.get() for _ in range(self._outbox.qsize()))]
                 self._connection.send(batch)
+
+
+class EngineProcess(Link):
+    def __init__(self, settings: Settings, front: Front, process: ProcessRank) -> None:
+        ours, theirs = multiprocessing.Pipe()
+        with theirs:
+            program = [sys.executable, "-P", "-m", "moonlet.engine.process_main", str(theirs.fileno())]
+            self._child = subprocess.Popen(program, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+        self._name = f"Rank {process.rank}" if settings.shares_experts else "The engine's process"
+        super().__init__(ours, front, (settings, process))
+
+    def close(self) -> None:
+        self.send(None)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(LEAVING_SECONDS * self.serving)
+        self._child.kill()
+        self._child.wait()
+
+    def _loss(self, error: Exception) -> str:
+        status = self._child.wait()
+        return f"{self._name} died ({signal.strsignal(-status) if status < 0 else f'status {status}'})."

@@ -48,7 +48,7 @@ def main() -> None:
         signal.signal(each, signal.SIG_IGN)
     logging.basicConfig(format="%(message)s")
     connection = Connection(int(sys.argv[1]))
-    settings, parent, loaded = connection.recv(), _Parent(connection), Future["CoreClient"]()
+    (settings, process), parent, loaded = connection.recv(), _Parent(connection), Future["CoreClient"]()
     listener = threading.Thread(target=parent.listen, args=(loaded,), daemon=True)
     listener.start()  # before the seconds that importing torch takes
 
@@ -56,7 +56,7 @@ def main() -> None:
     from moonlet.loading.model_spec import ModelSpec
 
     try:
-        loaded.set_result(loop := EngineLoop(ModelSpec.of(settings), parent))
+        loaded.set_result(loop := EngineLoop(ModelSpec.of(settings), parent, process))
     except MoonletError as error:
         parent.stop(EngineError(str(error)))
     else:

@@ -36,6 +36,10 @@ class Replies:
         """When a reply that has started was first part of a step, by `time.monotonic`."""
         return self._replies[index].scheduled_at
 
+    def engine_of(self, index: int) -> int:
+        """The data-parallel rank that a reply has gone to."""
+        return self._replies[index].engine
+
     def events(self) -> Generator[Event, None, None]:
         """For a single reply."""
         outputs: queue.SimpleQueue[Output] = queue.SimpleQueue()

@@ -46,7 +46,8 @@ class DecoderConfig:
 
 class Block:
     def __init__(self, load: Loader, config: DecoderConfig, attention: Attention, mlp: MLP) -> None:
-        self.ops, self.peers, self.attention, self.mlp = load.ops, load.rank.peers, attention, mlp
+        self.ops, self.peers, self.attention = load.ops, load.rank.peers, attention
+        self.mlp: MLP = partial(load.rank.engines, mlp) if load.rank.engines else mlp
         self.attention_norm = Norm.rms(load, "input_layernorm", config.hidden, config.eps)
         self.mlp_norm = Norm.rms(load, "post_attention_layernorm", config.hidden, config.eps)
 
@@ -131,6 +132,7 @@ class Decoder:
         If the final states of only some rows are `wanted`, the others are left unfinished.
         """
         last = self.config.layers - 1 if self.config.aux_layer != self.config.layers else None
+        wanted = None if self.rank.engines else wanted  # the other engines count on the same rows in every layer
         for layer, block, cache in zip(self.layers, self.blocks, caches, strict=True):
             block(hidden, batch, cache, wanted if layer == last else None)
             if batch.partial_sums is not None and (after or layer == self.layers[-1]):

@@ -1,4 +1,4 @@
-"""The life of every rank but the first: load a share of the model, and compute what rank 0 announces."""
+"""The life of every rank but an engine's first: load a share of the model, and compute what the first announces."""
 
 import logging
 import os
@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import torch
 
-from moonlet.errors import MoonletError
+from moonlet.errors import MoonletError, RankError
 from moonlet.loading.load import load
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.ranks.mesh import Mesh
@@ -35,12 +35,12 @@ def follow(settings: Settings, process: ProcessRank) -> NoReturn:
     mesh.watch.start(leave)
     try:
         with torch.inference_mode():
-            executor = load(ModelSpec.of(settings), lambda *done: None, mesh).executor
+            executor = load(ModelSpec.of(settings), lambda *done: None, mesh.process, mesh).executor
             assert isinstance(executor, SplitExecutor)
             executor.follow()
             mesh.close()
     except MoonletError as error:
-        mesh.watch.fail(f"Rank {process.rank}: {error}")
+        mesh.watch.fail(f"Rank {process.rank}: {error}", isinstance(error, RankError))
     except Exception as error:
         log.exception(f"Rank {process.rank} failed.")
         mesh.watch.fail(f"Rank {process.rank} failed ({type(error).__name__}); its log has the cause.")

@@ -37,7 +37,9 @@ def working_bytes(settings: Settings, needs: MemoryNeeds) -> int:
         return 2**30
     # The fixed part is for graphs, NCCL, sorting logits and expanded attention. A token of a step takes its float32
     # states a few times over, and a 16-bit row for each of up to eight experts.
-    return 3 * 2**30 + settings.step_tokens(gpu=True) * needs.hidden * 48 + needs.encoder_bytes
+    # With shared experts, each engine's 16-bit rows are also held as they come, as they go back and as they return.
+    each = 48 + 6 * settings.data_parallel_size * settings.shares_experts
+    return 3 * 2**30 + settings.step_tokens(gpu=True) * needs.hidden * each + needs.encoder_bytes
 
 
 def plan_memory(settings: Settings, needs: MemoryNeeds, budget: int) -> MemoryPlan:
@@ -50,7 +52,7 @@ def plan_memory(settings: Settings, needs: MemoryNeeds, budget: int) -> MemoryPl
         )
     fixed = needs.held_bytes + working_bytes(settings, needs)
     if (room := budget - fixed) < 2 * PAGE_SIZE * token_bytes:
-        each = " on a rank" if settings.ranks > 1 else ""
+        each = " on a rank" if settings.all_ranks > 1 else ""
         raise DoesNotFit(f"The model needs {size(fixed)} of memory{each} and {size(max(budget, 0))} is available.")
 
     if gpu and (settings.kv_cache_memory_bytes or 0) > room:

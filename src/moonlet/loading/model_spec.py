@@ -19,7 +19,7 @@ from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader, Piece
 from moonlet.weights.opening import open_checkpoint
-from moonlet.weights.policy import QUANTIZED, Placement, Policy
+from moonlet.weights.policy import QUANTIZED, Placement, Policy, Role
 from moonlet.weights.rank import Rank
 from moonlet.weights.source import Source
 from moonlet.weights.units import size
@@ -82,8 +82,10 @@ class ModelSpec:
         return replace(self, settings=replace(self.settings, **settings))  # type: ignore[arg-type]
 
     def rank(self, number: int) -> Rank:
-        tp_size, pp_size = self.settings.tensor_parallel_size, self.settings.pipeline_parallel_size
-        return Rank(number % tp_size, tp_size, number // tp_size, pp_size, self.settings.enable_expert_parallel)
+        settings, (dp_rank, number) = self.settings, divmod(number, self.settings.ranks)
+        tp_size, pp_size = settings.tensor_parallel_size, settings.pipeline_parallel_size
+        rank = Rank(number % tp_size, tp_size, number // tp_size, pp_size, settings.enable_expert_parallel)
+        return replace(rank, dp_rank=dp_rank, dp_size=settings.data_parallel_size) if settings.shares_experts else rank
 
     def source(self, device: torch.device = CPU) -> Source:
         if self.settings.load_format == "dummy":
@@ -111,6 +113,11 @@ class ModelSpec:
         quick = quick or self.settings.load_format == "dummy"
         loader = Loader(source, policy, backends, self.rank(rank), surveying=True, estimating=quick)
         network = self.build(replace(loader, report=pieces.append))
+        if self.settings.shares_experts and not any(piece.role == Role.ROUTER for piece in pieces):
+            raise LoadError(
+                f"{self.checkpoint.name} has no experts to share. Without --enable-expert-parallel or "
+                "--enable-dp-attention, --data-parallel-size runs whole replicas."
+            )
         if not quick:
             source.check_all_used()
         if not (quick or rank):

@@ -36,16 +36,19 @@ class Layout:
     def ranks(self) -> list[MemoryNeeds]:
         settings = self.spec.settings
         policy = Policy.of(settings, bool(self.hardware.gpus))
-        return [self.spec.estimate(policy, rank) for rank in range(settings.ranks)]
+        if settings.shares_experts:
+            return [self.spec.estimate(policy, rank) for rank in range(settings.all_ranks)]
+        return [self.spec.estimate(policy, rank) for rank in range(settings.ranks)] * settings.data_parallel_size
 
     @cached_property
     def whole(self) -> MemoryNeeds:
         """Of the same model on a single rank."""
-        return self.changed(tensor_parallel_size=1, pipeline_parallel_size=1, nnodes=1, node_rank=0).ranks[0]
+        sizes = dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "nnodes"), 1)
+        return self.changed(**sizes, node_rank=0, data_parallel_size_local=None, data_parallel_start_rank=0).ranks[0]
 
     def memory(self) -> MemoryPlan:
         settings, plans = self.spec.settings, []
-        local = settings.ranks // settings.nnodes
+        local = settings.local_ranks or settings.ranks
         for rank, needs in enumerate(self.ranks):
             neighbours = [other.held_bytes for other in self.ranks[rank // local * local :][:local]]
             budget = rank_budget(settings, self.hardware, needs.held_bytes, neighbours)
@@ -74,10 +77,12 @@ class Layout:
 
     def _remedies(self) -> Iterator[str]:
         settings = self.spec.settings
-        more = range(settings.ranks + 1, self.hardware.gpus + 1)
+        more = range(settings.ranks + 1, self.hardware.gpus // max(1, len(settings.local_engines)) + 1)
+        shared = settings.data_parallel_size > 1 and settings.pipeline_parallel_size == 1
         kinds: list[dict[str, dict[str, object]]] = [
             {"--max-model-len auto": {"max_model_len": None}},
             {f"--tensor-parallel-size {n}": {"tensor_parallel_size": n, "pipeline_parallel_size": 1} for n in more},
+            {"--enable-expert-parallel": {"enable_expert_parallel": True}} if shared else {},
             {"--no-speech": {"speech": False}, "--language-model-only": {"language_model_only": True}},
             {
                 "--quantization int8": {"quantization": "int8"},

@@ -17,9 +17,9 @@ def preflight(spec: ModelSpec, process: ProcessRank) -> Iterator[None]:
 
     If the model does not fit, now or in the block, the error says what would.
     """
-    layout = Layout(spec, Hardware.of(device_of(spec.settings, 0, process.local_size)))
+    layout = Layout(spec, Hardware.of(device_of(spec.settings, process.slot, process.slots)))
     try:
-        if spec.settings.ranks > 1:
+        if spec.settings.all_ranks > 1:
             spec.estimate(Policy())  # raises if the model cannot be split so
         if spec.settings.load_format != "dummy" and spec.checkpoint.lacks_download:
             layout.memory()

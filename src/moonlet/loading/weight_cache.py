@@ -16,7 +16,10 @@ _OF_A_FILE = (
 
 
 def open_store(spec: ModelSpec, rank: int, needs: MemoryNeeds, packer: Packer | None) -> WeightStore | None:
-    """One rank of a model at one precision has one file, which a newer revision replaces."""
+    """One rank of a model at one precision has one file, which a newer revision replaces.
+
+    Replicas have a file each too: a mapped page lies in the memory of one socket.
+    """
     settings, checkpoint = spec.settings, spec.checkpoint
     worthwhile = settings.dtype != "float32" and needs.held_bytes in _UNQUANTIZED_BYTES
     if not (packer and settings.weight_cache and (worthwhile or settings.quantization in QUANTIZED)):
@@ -25,7 +28,8 @@ def open_store(spec: ModelSpec, rank: int, needs: MemoryNeeds, packer: Packer | 
         return None
 
     identity = checkpoint.origin, rank, [getattr(settings, name) for name in _OF_A_FILE]
-    path = StoreFolder(settings.weight_cache_dir).use(identity)
+    shared = (settings.data_parallel_size,) * settings.shares_experts
+    path = StoreFolder(settings.weight_cache_dir).use((*identity, *shared))
     stats = [(shard.resolve(), shard.stat()) for shard in checkpoint.shards()]
     shards = [(str(shard), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for shard, stat in stats]
     key = ascii((version("moonlet"), shards, checkpoint.config))

@@ -145,7 +145,7 @@ class LLM(LoadedModel):
 
         each = _for_each(params, len(prompts))
         # A fault far down the list must not come out hours from now. Media would be too dear to read twice.
-        for number in range(len(prompts) if lenient else 2 * self._engine.settings.max_num_seqs, len(prompts)):
+        for number in range(len(prompts) if lenient else 2 * self._engine.settings.all_seqs, len(prompts)):
             try:
                 if not reader.has_media(prompts[number]):
                     reader.request(prompts[number], each[number])

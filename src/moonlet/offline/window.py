@@ -43,7 +43,7 @@ class _Window:
 
     @property
     def is_full(self) -> bool:
-        return self._replies >= self._engine.settings.max_num_seqs * 2 or self._media_bytes >= _MEDIA_BYTES
+        return self._replies >= self._engine.settings.all_seqs * 2 or self._media_bytes >= _MEDIA_BYTES
 
     def start(self, number: int, request: Request) -> None:
         gathered, left = [list[Event]() for _ in range(request.n)], request.n

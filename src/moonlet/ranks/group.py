@@ -1,7 +1,7 @@
 """Collectives among some ranks, on one of torch.distributed's backends."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -64,6 +64,12 @@ class Group:
         self._backend.allgather([list(whole.unbind())], [piece]).wait()
         return whole
 
+    def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """So many rows go to each rank in turn, and so many come from each."""
+        arrived = tensor.new_empty((sum(received), *tensor.shape[1:]))
+        self._backend.alltoall_base(arrived, tensor, [*received], [*sent]).wait()
+        return arrived
+
     def broadcast(self, tensor: Tensor) -> None:
         """From the group's first rank."""
         if self._backend:
@@ -82,6 +88,7 @@ class Group:
             for work, _ in self._sending.popitem()[1]:
                 work.wait()
 
-    def receive(self, tensor: Tensor, rank: int) -> Callable[[], object]:
-        """Returns the way to wait for it."""
-        return self._backend.recv([tensor], rank, 0).wait
+    def receive(self, tensor: Tensor, rank: int | None) -> Callable[[], object]:
+        """Returns the way to wait for it. Gloo can take it from whichever rank sends first."""
+        backend = self._backend
+        return (backend.recv_anysource([tensor], 0) if rank is None else backend.recv([tensor], rank, 0)).wait

@@ -16,8 +16,9 @@ from typing import Any
 import torch
 
 from moonlet.errors import LoadError
-from moonlet.kernels.interface import Ops
+from moonlet.kernels.interface import CPU, Ops
 from moonlet.ranks.group import Group
+from moonlet.ranks.lockstep import Lockstep
 from moonlet.ranks.messages import Mail, Message
 from moonlet.ranks.process_rank import LOOPBACK, ProcessRank
 from moonlet.ranks.watch import Watch
@@ -33,23 +34,28 @@ _BITS = {None: None, "int8": 8, "int4": 4}
 
 
 class Mesh:
+    """Of one engine, or of all those that share experts. Groups and mail are within an engine, unless it says so."""
+
     peers: Group  # the ranks that split the same layers
     onward: Group  # the first of each such group, numbered by `pp_rank`
     back: Group  # the same, for the way from the last to the first: NCCL would order it behind the onward traffic
     mail: Mail
+    across: Group | None = None  # this rank's like in every engine
+    lockstep: Lockstep | None = None  # between the engines' first ranks
 
     def __init__(self, settings: Settings, process: ProcessRank) -> None:
         """Opens or finds the store, and starts this machine's other ranks if that falls to this one."""
         if sys.platform != "linux":
             raise LoadError("Splitting a model over several ranks needs Linux.")
         if process.rank == 0 and not process.hosted:
-            store, self._address = _open_store(process)
+            store, self._address = open_store("--master-addr", process.address, process.port)
             process = replace(process, port=store.port)
         else:
             store, self._address = _find_store(process)
         # torchrun's store outlives an attempt.
         self._store = dist.PrefixStore(f"moonlet{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
-        self.process = process
+        self.process, first = process, process.rank - process.rank % settings.ranks
+        self._engine = range(first, first + settings.ranks)
         starts = range(1, process.local_size) if process.local_rank == 0 and not process.torchrun else ()
         self._children = [_start(settings, replace(process, rank=process.rank + n, local_rank=n)) for n in starts]
         self.watch = Watch(self._store.clone(), process, self._children)
@@ -67,7 +73,7 @@ class Mesh:
 
     def agree(self, settings: Settings, config: object) -> Settings:
         """Rank 0's settings, but for those that describe a machine."""
-        if self.process.rank == 0 and not self.process.one_machine:
+        if self.process.rank == 0 and not (self.process.one_machine or settings.shares_experts):
             log.warning(f"Waiting at {self.process.address} port {self.process.port} for the other machines.")
         own = {
             "parallel sizes": [settings.tensor_parallel_size, settings.pipeline_parallel_size],
@@ -80,28 +86,34 @@ class Mesh:
         return settings.following(Settings(**everyone[0]["settings"]))
 
     def connect(self, settings: Settings, ops: Ops) -> None:
-        width, everyone, device = settings.tensor_parallel_size, range(self.process.size), ops.device
+        width, engine, device = settings.tensor_parallel_size, self._engine, ops.device
         first = self.process.rank // width * width
         bits = _BITS[settings.all_reduce_quantization]
         window = 2 * settings.pipeline_parallel_size + 2  # two tensors for each step in flight, and one step more
-        self.mail = Mail(Group(self._backend("mail", everyone, torch.device("cpu")), window=4 * window))
+        self.mail = Mail(Group(self._backend(f"mail{engine.start}", engine, CPU), window=4 * window))
         self.peers = Group(self._backend(f"peers{first}", range(first, first + width), device), bits)
         fused = width <= self.process.local_size and self.process.local_size % width == 0  # all on one machine
         self.peers.accelerate(ops, dist.PrefixStore(f"fused{first}", self._store) if fused else None)
         self.onward, self.back = (
-            Group(self._backend(name, everyone[::width], device), window=window) for name in ("onward", "back")
+            Group(self._backend(name, engine[::width], device), window=window) for name in ("onward", "back")
         )
+        if settings.shares_experts:
+            alike = range(self.process.rank - first, self.process.size, width)
+            self.across = Group(self._backend(f"across{alike.start}", alike, device))
+            if self.process.rank == first:
+                votes, bells = (Group(self._backend(name, alike, CPU)) for name in ("votes", "bells"))
+                self.lockstep = Lockstep(votes, bells, [n for n, rank in enumerate(alike) if rank != first])
 
     def close(self) -> None:
-        """The orderly end, from the thread that runs the model. Rank 0 says when, and outlasts the others."""
-        others = range(1, self.process.size)
-        if self.process.rank == 0:
+        """The orderly end, from the thread that runs the model. An engine's first rank says when, and ends last."""
+        others, leads = range(1, len(self._engine)), self.process.rank == self._engine.start
+        if leads:
             self.watch.busy = lambda: True
             self.mail.post(Message("stop"), others)
             for rank in others:
                 self.mail.take(rank)
         self.watch.stop()
-        if self.process.rank:
+        if not leads:
             self.mail.post(Message("stopped"), [0])
             with contextlib.suppress(RuntimeError):  # rank 0 may be gone before the receipt is
                 self.mail.group.flush()
@@ -131,34 +143,39 @@ class Mesh:
         return dist.ProcessGroupGloo(*place, options)
 
 
-def _open_store(process: ProcessRank) -> tuple[Any, str]:
-    """On a socket of our own, because the store's would listen on every interface."""
+def listen(flag: str, address: str, port: int) -> socket.socket:
     try:
-        listener = socket.create_server((process.address, process.port), family=_family(process.address))
+        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     except (OSError, OverflowError) as error:
-        raise LoadError(f"Cannot listen on --master-addr {process.address} port {process.port} ({error}).") from None
+        raise LoadError(f"Cannot listen on {flag} {address} port {port} ({error}).") from None
+
+
+def reach(name: str, address: str, port: int) -> socket.socket:
+    """Waits for the other side to be started."""
+    deadline, told = time.monotonic() + _JOIN_SECONDS, False
+    while True:
+        try:
+            return socket.create_connection((address, port), 5)
+        except OSError as error:
+            if time.monotonic() > deadline or isinstance(error, socket.gaierror):
+                raise LoadError(f"Cannot reach {name} at {address} port {port} ({error}).") from None
+            if not told:
+                log.warning(f"Waiting for {name} at {address} port {port}.")
+            told = True
+            time.sleep(0.5)
+
+
+def open_store(flag: str, address: str, port: int) -> tuple[Any, str]:
+    """On a socket of our own, because the store's would listen on every interface."""
+    listener = listen(flag, address, port)
     address, port = listener.getsockname()[:2]
     return dist.TCPStore(address, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()), address
 
 
 def _find_store(process: ProcessRank) -> tuple[Any, str]:
     """Also the address by which this machine reaches it, at which the others can reach this machine."""
-    deadline, told = time.monotonic() + _JOIN_SECONDS, False
-    while True:
-        try:
-            with socket.create_connection((process.address, process.port), 5) as probe:
-                return dist.TCPStore(process.address, process.port), probe.getsockname()[0]
-        except OSError as error:
-            if time.monotonic() > deadline or isinstance(error, socket.gaierror):
-                raise LoadError(f"Cannot reach rank 0 at {process.address} port {process.port} ({error}).") from None
-            if not told:
-                log.warning(f"Waiting for rank 0 at {process.address} port {process.port}.")
-            told = True
-            time.sleep(0.5)
-
-
-def _family(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
+    with reach("rank 0", process.address, process.port) as probe:
+        return dist.TCPStore(process.address, process.port), probe.getsockname()[0]
 
 
 def _start(settings: Settings, process: ProcessRank) -> "subprocess.Popen[bytes]":

@@ -14,6 +14,7 @@ from typing import Any
 from moonlet.ranks.process_rank import ProcessRank
 
 _BEAT_SECONDS = 0.25
+_NAMING_SECONDS = 2
 SILENT_SECONDS = 10  # without a heartbeat
 STALLED_SECONDS = 15  # with work to do, and no rank's model thread using the processor
 
@@ -38,7 +39,9 @@ class Watch:
     def stop(self) -> None:
         self._over.set()
 
-    def fail(self, reason: str) -> None:
+    def fail(self, reason: str, symptom: bool = False) -> None:
+        """A `symptom`, such as a broken collective, gives the rank that knows the cause a moment to name it."""
+        self._over.wait(_NAMING_SECONDS * symptom)
         with self._lock:
             if self._over.is_set():
                 return

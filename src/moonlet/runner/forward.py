@@ -79,9 +79,28 @@ class Forward:
         rehearse_decoder(decoder, self._caches, from_tokens)
         self._sizes = ops.batch_sizes(most) if replay else ()
         self._captured: dict[int, tuple[Callable[[], object], Computed]] = {}
+        self._empty = Step((), (), (), (), (), self._positions.array[:0])
+        self._least: int | None = 0  # rows to which a replayed step is padded; None if it may not be replayed
         for size in reversed(self._sizes):  # largest first, so that the others fit in its memory
-            self._send(Step((), (), (), (), (), self._positions.array[:0]), size)
+            self._send(self._empty, size)
             self._capture(size)
+
+    def replays(self, step: Step) -> bool:
+        return self._replay and len(step.positions) == sum(step.samples) and not step.media
+
+    def align(self, rows: Sequence[int], replayable: bool) -> None:
+        """With the next steps of the engines that share the MLPs. If this one has no rows, it does its part now.
+
+        A graph fixes what is exchanged, so either all replay the same one or none does. A recording fixes nothing.
+        """
+        rank, graphed = self.decoder.rank, replayable and bool(self._sizes)
+        assert rank.engines
+        rank.engines.rows, self._least = (None, max(rows)) if graphed else (rows, None if self._sizes else 0)
+        if not rows[rank.dp_rank]:
+            if graphed:
+                self(self._empty)
+            for block in () if graphed else self.decoder.blocks:
+                block.mlp(self.decoder.ops.empty(self._hidden[:0].shape), self._hidden[:0])
 
     def __call__(
         self,
@@ -94,10 +113,10 @@ class Forward:
         The auxiliary states replace the embeddings there. `complete` fills in tokens that were still on the device.
         """
         count = len(step.positions)
-        if not (self._replay and count == sum(step.samples) and not step.media):
+        if self._least is None or not self.replays(step):
             return self._run(step, embeds, media, complete)
 
-        size = next((size for size in self._sizes if size >= count), count)
+        size = next((size for size in self._sizes if size >= max(count, self._least)), count)
         self._send(step, size)
         replay, computed = self._captured.get(size) or self._capture(size)
         if embeds is not None:

@@ -1,6 +1,7 @@
 """The executor of a model that is split over ranks. Rank 0 announces each call, and the others make it too.
 
 Steps travel the pipeline in a ring. Its end hands the few states that are wanted back to its start, which has the head.
+Ranks are counted within an engine here. Engines that share experts agree on their rows before each step.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ from moonlet.errors import EngineError, RankError
 from moonlet.kernels.transfer import upload
 from moonlet.models.family import Network
 from moonlet.prompt import MediaItem
+from moonlet.ranks.lockstep import Vote
 from moonlet.ranks.mesh import Mesh
 from moonlet.ranks.messages import Message
 from moonlet.runner.executor import Executor, Finished, fill_in
@@ -28,7 +30,8 @@ class SplitExecutor(Executor):
         self._mesh, self._rank = mesh, self.decoder.rank
         self.depth = self._rank.pp_size
         self._width = (1 + self.tapped) * self.decoder.config.hidden  # of a row between stages: its state, and its taps
-        self._first_peers = range(1, self._rank.tp_size)
+        self._first_peers, self._others = range(1, self._rank.tp_size), range(1, self._rank.tp_size * self.depth)
+        self._voted = False  # since the last call of `keep_step`
 
     def encode(self, items: Sequence[MediaItem]) -> list[Tensor | Exception]:
         shares, results = share_out([item.cost for item in items], self._rank.tp_size), dict[int, Tensor | Exception]()
@@ -48,7 +51,9 @@ class SplitExecutor(Executor):
         return [results[index] for index in range(len(items))]
 
     def start(self, step: Step, media: Tensor | None, drawn: Tensor | None) -> None:
-        with self._in_step(Message("start", arrays=step.arrays()), range(1, self._mesh.process.size)):
+        if self._mesh.lockstep:
+            self._vote(Vote(len(step.positions), self._forward.replays(step)))
+        with self._in_step(Message("start", arrays=step.arrays()), self._others):
             if self._rank.pp_rank:
                 states = self._handed(self._rows(len(step.positions), self._width)).unflatten(1, (1 + self.tapped, -1))
                 media = self._handed(self._media_rows(step)) if step.media else None
@@ -70,12 +75,26 @@ class SplitExecutor(Executor):
         with self._in_step(Message("score", [start, stop]), self._first_peers):
             return super().score(start, stop)
 
+    def keep_step(self) -> bool:
+        """Join the other engines' step, unless this one has just had its own. Returns whether more may follow."""
+        if not self._voted and self._mesh.lockstep and self._mesh.lockstep.awaited:
+            self._vote(Vote())
+        voted, self._voted = self._voted, False
+        return voted
+
+    def leave(self) -> None:
+        """The other engines need this one's experts until they are leaving too."""
+        while self._mesh.lockstep and not all(vote.leaving for vote in self._vote(Vote(leaving=True))):
+            pass
+
     def follow(self) -> None:
         """Do as rank 0 says, until it says to stop."""
         while (message := self._mesh.mail.take(0)).kind != "stop":
             match message.kind:
                 case "encode":
                     self._help_encode(message)
+                case "align":
+                    self._align(*message.values)
                 case "start":
                     self.start(Step.from_arrays(message.arrays), None, None)
                 case "finish":
@@ -92,6 +111,18 @@ class SplitExecutor(Executor):
             yield
         except Exception as error:
             raise RankError(f"Rank {self._mesh.process.rank} lost step with the others ({error}).") from error
+
+    def _vote(self, vote: Vote) -> list[Vote]:
+        assert self._mesh.lockstep
+        with self._in_step():
+            votes, self._voted = self._mesh.lockstep.round(vote), True
+        if any(rows := [each.rows for each in votes]):
+            self._align(rows, all(each.replayable for each in votes))
+        return votes
+
+    def _align(self, rows: list[int], replayable: bool) -> None:
+        with self._in_step(Message("align", [rows, replayable]), self._others):
+            self._forward.align(rows, replayable)
 
     def _help_encode(self, message: Message) -> None:
         inputs = zip(message.values, message.arrays.values(), strict=True)

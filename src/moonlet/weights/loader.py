@@ -40,6 +40,7 @@ class Piece(NamedTuple):
     placement: Placement
     entry: Entry | None = None  # if it is packed
     widened_from: tuple[str, ...] = ()  # the stored types that it does not keep
+    role: Role = Role.LINEAR
 
 
 @dataclass(frozen=True)
@@ -162,8 +163,8 @@ class Loader:
     def _report(
         self, held: int, proper: int | None = None, entry: Entry | None = None, widened_from: tuple[str, ...] = ()
     ) -> None:
-        placement = self.policy.placement(self.role)
-        self.report(Piece(held, 0 if self.again else proper or held, held * self.use, placement, entry, widened_from))
+        placement, proper = self.policy.placement(self.role), 0 if self.again else proper or held
+        self.report(Piece(held, proper, held * self.use, placement, entry, widened_from, self.role))
 
     def _convert(self, part: Part, format: WeightFormat) -> Matrix:
         part = self._located(part)

@@ -1,0 +1,43 @@
+"""Where data-parallel attention meets the MLPs, which are spread over the ranks of all engines."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from moonlet.kernels.interface import Ops
+
+
+class Across(Protocol):
+    """One rank of each engine."""
+
+    def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor: ...
+
+
+class Exchange:
+    """A rank takes every engine's rows through its part of an MLP, and each engine adds up the parts of its own."""
+
+    def __init__(self, ops: Ops, across: Across, engines: int, most_rows: int) -> None:
+        """An MLP is given up to `most_rows` at a time, which bounds its working memory."""
+        self._ops, self._across, self._engines, self._most_rows = ops, across, engines, most_rows
+        self.rows: Sequence[int] | None = None  # of each engine in this step. None if all have as many, as in a graph
+
+    def __call__(self, mlp: Callable[[Tensor, Tensor], None], x: Tensor, residual: Tensor) -> None:
+        """It is one host call, so that a CPU's recording holds for any number of the other engines' rows."""
+        self._ops.host(partial(self._exchange, mlp, x, residual))
+
+    def _exchange(self, mlp: Callable[[Tensor, Tensor], None], x: Tensor, residual: Tensor) -> None:
+        own = [len(x)] * self._engines
+        rows = self.rows or own
+        gathered = self._across.all_to_all(x.repeat(self._engines, 1), own, rows)
+        out = torch.zeros_like(gathered)
+        for piece in zip(gathered.split(self._most_rows), out.split(self._most_rows), strict=True):
+            mlp(*piece)
+
+        def add_parts() -> None:
+            parts = self._across.all_to_all(out, rows, own).view(self._engines, *x.shape)
+            residual.add_(parts.sum(0, dtype=torch.float32))
+
+        self._ops.host(add_parts)
