@@ -4,16 +4,19 @@ import contextlib
 import json
 import os
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from moonlet import MoonletError
 from moonlet.cli.load import Client
+from moonlet.kernels.cpu.library import usable_instruction_sets
 from moonlet.loading.machine import usable_cores
 
 THREADS = usable_cores()
@@ -21,10 +24,27 @@ THREADS = usable_cores()
 
 def limits() -> dict[str, float]:
     """Bytes read, and operations in float32, in int8 and in what 16-bit weights use, each per second."""
-    with tempfile.TemporaryDirectory() as folder:
-        source, program = Path(__file__).with_name("limits.cpp"), Path(folder, "limits")
-        subprocess.run(["c++", "-std=c++17", "-O3", "-march=native", "-fopenmp", source, "-o", program], check=True)
-        return json.loads(subprocess.check_output(program, env=os.environ | {"OMP_NUM_THREADS": str(THREADS)}))
+    program = Path(_built_limits().name, "limits")
+    return json.loads(subprocess.check_output(program, env=os.environ | {"OMP_NUM_THREADS": str(THREADS)}))
+
+
+@cache
+def _built_limits() -> tempfile.TemporaryDirectory:
+    folder, source = tempfile.TemporaryDirectory(), Path(__file__).with_name("limits.cpp")
+    flags = "-std=c++17", "-O3", "-march=native", "-fopenmp"
+    subprocess.run(["c++", *flags, source, "-o", Path(folder.name, "limits")], check=True)
+    return folder
+
+
+def processor() -> str:
+    info = dict(map(str.strip, line.split(":", 1)) for line in subprocess.getoutput("LC_ALL=C lscpu").splitlines())
+    return f"{THREADS} threads of {info['Model name']}, {usable_instruction_sets()[0]} kernels"
+
+
+def with_spread(values: Iterable[float], form: str = ".3g") -> str:
+    """The median, and the least and the most."""
+    low, *_ = ordered = sorted(values)
+    return f"{statistics.median(ordered):{form}} ({low:{form}} to {ordered[-1]:{form}})"
 
 
 def describe(found: dict[str, float]) -> str:
@@ -67,7 +87,7 @@ def launched(command: list[str]) -> Iterator[Server]:
                 if process.poll() is not None:
                     log.seek(0)
                     sys.exit(log.read().decode(errors="replace"))
-                time.sleep(0.1)
+                time.sleep(0.03)
             yield Server(client, process.pid, time.perf_counter() - start)
         finally:
             process.terminate()

@@ -1,5 +1,7 @@
 """The workloads by which servers are compared, on the load generator of `moonlet bench`."""
 
+import statistics
+
 from moonlet.cli.load import Client, Timing
 
 
@@ -29,11 +31,20 @@ def batch(client: Client, streams: int = 16) -> float:
     return sum(_complete(timing, 64).output_tokens for timing in report.timings) / report.seconds
 
 
+def steps(client: Client, streams: int = 16) -> float:
+    """The decode steps of 16 streams: tokens a second, by the stream that waited for no other's prompt."""
+    report = client.load([client.prompt(9) for _ in range(streams)], 48, streams)
+    if report.failures:
+        raise RuntimeError(report.failures[0])
+    last = max(report.timings, key=lambda timing: _complete(timing, 48).arrivals[0])
+    return streams * 47 / (last.ended - last.arrivals[0])
+
+
 def agent(client: Client) -> float:
-    """Seconds to the first token of a second turn, after about 2,000 tokens. The best of three."""
+    """Seconds to the first token of a second turn, after about 2,000 tokens. The median of three."""
     history = client.prompt(1984)
     history.append({"role": "assistant", "content": client.chat(history, 8).text})
-    return min(client.chat([*history, client.words("user", 32)], 1).arrivals[0] for _ in range(3))
+    return statistics.median(client.chat([*history, client.words("user", 32)], 1).arrivals[0] for _ in range(3))
 
 
 def image(client: Client) -> float:
@@ -41,5 +52,5 @@ def image(client: Client) -> float:
     return client.chat(client.prompt(3, (1024, 768)), 1).arrivals[0]
 
 
-WORKLOADS = {workload.__name__: workload for workload in (decode, prefill, batch, agent, image)}
+WORKLOADS = {workload.__name__: workload for workload in (decode, prefill, batch, steps, agent, image)}
 IN_SECONDS = {"agent", "image"}
