@@ -61,6 +61,21 @@ def test_gpus_that_the_heads_or_a_machine_cannot_span_become_stages(plan):
     ]
 
 
+def test_data_parallel_layouts_hold_a_cache_for_each_engine(plan):
+    output = plan(KIMI_VL, "--devices 2x80GB -dp 2 -ep --kv-cache-memory-bytes 10G")
+    table = plan(KIMI_VL, "--devices 2x80GB --kv-cache-memory-bytes 10G")
+    rows = {flags: cells for flags, *cells in re.findall(r"^ *(-.+?)  +([\d.]+) GB +[\d,]+ +([\d,]+) *$", table, re.M)}
+    tokens = 10 * 2**30 // (16 * 27 * 1152) * 16
+    assert {flags: cached for flags, (_, cached) in rows.items()} == {
+        "-tp 2": f"{tokens:,}",
+        "-dp 2": f"{2 * tokens:,}",
+        "-dp 2 -ep": f"{2 * tokens:,}",
+    }
+    mlps = 2 * 3 * 2048 * (11264 + 26 * 66 * 1408) / 1e9  # one dense layer, and 64 routed and 2 shared experts
+    assert float(rows["-dp 2"][0]) - float(rows["-dp 2 -ep"][0]) == pytest.approx(mlps / 2, abs=0.1)
+    assert launched(output)[0].shares_experts and launched(output)[0].all_ranks == 2
+
+
 @pytest.mark.slow
 def test_what_cannot_fit_fails(plan):
     assert "needs more hardware" in plan(KIMI_K2, "--devices 4x80GB", status=1)

@@ -8,6 +8,7 @@ from dataclasses import fields
 
 from moonlet.cli.commands import GPUS, PlanOptions
 from moonlet.cli.launch import Launch
+from moonlet.cli.layouts import compared
 from moonlet.cli.table import table
 from moonlet.errors import LoadError
 from moonlet.loading.hardware import Hardware
@@ -48,6 +49,8 @@ def run(launch: Launch[PlanOptions]) -> None:
         layout.check()
     enough = min(_USEFUL_CONTEXT, settings.max_model_len or whole.model_length)
     best = next((each for each in fitting if each.memory().context_length >= enough), fitting[-1])
+    if best.spec.settings.all_ranks > 1:
+        print(compared(best), end="\n\n")
     if best is not layout:
         print("As it is stored it does not fit well, so this line lowers its precision:")
     print(*_launch_lines(best.spec.settings), sep="\n")
@@ -64,7 +67,7 @@ def _hardware(options: PlanOptions, settings: Settings) -> Hardware:
 def _split(layout: Layout) -> Layout:
     """Over all GPUs, with layers split as widely as the heads and one machine allow."""
     gpus = layout.hardware.gpus
-    if gpus < 2 or layout.spec.settings.ranks > 1:
+    if gpus < 2 or layout.spec.settings.all_ranks > 1:
         return layout
     machines = next(n for n in range(-(-gpus // _GPUS_IN_A_MACHINE), gpus + 1) if gpus % n == 0)
     for width in (width for width in range(gpus // machines, 0, -1) if gpus // machines % width == 0):
@@ -86,8 +89,11 @@ def _bandwidth(options: PlanOptions, hardware: Hardware) -> tuple[float, str]:
 
 def _row(name: str, layout: Layout, bandwidth: float) -> list[str]:
     # A stage's GPUs read at the same time, and the stages in turn. A CPU's ranks share one memory.
-    together = layout.spec.settings.tensor_parallel_size if layout.hardware.gpus else 1
-    seconds = sum(needs.read_bytes for needs in layout.ranks) / together / bandwidth
+    settings, read = layout.spec.settings, sum(needs.read_bytes for needs in layout.ranks)
+    together = settings.tensor_parallel_size * settings.data_parallel_size if layout.hardware.gpus else 1
+    if settings.data_parallel_size > 1 and not layout.hardware.gpus:  # only one engine's attention is read
+        read = layout.whole.read_bytes
+    seconds = read / together / bandwidth
     context = f"{layout.memory().context_length:,}" if layout.fits else "does not fit"
     held = max(needs.held_bytes for needs in layout.ranks)
     return [name, size(layout.whole.weight_bytes), size(held), context, f"{1 / seconds:,.0f} tok/s"]

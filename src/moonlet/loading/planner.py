@@ -36,9 +36,8 @@ class Layout:
     def ranks(self) -> list[MemoryNeeds]:
         settings = self.spec.settings
         policy = Policy.of(settings, bool(self.hardware.gpus))
-        if settings.shares_experts:
-            return [self.spec.estimate(policy, rank) for rank in range(settings.all_ranks)]
-        return [self.spec.estimate(policy, rank) for rank in range(settings.ranks)] * settings.data_parallel_size
+        last = range(settings.all_ranks)[-settings.ranks :]  # that engine stands for all: no share is larger
+        return [self.spec.estimate(policy, rank) for rank in last] * settings.data_parallel_size
 
     @cached_property
     def whole(self) -> MemoryNeeds:
