@@ -8,8 +8,6 @@ from torch.testing import assert_close
 from moonlet.kernels.interface import EXACT, PAGE_SIZE, CacheShape, Heads, Paging
 from moonlet.kernels.reference import Reference
 
-PAGES = 48
-
 
 def indices(values):
     return torch.tensor(list(values), dtype=torch.int32)
@@ -17,14 +15,15 @@ def indices(values):
 
 def attend(ops, shape, queries, keys, values):
     """Each sequence's queries are its last tokens. Pages are scattered, and unused slots hold NaN."""
-    cache = ops.new_cache(shape, PAGES)
-    nothing = torch.full((PAGES * PAGE_SIZE, shape.heads, shape.key_width), torch.nan)
+    count = sum(len(k) // PAGE_SIZE + 2 for k in keys)
+    cache = ops.new_cache(shape, count)
+    nothing = torch.full((count * PAGE_SIZE, shape.heads, shape.key_width), torch.nan)
     ops.store(
         cache, Heads(nothing, None if shape.latent else nothing[..., : shape.value_width]), indices(range(len(nothing)))
     )
 
-    free = torch.randperm(PAGES, generator=torch.Generator().manual_seed(1)).tolist()
-    table, lengths = torch.zeros(len(keys), 20, dtype=torch.int32), []
+    free = torch.randperm(count, generator=torch.Generator().manual_seed(1)).tolist()
+    table, lengths = torch.zeros(len(keys), count, dtype=torch.int32), []
     for row, q, k, v in zip(table, queries, keys, values, strict=True):
         pages = [free.pop() for _ in range(0, len(k), PAGE_SIZE)]
         row[: len(pages)] = indices(pages)
@@ -67,6 +66,24 @@ def test_paged_attention(native, shape, heads, exact, sizes):
         assert_close(got, attend(Reference(ops.precision), shape, *data), atol=3e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("shape", "heads"), SHAPES[::4])
+@pytest.mark.parametrize("exact", [True, False])
+def test_contexts_of_several_splits(native, shape, heads, exact):
+    """A split has 512 keys. Those of up to 8 tokens go to different threads, and a longer chunk merges as it goes."""
+    test_paged_attention(native, shape, heads, exact, [(1, 512), (1, 513), (8, 1027), (9, 1027), (1, 3)])
+
+
+@pytest.mark.parametrize(("shape", "heads"), SHAPES[::4])
+def test_splits_give_the_same_bits_whoever_merges_them(native, shape, heads):
+    [q], [k], [v] = sequences(shape, heads, [(530, 1030)])
+    whole = attend(native(exact=False), shape, [q], [k], [v])
+    for start, stop, threads in (11, 12, 1), (12, 13, 2), (8, 16, 3), (520, 529, 2), (529, 530, 5):
+        piece = attend(
+            native(exact=False, threads=threads), shape, [q[start:stop]], [k[: 500 + stop]], [v[: 500 + stop]]
+        )
+        assert torch.equal(piece, whole[start:stop])
+
+
 @pytest.mark.parametrize("size", [1e-12, 1.0, 6e4])
 def test_equal_weights_on_equal_values_do_not_overflow(native, size):
     q, v = torch.zeros(200, 1, 64), torch.tensor([size, -size] * 32).expand(200, 1, 64).contiguous()
@@ -98,7 +115,7 @@ def test_the_float16_cache_rounds_and_saturates_as_the_reference_does(native):
     assert torch.equal(attend(native(exact=False), shape, *data), v.clamp(-65504, 65504).half().float())
 
 
-@pytest.mark.parametrize(("tokens", "window"), [(1, 1), (63, 63), (200, 200), (250, 104), (130, 7)])
+@pytest.mark.parametrize(("tokens", "window"), [(1, 1), (63, 63), (200, 200), (250, 104), (130, 7), (600, 90)])
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_without_a_cache(native, tokens, window, causal):
     q, k, v = torch.randn(tokens, 3, 2, 72).unbind(1)

@@ -1,8 +1,9 @@
 // Attention over a paged cache, for prompts, decoding and encoders alike.
 //
-// Keys are visited in blocks with a running softmax, so no score matrix is ever built. Blocks start
-// at fixed positions and a masked key adds exactly zero, so a query's result does not depend on
-// how the prompt was cut into steps or on the rest of the batch.
+// Keys are visited in blocks with a running softmax, so no score matrix is ever built. The softmax starts afresh in
+// each split of the context, and the splits are merged in order: on the way for a prompt, and afterwards for decoding,
+// whose splits go to different threads. Blocks and splits start at fixed positions and a masked key adds exactly zero,
+// so a query's result does not depend on the threads, on how the prompt was cut into steps or on the rest of the batch.
 #pragma once
 
 #include <vector>
@@ -20,57 +21,121 @@ struct Attention {
   int64_t sequences, table_stride;
   double scale;
 
-  // A task is up to this many queries that share one head of one sequence's cache.
-  static constexpr int64_t max_queries = 8 * tile_tokens;
+  static constexpr int64_t max_queries = 8 * tile_tokens;  // of a task
+  static constexpr int split_keys = 8 * block_keys;
+  static constexpr int decoded_tokens = 8;  // the most, drafts included, of a sequence whose splits are tasks
+
+  // Some queries that share one head of one sequence's cache, and the keys that they go through.
+  struct Task {
+    int64_t sequence, head, first, count;
+    int32_t begin, end;
+    int64_t split, splits;
+  };
+
+  // Where a sequence's tasks and its partial results start, and how many tasks share a query.
+  struct Share {
+    int64_t task, partial, splits;
+  };
 
   void run(Team& team) const {
-    const int64_t sharing = q.heads / cache.heads;
-    // Small tasks when there is little work, so that one sequence with one head still fills the team.
-    const int64_t size = std::clamp<int64_t>(ceil_div(q.tokens * q.heads, team.threads), 1, max_queries);
-    auto queries_of = [&](int64_t s) { return (query_starts[s + 1] - query_starts[s]) * sharing; };
-    std::vector<int64_t> task_starts(sequences + 1);
-    for (int64_t s = 0; s < sequences; s++) task_starts[s + 1] = task_starts[s] + cache.heads * ceil_div(queries_of(s), size);
+    if constexpr (prefers_shorts) {
+      if (cache.type == Type::int16) return run<KeyBlock<int16_t>>(team);
+      if (cache.type == Type::int8) return run<KeyBlock<int8_t>>(team);
+    }
+    if (cache.type == Type::float16) run<KeyBlock<Float16>>(team);
+    else if (cache.type == Type::e4m3) run<KeyBlock<E4M3>>(team);
+    else run<KeyBlock<float>>(team);
+  }
 
-    team.each(task_starts.back(), [&](int64_t task) {
-      int64_t s = std::upper_bound(task_starts.begin(), task_starts.end(), task) - task_starts.begin() - 1;
-      int64_t per_head = ceil_div(queries_of(s), size), local = task - task_starts[s];
-      int64_t head = local / per_head, first = local % per_head * size, count = std::min(size, queries_of(s) - first);
-      if (cache.type == Type::int16) attend<KeyBlock<int16_t>>(s, head, first, count);
-      else if (cache.type == Type::float16) attend<KeyBlock<Float16>>(s, head, first, count);
-      else attend<KeyBlock<float>>(s, head, first, count);
+ private:
+  int64_t sharing() const { return q.heads / cache.heads; }
+  int64_t tokens_of(int64_t sequence) const { return query_starts[sequence + 1] - query_starts[sequence]; }
+
+  template <class Keys> void run(Team& team) const {
+    std::vector<Share> shares(sequences + 1);
+    int64_t work = 0;
+    for (int64_t s = 0; s < sequences; s++) {
+      const int64_t tokens = tokens_of(s);
+      const bool decoding = !begins && tokens > 0 && tokens <= decoded_tokens;
+      shares[s].splits = decoding ? ceil_div(ends[query_starts[s + 1] - 1], split_keys) : 1;
+      work += tokens * q.heads * std::max<int64_t>(1, shares[s].splits / 2);
+    }
+    // Few queries to a task when there is little work, so that one short sequence with one head still fills the team.
+    const int64_t size = std::clamp<int64_t>(ceil_div(work, team.threads), 1, max_queries);
+    for (int64_t s = 0; s < sequences; s++) {
+      const auto [task, partial, splits] = shares[s];
+      shares[s + 1].task = task + cache.heads * ceil_div(tokens_of(s) * sharing(), size) * splits;
+      shares[s + 1].partial = partial + (splits > 1 ? tokens_of(s) * q.heads * splits : 0);
+    }
+
+    const int64_t tasks = shares.back().task, stride = Partial::stride(cache);
+    float* partials = team.shared<float>(Commons::hidden, shares.back().partial * stride);  // [token][head][split]
+    team.each(tasks, [&](int64_t index) {
+      const Task task = task_at(shares, size, index);
+      attend<Keys>(task, task_at(shares, size, std::min(index + 1, tasks - 1)), partials + shares[task.sequence].partial * stride);
+    });
+    if (!shares.back().partial) return;
+
+    team.evenly(sequences * q.heads, [&](int64_t index) {
+      const int64_t s = index / q.heads, head = index % q.heads, splits = shares[s].splits;
+      for (int64_t token = 0; splits > 1 && token < tokens_of(s); token++) {
+        float* first = partials + (shares[s].partial + (token * q.heads + head) * splits) * stride;
+        for (int64_t split = 1; split < splits; split++) merge<Keys>(first, first + split * stride);
+        finish(first, out.at(query_starts[s] + token, head));
+      }
     });
   }
 
-  template <class Keys> void attend(int64_t sequence, int64_t head, int64_t first, int count) const {
-    const int64_t sharing = q.heads / cache.heads, stride = cache.value_stride(), q_stride = Keys::query_stride(q.width);
-    float* sums = private_floats((count + block_keys) * stride + count * q_stride);
-    float *latent_values = sums + count * stride, *copies = latent_values + block_keys * stride;
-    std::fill_n(sums, count * stride, 0.0f);
+  Task task_at(const std::vector<Share>& shares, int64_t size, int64_t index) const {
+    const int64_t s = std::partition_point(shares.begin(), shares.end(), [&](const Share& each) { return each.task <= index; }) - shares.begin() - 1;
+    const int64_t splits = shares[s].splits, split = (index - shares[s].task) % splits, tile = (index - shares[s].task) / splits;
+    const int64_t queries = tokens_of(s) * sharing(), per_head = ceil_div(queries, size), first = tile % per_head * size;
+    Task task{s, tile / per_head, first, std::min(size, queries - first), INT32_MAX, 0, split, splits};
+    for (int64_t token = query_starts[s] + first / sharing(); token <= query_starts[s] + (first + task.count - 1) / sharing(); token++) {
+      task.begin = std::min(task.begin, begins ? begins[token] : 0);
+      task.end = std::max(task.end, ends[token]);
+    }
+    if (splits > 1) task.begin = split * split_keys, task.end = std::min(task.end, task.begin + split_keys);
+    return task;
+  }
 
-    auto token_of = [&](int r) { return query_starts[sequence] + (first + r) / sharing; };
-    auto row_of = [&](const Rows& rows, int r) { return rows.at(token_of(r), head * sharing + (first + r) % sharing); };
+  template <class Keys> void attend(const Task& task, const Task& next, float* partials) const {
+    const int64_t stride = Partial::stride(cache), q_stride = Keys::query_stride(q.width), count = task.count;
+    float* totals = private_floats((2 * count + block_keys) * stride + count * q_stride);
+    float *later = totals + count * stride, *latent_values = later + count * stride, *copies = latent_values + block_keys * stride;
+
+    auto token_of = [&](int r) { return (task.first + r) / sharing(); };
+    auto head_of = [&](int r) { return task.head * sharing() + (task.first + r) % sharing(); };
+    auto row_of = [&](const Rows& rows, int r) { return rows.at(query_starts[task.sequence] + token_of(r), head_of(r)); };
     for (int r = 0; r < count; r++) {
       for (int64_t d = 0; d < q.width; d += 16) __builtin_prefetch(row_of(q, r) + d);
-      for (int64_t d = 0; d < out.width; d += 16) __builtin_prefetch(row_of(out, r) + d, 1, 2);
+      for (int64_t d = 0; d < out.width && task.splits == 1; d += 16) __builtin_prefetch(row_of(out, r) + d, 1, 2);
     }
 
     Query queries[max_queries];
-    int32_t begin = INT32_MAX, end = 0;
     for (int r = 0; r < count; r++) {
-      queries[r] = {nullptr, 0, sums + r * stride, begins ? begins[token_of(r)] : 0, ends[token_of(r)]};
+      const int64_t token = query_starts[task.sequence] + token_of(r);
+      queries[r].begin = begins ? begins[token] : 0;
+      queries[r].end = ends[token];
       Keys::prepare(queries[r], row_of(q, r), q.width, scale, copies + r * q_stride);
-      begin = std::min(begin, queries[r].begin);
-      end = std::max(end, queries[r].end);
     }
 
-    for (int32_t key = begin / block_keys * block_keys; key < end; key += block_keys) {
-      const Keys keys(cache, find(page_table + sequence * table_stride, head, key, end), latent_values);
-      for (int r = 0; r < count; r += tile_tokens) attend(keys, queries + r, count - r);
+    float* sums = totals;
+    for (int32_t key = task.begin / block_keys * block_keys; key < task.end || sums == totals; sums = later) {
+      for (int r = 0; r < count; r++) queries[r].start(sums + r * stride, stride);
+      for (const int32_t stop = std::min(task.end, (key / split_keys + 1) * split_keys); key < stop; key += block_keys) {
+        const Keys keys(cache, find(task, next, key), latent_values);
+        for (int r = 0; r < count; r += tile_tokens) attend(keys, queries + r, count - r);
+      }
+      for (int r = 0; r < count; r++) {
+        write(queries[r].sums + cache.value_stride(), Partial{queries[r].peak, sum_of(queries[r].mass)});
+        if (sums == later) merge<Keys>(totals + r * stride, later + r * stride);
+      }
     }
 
     for (int r = 0; r < count; r++) {
-      float inverse = 1 / sum_of(queries[r].mass), *result = row_of(out, r);
-      for (int64_t d = 0; d < out.width; d += lanes) store(result + d, load(queries[r].sums + d) * inverse, out.width - d);
+      if (task.splits == 1) finish(totals + r * stride, row_of(out, r));
+      else std::copy_n(totals + r * stride, stride, partials + ((token_of(r) * q.heads + head_of(r)) * task.splits + task.split) * stride);
     }
   }
 
@@ -79,14 +144,35 @@ struct Attention {
     else if constexpr (Size > 1) attend<Keys, Size - 1>(keys, queries, left);
   }
 
-  BlockPages find(const int32_t* pages, int64_t head, int32_t first, int32_t end) const {
-    // After a head's last block, a decoding thread goes on to the first of the next head.
-    const bool more = first + block_keys < end;
-    const int32_t last = (end - 1) / page_size, next = more ? first + block_keys : 0;
-    BlockPages block{head, more ? head : std::min(head + 1, cache.heads - 1), first, std::min(block_keys, end - first), {}, {}};
+  // A query's softmax over some splits is a row: its sums of values, and then this.
+  struct Partial {
+    float peak, mass;
+
+    static int64_t stride(const Cache& cache) { return cache.value_stride() + 16; }
+  };
+
+  template <class Keys> void merge(float* total, const float* part) const {
+    const int64_t width = cache.value_stride();
+    const Partial a = read<Partial>(total + width), b = read<Partial>(part + width);
+    const float peak = std::max(a.peak, b.peak);
+    const Floats kept = Keys::power(splat(a.peak - peak)), added = Keys::power(splat(b.peak - peak));
+    for (int64_t d = 0; d < width; d += lanes) store(total + d, fma(load(part + d), added, load(total + d) * kept));
+    write(total + width, Partial{peak, b.mass * added[0] + a.mass * kept[0]});
+  }
+
+  void finish(const float* total, float* result) const {
+    const float inverse = 1 / read<Partial>(total + cache.value_stride()).mass;
+    for (int64_t d = 0; d < out.width; d += lanes) store(result + d, load(total + d) * inverse, out.width - d);
+  }
+
+  // The pages of the block at `first`, and as many of the next task: two from each of its halves.
+  BlockPages find(const Task& task, const Task& next, int32_t first) const {
+    auto page_at = [&](const Task& t, int32_t place) { return page_table[t.sequence * table_stride + std::min(place, (t.end - 1) / page_size)]; };
+    const int32_t done = (first - task.begin) / page_size, half = ceil_div(next.end - next.begin, block_keys) * 2;
+    BlockPages block{task.head, next.head, first, std::min(block_keys, task.end - first), {}, {}};
     for (int p = 0; p < block_pages; p++) {
-      block.pages[p] = pages[std::min(first / page_size + p, last)];
-      block.next_pages[p] = pages[std::min(next / page_size + p, last)];
+      block.pages[p] = page_at(task, first / page_size + p);
+      block.next_pages[p] = page_at(next, next.begin / page_size + done / 2 + p % 2 + p / 2 * half);
     }
     return block;
   }

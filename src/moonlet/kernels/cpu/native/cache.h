@@ -6,7 +6,7 @@
 // Both of attention's products are then a broadcast times a vector, with no horizontal sum.
 // A latent cache has no `values`: they are the first `value_width` dimensions of the keys.
 //
-// An int16 cache is never latent. Its products take two numbers in a lane, and each token has two scales:
+// A cache of int16 or int8 is never latent. Its products take two numbers in a lane, and each token has two scales:
 //
 //   keys    [head][page][key_stride / 2][16 tokens][2 dimensions]
 //   values  [head][page][8][value_stride][2 tokens]
@@ -19,12 +19,12 @@
 namespace moonlet {
 
 constexpr int page_size = 16, key_padding = 8;
-constexpr int value_limit = 8191;  // what the largest of a token's int16 values is scaled to
+template <class Integer> constexpr int value_limit = sizeof(Integer) == 1 ? 127 : 8191;  // what a token's largest is scaled to
 
 struct Cache {
   void *keys, *values;
   float* scales;  // those of values are always finite, so that a masked one adds zero
-  Type type;      // float32, float16 or int16
+  Type type;      // float32, float16, e4m3, int16 or int8
   int64_t heads, pages, key_width, value_width;
 
   int64_t key_stride() const { return round_up(key_width, key_padding); }
@@ -57,7 +57,9 @@ struct Store {
       int64_t token = task / cache.heads, head = task % cache.heads;
       for (int64_t i = 0; i < sharing; i++) prepare(queries.at(token, head * sharing + i), query_gain, token);
       prepare(keys.at(token, head), key_gain, token);
-      if (cache.type == Type::int16) put_shorts(token, head);
+      if (cache.type == Type::int16) put_integers<int16_t>(token, head);
+      else if (cache.type == Type::int8) put_integers<int8_t>(token, head);
+      else if (cache.type == Type::e4m3) put<E4M3>(token, head);
       else cache.type == Type::float16 ? put<Float16>(token, head) : put<float>(token, head);
     });
   }
@@ -80,35 +82,41 @@ struct Store {
     for (int64_t d = 0; d < values.width; d += lanes) store(row + d, load(values.at(token, head) + d, values.width - d));
   }
 
-  void put_shorts(int64_t token, int64_t head) const {
+  template <class Integer> void put_integers(int64_t token, int64_t head) const {
     const int64_t page = slots[token] / page_size, place = slots[token] % page_size;
+    const float* key = keys.at(token, head);
     int16_t shorts[short_group_size];
-    const float key_scale = round_to_shorts(keys.at(token, head), keys.width, shorts);
-    int16_t* column = cache.key_page<int16_t>(head, page) + 2 * place;
-    for (int64_t d = 0; d < cache.key_stride(); d += 2) write(column + d * page_size, read<int32_t>(shorts + d));
+    const float key_scale = sizeof(Integer) == 1 ? round_by_peak(key, keys.width, 127, shorts) : round_to_shorts(key, keys.width, shorts);
+    Integer* column = cache.key_page<Integer>(head, page) + 2 * place;
+    for (int64_t d = 0; d < cache.key_stride(); d += 2) column[d * page_size] = shorts[d], column[d * page_size + 1] = shorts[d + 1];
 
-    const float* from = values.at(token, head);
-    Floats peaks = splat(1e-30f), zeros{};
-    for (int64_t d = 0; d < values.width; d += lanes) {
-      const Floats some = load(from + d, values.width - d);
-      peaks = max(abs(some), peaks);
-      zeros += some - some;  // or NaN, if one is not finite
-    }
-    const float peak = max_of(peaks), zero = sum_of(zeros);
-    for (int64_t d = 0; d < values.width; d += lanes) write(shorts + d, to_shorts(load(from + d, values.width - d), value_limit / peak));
+    const float value_scale = round_by_peak(values.at(token, head), values.width, value_limit<Integer>, shorts);
     // One at a time, since another thread may be writing the other token of the pair.
-    int16_t* row = cache.value_page<int16_t>(head, page) + place / 2 * 2 * cache.value_stride() + place % 2;
+    Integer* row = cache.value_page<Integer>(head, page) + place / 2 * 2 * cache.value_stride() + place % 2;
     for (int64_t d = 0; d < values.width; d++) row[2 * d] = shorts[d];
 
     float* scales = cache.scale_page(head, page) + place;
-    scales[0] = key_scale + zero;
-    scales[page_size] = zero == 0 ? peak / value_limit : 0;
+    scales[0] = std::isnan(value_scale) ? NAN : key_scale;
+    scales[page_size] = std::isnan(value_scale) ? 0 : value_scale;
+  }
+
+  // Like `round_to_shorts`, but it is the largest value that is scaled, to `limit`.
+  static float round_by_peak(const float* x, int64_t count, int limit, int16_t* out) {
+    Floats peaks = splat(1e-30f), zeros{};
+    for (int64_t d = 0; d < count; d += lanes) {
+      const Floats some = load(x + d, count - d);
+      peaks = max(abs(some), peaks);
+      zeros += some - some;  // or NaN, if one is not finite
+    }
+    const float peak = max_of(peaks);
+    for (int64_t d = 0; d < round_up(count, short_padding); d += lanes) write(out + d, to_shorts(d < count ? load(x + d, count - d) : Floats{}, limit / peak));
+    return peak / limit + sum_of(zeros);
   }
 };
 
 // Writes a latent page's values in the layout of a value page, by transposing squares of 8 by 8.
 template <class Element> void unpack_latent_values(const Cache& cache, const Element* keys, Element* values) {
-  using Bits = std::conditional_t<sizeof(Element) == 2, uint16_t, uint32_t>;
+  using Bits = std::conditional_t<sizeof(Element) == 1, uint8_t, std::conditional_t<sizeof(Element) == 2, uint16_t, uint32_t>>;
   typedef Bits Eight __attribute__((vector_size(8 * sizeof(Bits))));
   const int64_t stride = cache.value_stride(), last = cache.key_width - 1;
   for (int64_t d = 0; d < stride; d += 8) {

@@ -17,8 +17,14 @@ struct Query {
   float scale;          // of its scores
   float* sums;          // of values, weighted by how far each score is below the peak
   int32_t begin, end;   // the keys that it sees
-  float peak = -1e30f;  // finite, so that a wholly masked block gives exp(0) and not NaN
-  Floats mass{};        // of the weights, summed across lanes at the end
+  float peak;
+  Floats mass;          // of the weights, summed across lanes at the end
+
+  void start(float* room, int64_t width) {
+    std::fill_n(sums = room, width, 0.0f);
+    peak = -1e30f;  // finite, so that a wholly masked block gives exp(0) and not NaN
+    mass = Floats{};
+  }
 };
 
 // Where a block's keys lie. Past the end of the sequence its last page stands in, and the scores are masked.
@@ -26,6 +32,24 @@ struct BlockPages {
   int64_t head, next_head;
   int32_t first, count;  // position of its first key; keys that the cache holds
   int32_t pages[block_pages], next_pages[block_pages];
+};
+
+// Decoding waits on memory, which is quickest when it is asked for four long streams, at an even pace. So while a block
+// is worked on, as much is fetched of the thread's next task: keys and values, from its start and from its middle.
+struct Ahead {
+  const char* pages[2][4];  // two of each stream
+  int64_t page_bytes, done = 0;
+
+  template <int Bytes> INLINE void fetch() {
+    if (done >= 2 * page_bytes) return;
+    const bool second = done >= page_bytes;
+    UNROLL for (const char* page : pages[second]) prefetch<Bytes>(page + (second ? done - page_bytes : done));
+    done += Bytes;
+  }
+
+  void finish() {
+    while (done < 2 * page_bytes) fetch<64>();
+  }
 };
 
 // Masks the scores of keys that the query does not see, and returns the highest.
@@ -41,18 +65,19 @@ INLINE float masked_peak(const Query& query, int32_t first, float* scores) {
   return max_of(peaks);
 }
 
-// From an int16 cache both products are summed in integers, two numbers in a lane, and scores are powers of two.
+// From an int16 or int8 cache both products are taken in int16, two numbers in a lane, and scores are powers of two.
 template <class Element> struct KeyBlock {
-  static constexpr bool shorts = std::is_same_v<Element, int16_t>;
+  static constexpr bool shorts = std::is_integral_v<Element>;
   static constexpr int in_lane = shorts ? 2 : 1;
   using Number = std::conditional_t<shorts, int16_t, float>;  // of a query, or of its weights
   using Vector = std::conditional_t<shorts, Ints, Floats>;
 
   // int16 weights are rounded to this range, so that their products with a block's values sum within 32 bits.
   static constexpr int weight_limit = 4095;
-  static_assert(int64_t(block_keys) * weight_limit * value_limit <= INT32_MAX);
+  static_assert(int64_t(block_keys) * weight_limit * value_limit<int16_t> <= INT32_MAX);
 
-  const Element *keys[block_pages], *values[block_pages], *next_keys[block_pages], *next_values[block_pages];
+  const Element *keys[block_pages], *values[block_pages];
+  mutable Ahead ahead;
   const float* scales[block_pages];
   int32_t first, count;
   int64_t key_width, value_width, value_stride;
@@ -67,15 +92,18 @@ template <class Element> struct KeyBlock {
     query.q = room;
   }
 
-  // A latent cache's values are unpacked into `room`. Only int16 keys are padded with zeros.
+  // A latent cache's values are unpacked into `room`. Only integer keys are padded with zeros.
   KeyBlock(const Cache& cache, const BlockPages& block, float* room)
       : first(block.first), count(block.count), key_width(shorts ? cache.key_stride() : cache.key_width), value_width(cache.value_width), value_stride(cache.value_stride()) {
+    ahead.page_bytes = cache.key_stride() * page_size * sizeof(Element);
     for (int p = 0; p < block_pages; p++) {
       Element* unpacked = (Element*)room + p * page_size * value_stride;
       keys[p] = cache.key_page<Element>(block.head, block.pages[p]);
-      next_keys[p] = cache.key_page<Element>(block.next_head, block.next_pages[p]);
       values[p] = cache.values ? cache.value_page<Element>(block.head, block.pages[p]) : unpacked;
-      next_values[p] = cache.values ? cache.value_page<Element>(block.next_head, block.next_pages[p]) : unpacked;
+      const Element* next_keys = cache.key_page<Element>(block.next_head, block.next_pages[p]);
+      const Element* next_values = cache.values ? cache.value_page<Element>(block.next_head, block.next_pages[p]) : next_keys;
+      ahead.pages[p % 2][p / 2] = (const char*)next_keys;
+      ahead.pages[p % 2][2 + p / 2] = (const char*)next_values;
       if constexpr (shorts) {
         scales[p] = cache.scale_page(block.head, block.pages[p]);
         prefetch<2 * page_size * sizeof(float)>((const char*)cache.scale_page(block.next_head, block.next_pages[p]));
@@ -92,9 +120,11 @@ template <class Element> struct KeyBlock {
     float decays[Queries], steps[Queries];
     constexpr int Vectors = panels_for(Queries);
     for (int key = 0; key < count; key += Vectors * lanes) score<Queries, Vectors>(queries, key, scores);
-    for (int r = 0; r < Queries; r++) decays[r] = raise_peak(queries[r], scores[r]);
-    for (int r = 0; r < Queries; r++) steps[r] = weigh(queries[r], decays[r], scores[r]);
+    auto fetch = [&] { if (decodes(Queries)) ahead.fetch<64>(); };
+    for (int r = 0; r < Queries; r++) fetch(), decays[r] = raise_peak(queries[r], scores[r]);
+    for (int r = 0; r < Queries; r++) fetch(), steps[r] = weigh(queries[r], decays[r], scores[r]);
     for (int r = 0; r < Queries; r++) {
+      fetch();
       const float inverse = 1 / steps[r];
       UNROLL for (int key = 0; key < block_keys; key += lanes) {
         if constexpr (shorts) write(weights[r] + key, to_shorts(load(scores[r] + key), inverse));
@@ -104,7 +134,16 @@ template <class Element> struct KeyBlock {
     int64_t d = 0;
     for (; d + Vectors * lanes <= value_width; d += Vectors * lanes) gather<Queries, Vectors>(queries, d, weights, steps, decays);
     for (; d < value_width; d += lanes) gather<Queries, 1>(queries, d, weights, steps, decays);
+    if (decodes(Queries)) ahead.finish();
   }
+
+  // Called for each dimension or key of a product, which fetches seven eighths of what it reads. The softmax fetches the rest.
+  template <int Queries, int Vectors> INLINE void keep_pace(int index) const {
+    constexpr int bytes = Vectors * lanes * sizeof(Element), every = std::clamp(256 / bytes, in_lane, key_padding);
+    if (decodes(Queries) && index % every == 0) ahead.fetch<every * bytes / 4 * 7 / 8>();
+  }
+
+  static constexpr bool decodes(int queries) { return queries < tile_tokens; }
 
   static INLINE Floats power(Floats x) { return shorts ? rough_exp2(x) : exp(x); }
   static INLINE Floats floats(Vector x) { return __builtin_convertvector(x, Floats); }
@@ -114,7 +153,7 @@ template <class Element> struct KeyBlock {
   static INLINE void multiply(Vector (&sums)[Queries][Vectors], VectorAt vector_at, NumbersAt numbers_at) {
     Vector cached[Vectors];
     UNROLL for (int v = 0; v < Vectors; v++) {
-      if constexpr (shorts) cached[v] = read<Ints>(vector_at(v));
+      if constexpr (shorts) cached[v] = load_shorts(vector_at(v));
       else cached[v] = load(vector_at(v));
     }
     UNROLL for (int r = 0; r < Queries; r++) {
@@ -137,10 +176,7 @@ template <class Element> struct KeyBlock {
     const int64_t stride = query_stride(key_width);
     for (int64_t at = 0; at < key_width * page_size; at += unrolled * page_size, q += unrolled / in_lane) {
       UNROLL for (int d = 0; d < unrolled; d += in_lane) {
-        // A small tile means decoding, which waits on memory: fetch the next block while reading this one.
-        if constexpr (Queries < tile_tokens) {
-          UNROLL for (int k = 0; k < Vectors * lanes; k += page_size) prefetch<64>((const char*)(next_keys[(key + k) / page_size] + at + d * page_size));
-        }
+        keep_pace<Queries, Vectors>(shorts ? d : at / page_size);
         multiply(sums, [&](int v) { return columns[v] + at + d * page_size; }, [&](int r) { return q + r * stride + d / in_lane; });
       }
     }
@@ -179,7 +215,7 @@ template <class Element> struct KeyBlock {
       const Element* row = values[page] + in_lane * d;
       UNROLL for (int key = 0; key < page_size; key += in_lane, row += in_lane * value_stride) {
         if (!shorts && page * page_size + key >= count) break;  // the rest may hold anything, and zero times NaN is NaN
-        if constexpr (Queries < tile_tokens) prefetch<Vectors * lanes * in_lane * sizeof(Element)>((const char*)(next_values[page] + (row - values[page])));
+        keep_pace<Queries, Vectors>(key);
         multiply(sums, [&](int v) { return row + in_lane * v * lanes; }, [&](int r) { return weights[r] + page * page_size + key; });
       }
     }

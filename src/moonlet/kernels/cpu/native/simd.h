@@ -66,8 +66,8 @@ INLINE Ints lane_numbers() {
   return read<Ints>(numbers);
 }
 
-// `extend` loads a byte into each lane. `look_up` replaces every byte, which is below 16, by that entry of a table
-// which `repeat_16_bytes` has made.
+// `extend` loads a byte into each lane, and `load_shorts` two, as int16. `look_up` replaces every byte, which is below
+// 16, by that entry of a table which `repeat_16_bytes` has made.
 //
 // Byte products: each 32-bit lane of `w` holds four unsigned bytes; `pair_products` multiplies them
 // with the signed bytes of `x` into two 16-bit sums, and `join_pairs` adds those into one of 32 bits.
@@ -80,6 +80,7 @@ INLINE Words extend(Halves x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x);
 INLINE Ints extend(const uint8_t* from) { return (Ints)_mm512_cvtepu8_epi32(read<__m128i>(from)); }
 INLINE Ints extend(const int8_t* from) { return (Ints)_mm512_cvtepi8_epi32(read<__m128i>(from)); }
 INLINE Halves extend_to_halves(const int8_t* from) { return (Halves)_mm256_cvtepi8_epi16(read<__m128i>(from)); }
+INLINE Ints load_shorts(const int8_t* from) { return (Ints)_mm512_cvtepi8_epi16(read<__m256i>(from)); }
 INLINE Ints look_up(Ints table, Ints bytes) { return (Ints)_mm512_shuffle_epi8((__m512i)table, (__m512i)bytes); }
 INLINE Ints pair_products(Ints w, Ints x) { return (Ints)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
 INLINE Ints join_pairs(Ints x) { return (Ints)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
@@ -93,6 +94,7 @@ INLINE Words extend(Halves x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x);
 INLINE Ints extend(const uint8_t* from) { return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
 INLINE Ints extend(const int8_t* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
 INLINE Halves extend_to_halves(const int8_t* from) { return (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from)); }
+INLINE Ints load_shorts(const int8_t* from) { return (Ints)_mm256_cvtepi8_epi16(read<__m128i>(from)); }
 INLINE Ints look_up(Ints table, Ints bytes) { return (Ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)bytes); }
 INLINE Ints pair_products(Ints w, Ints x) { return (Ints)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
 INLINE Ints join_pairs(Ints x) { return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
@@ -106,6 +108,10 @@ INLINE Words extend(Halves x) { return __builtin_convertvector(x, Words); }
 INLINE Halves extend_to_halves(const int8_t* from) { return (Halves)__builtin_convertvector(read<Bytes>(from), Shorts); }
 INLINE Ints extend(const int8_t* from) { return __builtin_convertvector((Shorts)extend_to_halves(from), Ints); }
 INLINE Ints extend(const uint8_t* from) { return extend((const int8_t*)from) & 255; }
+INLINE Ints load_shorts(const int8_t* from) {
+  const Halves halves[] = {extend_to_halves(from), extend_to_halves(from + lanes)};
+  return read<Ints>(halves);
+}
 
 #ifdef __aarch64__
 INLINE Ints look_up(Ints table, Ints bytes) { return (Ints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)bytes); }
@@ -219,6 +225,7 @@ INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 // x * factor as int16, which it must fit.
 INLINE Halves to_shorts(Floats x, float factor) { return __builtin_convertvector((Words)fma(x, splat(factor), splat(rounder)), Halves); }
 
+INLINE Ints load_shorts(const int16_t* from) { return read<Ints>(from); }
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const Float16* from) { return widen(read<Halves>(from)); }
 INLINE Floats load(const BFloat16* from) { return (Floats)(extend(read<Halves>(from)) << 16); }
@@ -231,6 +238,13 @@ INLINE Floats load(const E4M3* from) { return load_256th(from) * 256; }
 
 INLINE void store(float* to, Floats x) { write(to, x); }
 INLINE void store(Float16* to, Floats x) { write(to, narrow(min(splat(65504.0f), max(splat(-65504.0f), x)))); }
+
+// To the nearest, ties to even. Adding 2^20 times a value's power of two leaves it three bits after the first.
+INLINE void store(E4M3* to, Floats x) {
+  const Floats size = min(splat(448.0f), abs(x)), large = (Floats)((Words)max(size, splat(0x1p-6f)) & 0x7f800000) * 0x1p20f;
+  const Halves half = narrow((size + large - large) * (1.0f / 256));
+  for (int i = 0; i < lanes; i++) to[i].bits = (half[i] >> 7 & 127) | (x[i] != x[i] ? 127 : 0) | (x[i] < 0 ? 128 : 0);
+}
 
 // The first `count` lanes, for the end of a row. The other lanes load as zero.
 template <class Element> INLINE Floats load(const Element* from, int64_t count) {
