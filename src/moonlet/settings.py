@@ -51,6 +51,7 @@ OVERRIDABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _OF_A_MACHINE = (
     *("model", "revision", "download_dir", "mmproj", "weight_cache", "weight_cache_dir"),
     *("kernels", "threads", "node_rank", "gpu_memory_utilization"),
+    *("cpu_moe", "n_cpu_moe", "cpu_offload_gb", "expert_cache"),
     *("data_parallel_size_local", "data_parallel_start_rank", "data_parallel_address", "nnodes", "master_addr"),
 )
 
@@ -79,6 +80,11 @@ class Settings:
     engine_process: bool | None = None
     batch_invariant: bool = False
     speculative_config: Mapping[str, Any] | None = None
+
+    cpu_moe: bool = False
+    n_cpu_moe: int = 0
+    cpu_offload_gb: float = 0
+    expert_cache: int | None = None
 
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
@@ -149,6 +155,10 @@ class Settings:
             )
             if counts and value is not None and value < (least := 0 if name == "max_logprobs" else 1):
                 raise LoadError(f"{flag(name)} must be at least {least}, not {value}.")
+        for name in "n_cpu_moe", "cpu_offload_gb", "expert_cache":
+            least, value = int(name == "expert_cache"), getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and value >= least):
+                raise LoadError(f"{flag(name)} must be a number of at least {least}, not {value!r}.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise LoadError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
@@ -219,6 +229,10 @@ class Settings:
         return self.max_num_seqs * self.data_parallel_size
 
     @property
+    def moves_experts(self) -> bool:
+        return bool(self.cpu_moe or self.n_cpu_moe or self.cpu_offload_gb or self.expert_cache)
+
+    @property
     def may_use_gpu(self) -> bool:
         return self.kernels in ("auto", "triton", "reference")
 
@@ -230,7 +244,8 @@ class Settings:
 
     def without_effect(self, gpu: bool) -> list[str]:
         """A notice for each setting that was changed in vain."""
-        names = ["batch_invariant"] if gpu else ["gpu_memory_utilization", "kv_cache_dtype"]
+        for_gpus = ["gpu_memory_utilization", "kv_cache_dtype", "cpu_moe", "n_cpu_moe", "cpu_offload_gb"]
+        names = ["batch_invariant"] if gpu else for_gpus
         changed = [name for name in names if getattr(self, name) != getattr(Settings, name)]
         notices = [f"{flag(name)} has no effect: the model runs on a {'GPU' if gpu else 'CPU'}." for name in changed]
         if idle := sorted(self.override_generation_config.keys() - {*OVERRIDABLE, "max_new_tokens"}):

@@ -3,6 +3,7 @@ would make the host wait and each kernel that would be compiled, and replays gra
 recorded with.
 """
 
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -111,10 +112,9 @@ class Pretend(Triton):
         self.driver = Driver().__enter__()
         super().__init__(precision, DEVICE, Interpreted(self.driver))
 
-    def record(self, step):
+    @contextmanager
+    def graph(self):
         graph = self.driver.graph = []
-        step()
-        self.driver.graph = None
 
         def replay():
             self.driver.replays += 1
@@ -122,4 +122,5 @@ class Pretend(Triton):
                 for call in graph:
                     call()
 
-        return replay
+        yield replay
+        self.driver.graph = None

@@ -89,8 +89,8 @@ def test_int4_leaves_routers_and_norms_alone_and_keeps_the_head_at_int8(granite)
     block = decoder.blocks[0]
     weights = [
         block.attention.project.products[0][0].weight,
-        block.mlp.gate_up,
-        block.mlp.down,
+        block.mlp.experts.gate_up,
+        block.mlp.experts.down,
         block.mlp.router.weight,
         decoder.head.weight,
     ]

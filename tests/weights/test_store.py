@@ -71,7 +71,7 @@ def test_weights_are_found_by_name_in_any_order(path):
 def test_the_matrices_of_one_expert_lie_together(path):
     written(path)
     second = b"".join(values(EXPERTS, 1, spec).numpy().tobytes() for spec in EXPERTS.specs)
-    assert path.read_bytes().index(second) == len(second)
+    assert path.read_bytes().index(second) == 3 * 4096  # the first page after the 9,216 bytes of one expert
 
 
 def test_one_record_at_a_time_is_in_memory(path):
@@ -94,7 +94,7 @@ def flipped(at):
 @pytest.mark.parametrize(
     "damage",
     [
-        *map(flipped, (0, 9216 + 5000, 28672 + 6143, -60, -20, -8, -1)),  # entries, the index, its hash and its length
+        *map(flipped, (0, 12288 + 5000, 36864 + 6143, -60, -20, -8, -1)),  # entries, the index, its hash and its length
         lambda data: data[4096:8192] + data[:4096] + data[8192:],
         lambda data: data[:4096] + bytes(4096) + data[8192:],
         lambda data: data[4096:],

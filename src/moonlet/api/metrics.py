@@ -132,6 +132,10 @@ class Metrics(Collector):
             for position, count in enumerate(counts):
                 yield CounterMetricFamily, name, text, count, {"position": position}
 
+        for tier, (experts, size) in stats.experts.items():
+            yield CounterMetricFamily, "expert_hits", "Experts that steps took from each tier.", experts, {"tier": tier}
+            yield CounterMetricFamily, "expert_bytes", "Bytes of those experts.", size, {"tier": tier}
+
         config = {
             "block_size": limits.page_size,
             "num_gpu_blocks": limits.pages,

@@ -43,7 +43,10 @@ def dry_run(launch: Launch[ServerOptions]) -> None:
     print(f"{size(here.budget(settings))} is available on {'each GPU' if here.gpus else 'this machine'}.")
     try:
         device_of(settings, 0, settings.local_ranks)
-        print(f"It fits, with a context of {layout.check().context_length:,} tokens.")
+        context = layout.check().context_length
+        if notice := layout.notice(layout.placed):
+            print(notice)
+        print(f"It {'fits' if layout.fits else 'runs'}, with a context of {context:,} tokens.")
     except LoadError as error:
         print(f"It would not start on this machine. {error}")
 

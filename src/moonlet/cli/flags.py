@@ -20,6 +20,15 @@ def amount(text: str) -> int:
     return int(float(match[1]) * base ** " kmg".index(match[2].lower() or " "))
 
 
+def space(text: str) -> int:
+    """Of bytes: 256MiB, 8GB, or an `amount`."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT])(I?)B", text.upper())):
+        if (count := amount(text)) < 10**6:
+            raise ValueError("it must be a size, such as 256MiB or 8GB")
+        return count
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2]))
+
+
 def length(text: str) -> int | None:
     return None if text in ("-1", "auto") else amount(text)
 
@@ -173,6 +182,12 @@ FLAGS: dict[str, list[Flag]] = {
         Flag("--device", device, "`auto` takes a GPU if there is one. `cuda` stands for AMD's too"),
         Flag("--kernels", str, "A CPU's instruction set, the GPU's kernels, or the plain-torch reference"),
         Flag("--threads", int, "For each rank. By default its share of the physical cores, within any CPU quota"),
+    ],
+    "Models larger than memory": [
+        Flag("--cpu-moe -cmoe", None, "Beside a GPU, keep all routed experts in RAM and multiply them on the CPU"),
+        Flag("--n-cpu-moe -ncmoe", int, "The same for those of each rank's first so many layers"),
+        Flag("--cpu-offload-gb", float, "The same for as many layers as take this many GiB off each GPU"),
+        Flag("--expert-cache", space, "Keep this much of each rank's experts in RAM, and read the rest from disk"),
     ],
     "Several devices": [
         Flag(

@@ -40,8 +40,8 @@ NOTICED = [
         --max-async-kv-loads-per-step=""",
     ),
     *noticed(
-        "weights are not offloaded; `moonlet plan` shows what fits",
-        """--cpu-offload-gb=0|0.0 --cpu-offload-params=* --offload-backend= --offload-group-size=0
+        "only experts are offloaded, by `--cpu-offload-gb` or `--n-cpu-moe`",
+        """--cpu-offload-params=* --offload-backend= --offload-group-size=0
         --offload-num-in-group= --offload-prefetch-step= --offload-params=*""",
     ),
     *noticed(

@@ -63,7 +63,8 @@ class Core:
         scheduler, pool = self.text.scheduler, self.text.scheduler.pool
         usage = 1 - pool.available / pool.count
         drafts = self.text.runner.speculator.stats if self.text.runner.speculator else DraftStats()
-        return Stats(len(scheduler.running), len(scheduler.waiting), usage, scheduler.preemptions, drafts)
+        queues = len(scheduler.running), len(scheduler.waiting)
+        return Stats(*queues, usage, scheduler.preemptions, drafts, self.loaded.tiers.traffic)
 
     def obey(self, command: Command) -> None:
         match command:

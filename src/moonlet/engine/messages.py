@@ -3,7 +3,7 @@
 It is plain data, so that the core may be a thread or a process. A reply is named by the id of its sequence.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -15,6 +15,7 @@ from moonlet.loading.memory_plan import MemoryPlan
 from moonlet.runner.drafts.speculator import DraftStats
 from moonlet.sampling import Logprobs
 from moonlet.scheduler.scheduler import Limits
+from moonlet.weights.tiers import Tier, Traffic
 
 
 class Add(NamedTuple):
@@ -66,6 +67,7 @@ class Stats(NamedTuple):
     cache_usage: float = 0
     preemptions: int = 0
     drafts: DraftStats = DraftStats()
+    experts: Mapping[Tier, Traffic] = {}
 
 
 @dataclass

@@ -8,7 +8,7 @@ import torch
 from moonlet.errors import LoadError
 from moonlet.kernels.cpu.backend import Native
 from moonlet.kernels.cpu.library import Library, usable_instruction_sets
-from moonlet.kernels.interface import Ops, Precision
+from moonlet.kernels.interface import CPU, CPU_DEFAULT, EXACT, Ops, Precision
 from moonlet.kernels.reference import Reference
 from moonlet.kernels.selftest import self_test
 
@@ -28,6 +28,11 @@ def choose_backend(wanted: str, precision: Precision, device: torch.device, thre
             raise
         log.warning(f"{error} The slow reference kernels are used instead.")
         return Reference(precision, device)
+
+
+def choose_beside_gpu(precision: Precision, threads: int) -> Ops:
+    """The CPU's backend, for the experts of a model that has this precision on a GPU."""
+    return choose_backend("auto", EXACT if precision.activations == torch.float32 else CPU_DEFAULT, CPU, threads)
 
 
 def _triton(precision: Precision, device: torch.device) -> Ops:

@@ -113,8 +113,14 @@ class Packer(Protocol):
     def write(self, matrix: Matrix, gated: bool, out: Tensor) -> None:
         """Into that many bytes of zeros."""
 
-    def weight(self, spec: MatrixSpec, data: Tensor) -> Any:
-        """The stack whose matrices are the rows of `data`, which need not be adjacent."""
+    def read(self, spec: MatrixSpec, data: Tensor) -> Matrix:
+        """What was written into these bytes, which may be on any device."""
+
+    def weight(self, spec: MatrixSpec, data: Tensor, places: Tensor | None = None) -> Any:
+        """The stack whose matrices are the rows of `data`, which need not be adjacent.
+
+        For `experts`, int32 `places` may give the row of each, or -1 to skip it. They may change between calls.
+        """
 
 
 class Paged(Protocol):
@@ -286,6 +292,14 @@ class Backend(ABC, Generic[Weight, Cache]):
     def host(self, work: Callable[[], object]) -> None:
         """Do something that is not an op, such as a collective. In a captured step it is done at every replay."""
         work()
+
+    def pause(self, work: Callable[..., object], *tensors: Tensor) -> None:
+        """A host call, `work(*tensors)`, that may read results and decide what to run: no graph can hold it."""
+        self.host(partial(work, *tensors))
+
+    @property
+    def rehearsing(self) -> bool:
+        return False
 
     def rehearsal(self) -> AbstractContextManager[None]:
         """Ops called in here get ready for any number of tokens, and their results are undefined."""

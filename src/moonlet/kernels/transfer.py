@@ -25,6 +25,13 @@ def as_array(tensor: Tensor) -> NDArray[Any]:
     return array
 
 
+def borrowed(tensor: Tensor) -> Tensor:
+    """The same memory, with no claim on it. A captured step that kept its tensors could not reuse their room."""
+    storage = tensor.untyped_storage()
+    unowned = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
+    return tensor.new_empty(0).set_(unowned, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 class Download:
     """Tensors on their way to the host. Waiting for them does not wait for work that was queued later."""
 
@@ -35,7 +42,10 @@ class Download:
             self._arrived = torch.cuda.Event(blocking=True)  # it sleeps, where the default would spin
             self._arrived.record()
 
-    def lists(self) -> list[Any]:
+    def tensors(self) -> list[Tensor]:
         if self._arrived:
             self._arrived.synchronize()
-        return [copy.tolist() for copy in self._copies]
+        return self._copies
+
+    def lists(self) -> list[Any]:
+        return [copy.tolist() for copy in self.tensors()]

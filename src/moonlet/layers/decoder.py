@@ -103,7 +103,7 @@ class Decoder:
         self.layers = load.rank.layers(config.layers)
         self.blocks = []
         for index in range(config.layers):
-            block = body.at(f"layers.{index}")
+            block = body.at(f"layers.{index}").in_layer(index - self.layers.start)
             if index in self.layers:
                 self.blocks.append(Block(block, config, *layer(block, index)))
             else:

@@ -1,15 +1,18 @@
 """A mixture of experts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from moonlet.kernels.interface import Routing
 from moonlet.layers.basic import Linear
-from moonlet.layers.mlp import GatedParts, gated_parts
+from moonlet.layers.experts.beside_gpu import BesideGpu
+from moonlet.layers.experts.in_memory import Experts, InMemory
+from moonlet.layers.experts.on_disk import OnDisk
+from moonlet.layers.mlp import GatedParts, Summed, gated_parts
 from moonlet.weights.loader import ALL, Loader, Part
-from moonlet.weights.policy import Role
+from moonlet.weights.policy import ON_DISK, Role
 
 
 def named_experts(hidden: int, width: int, prefix: str = "experts.{}.") -> Callable[[int, slice], GatedParts]:
@@ -51,12 +54,32 @@ class MoE:
         others = () if load.estimating else (index for index in range(self.count) if index not in self.own)
         load.skip(*(part for index in others for part in expert(index, ALL)))
         if experts := [expert(index, share) for index in (self.own[:1] if load.estimating else self.own)]:
-            load = load.playing(Role.EXPERT).used(routing.top_k / self.count)
-            stacks = [parts[:2] for parts in experts], [parts[2:] for parts in experts]
-            self.gate_up, self.down = load.pack_together(stacks, (True, False), len(self.own))
+            self.experts = _placed(load, experts, self.own, routing.top_k / self.count)
+
+    def beside(self, shared: Callable[[Tensor, Tensor], None]) -> Callable[[Tensor, Tensor], None]:
+        """With a shared expert, which a GPU computes while the CPU is at the routed ones."""
+        if self.own and isinstance(self.experts, BesideGpu):
+            self.experts.shared = shared
+            return self
+        return Summed(shared, self)
 
     def __call__(self, x: Tensor, residual: Tensor) -> None:
         if self.own:
             logits = self.router(x, out=self.ops.empty((len(x), self.count), torch.float32))
             chosen, weights = self.ops.route(logits, self.routing, self.bias)
-            self.ops.experts(x, self.gate_up, self.down, chosen, weights, residual, self.own.start)
+            self.experts(x, chosen, weights, residual)
+
+
+def _placed(home: Loader, experts: Sequence[GatedParts], own: range, share: float) -> Experts:
+    """Each is chosen by a `share` of the tokens. One that all choose is a shared expert, and is never moved."""
+    load = home.playing(Role.EXPERT).used(share).in_layer(home.layer if share < 1 else None)
+    stacks, gated = ([parts[:2] for parts in experts], [parts[2:] for parts in experts]), (True, False)
+    placed: Experts
+    if load.placement == ON_DISK:
+        placed = OnDisk(load.ops, load.tiers, load.leave_on_disk(stacks, gated, len(own)), own)
+    else:
+        gate_up, down = load.pack_together(stacks, gated, len(own))
+        placed = InMemory(load.ops, gate_up, down, own)
+    if load.ops is home.ops:
+        return placed
+    return BesideGpu(home.ops, load.tiers, placed, sum(s.nbytes for s in map(load.spec_of, stacks, gated)), share)

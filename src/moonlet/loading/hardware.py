@@ -20,6 +20,7 @@ class Hardware:
     gpus: int  # 0 for a CPU
     memory: int  # of each GPU, or what is free on the machine
     free: int | None = None  # on a GPU that is at hand
+    ram: int | None = None  # beside GPUs that are not
 
     @classmethod
     def of(cls, device: torch.device) -> "Hardware":
@@ -38,6 +39,10 @@ class Hardware:
         if not self.gpus:
             return self.memory
         return min(int(self.memory * settings.gpu_memory_utilization), self.free or self.memory)
+
+    def host_budget(self, ranks: int) -> int:
+        """The RAM of each of a machine's ranks on GPUs."""
+        return (self.ram or available_memory()) // ranks
 
 
 def uses_gpu(settings: Settings) -> bool:

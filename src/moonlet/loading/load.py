@@ -4,19 +4,21 @@ import logging
 import os
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import torch
 
 from moonlet.errors import LoadError
-from moonlet.kernels.choose import choose_backend
+from moonlet.kernels.choose import choose_backend, choose_beside_gpu
 from moonlet.kernels.interface import Ops
 from moonlet.layers.exchange import Exchange
 from moonlet.loading.draft import open_draft
 from moonlet.loading.hardware import Hardware, device_of
 from moonlet.loading.machine import cpus_of_rank, usable_cores
-from moonlet.loading.memory_plan import MemoryPlan, plan_memory
+from moonlet.loading.memory_plan import MemoryPlan
 from moonlet.loading.model_spec import MemoryNeeds, ModelSpec
-from moonlet.loading.planner import rank_budget, tightest
+from moonlet.loading.placement import plan_rank
+from moonlet.loading.planner import Layout, rank_budget, tightest
 from moonlet.loading.progress import Progress
 from moonlet.loading.weight_cache import open_store
 from moonlet.models.family import Network
@@ -24,11 +26,13 @@ from moonlet.ranks.mesh import Mesh
 from moonlet.ranks.process_rank import ProcessRank
 from moonlet.runner.executor import Executor
 from moonlet.runner.forward import Capacity
+from moonlet.runner.reporting import ReportingExecutor
 from moonlet.runner.split import SplitExecutor
 from moonlet.settings import Settings
 from moonlet.speculation import Speculation
 from moonlet.weights.loader import Loader, Piece
 from moonlet.weights.policy import Placement, Policy
+from moonlet.weights.tiers import Tiers
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +49,7 @@ class Loaded:
     threads: int
     home: Placement
     speculation: Speculation | None
+    tiers: Tiers
 
 
 def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh | None = None) -> Loaded:
@@ -58,7 +63,13 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     ops, threads = _backend(settings, process, device, policy)
     rank, source = spec.rank(process.number), spec.source(ops.device)
     needs = spec.survey(source, policy, process.number)
-    memory = _memory(settings, needs, Hardware.of(ops.device), process, mesh)
+    memory = _memory(settings, needs, hardware := _hardware(ops.device, process), process, mesh)
+    needs, policy = needs.under(memory.offload), replace(policy, offload=memory.offload)
+    backends = {policy.home.backend: ops}
+    if needs.moved_bytes and "cpu" not in backends:
+        backends["cpu"] = choose_beside_gpu(policy.precision, threads)
+    if not process.number and (line := Layout(spec, hardware).notice([needs] * settings.all_ranks)):
+        log.warning(line)
     if mesh:
         if len(set(kinds := mesh.exchange("device", ops.device.type))) > 1:
             raise LoadError(f"Rank {kinds.index('cpu')} has no GPU, and rank {kinds.index('cuda')} has one.")
@@ -66,16 +77,17 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
         rank = replace(rank, peers=mesh.peers if rank.tp_size > 1 else None)
         if mesh.across:
             rank = replace(rank, engines=Exchange(ops, mesh.across, rank.dp_size, settings.step_tokens(gpu=True)))
-    done = 0
+    done, total = 0, sum(piece.held for piece in needs.pieces)
 
     def report(piece: Piece) -> None:
         nonlocal done
         done += piece.held
-        progress(done, memory.weight_bytes)
+        progress(done, total)
 
-    with open_store(spec, process.number, needs, ops.packer) or nullcontext() as store:
-        network = spec.build(Loader(source, policy, {policy.home.backend: ops}, rank, store, report=report))
-    progress(memory.weight_bytes, memory.weight_bytes)
+    with open_store(spec, process.number, needs, backends.get("cpu", ops).packer) or nullcontext() as store:
+        tiers = Tiers(store, memory.expert_cache)
+        network = spec.build(Loader(source, policy, backends, rank, store, tiers, report=report))
+    progress(total, total)
 
     tokens = settings.step_tokens(policy.home.backend == "gpu")
     # Each running sequence needs a token of every step.
@@ -83,12 +95,14 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     drafted = min(sequences * (1 + speculation.tokens), tokens, _MOST_DRAFTED_ROWS) if speculation else 0
     capacity = Capacity(memory.pages, sequences, memory.context_length, drafted)
     if mesh:
-        mesh.exchange("loaded", True)  # or the quick ones would time out in their first collective
-        executor: Executor = SplitExecutor(network, capacity, not settings.enforce_eager, mesh)
+        # This is a barrier too, or the quick ones would time out in their first collective.
+        reads_disk = any(mesh.exchange("loaded", bool(tiers.slots)))
+        split = partial(ReportingExecutor, tiers=tiers) if reads_disk else SplitExecutor
+        executor: Executor = split(network, capacity, not settings.enforce_eager, mesh)
         mesh.exchange("ready", True)
     else:
         executor = Executor(network, capacity, not settings.enforce_eager)
-    return Loaded(network, executor, memory, capacity, tokens, threads, policy.home, speculation)
+    return Loaded(network, executor, memory, capacity, tokens, threads, policy.home, speculation, tiers)
 
 
 def _backend(settings: Settings, process: ProcessRank, device: torch.device, policy: Policy) -> tuple[Ops, int]:
@@ -106,14 +120,19 @@ def _backend(settings: Settings, process: ProcessRank, device: torch.device, pol
     return ops, threads
 
 
+def _hardware(device: torch.device, process: ProcessRank) -> Hardware:
+    found = Hardware.of(device)
+    return replace(found, memory=process.free_memory or found.memory)
+
+
 def _memory(
     settings: Settings, needs: MemoryNeeds, hardware: Hardware, process: ProcessRank, mesh: Mesh | None
 ) -> MemoryPlan:
     weights = mesh.exchange("weights", needs.held_bytes) if mesh else [needs.held_bytes]
     # Of the ranks on this machine. Those of another replica are like this one's.
     held = [weights[(process.rank - process.slot + slot) % process.size] for slot in range(process.slots)]
-    hardware = replace(hardware, memory=process.free_memory or hardware.memory)
-    memory = plan_memory(settings, needs, rank_budget(settings, hardware, needs.held_bytes, held))
+    budget = rank_budget(settings, hardware, needs.held_bytes, held)
+    memory = plan_rank(settings, needs, budget, partial(hardware.host_budget, len(held)))
     if mesh:
         memory = tightest([memory, *(MemoryPlan(**plan) for plan in mesh.exchange("memory", asdict(memory)))])
     if memory.context_length < (settings.max_model_len or needs.model_length) and not process.number:

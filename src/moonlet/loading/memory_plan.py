@@ -6,6 +6,7 @@ from moonlet.errors import LoadError
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.loading.model_spec import MemoryNeeds
 from moonlet.settings import Settings
+from moonlet.weights.policy import Offload
 from moonlet.weights.units import size as size
 
 _USUAL_CACHE = 4 * 2**30
@@ -21,6 +22,12 @@ class MemoryPlan:
     token_bytes: int  # of cache, over all layers
     pages: int
     context_length: int
+    cpu_layers: int = 0
+    expert_cache: int = 0
+
+    @property
+    def offload(self) -> Offload:
+        return Offload(self.cpu_layers, self.expert_cache)
 
     @property
     def cache_tokens(self) -> int:
@@ -69,4 +76,4 @@ def plan_memory(settings: Settings, needs: MemoryNeeds, budget: int) -> MemoryPl
             f"A context of {length:,} tokens needs {size(length * token_bytes)} of cache and there is room for "
             f"{fitting:,}; lower --max-model-len or raise --kv-cache-memory-bytes."
         )
-    return MemoryPlan(needs.held_bytes, token_bytes, pages, min(length, fitting))
+    return MemoryPlan(needs.held_bytes, token_bytes, pages, min(length, fitting), *needs.offload)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -19,7 +20,7 @@ from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader, Piece
 from moonlet.weights.opening import open_checkpoint
-from moonlet.weights.policy import QUANTIZED, Placement, Policy, Role
+from moonlet.weights.policy import QUANTIZED, Offload, Placement, Policy, Role
 from moonlet.weights.rank import Rank
 from moonlet.weights.source import Source
 from moonlet.weights.units import size
@@ -44,11 +45,32 @@ class MemoryNeeds:
     model_length: int
     hidden: int = 0
     encoder_bytes: int = 0
+    offload: Offload = Offload()  # noqa: RUF009, since it is a tuple
+
+    def under(self, offload: Offload) -> "MemoryNeeds":
+        policy = Policy(self.home, offload=offload)
+        pieces = [piece._replace(placement=policy.placement(piece.layer)) for piece in self.pieces]
+        return replace(self, pieces=pieces, offload=offload)
+
+    def bytes_at(self, placement: Placement) -> int:
+        return sum(piece.held for piece in self.pieces if piece.placement == placement)
 
     @property
     def held_bytes(self) -> int:
         """In the memory that also holds the cache."""
-        return sum(piece.held for piece in self.pieces if piece.placement.memory == self.home.memory)
+        held = sum(piece.held for piece in self.pieces if piece.placement.memory == self.home.memory)
+        return held + self.offload.cache_bytes * (self.home.memory == "ram")
+
+    @property
+    def moved_bytes(self) -> int:
+        return sum(piece.held for piece in self.pieces if piece.placement != self.home)
+
+    @cached_property
+    def expert_bytes(self) -> list[int]:
+        """The routed experts of each layer, up to the last that has any."""
+        routed = [(piece.layer, piece.held) for piece in self.pieces if piece.layer is not None]
+        layers = range(max((layer + 1 for layer, _ in routed), default=0))
+        return [sum(held for layer, held in routed if layer == number) for number in layers]
 
     @property
     def weight_bytes(self) -> int:

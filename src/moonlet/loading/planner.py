@@ -1,22 +1,28 @@
 """Whether a model fits some hardware, before any download, and what would make it fit."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from moonlet.errors import LoadError
 from moonlet.loading.hardware import Hardware
-from moonlet.loading.memory_plan import DoesNotFit, MemoryPlan, plan_memory
+from moonlet.loading.memory_plan import DoesNotFit, MemoryPlan
 from moonlet.loading.model_spec import MemoryNeeds, ModelSpec
+from moonlet.loading.placement import described, plan_rank
 from moonlet.settings import Settings
 from moonlet.weights.policy import Policy
 
 
 def rank_budget(settings: Settings, hardware: Hardware, own: int, neighbours: Sequence[int]) -> int:
-    """Ranks on one machine's CPUs share equally what the weights of them all, `neighbours`, leave over."""
-    budget = hardware.budget(settings)
-    return budget if hardware.gpus else own + (budget - sum(neighbours)) // len(neighbours)
+    """Ranks on one machine's CPUs share equally what the weights of them all, `neighbours`, leave over.
+
+    If they leave nothing, each has room for the same part of its own.
+    """
+    budget, weights = hardware.budget(settings), sum(neighbours)
+    if hardware.gpus:
+        return budget
+    return own + (budget - weights) // len(neighbours) if budget >= weights else own * budget // weights
 
 
 def tightest(plans: Sequence[MemoryPlan]) -> MemoryPlan:
@@ -45,20 +51,47 @@ class Layout:
         sizes = dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "nnodes"), 1)
         return self.changed(**sizes, node_rank=0, data_parallel_size_local=None, data_parallel_start_rank=0).ranks[0]
 
-    def memory(self) -> MemoryPlan:
+    @cached_property
+    def plans(self) -> list[MemoryPlan]:
         settings, plans = self.spec.settings, []
         local = settings.local_ranks or settings.ranks
         for rank, needs in enumerate(self.ranks):
             neighbours = [other.held_bytes for other in self.ranks[rank // local * local :][:local]]
             budget = rank_budget(settings, self.hardware, needs.held_bytes, neighbours)
-            plans.append(plan_memory(settings, needs, budget))
-        return tightest(plans)
+            plans.append(plan_rank(settings, needs, budget, partial(self.hardware.host_budget, local)))
+        return plans
+
+    def memory(self) -> MemoryPlan:
+        return tightest(self.plans)
+
+    @property
+    def placed(self) -> list[MemoryNeeds]:
+        """The ranks, with their experts where the plans have them."""
+        if not self.runs:
+            return self.ranks
+        return [needs.under(plan.offload) for needs, plan in zip(self.ranks, self.plans, strict=True)]
+
+    @property
+    def runs(self) -> bool:
+        with contextlib.suppress(LoadError):
+            return bool(self.plans)
+        return False
 
     @property
     def fits(self) -> bool:
-        with contextlib.suppress(LoadError):
-            return bool(self.memory())
-        return False
+        """With no expert moved."""
+        return self.runs and not any(needs.moved_bytes for needs in self.placed)
+
+    def notice(self, placed: Sequence[MemoryNeeds], bandwidth: float | None = None) -> str:
+        """One line on the experts that are moved, if any are, with the flags that would spare that."""
+        settings = self.spec.settings
+        if not (line := described(settings, placed, bandwidth)):
+            idle = settings.moves_experts and not any(needs.expert_bytes for needs in placed)
+            return "The flags that move experts have no effect: this model has none." * idle
+        if settings.moves_experts:
+            return line
+        remedies = " or ".join(self._remedies(lambda layout: layout.fits))
+        return f"The model does not fit, so {line}" + f" It would fit with {remedies}." * bool(remedies)
 
     def changed(self, **settings: object) -> "Layout":
         return Layout(self.spec.changed(**settings), self.hardware)
@@ -71,10 +104,10 @@ class Layout:
 
     def advised(self, error: DoesNotFit) -> DoesNotFit:
         """The error, with the flags that would mend it. None of them is ever applied unasked."""
-        remedies = " or ".join(self._remedies())
+        remedies = " or ".join(self._remedies(lambda layout: layout.runs))
         return DoesNotFit(f"{error} " + (f"It would fit with {remedies}." if remedies else "It needs more hardware."))
 
-    def _remedies(self) -> Iterator[str]:
+    def _remedies(self, good: Callable[["Layout"], bool]) -> Iterator[str]:
         settings = self.spec.settings
         more = range(settings.ranks + 1, self.hardware.gpus // max(1, len(settings.local_engines)) + 1)
         shared = settings.data_parallel_size > 1 and settings.pipeline_parallel_size == 1
@@ -90,4 +123,4 @@ class Layout:
             },
         ]
         for kind in kinds:  # the mildest of each
-            yield from next(([flags] for flags, changes in kind.items() if self.changed(**changes).fits), [])
+            yield from next(([flags] for flags, changes in kind.items() if good(self.changed(**changes))), [])

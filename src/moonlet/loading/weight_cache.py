@@ -2,9 +2,10 @@
 
 from importlib.metadata import version
 
+from moonlet.errors import LoadError
 from moonlet.kernels.interface import Packer
 from moonlet.loading.model_spec import MemoryNeeds, ModelSpec
-from moonlet.weights.policy import QUANTIZED
+from moonlet.weights.policy import ON_CPU, ON_DISK, QUANTIZED
 from moonlet.weights.store import WeightStore
 from moonlet.weights.store_files import StoreFolder
 
@@ -21,16 +22,22 @@ def open_store(spec: ModelSpec, rank: int, needs: MemoryNeeds, packer: Packer | 
     Replicas have a file each too: a mapped page lies in the memory of one socket.
     """
     settings, checkpoint = spec.settings, spec.checkpoint
-    worthwhile = settings.dtype != "float32" and needs.held_bytes in _UNQUANTIZED_BYTES
-    if not (packer and settings.weight_cache and (worthwhile or settings.quantization in QUANTIZED)):
-        return None
-    if settings.load_format == "dummy":
+    dummy, on_disk = settings.load_format == "dummy", sum(piece.placement == ON_DISK for piece in needs.pieces)
+    if on_disk and not packer:
+        raise LoadError("Experts on disk need the native kernels; reinstall moonlet with a C++ compiler.")
+    worthwhile = settings.dtype != "float32" and needs.bytes_at(ON_CPU) in _UNQUANTIZED_BYTES
+    worthwhile = settings.weight_cache and not dummy and (worthwhile or settings.quantization in QUANTIZED)
+    if not (packer and (on_disk or worthwhile)):
         return None
 
     identity = checkpoint.origin, rank, [getattr(settings, name) for name in _OF_A_FILE]
     shared = (settings.data_parallel_size,) * settings.shares_experts
-    path = StoreFolder(settings.weight_cache_dir).use((*identity, *shared))
-    stats = [(shard.resolve(), shard.stat()) for shard in checkpoint.shards()]
+    apart = ("dummy",) * dummy + ("beside a GPU",) * (needs.home != ON_CPU)
+    path = StoreFolder(settings.weight_cache_dir).use((*identity, *shared, *apart))
+    stats = [(shard.resolve(), shard.stat()) for shard in ([] if dummy else checkpoint.shards())]
     shards = [(str(shard), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for shard, stat in stats]
-    key = ascii((version("moonlet"), shards, checkpoint.config))
-    return WeightStore(path, checkpoint.origin, key, packer, [piece.entry for piece in needs.pieces if piece.entry])
+    key = ascii((version("moonlet"), shards or settings.seed or 0, checkpoint.config))
+    # Experts come last, so that one file serves whether they are mapped or not.
+    pieces = sorted(needs.pieces, key=lambda piece: piece.layer is not None)
+    entries = [piece.entry for piece in pieces if piece.entry and piece.placement.backend == "cpu"]
+    return WeightStore(path, checkpoint.origin, key, packer, entries, on_disk)

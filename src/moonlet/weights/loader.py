@@ -23,8 +23,10 @@ from moonlet.weights.part import Part as Part
 from moonlet.weights.part import flattened
 from moonlet.weights.policy import Placement, Policy, Role
 from moonlet.weights.rank import Rank
+from moonlet.weights.records import Records
 from moonlet.weights.source import Source
 from moonlet.weights.store import Entry, WeightStore
+from moonlet.weights.tiers import Tiers
 
 _AS_STORED = 1.12  # a format that takes at most this many times the stored bytes does not count as widened
 
@@ -41,6 +43,7 @@ class Piece(NamedTuple):
     entry: Entry | None = None  # if it is packed
     widened_from: tuple[str, ...] = ()  # the stored types that it does not keep
     role: Role = Role.LINEAR
+    layer: int | None = None  # of routed experts, which may be moved
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Loader:
     backends: Mapping[str, Ops]  # by `Placement.backend`
     rank: Rank = field(default_factory=Rank)
     store: WeightStore | None = None
+    tiers: Tiers = field(default_factory=Tiers)
     surveying: bool = False
     estimating: bool = False  # a survey that takes all of a layer's experts to be like the first
     report: Callable[[Piece], object] = lambda piece: None
@@ -57,13 +61,25 @@ class Loader:
     use: float = 1.0  # the share of these weights that a decoded token reads
     again: bool = False  # these weights are a second copy
     prefix: str = ""
+    layer: int | None = None  # counted from the rank's first
+
+    @property
+    def placement(self) -> Placement:
+        return self.policy.placement(self._routed_layer)
 
     @property
     def ops(self) -> Ops:
-        return self.backends[self.policy.placement(self.role).backend]
+        return self.backends[self.placement.backend]
+
+    @property
+    def _routed_layer(self) -> int | None:
+        return self.layer if self.role is Role.EXPERT else None
 
     def at(self, name: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def in_layer(self, number: int | None) -> "Loader":
+        return replace(self, layer=number)
 
     def playing(self, role: Role) -> "Loader":
         return replace(self, role=role, source=self.source.unquantized() if role.stored_as_floats else self.source)
@@ -116,25 +132,20 @@ class Loader:
 
         An estimate may give just the first of the `count` matrices.
         """
-        specs, first = tuple(map(self.spec_of, stacks, gated)), stacks[0][0][0]
-        name = (
-            f"{self.prefix}{first.module} {self.role.name.lower()} {first.outputs.start or 0}{'T' * first.transposed}"
-        )
-        entry = Entry(name, specs, count)
+        entry = self._entry(stacks, gated, count)
         if self.surveying:
             self._survey(entry, stacks)
-            return [None] * len(specs)
-
-        def matrices(stack: Stack, spec: MatrixSpec) -> Iterator[Matrix]:
-            reads = (partial(self._convert, part, spec.format) for parts in stack for part in parts)
-            pieces = staged(reads, self.ops.device)
-            for parts in stack:
-                self._report(spec.nbytes)
-                yield Matrix.join([next(pieces) for _ in parts])
-
-        if self.store and (weights := self.store.weights(entry, zip(*map(matrices, stacks, specs), strict=True))):
+            return [None] * len(stacks)
+        if self.store and self.ops.packer and (weights := self.store.weights(entry, self._records(entry, stacks))):
             return weights
-        return [self.ops.pack(matrices(*pair), count, pair[1].gated) for pair in zip(stacks, specs, strict=True)]
+        pairs = zip(stacks, entry.specs, strict=True)
+        return [self.ops.pack(self._matrices(stack, spec), count, spec.gated) for stack, spec in pairs]
+
+    def leave_on_disk(self, stacks: Sequence[Stack], gated: Sequence[bool], count: int) -> Records:
+        """The same matrices, packed into the store and not loaded."""
+        assert self.store
+        entry = self._entry(stacks, gated, count)
+        return self.store.records(entry, self._records(entry, stacks))
 
     def spec_of(self, stack: Stack, gated: bool = False) -> MatrixSpec:
         parts = [self._located(part) for parts in stack for part in parts]
@@ -143,6 +154,22 @@ class Loader:
         border = math.gcd(*(part.border for part in parts))
         format = self.policy.format(self.role, stored, inputs, border, math.gcd(*outputs))
         return MatrixSpec(format, sum(outputs), inputs, gated)
+
+    def _entry(self, stacks: Sequence[Stack], gated: Sequence[bool], count: int) -> Entry:
+        first = stacks[0][0][0]
+        place = f"{first.outputs.start or 0}{'T' * first.transposed}"
+        name = f"{self.prefix}{first.module} {self.role.name.lower()} {place}"
+        return Entry(name, tuple(map(self.spec_of, stacks, gated)), count)
+
+    def _records(self, entry: Entry, stacks: Sequence[Stack]) -> Iterator[Sequence[Matrix]]:
+        return zip(*map(self._matrices, stacks, entry.specs), strict=True)
+
+    def _matrices(self, stack: Stack, spec: MatrixSpec) -> Iterator[Matrix]:
+        reads = (partial(self._convert, part, spec.format) for parts in stack for part in parts)
+        pieces = staged(reads, self.ops.device)
+        for parts in stack:
+            self._report(spec.nbytes)
+            yield Matrix.join([next(pieces) for _ in parts])
 
     def _survey(self, entry: Entry, stacks: Sequence[Stack]) -> None:
         """The first record stands for all."""
@@ -163,8 +190,8 @@ class Loader:
     def _report(
         self, held: int, proper: int | None = None, entry: Entry | None = None, widened_from: tuple[str, ...] = ()
     ) -> None:
-        placement, proper = self.policy.placement(self.role), 0 if self.again else proper or held
-        self.report(Piece(held, proper, held * self.use, placement, entry, widened_from, self.role))
+        proper, read = 0 if self.again else proper or held, held * self.use
+        self.report(Piece(held, proper, read, self.placement, entry, widened_from, self.role, self._routed_layer))
 
     def _convert(self, part: Part, format: WeightFormat) -> Matrix:
         part = self._located(part)

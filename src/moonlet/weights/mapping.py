@@ -36,11 +36,11 @@ def sparsely_read(tensor: Tensor) -> Tensor:
 
 
 class MappedFile:
-    """A whole file's bytes, read-only. Renaming or deleting the file does them no harm."""
+    """A file's bytes, or the first `length`, read-only. Renaming or deleting the file does them no harm."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, length: int = 0) -> None:
         with path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            mapped = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ)
             self._descriptor = os.dup(file.fileno())
         weakref.finalize(mapped, os.close, self._descriptor)
         with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages

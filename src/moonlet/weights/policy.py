@@ -15,11 +15,18 @@ QUANTIZED: dict[str | None, WeightFormat] = {"int8": INT8, "int4": INT4}  # by -
 
 
 class Placement(NamedTuple):
-    memory: Literal["ram", "gpu"]  # where a weight lives
+    memory: Literal["gpu", "ram", "disk"]  # where a weight lives
     backend: Literal["cpu", "gpu"]  # whose kernels multiply it
 
 
-ON_CPU = Placement("ram", "cpu")
+ON_CPU, ON_DISK = Placement("ram", "cpu"), Placement("disk", "cpu")
+
+
+class Offload(NamedTuple):
+    """Which of a rank's routed experts do not live with the rest of it."""
+
+    cpu_layers: int = 0  # the CPU multiplies those of the first so many layers
+    cache_bytes: int = 0  # if any, they are on disk, and this much of them is in RAM
 
 
 class Role(Enum):
@@ -47,6 +54,7 @@ class Policy:
     dtype: torch.dtype | None = None  # for float weights; None keeps 16-bit ones and narrows float32
     quantization: WeightFormat | None = None  # for the float matrices that allow it
     quantize_towers: bool = False
+    offload: Offload = Offload()  # noqa: RUF009, since it is a tuple
 
     @classmethod
     def of(cls, settings: Settings, gpu: bool) -> "Policy":
@@ -59,8 +67,11 @@ class Policy:
             precision = Precision(narrow, narrow if settings.kv_cache_dtype == "auto" else torch.float8_e4m3fn)
         return cls(home, precision, dtype, QUANTIZED.get(settings.quantization), settings.quantize_towers)
 
-    def placement(self, role: Role) -> Placement:
-        return self.home
+    def placement(self, layer: int | None = None) -> Placement:
+        """`layer` is given for routed experts. Their format is that of their home, so they give its results."""
+        if layer is None or layer >= self.offload.cpu_layers:
+            return self.home
+        return ON_DISK if self.offload.cache_bytes else ON_CPU
 
     def format(self, role: Role, stored: Set[WeightFormat], inputs: int, border: int, run: int) -> WeightFormat:
         """For a stack of matrices that are `stored` so.
@@ -75,7 +86,7 @@ class Policy:
                 return format
         else:
             format = WeightFormat.holding(stored)
-            rounds_inputs = self.placement(role).backend == "cpu" and self.precision != EXACT
+            rounds_inputs = self.home.backend == "cpu" and self.precision != EXACT
             if inputs % GROUP_SIZE == 0 and (rounded := self._quantized(role, rounds_inputs)):
                 return replace(rounded, hadamard=rounds_inputs)
         dtype = format.dtype

@@ -1,7 +1,7 @@
 """The files of packed weights: where they are kept, and the index that ends each. Nothing here needs torch.
 
-entries   each starts on a page, and is a run of equal records: one matrix, or all those of one expert
-index     JSON: the model, the key, and for each entry's name its offset, its size and its checksum
+entries   each is a run of equal records, which start on a page: one matrix, or all those of one expert
+index     JSON: the model, the key, and for each entry's name the checksums of its records
 trailer   the index's SHA-256, and its length in 8 bytes
 """
 

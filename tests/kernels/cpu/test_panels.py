@@ -102,3 +102,15 @@ def test_embeddings_are_exactly_the_rows_of_a_packed_matrix(native, format):
 def test_panels_take_no_more_than_the_matrix(native, format):
     spec = random_matrix(format, 64, 1024).spec()
     assert native().packer.nbytes(spec) <= 1.005 * spec.nbytes
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_reading_undoes_writing(native, gated):
+    floats = [Matrix.of(torch.randn(96, 300).to(dtype)) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
+    coded = [random_matrix(format.divisible(16, 512), 96, 512) for format in FORMATS.values()]
+    for exact, matrix in [*((True, matrix) for matrix in floats + coded), *((False, matrix) for matrix in floats)]:
+        packer, spec = native(exact, 1).packer, matrix.spec(gated)
+        packer.write(matrix, gated, data := torch.zeros(packer.nbytes(spec), dtype=torch.uint8))
+        read = packer.read(spec, data)
+        assert read.spec(gated) == spec
+        assert_close(read.float(), matrix.float(), rtol=0, atol=0 if exact else 1e-3)  # int16 rounds the small ones

@@ -12,6 +12,7 @@ from moonlet.kernels.gpu import experts, rotary
 from moonlet.kernels.interface import CPU, EXACT
 from moonlet.kernels.selftest import self_test
 from moonlet.layers import mla
+from moonlet.layers.experts.beside_gpu import BesideGpu
 from tests.kernels.gpu.common import FP8, HALF, backend
 from tests.support.card import Pretend, PretendReference
 from tests.support.miniatures import edited
@@ -99,6 +100,27 @@ def test_padded_overlapped_steps_never_make_the_host_wait(llama, on_card):
         for got, wanted in zip(*[list(pool.map(each.generate, prompts, requests)) for each in (llm, cpu)], strict=True):
             assert_same(got, wanted)
     assert driver.waits == [] and driver.replays >= 3
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "flags", "tiers"),
+    [
+        ("kimi_k2", "float32", {"n_cpu_moe": 2}, {"ram", "streamed"}),
+        ("granite", "float16", {"cpu_offload_gb": 1e-6, "quantization": "int4"}, {"ram", "streamed"}),
+        ("granite", "float32", {"expert_cache": 1}, {"disk"}),
+    ],
+)
+def test_experts_on_the_cpu_give_the_reference_tokens(name, dtype, flags, tiers, on_card, request, monkeypatch):
+    """The prompt's first chunk is streamed in several groups, and its second is not."""
+    monkeypatch.setattr(BesideGpu, "_break_even", lambda *args: 1)
+    monkeypatch.setattr(Pretend, "scratch_bytes", 60_000)
+    model, prompt = request.getfixturevalue(name), [*range(40, 54)]
+    settings = {"language_model_only": True, "max_num_batched_tokens": 12, "quantization": flags.get("quantization")}
+    llm, driver = on_card(model, dtype=dtype, **settings | flags)
+    with llm, LLM(model, dtype="float32", kernels="reference", **settings) as cpu:
+        assert_same(*(each.generate(prompt, greedy(3)) for each in (llm, cpu)), 1e-3 if dtype == "float32" else 0.03)
+        assert llm._engine.cores[0][1].experts.keys() >= tiers
+    assert driver.replays >= 2 * {"kimi_k2": 3, "granite": 2}[name]  # graphs: around a shared expert, there are two
 
 
 def falling_back(precision):

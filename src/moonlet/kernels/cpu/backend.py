@@ -26,6 +26,7 @@ from moonlet.kernels.interface import (
     Routing,
 )
 from moonlet.kernels.matrix import Matrix
+from moonlet.kernels.transfer import borrowed
 
 _ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh")  # `Activation` in activations.h
 
@@ -131,7 +132,7 @@ class Native(Backend[Panels, Pages]):
         self, x: Tensor, gate_up: Panels, down: Panels, chosen: Tensor, weights: Tensor, out: Tensor, first: int = 0
     ) -> None:
         assert x.shape[1] == gate_up.inputs and gate_up.outputs == down.inputs and out.shape == (len(x), down.outputs)
-        choices = _indices(chosen), weights, first, down.count, chosen.shape[1]
+        choices = _indices(chosen), weights, first, down.count, chosen.shape[1], down.places
         self._call("experts", *_rows(x), *_rows(out), *gate_up.fields, *down.fields, *choices)
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor | None = None) -> Tensor:
@@ -181,6 +182,10 @@ class Native(Backend[Panels, Pages]):
             self._recording.steps.append(work)
         else:
             work()
+
+    def pause(self, work: Callable[..., object], *tensors: Tensor) -> None:
+        with torch._C.DisableTorchFunction():
+            self.host(partial(work, *(map(borrowed, tensors) if self._recording else tensors)))
 
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
         recording = self._recording = Recording()

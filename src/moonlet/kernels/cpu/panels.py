@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from moonlet.kernels.cpu.library import Field, Library
-from moonlet.kernels.matrix import Matrix, MatrixSpec
+from moonlet.kernels.matrix import Matrix, MatrixSpec, pack_codes, unpack_codes
 
 STRIP_PANELS = 4
 SHORT_GROUP_SIZE, SHORT_PADDING = 256, 16  # as in blocks.h
@@ -29,6 +29,9 @@ class Panels:
     inputs: int
     gated: bool
     fields: tuple[Field, ...]  # `Weight` in weight.h
+    spec: MatrixSpec
+    data: Tensor  # [matrices, bytes]
+    places: Tensor | None
 
 
 class _Layout(NamedTuple):
@@ -86,16 +89,47 @@ class PanelPacker:
                 part = records[:, place].view(tensor.dtype).unflatten(1, (-1, STRIP_PANELS, 1, lanes))
                 self._interleave(tensor, part.transpose(1, 2), gated)
 
-    def weight(self, spec: MatrixSpec, data: Tensor) -> Panels:
+    def read(self, spec: MatrixSpec, data: Tensor) -> Matrix:
+        """Undoes `write` in plain torch, on the device that the bytes are on."""
+        format, layout, lanes = spec.format, self._layout(spec), self._library.lanes
+        kinds = {name: dtype for name, (_, dtype) in format.tensors(spec.outputs, spec.inputs).items()}
+        values = data[: layout.records_at].view(STRIP_PANELS, layout.strips, -1).transpose(0, 1)
+        if layout.dtype == torch.uint8:
+            groups = values.unflatten(2, (-1, format.bits, lanes, 4))
+            tensors = {"values": _codes(_rows(groups[:, :, :, : format.low_bits], spec), format.low_bits)}
+            tensors["values"] = tensors["values"].view(format.values_dtype)
+            if format.high_bits:
+                tensors["high"] = _codes(_rows(groups[:, :, :, format.low_bits :], spec), format.high_bits)
+        else:
+            unit = 4 if layout.dtype in (torch.bfloat16, torch.int16) else layout.dtype.itemsize
+            tensors = {"values": _rows(values.unflatten(2, (1, -1, lanes, unit)), spec).view(layout.dtype)}
+
+        records = data[layout.records_at : layout.records_end].view(layout.strips, layout.record_bytes)
+        for name, place in layout.places.items():
+            if name == "g_idx":
+                tensors[name] = data[layout.records_end : layout.end].view(torch.int16).view(-1, spec.inputs)
+            else:
+                dtype = kinds[name] if layout.dtype == torch.uint8 else torch.float32
+                part = records[:, place].unflatten(1, (-1, STRIP_PANELS, 1, lanes, dtype.itemsize))
+                tensors[name] = _rows(part.transpose(1, 2), spec).view(dtype)
+        if format.fp8:
+            tensors["scales"] = tensors["scales"] / 256
+        if layout.dtype == torch.int16:
+            scales = tensors["scales"].repeat_interleave(SHORT_GROUP_SIZE, dim=1)
+            tensors["values"] = tensors["values"][:, : spec.inputs] * scales[:, : spec.inputs]
+        return Matrix(format, **{name: tensors[name].to(dtype) for name, dtype in kinds.items()})
+
+    def weight(self, spec: MatrixSpec, data: Tensor, places: Tensor | None = None) -> Panels:
         format, layout = spec.format, self._layout(spec)
         integer_inputs = layout.dtype in (torch.uint8, torch.int16) and not (self._exact or format.scatter)
         assert integer_inputs or not format.hadamard
-        places = data[:, : layout.records_at], data[:, layout.records_at :] if layout.record_bytes else data
+        starts = data[:, : layout.records_at], data[:, layout.records_at :] if layout.record_bytes else data
         stream_bytes = layout.records_at // STRIP_PANELS
         strides = stream_bytes, stream_bytes // layout.strips, layout.record_bytes, data.stride(0)
         sizes = layout.strips, spec.inputs, *strides
-        fields = *places, TYPES[layout.dtype], *sizes, integer_inputs, format.hadamard, *_coding(spec, layout)
-        return Panels(len(data), spec.outputs // (2 if spec.gated else 1), spec.inputs, spec.gated, fields)
+        fields = *starts, TYPES[layout.dtype], *sizes, integer_inputs, format.hadamard, *_coding(spec, layout)
+        count, outputs = len(data if places is None else places), spec.outputs // (2 if spec.gated else 1)
+        return Panels(count, outputs, spec.inputs, spec.gated, fields, spec, data, places)
 
     def _layout(self, spec: MatrixSpec) -> _Layout:
         format, inputs, strip = spec.format, spec.inputs, STRIP_PANELS * self._library.lanes
@@ -139,6 +173,20 @@ class PanelPacker:
             target = panels[:, offset :: len(halves)]
             layout = target, target.shape[1], *target.stride()[:3], target.itemsize
             self._call("interleave", half, len(half), *target.shape[2:4], *layout, code_bits)
+
+
+def _rows(panels: Tensor, spec: MatrixSpec) -> Tensor:
+    """`[outputs, bytes]` from `[strips, panels, runs, units, lanes, bytes]`."""
+    count = 2 if spec.gated else 1
+    halves = (panels[:, offset::count].movedim(4, 2).flatten(3).flatten(0, 2) for offset in range(count))
+    return torch.cat([half[: spec.outputs // count] for half in halves])
+
+
+def _codes(words: Tensor, bits: int) -> Tensor:
+    """In the order of their inputs, from that which `codes.h` draws."""
+    if bits == 8:
+        return words ^ 128
+    return pack_codes(unpack_codes(words, bits).unflatten(1, (-1, 4, 8 // bits)).transpose(2, 3).flatten(1), bits)
 
 
 def _coding(spec: MatrixSpec, layout: _Layout) -> tuple[Field, ...]:

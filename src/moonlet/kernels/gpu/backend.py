@@ -1,8 +1,9 @@
 """The GPU backend. The reference can read its weights and its cache, and so can stand in for any op."""
 
 import time
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from moonlet.kernels.gpu.stream import Stream
 from moonlet.kernels.interface import Activation, Heads, Paging, Precision, Routing
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.reference import Reference, Slots
+from moonlet.kernels.transfer import borrowed
 
 _UNRECORDABLE = ("experts", "paged_attention", "capture")  # in the reference, the first two read tensors on the host
 _WATCHDOG_SECONDS = 0.3  # three of its rounds
@@ -36,6 +38,8 @@ class Triton(Reference):
         super().__init__(precision, device)
         self.stream, self.asynchronous = stream or Stream(Card.of(device), device), True
         self._first_graph: Any = None  # it keeps the memory pool alive, which torch cannot revive
+        self._open_graph = ExitStack()
+        self._segments: list[Callable[[], object]] | None = None  # while recording: graphs, and the pauses between
 
     def fall_back(self, op: str) -> None:
         """Use the reference for one op from now on."""
@@ -123,6 +127,18 @@ class Triton(Reference):
         self.stream.flush()
         work()
 
+    def pause(self, work: Callable[..., object], *tensors: Tensor) -> None:
+        with self.stream.fusing(on=False):
+            if self._segments is None:
+                work(*tensors)
+            else:
+                self._open_graph.close()
+                self._segments += [partial(work, *map(borrowed, tensors)), self._open_graph.enter_context(self.graph())]
+
+    @property
+    def rehearsing(self) -> bool:
+        return self.stream.in_rehearsal
+
     def rehearsal(self) -> AbstractContextManager[None]:
         return self.stream.rehearsing()
 
@@ -139,12 +155,22 @@ class Triton(Reference):
             # Asking after an earlier collective breaks a capture there, so RCCL's watchdog must have seen them all end.
             torch.cuda.synchronize(self.device)
             time.sleep(_WATCHDOG_SECONDS)
+        try:
+            with self._open_graph:
+                segments = self._segments = [self._open_graph.enter_context(self.graph())]
+                step()
+        finally:
+            self._segments = None
+        return lambda: [segment() for segment in segments]
+
+    @contextmanager
+    def graph(self) -> Iterator[Callable[[], object]]:
+        """Gives the way to replay what is queued in the block."""
         graph = torch.cuda.CUDAGraph()
         # Graphs never run at the same time, so they share memory. NCCL's watchdog is another thread, and may go on.
         with torch.cuda.graph(graph, self._first_graph and self._first_graph.pool(), capture_error_mode="thread_local"):
-            step()
+            yield graph.replay
         self._first_graph = self._first_graph or graph
-        return graph.replay
 
     def _narrow(self, x: Tensor) -> Tensor:
         if x.dtype != self.dtype:

@@ -27,6 +27,10 @@ class Stream:
         self._held: list[Task] | None = None
         self._rehearsed: dict[Hashable, Task] | None = None
 
+    @property
+    def in_rehearsal(self) -> bool:
+        return self._rehearsed is not None
+
     def launch(self, task: Task) -> None:
         if self._rehearsed is not None:
             self._rehearsed.setdefault(_variant(task), task)
@@ -53,13 +57,14 @@ class Stream:
         return (best,) if self._rehearsed is None else every
 
     @contextmanager
-    def fusing(self) -> Iterator[None]:
-        self._held = []
+    def fusing(self, on: bool = True) -> Iterator[None]:
+        self.flush()
+        before, self._held = self._held, [] if on else None
         try:
             yield
             self.flush()
         finally:
-            self._held = None
+            self._held = before
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from typing import Any
 from moonlet.kernels.interface import Routing
 from moonlet.layers.attention import GQA
 from moonlet.layers.decoder import MLP, Attention, Decoder
-from moonlet.layers.mlp import GatedMLP, Summed
+from moonlet.layers.mlp import GatedMLP
 from moonlet.layers.moe import MoE, named_experts
 from moonlet.models.decoders.config import decoder_config, heads_of, require
 from moonlet.weights.checkpoint import Config
@@ -28,7 +28,7 @@ def dense_or_moe(block: Loader, config: Config) -> MLP:
     if not (width := config.get("shared_expert_intermediate_size")):
         return routed
     gate = Part("shared_expert_gate", (1, hidden))
-    return Summed(MoE(load, gate, width, named_experts(hidden, width, "shared_expert."), _GATED), routed)
+    return routed.beside(MoE(load, gate, width, named_experts(hidden, width, "shared_expert."), _GATED))
 
 
 def gqa_decoder(

@@ -5,7 +5,7 @@ from typing import Any
 from moonlet.kernels.interface import Routing
 from moonlet.layers.decoder import MLP, Attention, Decoder
 from moonlet.layers.mla import MLA, MLAConfig
-from moonlet.layers.mlp import GatedMLP, Summed
+from moonlet.layers.mlp import GatedMLP
 from moonlet.layers.moe import MoE, named_experts
 from moonlet.layers.rotary import Rotary
 from moonlet.models.decoders.config import decoder_config, require
@@ -58,4 +58,4 @@ def _dense_or_moe(load: Loader, config: Config, index: int) -> MLP:
     width, bias = config["moe_intermediate_size"], load.tensor("gate.e_score_correction_bias", count)
     routed = MoE(load, Part("gate", (count, hidden)), width, named_experts(hidden, width), routing, bias)
     shared = config.get("n_shared_experts")
-    return Summed(GatedMLP(load.at("shared_experts"), hidden, shared * width), routed) if shared else routed
+    return routed.beside(GatedMLP(load.at("shared_experts"), hidden, shared * width)) if shared else routed

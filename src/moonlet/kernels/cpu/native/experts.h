@@ -75,6 +75,9 @@ struct Experts {
   const int32_t* experts;  // [choices]
   const float* weights;    // [choices]
   int64_t first_expert, expert_count, top_k;  // choices outside the stacks are skipped
+  const int32_t* places;                      // if given, each expert's matrix; one with none is -1, and skipped
+
+  int64_t matrix(int64_t expert) const { return places ? places[expert] : expert; }
 
   // The choices sorted by expert, so that each expert's weights are read once for all its tokens.
   struct Grouping {
@@ -99,7 +102,10 @@ struct Experts {
     team.evenly(1, [&](int64_t) {
       // A counting sort: each start begins at its expert's end and steps back as choices are placed.
       std::fill_n(g.starts, expert_count + 1, 0);
-      auto held = [&](int64_t choice) { return uint64_t(experts[choice] - first_expert) < uint64_t(expert_count); };
+      auto held = [&](int64_t choice) {
+        const int64_t expert = experts[choice] - first_expert;
+        return uint64_t(expert) < uint64_t(expert_count) && matrix(expert) >= 0;
+      };
       for (int64_t choice = 0; choice < choices; choice++)
         if (held(choice)) g.starts[experts[choice] - first_expert]++;
       for (int64_t e = 0, active = 0; e < expert_count; e++)
@@ -118,7 +124,7 @@ struct Experts {
     team.each(g.active_count * slabs.count, [&](int64_t task) {
       int64_t expert = g.active[task / slabs.count], slab = task % slabs.count, first = g.starts[expert];
       multiply(
-          gate_up, slabs.along(slab, expert, g.after(task / slabs.count)), inputs, g.starts[expert + 1] - first,
+          gate_up, slabs.along(slab, matrix(expert), matrix(g.after(task / slabs.count))), inputs, g.starts[expert + 1] - first,
           [&](int64_t i) { return inputs.row(g.choices[first + i] / (int32_t)top_k); },
           [&](int64_t i, int64_t strip) { return hidden.at(first + i) + strip * strip_rows / 2; },
           [&](int64_t i, int64_t strip, const Strip& sums) { store_gated(hidden.at(first + i), hidden.width, strip, sums); });
@@ -135,7 +141,7 @@ struct Experts {
       for (int64_t n = 0; n < g.active_count; n++) {
         int64_t expert = g.active[n], first = g.starts[expert];
         multiply(
-            down, slabs.across(slab, expert, g.after(n)), inputs, g.starts[expert + 1] - first,
+            down, slabs.across(slab, matrix(expert), matrix(g.after(n))), inputs, g.starts[expert + 1] - first,
             [&](int64_t i) { return inputs.row(first + i); },
             [&](int64_t i, int64_t strip) { return out.at(g.choices[first + i] / (int32_t)top_k) + strip * strip_rows; },
             [&](int64_t i, int64_t strip, const Strip& sums) {
