@@ -1,8 +1,11 @@
 """Decoding with experts on disk: memory, hit rate and speed for each size of the cache, beside the disk's own speed.
 
-    python -m benchmarks.offloading MODEL --quantization int4 --caches 1GiB 4GiB [--dummy]
+    python -m benchmarks.offloading MODEL --quantization int4 --caches 1GiB 4GiB [--dummy --skew 1]
 
 Each size runs in a process of its own. A cache of `all` keeps the model in memory. Linux only.
+
+Random weights send nearly all tokens to the same experts. With --skew each token draws its experts afresh instead,
+the nth with a chance in proportion to n ** -skew.
 """
 
 import argparse
@@ -15,8 +18,11 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+import numpy as np
+
 from moonlet import LLM, SamplingParams, Token
 from moonlet.cli.flags import space
+from moonlet.layers.experts.on_disk import OnDisk
 from moonlet.weights.store_files import StoreFolder
 
 QUESTIONS = [
@@ -46,7 +52,21 @@ def disk_speed(store: Path, size: int) -> float:
     return READS * size / (time.perf_counter() - start)
 
 
+def reroute(skew: float) -> None:
+    step, draws = OnDisk._step, np.random.default_rng(0)
+
+    def rerouted(self, x, chosen, weights, out) -> None:
+        ranks = np.random.default_rng(self._records.start).permutation(len(self._own)) + 1
+        scores = draws.gumbel(size=(len(x), len(ranks))) - skew * np.log(ranks)
+        chosen.numpy()[:] = scores.argsort(1)[:, -chosen.shape[1] :]
+        step(self, x, chosen, weights, out)
+
+    OnDisk._step = rerouted
+
+
 def measure(args: argparse.Namespace, cache: str) -> str:
+    if args.skew is not None:
+        reroute(args.skew)
     settings = {
         "quantization": args.quantization,
         "load_format": "dummy" if args.dummy else "auto",
@@ -78,6 +98,7 @@ def main() -> None:
     parser.add_argument("--caches", nargs="+", required=True)
     parser.add_argument("--quantization")
     parser.add_argument("--dummy", action="store_true", help="random weights: only config and tokenizer are read")
+    parser.add_argument("--skew", type=float)
     parser.add_argument("--weight-cache-dir")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, choices=range(1, len(QUESTIONS)), default=len(QUESTIONS) - 1)

@@ -76,9 +76,16 @@ def test_data_parallel_layouts_hold_a_cache_for_each_engine(plan):
     assert launched(output)[0].shares_experts and launched(output)[0].all_ranks == 2
 
 
-@pytest.mark.slow
-def test_what_cannot_fit_fails(plan):
-    assert "needs more hardware" in plan(KIMI_K2, "--devices 4x80GB", status=1)
+def test_a_model_that_does_not_fit_gets_its_experts_moved(plan):
+    experts = 60 * 384 * 3 * 7168 * 2048 * 4.5 / 8 / 1e9
+    output = plan(KIMI_K2, "--devices 36GB --memory 768GB --language-model-only")
+    assert f"{experts:.1f} GB of experts, those of 61 of 61 layers, run on the CPU: about 3." in output
+    output = plan(QWEN3_OMNI, "--memory 8GiB --no-speech")
+    assert "16.3 GB of experts are read from disk" in output and launched(output)[0].quantization == "int4"
+
+
+def test_what_cannot_run_at_all_fails(plan):
+    assert "needs more hardware" in plan(KIMI_VL, "--memory 1GB", status=1)
 
 
 @pytest.mark.parametrize("line", ["--devices 0x80GB", "--devices lots", "--memory 0", "--memory 5PB"])
@@ -91,9 +98,9 @@ def test_sizes_that_make_no_sense(plan, line, capsys):
 def test_serving_names_the_flags_that_would_fit_before_any_download(kimi_vl, tmp_path, monkeypatch):
     for name in "tiktoken.model", "tokenizer_config.json":
         (tmp_path / name).write_bytes((kimi_vl / name).read_bytes())
-    monkeypatch.setattr("moonlet.loading.hardware.available_memory", lambda: 16 * 10**9)
+    monkeypatch.setattr("moonlet.loading.hardware.available_memory", lambda: 4 * 10**9)
     monkeypatch.setattr(Checkpoint, "lacks_download", True)
-    with pytest.raises(LoadError, match=r"16\.0 GB is available\. It would fit with --quantization int4\.$"):
+    with pytest.raises(LoadError, match=r"4\.0 GB is available\. It would fit with --quantization int4\.$"):
         LLM(written(KIMI_VL, tmp_path))
 
 

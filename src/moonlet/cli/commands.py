@@ -146,7 +146,7 @@ _CHAT = [
 ]
 _PLAN = [
     Flag("--devices", devices, f"GPUs, as in `8x141GB`, or by name: {', '.join(GPUS)}. By default this machine"),
-    Flag("--memory", quantity, "A CPU with this much free memory, as in `32GB`"),
+    Flag("--memory", quantity, "The free RAM, as in `32GB`: of a CPU alone, or beside `--devices`"),
     Flag("--bandwidth", quantity, "Of one device's memory, as in `200GB/s`, for the ceiling on speed"),
 ]
 _BENCH = [

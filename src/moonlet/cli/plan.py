@@ -3,7 +3,7 @@
 import contextlib
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 
 from moonlet.cli.commands import GPUS, PlanOptions
@@ -13,14 +13,16 @@ from moonlet.cli.table import table
 from moonlet.errors import LoadError
 from moonlet.loading.hardware import Hardware
 from moonlet.loading.model_spec import ModelSpec, widening
+from moonlet.loading.placement import ASSUMED_BANDWIDTH, described, token_seconds
 from moonlet.loading.planner import Layout
 from moonlet.settings import Settings, flag
 from moonlet.weights.policy import QUANTIZED
 from moonlet.weights.units import size
 
 _GPUS_IN_A_MACHINE = 8
-_ASSUMED_BANDWIDTH = {"GPU": 1e12, "CPU": 50e9}
+_AMPLE_RAM = 2**60
 _USEFUL_CONTEXT = 8192
+_WORTH_PRECISION = 1.5  # where nothing fits, a coarser precision must be this many times as fast
 
 
 def run(launch: Launch[PlanOptions]) -> None:
@@ -36,31 +38,40 @@ def run(launch: Launch[PlanOptions]) -> None:
         f"{hardware.gpus} GPUs" if hardware.gpus > 1 else "a GPU" if hardware.gpus else "a CPU",
         layout.whole,
     )
-    columns = ["Precision", "Weights", "Held by a rank", "Context that fits", "Decode ceiling"]
-    print(f"{settings.model} on {devices} with {size(hardware.memory)}\n")
+    beside = f", beside {size(options.memory)} of RAM" if options.devices and options.memory else ""
+    columns = ["Precision", "Weights", "Held by a rank", "Context that fits", "Decode ceiling", "Experts"]
+    print(f"{settings.model} on {devices} with {size(hardware.memory)}{beside}\n")
     print(table([columns, *(_row(*pair, bandwidth) for pair in layouts.items())]), end="\n\n")
     for notice in *layout.spec.checkpoint.notices, *widening(whole.pieces):
         print(notice)
     print(f"The cache takes {whole.token_bytes / 1e3:.1f} kB a token; the model has {whole.model_length:,} positions.")
     print(f"The ceiling is one stream reading its weights at {bandwidth / 1e9:,.0f} GB/s ({source}).\n")
 
-    fitting = [each for each in layouts.values() if each.fits]
-    if not fitting:
-        layout.check()
-    enough = min(_USEFUL_CONTEXT, settings.max_model_len or whole.model_length)
-    best = next((each for each in fitting if each.memory().context_length >= enough), fitting[-1])
+    best = _best([*layouts.values()], bandwidth)
     if best.spec.settings.all_ranks > 1:
         print(compared(best), end="\n\n")
+    if line := described(best.spec.settings, best.placed, bandwidth):
+        print(line)
     if best is not layout:
         print("As it is stored it does not fit well, so this line lowers its precision:")
     print(*_launch_lines(best.spec.settings), sep="\n")
 
 
+def _best(layouts: Sequence[Layout], bandwidth: float) -> Layout:
+    """The first that fits with a useful context. They are ordered by precision."""
+    first = layouts[0]
+    if fitting := [each for each in layouts if each.fits]:
+        enough = min(_USEFUL_CONTEXT, first.spec.settings.max_model_len or first.whole.model_length)
+        return next((each for each in fitting if each.memory().context_length >= enough), fitting[-1])
+    if not (running := [each for each in layouts if each.runs]):
+        first.check()
+    least = min(_seconds(each, bandwidth) for each in running)
+    return next(each for each in running if _seconds(each, bandwidth) <= _WORTH_PRECISION * least)
+
+
 def _hardware(options: PlanOptions, settings: Settings) -> Hardware:
-    if options.devices and options.memory:
-        raise LoadError("Give --devices for GPUs or --memory for a CPU, not both.")
     if options.devices:
-        return Hardware(options.devices.number, options.devices.memory)
+        return Hardware(options.devices.number, options.devices.memory, ram=options.memory or _AMPLE_RAM)
     return Hardware(0, options.memory) if options.memory else Hardware.here(settings)
 
 
@@ -84,19 +95,20 @@ def _bandwidth(options: PlanOptions, hardware: Hardware) -> tuple[float, str]:
     for name, (memory, bandwidth) in GPUS.items():
         if hardware.gpus and memory <= hardware.memory < 1.1 * memory:  # makers' gigabytes are often GiB
             return bandwidth, f"an {name}'s"
-    return _ASSUMED_BANDWIDTH["GPU" if hardware.gpus else "CPU"], "assumed; set --bandwidth"
+    return ASSUMED_BANDWIDTH["gpu" if hardware.gpus else "ram"], "assumed; set --bandwidth"
+
+
+def _seconds(layout: Layout, bandwidth: float) -> float:
+    return token_seconds(layout.spec.settings, layout.placed, bandwidth)
 
 
 def _row(name: str, layout: Layout, bandwidth: float) -> list[str]:
-    # A stage's GPUs read at the same time, and the stages in turn. A CPU's ranks share one memory.
-    settings, read = layout.spec.settings, sum(needs.read_bytes for needs in layout.ranks)
-    together = settings.tensor_parallel_size * settings.data_parallel_size if layout.hardware.gpus else 1
-    if settings.data_parallel_size > 1 and not layout.hardware.gpus:  # only one engine's attention is read
-        read = layout.whole.read_bytes
-    seconds = read / together / bandwidth
-    context = f"{layout.memory().context_length:,}" if layout.fits else "does not fit"
-    held = max(needs.held_bytes for needs in layout.ranks)
-    return [name, size(layout.whole.weight_bytes), size(held), context, f"{1 / seconds:,.0f} tok/s"]
+    ranks, speed = layout.placed, 1 / _seconds(layout, bandwidth)
+    context = f"{layout.memory().context_length:,}" if layout.runs else "does not fit"
+    moved = "on disk" if any(needs.offload.cache_bytes for needs in ranks) else "on the CPU"
+    experts = moved if any(needs.moved_bytes for needs in ranks) else "in memory" if layout.whole.expert_bytes else ""
+    held, ceiling = max(needs.held_bytes for needs in ranks), f"{speed:,.{int(speed < 10)}f} tok/s"
+    return [name, size(layout.whole.weight_bytes), size(held), context, ceiling, experts * layout.runs]
 
 
 def _launch_lines(settings: Settings) -> Iterator[str]:

@@ -64,7 +64,7 @@ class Layout:
     def memory(self) -> MemoryPlan:
         return tightest(self.plans)
 
-    @property
+    @cached_property
     def placed(self) -> list[MemoryNeeds]:
         """The ranks, with their experts where the plans have them."""
         if not self.runs:

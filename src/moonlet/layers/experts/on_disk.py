@@ -14,7 +14,7 @@ from moonlet.weights.records import Records
 from moonlet.weights.store import stacks
 from moonlet.weights.tiers import READERS, Tiers
 
-_HALF_LIFE = 32  # tokens, after which a choice of an expert counts half
+_HALF_LIFE = 16  # tokens, after which a choice counts half. On Granite's routing 4 to 32 do about as well
 
 Claim = tuple[int, Future[None] | None]  # an expert whose slot is in use, and its read if it was not there
 
