@@ -63,5 +63,7 @@ int main() {
   double floats = compute_rate<Floats>(2, [](Floats sum, Floats x) { return fma(x, x, sum); });
   double integers = compute_rate<Ints>(8, [](Ints sum, Ints x) { return add_dots(sum, sum, x), sum; });
   double shorts = compute_rate<Ints>(4, [](Ints sum, Ints x) { return add_short_dots(sum, sum, x), sum; });
-  std::printf("{\"bytes\": %g, \"16-bit\": %g, \"float32\": %g, \"int8\": %g}\n", bytes, prefers_shorts ? shorts : floats, floats, integers);
+  // Without a dot instruction, the products of int4 are summed in 16 bits, which saves one step in three.
+  double nibbles = has_dots ? integers : compute_rate<Ints>(8, [](Ints sum, Ints x) { return add_pairs(sum, pair_products(sum, x)), sum; });
+  std::printf("{\"bytes\": %g, \"16-bit\": %g, \"float32\": %g, \"int8\": %g, \"int4\": %g}\n", bytes, prefers_shorts ? shorts : floats, floats, integers, nibbles);
 }

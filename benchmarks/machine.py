@@ -23,7 +23,7 @@ THREADS = usable_cores()
 
 
 def limits() -> dict[str, float]:
-    """Bytes read, and operations in float32, in int8 and in what 16-bit weights use, each per second."""
+    """Bytes read, and operations as the products of each precision do them, each per second."""
     program = Path(_built_limits().name, "limits")
     return json.loads(subprocess.check_output(program, env=os.environ | {"OMP_NUM_THREADS": str(THREADS)}))
 
@@ -48,7 +48,7 @@ def with_spread(values: Iterable[float], form: str = ".3g") -> str:
 
 
 def describe(found: dict[str, float]) -> str:
-    rates = (f"{found[key] / 1e9:.0f} Gop/s in {key}" for key in ("float32", "16-bit", "int8"))
+    rates = (f"{found[key] / 1e9:.0f} Gop/s in {key}" for key in ("float32", "16-bit", "int8", "int4"))
     return f"{THREADS} threads: {found['bytes'] / 1e9:.1f} GB/s, {', '.join(rates)}"
 
 
