@@ -22,7 +22,7 @@ StrictLevel = Literal["off", "function", "parameter"]
 LoadFormat = Literal["auto", "safetensors", "gguf", "dummy"]
 GenerationConfig = Literal["auto", "vllm"]
 Device = Literal["auto", "cpu", "cuda"]
-CacheDtype = Literal["auto", "fp8"]
+CacheDtype = Literal["auto", "fp8", "int8"]
 Compression = Literal["int8", "int4"]
 SchedulingPolicy = Literal["fcfs", "priority"]
 
@@ -244,10 +244,12 @@ class Settings:
 
     def without_effect(self, gpu: bool) -> list[str]:
         """A notice for each setting that was changed in vain."""
-        for_gpus = ["gpu_memory_utilization", "kv_cache_dtype", "cpu_moe", "n_cpu_moe", "cpu_offload_gb"]
+        for_gpus = ["gpu_memory_utilization", "cpu_moe", "n_cpu_moe", "cpu_offload_gb"]
         names = ["batch_invariant"] if gpu else for_gpus
         changed = [name for name in names if getattr(self, name) != getattr(Settings, name)]
         notices = [f"{flag(name)} has no effect: the model runs on a {'GPU' if gpu else 'CPU'}." for name in changed]
+        if not gpu and self.kv_cache_dtype != "auto" and self.dtype == "float32":
+            notices.append("--kv-cache-dtype has no effect: on a CPU, --dtype float32 rounds nothing.")
         if idle := sorted(self.override_generation_config.keys() - {*OVERRIDABLE, "max_new_tokens"}):
             notices.append(f"These keys of --override-generation-config have no effect: {', '.join(idle)}.")
         return notices + idle_parts(self.speculative_config)

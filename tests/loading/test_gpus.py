@@ -78,3 +78,5 @@ def test_an_fp8_cache_is_refused_by_name_on_ampere(machine, minor):
     machine(capability=(8, minor))
     with pytest.raises(LoadError, match=f"--kv-cache-dtype fp8 needs .* the Card is sm_8{minor}"):
         device_of(Settings(model="m", kv_cache_dtype="fp8"))
+    with pytest.raises(LoadError, match="--kv-cache-dtype int8 is for CPUs"):
+        device_of(Settings(model="m", kv_cache_dtype="int8"))

@@ -64,3 +64,18 @@ def test_a_config_alone_gives_the_size_of_a_copy(name, llama, tmp_path):
     real = spec_of(copy).estimate(Policy()).held_bytes
     (copy / "model.safetensors").unlink()
     assert spec_of(copy).estimate(Policy()).held_bytes == real
+
+
+@pytest.mark.parametrize("name", ["fp8", "int8"])
+def test_a_cpu_gets_an_8_bit_cache_unless_it_is_to_be_exact(granite, name):
+    def token_bytes(**settings):
+        spec = spec_of(granite, **settings)
+        return spec.estimate(Policy.of(spec.settings, gpu=False)).token_bytes
+
+    config = spec_of(granite).checkpoint.config
+    scales = config["num_hidden_layers"] * config["num_key_value_heads"] * 2 * 4
+    assert token_bytes(kv_cache_dtype=name) == token_bytes() // 2 + scales
+    assert token_bytes(kv_cache_dtype=name, dtype="float32") == token_bytes() * 2
+    [notice] = Settings(model="m", kv_cache_dtype=name, dtype="float32").without_effect(gpu=False)
+    assert "--kv-cache-dtype has no effect" in notice
+    assert not Settings(model="m", kv_cache_dtype=name).without_effect(gpu=False)

@@ -154,7 +154,11 @@ FLAGS: dict[str, list[Flag]] = {
             float,
             "The share of each GPU's memory to fill",
         ),
-        Flag("--kv-cache-dtype", cache_dtype, "`fp8` halves a GPU's cache, as unscaled E4M3"),
+        Flag(
+            "--kv-cache-dtype",
+            cache_dtype,
+            "`fp8` halves the cache, as unscaled E4M3. On a CPU, it and `int8` give scaled int8 where that suits",
+        ),
         Flag(
             "--kv-cache-memory-bytes",
             amount,

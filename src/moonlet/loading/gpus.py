@@ -38,6 +38,8 @@ def fault(settings: Settings) -> str | None:
 
 def refusal(settings: Settings, index: int) -> str | None:
     """Of a setting, by a GPU that has no `fault`."""
+    if settings.kv_cache_dtype == "int8":
+        return "--kv-cache-dtype int8 is for CPUs; a GPU's 8-bit cache is fp8."
     gpu = torch.cuda.get_device_properties(index)
     lacks_fp8 = not torch.version.hip and (gpu.major, gpu.minor) < (8, 9) and settings.kernels != "reference"
     if settings.kv_cache_dtype != "auto" and lacks_fp8:

@@ -149,6 +149,8 @@ class ModelSpec:
         decoders = network.decoder, network.draft, speech.talker if speech else None
         shapes = [shape for decoder in decoders if decoder for shape in decoder.cache_shapes]
         token_bytes = sum(shape.elements for shape in shapes) * policy.precision.cache.itemsize
+        if policy.home.backend == "cpu" and policy.precision.cache.itemsize == 1:
+            token_bytes += sum(8 * shape.heads for shape in shapes if not shape.latent)  # two float32 scales
         token_bytes += 4 * config.hidden if speech else 0
         return MemoryNeeds(
             policy.home, pieces, token_bytes, config.context_length, config.hidden, network.encoder_bytes

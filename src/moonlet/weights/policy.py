@@ -65,6 +65,8 @@ class Policy:
         if home.backend == "gpu":
             narrow = dtype if dtype in (torch.float16, torch.float32) else torch.bfloat16 if gpu else torch.float16
             precision = Precision(narrow, narrow if settings.kv_cache_dtype == "auto" else torch.float8_e4m3fn)
+        elif precision != EXACT and settings.kv_cache_dtype != "auto":
+            precision = precision._replace(cache=torch.float8_e4m3fn)  # the backend takes int8 where that suits
         return cls(home, precision, dtype, QUANTIZED.get(settings.quantization), settings.quantize_towers)
 
     def placement(self, layer: int | None = None) -> Placement:

@@ -6,8 +6,15 @@ from moonlet.kernels.cpu.library import Library, usable_instruction_sets
 from moonlet.kernels.interface import CPU_DEFAULT, EXACT
 
 
+def backends(library):
+    def make(exact=True, threads=3, cache=CPU_DEFAULT.cache):
+        return Native(library, EXACT if exact else CPU_DEFAULT._replace(cache=cache), threads)
+
+    return make
+
+
 @pytest.fixture(params=usable_instruction_sets())
 def native(request):
     """Makes a backend for each instruction set that this processor has. Three threads share work unevenly."""
     torch.manual_seed(0)
-    return lambda exact=True, threads=3: Native(Library(request.param), EXACT if exact else CPU_DEFAULT, threads)
+    return backends(Library(request.param))

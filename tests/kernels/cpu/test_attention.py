@@ -108,6 +108,33 @@ def test_a_query_gives_the_same_bits_however_the_prompt_is_cut(native, shape, he
         assert torch.equal(piece, whole[start:stop])
 
 
+@pytest.mark.parametrize(("shape", "heads"), SHAPES)
+def test_an_8_bit_cache(native, shape, heads):
+    ops = native(exact=False, cache=torch.float8_e4m3fn)
+    data, cache = sequences(shape, heads, [(1, 530), (20, 70)]), ops.new_cache(shape, 1)
+    got = attend(ops, shape, *data)
+    assert cache.keys.itemsize == 1
+    if cache.scales is None:
+        assert_close(got, attend(Reference(ops.precision), shape, *data), atol=3e-5, rtol=1e-4)
+    else:  # each head of each token is rounded to 127ths of its peak
+        steps = [[x.abs().amax(2, keepdim=True) / 127 for x in some] for some in data[1:]]
+        rounded = [
+            [(x / s).round() * s for x, s in zip(*pair, strict=True)] for pair in zip(data[1:], steps, strict=True)
+        ]
+        wanted = attend(Reference(EXACT), shape, data[0], *rounded)
+        assert ((got - wanted).norm(dim=2) < 4e-3 * wanted.norm(dim=2)).all()
+    assert torch.equal(attend(ops, shape, [data[0][1][-1:]], data[1][1:], data[2][1:]), got[-1:])
+
+
+def test_the_e4m3_cache_rounds_ties_to_even_and_saturates(native):
+    levels = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (levels[1:] + levels[:-1]) / 2
+    keys = torch.cat([levels, -ties, ties * 1.001, ties * 0.999, torch.tensor([470, -1e9, torch.inf])])[None, None]
+    ops = native(exact=False, cache=torch.float8_e4m3fn)
+    ops.store(cache := ops.new_cache(CacheShape(1, keys.numel(), 8, latent=True), 1), Heads(keys), indices([0]))
+    assert torch.equal(ops.cached_keys(cache, indices([0]), 1), keys.clamp(-448, 448).to(torch.float8_e4m3fn).float())
+
+
 def test_the_float16_cache_rounds_and_saturates_as_the_reference_does(native):
     v = torch.tensor([0, 3e-8, 6e-8, 1e-6, 6.1e-5, 1 + 2**-11, 1 + 3 * 2**-11, -2.7, 65504, 1e9, -1e9])[None, None]
     data = [torch.zeros(1, 1, 11)], [v], [v]

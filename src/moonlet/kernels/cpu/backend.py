@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moonlet.kernels.cpu.library import Field, Library
 from moonlet.kernels.cpu.memory import Arena, untouched
-from moonlet.kernels.cpu.pages import Pages, suits_int16
+from moonlet.kernels.cpu.pages import Pages, suits_integers
 from moonlet.kernels.cpu.panels import TYPES, PanelPacker, Panels
 from moonlet.kernels.cpu.recording import Recording, Scratch
 from moonlet.kernels.formats import GROUP_SIZE, PEAK_LEVELS, WeightFormat
@@ -38,7 +38,7 @@ class Native(Backend[Panels, Pages]):
         super().__init__(precision)
         self.name = library.instruction_set
         self._library = library
-        self._threads = threads
+        self.threads = threads
         self.packer = PanelPacker(self._call, library, precision == EXACT)
         self._arena, self._scratch = Arena(), Scratch()
         self._recording: Recording | None = None
@@ -194,10 +194,13 @@ class Native(Backend[Panels, Pages]):
                 step()
         finally:
             self._recording = None
-        return recording.replay(partial(self._library.run, threads=self._threads))
+        return recording.replay(partial(self._library.run, threads=self.threads))
 
-    def _cache_type(self, shape: CacheShape, otherwise: torch.dtype) -> torch.dtype:
-        return torch.int16 if self.packer.shortens and suits_int16(shape) else otherwise
+    def _cache_type(self, shape: CacheShape, floats: torch.dtype) -> torch.dtype:
+        """Integers with a scale for each token and head are both faster and finer than floats of their size."""
+        if not (self.packer.shortens and suits_integers(shape)):
+            return floats
+        return torch.int8 if floats.itemsize == 1 else torch.int16
 
     def _attend(
         self, q: Tensor, cache: Pages, starts: Tensor, table: Tensor, begins: Tensor | None, ends: Tensor, scale: float
@@ -213,7 +216,7 @@ class Native(Backend[Panels, Pages]):
         if self._recording:
             self._recording.steps.append(instruction)
         else:
-            self._library.run(instruction, self._threads)
+            self._library.run(instruction, self.threads)
 
 
 def _rows(x: Tensor | None) -> tuple[Any, ...]:

@@ -24,7 +24,7 @@ class Pages:
         pages, stride = (shape.heads, count), shape.value_width + -shape.value_width % 16
         keys = empty((*pages, shape.key_width + -shape.key_width % 8, PAGE_SIZE), dtype)
         values = None if shape.latent else empty((*pages, PAGE_SIZE, stride), dtype)
-        scales = untouched((*pages, 2, PAGE_SIZE), torch.float32) if dtype == torch.int16 else None
+        scales = untouched((*pages, 2, PAGE_SIZE), torch.float32) if not dtype.is_floating_point else None
         return cls(shape, keys, values, scales)
 
     @property
@@ -46,6 +46,6 @@ class Pages:
         return keys[:, :, : self.shape.key_width].permute(1, 3, 0, 2).flatten(0, 1).float()
 
 
-def suits_int16(shape: CacheShape) -> bool:
+def suits_integers(shape: CacheShape) -> bool:
     """One scale must serve a whole key. A latent one has two parts, which may differ in size a hundredfold."""
     return not shape.latent and max(shape.key_width, shape.value_width) <= SHORT_GROUP_SIZE
