@@ -1,6 +1,7 @@
 """How a model is loaded and run: the same object behind the command line and the Python API."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -108,6 +109,9 @@ class Settings:
     kv_cache_dtype: CacheDtype = "auto"
     kv_cache_memory_bytes: int | None = None
     enable_prefix_caching: bool = True
+    prefix_cache_dir: str | None = None
+    prefix_cache_size: int = 32 * 2**30
+    kv_offloading_size: float = 0  # GiB
 
     seed: int | None = None
     generation_config: GenerationConfig = "auto"
@@ -150,14 +154,14 @@ class Settings:
         for name, value in vars(self).items():
             counts = (
                 name.startswith("max_")
-                or name.endswith("_size")
+                or (name.endswith("_size") and name != "kv_offloading_size")
                 or name in ("threads", "kv_cache_memory_bytes", "nnodes")
             )
             if counts and value is not None and value < (least := 0 if name == "max_logprobs" else 1):
                 raise LoadError(f"{flag(name)} must be at least {least}, not {value}.")
-        for name in "n_cpu_moe", "cpu_offload_gb", "expert_cache":
+        for name in "n_cpu_moe", "cpu_offload_gb", "expert_cache", "kv_offloading_size":
             least, value = int(name == "expert_cache"), getattr(self, name)
-            if value is not None and not (isinstance(value, int | float) and value >= least):
+            if value is not None and not (isinstance(value, int | float) and least <= value < math.inf):
                 raise LoadError(f"{flag(name)} must be a number of at least {least}, not {value!r}.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise LoadError(
@@ -229,6 +233,11 @@ class Settings:
         return self.max_num_seqs * self.data_parallel_size
 
     @property
+    def offloading_bytes(self) -> int:
+        """Of RAM, for the prefix cache of each rank on a GPU."""
+        return int(self.kv_offloading_size * 2**30) // self.ranks * self.enable_prefix_caching
+
+    @property
     def moves_experts(self) -> bool:
         return bool(self.cpu_moe or self.n_cpu_moe or self.cpu_offload_gb or self.expert_cache)
 
@@ -244,12 +253,17 @@ class Settings:
 
     def without_effect(self, gpu: bool) -> list[str]:
         """A notice for each setting that was changed in vain."""
-        for_gpus = ["gpu_memory_utilization", "cpu_moe", "n_cpu_moe", "cpu_offload_gb"]
+        for_gpus = ["gpu_memory_utilization", "cpu_moe", "n_cpu_moe", "cpu_offload_gb", "kv_offloading_size"]
         names = ["batch_invariant"] if gpu else for_gpus
         changed = [name for name in names if getattr(self, name) != getattr(Settings, name)]
         notices = [f"{flag(name)} has no effect: the model runs on a {'GPU' if gpu else 'CPU'}." for name in changed]
         if not gpu and self.kv_cache_dtype != "auto" and self.dtype == "float32":
             notices.append("--kv-cache-dtype has no effect: on a CPU, --dtype float32 rounds nothing.")
+        if not self.enable_prefix_caching:
+            tiers = [name for name in ("prefix_cache_dir", "kv_offloading_size") if getattr(self, name)]
+            notices += [f"{flag(name)} has no effect: prefix caching is off." for name in tiers]
+        if self.prefix_cache_size != Settings.prefix_cache_size and not self.prefix_cache_dir:
+            notices.append("--prefix-cache-size has no effect without --prefix-cache-dir.")
         if idle := sorted(self.override_generation_config.keys() - {*OVERRIDABLE, "max_new_tokens"}):
             notices.append(f"These keys of --override-generation-config have no effect: {', '.join(idle)}.")
         return notices + idle_parts(self.speculative_config)

@@ -55,10 +55,18 @@ def test_flags_and_variables_without_effect_get_one_line_each():
     assert [notice.split()[0] for notice in result.notices] == [
         "--trust-remote-code",
         "--compilation-config",
-        "--kv-transfer-config",
         "These",
     ]
     assert result.notices[-1].endswith(": VLLM_ROCM_USE_AITER.") and result.options.api_key == ["k"]
+
+
+def test_an_offloading_connector_gives_the_size():
+    line = "M -tp 2 --kv-transfer-config.kv_connector SimpleCPUOffloadConnector"
+    extra = " --kv-transfer-config.kv_connector_extra_config.cpu_bytes_to_use"
+    endings = "", f"{extra} {2**29}", f"{extra}_per_rank {2**30}", " --kv-offloading-size 3"
+    assert [launch(line + ending).settings.kv_offloading_size for ending in endings] == [8, 0.5, 2, 3]
+    with pytest.raises(LoadError, match="a number of bytes"):
+        launch(f"{line}{extra} much")
 
 
 @pytest.mark.parametrize(
@@ -79,6 +87,7 @@ def test_flags_and_variables_without_effect_get_one_line_each():
         ("M --tp 6 --dp 4 --enable-dp-attention", "must divide --tp-size 6"),
         ("""M --kv-transfer-config '{"kv_connector": "NixlConnector"}'""", "--kv-transfer-config is not supported"),
         ("M --max-num-seqs 0", "at least 1"),
+        ("M --kv-offloading-size nan", "a number of at least 0"),
     ],
 )
 def test_refusals(line, message):

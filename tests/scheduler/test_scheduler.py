@@ -3,8 +3,10 @@ from collections import Counter, deque
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from moonlet.scheduler.offloading import OffloadingScheduler
 from moonlet.scheduler.scheduler import Limits, Scheduler
 from moonlet.scheduler.sequence import MediaSpan, Sequence
+from tests.support.tiers import SlowTiers
 
 
 def scheduler(**limits):
@@ -104,11 +106,12 @@ LIMITS = st.builds(
 )
 
 
-@settings(max_examples=300)
-@given(LIMITS, st.booleans(), st.lists(REQUESTS, min_size=1, max_size=10))
-def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind(limits, overlap, requests):
-    s, size = Scheduler(limits), limits.page_size
-    memory = {}  # slot -> what the real cache would depend on
+@settings(max_examples=500)
+@given(LIMITS, st.booleans(), st.lists(REQUESTS, min_size=1, max_size=10), st.sampled_from([None, 1, 3]))
+def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind(limits, overlap, requests, lag):
+    memory = {}  # page -> place -> what the real cache would depend on
+    tiers = SlowTiers(memory)  # they do a job of each kind every `lag` steps
+    s, size = OffloadingScheduler(limits, tiers) if lag else Scheduler(limits), limits.page_size
     sequences, table, ended, started, unread = {}, {}, set(), deque(), []
     truth = [list(request["prompt"]) for request in requests]  # with the tokens that the scheduler has yet to learn
 
@@ -142,7 +145,8 @@ def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind
                 end(id)
 
         chunks = s.schedule()
-        assert chunks or started or unread or not sequences or any(each.held for each in sequences.values())
+        waits = any(each.held for each in sequences.values()) or (lag and s.awaited)
+        assert chunks or started or unread or not sequences or waits
         assert sum(chunk.stop - chunk.start for chunk in chunks) <= limits.tokens and len(s.running) <= limits.sequences
         owners = Counter(page for sequence in sequences.values() for page in sequence.pages)
         assert [owners[page] for page in range(limits.pages)] == s.pool.owners
@@ -155,8 +159,8 @@ def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind
                 page = table[sequence.row][position // size]
                 if position >= chunk.start:
                     assert owners[page] == 1
-                    memory[page, position % size] = history(sequence, position)
-                assert memory[page, position % size] == history(sequence, position)
+                    memory[page] = memory.get(page, {}) | {position % size: history(sequence, position)}
+                assert memory[page][position % size] == history(sequence, position)
 
         started += [chunks] if chunks else []
         read()
@@ -173,6 +177,11 @@ def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind
                     chunk.sequence.append(-1)
         if not overlap:
             read()
+        if lag:
+            tiers.work(now % lag == 0, now % lag == 0)
+            s.transfer()
+            if now == 20:
+                s.forget()
         if len(ended) == len(requests):
             break
 

@@ -25,6 +25,8 @@ _COUNTERS = {
     "generation_tokens": "Tokens generated.",
     "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
+    "external_prefix_cache_queries": "Prompt tokens looked up in its slower tiers.",
+    "external_prefix_cache_hits": "Prompt tokens found in its slower tiers.",
 }
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
@@ -56,6 +58,7 @@ class _Series:
     counters: dict[str, Counter]
     histograms: dict[str, Histogram]
     finished: dict[str, Counter]  # by reason
+    cached: dict[str, Counter]  # by source
 
     def observe(self, **values: float) -> None:
         for name, value in values.items():
@@ -75,11 +78,15 @@ class Metrics(Collector):
             for name, text in _HISTOGRAMS.items()
         }
         finished = Counter("vllm:request_success", "Replies ended.", [*_LABELS, "finished_reason"], registry=registry)
+        cached = Counter(
+            "vllm:prompt_tokens_cached_by_source", "Cached tokens by tier.", [*_LABELS, "source"], registry=registry
+        )
         self.series = [
             _Series(
                 {name: counter.labels(model, number) for name, counter in counters.items()},
                 {name: histogram.labels(model, number) for name, histogram in histograms.items()},
                 {reason: finished.labels(model, number, reason) for reason in ("stop", "length", "abort", "error")},
+                {source: cached.labels(model, number, source) for source in ("device", "host", "disk")},
             )
             for number in range(engine.settings.data_parallel_size)
         ]
@@ -88,6 +95,10 @@ class Metrics(Collector):
         self._http_seconds = Histogram(
             "http_request_duration_seconds", "From arrival to the end.", labels, registry=registry, buckets=_SECONDS
         )
+
+    @property
+    def offloads(self) -> bool:
+        return any(stats.offloaded for _, stats in self._engine.cores)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
@@ -136,6 +147,10 @@ class Metrics(Collector):
             yield CounterMetricFamily, "expert_hits", "Experts that steps took from each tier.", experts, {"tier": tier}
             yield CounterMetricFamily, "expert_bytes", "Bytes of those experts.", size, {"tier": tier}
 
+        for tier, (loaded, stored) in stats.offloaded.items():
+            yield CounterMetricFamily, "kv_offload_load_bytes", "Bytes of pages read.", loaded, {"tier": tier}
+            yield CounterMetricFamily, "kv_offload_store_bytes", "Bytes of pages written.", stored, {"tier": tier}
+
         config = {
             "block_size": limits.page_size,
             "num_gpu_blocks": limits.pages,
@@ -173,6 +188,7 @@ class Watch:
             elif isinstance(event, Start):
                 self._times[index] = _Times(self._replies.scheduled_at(index), now, now)
                 self._started(series, event, self._times[index])
+                self._count_hits(series, event, self._replies.fetched(index))
             elif isinstance(event, Finish):
                 self._open.remove(index)
                 self._finished(series, event, self._times.pop(index), now)
@@ -196,15 +212,27 @@ class Watch:
         record, prompt, cached = self._record, len(start.prompt_token_ids), start.cached_tokens
         record.scheduled, record.first_token = record.scheduled or times.scheduled, record.first_token or times.first
         record.prompt_tokens, record.cached_tokens = record.prompt_tokens + prompt, record.cached_tokens + cached
-        for name in "prompt_tokens", "prefix_cache_queries":
-            series.counters[name].inc(prompt)
-        for name in "prompt_tokens_cached", "prefix_cache_hits":
-            series.counters[name].inc(cached)
         series.observe(
             time_to_first_token_seconds=times.first - self._arrived,
             request_queue_time_seconds=times.scheduled - self._arrived,
             request_prefill_time_seconds=times.first - times.scheduled,
         )
+
+    def _count_hits(self, series: _Series, start: Start, fetched: Mapping[str, int]) -> None:
+        prompt, cached = len(start.prompt_token_ids), start.cached_tokens
+        local = cached - sum(fetched.values())
+        counts = {
+            "prompt_tokens": prompt,
+            "prompt_tokens_cached": cached,
+            "prefix_cache_queries": prompt,
+            "prefix_cache_hits": local,
+            "external_prefix_cache_queries": (prompt - local) * self._metrics.offloads,
+            "external_prefix_cache_hits": cached - local,
+        }
+        for name, count in counts.items():
+            series.counters[name].inc(count)
+        for source, count in {"device": local, **fetched}.items():
+            series.cached[source].inc(count)
 
     def _finished(self, series: _Series, finish: Finish, times: _Times, now: float) -> None:
         tokens = finish.usage.completion_tokens

@@ -2,7 +2,7 @@
 
 import time
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
@@ -52,6 +52,6 @@ def add_routes(app: FastAPI, service: Service) -> None:
         return json_response({**prompter.token_names, **info, "chat_template": prompter.template_source})
 
     @app.post("/reset_prefix_cache")
-    async def reset_prefix_cache() -> Response:
-        engine.reset_prefix_cache()
+    async def reset_prefix_cache(request: Request) -> Response:
+        engine.reset_prefix_cache(request.query_params.get("reset_external", "").lower() in ("true", "1"))
         return json_response({"success": True})

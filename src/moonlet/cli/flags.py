@@ -165,6 +165,9 @@ FLAGS: dict[str, list[Flag]] = {
             "Size of each rank's cache. On a CPU the default is 4 GiB, or one full context if that is more",
         ),
         Flag("--enable-prefix-caching", None, "Reuse the cache of a prompt's start"),
+        Flag("--prefix-cache-dir", str, "Also keep it in this folder, which is safe to delete and to share"),
+        Flag("--prefix-cache-size", space, "The most that the folder holds, for all who share it"),
+        Flag("--kv-offloading-size", float, "GiB of RAM that also keep a GPU's, for all ranks of an engine together"),
         Flag(
             "--enforce-eager --disable-cuda-graph", None, "Do not replay decode steps, as CUDA graphs or as recordings"
         ),

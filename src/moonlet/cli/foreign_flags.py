@@ -35,8 +35,8 @@ NOTICED = [
         --kv-sharing-fast-prefill --swa-bounded-replay --prefix-cache-retention-interval=""",
     ),
     *noticed(
-        "caches are not offloaded; a preempted request is computed again",
-        """--swap-space=0|0.0 --kv-offloading-size= --kv-offloading-backend= --max-num-inflight-kv-loads=
+        "pages leave the cache in one way, which `--kv-offloading-size` and `--prefix-cache-dir` turn on",
+        """--swap-space=0|0.0 --kv-offloading-backend=native --max-num-inflight-kv-loads=
         --max-async-kv-loads-per-step=""",
     ),
     *noticed(
@@ -187,7 +187,7 @@ REFUSED = [
         --headless-client-handshake-address=""",
     ),
     *refused(
-        "caches are not shared between servers, nor offloaded",
+        "servers share caches only through `--prefix-cache-dir`. An offloading connector means `--kv-offloading-size`",
         "--kv-transfer-config={} --ec-transfer-config={} --ec-manager-config={}",
     ),
     *refused("no cache events are published for a router", "--kv-events-config={} --ec-events-config={}"),

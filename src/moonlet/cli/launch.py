@@ -179,14 +179,26 @@ def _take(given: dict[str, Any], flags: Iterable[Flag]) -> Iterator[str]:
     for flag in flags:
         if flag.treatment == "honoured" or flag.field not in given or flag.harmless(value := given.pop(flag.field)):
             continue
-        offloading = isinstance(value, dict) and "Offload" in str(value.get("kv_connector"))  # wires up no other server
-        if flag.treatment == "translated":
+        if isinstance(value, dict) and "Offload" in str(value.get("kv_connector")):  # it wires up no other server
+            given.setdefault("kv_offloading_size", _offloading_size(value, given))
+        elif flag.treatment == "translated":
             for path, meant in flag.means(value).items():
                 _set(given, path.split("."), meant)
-        elif flag.treatment == "noticed" or offloading:
+        elif flag.treatment == "noticed":
             yield f"{flag.name} has no effect: {flag.help}."
         else:
             raise LoadError(f"{flag.name} is not supported: {flag.help}.")
+
+
+def _offloading_size(connector: Mapping[str, Any], given: Mapping[str, Any]) -> float:
+    """In GiB. The default is that of vLLM's SimpleCPUOffloadConnector."""
+    sizes = connector.get("kv_connector_extra_config") or {}
+    ranks = given.get("tensor_parallel_size", 1) * given.get("pipeline_parallel_size", 1)
+    try:
+        each = float(sizes.get("cpu_bytes_to_use_per_rank", 0))
+        return (each * ranks or float(sizes.get("cpu_bytes_to_use", 8 * 2**30))) / 2**30
+    except (AttributeError, TypeError, ValueError):
+        raise LoadError("--kv-transfer-config needs a number of bytes for cpu_bytes_to_use.") from None
 
 
 def _take_variables(given: dict[str, Any], environment: Mapping[str, str], command: Command) -> Iterator[str]:

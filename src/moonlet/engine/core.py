@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -9,6 +10,7 @@ from moonlet.engine.messages import Abort, Add, Command, CoreInfo, Outputs, Rese
 from moonlet.engine.stages.stage import Stage
 from moonlet.engine.stages.talker import TalkerStage
 from moonlet.engine.stages.text import TextStage
+from moonlet.engine.stages.transfers import Transfers
 from moonlet.engine.stages.vocoder import VocoderStage
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.loading.load import Loaded
@@ -19,6 +21,9 @@ from moonlet.runner.drafts.speculator import DraftStats, Speculator
 from moonlet.runner.forward import Capacity, Forward
 from moonlet.runner.predictor import PredictorRunner
 from moonlet.runner.runner import Runner
+from moonlet.runner.tiers.cache_pages import CachePages
+from moonlet.runner.tiers.mover import Mover
+from moonlet.scheduler.offloading import OffloadingScheduler
 from moonlet.scheduler.scheduler import Limits, Scheduler
 from moonlet.settings import Settings
 
@@ -37,10 +42,13 @@ class Core:
             prefix_caching=settings.enable_prefix_caching,
             pp_size=loaded.executor.depth,
         )
-        speech, replay = loaded.network.speech, not settings.enforce_eager
-        spoken = _speech_stages(speech, limits, loaded.capacity.length, replay) if speech else ()
+        speech, replay, mover = loaded.network.speech, not settings.enforce_eager, loaded.executor.mover
+        spoken = _speech_stages(speech, limits, loaded.capacity.length, replay, mover) if speech else ()
         self.talker = spoken[0] if spoken else None
-        self.text = TextStage(Scheduler(limits), Runner(loaded.executor, _speculator(loaded, replay)), self.talker)
+        runner = Runner(loaded.executor, _speculator(loaded, replay))
+        self.text = TextStage(_scheduler(limits, mover), runner, self.talker)
+        self._schedulers: list[Scheduler[Any]] = [stage.scheduler for stage in (self.text, self.talker) if stage]
+        self._transfers = mover and Transfers(self.text, self._schedulers)
         self._stages: list[Stage] = [self.text, *spoken]
 
     @property
@@ -64,7 +72,8 @@ class Core:
         usage = 1 - pool.available / pool.count
         drafts = self.text.runner.speculator.stats if self.text.runner.speculator else DraftStats()
         queues = len(scheduler.running), len(scheduler.waiting)
-        return Stats(*queues, usage, scheduler.preemptions, drafts, self.loaded.tiers.traffic)
+        offloaded = mover.traffic if (mover := self.loaded.executor.mover) else {}
+        return Stats(*queues, usage, scheduler.preemptions, drafts, self.loaded.tiers.traffic, offloaded)
 
     def obey(self, command: Command) -> None:
         match command:
@@ -77,10 +86,9 @@ class Core:
             case Abort(ids):
                 for id in ids:
                     self._remove(id)
-            case ResetPrefixCache():
-                self.text.scheduler.pool.forget()
-                if self.talker:
-                    self.talker.scheduler.pool.forget()
+            case ResetPrefixCache(external):
+                for scheduler in self._schedulers:
+                    scheduler.forget(external)
             case Say(id, tokens, last) if self.talker:
                 self.talker.say(id, tokens, last)
                 if last:
@@ -88,15 +96,27 @@ class Core:
 
     def step(self) -> Iterator[Outputs]:
         """If it yields nothing, there is no work until the next command."""
+        idle = True
         for stage in self._stages:
             for outputs in stage.step():
+                idle = False
                 for id in outputs.failures:
                     self._remove(id)
                 yield outputs
+        if self._transfers and self._transfers.step(idle) and idle:
+            yield Outputs()
+
+    def close(self) -> None:
+        if self._transfers:
+            self._transfers.close()
 
     def _remove(self, id: int) -> None:
         for stage in self._stages:
             stage.remove(id)
+
+
+def _scheduler(limits: Limits, mover: Mover | None) -> Scheduler[Any]:
+    return OffloadingScheduler(limits, mover) if mover else Scheduler(limits)
 
 
 def _speculator(loaded: Loaded, replay: bool) -> Speculator | None:
@@ -107,11 +127,14 @@ def _speculator(loaded: Loaded, replay: bool) -> Speculator | None:
     return Speculator(drafter, asked.tokens, capacity.rows)
 
 
-def _speech_stages(speech: Speech, limits: Limits, context: int, replay: bool) -> tuple[TalkerStage, VocoderStage]:
+def _speech_stages(
+    speech: Speech, limits: Limits, context: int, replay: bool, mover: Mover | None
+) -> tuple[TalkerStage, VocoderStage]:
     # The talker reads at most the whole prompt, a page of rows that open the answer, and its frames.
     extra = PAGE_SIZE + (speech.sampling.max_tokens or 0)
     limits = replace(limits, pages=limits.pages + extra // PAGE_SIZE + 1, pp_size=1)
     forward = Forward(speech.talker, Capacity(limits.pages, limits.sequences, context + extra), replay)
     vocoder = VocoderStage(speech)
     predict = PredictorRunner(speech.predictor, limits.sequences, replay)
-    return TalkerStage(speech, Scheduler(limits), forward, predict, vocoder), vocoder
+    scheduler = _scheduler(limits, mover and mover.beside(CachePages(forward.page_views)))
+    return TalkerStage(speech, scheduler, forward, predict, vocoder), vocoder

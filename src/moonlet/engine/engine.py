@@ -94,9 +94,9 @@ class Engine:
         request = self.request(Conversation([Message("user", cue)], voice=voice), replace(params, max_tokens=0))
         return replace(request, script=self.tokenizer.encode_text(text))
 
-    def reset_prefix_cache(self) -> None:
-        """Later requests find nothing that was computed before this call. Those that are running go on."""
-        self.client.send(ResetPrefixCache())
+    def reset_prefix_cache(self, external: bool = False) -> None:
+        """Later requests find nothing in the cache, nor if `external` in its slower tiers. Running ones go on."""
+        self.client.send(ResetPrefixCache(external))
 
     def replies(self, requests: Sequence[Request]) -> Replies:
         return Replies(requests, self.intake, self.outputs, 0 if self.info.on_gpu else _CPU_STREAM_INTERVAL)

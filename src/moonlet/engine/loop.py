@@ -132,8 +132,12 @@ class EngineLoop:
                 self._obey(core)
                 while not self._inbox.empty():
                     self._obey(core)
-        if split and not self._done.is_set():
+        if self._done.is_set():
+            return
+        if split:
             split.leave()
+        core.close()
+        self._deliver(core, Outputs())
 
     def _obey(self, core: Core) -> None:
         self._waiting = True

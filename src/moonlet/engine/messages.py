@@ -43,8 +43,8 @@ class Say(NamedTuple):
     last: bool
 
 
-class ResetPrefixCache:
-    pass
+class ResetPrefixCache(NamedTuple):
+    external: bool  # also what is offloaded
 
 
 Command = Add | Abort | Steer | Say | ResetPrefixCache
@@ -54,6 +54,7 @@ class Prefilled(NamedTuple):
     cached_tokens: int
     prompt_logprobs: Sequence[Logprobs]
     scheduled_at: float  # by `time.monotonic`, which a machine's processes share
+    fetched: Mapping[str, int] = {}  # of the cached tokens, those from each slower tier
 
 
 class Sound(NamedTuple):
@@ -68,6 +69,7 @@ class Stats(NamedTuple):
     preemptions: int = 0
     drafts: DraftStats = DraftStats()
     experts: Mapping[Tier, Traffic] = {}
+    offloaded: Mapping[str, Sequence[int]] = {}  # the bytes loaded from each tier of the prefix cache, and stored there
 
 
 @dataclass

@@ -5,9 +5,9 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from moonlet.chat.events import Event, Finish, Token
 from moonlet.chat.guide import Allowed, Guide
@@ -33,6 +33,7 @@ class OpenReply:
     spoken: bool
     put: Callable[[Output], object] = print
     scheduled_at: float = 0
+    fetched: Mapping[str, int] = field(default_factory=dict)
     finish: Finish | None = None  # of the text, while the speech goes on
     debt: float = 0
     engine: int = 0  # the data-parallel rank that writes it
@@ -95,7 +96,7 @@ class OutputProcessor:
     def _write(self, id: int, reply: OpenReply, token: int, outputs: Outputs) -> None:
         writer, events = reply.writer, list[Event]()
         if prefilled := outputs.prefilled.get(id):
-            reply.scheduled_at = prefilled.scheduled_at
+            reply.scheduled_at, reply.fetched = prefilled.scheduled_at, prefilled.fetched
             events += writer.start(prefilled.cached_tokens, prefilled.prompt_logprobs)
         if not writer.finished:
             events += writer.add(Token(token, outputs.logprobs.get(id)))

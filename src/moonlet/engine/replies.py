@@ -1,7 +1,7 @@
 """The replies to a caller's requests, for threads and for asyncio alike."""
 
 import queue
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from moonlet.chat.events import Event, Finish
@@ -39,6 +39,10 @@ class Replies:
     def engine_of(self, index: int) -> int:
         """The data-parallel rank that a reply has gone to."""
         return self._replies[index].engine
+
+    def fetched(self, index: int) -> Mapping[str, int]:
+        """Of the cached tokens of a reply that has started, those that came from each slower tier."""
+        return self._replies[index].fetched
 
     def events(self) -> Generator[Event, None, None]:
         """For a single reply."""

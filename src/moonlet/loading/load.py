@@ -19,6 +19,7 @@ from moonlet.loading.memory_plan import MemoryPlan
 from moonlet.loading.model_spec import MemoryNeeds, ModelSpec
 from moonlet.loading.placement import plan_rank
 from moonlet.loading.planner import Layout, rank_budget, tightest
+from moonlet.loading.prefix_tiers import open_mover, open_tiers
 from moonlet.loading.progress import Progress
 from moonlet.loading.weight_cache import open_store
 from moonlet.models.family import Network
@@ -77,6 +78,7 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
         rank = replace(rank, peers=mesh.peers if rank.tp_size > 1 else None)
         if mesh.across:
             rank = replace(rank, engines=Exchange(ops, mesh.across, rank.dp_size, settings.step_tokens(gpu=True)))
+    page_tiers = open_tiers(settings, policy.home.backend == "gpu", process.slots)
     done, total = 0, sum(piece.held for piece in needs.pieces)
 
     def report(piece: Piece) -> None:
@@ -102,6 +104,7 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
         mesh.exchange("ready", True)
     else:
         executor = Executor(network, capacity, not settings.enforce_eager)
+    executor.mover = open_mover(spec, needs, executor, page_tiers, mesh) if page_tiers else None
     return Loaded(network, executor, memory, capacity, tokens, threads, policy.home, speculation, tiers)
 
 

@@ -94,7 +94,8 @@ def _within(settings: Settings, needs: MemoryNeeds, ram: Callable[[], int]) -> M
     """Beside a GPU, experts that RAM cannot hold go on to the disk."""
     if needs.home.memory != "gpu" or not needs.moved_bytes:
         return needs
-    room, wanted = ram() - _HOST_WORKING_BYTES, needs.offload.cache_bytes or needs.bytes_at(ON_CPU)
+    room = ram() - _HOST_WORKING_BYTES - settings.offloading_bytes
+    wanted = needs.offload.cache_bytes or needs.bytes_at(ON_CPU)
     if wanted <= room:
         return needs
     if needs.offload.cache_bytes or _against_disk(settings, needs) or room <= 0:

@@ -10,7 +10,7 @@ from moonlet.weights.store import WeightStore
 from moonlet.weights.store_files import StoreFolder
 
 _UNQUANTIZED_BYTES = range(2**30, 4 * 2**30)  # fewer are repacked in a second, and more are not worth a second copy
-_OF_A_FILE = (
+OF_A_FILE = (
     *("quantization", "dtype", "quantize_towers", "language_model_only", "speech"),
     *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel"),
 )
@@ -30,7 +30,7 @@ def open_store(spec: ModelSpec, rank: int, needs: MemoryNeeds, packer: Packer | 
     if not (packer and (on_disk or worthwhile)):
         return None
 
-    identity = checkpoint.origin, rank, [getattr(settings, name) for name in _OF_A_FILE]
+    identity = checkpoint.origin, rank, [getattr(settings, name) for name in OF_A_FILE]
     shared = (settings.data_parallel_size,) * settings.shares_experts
     apart = ("dummy",) * dummy + ("beside a GPU",) * (needs.home != ON_CPU)
     path = StoreFolder(settings.weight_cache_dir).use((*identity, *shared, *apart))

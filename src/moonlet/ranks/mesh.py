@@ -104,6 +104,10 @@ class Mesh:
                 votes, bells = (Group(self._backend(name, alike, CPU)) for name in ("votes", "bells"))
                 self.lockstep = Lockstep(votes, bells, [n for n, rank in enumerate(alike) if rank != first])
 
+    def host_group(self, name: str) -> Group:
+        """The engine's ranks, for tensors on the host. Each of them must ask for it."""
+        return Group(self._backend(f"{name}{self._engine.start}", self._engine, CPU))
+
     def close(self) -> None:
         """The orderly end, from the thread that runs the model. An engine's first rank says when, and ends last."""
         others, leads = range(1, len(self._engine)), self.process.rank == self._engine.start

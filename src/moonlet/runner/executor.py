@@ -12,9 +12,11 @@ from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.kernels.transfer import upload
 from moonlet.models.family import Network
 from moonlet.prompt import MediaItem
+from moonlet.ranks.messages import Message
 from moonlet.runner.forward import Capacity, Forward
 from moonlet.runner.rehearsal import rehearse_rest
 from moonlet.runner.step import Step
+from moonlet.runner.tiers.mover import Mover
 
 
 class Finished(NamedTuple):
@@ -28,6 +30,7 @@ class Executor:
     """Up to `depth` steps may have been started and not finished. They finish in order."""
 
     depth = 1
+    mover: Mover | None = None  # if the prefix cache has slower tiers
 
     def __init__(self, network: Network, capacity: Capacity, replay: bool) -> None:
         self.decoder, self.device, self._network = network.decoder, network.decoder.ops.device, network
@@ -39,6 +42,15 @@ class Executor:
         self._aux_states = self.decoder.ops.empty((slots, self.decoder.config.hidden), torch.float32)
         self._started: deque[tuple[list[int], Callable[[], Finished]]] = deque()  # with the media's slots
         self._scored: Tensor | None = None
+
+    @property
+    def page_views(self) -> list[Tensor]:
+        """All that a prefix hit brings."""
+        states = self._aux_states.view(-1, PAGE_SIZE * self.decoder.config.hidden)
+        return self._forward.page_views + [states] * (len(states) > 0 and self.decoder.rank.leads)
+
+    def announce(self, message: Message) -> None:
+        """To the other ranks, if this is the first of several."""
 
     def encode(self, items: Sequence[MediaItem]) -> list[Tensor | Exception]:
         results: list[Tensor | Exception] = []

@@ -102,6 +102,10 @@ class Forward:
             for block in () if graphed else self.decoder.blocks:
                 block.mlp(self.decoder.ops.empty(self._hidden[:0].shape), self._hidden[:0])
 
+    @property
+    def page_views(self) -> list[Tensor]:
+        return [view for cache in self._caches for view in cache.page_views]
+
     def __call__(
         self,
         step: Step,

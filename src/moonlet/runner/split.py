@@ -33,6 +33,10 @@ class SplitExecutor(Executor):
         self._first_peers, self._others = range(1, self._rank.tp_size), range(1, self._rank.tp_size * self.depth)
         self._voted = False  # since the last call of `keep_step`
 
+    def announce(self, message: Message) -> None:
+        with self._in_step(message, self._others):
+            pass
+
     def encode(self, items: Sequence[MediaItem]) -> list[Tensor | Exception]:
         shares, results = share_out([item.cost for item in items], self._rank.tp_size), dict[int, Tensor | Exception]()
         helpers = [rank for rank in self._first_peers if shares[rank]]
@@ -97,6 +101,8 @@ class SplitExecutor(Executor):
                     self._align(*message.values)
                 case "start":
                     self.start(Step.from_arrays(message.arrays), None, None)
+                case "pages" if self.mover:
+                    self.mover.obey(message)
                 case "finish":
                     self.finish()
                 case "score":

@@ -37,7 +37,7 @@ class Chunk(NamedTuple, Generic[S]):
 
 
 @dataclass
-class _Budget:
+class Budget:
     tokens: int
     encoder_cost: int
     encoding: bool = False
@@ -71,7 +71,7 @@ class Scheduler(Generic[S]):
     def schedule(self) -> list[Chunk[S]]:
         """The next step. Earlier ones need not be complete, as long as steps run in order."""
         self._grow()
-        budget = _Budget(self.limits.tokens, self.limits.encoder_cost)
+        budget = Budget(self.limits.tokens, self.limits.encoder_cost)
         # Decoding goes first, so that a long prompt delays a stream by one step at most.
         decoding, prefilling = [], []
         for sequence in self.running:
@@ -92,7 +92,18 @@ class Scheduler(Generic[S]):
         first = (chunk.start - sequence.lookahead) // size
         if first < chunk.stop // size and self.limits.prefix_caching and chunk.pages is sequence.pages:
             for page in range(max(first, 0), (min(chunk.stop, sequence.computed) - sequence.lookahead) // size):
-                self.pool.publish(sequence.pages[page], sequence.page_key(page, size))
+                self._publish(sequence, page)
+
+    def forget(self, external: bool = False) -> None:
+        """Empty the prefix cache, and if `external`, any tiers beyond it too."""
+        self.pool.forget()
+
+    def _publish(self, sequence: S, page: int) -> None:
+        self.pool.publish(sequence.pages[page], sequence.page_key(page, self.limits.page_size))
+
+    def _reusable_pages(self, sequence: S) -> int:
+        """The last token is always computed: its logits are needed, and the cache does not hold them."""
+        return (len(sequence.tokens) - 1 if sequence.reusable is None else sequence.reusable) // self.limits.page_size
 
     def _missing_pages(self, sequence: S) -> int:
         return -(-len(sequence.tokens) // self.limits.page_size) - len(sequence.pages)
@@ -122,9 +133,7 @@ class Scheduler(Generic[S]):
         if not self._free_rows or sequence.sampling:
             return False
         size = self.limits.page_size
-        # The last token is always computed: its logits are needed, and the cache does not hold them.
-        reusable = len(sequence.tokens) - 1 if sequence.reusable is None else sequence.reusable
-        shared = self.pool.find(sequence.page_key(page, size) for page in range(reusable // size))
+        shared = self.pool.find(sequence.page_key(page, size) for page in range(self._reusable_pages(sequence)))
         if (pages := self.pool.claim(self._missing_pages(sequence) - len(shared), shared)) is None:
             return False
         sequence.pages, sequence.row, sequence.computed = pages, self._free_rows.pop(), len(shared) * size
@@ -132,7 +141,7 @@ class Scheduler(Generic[S]):
             sequence.cached = sequence.computed
         return True
 
-    def _cut(self, sequence: S, budget: _Budget) -> Chunk[S] | None:
+    def _cut(self, sequence: S, budget: Budget) -> Chunk[S] | None:
         """As much of the sequence as the budget allows, which may be nothing."""
         start, known = sequence.computed, len(sequence.tokens)
         stop = min(known, start + budget.tokens)
@@ -158,7 +167,7 @@ class Scheduler(Generic[S]):
         return len(sequence.drafts)
 
 
-def _within_encoder_budget(sequence: Sequence, start: int, stop: int, budget: _Budget) -> int:
+def _within_encoder_budget(sequence: Sequence, start: int, stop: int, budget: Budget) -> int:
     for span in sequence.media_in(start, stop):
         if span.cost and span.start >= start:
             if budget.encoding and span.cost > budget.encoder_cost:

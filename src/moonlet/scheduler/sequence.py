@@ -33,6 +33,7 @@ class Sequence:
     row: int = -1  # of the page table
     listed: int = 0  # pages that chunks have carried there
     cached: int | None = None  # prompt tokens that the prefix cache supplied at first admission
+    fetched: dict[str, int] = field(default_factory=dict)  # of those, so many came from each slower tier
     page_keys: list[bytes] = field(default_factory=list)
 
     def append(self, token: int) -> None:

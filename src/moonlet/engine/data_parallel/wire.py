@@ -25,7 +25,7 @@ from moonlet.settings import Settings
 _Arrays = dict[str, NDArray[Any]]
 
 _NAMED = [each for each in vars(messages).values() if dataclasses.is_dataclass(each) or hasattr(each, "_fields")]
-_INNER = [messages.ResetPrefixCache, MediaItem, Node, Prompt, SamplingParams, Settings, Span, TokenRules]
+_INNER = [MediaItem, Node, Prompt, SamplingParams, Settings, Span, TokenRules]
 _RECORDS: dict[str, Any] = {each.__name__: each for each in (*_NAMED, *_INNER)}
 _COLLECTIONS: dict[str, Any] = {each.__name__: each for each in (list, tuple, set, frozenset, dict)}
 _SCALARS: dict[str, Any] = {each.__name__: each for each in (range, EngineError, RequestOutputKind)}

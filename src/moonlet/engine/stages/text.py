@@ -22,6 +22,11 @@ class TextStage:
         self._started: deque[InFlightStep] = deque()
         self._sampled: InFlightStep | None = None
 
+    @property
+    def settled(self) -> bool:
+        """Whether the steps under way have kept their pages. A draft, and the states of media, write to them late."""
+        return all(chunk.pages is chunk.sequence.pages for flight in self._started for chunk in flight.chunks)
+
     def add(self, command: Add) -> None:
         request, sequences = command.request, []
         prompt, params = request.prompt, request.params
@@ -107,7 +112,7 @@ class TextStage:
         if self._talker and sequence.voice:
             self._talker.add(sequence)
             sequence.aux_states = None
-        return Prefilled(sequence.cached or 0, sequence.prompt_logprobs, sequence.scheduled_at or 0)
+        return Prefilled(sequence.cached or 0, sequence.prompt_logprobs, sequence.scheduled_at or 0, sequence.fetched)
 
 
 def _tried(move: Callable[[InFlightStep], None], flight: InFlightStep) -> InFlightStep:

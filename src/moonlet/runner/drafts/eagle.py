@@ -22,6 +22,8 @@ _FADING = 0.998  # in a step
 class EagleDrafter:
     def __init__(self, draft: Eagle3, executor: Executor, capacity: Capacity, replay: bool, most: int) -> None:
         self._draft, self._executor, self._forward = draft, executor, Forward(draft, capacity, replay)
+        if executor.mover:
+            executor.mover.pages.add(self._forward.page_views)
         self._acceptance = Acceptance([_PRIOR] * most)  # by the position in a draft
         # The draft's output at a sequence's last token but one, from which its first guess follows.
         self._states: WeakKeyDictionary[TextSequence, Tensor] = WeakKeyDictionary()
