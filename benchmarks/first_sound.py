@@ -5,13 +5,14 @@ Qwen3-Omni at full size in int4, with random weights.
 
 import argparse
 import base64
+import sys
 import time
 import uuid
 
 import numpy as np
 import openai
 
-from benchmarks.machine import launched, moonlet
+from benchmarks.machine import launched, moonlet, processor, with_spread
 from tests.support.samples import media_part, sound_file, user
 from tests.support.servers import connected
 from tests.support.voice import MANUAL, calling, spoken
@@ -53,24 +54,28 @@ def live(server, samples: np.ndarray) -> tuple[float, int, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="only its config and tokenizer files are read")
-    parser.add_argument("--seconds", type=float, nargs="+", default=[10, 10, 10, 18])
+    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--shared", action="store_true", help="let the layers share weights, to need under 7 GiB")
     parser.add_argument("--window", type=float, default=8, help="of the audio encoder, in seconds")
     args, rng = parser.parse_args(), np.random.default_rng(0)
 
-    with launched(moonlet(args.model, *FLAGS)) as started, connected(started.client.url, "none") as server:
+    (program, *flags), seconds, rounds = moonlet(args.model, *FLAGS), args.seconds, []
+    command = [sys.executable, "-m", "benchmarks.shared_weights"] if args.shared else [program]
+    with launched(command + flags) as started, connected(started.client.url, "none") as server:
         posted(server.client, utterance(2, rng))
-        print(f"ready after {started.first_answer:.0f} s", flush=True)
-        for seconds in args.seconds:
+        for _ in range(args.rounds):
             time.sleep(1)  # for the step that was under way when the last client left
             file = posted(server.client, utterance(seconds, rng))
             delay, tokens, early = live(server, utterance(seconds, rng))
             time.sleep(1)
             rest = posted(server.client, utterance(seconds % args.window or args.window, rng))
-            print(
-                f"{seconds:g} s: file {file:.2f} s, live {delay:.2f} s ({delay / file:.0%}), "
-                f"its last window alone {rest:.2f} s; {early} of {tokens} tokens were read ahead",
-                flush=True,
-            )
+            rounds.append((file, delay, 100 * delay / file, rest))
+            print(f"file {file:.2f} s, live {delay:.2f} s; {early} of {tokens} tokens were read ahead", flush=True)
+    print(processor())
+    names = "as a file, s", "live, s", "share, %", "its last window alone, s"
+    for name, values in zip(names, zip(*rounds, strict=True), strict=True):
+        print(f"{name:25} {with_spread(values)}")
 
 
 if __name__ == "__main__":

@@ -3,14 +3,16 @@
 import argparse
 import random
 import time
+from collections import defaultdict
 
 from PIL import Image
 
-from benchmarks.machine import limits
+from benchmarks.machine import limits, processor, with_spread
+from benchmarks.shared_weights import share_weights
 from moonlet import LLM, Audio, SamplingParams, Token
-from moonlet.kernels.interface import CPU_DEFAULT
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.settings import Settings
+from moonlet.weights.policy import Policy
 
 
 def sampled(tokens: int) -> SamplingParams:
@@ -24,42 +26,62 @@ def seconds(work) -> float:
     return time.perf_counter() - start
 
 
-def decode_rate(llm: LLM) -> float:
+def decode(llm: LLM) -> float:
+    """Tokens a second."""
     stamps = [time.perf_counter() for event in llm.stream("Hello", sampled(49)) if isinstance(event, Token)]
     return (len(stamps) - 1) / (stamps[-1] - stamps[0])
 
 
-def real_time_factor(llm: LLM) -> float:
-    """Seconds of work for a second of speech, once the text is done."""
+def prefill(llm: LLM) -> float:
+    """Tokens a second."""
+    prompt = random.choices(range(100_000), k=1024)
+    return len(prompt) / seconds(lambda: llm.generate(prompt, sampled(1)))
+
+
+def image(llm: LLM) -> float:
+    """Seconds to the first token."""
+    content = [{"type": "image", "image": Image.effect_noise((640, 480), 50)}]
+    return seconds(lambda: llm.chat([{"role": "user", "content": content}], sampled(1)))
+
+
+def speech(llm: LLM) -> float:
+    """Seconds of work for a second of speech, once the text is done and the pieces have their full length."""
     pieces = []
     for event in llm.stream("Hello", sampled(2), voice=""):
         if isinstance(event, Audio):
             pieces.append((time.perf_counter(), len(event.pcm) / 2 / event.sample_rate))
-            if len(pieces) == 5:
+            if len(pieces) == 7:
                 break
-    return (pieces[-1][0] - pieces[0][0]) / sum(length for _, length in pieces[1:])
+    return (pieces[-1][0] - pieces[3][0]) / sum(length for _, length in pieces[4:])
+
+
+WORKLOADS = {work.__name__: work for work in (decode, prefill, image, speech)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="only its config and tokenizer files are read")
-    parser.add_argument("--speech", action="store_true")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["decode", "prefill", "image"])
+    parser.add_argument("--speech", action="store_true", help="add that workload")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--shared", action="store_true", help="let the layers share weights, to need under 7 GiB")
     args = parser.parse_args()
+    names, found = args.workloads + ["speech"] * args.speech, defaultdict(list)
 
-    read_bytes = ModelSpec.of(Settings(model=args.model, quantization="int4")).estimate(CPU_DEFAULT).read_bytes
-    with LLM(args.model, load_format="dummy", quantization="int4", max_model_len=2048, speech=args.speech) as llm:
-        # In turns, since a shared host's memory is quicker in one minute than in the next.
-        rate, limit = map(max, zip(*((decode_rate(llm), limits()["bytes"]) for _ in range(5)), strict=True))
-        print(f"decode   {rate:.1f} tok/s, {rate * read_bytes / limit:.0%} of {limit / 1e9:.1f} GB/s", flush=True)
-        prompt = random.Random(0).choices(range(100_000), k=1024)
-        print(f"prefill  {1024 / seconds(lambda: llm.generate(prompt, sampled(1))):.0f} tok/s", flush=True)
-        content = [{"type": "image", "image": Image.effect_noise((640, 480), 50)}]
-        print(
-            f"image    {seconds(lambda: llm.chat([{'role': 'user', 'content': content}], sampled(1))):.1f} s",
-            flush=True,
-        )
-        if args.speech:
-            print(f"speech   {real_time_factor(llm):.2f} s for each second")
+    flags = {"load_format": "dummy", "quantization": "int4", "max_model_len": 2048, "speech": "speech" in names}
+    settings = Settings(model=args.model, **flags)
+    read_bytes = ModelSpec.of(settings).estimate(Policy.of(settings, gpu=False)).read_bytes
+    if args.shared:
+        share_weights()
+    with LLM(args.model, speculative_config={"method": "none"}, **flags) as llm:
+        for _ in range(args.rounds):  # in turns, since a shared host is quicker in one minute than in the next
+            for name in names:
+                found[name].append(WORKLOADS[name](llm))
+                if name == "decode":
+                    found["% of the memory limit"].append(100 * found[name][-1] * read_bytes / limits()["bytes"])
+    print(processor())
+    for name, values in found.items():
+        print(f"{name:22} {with_spread(values)}")
 
 
 if __name__ == "__main__":
