@@ -188,6 +188,7 @@ _CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
     "tower attention": ("attention", _attention),
     "paged attention": ("paged_attention", partial(_paged_attention, False)),
     "latent attention": ("paged_attention", partial(_paged_attention, True)),
+    "sampling": ("draw", _draw),
 }
 _CPU_CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {  # a GPU leaves these to torch
     "convolution": ("convolve", _convolve),
@@ -198,7 +199,6 @@ _GPU_CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
     "large int8 matmul": ("linear", partial(_large_linear, INT8)),
     "large int4 matmul": ("linear", partial(_large_linear, INT4)),
     "fused norm": ("add_norm", _add_norm),
-    "sampling": ("draw", _draw),
     "compression": ("codec", _codec),
     "graph": ("capture", _replay),
 }

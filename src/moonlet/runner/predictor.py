@@ -1,39 +1,78 @@
 """Fills in the later codes of a batch of codec frames."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from moonlet.kernels.interface import PAGE_SIZE
+from moonlet.kernels.interface import PAGE_SIZE, Paging
+from moonlet.kernels.transfer import upload
+from moonlet.layers.attention import Batch
 from moonlet.models.speech import Predictor
-from moonlet.runner.draw import draw
-from moonlet.runner.forward import Capacity, Forward
+from moonlet.runner.draw import Rule
+from moonlet.runner.rehearsal import rehearse_decoder
 from moonlet.runner.sampler import Sampler
-from moonlet.runner.step import Step
 
 
 class PredictorRunner:
-    """A frame's sequence is over within the call, so the nth frame simply owns the nth run of pages."""
+    """All of a frame's steps and draws are captured as one, since nothing but its numbers differs from the next.
+
+    A frame's sequence is over within the call, so the nth frame simply owns the nth run of pages.
+    """
 
     def __init__(self, predictor: Predictor, max_frames: int, replay: bool) -> None:
-        self._predictor, length = predictor, len(predictor.heads) + 1
-        size = -(-length // PAGE_SIZE)
-        self._new_pages = [(n, column, n * size + column) for n in range(max_frames) for column in range(size)]
-        self._forward = Forward(predictor.decoder, Capacity(max_frames * size, 2 * max_frames, length), replay)
+        self._predictor, self._replay, steps = predictor, replay, len(predictor.heads)
+        decoder, pages = predictor.decoder, steps // PAGE_SIZE + 1
+        self._pages = np.arange(max_frames * pages).reshape(max_frames, pages)
+        self._caches = [decoder.ops.new_cache(shape, self._pages.size) for shape in decoder.cache_shapes]
+        zeros = partial(torch.zeros, device=decoder.ops.device)
+        self._hidden = zeros((2 * max_frames, decoder.config.hidden))
+        self._rules = zeros((steps, max_frames, len(Rule._fields)), dtype=torch.float64)
+        self._codes = zeros((steps, max_frames), dtype=torch.int32)
+        self._embeds = zeros((steps, max_frames, decoder.config.hidden))
+
+        rehearse_decoder(decoder, self._caches, from_tokens=False)
+        self._sizes = decoder.ops.batch_sizes(max_frames) if replay else ()
+        self._batches: dict[int, list[Batch]] = {}  # what was captured points at them
+        self._captured = {size: self._capture(size) for size in reversed(self._sizes)}
 
     def __call__(self, states: Tensor, first: Tensor, samplers: Sequence[Sampler]) -> tuple[Tensor, Tensor]:
         """From the talker's states and the first codes' embeddings: the later codes, and each frame's embedding."""
-        codes, total, frames = [], first, len(samplers)
+        frames = len(samplers)
+        size = next((size for size in self._sizes if size >= frames), frames)
+        if size not in self._captured:
+            self._captured[size] = self._capture(size)
+        rules = [[sampler.rule() for sampler in samplers] for _ in self._predictor.heads]
+        self._rules[:, :frames] = upload(np.array(rules, np.float64), states.device)
+        self._hidden[: 2 * size].zero_()
+        self._hidden[:frames], self._hidden[size : size + frames] = states, first
+        self._captured[size]()
+        return self._codes[:, :frames].T.long(), sum(self._embeds[:, :frames], first)
+
+    def _capture(self, size: int) -> Callable[[], object]:
+        predictor, decoder, ops = self._predictor, self._predictor.decoder, self._predictor.decoder.ops
         # The first two positions go as two sequences on the same pages, which makes that a decode step too.
-        inputs, places = torch.cat((states, first)), [0, 1]
-        for head, table in zip(self._predictor.heads, self._predictor.tables, strict=True):
-            rows, starts = [*range(frames)] * len(places), [place for place in places for _ in range(frames)]
-            stops, positions = [start + 1 for start in starts], np.array(starts, np.float32)[:, None]
-            step, self._new_pages = Step(rows, starts, stops, [1] * len(rows), self._new_pages, positions), []
-            final = self._forward(step, inputs).logits[-frames:]
-            codes.append(draw(head(final), [sampler.rule() for sampler in samplers], head.ops))
-            inputs, places = table(codes[-1].int()), [places[-1] + 1]
-            total = total + inputs
-        return torch.stack(codes, dim=1), total
+        places = [0, 1], *([place] for place in range(2, len(predictor.heads) + 1))
+        batches = self._batches[size] = [self._batch(size, each) for each in places]
+        latest = self._hidden[size : 2 * size]
+
+        def frame() -> None:
+            for step, (head, table) in enumerate(zip(predictor.heads, predictor.tables, strict=True)):
+                decoder.forward(latest if step else self._hidden[: 2 * size], batches[step], self._caches)
+                drawn = ops.draw(head(decoder.logits(latest)), self._rules[step, :size])
+                ops.host(partial(Tensor.copy_, codes := self._codes[step, :size], drawn))
+                table(codes, self._embeds[step, :size])
+                table(codes, latest)
+
+        return ops.capture(frame) if self._replay else frame
+
+    def _batch(self, size: int, places: Sequence[int]) -> Batch:
+        """A sequence of one token for each place in each frame."""
+        decoder, pages = self._predictor.decoder, np.tile(self._pages[:size], (len(places), 1))
+        send, positions = partial(upload, device=decoder.ops.device), np.repeat(places, size)
+        indices = pages[:, 0] * PAGE_SIZE + positions, positions + 1, np.arange(len(pages) + 1), pages
+        slots, lengths, starts, table = (send(each.astype(np.int32)) for each in indices)
+        cos_sin = decoder.cos_sin(send(positions[:, None].astype(np.float32)))
+        return Batch(cos_sin, Paging(slots, lengths, starts, table, len(pages)))

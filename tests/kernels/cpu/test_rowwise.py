@@ -1,8 +1,11 @@
+import itertools
+import math
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from moonlet.kernels.interface import EXACT, CacheShape, Heads
+from moonlet.kernels.interface import EXACT, NOT_FINITE, CacheShape, Heads
 from moonlet.kernels.reference import Reference
 
 REFERENCE = Reference(EXACT)
@@ -57,3 +60,15 @@ def test_embedding_gives_zeros_outside_its_table(native, dtype):
 def test_cos_sin(native):
     arguments = torch.rand(7, 3) * 250_000, torch.rand(11), torch.arange(11).int() % 3, 1.2
     assert_close(native().cos_sin(*arguments), REFERENCE.cos_sin(*arguments))
+
+
+def test_draws_are_those_of_the_reference(native):
+    options = itertools.product([0, 0.6, 1.5], [0, 0.2], [1, 7, math.inf], [0, 0.8, 1], range(6))
+    rules = torch.tensor([(*rule, torch.rand(()).item()) for *rule, _ in options], dtype=torch.float64)
+    scores = torch.randn(len(rules), 301) * 2
+    scores[::4, ::3] = scores[200] = -math.inf
+    scores[5, 0], scores[150, 7], scores[151, 300] = math.nan, math.nan, math.inf
+    scores[1::2] = scores[1::2].round()  # with ties
+    tokens = native().draw(scores, rules)
+    assert torch.equal(tokens, REFERENCE.draw(scores, rules))
+    assert (tokens == NOT_FINITE).nonzero()[:, 0].tolist() == [5, 150, 151, 200]

@@ -177,6 +177,11 @@ class Native(Backend[Panels, Pages]):
         query_starts = torch.tensor([0, len(q)], dtype=torch.int32)
         return self._attend(q, cache, query_starts, in_order[None, :count], _indices(begins), ends, scale)
 
+    def draw(self, scores: Tensor, rules: Tensor) -> Tensor:
+        assert rules.dtype == torch.float64 and rules.shape == (len(scores), 5) and rules.is_contiguous()
+        self._call("draw", *_rows(scores), rules, tokens := self.empty((len(scores),), torch.int64))
+        return tokens
+
     def host(self, work: Callable[[], object]) -> None:
         if self._recording:
             self._recording.steps.append(work)

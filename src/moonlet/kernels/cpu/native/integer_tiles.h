@@ -23,7 +23,7 @@ template <class Codes, class Scale, int Parts = 1> struct ByteTile {
   static INLINE void add_products(Ints& dots, Ints w, Ints x, int step) {
     if constexpr (has_dots) add_dots(dots, w, x);
     else if (step == 0) dots = now(in_pairs ? pair_products(w, x) : join_pairs(pair_products(w, x)));
-    else in_pairs ? add_pairs(dots, pair_products(w, x)) : add_dots(dots, w, x);
+    else add_dots(dots, w, x);
   }
 
   template <int Tokens, int Panels>
@@ -38,7 +38,11 @@ template <class Codes, class Scale, int Parts = 1> struct ByteTile {
       }
       UNROLL for (int t = 0; t < Tokens; t++) {
         Ints input = splat(read<int32_t>(x[t][group].values + 4 * (part * steps + step)));
-        UNROLL for (int p = 0; p < Panels; p++) add_products(dots[t][p], w[p], input, step);
+        if (in_pairs && step) {
+          add_in_twos(dots[t], w, [&](Ints each) { return pair_products(each, input); }, [](Ints& sum, Ints y) { add_pairs(sum, y); });
+        } else {
+          UNROLL for (int p = 0; p < Panels; p++) add_products(dots[t][p], w[p], input, step);
+        }
       }
       if (Tokens > 1) forget_loads();
     }
@@ -128,7 +132,7 @@ struct ShortTile {
             UNROLL for (int p = 0; p < Panels; p++) w[p] = read<Ints>(at + p * stream + step * sizeof(Ints));
             UNROLL for (int t = 0; t < Tokens; t++) {
               Ints input = splat(read<int32_t>(x[t][group].values + k + 2 * step));
-              UNROLL for (int p = 0; p < Panels; p++) add_short_dots(dots[t][p], w[p], input);
+              add_short_dots(dots[t], w, input);
             }
             forget_loads();
           }

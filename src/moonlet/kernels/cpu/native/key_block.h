@@ -158,9 +158,10 @@ template <class Element> struct KeyBlock {
     }
     UNROLL for (int r = 0; r < Queries; r++) {
       const Vector numbers = splat(read<std::conditional_t<shorts, int32_t, float>>(numbers_at(r)));
-      UNROLL for (int v = 0; v < Vectors; v++) {
-        if constexpr (shorts) add_short_dots(sums[r][v], cached[v], numbers);
-        else add_product(sums[r][v], cached[v], numbers);
+      if constexpr (shorts) {
+        add_short_dots(sums[r], cached, numbers);
+      } else {
+        UNROLL for (int v = 0; v < Vectors; v++) add_product(sums[r][v], cached[v], numbers);
       }
     }
     if (shorts) forget_loads();

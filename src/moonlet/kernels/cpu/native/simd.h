@@ -204,6 +204,24 @@ INLINE void add_short_dots(Ints& sum, Ints w, Ints x) {
 }
 #endif
 
+// Several vectors times one, each into its own sum. Where that takes two instructions, a pair of products comes before
+// its two additions: Zen's ports then fill a twentieth better than if they alternate.
+template <int Count, class Multiply, class Add> INLINE void add_in_twos(Ints (&sums)[Count], const Ints (&w)[Count], Multiply multiply, Add add) {
+  UNROLL for (int i = 0; i < Count; i += 2) {
+    const Ints first = now(multiply(w[i])), second = i + 1 < Count ? now(multiply(w[i + 1])) : Ints{};
+    add(sums[i], first);
+    if (i + 1 < Count) add(sums[i + 1], second);
+  }
+}
+
+template <int Count> INLINE void add_short_dots(Ints (&sums)[Count], const Ints (&w)[Count], Ints x) {
+#if defined(__AVX2__) && !defined(__AVX512BW__) && !defined(__AVXVNNI__)
+  add_in_twos(sums, w, [&](Ints each) { return (Ints)_mm256_madd_epi16((__m256i)each, (__m256i)x); }, [](Ints& sum, Ints y) { add_ints(sum, y); });
+#else
+  UNROLL for (int i = 0; i < Count; i++) add_short_dots(sums[i], w[i], x);
+#endif
+}
+
 #if defined(__AVX2__) || defined(MOONLET_WIDE_TILES)
 constexpr bool prefers_shorts = true;
 #else
