@@ -23,6 +23,7 @@ class Request:
     conversation: Conversation | None = None  # for reading and steering the replies
     n: int = 1  # replies
     script: Sequence[int] = ()  # tokens that the talker reads out as the answer. The text stage then has no part
+    read_until: int | None = None  # only so many tokens are read, for the prefix cache. `max_tokens` must be 0
 
     def seed(self, reply: int) -> int:
         return (self.params.seed or 0) + reply

@@ -28,10 +28,11 @@ class PredictorRunner:
         self._pages = np.arange(max_frames * pages).reshape(max_frames, pages)
         self._caches = [decoder.ops.new_cache(shape, self._pages.size) for shape in decoder.cache_shapes]
         zeros = partial(torch.zeros, device=decoder.ops.device)
-        self._hidden = zeros((2 * max_frames, decoder.config.hidden))
-        self._rules = zeros((steps, max_frames, len(Rule._fields)), dtype=torch.float64)
-        self._codes = zeros((steps, max_frames), dtype=torch.int32)
-        self._embeds = zeros((steps, max_frames, decoder.config.hidden))
+        room = max_frames + -max_frames % 4  # each step's part is then aligned alike, and a GPU's kernels compile once
+        self._hidden = zeros((2 * room, decoder.config.hidden))
+        self._rules = zeros((steps, room, len(Rule._fields)), dtype=torch.float64)
+        self._codes = zeros((steps, room), dtype=torch.int32)
+        self._embeds = zeros((steps, room, decoder.config.hidden))
 
         rehearse_decoder(decoder, self._caches, from_tokens=False)
         self._sizes = decoder.ops.batch_sizes(max_frames) if replay else ()

@@ -154,7 +154,8 @@ class Runner:
         for place, (sequence, _, stop, _, pages, _) in enumerate(chunks):
             sequence.append(-1 - place)
             if sequence.voice and stop == sequence.prompt_length:
-                places = (index for span in sequence.media for index in range(span.start, span.stop))
+                # Of a prompt that is read only in part, the talker keeps no more than that part either.
+                places = (min(index, stop - 1) for span in sequence.media for index in range(span.start, span.stop))
                 sequence.aux_states = self.executor.aux_states([slot(pages, index) for index in places])
 
     def _positions(self, chunks: Sequence[TextChunk], prefills: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections.abc import Sequence as Items
 from collections.abc import Set
 
 from torch import Tensor
@@ -18,12 +19,20 @@ class TextSequence(Sequence):
     """Its last token may still be on the device, and is then written as `Step.tokens` says."""
 
     def __init__(
-        self, id: int, prompt: Prompt, params: SamplingParams, sampler: Sampler, stop_tokens: Set[int], salt: str
+        self,
+        id: int,
+        prompt: Prompt,
+        tokens: Items[int],
+        params: SamplingParams,
+        sampler: Sampler,
+        stop_tokens: Set[int],
+        salt: str,
     ) -> None:
+        """`tokens` are the prompt's, or their start if no more is to be read."""
         media = [MediaSpan(s.start, s.stop, _digest(prompt, s), 0 if s.row else s.item.cost) for s in prompt.spans]
-        super().__init__(id, array("i", prompt.tokens), media, salt, priority=params.priority)
+        super().__init__(id, array("i", tokens), media, salt, priority=params.priority)
         self.prompt, self.params, self.sampler, self.attached = prompt, params, sampler, Attached(prompt.spans)
-        self.stop_tokens, self.prompt_length = stop_tokens, len(prompt.tokens)
+        self.stop_tokens, self.prompt_length = stop_tokens, len(tokens)
         self.max_length = self.prompt_length + (params.max_tokens or 0)
         # Position minus index, for tokens past the prompt.
         self.position_shift = 0.0 if prompt.positions is None else float(prompt.positions.max()) + 1 - len(self.tokens)

@@ -59,15 +59,14 @@ def test_batching_and_preemption_do_not_change_speech(omni):
         params = SamplingParams(max_tokens=5 + 3 * n, seed=n, allowed_token_ids=range(400))
         return wave(llm.chat("word " * (3 * n + 1), params, voice="ethan").audio)
 
-    # torch's convolutions differ in their last bits with the batch, and rounding to int16 would magnify that.
-    with LLM(omni, dtype="float32") as llm, ThreadPoolExecutor(6) as pool:
+    with LLM(omni) as llm, ThreadPoolExecutor(6) as pool:
         alone = [speak(llm, n) for n in range(6)]
         talker = llm._engine.client.core.talker.scheduler
         talker.pool.claim(talker.pool.count - 9)
         together = list(pool.map(lambda n: speak(llm, n), range(6)))
         assert talker.preemptions > 0 and talker.pool.available == 9
     for got, wanted in zip(together, alone, strict=True):
-        np.testing.assert_allclose(got, wanted, atol=1e-4)
+        np.testing.assert_array_equal(got, wanted)
 
 
 def test_only_the_answer_is_spoken(model, script):

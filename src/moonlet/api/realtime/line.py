@@ -72,7 +72,7 @@ class Line:
 
     def heard_so_far(self, part: Part) -> None:
         if self._session.type == "realtime":
-            self.responder.read_ahead(self._session, [*self._history.items, Item(role="user", content=[part])])
+            self.responder.read_ahead(self._session, part)
 
     def turn_ended(self, item: Item, detected: bool) -> None:
         self._history.make_room(item)

@@ -8,7 +8,7 @@ from functools import partial
 
 from moonlet.api.errors import ApiError
 from moonlet.api.realtime.history import History
-from moonlet.api.realtime.items import Item, new_id
+from moonlet.api.realtime.items import Item, Part, new_id
 from moonlet.api.realtime.outbox import Send
 from moonlet.api.realtime.prompts import fitted
 from moonlet.api.realtime.response import Response
@@ -17,6 +17,7 @@ from moonlet.api.service import Service
 from moonlet.api.transport import Json
 from moonlet.engine.request import Request
 from moonlet.errors import MoonletError
+from moonlet.kernels.interface import PAGE_SIZE
 
 MAX_OUT_OF_BAND = 8  # responses at once on a line
 
@@ -52,12 +53,16 @@ class Responder:
         self.running.pop(response).cancel()
         response.end("cancelled", reason=reason)
 
-    def read_ahead(self, session: Session, items: Sequence[Item]) -> None:
-        """Bring the start of a coming prompt into the prefix caches of the text decoder and the talker."""
+    def read_ahead(self, session: Session, sound: Part) -> None:
+        """Bring the conversation and the start of a turn into the prefix caches of the text decoder and the talker."""
+        items = [*self._history.items, Item(role="user", content=[sound])]
 
         def request() -> Request:
             request, _ = fitted(self._engine, session.setup(self._engine), items)
-            return replace(request, params=replace(request.params, max_tokens=0), conversation=None)
+            # The reply may be waiting behind this, so it stops after the last whole page of sound: no more is kept.
+            # A draft's cache needs one token beyond it.
+            until = request.prompt.spans[-1].stop // PAGE_SIZE * PAGE_SIZE + 1 if sound.seconds else None
+            return replace(request, params=replace(request.params, max_tokens=0), conversation=None, read_until=until)
 
         async def read() -> None:
             with suppress(MoonletError):  # the response will meet the same, and report it

@@ -29,10 +29,10 @@ class TextStage:
 
     def add(self, command: Add) -> None:
         request, sequences = command.request, []
-        prompt, params = request.prompt, request.params
+        prompt, tokens, params = request.prompt, request.prompt.tokens[: request.read_until], request.params
         for index, (id, allowed) in enumerate(zip(command.ids, command.allowed, strict=True)):
             sampler = Sampler(params, request.rules, request.seed(index), prompt.tokens)
-            sequence = TextSequence(id, prompt, params, sampler, request.stop_tokens, request.cache_salt)
+            sequence = TextSequence(id, prompt, tokens, params, sampler, request.stop_tokens, request.cache_salt)
             sampler.allowed, sequence.voice, sequence.lookahead = allowed, request.voice, self._lookahead
             sequences.append(sequence)
         first, *siblings = sequences
