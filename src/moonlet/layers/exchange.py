@@ -25,8 +25,11 @@ class Exchange:
         self.rows: Sequence[int] | None = None  # of each engine in this step. None if all have as many, as in a graph
 
     def __call__(self, mlp: Callable[[Tensor, Tensor], None], x: Tensor, residual: Tensor) -> None:
-        """It is one host call, so that a CPU's recording holds for any number of the other engines' rows."""
-        self._ops.host(partial(self._exchange, mlp, x, residual))
+        """A graph holds all of it. A CPU's recording pauses for it, and so suits any number of the others' rows."""
+        if self._ops.asynchronous:
+            self._ops.host(partial(self._exchange, mlp, x, residual))
+        else:
+            self._ops.pause(partial(self._exchange, mlp), x, residual)
 
     def _exchange(self, mlp: Callable[[Tensor, Tensor], None], x: Tensor, residual: Tensor) -> None:
         own = [len(x)] * self._engines

@@ -1,0 +1,137 @@
+"""Engines that share their experts, each on a thread, against `transformers`."""
+
+import threading
+import time
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+
+from moonlet import LLM, LoadError
+from moonlet.engine.loop import EngineLoop
+from moonlet.kernels.gpu.stream import Stream
+from moonlet.loading.model_spec import ModelSpec
+from moonlet.ranks.group import Group
+from moonlet.ranks.lockstep import Lockstep
+from tests.support import eagle, kimi
+from tests.support.card import Pretend, plain
+from tests.support.drafts import NO_DRAFTS, widest  # noqa: F401
+from tests.support.oracle import assert_matches, greedy
+
+SHARED = {"data_parallel_size": 2, "enable_expert_parallel": True, "dtype": "float32"}
+PROMPTS = [[*range(30 + n, 30 + n + length)] for n, length in enumerate([40, 3, 17, 1, 9])]
+
+
+@pytest.fixture(autouse=True)
+def on_threads(monkeypatch):
+    class OnThread(EngineLoop):
+        def __init__(self, settings, front, process):
+            self._load = partial(super().__init__, ModelSpec.of(settings), front, process)
+            self.abort = self.close = lambda *reason: None  # a failure to load ends it
+
+        def loaded(self):
+            self._load()
+            del self.abort, self.close
+            return self
+
+    monkeypatch.setattr("moonlet.engine.data_parallel.router.EngineProcess", OnThread)
+
+
+@pytest.fixture
+def rounds(monkeypatch):
+    """Each engine's rows in every step, once for each engine."""
+    seen, vote = [], Lockstep.round
+
+    def noted(*arguments):
+        votes = vote(*arguments)
+        seen.append([each.rows for each in votes])
+        return votes
+
+    monkeypatch.setattr(Lockstep, "round", noted)
+    return seen
+
+
+def together(llm, prompts, params):
+    """They are submitted in turn, and run at once."""
+    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+    return [
+        SimpleNamespace(
+            prompt_token_ids=output.prompt_token_ids,
+            token_ids=reply.token_ids,
+            logprobs=[
+                SimpleNamespace(value=at[token].logprob)
+                for token, at in zip(reply.token_ids, reply.logprobs, strict=True)
+            ],
+        )
+        for output in outputs
+        for reply in output.outputs
+    ]
+
+
+@pytest.mark.parametrize(("engines", "settings"), [(2, {}), (3, {"max_num_batched_tokens": 8, "enforce_eager": True})])
+def test_idle_and_uneven_engines_and_their_rest(kimi_k2, engines, settings, rounds):
+    with LLM(kimi_k2, **SHARED | {"data_parallel_size": engines}, **settings) as llm:
+        replies = [llm.generate(prompt, greedy()) for prompt in PROMPTS[1:4]]
+        assert all(sum(map(bool, rows)) <= 1 for rows in rounds) and all(map(any, zip(*rounds, strict=True)))
+        replies += together(llm, PROMPTS, [greedy(10 + 9 * n) for n in range(5)])
+        assert any(len({*rows} - {0}) > 1 for rows in rounds)
+        while [0] * engines * engines != [count for rows in rounds[-engines:] for count in rows]:
+            time.sleep(0.01)
+        count = len(rounds)
+        time.sleep(0.2)
+        assert len(rounds) == count
+    for reply in replies:
+        assert_matches(reply, kimi.oracle(kimi_k2))
+
+
+@pytest.mark.usefixtures("widest")
+def test_each_engine_has_a_draft_of_its_own(granite, tmp_path):
+    oracle = transformers.GraniteMoeForCausalLM.from_pretrained(granite, dtype="float32")
+    draft = eagle.Draft(oracle).save(tmp_path, eagle_aux_hidden_state_layer_ids=[0, 1, 2])
+    with LLM(granite, **SHARED, speculative_config=draft) as llm:
+        replies = together(llm, PROMPTS, greedy(12))
+        assert all(stats.drafts.verified[0] for _, stats in llm._engine.cores)
+    for reply in replies:
+        assert_matches(reply, oracle)
+
+
+@pytest.mark.slow
+def test_on_gpus_all_replay_the_same_graph_or_none(granite, monkeypatch):
+    cards, interpreter, run, exchange = {}, threading.Lock(), Stream.run, Group.all_to_all
+
+    def card(kernels, precision, *_):
+        return cards.setdefault(threading.get_ident(), Pretend(precision))
+
+    def all_to_all(group, tensor, sent, received):
+        """As NCCL's: in a graph it is only recorded, with its sizes."""
+        arrived, graph = tensor.new_empty((sum(received), tensor.shape[1])), cards[threading.get_ident()].driver.graph
+
+        def call():
+            with torch._C.DisableTorchFunction():
+                plain(arrived).copy_(exchange(group, plain(tensor), sent, received))
+
+        call() if graph is None else graph.append(call)
+        return arrived
+
+    def in_turn(stream, task):
+        with interpreter:
+            run(stream, task)
+
+    monkeypatch.setattr("moonlet.loading.load.choose_backend", card)
+    monkeypatch.setattr(Group, "all_to_all", all_to_all)
+    monkeypatch.setattr(Stream, "run", in_turn)
+    with LLM(granite, **SHARED, kernels="triton", max_num_seqs=2, speculative_config=NO_DRAFTS) as llm:
+        drivers = [ops.driver for ops in cards.values()]
+        compiled, waits = [set(driver.compiled) for driver in drivers], [len(driver.waits) for driver in drivers]
+        replies = together(llm, [PROMPTS[1], PROMPTS[3], PROMPTS[3]], [greedy(4), greedy(2), greedy(2)])
+    assert drivers[0].replays == drivers[1].replays > 0
+    assert [driver.compiled for driver in drivers] == compiled and [len(driver.waits) for driver in drivers] == waits
+    for reply in replies:
+        assert_matches(reply, transformers.GraniteMoeForCausalLM.from_pretrained(granite, dtype="float32"))
+
+
+def test_a_dense_model_has_no_experts_to_share(llama):
+    with pytest.raises(LoadError, match="has no experts to share"):
+        LLM(llama, **SHARED)
