@@ -124,8 +124,8 @@ def _backend(settings: Settings, process: ProcessRank, device: torch.device, pol
 
 
 def _hardware(device: torch.device, process: ProcessRank) -> Hardware:
-    found = Hardware.of(device)
-    return replace(found, memory=process.free_memory or found.memory)
+    found, free = Hardware.of(device), process.free_memory
+    return replace(found, ram=free) if found.gpus else replace(found, memory=free or found.memory)
 
 
 def _memory(

@@ -18,7 +18,7 @@ import torch
 from moonlet.errors import LoadError
 from moonlet.kernels.interface import CPU, Ops
 from moonlet.ranks.group import Group
-from moonlet.ranks.lockstep import Lockstep
+from moonlet.ranks.lockstep import Lockstep, Vote
 from moonlet.ranks.messages import Mail, Message
 from moonlet.ranks.process_rank import LOOPBACK, ProcessRank
 from moonlet.ranks.watch import Watch
@@ -111,6 +111,8 @@ class Mesh:
     def close(self) -> None:
         """The orderly end, from the thread that runs the model. An engine's first rank says when, and ends last."""
         others, leads = range(1, len(self._engine)), self.process.rank == self._engine.start
+        if self.lockstep:  # or an engine that is still saving its cache would miss this one's heartbeat
+            self.lockstep.round(Vote(leaving=True))
         if leads:
             self.watch.busy = lambda: True
             self.mail.post(Message("stop"), others)

@@ -20,7 +20,7 @@ from moonlet.settings import Settings
 
 def serve_headless(settings: Settings) -> None:
     """Returns once the serving machine has shut down in order."""
-    memory, spec, outcomes = free_memory(settings), ModelSpec.of(settings), queue.SimpleQueue[Exception | None]()
+    memory, spec, outcomes = free_memory(), ModelSpec.of(settings), queue.SimpleQueue[Exception | None]()
 
     def keep(engine: int) -> None:
         try:

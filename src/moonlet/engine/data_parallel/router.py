@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 
 from moonlet.engine.data_parallel.balance import Load, choose, page_keys
 from moonlet.engine.data_parallel.remote import ADDRESS_FLAG, Listener, RemoteEngine
@@ -18,30 +19,28 @@ from moonlet.engine.messages import Abort, Add, Command, CoreInfo, Outputs, Say,
 from moonlet.engine.outputs import OutputProcessor
 from moonlet.engine.process import EngineProcess, Link
 from moonlet.errors import EngineError, LoadError
-from moonlet.loading.hardware import uses_gpu
 from moonlet.loading.machine import available_memory
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.ranks.mesh import open_store
 from moonlet.ranks.process_rank import LOOPBACK, ProcessRank
-from moonlet.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE = 60  # seconds before a replica is started again. The first is one, and each failed start doubles it
 
 
-def free_memory(settings: Settings) -> int | None:
-    """For a CPU's engines to share out. Each by itself would find less, once the others have begun to load."""
+def free_memory() -> int | None:
+    """The RAM for a machine's engines to share out. Each would find less, once the others have begun to load."""
     if sys.platform != "linux":
         raise LoadError("--data-parallel-size needs Linux.")
-    return None if uses_gpu(settings) else available_memory()
+    return available_memory() if find_spec("psutil") else None  # a bare GPU image has none
 
 
 class Router:
     def __init__(self, spec: ModelSpec, front: OutputProcessor) -> None:
         """Returns once every engine has loaded the model, or raises what the first to fail raised."""
         settings = self._settings = spec.settings
-        self._front, self._memory, engines = front, free_memory(settings), range(settings.data_parallel_size)
+        self._front, self._memory, engines = front, free_memory(), range(settings.data_parallel_size)
         self.stats, self.infos = [Stats() for _ in engines], dict[int, CoreInfo]()
         self._links: dict[int, Link] = {}
         self._loads: dict[int, Load] = {}  # of the engines that serve, the one that was last chosen at the end
