@@ -1,6 +1,7 @@
 """Many clients at once on a miniature, with disconnects, bad media and a cache small enough to force preemption."""
 
 import argparse
+import operator
 import random
 import re
 import tempfile
@@ -18,6 +19,7 @@ from tests.support.samples import data_url, image_part, picture, user
 
 PATH = "/v1/chat/completions"
 FLAGS = ["--max-model-len", "256", "--kv-cache-memory-bytes", "400k", "--max-open-requests", "240", "-sc", "ngram"]
+REPORTED = "num_preemptions_total", "kv_cache_usage_perc", "num_requests_running", "generation_tokens_total"
 
 
 def questions(count: int) -> list[dict]:
@@ -53,20 +55,30 @@ def outcome(http: httpx.Client, rng: random.Random, question: dict, answer: str)
     if response.status_code == 503 and "retry-after" in response.headers:
         time.sleep(float(response.headers["retry-after"]))
         return "overloaded"
+    if response.status_code == 500 and (replica := re.search(r"Replica (\d) has stopped, and will", response.text)):
+        return f"died with replica {replica[1]}"
     if response.status_code != (400 if kind == "bad media" else 200):
         return f"STATUS {response.status_code}"
     return "OTHER ANSWER" if kind == "whole" and response.json()["choices"][0]["message"]["content"] != answer else kind
+
+
+def by_engine(http: httpx.Client, name: str, label: str = "") -> list[float]:
+    return [
+        float(value) for value in re.findall(rf"^vllm:{name}\{{.*{label}.*\}} (.*)", http.get("/metrics").text, re.M)
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=256)
     parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--kill-replica", action="store_true", help="serve two replicas, and kill one after a fifth")
     args = parser.parse_args()
+    flags = FLAGS + ["--data-parallel-size", "2"] * args.kill_replica
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        launched(moonlet(str(miniatures.smolvlm(Path(folder))), *FLAGS)) as server,
+        launched(moonlet(str(miniatures.smolvlm(Path(folder))), *flags)) as server,
     ):
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         http = httpx.Client(base_url=server.client.url, timeout=120, limits=limits, trust_env=False)
@@ -82,12 +94,21 @@ def main() -> None:
                 outcomes[result] += 1
                 if done % (args.requests // 5) == 0:
                     memory.append(psutil.Process(server.pid).memory_info().rss >> 20)
+                if args.kill_replica and done == args.requests // 5:
+                    psutil.Process(server.pid).children()[0].kill()
+                if done == args.requests // 5 * 4:
+                    late = by_engine(http, "generation_tokens_total")
         time.sleep(1)
-        metrics = dict(re.findall(r"^vllm:(\w+)\{.*\} (.*)", http.get("/metrics").text, re.MULTILINE))
+        metrics = {name: by_engine(http, name) for name in REPORTED}
+        errors = by_engine(http, "request_success_total", '"error"')
 
     print(dict(outcomes), f"\nRSS in MiB after each fifth: {memory}")
-    print({name: metrics[name] for name in ("num_preemptions_total", "kv_cache_usage_perc", "num_requests_running")})
-    if any(name.isupper() for name in outcomes) or float(metrics["kv_cache_usage_perc"]):
+    print(metrics | {"errors": errors})
+    # Only the killed replica may have errors, and by the last fifth all must be at work.
+    failing = [f"died with replica {engine}" for engine, count in enumerate(errors) if count]
+    contained = len(failing) == args.kill_replica and all(name in failing for name in outcomes if "died" in name)
+    working = all(map(operator.gt, metrics["generation_tokens_total"], late))
+    if any(name.isupper() for name in outcomes) or any(metrics["kv_cache_usage_perc"]) or not (contained and working):
         raise SystemExit("The soak failed.")
 
 

@@ -18,6 +18,7 @@ from moonlet.ranks.lockstep import Lockstep
 from tests.support import eagle, kimi
 from tests.support.card import Pretend, plain
 from tests.support.drafts import NO_DRAFTS, widest  # noqa: F401
+from tests.support.miniatures import DECODER, _save
 from tests.support.oracle import assert_matches, greedy
 
 SHARED = {"data_parallel_size": 2, "enable_expert_parallel": True, "dtype": "float32"}
@@ -98,7 +99,10 @@ def test_each_engine_has_a_draft_of_its_own(granite, tmp_path):
 
 
 @pytest.mark.slow
-def test_on_gpus_all_replay_the_same_graph_or_none(granite, monkeypatch):
+def test_on_gpus_all_replay_the_same_graph_or_none(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.GraniteMoeConfig(**DECODER | sizes, num_local_experts=4, num_experts_per_tok=1)
+    model = _save(transformers.GraniteMoeForCausalLM(config), tmp_path)  # the interpreter is slow
     cards, interpreter, run, exchange = {}, threading.Lock(), Stream.run, Group.all_to_all
 
     def card(kernels, precision, *_):
@@ -122,14 +126,14 @@ def test_on_gpus_all_replay_the_same_graph_or_none(granite, monkeypatch):
     monkeypatch.setattr("moonlet.loading.load.choose_backend", card)
     monkeypatch.setattr(Group, "all_to_all", all_to_all)
     monkeypatch.setattr(Stream, "run", in_turn)
-    with LLM(granite, **SHARED, kernels="triton", max_num_seqs=2, speculative_config=NO_DRAFTS) as llm:
+    with LLM(model, **SHARED, kernels="triton", max_num_seqs=2, max_model_len=32, speculative_config=NO_DRAFTS) as llm:
         drivers = [ops.driver for ops in cards.values()]
         compiled, waits = [set(driver.compiled) for driver in drivers], [len(driver.waits) for driver in drivers]
-        replies = together(llm, [PROMPTS[1], PROMPTS[3], PROMPTS[3]], [greedy(4), greedy(2), greedy(2)])
+        replies = together(llm, [PROMPTS[1], PROMPTS[3], PROMPTS[3]], [greedy(3), greedy(2), greedy(2)])
     assert drivers[0].replays == drivers[1].replays > 0
     assert [driver.compiled for driver in drivers] == compiled and [len(driver.waits) for driver in drivers] == waits
     for reply in replies:
-        assert_matches(reply, transformers.GraniteMoeForCausalLM.from_pretrained(granite, dtype="float32"))
+        assert_matches(reply, transformers.GraniteMoeForCausalLM.from_pretrained(model, dtype="float32"))
 
 
 def test_a_dense_model_has_no_experts_to_share(llama):

@@ -85,7 +85,10 @@ def test_replicas_on_two_machines_keep_their_conversations_and_outlive_each_othe
 
             deadline = time.monotonic() + 120
             while by_engine(server, "generation_tokens_total")[1] == tokens[1]:
-                assert server.chat(messages=user("Hi"), cache_salt=str(time.time()), **ASK).is_success and time.monotonic() < deadline
+                assert (
+                    server.chat(messages=user("Hi"), cache_salt=str(time.time()), **ASK).is_success
+                    and time.monotonic() < deadline
+                )
                 time.sleep(0.2)
         assert other.wait(30) == 0
 

@@ -13,16 +13,18 @@ from moonlet.engine.data_parallel.wire import Wire, decode, encode
 from moonlet.engine.messages import Abort, Add, Outputs, Prefilled, ResetPrefixCache, Say, Sound, Steer
 from moonlet.prompt import MediaItem, Prompt, Span
 from moonlet.sampling import Logprobs
+from moonlet.weights.tiers import Traffic
 
 
 def test_all_that_a_core_says_arrives_as_it_was(llm):
     score = Logprobs(-math.inf, 2, ((7, -0.1),))
     sounds = {5: Sound(Audio(b"\n\0", 24000), False), 6: Sound(Audio(b"", 24000), True)}
-    info, stats = llm._engine.cores[0]
+    [(info, stats)] = llm._engine.cores
+    stats = stats._replace(experts={"disk": Traffic(1, 2)})
     outputs = Outputs({2**40: 1}, {3: score}, {3: Prefilled(16, [score], 0.5)}, {3}, sounds, {}, stats)
     plain = [outputs, info, llm._engine.settings, Abort(()), Say(1, [2], True), Steer(1, None), "\ud800", None]
     assert decode(encode(plain)) == plain
-    error, reset = decode(encode([EngineError("Why"), ResetPrefixCache()]))
+    error, reset = decode(encode([EngineError("Why"), ResetPrefixCache(True)]))
     assert (type(error), str(error), type(reset)) == (EngineError, "Why", ResetPrefixCache)
 
 
