@@ -15,6 +15,7 @@ import random
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import cycle, islice
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -31,7 +32,7 @@ QUESTIONS = [
     "Write a Python function that merges two sorted lists.",
     "Plan three days in Lisbon for a family.",
 ]
-DEPTH, READS = 16, 384
+CONTEXT, DEPTH, READS = 2048, 16, 384
 
 
 def disk_speed(store: Path, size: int) -> float:
@@ -53,12 +54,14 @@ def disk_speed(store: Path, size: int) -> float:
 
 
 def reroute(skew: float) -> None:
-    step, draws = OnDisk._step, np.random.default_rng(0)
+    step, draws, layers = OnDisk._step, np.random.default_rng(0), {}
 
     def rerouted(self, x, chosen, weights, out) -> None:
-        ranks = np.random.default_rng(self._records.start).permutation(len(self._own)) + 1
-        scores = draws.gumbel(size=(len(x), len(ranks))) - skew * np.log(ranks)
-        chosen.numpy()[:] = scores.argsort(1)[:, -chosen.shape[1] :]
+        if self not in layers:  # drawn ahead, so that it takes none of the time that is measured
+            ranks = draws.permutation(len(self._own)) + 1
+            scores = draws.gumbel(size=(CONTEXT, len(ranks))) - skew * np.log(ranks)
+            layers[self] = cycle(scores.argsort(1)[:, -chosen.shape[1] :].copy())
+        chosen.numpy()[:] = [*islice(layers[self], len(x))]
         step(self, x, chosen, weights, out)
 
     OnDisk._step = rerouted
@@ -76,7 +79,7 @@ def measure(args: argparse.Namespace, cache: str) -> str:
     }
     params = SamplingParams(max_tokens=args.tokens + 1, temperature=1, top_k=-1, top_p=1, seed=0, ignore_eos=True)
     rounds = []
-    with LLM(args.model, max_model_len=2048, speech=False, **settings) as llm:
+    with LLM(args.model, max_model_len=CONTEXT, speech=False, **settings) as llm:
         tiers = llm._engine.client.core.loaded.tiers
         for question in QUESTIONS[: 1 + args.rounds]:
             marks = [(time.perf_counter(), tiers.traffic) for e in llm.stream(question, params) if isinstance(e, Token)]

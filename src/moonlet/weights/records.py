@@ -7,8 +7,8 @@ import sys
 import weakref
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,22 +44,26 @@ class DirectFile:
                 self._home.unlink()
 
 
-class Records(NamedTuple):
+@dataclass(frozen=True)
+class Records:
     file: DirectFile
     specs: Sequence[MatrixSpec]  # of the matrices in each
     start: int
     stride: int
     checksums: Sequence[int]
+    _checked: dict[int, int] = field(default_factory=dict)  # the file's time of change when each was found sound
 
     def read(self, number: int, out: Bytes) -> None:
-        """From any thread."""
+        """From any thread. A record is checked when it is first read, and again if the file has changed."""
         try:
             count = os.preadv(self.file.descriptor, [out.data], self.start + number * self.stride)
+            changed = os.fstat(self.file.descriptor).st_ctime_ns
         except OSError as error:
             raise EngineError(f"An expert could not be read from disk ({error.strerror}).") from None
-        if count < self.stride or checksum(out) != self.checksums[number]:
+        if count < self.stride or (self._checked.get(number) != changed and checksum(out) != self.checksums[number]):
             self.file.condemn()
             raise EngineError("An expert on disk is damaged. The next start writes the packed weights again.")
+        self._checked[number] = changed
 
 
 def checksum(record: Bytes) -> int:
