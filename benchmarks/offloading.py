@@ -1,11 +1,11 @@
 """Decoding with experts on disk: memory, hit rate and speed for each size of the cache, beside the disk's own speed.
 
-    python -m benchmarks.offloading MODEL --quantization int4 --caches 1GiB 4GiB [--dummy --skew 1]
+    python -m benchmarks.offloading MODEL --quantization int4 --caches 1GiB 4GiB [--dummy 100]
 
 Each size runs in a process of its own. A cache of `all` keeps the model in memory. Linux only.
 
-Random weights send nearly all tokens to the same experts. With --skew each token draws its experts afresh instead,
-the nth with a chance in proportion to n ** -skew.
+Random weights send nearly all tokens to the same experts, since attention drowns their embeddings. So --dummy takes
+a factor for those: the larger it is, the more a token's experts depend on the token alone.
 """
 
 import argparse
@@ -15,15 +15,11 @@ import random
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from itertools import cycle, islice
 from multiprocessing import get_context
 from pathlib import Path
 
-import numpy as np
-
 from moonlet import LLM, SamplingParams, Token
 from moonlet.cli.flags import space
-from moonlet.layers.experts.on_disk import OnDisk
 from moonlet.weights.store_files import StoreFolder
 
 QUESTIONS = [
@@ -32,7 +28,8 @@ QUESTIONS = [
     "Write a Python function that merges two sorted lists.",
     "Plan three days in Lisbon for a family.",
 ]
-CONTEXT, DEPTH, READS = 2048, 16, 384
+TIERS = "ram", "disk", "unused"
+DEPTH, READS = 16, 384
 
 
 def disk_speed(store: Path, size: int) -> float:
@@ -53,23 +50,7 @@ def disk_speed(store: Path, size: int) -> float:
     return READS * size / (time.perf_counter() - start)
 
 
-def reroute(skew: float) -> None:
-    step, draws, layers = OnDisk._step, np.random.default_rng(0), {}
-
-    def rerouted(self, x, chosen, weights, out) -> None:
-        if self not in layers:  # drawn ahead, so that it takes none of the time that is measured
-            ranks = draws.permutation(len(self._own)) + 1
-            scores = draws.gumbel(size=(CONTEXT, len(ranks))) - skew * np.log(ranks)
-            layers[self] = cycle(scores.argsort(1)[:, -chosen.shape[1] :].copy())
-        chosen.numpy()[:] = [*islice(layers[self], len(x))]
-        step(self, x, chosen, weights, out)
-
-    OnDisk._step = rerouted
-
-
 def measure(args: argparse.Namespace, cache: str) -> str:
-    if args.skew is not None:
-        reroute(args.skew)
     settings = {
         "quantization": args.quantization,
         "load_format": "dummy" if args.dummy else "auto",
@@ -79,20 +60,22 @@ def measure(args: argparse.Namespace, cache: str) -> str:
     }
     params = SamplingParams(max_tokens=args.tokens + 1, temperature=1, top_k=-1, top_p=1, seed=0, ignore_eos=True)
     rounds = []
-    with LLM(args.model, max_model_len=CONTEXT, speech=False, **settings) as llm:
-        tiers = llm._engine.client.core.loaded.tiers
+    with LLM(args.model, max_model_len=2048, speech=False, **settings) as llm:
+        loaded = llm._engine.client.core.loaded
+        tiers = loaded.tiers
+        loaded.network.decoder.embed.scale *= args.dummy or 1
         for question in QUESTIONS[: 1 + args.rounds]:
             marks = [(time.perf_counter(), tiers.traffic) for e in llm.stream(question, params) if isinstance(e, Token)]
             (start, before), (end, after) = marks[0], marks[-1]
             rounds.append([args.tokens / (end - start)])
             if cache != "all":
-                hits, reads = (after.get(tier, [0])[0] - before.get(tier, [0])[0] for tier in ("ram", "disk"))
+                hits, reads, unused = (after.get(tier, [0])[0] - before.get(tier, [0])[0] for tier in TIERS)
                 store = max(StoreFolder(args.weight_cache_dir).stores(), key=lambda store: store.path.stat().st_mtime)
                 speed = disk_speed(store.path, size := max(tiers.slots))
-                rounds[-1] += [hits / (hits + reads), speed / 1e9, reads * size / speed / (end - start)]
+                rounds[-1] += [hits / (hits + reads), unused / reads, speed / 1e9, reads * size / speed / (end - start)]
         peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**20
     medians = map(statistics.median, zip(*rounds[1:], strict=True))
-    return " | ".join([cache, f"{peak:.2f}", *map(format, medians, (".1f", ".0%", ".1f", ".0%"))])
+    return " | ".join([cache, f"{peak:.2f}", *map(format, medians, (".1f", ".0%", ".0%", ".1f", ".0%"))])
 
 
 def main() -> None:
@@ -100,13 +83,12 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--caches", nargs="+", required=True)
     parser.add_argument("--quantization")
-    parser.add_argument("--dummy", action="store_true", help="random weights: only config and tokenizer are read")
-    parser.add_argument("--skew", type=float)
+    parser.add_argument("--dummy", type=float, help="random weights: only config and tokenizer are read")
     parser.add_argument("--weight-cache-dir")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, choices=range(1, len(QUESTIONS)), default=len(QUESTIONS) - 1)
     args = parser.parse_args()
-    print("Cache | Peak GiB | Tokens a second | Hits | Disk, GB/s | Of what the disk allows")
+    print("Cache | Peak GiB | Tokens a second | Hits | Wrong guesses for each read | Disk, GB/s | Of what the disk allows")
     for cache in args.caches:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             print(pool.submit(measure, args, cache).result(), flush=True)

@@ -55,6 +55,8 @@ class MoE:
         load.skip(*(part for index in others for part in expert(index, ALL)))
         if experts := [expert(index, share) for index in (self.own[:1] if load.estimating else self.own)]:
             self.experts = _placed(load, experts, self.own, routing.top_k / self.count)
+            if isinstance(self.experts, OnDisk) and load.layer is not None:
+                self.experts.read_ahead(load.layer, self._choose)
 
     def beside(self, shared: Callable[[Tensor, Tensor], None]) -> Callable[[Tensor, Tensor], None]:
         """With a shared expert, which a GPU computes while the CPU is at the routed ones."""
@@ -65,9 +67,11 @@ class MoE:
 
     def __call__(self, x: Tensor, residual: Tensor) -> None:
         if self.own:
-            logits = self.router(x, out=self.ops.empty((len(x), self.count), torch.float32))
-            chosen, weights = self.ops.route(logits, self.routing, self.bias)
-            self.experts(x, chosen, weights, residual)
+            self.experts(x, *self._choose(x), residual)
+
+    def _choose(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.router(x, out=self.ops.empty((len(x), self.count), torch.float32))
+        return self.ops.route(logits, self.routing, self.bias)
 
 
 def _placed(home: Loader, experts: Sequence[GatedParts], own: range, share: float) -> Experts:

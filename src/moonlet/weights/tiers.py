@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from moonlet.weights.store import WeightStore
 
 READERS = 8  # threads. An expert is megabytes, so a few reads at once fill a disk's queue
 
-Tier = Literal["ram", "disk", "streamed"]  # the last is from RAM to a GPU
+Tier = Literal["ram", "disk", "unused", "streamed"]  # also: read on a wrong guess, and sent from RAM to a GPU
 
 
 class Traffic(NamedTuple):
@@ -36,7 +36,7 @@ class Slots:
         if self.worth[slot := int(self.worth.argmin())] == np.inf:
             return False
         self.empty(slot)
-        places[expert], self._holders[slot] = slot, (places, expert)
+        places[expert], self._holders[slot], self.worth[slot] = slot, (places, expert), np.inf
         return True
 
     def empty(self, slot: int) -> None:
@@ -54,6 +54,7 @@ class Tiers:
         total = sum(stride * count for stride, count in counts.items())
         self.slots = {stride: Slots(max(1, n * cache_bytes // total), stride) for stride, n in counts.items()}
         self.readers = ThreadPoolExecutor(READERS, "moonlet-experts")
+        self.layers: dict[int, Any] = {}  # the experts on disk that were last built with each layer's number
         self.failures: list[str] | None = None
         self.break_even: dict[Hashable, float] = {}  # by kind of expert: with more tokens than this, it is streamed
         self.traffic: Mapping[Tier, Traffic] = {}  # replaced and never changed, so that it may be handed on

@@ -1,10 +1,12 @@
 """Experts that are read from the store when a step chooses them, and kept in RAM for as long as they are worth it."""
 
 from collections import deque
-from concurrent.futures import Future, wait
+from collections.abc import Callable
+from concurrent.futures import Future
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from moonlet.errors import EngineError
@@ -15,12 +17,17 @@ from moonlet.weights.store import stacks
 from moonlet.weights.tiers import READERS, Tiers
 
 _HALF_LIFE = 16  # tokens, after which a choice counts half. On Granite's routing 4 to 32 do about as well
+_GUESSED = 0.75  # of a token's experts. On Granite 3% of the reads are then in vain, and with all of them 11%
+_SLOTS_TO_GUESS = 64  # with fewer, guesses could take the room that a step needs
 
+Choose = Callable[[Tensor], tuple[Tensor, Tensor]]  # a layer's routing, with each token's best expert first
 Claim = tuple[int, Future[None] | None]  # an expert whose slot is in use, and its read if it was not there
 
 
 class OnDisk:
     """A step takes its experts in order, a run at a time, so its sums have the bits that they have in memory."""
+
+    _choose: Choose
 
     def __init__(self, ops: Ops, tiers: Tiers, records: Records, own: range) -> None:
         assert ops.packer
@@ -30,6 +37,14 @@ class OnDisk:
         self._run = self._places.copy()  # the same, for those alone that are being multiplied
         self._use = np.zeros(len(own))  # the share of recent tokens that chose each
         self._gate_up, self._down = stacks(ops.packer, records.specs, self._slots.data, torch.from_numpy(self._run))
+        self._early: dict[int, Future[None]] = {}  # reads that were begun on a guess
+        self._next: OnDisk | None = None
+
+    def read_ahead(self, layer: int, choose: Choose) -> None:
+        """A token changes little in one layer, so the layer before can ask this one's router what it will want."""
+        self._choose, self._tiers.layers[layer] = choose, self
+        if (before := self._tiers.layers.get(layer - 1)) and len(self._slots.worth) >= _SLOTS_TO_GUESS:
+            before._next = self
 
     def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
         self._ops.pause(self._step, x, chosen, weights, out)
@@ -37,45 +52,68 @@ class OnDisk:
     def _step(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
         choices, kept = choices_of(chosen, self._own), 0.5 ** (len(x) / _HALF_LIFE)
         self._use = kept * self._use + (1 - kept) / len(x) * choices
-        held = np.flatnonzero(self._places >= 0)
-        self._slots.worth[self._places[held]] = self._use[held] + (choices[held] > 0)  # those to come leave last
+        self._appraise(self._use + (choices > 0))  # those to come leave last
         wanted, claims = deque(np.flatnonzero(choices).tolist()), deque[Claim]()
         try:
-            while wanted or claims:
-                self._claim(wanted, claims)
+            self._claim(wanted, claims)
+            likely = self._next._likely(x[-1:]) if self._next else []
+            while claims:
                 run = _arrived(claims)
                 self._claim(wanted, claims)  # the disk goes on meanwhile
+                if self._next and not (wanted or claims):  # any sooner, guesses would delay what is needed
+                    self._next._begin(likely)
                 self._run.fill(-1)
                 self._run[run] = self._places[run]
                 self._ops.experts(x, self._gate_up, self._down, chosen, weights, out, self._own.start)
                 self._slots.worth[self._places[run]] = self._use[run]
+                self._claim(wanted, claims)
         except Exception as error:
-            self._abandon(claims)
             if self._tiers.failures is None or not isinstance(error, EngineError):
                 raise
             self._tiers.failures.append(str(error))
+        finally:
+            self._settle(claims)
 
     def _claim(self, wanted: deque[int], claims: deque[Claim]) -> None:
         """The next experts, until enough are being read or no slot is left."""
-        slots, places, reading = self._slots, self._places, sum(read is not None for _, read in claims)
+        reading = sum(read is not None for _, read in claims)
         while wanted and reading < 2 * READERS:
-            expert, read = wanted[0], None
-            if places[expert] < 0:
-                if not slots.claim(places, expert):
-                    return
-                read = self._tiers.readers.submit(self._records.read, expert, slots.arrays[places[expert]])
-                reading += 1
-            slots.worth[places[expert]] = np.inf
+            read = self._early.pop(expert := wanted[0], None)
+            if self._places[expert] < 0 and not (read := self._fetch(expert)):
+                return
+            self._slots.worth[self._places[expert]] = np.inf
             claims.append((wanted.popleft(), read))
+            reading += read is not None
             self._tiers.count("disk" if read else "ram", 1, self._records.stride)
 
-    def _abandon(self, claims: deque[Claim]) -> None:
+    def _likely(self, token: Tensor) -> list[int]:
+        [best] = self._choose(token)[0].tolist()
+        return [expert - self._own.start for expert in best[: round(_GUESSED * len(best))] if expert in self._own]
+
+    def _begin(self, experts: list[int]) -> None:
+        if not self._early:  # else this layer was left out of the last step
+            missing = (expert for expert in experts if self._places[expert] < 0)
+            self._early = {expert: read for expert in missing if (read := self._fetch(expert))}
+
+    def _fetch(self, expert: int) -> Future[None] | None:
+        if not self._slots.claim(self._places, expert):
+            return None
+        return self._tiers.readers.submit(self._records.read, expert, self._slots.arrays[self._places[expert]])
+
+    def _settle(self, claims: deque[Claim]) -> None:
         """No slot may stay in use, or be taken for holding what never arrived."""
-        wait([read for _, read in claims if read])
-        for expert in (expert for expert, read in claims if read and read.exception()):
-            self._slots.empty(self._places[expert])
-        held = self._places >= 0
-        self._slots.worth[self._places[held]] = self._use[held]
+        self._tiers.count("unused", len(self._early), self._records.stride)
+        reads, self._early = self._early | {expert: read for expert, read in claims if read}, {}
+        for expert, read in reads.items():
+            if read.exception():  # which waits for it
+                self._slots.empty(self._places[expert])
+        self._appraise(self._use)
+
+    def _appraise(self, worth: NDArray[np.float64]) -> None:
+        held = np.flatnonzero(self._places >= 0)
+        self._slots.worth[self._places[held]] = worth[held]
+        for expert in self._early:
+            self._slots.worth[self._places[expert]] = np.inf
 
 
 def _arrived(claims: deque[Claim]) -> list[int]:
