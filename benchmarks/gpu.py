@@ -16,7 +16,7 @@ import traceback
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PARTS = "kernels", "miniatures", "tuning", "ops", "models"
+PARTS = "kernels", "miniatures", "tuning", "ops", "models", "offloading"
 
 
 def main() -> int:
@@ -36,7 +36,7 @@ def main() -> int:
     import torch
     import triton
 
-    from benchmarks import gpu_models, gpu_ops, gpu_tuning
+    from benchmarks import gpu_models, gpu_offloading, gpu_ops, gpu_tuning
     from moonlet.loading.memory_plan import DoesNotFit
 
     if not (args.rehearse or torch.cuda.is_available()):
@@ -44,6 +44,7 @@ def main() -> int:
     started, bench, failed = time.monotonic(), gpu_ops.Bench(args.rehearse), False
     parts = {"kernels": [gpu_ops.checks], "tuning": [gpu_tuning.tune], "ops": [gpu_ops.experts, gpu_ops.attention]}
     parts |= {"miniatures": gpu_models.CHECKS, "models": gpu_models.TIMINGS}
+    parts |= {"offloading": [gpu_offloading.experts_on_cpu]}
     args.report.write_text("")
 
     def say(text: str) -> None:

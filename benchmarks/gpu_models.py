@@ -20,22 +20,22 @@ from benchmarks.dimensions import MODELS
 from benchmarks.gpu_ops import Bench, Rows
 from moonlet import LLM, SamplingParams
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.settings import Settings
+from moonlet.settings import Settings, flag
 from moonlet.weights.policy import Policy
 from tests.support import kimi, qwen
 
 MINIATURES = {"Kimi-VL": kimi.vl, "Kimi-K2.5": kimi.k2, "Qwen3-Omni": qwen.omni}
 
 
-def _tokens(count: int) -> list[int]:
+def random_tokens(count: int) -> list[int]:
     return random.choices(range(400), k=count)
 
 
-def _params(tokens: int, **options: object) -> SamplingParams:
+def greedy(tokens: int, **options: object) -> SamplingParams:
     return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, **options)
 
 
-def check(name: str, bench: Bench) -> Rows:
+def check(name: str, bench: Bench, **settings: object) -> Rows:
     """In float32: text against `transformers`, and a picture against the reference kernels."""
     with tempfile.TemporaryDirectory() as folder:
         model = MINIATURES[name](Path(folder))
@@ -47,9 +47,9 @@ def check(name: str, bench: Bench) -> Rows:
             }
         ]
         start = partial(LLM, model, dtype="float32", max_num_seqs=1, max_model_len=512, speech=False)
-        with start() as llm, start(kernels="reference") as plain:
-            text = llm.generate(_tokens(40), _params(8, logprobs=0))
-            seen, wanted = (each.chat(picture, _params(4, logprobs=0)) for each in (llm, plain))
+        with start(**settings) as llm, start(kernels="reference") as plain:
+            text = llm.generate(random_tokens(40), greedy(8, logprobs=0))
+            seen, wanted = (each.chat(picture, greedy(4, logprobs=0)) for each in (llm, plain))
     with torch.no_grad():
         best = (
             oracle(input_ids=torch.tensor([text.prompt_token_ids + text.token_ids[:-1]]))
@@ -61,7 +61,7 @@ def check(name: str, bench: Bench) -> Rows:
     error = float((ours - torch.tensor(best.values.tolist() + [each.value for each in wanted.logprobs])).abs().max())
     same = text.token_ids == best.indices.tolist() and seen.token_ids == wanted.token_ids
     yield (
-        f"Check: {name} miniature",
+        f"Check: {name} miniature" + "".join(f" with {flag(each)}" for each in settings),
         f"{'passed' if same and error < 2e-3 else 'FAILED'}, log-probabilities within {error:.0e}",
     )
 
@@ -79,9 +79,9 @@ def timing(name: str, bench: Bench) -> Rows:
         with LLM(model, max_model_len=long + steps, max_num_seqs=streams, **settings) as llm:
 
             def run(length: int, tokens: int) -> None:
-                llm.generate(_tokens(length), _params(tokens))
+                llm.generate(random_tokens(length), greedy(tokens))
 
-            decode = _decode_seconds(bench, partial(run, context), bench.size(256, 4))
+            decode = decode_seconds(bench, partial(run, context), bench.size(256, 4))
             prefill, start = bench.seconds(partial(run, long, 1), 3), time.perf_counter()
             with ThreadPoolExecutor(streams) as pool:
                 list(pool.map(run, [long] * streams, [steps] * streams))
@@ -125,7 +125,7 @@ def timing(name: str, bench: Bench) -> Rows:
     )
 
 
-def _decode_seconds(bench: Bench, generate: partial, tokens: int) -> float:
+def decode_seconds(bench: Bench, generate: partial, tokens: int) -> float:
     """For one token: what a long reply takes beyond a reply of one."""
     long, short = (bench.seconds(partial(generate, count), 1) for count in (tokens + 1, 1))
     return max(long - short, 1e-9) / tokens
@@ -160,7 +160,7 @@ def _transformers(bench: Bench, text: dict, context: int, long: int) -> tuple[fl
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
     def run(length: int, tokens: int) -> None:
-        prompt = torch.tensor([_tokens(length)], device=bench.device)
+        prompt = torch.tensor([random_tokens(length)], device=bench.device)
         model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
@@ -169,7 +169,7 @@ def _transformers(bench: Bench, text: dict, context: int, long: int) -> tuple[fl
             do_sample=False,
         )
 
-    return _decode_seconds(bench, partial(run, context), bench.size(32, 4)), bench.seconds(partial(run, long, 1), 1)
+    return decode_seconds(bench, partial(run, context), bench.size(32, 4)), bench.seconds(partial(run, long, 1), 1)
 
 
 CHECKS = [partial(check, name) for name in MINIATURES]

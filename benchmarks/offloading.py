@@ -88,7 +88,9 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, choices=range(1, len(QUESTIONS)), default=len(QUESTIONS) - 1)
     args = parser.parse_args()
-    print("Cache | Peak GiB | Tokens a second | Hits | Wrong guesses for each read | Disk, GB/s | Of what the disk allows")
+    print(
+        "Cache | Peak GiB | Tokens a second | Hits | Wrong guesses for each read | Disk, GB/s | Of what the disk allows"
+    )
     for cache in args.caches:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             print(pool.submit(measure, args, cache).result(), flush=True)

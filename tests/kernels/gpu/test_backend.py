@@ -106,12 +106,11 @@ def test_padded_overlapped_steps_never_make_the_host_wait(llama, on_card):
     ("name", "dtype", "flags", "tiers"),
     [
         ("kimi_k2", "float32", {"n_cpu_moe": 2}, {"ram", "streamed"}),
-        ("granite", "float16", {"cpu_offload_gb": 1e-6, "quantization": "int4"}, {"ram", "streamed"}),
-        ("granite", "float32", {"expert_cache": 1}, {"disk"}),
+        ("granite", "float16", {"expert_cache": 1, "quantization": "int4"}, {"disk"}),
     ],
 )
 def test_experts_on_the_cpu_give_the_reference_tokens(name, dtype, flags, tiers, on_card, request, monkeypatch):
-    """The prompt's first chunk is streamed in several groups, and its second is not."""
+    """From RAM, the prompt's first chunk is streamed in several groups, and its second is not."""
     monkeypatch.setattr(BesideGpu, "_break_even", lambda *args: 1)
     monkeypatch.setattr(Pretend, "scratch_bytes", 60_000)
     model, prompt = request.getfixturevalue(name), [*range(40, 54)]

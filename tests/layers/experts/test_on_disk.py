@@ -13,6 +13,7 @@ from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.formats import INT8
 from moonlet.kernels.interface import CPU, CPU_DEFAULT
 from moonlet.layers.experts.on_disk import OnDisk
+from moonlet.weights.records import Records
 from moonlet.weights.store import Entry, WeightStore
 from moonlet.weights.store_files import read_index
 from moonlet.weights.tiers import Tiers
@@ -25,24 +26,27 @@ OWN = range(4, 44)  # more than are ever read at once
 
 @pytest.fixture
 def layer(tmp_path):
-    """Makes a step of one layer, which checks its own result and gives the number of experts that it read."""
+    """Makes a step of one of three layers, which checks its own result and gives the number of experts that it read."""
     ops = choose_backend("auto", CPU_DEFAULT, CPU, 2)
     records = [(random_matrix(INT8, 64, 64), random_matrix(INT8, 64, 32)) for _ in OWN]
-    entry = Entry("experts", (records[0][0].spec(True), records[0][1].spec()), len(OWN))
-    in_memory = [ops.pack(stack, len(OWN), gated) for stack, gated in zip(zip(*records), (True, False))]  # noqa: B905
+    specs = records[0][0].spec(True), records[0][1].spec()
+    entries = [Entry(name, specs, len(OWN)) for name in ("first", "second", "third")]
+    in_memory = [ops.pack([pair[n] for pair in records], len(OWN), specs[n].gated) for n in range(2)]
 
-    def make(slots):
-        with WeightStore(tmp_path / "a.store", "model", "key", ops.packer, [entry], on_disk=1) as store:
-            tiers = Tiers(store, slots * store.stride(entry))
-            experts = OnDisk(ops, tiers, store.records(entry, records), OWN)
+    def make(slots, guess=()):
+        with WeightStore(tmp_path / "a.store", "model", "key", ops.packer, entries, on_disk=3) as store:
+            tiers = Tiers(store, slots * store.stride(entries[0]))
+            layers = [OnDisk(ops, tiers, store.records(entry, records), OWN) for entry in entries]
+        for number, experts in enumerate(layers):
+            experts.read_ahead(number, lambda x: (torch.tensor([guess]), None))
 
-        def step(chosen):
-            chosen, before = torch.as_tensor(chosen, dtype=torch.int32), tiers.traffic.get("disk", [0])[0]
+        def step(chosen, number=0, tier="disk"):
+            chosen, before = torch.as_tensor(chosen, dtype=torch.int32), tiers.traffic.get(tier, [0])[0]
             x, weights, out = torch.randn(len(chosen), 64), torch.rand(chosen.shape), torch.randn(len(chosen), 64)
             ops.experts(x, *in_memory, chosen, weights, wanted := out.clone(), OWN.start)
-            experts(x, chosen, weights, out)
+            layers[number](x, chosen, weights, out)
             assert torch.equal(out, wanted)
-            return tiers.traffic["disk"].experts - before
+            return tiers.traffic[tier].experts - before
 
         return step
 
@@ -90,16 +94,37 @@ def test_a_read_that_fails_leaves_no_slot_taken_or_wrong(layer, monkeypatch):
     assert sum(step([[*OWN[:20]]]) for _ in range(2)) <= 20
 
 
+@pytest.mark.parametrize(("slots", "wrong"), [(63, 0), (64, 4)])
+def test_guesses_are_read_early_and_one_that_fails_in_vain_harms_nothing(layer, slots, wrong, monkeypatch):
+    step, read = layer(slots, guess=[10, 11, 12, 13, 14, 15, 16, 17]), Records.read
+
+    def flaky(records, number, out):
+        if OWN[number] == 15:
+            raise EngineError("unreadable")
+        read(records, number, out)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Records, "read", flaky)
+        step([[5, 6]])
+        assert step([[10, 11, 20]], 1, "unused") == wrong
+    assert step([[12, 13, 15]], 1) == (1 if wrong else 3)
+    for number in [0, 1, 2] * 3:
+        step(torch.rand(20, 48).topk(6).indices, number)
+
+
 def answers(llm):
     with ThreadPoolExecutor(3) as pool:
         return [reply.logprobs for reply in pool.map(llm.chat, ["Hi", "Tell a story. " * 6, "Why?"], [greedy()] * 3)]
 
 
 @pytest.mark.parametrize(("name", "quantization"), [("granite", "int4"), ("kimi_k2", None)])
-def test_a_model_answers_with_the_same_bits_at_its_first_start_and_its_second(name, quantization, request, tmp_path):
+def test_a_model_answers_with_the_same_bits_at_its_first_start_and_its_second(
+    name, quantization, request, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("moonlet.layers.experts.on_disk._SLOTS_TO_GUESS", 4)
     settings = {"quantization": quantization, "weight_cache_dir": str(tmp_path), "max_num_batched_tokens": 24}
     got, files = [], []
-    for cache in 1, 50_000, None:
+    for cache in 1, 150_000, None:
         with LLM(request.getfixturevalue(name), expert_cache=cache, **settings) as llm:
             got.append(answers(llm))
             assert ("disk" in llm._engine.cores[0][1].experts) == bool(cache)
