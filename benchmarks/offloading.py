@@ -72,7 +72,12 @@ def measure(args: argparse.Namespace, cache: str) -> str:
                 hits, reads, unused = (after.get(tier, [0])[0] - before.get(tier, [0])[0] for tier in TIERS)
                 store = max(StoreFolder(args.weight_cache_dir).stores(), key=lambda store: store.path.stat().st_mtime)
                 speed = disk_speed(store.path, size := max(tiers.slots))
-                rounds[-1] += [hits / (hits + reads), unused / reads, speed / 1e9, reads * size / speed / (end - start)]
+                rounds[-1] += [
+                    hits / (hits + reads),
+                    unused / (reads + unused),
+                    speed / 1e9,
+                    reads * size / speed / (end - start),
+                ]
         peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**20
     medians = map(statistics.median, zip(*rounds[1:], strict=True))
     return " | ".join([cache, f"{peak:.2f}", *map(format, medians, (".1f", ".0%", ".0%", ".1f", ".0%"))])
@@ -88,9 +93,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, choices=range(1, len(QUESTIONS)), default=len(QUESTIONS) - 1)
     args = parser.parse_args()
-    print(
-        "Cache | Peak GiB | Tokens a second | Hits | Wrong guesses for each read | Disk, GB/s | Of what the disk allows"
-    )
+    print("Cache | Peak GiB | Tokens a second | Hits | Reads in vain | Disk, GB/s | Of what the disk allows")
     for cache in args.caches:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             print(pool.submit(measure, args, cache).result(), flush=True)

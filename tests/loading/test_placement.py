@@ -79,7 +79,7 @@ def test_the_speed_adds_up_each_tiers_reads():
     settings, needs = Settings(model="m"), model(GPU).under(Offload(5, 4 * GIB))
     assert token_seconds(settings, [needs]) == pytest.approx(GIB * (3.5 / 1e12 + 1 / 50e9 + 0.75 / 2e9))
     assert described(settings, [needs]).startswith(
-        "17.2 GB of experts, those of 5 of 11 layers, run on the CPU and are read from disk, with 4.3 GB kept in RAM: "
+        "17.2 GB of experts, those of 4 of 10 layers, run on the CPU and are read from disk, with 4.3 GB kept in RAM: "
         "about 2.3 tokens a second"
     )
 

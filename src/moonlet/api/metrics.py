@@ -143,9 +143,9 @@ class Metrics(Collector):
             for position, count in enumerate(counts):
                 yield CounterMetricFamily, name, text, count, {"position": position}
 
-        for tier, (experts, size) in stats.experts.items():
-            yield CounterMetricFamily, "expert_hits", "Experts that steps took from each tier.", experts, {"tier": tier}
-            yield CounterMetricFamily, "expert_bytes", "Bytes of those experts.", size, {"tier": tier}
+        for source, (hits, size) in stats.experts.items():
+            yield CounterMetricFamily, "expert_hits", "Experts that steps took from each tier.", hits, {"tier": source}
+            yield CounterMetricFamily, "expert_bytes", "Bytes of those experts.", size, {"tier": source}
 
         for tier, (loaded, stored) in stats.offloaded.items():
             yield CounterMetricFamily, "kv_offload_load_bytes", "Bytes of pages read.", loaded, {"tier": tier}

@@ -11,7 +11,7 @@ from moonlet.layers.experts.beside_gpu import BesideGpu
 from moonlet.layers.experts.in_memory import Experts, InMemory
 from moonlet.layers.experts.on_disk import OnDisk
 from moonlet.layers.mlp import GatedParts, Summed, gated_parts
-from moonlet.weights.loader import ALL, Loader, Part
+from moonlet.weights.loader import ALL, Loader, Part, Stack
 from moonlet.weights.policy import ON_DISK, Role
 
 
@@ -77,7 +77,8 @@ class MoE:
 def _placed(home: Loader, experts: Sequence[GatedParts], own: range, share: float) -> Experts:
     """Each is chosen by a `share` of the tokens. One that all choose is a shared expert, and is never moved."""
     load = home.playing(Role.EXPERT).used(share).in_layer(home.layer if share < 1 else None)
-    stacks, gated = ([parts[:2] for parts in experts], [parts[2:] for parts in experts]), (True, False)
+    stacks: list[Stack] = [[parts[:2] for parts in experts], [parts[2:] for parts in experts]]
+    gated = True, False
     placed: Experts
     if load.placement == ON_DISK:
         placed = OnDisk(load.ops, load.tiers, load.leave_on_disk(stacks, gated, len(own)), own)
@@ -86,4 +87,4 @@ def _placed(home: Loader, experts: Sequence[GatedParts], own: range, share: floa
         placed = InMemory(load.ops, gate_up, down, own)
     if load.ops is home.ops:
         return placed
-    return BesideGpu(home.ops, load.tiers, placed, sum(s.nbytes for s in map(load.spec_of, stacks, gated)), share)
+    return BesideGpu(home.ops, load.tiers, placed, sum(load.spec_of(stack).nbytes for stack in stacks), share)

@@ -66,7 +66,7 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     needs = spec.survey(source, policy, process.number)
     memory = _memory(settings, needs, hardware := _hardware(ops.device, process), process, mesh)
     needs, policy = needs.under(memory.offload), replace(policy, offload=memory.offload)
-    backends = {policy.home.backend: ops}
+    backends: dict[str, Ops] = {policy.home.backend: ops}
     if needs.moved_bytes and "cpu" not in backends:
         backends["cpu"] = choose_beside_gpu(policy.precision, threads)
     if not process.number and (line := Layout(spec, hardware).notice([needs] * settings.all_ranks)):

@@ -67,7 +67,8 @@ def described(settings: Settings, ranks: Sequence[MemoryNeeds], bandwidth: float
     (layers, cache), each = needs.offload, " on a rank" * (len(ranks) > 1)
     what, rates = f"{size(needs.moved_bytes)} of experts{each}", []
     if needs.home.backend == "gpu":
-        what += f", those of {min(layers, len(needs.expert_bytes))} of {len(needs.expert_bytes)} layers, run on the CPU"
+        moved, every = (sum(map(bool, each)) for each in (needs.expert_bytes[:layers], needs.expert_bytes))
+        what += f", those of {moved} of {every} layers, run on the CPU"
         what += " and" * bool(cache)
         rates.append(f"RAM reads {ASSUMED_BANDWIDTH['ram'] / 1e9:.0f} GB/s")
     if cache:

@@ -2,13 +2,16 @@
 
 import errno
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from moonlet import LLM, EngineError, LoadError
+from moonlet.api.metrics import Metrics
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.formats import INT8
 from moonlet.kernels.interface import CPU, CPU_DEFAULT
@@ -107,6 +110,7 @@ def test_guesses_are_read_early_and_one_that_fails_in_vain_harms_nothing(layer, 
         patch.setattr(Records, "read", flaky)
         step([[5, 6]])
         assert step([[10, 11, 20]], 1, "unused") == wrong
+        step([[5, 6]], 2)
     assert step([[12, 13, 15]], 1) == (1 if wrong else 3)
     for number in [0, 1, 2] * 3:
         step(torch.rand(20, 48).topk(6).indices, number)
@@ -118,16 +122,15 @@ def answers(llm):
 
 
 @pytest.mark.parametrize(("name", "quantization"), [("granite", "int4"), ("kimi_k2", None)])
-def test_a_model_answers_with_the_same_bits_at_its_first_start_and_its_second(
-    name, quantization, request, tmp_path, monkeypatch
-):
+def test_a_first_start_and_a_second_give_the_same_bits(name, quantization, request, tmp_path, monkeypatch):
     monkeypatch.setattr("moonlet.layers.experts.on_disk._SLOTS_TO_GUESS", 4)
     settings = {"quantization": quantization, "weight_cache_dir": str(tmp_path), "max_num_batched_tokens": 24}
     got, files = [], []
     for cache in 1, 150_000, None:
         with LLM(request.getfixturevalue(name), expert_cache=cache, **settings) as llm:
             got.append(answers(llm))
-            assert ("disk" in llm._engine.cores[0][1].experts) == bool(cache)
+            metrics = Metrics(llm._engine, "m", SimpleNamespace(waiting=0)).text().decode()
+            assert bool(re.search(r'vllm:expert_bytes_total{.*tier="disk"} [1-9]', metrics)) == bool(cache)
         files += [path.stat().st_ino for path in tmp_path.iterdir()]
     assert got[0] == got[1] == got[2] and len(files) == 3 and len(set(files)) == 1
 

@@ -1,7 +1,8 @@
 """Experts in the memory of the backend that multiplies them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,8 @@ from moonlet.kernels.interface import Ops
 Experts = Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
 
-class InMemory(NamedTuple):
+@dataclass(frozen=True)
+class InMemory:
     ops: Ops
     gate_up: Any
     down: Any
