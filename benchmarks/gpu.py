@@ -4,7 +4,8 @@
 
 It runs from the checkout, with no network and nothing built or installed but torch, Triton, safetensors, tokenizers,
 tiktoken, Jinja2, Pillow and transformers. Weights are random, and what the card has no room for is left out. With
---rehearse it goes through the same steps at toy sizes on a CPU, where its times mean nothing.
+--rehearse it goes through the same steps at toy sizes on a CPU, where its times mean nothing. `--parts layouts`
+takes two GPUs.
 """
 
 import argparse
@@ -21,12 +22,13 @@ PARTS = "kernels", "miniatures", "tuning", "ops", "models", "offloading"
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "layouts"], default=PARTS)
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
     args = parser.parse_args()
     sys.path[:1] = [str(ROOT)] + [str(ROOT / "src")] * (not args.rehearse)
     os.environ |= {
+        "PYTHONPATH": os.pathsep.join(sys.path),  # for the processes of other ranks
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TRANSFORMERS_VERBOSITY": "error",
@@ -36,7 +38,7 @@ def main() -> int:
     import torch
     import triton
 
-    from benchmarks import gpu_models, gpu_offloading, gpu_ops, gpu_tuning
+    from benchmarks import gpu_layouts, gpu_models, gpu_offloading, gpu_ops, gpu_tuning
     from moonlet.loading.memory_plan import DoesNotFit
 
     if not (args.rehearse or torch.cuda.is_available()):
@@ -44,7 +46,7 @@ def main() -> int:
     started, bench, failed = time.monotonic(), gpu_ops.Bench(args.rehearse), False
     parts = {"kernels": [gpu_ops.checks], "tuning": [gpu_tuning.tune], "ops": [gpu_ops.experts, gpu_ops.attention]}
     parts |= {"miniatures": gpu_models.CHECKS, "models": gpu_models.TIMINGS}
-    parts |= {"offloading": [gpu_offloading.experts_on_cpu]}
+    parts |= {"offloading": [gpu_offloading.experts_on_cpu], "layouts": [gpu_layouts.layouts]}
     args.report.write_text("")
 
     def say(text: str) -> None:

@@ -40,13 +40,13 @@ def chat(
         raise MoonletError("A row has one answer; for more, repeat the rows.")
     if resolved.device == "cpu":
         settings["threads"] = resolved.threads or 1  # or else every worker would take all of its machine's cores
-        resources = {"num_cpus": settings["threads"] * resolved.ranks}
+        resources = {"num_cpus": settings["threads"] * resolved.all_ranks}
     else:
-        resources = {"num_gpus": resolved.ranks}
+        resources = {"num_gpus": resolved.all_ranks}
     return dataset.map_batches(
         _Worker,
         fn_constructor_args=(model, settings, messages, sampling_params, chat_options or {}),
-        batch_size=batch_size or resolved.max_num_seqs,
+        batch_size=batch_size or resolved.all_seqs,
         # Two batches at a time, so that the engine stays full while the last rows of one end.
         compute=ActorPoolStrategy(size=workers, max_concurrent_calls_per_actor=2, enable_true_multi_threading=True),
         **resources,

@@ -46,10 +46,11 @@ def _keep(spec: ModelSpec, engine: int, memory: int | None) -> None:
                 wire.send((engine, terms(spec)))
                 if isinstance(orders := wire.recv(), EngineError):
                     raise LoadError(str(orders))
-                settings, relay = own.following(orders[0]), _Relay(wire)
-                fault = relay.run(settings, ProcessRank.of_engine(settings, engine, place[0], orders[1], memory))
-            if relay.dismissed:
-                return
+                settings = own.following(orders[0])
+                process = ProcessRank.of_engine(settings, engine, place[0], orders[1], memory)
+                if not (reason := _Relay(wire).run(settings, process)):
+                    return
+            fault = reason
             connection = socket.create_connection(place, 5)
     raise fault
 
@@ -60,18 +61,20 @@ class _Relay:
     def __init__(self, wire: Wire) -> None:
         self._wire, self._reasons = wire, queue.SimpleQueue[EngineError]()
         self.stop = self._reasons.put
-        self.dismissed = False
+        self._farewells: list[str | None] = []  # a reason to abort, or None for an orderly end
 
-    def run(self, settings: Settings, process: ProcessRank) -> EngineError:
-        """One life of an engine. Returns why it ended."""
+    def run(self, settings: Settings, process: ProcessRank) -> EngineError | None:
+        """One life of an engine. Returns why it ended, unless the front asked for that in order."""
         with contextlib.closing(engine := EngineProcess(settings, self, process)):
             threading.Thread(target=self._listen, args=(engine,), daemon=True).start()
             try:
                 self._tell(engine.loaded().info)
             except MoonletError as error:
                 self.stop(EngineError(str(error)))
-            self._tell(reason := self._reasons.get())
-        return reason
+            reason = self._reasons.get()
+            dismissed = self._farewells[:1] == [None]  # before the front hears, since it then says so in any case
+            self._tell(reason)
+        return None if dismissed else reason
 
     def deliver(self, outputs: Outputs) -> None:
         shift_clock(outputs, -time.monotonic())
@@ -85,7 +88,8 @@ class _Relay:
         with contextlib.suppress(OSError):
             while True:
                 for command in self._wire.recv():
-                    self.dismissed |= command is None
+                    if isinstance(command, str | None):
+                        self._farewells.append(command)
                     engine.send(command)
         self.stop(EngineError("The serving machine is gone."))
         engine.close()

@@ -170,15 +170,17 @@ class Router:
                 del self._engine_of[id]
             self.stats[engine], others = Stats(), bool(self._loads)
             if not self._ready.done():
-                return self._ready.set_exception(LoadError(reason))
+                self._over.set()
+                self._ready.set_exception(LoadError(reason))
+        if self._over.is_set():
+            return
         if self._settings.shares_experts:
             self.abort(reason)
         elif not others:
             self.abort(f"Replica {engine} has stopped, and no other is serving. {reason}")
-        elif not self._over.is_set():
+        else:
             log.warning(reason := f"Replica {engine} has stopped, and will be started again. {reason}")
             self._front.deliver(Outputs(failures=dict.fromkeys(lost, EngineError(reason))))
-        return None
 
 
 class _Life:

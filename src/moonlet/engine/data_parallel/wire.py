@@ -45,7 +45,11 @@ class Wire:
             connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
     def send(self, message: object) -> None:
-        data = encode(message)
+        try:
+            data = encode(message)
+        except TypeError:
+            self.close()  # or the other side would wait for it for ever
+            raise
         with self._sending:
             self._socket.sendall(len(data).to_bytes(8, "little") + data)
 
