@@ -20,6 +20,7 @@ Stamped = tuple[str, int]  # a page's key in hex, and when it was last of use, i
 
 _BATCHES = 8  # under way in each direction, which bounds the memory of transfers
 _MOST_WRITES = 256  # with more jobs waiting, pages go without a new stamp
+_SHARE = 0.25  # of a step's time, after which no more batches are copied in before the next
 PATIENCE_SECONDS = 10  # for one read
 
 
@@ -71,7 +72,7 @@ class OffloadingScheduler(Scheduler[S]):
         self._writes: deque[tuple[Future[list[Stamped]], int]] = deque()  # with the pages that each holds
         self._unstored: OrderedDict[str, int] = OrderedDict()
         self._due = False  # else the few pages of decoding wait to fill a batch
-        self._stuck = False
+        self._stuck, self._transferred_at = False, time.monotonic()
 
     @property
     def awaited(self) -> list[Future[Any]]:
@@ -83,16 +84,21 @@ class OffloadingScheduler(Scheduler[S]):
 
         No step that is under way may still have to write to pages that its sequence has lost.
         """
-        fetching = bool(self._fetches)
+        fetching, now = bool(self._fetches), time.monotonic()
+        deadline = now + _SHARE * (now - self._transferred_at)
         while self._reads and self._reads[0].sources.done():
             self._place(self._reads.popleft())
-        stuck = bool(self._reads) and time.monotonic() - self._reads[0].started > PATIENCE_SECONDS
+            if time.monotonic() > deadline:
+                break
+        late = bool(self._reads) and now - self._reads[0].started > PATIENCE_SECONDS
+        stuck = late and not self._reads[0].sources.done()
         if stuck and not self._stuck:
             log.warning(f"Reading the prefix cache has taken {PATIENCE_SECONDS} s; prompts are computed until it ends.")
             self._fetches.clear()
         self._stuck = stuck
         self._ask()
         self._store()
+        self._transferred_at = time.monotonic()
         return fetching
 
     def store_all(self) -> None:

@@ -15,7 +15,7 @@ class CachePages:
 
     def __init__(self, views: Sequence[Tensor]) -> None:
         self._words: list[Tensor] = []
-        self.page_bytes, self.layout = 0, ""
+        self.device, self.page_bytes, self.layout = views[0].device, 0, ""
         self.add(views)
 
     def add(self, views: Sequence[Tensor]) -> None:
@@ -26,11 +26,11 @@ class CachePages:
 
     def read_pages(self, pages: Sequence[int]) -> Download:
         """`[pages, page_bytes]`"""
-        index = upload(pages, self._words[0].device)
+        index = upload(pages, self.device)
         return Download(torch.cat([words[index].flatten(1) for words in self._words], 1).view(torch.uint8))
 
     def write_pages(self, pages: Sequence[int], data: Bytes) -> None:
-        index, rows = (upload(each, self._words[0].device) for each in (pages, data.view("int64")))
+        index, rows = (upload(each, self.device) for each in (pages, data.view("int64")))
         widths = [math.prod(words.shape[1:]) for words in self._words]
         for words, columns in zip(self._words, rows.split(widths, 1), strict=True):
             words[index] = columns.unflatten(1, words.shape[1:])

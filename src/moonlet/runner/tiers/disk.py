@@ -42,7 +42,7 @@ class DiskTier(PageTier):
         try:
             with path.open("rb") as file:
                 whole = os.fstat(file.fileno()).st_uid == os.geteuid() and file.readinto(out.data) == len(out)
-                sound = whole and file.read() == _checksum(label.name, out)
+                sound = whole and file.read(self.overhead + 1) == _checksum(label.name, out)
         except OSError as error:
             if error.errno != errno.EIO:  # nothing says that the page is at fault
                 return False

@@ -47,6 +47,8 @@ class Mover:
         """The quickest tier comes first. `identity` stands for all that decides a page, but for its key and layout."""
         self.pages, self._tiers, self._identity, self._ranks = pages, tiers, identity, ranks or Ranks()
         self._reader, self._writer = _Worker(), _Worker()
+        if pages.device.type == "cuda":  # a new thread has the first GPU, and waiting for a copy could start it
+            self._writer.submit(torch.cuda.set_device, pages.device)
         self._fetched: deque[Bytes] = deque()
         self._moved = np.zeros((len(tiers), 2), np.int64)
 
