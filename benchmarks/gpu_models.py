@@ -66,6 +66,23 @@ def check(name: str, bench: Bench, **settings: object) -> Rows:
     )
 
 
+def pages_in_and_out(bench: Bench) -> Rows:
+    """A prompt's pages come back from RAM, and after a restart from disk, as they were on the card."""
+    prompt, replies, in_ram = random_tokens(100), {}, not bench.rehearsal and importlib.util.find_spec("psutil")
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as pages:
+        start = partial(LLM, kimi.vl(Path(folder)), max_num_seqs=1, max_model_len=512, prefix_cache_dir=pages)
+        with start(kv_offloading_size=0.1 if in_ram else 0) as llm:
+            _, wanted = (llm.generate(prompt, greedy(8, logprobs=0)) for _ in range(2))
+            for each in (random_tokens(200), prompt) if in_ram else ():  # the first overwrites the pages
+                llm._engine.reset_prefix_cache()
+                replies["RAM"] = llm.generate(each, greedy(8, logprobs=0))
+        with start() as llm:
+            replies["disk, after a restart"] = llm.generate(prompt, greedy(8, logprobs=0))
+    for source, reply in replies.items():
+        same = reply.logprobs == wanted.logprobs and reply.usage.cached_tokens == 96
+        yield f"Check: pages from {source}", "passed" if same else "FAILED"
+
+
 def timing(name: str, bench: Bench) -> Rows:
     context, long, steps, streams = bench.size(1024), bench.size(8192), bench.size(1024, 4), bench.size(64, 2)
     with tempfile.TemporaryDirectory() as folder:
@@ -172,5 +189,5 @@ def _transformers(bench: Bench, text: dict, context: int, long: int) -> tuple[fl
     return decode_seconds(bench, partial(run, context), bench.size(32, 4)), bench.seconds(partial(run, long, 1), 1)
 
 
-CHECKS = [partial(check, name) for name in MINIATURES]
+CHECKS = [partial(check, name) for name in MINIATURES] + [pages_in_and_out]
 TIMINGS = [partial(timing, name) for name in ("Kimi-VL", "Qwen3-Omni")]

@@ -8,6 +8,7 @@ from websockets.sync.client import connect
 
 from tests.support.servers import serving_here
 from tests.support.voice import MANUAL, calling, said, silence
+from tests.support.waiting import eventually
 
 KEY = {"additional_headers": {"Authorization": "Bearer none"}}
 
@@ -31,13 +32,6 @@ def status(server, query="", **options):
     except InvalidStatus as error:
         assert json.loads(error.response.body)["error"]["message"]
         return error.response.status_code
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_a_line_needs_the_key_in_a_header_or_a_subprotocol(guarded):

@@ -30,5 +30,5 @@ def test_the_gpu_benchmark_rehearses_on_a_bare_image(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     report = (tmp_path / "report.md").read_text()
     rows = "Kimi-K2.5 miniature | passed", "q4_k, 1 tokens | passed", "Tuned", "W4A16, 5 tokens", "Qwen3-Omni: decode"
-    assert "with --cpu-moe: prefill" in report
+    assert "with --cpu-moe: prefill" in report and "after a restart | passed" in report
     assert all(row in report for row in rows) and report.count("vLLM: ") == 6
