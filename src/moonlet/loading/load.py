@@ -21,7 +21,7 @@ from moonlet.loading.placement import plan_rank
 from moonlet.loading.planner import Layout, rank_budget, tightest
 from moonlet.loading.prefix_tiers import open_mover, open_tiers
 from moonlet.loading.progress import Progress
-from moonlet.loading.weight_cache import open_store
+from moonlet.loading.weight_cache import open_store, tune_kernels
 from moonlet.models.family import Network
 from moonlet.ranks.mesh import Mesh
 from moonlet.ranks.process_rank import ProcessRank
@@ -86,6 +86,7 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
         done += piece.held
         progress(done, total)
 
+    tune_kernels(settings, needs, backends.get("cpu", ops))
     with open_store(spec, process.number, needs, backends.get("cpu", ops).packer) or nullcontext() as store:
         tiers = Tiers(store, memory.expert_cache)
         network = spec.build(Loader(source, policy, backends, rank, store, tiers, report=report))

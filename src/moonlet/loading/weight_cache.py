@@ -3,8 +3,11 @@
 from importlib.metadata import version
 
 from moonlet.errors import LoadError
-from moonlet.kernels.interface import Packer
+from moonlet.kernels.cpu.backend import Native
+from moonlet.kernels.cpu.tuning import STREAMED_BYTES, tune
+from moonlet.kernels.interface import EXACT, Ops, Packer
 from moonlet.loading.model_spec import MemoryNeeds, ModelSpec
+from moonlet.settings import Settings
 from moonlet.weights.policy import ON_CPU, ON_DISK, QUANTIZED
 from moonlet.weights.store import WeightStore
 from moonlet.weights.store_files import StoreFolder
@@ -14,6 +17,12 @@ OF_A_FILE = (
     *("quantization", "dtype", "quantize_towers", "language_model_only", "speech"),
     *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel"),
 )
+
+
+def tune_kernels(settings: Settings, needs: MemoryNeeds, ops: Ops) -> None:
+    """The result is kept beside the stores. A model that the processor's caches hold is not worth the wait."""
+    if isinstance(ops, Native) and ops.precision != EXACT and needs.bytes_at(ON_CPU) >= STREAMED_BYTES:
+        tune(ops, StoreFolder(settings.weight_cache_dir).path if settings.weight_cache else None)
 
 
 def open_store(spec: ModelSpec, rank: int, needs: MemoryNeeds, packer: Packer | None) -> WeightStore | None:

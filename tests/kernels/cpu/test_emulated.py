@@ -1,5 +1,7 @@
-"""Kernels for processors that this is not: Arm under qemu, and AVX-512's tile shapes in portable code."""
+"""Kernels for processors that this is not: Arm under qemu, AVX-512's tiles in portable code, and a model of AMX."""
 
+import contextlib
+import os
 import shutil
 import struct
 import subprocess
@@ -8,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from moonlet.kernels.cpu.backend import Native
-from moonlet.kernels.interface import CPU_DEFAULT, EXACT
+from moonlet.kernels.cpu.library import Tuning
 from moonlet.kernels.selftest import self_test
-from tests.kernels.cpu import test_attention, test_matmul, test_panels, test_rowwise
+from tests.kernels.cpu import test_attention, test_matmul, test_panels, test_rowwise, test_tuning
+from tests.kernels.cpu.conftest import backends
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +21,7 @@ ARM = ["aarch64-linux-gnu-g++", "-static"]
 BUILDS = {  # compiler, what runs the program, lanes
     "neon_dot": ([*ARM, "-march=armv8.2-a+dotprod"], ["qemu-aarch64", "-cpu", "neoverse-n1"], 4),
     "arm portable": (ARM, ["qemu-aarch64", "-cpu", "cortex-a53"], 4),
-    "16 lanes": (["c++", "-DMOONLET_WIDE_TILES"], [], 16),
+    "16 lanes": (["c++", "-DMOONLET_WIDE_TILES", "-include", Path(__file__).with_name("amx_model.h")], [], 16),
 }
 
 
@@ -66,17 +68,41 @@ class Remote:
 
 
 @pytest.fixture(scope="module", params=BUILDS)
-def emulated(request, tmp_path_factory):
-    compiler, emulator, lanes = BUILDS[request.param]
+def build(request, tmp_path_factory):
+    compiler, emulator, _ = BUILDS[request.param]
     if missing := [tool for tool in compiler[:1] + emulator[:1] if not shutil.which(tool)]:
         pytest.skip(f"needs {' and '.join(missing)}")
     program, source = tmp_path_factory.mktemp("emulated") / "ops", Path(__file__).with_name("emulated.cpp")
-    subprocess.run([*compiler, "-std=c++17", "-O1", "-w", "-ffp-contract=off", source, "-o", program], check=True)
+    subprocess.run(
+        [*compiler, "-std=c++17", "-O1", "-DUNROLL=", "-w", "-ffp-contract=off", source, "-o", program], check=True
+    )
+    return request.param, program
+
+
+@contextlib.contextmanager
+def started(name, program, *options, **variables):
+    _, emulator, lanes = BUILDS[name]
+    command, pipe = [*emulator, *(options if emulator else ()), program], subprocess.PIPE
     torch.manual_seed(0)
-    with subprocess.Popen([*emulator, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        yield lambda exact=True, threads=1: Native(
-            Remote(request.param, process, lanes), EXACT if exact else CPU_DEFAULT, 1
-        )
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | variables) as process:
+        yield backends(Remote(name, process, lanes))
+
+
+@pytest.fixture(scope="module")
+def emulated(build):
+    with started(*build) as make:
+        yield make
+
+
+def test_large_tiles_and_matrix_units_give_the_same_bits(build):
+    with started(*build, "-cpu", "max") as make:
+        found = test_tuning.variants_with_the_same_bits(make(exact=False))
+    assert found == ["small", "large", "matrix"][: 2 if build[0] == "arm portable" else 3]
+
+
+def test_a_matrix_unit_that_is_missing_or_refuses_its_shapes_is_passed_over(build):
+    with started(*build, AMX_MOST_ROWS="8") as make:
+        assert [make().tune(Tuning(variant=variant)) for variant in ("matrix", "large")] == [False, True]
 
 
 def test_the_self_test(emulated):
@@ -116,4 +142,6 @@ def test_attention_and_norms(emulated, shape, heads):
     test_attention.test_paged_attention(emulated, shape, heads, False, [(70, 70), (1, 200), (33, 129)])
     test_attention.test_a_query_gives_the_same_bits_however_the_prompt_is_cut(emulated, shape, heads)
     test_attention.test_the_float16_cache_rounds_and_saturates_as_the_reference_does(emulated)
+    test_attention.test_an_8_bit_cache(emulated, shape, heads)
+    test_attention.test_the_e4m3_cache_rounds_ties_to_even_and_saturates(emulated)
     test_rowwise.test_norm(emulated, 15, True)

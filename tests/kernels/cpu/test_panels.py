@@ -22,6 +22,7 @@ FORMATS = formats.FORMATS | {  # and those that only widening gives
         (8, 32, None),
     ]
 }
+FORMATS["5 bits with plain scales"] = WeightFormat(5)
 FORMATS["fp8 with bfloat16 scales"] = WeightFormat(8, torch.bfloat16, ROW, fp8=True)
 each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 SIZES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 39, 40]  # every tile, and both sides of where strips are spread

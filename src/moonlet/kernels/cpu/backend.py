@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moonlet.kernels.cpu.library import Field, Library
+from moonlet.kernels.cpu.library import VARIANTS, Field, Library, Tuning
 from moonlet.kernels.cpu.memory import Arena, untouched
 from moonlet.kernels.cpu.pages import Pages, suits_integers
 from moonlet.kernels.cpu.panels import TYPES, PanelPacker, Panels
@@ -200,6 +200,12 @@ class Native(Backend[Panels, Pages]):
         finally:
             self._recording = None
         return recording.replay(partial(self._library.run, threads=self.threads))
+
+    def tune(self, tuning: Tuning) -> bool:
+        """For all users of this library, since no result changes. False if the processor lacks the variant."""
+        adopted = torch.zeros(1, dtype=torch.int64)
+        self._call("tune", tuning.near_vectors, tuning.streams, VARIANTS.index(tuning.variant), adopted)
+        return bool(adopted)
 
     def _cache_type(self, shape: CacheShape, floats: torch.dtype) -> torch.dtype:
         """Integers with a scale for each token and head are both faster and finer than floats of their size."""

@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,6 +12,16 @@ from moonlet.settings import INSTRUCTION_SETS
 
 # One 8-byte field of an op's arguments. A tensor stands for its address, None for a null pointer.
 Field = int | float | Tensor | None
+
+VARIANTS = "small", "large", "matrix"
+
+
+class Tuning(NamedTuple):
+    """As in tuning.h."""
+
+    near_vectors: int = 8
+    streams: int = 4
+    variant: str = "small"
 
 
 class Library:

@@ -125,7 +125,7 @@ struct Attention {
       for (int r = 0; r < count; r++) queries[r].start(sums + r * stride, stride);
       for (const int32_t stop = std::min(task.end, (key / split_keys + 1) * split_keys); key < stop; key += block_keys) {
         const Keys keys(cache, find(task, next, key), latent_values);
-        for (int r = 0; r < count; r += tile_tokens) attend(keys, queries + r, count - r);
+        for (int r = 0; r < count;) r += attend(keys, queries + r, count - r);
       }
       for (int r = 0; r < count; r++) {
         write(queries[r].sums + cache.value_stride(), Partial{queries[r].peak, sum_of(queries[r].mass)});
@@ -139,9 +139,12 @@ struct Attention {
     }
   }
 
-  template <class Keys, int Size = tile_tokens> static void attend(const Keys& keys, Query* queries, int left) {
-    if (left >= Size) keys.template attend<Size>(queries);
-    else if constexpr (Size > 1) attend<Keys, Size - 1>(keys, queries, left);
+  // Takes the largest tile that fits, and returns its size. Every size lengthens the build, so few are odd.
+  template <class Keys, int Size = tile_tokens> static int attend(const Keys& keys, Query* queries, int left) {
+    if constexpr (Size > 1)
+      if (left < Size) return attend<Keys, Size - (Size == tile_tokens || (Size == 4 && !Keys::usual) ? 2 : 1)>(keys, queries, left);
+    keys.template attend<Size>(queries);
+    return Size;
   }
 
   // A query's softmax over some splits is a row: its sums of values, and then this.

@@ -15,6 +15,7 @@
 
 #include "blocks.h"
 #include "rowwise.h"
+#include "weight.h"
 
 namespace moonlet {
 
@@ -55,6 +56,7 @@ struct Store {
     const int64_t sharing = queries.heads / cache.heads;
     team.evenly(cache.heads * keys.tokens, [&](int64_t task) {
       int64_t token = task / cache.heads, head = task % cache.heads;
+      if (keys.tokens <= decoded_tokens) fetch(slots[token], head);
       for (int64_t i = 0; i < sharing; i++) prepare(queries.at(token, head * sharing + i), query_gain, token);
       prepare(keys.at(token, head), key_gain, token);
       if (cache.type == Type::int16) put_integers<int16_t>(token, head);
@@ -62,6 +64,17 @@ struct Store {
       else if (cache.type == Type::e4m3) put<E4M3>(token, head);
       else cache.type == Type::float16 ? put<Float16>(token, head) : put<float>(token, head);
     });
+  }
+
+  // A decoded token writes a little to many lines that are not in the processor's caches, and writes do not overlap their waits.
+  static constexpr int decoded_tokens = 256;
+
+  void fetch(int64_t slot, int64_t head) const {
+    const int64_t size = cache.type == Type::float32 ? 4 : cache.type == Type::int8 || cache.type == Type::e4m3 ? 1 : 2;
+    const int64_t page = head * cache.pages + slot / page_size, key_bytes = cache.key_stride() * page_size * size, row_bytes = cache.value_stride() * size;
+    prefetch((const char*)cache.keys + page * key_bytes, key_bytes);
+    if (cache.values) prefetch((const char*)cache.values + (page * page_size + slot % page_size / 2 * 2) * row_bytes, 2 * row_bytes);
+    if (cache.scales) prefetch<2 * page_size * sizeof(float)>((const char*)cache.scale_page(head, slot / page_size));
   }
 
   void prepare(float* row, const float* gain, int64_t token) const {

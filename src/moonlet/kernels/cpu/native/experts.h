@@ -135,8 +135,8 @@ struct Experts {
   // place, and a token's sum has the same order whatever else is in the batch.
   void contract(Team& team, const Grouping& g, const Rows& hidden) const {
     Inputs inputs(team, Commons::hidden_inputs, hidden, down);
-    // With about a token for each expert the time goes to reading, which is quickest in long runs.
-    Slabs slabs(team, down, hidden.tokens < 2 * g.active_count ? 2 : 8);
+    // With few tokens for each expert much of the time goes to reading, which is quickest in long runs.
+    Slabs slabs(team, down, hidden.tokens < 2 * g.active_count ? 2 : hidden.tokens < 16 * g.active_count ? 4 : 8);
     team.each(slabs.count, [&](int64_t slab) {
       for (int64_t n = 0; n < g.active_count; n++) {
         int64_t expert = g.active[n], first = g.starts[expert];

@@ -67,7 +67,7 @@ INLINE float masked_peak(const Query& query, int32_t first, float* scores) {
 
 // From an int16 or int8 cache both products are taken in int16, two numbers in a lane, and scores are powers of two.
 template <class Element> struct KeyBlock {
-  static constexpr bool shorts = std::is_integral_v<Element>;
+  static constexpr bool shorts = std::is_integral_v<Element>, usual = sizeof(Element) == 2;
   static constexpr int in_lane = shorts ? 2 : 1;
   using Number = std::conditional_t<shorts, int16_t, float>;  // of a query, or of its weights
   using Vector = std::conditional_t<shorts, Ints, Floats>;

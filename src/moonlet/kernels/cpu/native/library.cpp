@@ -52,6 +52,7 @@ EXPORT const Op moonlet_route = op<Route>();
 EXPORT const Op moonlet_shorten = op<Shorten>();
 EXPORT const Op moonlet_snake = op<Snake>();
 EXPORT const Op moonlet_store = op<Store>();
+EXPORT const Op moonlet_tune = op<Tune>();
 EXPORT const Op moonlet_cos_sin = op<CosSin>();
 
 EXPORT const int64_t moonlet_lanes = lanes;

@@ -9,14 +9,18 @@
 namespace moonlet {
 
 // From this many tokens on, a strip is unpacked once for all its tiles: of plain int4, of other codes, and into floats.
+// A matrix unit takes only spread codes, so for it int4 counts among the others.
 constexpr int plain_spread_tokens = 40, spread_tokens = 11, float_spread_tokens = 9;
 
 // The tiles for one weight, indexed by token count - 1.
 struct Tiles {
-  using Tile = void (*)(const Weight&, Place strip, Place next, const void* const* rows, Strip* out);
+  using Tile = void (*)(const Weight&, Place strip, Coming next, const void* const* rows, Strip* out);
   const Tile* by_size;
   int largest;
   Form form;
+  Tile single;  // for one token
+  Tile large = nullptr;  // if there is one: for `large_tokens`, or for as few as `fewest_tokens` and some rows in vain
+  int large_tokens = 1, fewest_tokens = 1;
 
   __attribute__((noinline)) static Tiles of(const Weight& weight, int64_t tokens) {
     if (weight.type == Type::int16) return table<ShortTile, tile_tokens>();
@@ -34,8 +38,18 @@ struct Tiles {
   }
 
   template <class Kind, int Largest = integer_tile_tokens> static Tiles table(Form form = Form::packed) {
-    return {sizes<Kind>(std::make_integer_sequence<int, Largest>()), Largest, form};
+    Tiles tiles{sizes<Kind>(std::make_integer_sequence<int, Largest>()), Largest, form, Kind::template run<1>};
+    if constexpr (Kind::has_large) {
+      if (tuning.streams == 2) tiles.single = Kind::template run<1, 2>;
+      if constexpr (large_tile_tokens > 0)
+        if (tuning.variant != Tuning::Variant::small) tiles.add(Kind::template run<large_tile_tokens>, large_tile_tokens, large_tile_tokens - 1);
+    }
+    if constexpr (Kind::suits_matrix_unit && MatrixUnit::tokens > 0)
+      if (tuning.variant == Tuning::Variant::matrix) tiles.add(Kind::template run_on<MatrixUnit>, MatrixUnit::tokens, MatrixUnit::fewest_tokens);
+    return tiles;
   }
+
+  void add(Tile tile, int tokens, int fewest) { large = tile, large_tokens = tokens, fewest_tokens = fewest; }
 
   template <class Codes> static Tiles plain(const Coding& coding) {
     return coding.scale_type == Type::float16 ? table<ByteTile<Codes, Float16>>() : table<ByteTile<Codes, BFloat16>>();
@@ -49,7 +63,9 @@ struct Tiles {
   static Tiles for_codes(const Coding& coding, int64_t tokens) {
     if (is_plain(coding)) {
       if (coding.bits == 8) return plain<Codes<8>>(coding);
-      return tokens < plain_spread_tokens ? plain<Codes<4>>(coding) : table<ByteTile<SpreadCodes<false>, float>>(Form::integers);
+      const bool early = coding.bits == 5 || tuning.variant == Tuning::Variant::matrix;
+      if (tokens >= (early ? spread_tokens : plain_spread_tokens)) return table<ByteTile<SpreadCodes<false>, float>>(Form::integers);
+      return coding.bits == 4 ? plain<Codes<4>>(coding) : table<ByteTile<Codes<5>, BFloat16>>();
     }
     const int parts = parts_of(coding);
     const Tiles spread = parts == 2 ? spread_codes<2>(coding) : spread_codes<1>(coding);
@@ -100,7 +116,8 @@ class Inputs {
 
   // How many tokens stay in the L2 cache (512 KB on the smallest targets) while weights stream by.
   int64_t cached_tokens() const {
-    return std::clamp<int64_t>(192 * 1024 / row_bytes_ / tile_tokens, 4, max_tokens / tile_tokens) * tile_tokens;
+    const int tile = tuning.variant == Tuning::Variant::small ? tile_tokens : 48;  // a multiple of every larger one
+    return std::clamp<int64_t>(192 * 1024 / row_bytes_ / tile, ceil_div(24, tile), max_tokens / tile) * tile;
   }
 
   static constexpr int64_t max_tokens = 384;
@@ -145,27 +162,24 @@ void multiply(const Weight& weight, const Slab& slab, const Inputs& inputs, int6
   std::optional<Spread> spread;
   if (tiles.form != Form::packed) spread.emplace(weight, tiles.form);
   const int64_t span = ceil_div(tokens, ceil_div(tokens, inputs.cached_tokens()));
-  const void* rows[Inputs::max_tokens];
-  Strip sums[tile_tokens];
+  const void* rows[Inputs::max_tokens + most_tile_tokens];
+  Strip sums[most_tile_tokens];
   for (int64_t first = 0; first < tokens; first += span) {
-    // Tiles of nearly equal size: 7 tokens run as 4 + 3, since a tile of 1 is inefficient.
-    const int count = std::min(span, tokens - first), tile_count = ceil_div(count, tiles.largest);
-    const int smaller = count / tile_count, larger_tiles = count % tile_count;
-    for (int t = 0; t < count; t++) rows[t] = row_of(first + t);
+    const int count = std::min(span, tokens - first), large_count = tiles.large ? (count + tiles.large_tokens - tiles.fewest_tokens) / tiles.large_tokens : 0;
+    // The rest go in tiles of nearly equal size: 7 tokens run as 4 + 3, since a tile of 1 is inefficient.
+    const int rest = std::max(0, count - large_count * tiles.large_tokens), small_count = ceil_div(rest, tiles.largest), tile_count = large_count + small_count;
+    const int smaller = rest / std::max(1, small_count), larger_tiles = large_count + rest - smaller * small_count;
+    for (int t = 0; t < std::max(count, large_count * tiles.large_tokens); t++) rows[t] = row_of(first + std::min(t, count - 1));
     const Place after = first + span < tokens ? weight.at(slab.matrix, slab.begin) : weight.at(slab.next_matrix, slab.next_strip);
     for (int64_t strip = slab.begin; strip < slab.end; strip++) {
       const Place here = weight.at(slab.matrix, strip), next = strip + 1 < slab.end ? weight.at(slab.matrix, strip + 1) : after;
       const Place source = spread ? spread->fill(here) : here;
       for (int tile = 0, done = 0; tile < tile_count; tile++) {
-        const int size = smaller + (tile < larger_tiles);
+        const int size = tile < large_count ? std::min(tiles.large_tokens, count - done) : smaller + (tile < larger_tiles);
+        const Tiles::Tile run = tile < large_count ? tiles.large : size == 1 ? tiles.single : tiles.by_size[size - 1];
         for (int t = 0; t < size; t++) prefetch<sizeof(Strip)>((const char*)target_of(first + done + t, strip));
-        if (spread) {
-          spread->prefetch_part(next, tile, tile_count);
-          tiles.by_size[size - 1](spread->weight, source, source, rows + done, sums);
-        } else {
-          // Only the last tile fetches ahead, so that the others have the nearest cache to themselves.
-          tiles.by_size[size - 1](weight, here, tile + 1 == tile_count ? next : here, rows + done, sums);
-        }
+        if (spread) spread->prefetch_part(next, tile, tile_count);
+        run(spread ? spread->weight : weight, source, {spread ? source : next, tile, tile_count}, rows + done, sums);
         for (int t = 0; t < size; t++) finish(first + done + t, strip, sums[t]);
         done += size;
       }

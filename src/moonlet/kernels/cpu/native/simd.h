@@ -16,7 +16,9 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#ifndef UNROLL  // the emulated tests build much sooner without
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace moonlet {
 

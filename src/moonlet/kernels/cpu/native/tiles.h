@@ -1,7 +1,7 @@
 // The innermost loops of every matrix product: a few tokens against one strip of weights.
 #pragma once
 
-#include "team.h"
+#include "tuning.h"
 #include "units.h"
 
 namespace moonlet {
@@ -10,25 +10,38 @@ namespace moonlet {
 // than the 8 to 10 independent sums that two FMA units with a latency of 4 or 5 need.
 constexpr int tile_tokens = 6;
 
+// With 32 registers, twelve tokens by two panels read half as many weights for each product, but more activations.
+constexpr int large_tile_tokens = registers == 32 ? 12 : 0;
+constexpr int most_tile_tokens = std::max({tile_tokens, large_tile_tokens, MatrixUnit::tokens});
+
 // A tile takes the whole strip at once when `sums_per_panel` leave room for the operands.
 constexpr int panels_for(int sums_per_panel) { return sums_per_panel * strip_panels <= registers * 3 / 4 ? strip_panels : 2; }
 
-constexpr int64_t near_bytes = 8 * sizeof(Ints);
+// The strip that a thread will read next. This tile is one of `parts` that have the time to fetch it.
+struct Coming {
+  Place strip;
+  int part, parts;
+
+  // For tiles that leave it all to the last of them.
+  int64_t jump_from(Place here) const { return part + 1 == parts ? strip.values - here.values : 0; }
+};
 
 // How far ahead of `offset` in a strip of `size` bytes a tile fetches, when the next strip starts `jump` bytes on.
-// A large tile has the time to bring in all of the next. A small one only stays a little ahead of the hardware.
-template <int Tokens, int64_t Near = near_bytes> INLINE int64_t lead(int64_t offset, int64_t size, int64_t jump) {
-  if (Tokens > 2 || size < Near) return jump;
-  return offset + Near < size ? Near : Near + jump - size;
+// A large tile has the time to bring in all of the next. A small one only stays `near` ahead of the hardware.
+template <int Tokens> INLINE int64_t lead(int64_t offset, int64_t size, int64_t jump, int64_t near) {
+  if (Tokens > 2 || size < near) return jump;
+  return offset + near < size ? near : near + jump - size;
 }
 
 // float32 activations against weights of any format, widened in registers.
 template <class Element> struct FloatTile {
-  template <int Tokens> static void run(const Weight& weight, Place strip, Place next, const void* const* rows, Strip* out) {
+  static constexpr bool has_large = false, suits_matrix_unit = false;
+
+  template <int Tokens, int Panels = panels_for(Tokens)> static void run(const Weight& weight, Place strip, Coming next, const void* const* rows, Strip* out) {
     using U = Unit<Element>;
-    constexpr int Panels = panels_for(Tokens), unit_bytes = U::bytes * lanes;
+    constexpr int unit_bytes = U::bytes * lanes;
     const int64_t inputs = weight.inputs, panel_bytes = inputs / U::inputs * unit_bytes;
-    const int64_t jump = next.values - strip.values, stream = weight.stream_bytes;
+    const int64_t jump = next.jump_from(strip), stream = weight.stream_bytes, near = tuning.near_vectors * sizeof(Ints);
     const float* x[Tokens];
     UNROLL for (int t = 0; t < Tokens; t++) x[t] = (const float*)rows[t];
 
@@ -37,7 +50,7 @@ template <class Element> struct FloatTile {
       Floats sums[Tokens][Panels] = {};
       for (int64_t k = 0; k < inputs; k += U::inputs, at += unit_bytes) {
         const U unit(weight, strip, k);
-        const char* coming = at + lead<Tokens>(at - start, panel_bytes, jump);
+        const char* coming = at + lead<Tokens>(at - start, panel_bytes, jump, near);
         UNROLL for (int p = 0; p < Panels; p++) prefetch<unit_bytes>(coming + p * stream);
         UNROLL for (int i = 0; i < U::inputs; i++) {
           Floats w[Panels];
