@@ -45,14 +45,14 @@ def image(llm: LLM) -> float:
 
 
 def speech(llm: LLM) -> float:
-    """Seconds of work for a second of speech, once the text is done and the pieces have their full length."""
-    pieces = []
+    """Seconds of work for a second of speech, over the ten seconds after the first sound."""
+    marks, heard = [], 0.0
     for event in llm.stream("Hello", sampled(2), voice=""):
         if isinstance(event, Audio):
-            pieces.append((time.perf_counter(), len(event.pcm) / 2 / event.sample_rate))
-            if len(pieces) == 7:
+            marks.append((time.perf_counter(), heard := heard + len(event.pcm) / 2 / event.sample_rate))
+            if heard >= 10:
                 break
-    return (pieces[-1][0] - pieces[3][0]) / sum(length for _, length in pieces[4:])
+    return (marks[-1][0] - marks[0][0]) / (heard - marks[0][1])
 
 
 WORKLOADS = {work.__name__: work for work in (decode, prefill, image, speech)}

@@ -66,6 +66,7 @@ class TalkerStage:
         self._speech, self.scheduler, self._vocoder = speech, scheduler, vocoder
         self._forward, self._predict = forward, predict
         self._rules = TokenRules(speech.sampling, forbidden=[[code] for code in speech.forbidden])
+        self._padding = speech.text_rows([speech.padding])[0]  # most frames take it, as speech outlasts its text
         self._utterances: dict[int, Utterance] = {}
 
     def add(self, reply: TextSequence) -> None:
@@ -127,12 +128,13 @@ class TalkerStage:
         self.scheduler.add(utterance)
 
     def _supply_text(self) -> None:
-        if ready := [utterance for utterance in self._utterances.values() if utterance.ready]:
-            embeds = self._speech.text_rows([u.text.popleft() if u.text else self._speech.padding for u in ready])
-            for utterance, embed in zip(ready, embeds, strict=True):
-                utterance.embeds.append(embed + utterance.waiting)
-                utterance.waiting = None
-                utterance.append(0)
+        ready = [utterance for utterance in self._utterances.values() if utterance.ready]
+        tokens = {utterance: utterance.text.popleft() for utterance in ready if utterance.text}
+        embeds = dict(zip(tokens, self._speech.text_rows([*tokens.values()]) if tokens else (), strict=True))
+        for utterance in ready:
+            utterance.embeds.append(embeds.get(utterance, self._padding) + utterance.waiting)
+            utterance.waiting = None
+            utterance.append(0)
 
     def _run(self, chunks: Items[Chunk[Utterance]]) -> dict[int, EngineError]:
         # A stalled utterance can be catching up on its opening, or after a preemption. That makes no frame.

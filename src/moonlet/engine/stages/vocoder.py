@@ -11,8 +11,9 @@ from moonlet.engine.messages import Outputs, Sound
 from moonlet.engine.stages.stage import failure
 from moonlet.models.speech import Speech, VocoderState
 
-# The first frame goes out alone. Convolutions prefer more, so a piece is as long as all before it, up to this.
-_MOST_FRAMES = 8
+# The first frames go out one by one. The vocoder reads all its weights for each piece, so later ones are longer. But a
+# piece must be made while those before it play, and so is only a part of their length.
+_GROWTH, _MOST_FRAMES = 1 / 4, 16
 
 
 @dataclass
@@ -20,6 +21,11 @@ class _Stream:
     state: VocoderState = field(default_factory=VocoderState)
     frames: list[list[int]] = field(default_factory=list)
     complete: bool = False
+
+    @property
+    def due(self) -> bool:
+        wanted = 0 if self.complete else min(int(_GROWTH * self.state.frames), _MOST_FRAMES)
+        return len(self.frames) >= max(wanted, 1)
 
 
 class VocoderStage:
@@ -41,7 +47,7 @@ class VocoderStage:
             return
         batches: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
         for id, stream in self._streams.items():
-            if stream.frames and (stream.complete or len(stream.frames) >= min(stream.state.frames, _MOST_FRAMES)):
+            if stream.due:
                 batches[len(stream.frames), stream.state.frames > 0].append(id)
 
         outputs = Outputs()
