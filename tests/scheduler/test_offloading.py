@@ -4,6 +4,7 @@ from moonlet.scheduler import offloading
 from moonlet.scheduler.offloading import OffloadingScheduler
 from moonlet.scheduler.scheduler import Limits
 from moonlet.scheduler.sequence import Sequence
+from tests.scheduler import test_scheduler
 from tests.support.tiers import SlowTiers
 
 HISTORY = list(range(41))
@@ -15,13 +16,9 @@ def started(tiers=None, **limits):
 
 
 def step(s):
-    chunks = s.schedule()
-    for chunk in chunks:
-        if chunk.samples:
-            chunk.sequence.append(9)
-        s.complete(chunk)
+    chunks = test_scheduler.step(s)
     s.transfer()
-    return [(chunk.sequence.id, chunk.start, chunk.stop) for chunk in chunks]
+    return chunks
 
 
 def settle(s, tiers):
