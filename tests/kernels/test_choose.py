@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from moonlet import LoadError
 from moonlet.kernels import cpu
@@ -8,7 +9,7 @@ from moonlet.kernels.cpu.library import usable_instruction_sets
 from moonlet.kernels.interface import CPU, CPU_DEFAULT, EXACT
 
 
-@pytest.mark.parametrize("precision", [EXACT, CPU_DEFAULT])
+@pytest.mark.parametrize("precision", [EXACT, CPU_DEFAULT, CPU_DEFAULT._replace(cache=torch.float8_e4m3fn)])
 def test_the_fastest_native_kernels_are_the_default(precision, caplog):
     assert choose_backend("auto", precision, CPU, 2).name == usable_instruction_sets()[0]
     assert not caplog.messages

@@ -25,11 +25,13 @@ class Verdict(NamedTuple):
 def self_test(ops: Ops) -> Iterator[Verdict]:
     """A check uses only its own op and those checked before it, so a caller can replace each that fails as it goes."""
     reference = Reference(ops.precision, ops.device)
+    rounds_otherwise = ops.cache_dtype.itemsize == 1 and not ops.compiles  # to int8, and the reference to E4M3
     for name, (op, check) in (_CHECKS | (_GPU_CHECKS if ops.compiles else _CPU_CHECKS)).items():
         try:
             got, wanted = (check(backend, _random(ops.device)).float() for backend in (ops, reference))
             # Loose enough for int8 activations. A wrong instruction is off by far more.
-            fault = None if (got - wanted).norm() < 0.03 * wanted.norm() else "it disagrees with the reference"
+            limit = 0.1 if rounds_otherwise and op in ("store", "paged_attention") else 0.03
+            fault = None if (got - wanted).norm() < limit * wanted.norm() else "it disagrees with the reference"
         except Exception as error:  # compilers raise all kinds, and end their message with the cause
             fault = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2][:200]}"
         yield Verdict(name, op, fault)
