@@ -171,7 +171,7 @@ struct Attention {
   // The pages of the block at `first`, and as many of the next task: two from each of its halves.
   BlockPages find(const Task& task, const Task& next, int32_t first) const {
     auto page_at = [&](const Task& t, int32_t place) { return page_table[t.sequence * table_stride + std::min(place, (t.end - 1) / page_size)]; };
-    const int32_t done = (first - task.begin) / page_size, half = ceil_div(next.end - next.begin, block_keys) * 2;
+    const int32_t done = std::max(0, first - task.begin) / page_size, half = ceil_div(next.end - next.begin, block_keys) * 2;
     BlockPages block{task.head, next.head, first, std::min(block_keys, task.end - first), {}, {}};
     for (int p = 0; p < block_pages; p++) {
       block.pages[p] = page_at(task, first / page_size + p);
