@@ -74,13 +74,3 @@ def test_acceptance_through_the_engine_equals_that_outside(trained, outside, set
         assert settled_stats(llm) == outside
     assert [reply.prompt_token_ids + reply.token_ids for reply in replies] == texts
     assert [reply.usage.cached_tokens for reply in replies] == [0, 16, 16, 16]
-
-
-def test_the_drafts_cache_comes_back_from_disk_too(trained, outside, tmp_path):
-    folder, draft, _ = trained
-    settings = {"speculative_config": draft.save(tmp_path), "prefix_cache_dir": tmp_path / "cache"}
-    for _ in range(2):
-        with LLM(folder, dtype="float32", **settings) as llm:
-            cached = [llm.generate(prompt, greedy(REPLY)).usage.cached_tokens for prompt in PROMPTS]
-            assert settled_stats(llm) == outside
-    assert cached == [32] * 4

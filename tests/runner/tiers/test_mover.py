@@ -4,10 +4,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+import transformers
 
 from moonlet import LLM
+from moonlet.models.eagle3 import Eagle3
 from moonlet.runner.tiers.disk import DiskTier
-from tests.support.drafts import NO_DRAFTS
+from tests.support import eagle
+from tests.support.drafts import NO_DRAFTS, widest  # noqa: F401
 from tests.support.oracle import greedy
 from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
 from tests.support.waiting import eventually
@@ -84,6 +88,26 @@ def test_speech_finds_the_states_of_its_media_and_the_talkers_pages(omni, tmp_pa
     third, (fewer, _) = restarted()
     assert said(first) == said(second) == said(third) and third.usage.cached_tokens > 32
     assert len(names) == 2 and fewer < loaded <= stored and stored_again == 0
+
+
+@pytest.mark.usefixtures("widest")
+def test_a_draft_finds_its_own_pages(llama, tmp_path, monkeypatch):
+    """Wrong ones would change no token, so this looks at the states that it guesses from."""
+
+    def states(llm):
+        seen.clear()
+        assert llm.generate(HISTORY, greedy(4)).usage.cached_tokens == 96
+        return seen.copy()
+
+    seen, guess = [], Eagle3.guess
+    monkeypatch.setattr(Eagle3, "guess", lambda draft, rows: seen.append(rows.tolist()) or guess(draft, rows))
+    draft = eagle.Draft(transformers.LlamaForCausalLM.from_pretrained(llama, dtype=torch.float32))
+    config = draft.save(tmp_path, eagle_aux_hidden_state_layer_ids=[0, 1, 2])
+    with LLM(llama, speculative_config=config, prefix_cache_dir=tmp_path / "cache") as llm:
+        llm.generate(HISTORY, greedy(1))
+        from_memory = states(llm)
+    with LLM(llama, speculative_config=config, prefix_cache_dir=tmp_path / "cache") as llm:
+        assert states(llm) == from_memory != []
 
 
 def test_a_crowd_in_a_small_cache_is_preempted_and_says_the_same(llama, tmp_path):
