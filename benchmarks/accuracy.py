@@ -19,6 +19,7 @@ from moonlet.chat.tokenizer import JsonTokenizer
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.loading.load import load
 from moonlet.loading.model_spec import ModelSpec
+from moonlet.ranks.process_rank import ProcessRank
 from moonlet.runner.step import Step
 from moonlet.settings import Settings
 from moonlet.weights.opening import open_checkpoint
@@ -39,7 +40,7 @@ def chunks_of_text(model: str, count: int) -> Tensor:
 
 def logprobs(settings: Settings, chunks: Tensor) -> Iterator[Tensor]:
     """`[scored tokens, vocabulary]` for each chunk."""
-    loaded = load(ModelSpec.of(settings), lambda done, total: None)
+    loaded = load(ModelSpec.of(settings), lambda done, total: None, ProcessRank())
     print(f"{loaded.memory.weight_bytes / 1e6:.0f} MB in memory", file=sys.stderr)
     pages = [(0, page, page) for page in range(CHUNK // PAGE_SIZE)]
     positions = np.arange(CHUNK, dtype=np.float32)[:, None]

@@ -1,15 +1,15 @@
-"""Measures this machine's limits, and moonlet against llama.cpp through HTTP, taking turns.
+"""Measures moonlet against llama.cpp through HTTP, taking turns, and this machine's limits between the rounds.
 
 GGUF is a folder of llama.cpp's conversions: granite-Q4_K_M.gguf, granite-Q4_0.gguf, granite-Q8_0.gguf,
 granite-F16.gguf, smolvlm2-f16.gguf and mmproj-f16.gguf.
 """
 
 import argparse
-import statistics
-import sys
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import median
 
-from benchmarks.machine import THREADS, describe, launched, limits, moonlet
+from benchmarks.machine import THREADS, Server, describe, launched, limits, moonlet, processor, with_spread
 from benchmarks.perplexity import GRANITE
 from benchmarks.workloads import IN_SECONDS, WORKLOADS
 
@@ -17,26 +17,45 @@ SMOLVLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 # moonlet's arguments, llama.cpp's files, and the workloads. Without arguments, moonlet serves the same file.
 ROWS = {
-    "Q4_K_M": ([], ["granite-Q4_K_M"], ["decode", "prefill", "batch"]),
-    "Q4_0": ([], ["granite-Q4_0"], ["decode", "prefill"]),
-    "int4": ([GRANITE, "--quantization", "int4"], ["granite-Q4_0"], ["decode", "prefill", "batch", "agent"]),
-    "int8": ([GRANITE, "--quantization", "int8"], ["granite-Q8_0"], ["decode", "prefill", "batch"]),
+    "int4": ([GRANITE, "--quantization", "int4"], ["granite-Q4_0"], ["decode", "prefill", "batch", "steps", "agent"]),
+    "Q4_K_M": ([], ["granite-Q4_K_M"], ["decode", "prefill"]),
+    "int8": ([GRANITE, "--quantization", "int8"], ["granite-Q8_0"], ["decode", "prefill", "steps"]),
     "16-bit": ([GRANITE], ["granite-F16"], ["decode", "prefill"]),
     "vision": ([SMOLVLM], ["smolvlm2-f16", "mmproj-f16"], ["image"]),
 }
 
-# Granite reads 366 M weights of experts and attention for a token, 12.6 M of values and 50 M of the head.
+# Granite reads 302 M weights of experts for a token, 63 M of attention, 12.6 M of values and 50 M of the head.
 # Under int4 it reads 1 M of the head again, in int8.
-TOKEN_BYTES = {"int4": 416e6 * 4.5 / 8 + 13.6e6 * 8.5 / 8, "int8": 416e6 * 8.5 / 8 + 12.6e6 * 2, "16-bit": 429e6 * 2}
-TOKEN_OPERATIONS = 0.81e9  # in a prompt of 1,024
+TOKEN_BYTES = {
+    "int4": (352e6 * 4.5 + 63e6 * 5.5 + 13.6e6 * 8.5) / 8,
+    "int8": 416e6 * 8.5 / 8 + 12.6e6 * 2,
+    "16-bit": 429e6 * 2,
+}
+# For a token in a prompt of 1,024, by the arithmetic that does them. Attention's own products are in 16 bits.
+TOKEN_OPERATIONS = {
+    "int4": {"int4": 730e6, "int8": 25e6, "16-bit": 50e6},
+    "int8": {"int8": 730e6, "16-bit": 75e6},
+    "16-bit": {"16-bit": 805e6},
+}
 
 
-def share_of_limit(row: str, workload: str, rate: float, found: dict[str, float]) -> str:
-    if workload == "decode" and row in TOKEN_BYTES:
-        return f"{rate * TOKEN_BYTES[row] / found['bytes']:.0%}"
-    if workload == "prefill":
-        return f"{rate * TOKEN_OPERATIONS / found[row if row == '16-bit' else 'int8']:.0%}"
-    return ""
+def least_seconds(row: str, workload: str, found: dict[str, float]) -> float:
+    """For one token at the machine's limits, or 0 if that is not known."""
+    if workload == "decode":
+        return TOKEN_BYTES.get(row, 0) / found["bytes"]
+    operations = TOKEN_OPERATIONS.get(row, {}) if workload == "prefill" else {}
+    return sum(count / found[kind] for kind, count in operations.items())
+
+
+def show(row: str, name: str, pairs: Sequence[Sequence[float]], seconds: bool, shares: Sequence[float] = ()) -> None:
+    ratios = [theirs / ours if seconds else ours / theirs for ours, theirs in pairs]
+    cells = [row, name, *(f"{median(each):.3g}" for each in zip(*pairs, strict=True)), with_spread(ratios, ".2f")]
+    print("|", " | ".join([*cells, f"{median(shares):.0%}" if any(shares) else ""]), "|", flush=True)
+
+
+def started(command: list[str]) -> Server:
+    with launched(command) as server:
+        return server
 
 
 def main() -> None:
@@ -44,56 +63,33 @@ def main() -> None:
     parser.add_argument("llama_server", metavar="LLAMA_SERVER")
     parser.add_argument("gguf", metavar="GGUF", type=Path)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--rounds", type=int, default=3, help="of each workload, and five times as many of decode")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3, help="of each workload, and three times as many of decode")
+    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, "start"], default=[*WORKLOADS, "start"])
     args = parser.parse_args()
 
-    readings, results, starts = [limits()], [], []
+    print(f"{processor()}\n\n| | Workload | moonlet | llama.cpp | Times as fast | Share of the limit |\n{'|---' * 6}|")
+    readings = [limits()]
     for row in args.rows:
         arguments, files, workloads = ROWS[row]
-        arguments = arguments or [str(args.gguf / f"{files[0]}.gguf")]
+        own = moonlet(*arguments or [str(args.gguf / f"{files[0]}.gguf")])
         peer = [args.llama_server, "-a", "m", "-t", str(THREADS), "-fa", "on", "-np", "16", "-c", "8192", "-kvu"]
         for flag, name in zip(("-m", "--mmproj"), files, strict=False):
             peer += [flag, str(args.gguf / f"{name}.gguf")]
-        with launched(moonlet(*arguments)):
-            pass  # so that the start that counts is a warm one
-        with launched(moonlet(*arguments)) as ours, launched(peer) as theirs:
+        with launched(own) as ours, launched(peer) as theirs:
             for name in (name for name in workloads if name in args.workloads):
-                print(row, name, file=sys.stderr)
-                # A decode round is short, and follows the memory's speed of that second.
-                rounds = args.rounds * (5 if name == "decode" else 1)
-                results.append(
-                    (row, name, [[WORKLOADS[name](s.client) for s in (ours, theirs)] for _ in range(rounds)])
-                )
-            starts.append(f"| {row} | launch to answer, s | {ours.first_answer:.1f} | {theirs.first_answer:.1f} |")
-            starts.append(f"| {row} | peak RSS, GiB | {ours.peak_gib:.2f} | {theirs.peak_gib:.2f} |")
-    readings.append(limits())
-
-    best = {key: max(reading[key] for reading in readings) for key in readings[0]}
-    print(f"Before: {describe(readings[0])}\nAfter: {describe(readings[1])}\n")
-    columns = (
-        "",
-        "workload",
-        "moonlet's best",
-        "llama.cpp's",
-        "times as fast",
-        "medians",
-        "single rounds",
-        "share of the limit",
-    )
-    print(f"| {' | '.join(columns)} |\n" + "|---" * len(columns) + "|")
-    for row, name, runs in results:
-        unit, power = ("s", -1) if name in IN_SECONDS else ("tok/s", 1)
-        a, b = map(min if name in IN_SECONDS else max, zip(*runs, strict=True))
-        ratios = [(ours / theirs) ** power for ours, theirs in runs]
-        c, d = map(statistics.median, zip(*runs, strict=True))
-        medians = f"{c:.3g} and {d:.3g}: {(c / d) ** power:.2f}"
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        share = share_of_limit(row, name, a, best)
-        print(
-            f"| {row} | {name}, {unit} | {a:.3g} | {b:.3g} | {(a / b) ** power:.2f} | {medians} | {spread} | {share} |"
-        )
-    print(*starts, sep="\n")
+                pairs, shares = [], []
+                for _ in range(args.rounds * (3 if name == "decode" else 1)):  # those are short, and noisy
+                    pairs.append([WORKLOADS[name](server.client) for server in (ours, theirs)])
+                    if least_seconds(row, name, readings[0]):
+                        readings.append(limits())
+                        shares.append(pairs[-1][0] * least_seconds(row, name, readings[-1]))
+                show(row, f"{name}, {'s' if name in IN_SECONDS else 'tok/s'}", pairs, name in IN_SECONDS, shares)
+            peaks = f"| {row} | peak GiB | {ours.peak_gib:.2f} | {theirs.peak_gib:.2f} | | |"
+        if "start" in args.workloads:
+            pairs = [[started(command).first_answer for command in (own, peer)] for _ in range(args.rounds)]
+            show(row, "second start, s", pairs, seconds=True)
+        print(peaks)
+    print(f"\nLimits, by medians: {describe({key: median(each[key] for each in readings) for key in readings[0]})}")
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ def test_int4_leaves_routers_and_norms_alone_and_keeps_the_head_at_int8(granite)
         block.mlp.router.weight,
         decoder.head.weight,
     ]
-    assert [weight.format.bits for weight in weights] == [4, 4, 4, 16, 8]
+    assert [weight.format.bits for weight in weights] == [5, 4, 4, 16, 8]
     assert block.mlp_norm.weight.dtype == torch.float32
 
 

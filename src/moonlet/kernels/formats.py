@@ -12,7 +12,11 @@ ROW = 0  # as a size: all the inputs of an output
 
 # The integers that quantizing tries mapping a group's largest weight to. They are negative because
 # the range reaches one further on that side. Eight bits gain nothing from a search.
-PEAK_LEVELS = {8: [-127.0], 4: [-7.0, -7.3, -7.6, -7.8, -8.0, -8.2, -8.4, -8.7, -9.0]}
+PEAK_LEVELS = {
+    8: [-127.0],
+    5: [-15.0, -15.5, -16.0, -16.5, -17.0],
+    4: [-7.0, -7.3, -7.6, -7.8, -8.0, -8.2, -8.4, -8.7, -9.0],
+}
 
 E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))  # FP4's table
 
@@ -132,4 +136,4 @@ def _count(inputs: int, size: int) -> int:
     return 1 if size == ROW else -(-inputs // size)
 
 
-INT8, INT4, FLOAT32 = WeightFormat(8), WeightFormat(4), WeightFormat.floats(torch.float32)
+INT8, INT5, INT4, FLOAT32 = WeightFormat(8), WeightFormat(5), WeightFormat(4), WeightFormat.floats(torch.float32)

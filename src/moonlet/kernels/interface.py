@@ -153,7 +153,7 @@ class Backend(ABC, Generic[Weight, Cache]):
 
     @abstractmethod
     def quantize(self, weights: Tensor, format: WeightFormat) -> Matrix:
-        """Round `[outputs, inputs]` floats to 8 or 4 bits, with a bfloat16 scale for each group."""
+        """Round `[outputs, inputs]` floats to 8, 5 or 4 bits, with a bfloat16 scale for each group."""
 
     @abstractmethod
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Weight:

@@ -89,11 +89,7 @@ class Reference(Backend[Stack, Slots]):
             best, best_fit = torch.where(fit > best_fit, scale, best), torch.maximum(fit, best_fit)
 
         scales = best.bfloat16()
-        values = nearest(scales.float()).flatten(1).to(torch.int8)
-        if bits == 4:
-            halves = (values + 8).to(torch.uint8)
-            values = halves[:, 0::2] | halves[:, 1::2] << 4
-        return Matrix(format, values, scales[..., 0])
+        return Matrix.from_codes(format, nearest(scales.float()).flatten(1).to(torch.int8), scales[..., 0])
 
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Stack:
         for index, matrix in zip(range(count), matrices, strict=True):

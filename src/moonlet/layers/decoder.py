@@ -11,7 +11,7 @@ from moonlet.kernels.interface import CacheShape, move_into
 from moonlet.layers.attention import Batch
 from moonlet.layers.basic import Norm
 from moonlet.layers.rotary import Rotary
-from moonlet.layers.vocabulary import Embedding, Head, stored_quantized
+from moonlet.layers.vocabulary import Embedding, Head, is_quantized
 from moonlet.weights.loader import Loader
 
 
@@ -92,7 +92,7 @@ class Decoder:
         else:
             # The head is the largest matrix, so it is converted first, while there is memory to spare.
             place, name = (body, config.embedding) if tied else (load, config.head)
-            if tied and name and not stored_quantized(body, name, *shape):
+            if tied and name and not is_quantized(body, name, *shape, tied):
                 place = body.copied()
             self.head = Head(place, name, *shape, config.logit_scale) if name else None
             self.norm = Norm.rms(body, "norm", config.hidden, config.eps)

@@ -13,8 +13,10 @@ from moonlet.weights.policy import Role
 _REFINED_RUNS = 16
 
 
-def stored_quantized(load: Loader, module: str, vocabulary: int, hidden: int) -> bool:
-    return load.playing(Role.UNQUANTIZED).spec_of([[Part(module, (vocabulary, hidden))]]).format.quantized
+def is_quantized(load: Loader, module: str, vocabulary: int, hidden: int, tied: bool) -> bool:
+    """A table that is `tied` to the head has the head's format, and any other stays as it is stored."""
+    role = Role.SENSITIVE if tied else Role.UNQUANTIZED
+    return load.playing(role).spec_of([[Part(module, (vocabulary, hidden))]]).format.quantized
 
 
 class Embedding:
@@ -24,7 +26,7 @@ class Embedding:
         """A quantized table that is also the `head` is held once."""
         self.ops, self.peers, self.scale, self.hidden = load.ops, load.rank.peers, scale, hidden
         self.tokens = load.rank.vocabulary(vocabulary)
-        if stored_quantized(load, module, vocabulary, hidden):
+        if is_quantized(load, module, vocabulary, hidden, tied=head is not None):
             part = Part(module, (vocabulary, hidden), outputs=self.tokens)
             self.table = head.weight if head else load.used(0).pack([part])
         else:

@@ -12,7 +12,7 @@ from moonlet.weights.policy import ON_CPU, ON_DISK, QUANTIZED
 from moonlet.weights.store import WeightStore
 from moonlet.weights.store_files import StoreFolder
 
-_UNQUANTIZED_BYTES = range(2**30, 4 * 2**30)  # fewer are repacked in a second, and more are not worth a second copy
+_UNQUANTIZED_BYTES = range(2**28, 4 * 2**30)  # fewer are repacked in no time, and more are not worth a second copy
 OF_A_FILE = (
     *("quantization", "dtype", "quantize_towers", "language_model_only", "speech"),
     *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel"),

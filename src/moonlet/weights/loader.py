@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.gpu.staging import staged
 from moonlet.kernels.interface import Ops
 from moonlet.kernels.matrix import Matrix, MatrixSpec
@@ -26,6 +25,7 @@ from moonlet.weights.rank import Rank
 from moonlet.weights.records import Records
 from moonlet.weights.source import Source
 from moonlet.weights.store import Entry, WeightStore
+from moonlet.weights.super_weights import spared
 from moonlet.weights.tiers import Tiers
 
 _AS_STORED = 1.12  # a format that takes at most this many times the stored bytes does not count as widened
@@ -165,7 +165,7 @@ class Loader:
         return zip(*map(self._matrices, stacks, entry.specs), strict=True)
 
     def _matrices(self, stack: Stack, spec: MatrixSpec) -> Iterator[Matrix]:
-        reads = (partial(self._convert, part, spec.format) for parts in stack for part in parts)
+        reads = (partial(self._convert, part, spec) for parts in stack for part in parts)
         pieces = staged(reads, self.ops.device)
         for parts in stack:
             self._report(spec.nbytes)
@@ -193,11 +193,15 @@ class Loader:
         proper, read = 0 if self.again else proper or held, held * self.use
         self.report(Piece(held, proper, read, self.placement, entry, widened_from, self.role, self._routed_layer))
 
-    def _convert(self, part: Part, format: WeightFormat) -> Matrix:
-        part = self._located(part)
+    def _convert(self, part: Part, spec: MatrixSpec) -> Matrix:
+        part, format = self._located(part), spec.format
         matrix = self.source.matrix(part.module, part.shape).read(part.rows)
         if matrix.format.quantized and format.quantized:
             return matrix.widen(format).cut(ALL, part.inputs)
         weights = (matrix.float() if matrix.format.quantized else matrix.values)[:, part.inputs]
         weights = weights.T if part.transposed else weights
-        return self.ops.quantize(weights, format) if format.quantized else Matrix(format, weights.to(format.dtype))
+        if not format.quantized:
+            return Matrix(format, weights.to(format.dtype))
+        rounded = self.ops.quantize(weights, format)
+        may_follow_neurons = not spec.gated and self.role is not Role.ESTIMATE
+        return spared(rounded, weights) if format.hadamard and format.bits == 4 and may_follow_neurons else rounded

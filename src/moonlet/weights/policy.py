@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from moonlet.kernels.formats import FLOAT32, GROUP_SIZE, INT4, INT8, WeightFormat
+from moonlet.kernels.formats import FLOAT32, GROUP_SIZE, INT4, INT5, INT8, WeightFormat
 from moonlet.kernels.interface import CPU_DEFAULT, EXACT, Precision
 from moonlet.settings import Settings
 
@@ -34,6 +34,7 @@ class Role(Enum):
 
     LINEAR = auto()
     EXPERT = auto()
+    ATTENTION = auto()  # beside experts, where it is a small part of the weights and every token meets it
     VALUES = auto()  # attention's: about 3% of a layer's active weights, but on Granite a third of what int4 loses
     SENSITIVE = auto()  # it needs int8 at least
     ESTIMATE = auto()  # a coarser copy of a sensitive weight, where reading that first pays
@@ -99,6 +100,8 @@ class Policy:
     def _quantized(self, role: Role, rounds_inputs: bool) -> WeightFormat | None:
         if role.stored_as_floats:
             return INT8 if role is Role.TOWER and self.quantize_towers else None
+        if role is Role.ATTENTION and self.quantization == INT4 and rounds_inputs:
+            return INT5
         if role is Role.VALUES:
             return INT8 if self.quantization == INT4 else None
         if role is Role.SENSITIVE or (role is Role.ESTIMATE and not rounds_inputs):

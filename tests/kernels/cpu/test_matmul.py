@@ -230,7 +230,7 @@ def test_route_gives_valid_experts_for_nan(native):
     assert len(set(chosen[0].tolist()) & set(range(12))) == 3
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [8, 5, 4])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_quantize(native, bits, dtype):
     weights = (torch.randn(37, 96) * torch.logspace(-3, 2, 37)[:, None]).to(dtype)

@@ -99,6 +99,13 @@ def test_embeddings_are_exactly_the_rows_of_a_packed_matrix(native, format):
     assert torch.equal(out, F.pad(2 * weights[[0, 37, 79]], (0, 0, 1, 1)))
 
 
+def test_embeddings_come_back_through_the_hadamard_transform(native):
+    ops, table = native(exact=False), torch.randn(40, 96)
+    weight = ops.pack([ops.quantize(table, WeightFormat(8, hadamard=True))], 1)
+    ops.embed(weight, torch.tensor([39, 3], dtype=torch.int32), 2.0, out := torch.empty(2, 96))
+    assert (out - 2 * table[[39, 3]]).norm() < 0.01 * out.norm()
+
+
 @each_format
 def test_panels_take_no_more_than_the_matrix(native, format):
     spec = random_matrix(format, 64, 1024).spec()

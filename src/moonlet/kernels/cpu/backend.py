@@ -49,12 +49,14 @@ class Native(Backend[Panels, Pages]):
     def quantize(self, weights: Tensor, format: WeightFormat) -> Matrix:
         outputs, inputs = weights.shape
         assert inputs % GROUP_SIZE == 0 and format.dtype == torch.bfloat16
-        values = self.empty((outputs, inputs * format.bits // 8), format.values_dtype)
+        values = self.empty((outputs, inputs // 2 if format.bits == 4 else inputs), torch.uint8)
         scales = self.empty((outputs, inputs // GROUP_SIZE), format.dtype)
         levels = torch.tensor(PEAK_LEVELS[format.bits], dtype=torch.float32)
         source = weights.contiguous(), TYPES[weights.dtype], scales.numel()
         self._call("quantize", *source, format.bits, format.hadamard, levels, len(levels), values, scales)
-        return Matrix(format, values, scales)
+        if format.bits == 4:
+            return Matrix(format, values, scales)
+        return Matrix.from_codes(format, values.view(torch.int8), scales)
 
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Panels:
         for index, matrix in zip(range(count), matrices, strict=True):

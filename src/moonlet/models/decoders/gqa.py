@@ -11,15 +11,20 @@ from moonlet.layers.moe import MoE, named_experts
 from moonlet.models.decoders.config import decoder_config, heads_of, require
 from moonlet.weights.checkpoint import Config
 from moonlet.weights.loader import Loader, Part
+from moonlet.weights.policy import Role
 
 # A shared expert that is weighted by a sigmoid of its own is a mixture of one.
 _GATED = Routing(top_k=1, sigmoid=True, normalize=False)
 
 
+def _experts(config: Config) -> int:
+    return config.get("num_experts") or config.get("num_local_experts") or 0
+
+
 def dense_or_moe(block: Loader, config: Config) -> MLP:
     """Under the names that Llama and Qwen use."""
     load, hidden = block.at("mlp"), config["hidden_size"]
-    if not (count := config.get("num_experts") or config.get("num_local_experts")):
+    if not (count := _experts(config)):
         return GatedMLP(load, hidden, config["intermediate_size"])
     require(config, decoder_sparse_step=1, mlp_only_layers=[])
     width = config["moe_intermediate_size"]
@@ -44,7 +49,7 @@ def gqa_decoder(
 
     def layer(block: Loader, index: int) -> tuple[Attention, MLP]:
         attention = GQA(
-            block.at("self_attn"),
+            block.at("self_attn").playing(Role.ATTENTION if _experts(config) else Role.LINEAR),
             sizes.hidden,
             heads_of(config),
             bias=config.get("attention_bias", False),

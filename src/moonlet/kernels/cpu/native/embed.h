@@ -42,7 +42,15 @@ struct EmbedPacked {
       const Spread spread(weight, Form::units);
       const Place strip = spread.fill(weight.at(0, row / strip_rows));
       with_unit(weight, [&](auto element) { copy<decltype(element)>(spread.weight, strip, row % strip_rows, out.at(i)); });
+      for (int64_t k = 0; weight.hadamard && k < out.width; k += group_size) transform(out.at(i) + k);
     });
+  }
+
+  static void transform(float* group) {
+    Floats x[group_size / lanes];
+    UNROLL for (int v = 0; v < group_size / lanes; v++) x[v] = load(group + v * lanes);
+    hadamard_vectors(x);
+    UNROLL for (int v = 0; v < group_size / lanes; v++) store(group + v * lanes, hadamard_lanes(x[v]));
   }
 
   template <class Element> void copy(const Weight& source, Place strip, int row, float* to) const {

@@ -25,7 +25,7 @@ struct Shorten {
   }
 };
 
-// To int8 or int4, in groups of 32. `reference.quantize` states the method.
+// In groups of 32: to int4, or to wider levels with an int8 each. `reference.quantize` states the method.
 struct Quantize {
   const void* weights;  // [groups, 32]
   Type type;
@@ -48,14 +48,14 @@ struct Quantize {
       const Words scale = to_bfloat16(best_scale(w));
       const Floats inverse = reciprocal((Floats)(scale << 16));
 
-      const int per_word = 32 / bits;
-      for (int word = 0; word < bits; word++) {
+      const int width = bits == 4 ? 4 : 8, per_word = 32 / width;
+      for (int word = 0; word < width; word++) {
         Words packed{};
         for (int i = 0; i < per_word; i++) {
           Ints q = to_ints(nearest(w[word * per_word + i] * inverse));
-          packed |= (Words)(bits == 4 ? q + 8 : q & 255) << (int)(i * bits);
+          packed |= (Words)(bits == 4 ? q + 8 : q & 255) << i * width;
         }
-        for (int lane = 0; lane < count; lane++) write<uint32_t>(values + ((first + lane) * bits + word) * 4, packed[lane]);
+        for (int lane = 0; lane < count; lane++) write<uint32_t>(values + ((first + lane) * width + word) * 4, packed[lane]);
       }
       for (int lane = 0; lane < count; lane++) scales[first + lane].bits = scale[lane];
     });

@@ -1,0 +1,45 @@
+"""Rounding that spares the inputs of super weights.
+
+A few of an MLP's neurons write to one output almost alone, and are thousands of times as active as the others (Yu et
+al., "The Super Weight in Large Language Models"). A small error in any weight of such an input is a large one in the
+result. The weights themselves show which inputs these are, so no text is needed.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from moonlet.kernels.formats import GROUP_SIZE
+from moonlet.kernels.matrix import Matrix, hadamard_matrix, pack_codes
+
+_USUAL_PEAK, _SUPER_PEAK = 4, 12  # an input's largest weight, over the root mean square of all its weights
+
+
+def spared(rounded: Matrix, weights: Tensor) -> Matrix:
+    """`rounded` is int4 after the Hadamard transform, where each code has a part in every input of its group.
+
+    So each code's error can be made up for by those after it, as in GPTQ, and leave little on the inputs that count.
+    """
+    squares = weights.float().square_()
+    peaks = (squares.amax(0) / squares.mean(0)).sqrt().nan_to_num().view(-1, GROUP_SIZE)
+    groups = (peaks.amax(1) > _SUPER_PEAK).nonzero()[:, 0]
+    if not len(groups):
+        return rounded
+    assert rounded.scales is not None
+    transform = hadamard_matrix(weights.device)
+    importance = (peaks[groups] / _USUAL_PEAK).clamp(min=1) ** 3  # a guess at the mean square of each input
+    inverse = transform / importance[:, None] @ transform  # of the error's Hessian, but for a factor
+    feedback = torch.linalg.cholesky(inverse, upper=True)
+    feedback /= feedback.diagonal(dim1=1, dim2=2)[..., None].clone()
+
+    # [groups, inputs, outputs], in steps of the scale
+    wanted = transform / GROUP_SIZE @ weights.unflatten(1, (-1, GROUP_SIZE))[:, groups].permute(1, 2, 0).float()
+    levels = (wanted / rounded.scales[:, groups].T[:, None].float()).nan_to_num(0, 0, 0)
+    for index in range(GROUP_SIZE):
+        error = levels[:, index] - levels[:, index].round().clamp(-8, 7)
+        levels[:, index:] -= feedback[:, index, index:, None] * error[:, None]
+
+    values, codes = rounded.values.clone(), (levels.round() + 8).to(torch.uint8).permute(2, 0, 1)
+    values.unflatten(1, (-1, GROUP_SIZE // 2))[:, groups] = pack_codes(codes, 4)
+    return replace(rounded, values=values)
