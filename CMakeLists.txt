@@ -37,7 +37,7 @@ function(add_kernels name)
   if(OpenMP_CXX_FOUND)
     target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
   endif()
-  install(TARGETS ${name} DESTINATION moonlet/kernels/cpu)
+  install(TARGETS ${name} DESTINATION moonlet/kernels/cpu OPTIONAL) # a build may name only some targets
 endfunction()
 
 include(CheckCXXCompilerFlag)

@@ -56,7 +56,7 @@ def test_the_wheel(place, granite):
 
 
 def test_from_git(place, granite):
-    installed(place, f"git+{ROOT.as_uri()}")
+    installed(place, f"git+{ROOT.as_uri()}", SKBUILD_BUILD_TARGETS="portable")  # the wheel has built them all
     assert "reference" not in answer(place, granite)
 
 
