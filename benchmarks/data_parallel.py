@@ -5,13 +5,13 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.gpu_layouts import splittable_kimi
 from benchmarks.perplexity import GRANITE
 from benchmarks.ranks import resident
 from moonlet import LLM, SamplingParams
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.settings import Settings
 from moonlet.weights.policy import Policy, Role
-from tests.support import kimi
 
 SHARED = {"data_parallel_size": 2, "enable_expert_parallel": True}
 LAYOUTS = {
@@ -53,7 +53,7 @@ def conversation_hits(llm: LLM) -> int:
         return sum(pool.map(converse, range(8)))
 
 
-def main() -> None:
+def weights() -> None:
     [bare] = resident()  # Python and torch, which every rank has
     for name in "-dp 2", "-dp 2 -ep":
         spec = ModelSpec.of(Settings(model=GRANITE, **LAYOUTS[name]))
@@ -63,13 +63,16 @@ def main() -> None:
             held = ", ".join(f"{(size - bare) / 1e9:.2f}" for size in resident()[1:])
         print(f"Granite, {name}: {held} GB resident, with {experts} GB of experts")
 
+
+def caches() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        model = kimi.vl(Path(folder))
+        model = splittable_kimi(Path(folder))
         for name, sizes in LAYOUTS.items():
-            with LLM(model, kv_cache_memory_bytes=2**20, **sizes) as llm:
+            with LLM(model, load_format="dummy", kv_cache_memory_bytes=2**20, **sizes) as llm:
                 hits, each = conversation_hits(llm), llm._engine.memory.cache_tokens
                 print(f"{name}: caches of {each:,} tokens retain {retained(llm):,}; conversations hit {hits:,}")
 
 
 if __name__ == "__main__":
-    main()
+    weights()
+    caches()

@@ -6,15 +6,24 @@ import time
 from pathlib import Path
 
 import torch
+import transformers
 
 from benchmarks.dimensions import MODELS
-from benchmarks.gpu_models import _params, _tokens
+from benchmarks.gpu_models import greedy, random_tokens
 from benchmarks.gpu_ops import Bench, Rows
 from moonlet import LLM
-from tests.support import kimi
+from tests.support import kimi, miniatures
 from tests.support.oracle import logprobs_from
 
 LAYOUTS = {"-tp 2": {"tensor_parallel_size": 2}, "-dp 2 -ep": {"data_parallel_size": 2, "enable_expert_parallel": True}}
+
+
+def splittable_kimi(folder: Path) -> Path:
+    """The miniature with heads that two ranks can divide, and so for dummy weights only."""
+    config = json.loads((path := kimi.vl(folder) / "config.json").read_text())
+    config["text_config"] |= {"num_attention_heads": 4, "num_key_value_heads": 4}
+    path.write_text(json.dumps(config))
+    return folder
 
 
 def layouts(bench: Bench) -> Rows:
@@ -23,8 +32,9 @@ def layouts(bench: Bench) -> Rows:
         return
     for name, sizes in LAYOUTS.items():
         with tempfile.TemporaryDirectory() as folder:
-            model = kimi.vl(Path(folder))
-            yield f"Check: Kimi-VL miniature, {name}", _checked(model, sizes)
+            yield f"Check: Granite miniature, {name}", _checked(miniatures.granite(Path(folder)), sizes)
+        with tempfile.TemporaryDirectory() as folder:
+            model = splittable_kimi(Path(folder))
             if not bench.rehearsal:
                 (model / "config.json").write_text(json.dumps(MODELS["Kimi-VL"]))
             yield f"Kimi-VL, {name}", _timed(bench, model, sizes)
@@ -32,12 +42,12 @@ def layouts(bench: Bench) -> Rows:
 
 def _checked(model: Path, sizes: dict) -> str:
     """In float32 against `transformers`. Replies end at different steps, so one engine is idle for some."""
-    prompts = [_tokens(length) for length in (40, 7, 90)]
+    prompts = [random_tokens(length) for length in (40, 7, 90)]
     with LLM(model, dtype="float32", max_num_seqs=4, max_model_len=512, **sizes) as llm:
-        outputs = llm.generate(_batch(prompts), [_params(4 + 8 * n, logprobs=0) for n in range(3)], use_tqdm=False)
-    errors = []
+        outputs = llm.generate(_batch(prompts), [greedy(4 + 8 * n, logprobs=0) for n in range(3)], use_tqdm=False)
+    errors, oracle = [], transformers.GraniteMoeForCausalLM.from_pretrained(model, dtype="float32")
     for prompt, (reply,) in zip(prompts, (output.outputs for output in outputs), strict=True):
-        best = logprobs_from(kimi.oracle(model), prompt, reply.token_ids).max(-1).values
+        best = logprobs_from(oracle, prompt, reply.token_ids).max(-1).values
         errors += [
             abs(at[token].logprob - b) for token, at, b in zip(reply.token_ids, reply.logprobs, best, strict=True)
         ]
@@ -47,8 +57,8 @@ def _checked(model: Path, sizes: dict) -> str:
 def _timed(bench: Bench, model: Path, sizes: dict) -> str:
     long, steps, streams = bench.size(8192), bench.size(1024, 4), bench.size(128, 4)
     with LLM(model, load_format="dummy", language_model_only=True, max_model_len=long + steps, **sizes) as llm:
-        prompts, start = _batch([_tokens(long) for _ in range(streams)]), time.perf_counter()
-        llm.generate(prompts, _params(steps), use_tqdm=False)
+        prompts, start = _batch([random_tokens(long) for _ in range(streams)]), time.perf_counter()
+        llm.generate(prompts, greedy(steps), use_tqdm=False)
         rate = streams * steps / (time.perf_counter() - start)
     return f"{rate:,.0f} output tok/s for {streams} requests, {long:,} in and {steps:,} out"
 

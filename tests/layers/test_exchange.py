@@ -35,7 +35,12 @@ def on_threads(monkeypatch):
         def loaded(self):
             self._load()
             del self.abort, self.close
+            self.send = self._send
             return self
+
+        def _send(self, command):
+            self._closing |= command is None  # as the process's listener has it
+            self._inbox.put(command)
 
     monkeypatch.setattr("moonlet.engine.data_parallel.router.EngineProcess", OnThread)
 
@@ -106,7 +111,10 @@ def test_on_gpus_all_replay_the_same_graph_or_none(tmp_path, monkeypatch):
     cards, interpreter, run, exchange = {}, threading.Lock(), Stream.run, Group.all_to_all
 
     def card(kernels, precision, *_):
-        return cards.setdefault(threading.get_ident(), Pretend(precision))
+        ops = cards[threading.get_ident()] = Pretend(precision)
+        for op in "embed", "linear", "route", "norm", "cos_sin", "store", "draw":
+            ops.fall_back(op)
+        return ops
 
     def all_to_all(group, tensor, sent, received):
         """As NCCL's: in a graph it is only recorded, with its sizes."""

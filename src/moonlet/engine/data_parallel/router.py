@@ -45,7 +45,8 @@ class Router:
         self._links: dict[int, Link] = {}
         self._loads: dict[int, Load] = {}  # of the engines that serve, the one that was last chosen at the end
         self._engine_of: dict[int, int] = {}  # by reply
-        self._lock, self._over, self._ready = threading.Lock(), threading.Event(), Future[None]()
+        self._lock = threading.RLock()  # the garbage collector may abort a dropped stream on a thread that holds it
+        self._over, self._ready = threading.Event(), Future[None]()
         remote = [engine for engine in engines if engine not in settings.local_engines]
         # The ranks that share experts meet in this process's store, as they would in torchrun's.
         self._address = settings.rpc_address if remote else LOOPBACK
@@ -84,11 +85,10 @@ class Router:
             link.abort(reason)
 
     def close(self) -> None:
-        closing = [threading.Thread(target=link.close) for link in self._end("The engine has been shut down.")]
-        for thread in closing:  # together, since engines that share experts wait for each other
-            thread.start()
-        for thread in closing:
-            thread.join()
+        for link in (links := self._end("The engine has been shut down.")):
+            link.send(None)  # to all first, since engines that share experts wait for each other
+        for link in links:
+            link.close()
         self._store = None
 
     def _end(self, reason: str) -> list[Link]:
@@ -116,8 +116,8 @@ class Router:
         released: dict[int, list[int]] = {}
         with self._lock:
             for id in ids:
-                if (engine := self._engine_of.pop(id, None)) is not None:
-                    self._loads[engine].replies.remove(id)
+                if (engine := self._engine_of.pop(id, -1)) in self._loads:
+                    self._loads[engine].replies.discard(id)
                     released.setdefault(engine, []).append(id)
         return released
 
@@ -167,7 +167,7 @@ class Router:
         with self._lock:
             lost = self._loads.pop(engine, Load(0)).replies
             for id in lost:
-                del self._engine_of[id]
+                self._engine_of.pop(id, None)
             self.stats[engine], others = Stats(), bool(self._loads)
             if not self._ready.done():
                 self._over.set()

@@ -91,7 +91,7 @@ def _plain(value: Any, arrays: _Arrays) -> Any:
     if value is None or isinstance(value, int | float | str):
         return value
     if _RECORDS.get(kind := type(value).__name__) is type(value):
-        fields = value._asdict() if isinstance(value, tuple) else vars(value)
+        fields = value._asdict() if hasattr(value, "_fields") else vars(value)
         return [kind, {name: _plain(field, arrays) for name, field in fields.items()}]
     match value:
         case np.ndarray() | bytes():  # by identity, since the spans of an item share its data
