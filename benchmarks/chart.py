@@ -8,7 +8,7 @@ LEFT, UNIT, ROW = 130, 120, 26  # pixels: the labels, a ratio of 1, and a bar wi
 
 
 def chart(page: str) -> str:
-    rows = re.findall(r"^\| (int\d|16-bit) \| (\w+), \S+ \|[^|]+\|[^|]+\| ([\d.]+) \|", page, re.MULTILINE)
+    rows = re.findall(r"^\| (\S+) \| (\w+), \S+ \|[^|]+\|[^|]+\| ([\d.]+) \(", page, re.MULTILINE)
     bottom, shapes = ROW * len(rows) + 36, []
     for index, (precision, workload, ratio) in enumerate(rows):
         top, length = 34 + ROW * index, round(float(ratio) * UNIT)

@@ -97,7 +97,7 @@ FLAGS: dict[str, list[Flag]] = {
         Flag(
             "--weight-cache",
             None,
-            "Keep repacked weights on disk for a quick next start: quantized ones, and others of 1 to 4 GiB",
+            "Keep repacked weights on disk for a quick next start: quantized ones, and others of 0.25 to 4 GiB",
         ),
         Flag("--weight-cache-dir", str, "Where; by default `~/.cache/moonlet`. It is safe to delete"),
         Flag("--language-model-only", None, "Load no towers, and refuse media"),
