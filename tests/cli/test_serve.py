@@ -28,7 +28,7 @@ def test_a_stream_that_outlasts_the_shutdown_timeout_is_told_why_it_ends(llama, 
     assert "Traceback" not in (tmp_path / "log").read_text()
 
 
-@pytest.mark.parametrize("module", ["torch", "llguidance"])  # one is imported first, and one once the model is loaded
+@pytest.mark.parametrize("module", ["torch", "uvicorn.lifespan.on"])  # imported before the model is loaded, and after
 def test_ctrl_c_ends_a_start_even_inside_an_import_that_would_swallow_it(llama, module):
     script = f"""
 import os, signal, sys, time

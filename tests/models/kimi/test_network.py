@@ -36,7 +36,7 @@ def test_other_stored_formats(format, tmp_path):
 @pytest.mark.parametrize("quantization", [None, "int8", "compressed-tensors"])
 def test_packed_weights_stay_as_they_are(kimi_k2, quantization):
     with LLM(kimi_k2, kernels="reference", quantization=quantization) as llm:
-        down = llm._engine.client.core.loaded.network.decoder.blocks[1].mlp.branches[1].down.matrix(7)
+        down = llm._engine.client.core.loaded.network.decoder.blocks[1].mlp.branches[1].experts.down.matrix(7)
     assert down.values.dtype == torch.uint8
     assert torch.equal(down.float(), kimi.oracle(kimi_k2).model.language_model.layers[1].mlp.experts.down_proj[7])
 
