@@ -1,6 +1,9 @@
+import http.server
+import threading
+
 import pytest
 
-from moonlet.cli.load import Report, Timing
+from moonlet.cli.load import Client, Report, Timing
 
 
 def test_figures_from_known_times():
@@ -9,3 +12,25 @@ def test_figures_from_known_times():
     assert (figures["output_tokens_per_second"], figures["total_tokens_per_second"]) == (1, 7)
     assert figures["time_to_first_token_ms"] == pytest.approx({"mean": 2000, "p50": 2000, "p90": 2800, "p99": 2980})
     assert figures["inter_token_latency_ms"]["p50"] == pytest.approx(100)
+
+
+def test_no_request_is_lost_to_a_server_that_answers_once_on_each_connection():
+    class Once(http.server.BaseHTTPRequestHandler):
+        protocol_version, answered = "HTTP/1.1", False
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.close_connection = self.answered
+            if not self.answered:
+                body, self.answered = b'data: {"choices": [{"finish_reason": "stop"}]}\n\n', True
+                self.send_response_only(200)
+                self.send_header("Content-Length", str(len(body)))
+                self.end_headers()
+                self.wfile.write(body)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Once) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        client = Client(f"127.0.0.1:{server.server_port}", "m")
+        report = client.load([client.prompt(9)] * 3, 1, concurrency=1)
+        server.shutdown()
+    assert (len(report.timings), report.failures) == (3, [])

@@ -84,8 +84,10 @@ class Client:
         self._model, self._random = model, random.Random(seed)
         self._extras = {**({"ignore_eos": True} if ignore_eos else {}), **(extras or {})}
         headers = {"Authorization": f"Bearer {key}"} if key else {}
+        # llama.cpp closes a connection after a stream without saying so, and the next request on it would be lost.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        timeout = httpx.Timeout(3600, connect=10)
         # A proxy would be measured too.
-        limits, timeout = httpx.Limits(max_connections=None), httpx.Timeout(3600, connect=10)
         self._http = httpx.Client(
             headers=headers, timeout=timeout, limits=limits, trust_env=False, verify=httpx.create_ssl_context()
         )
