@@ -19,10 +19,26 @@ from tests.support.hub import hub  # noqa: F401
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Whole files that are slow: they interpret or compile kernels, sweep sizes and formats, or load model after model.
+SLOW = [
+    "api/realtime/test_listener.py",
+    "api/test_limits.py",
+    "cli/test_plan.py",
+    "kernels/cpu/test_attention.py",
+    "kernels/cpu/test_panels.py",
+    "kernels/gpu/*",
+    "layers/experts/test_on_disk.py",
+    "layers/test_exchange.py",
+    "models/qwen/test_omni_network.py",
+    "models/qwen/test_talker.py",
+    "runner/tiers/test_mover.py",
+    "weights/gguf/test_types.py",
+]
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.match("kernels/gpu"):  # they are interpreted or compiled
+        if any(map(item.path.match, SLOW)):
             item.add_marker(pytest.mark.slow)
 
 

@@ -18,8 +18,7 @@ def started(update=True, **settings):
 
 
 @pytest.fixture
-def downloaded(hub, llama, monkeypatch):
-    monkeypatch.setattr("moonlet.weights.hub._HURRIED_PATIENCE", 0.7)
+def downloaded(hub, llama):
     hub.publish(NAME, llama)
     started()
     hub.downloads.clear()
@@ -62,7 +61,7 @@ def test_a_newer_commit_is_fetched(outdated):
     assert started() == 2
 
 
-@pytest.mark.parametrize("fault", [None, (503,), (403, "GatedRepo")])
+@pytest.mark.parametrize("fault", [pytest.param(None, marks=pytest.mark.slow), (503,), (403, "GatedRepo")])
 @pytest.mark.parametrize("files", ["resolve", "safetensors$"])
 def test_a_newer_commit_that_cannot_be_fetched_leaves_the_old_one_whole(files, fault, outdated):
     outdated.faults = {files: fault}
