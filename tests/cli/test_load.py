@@ -1,9 +1,9 @@
 import http.server
-import threading
 
 import pytest
 
 from moonlet.cli.load import Client, Report, Timing
+from tests.support.servers import listening
 
 
 def test_figures_from_known_times():
@@ -28,9 +28,7 @@ def test_no_request_is_lost_to_a_server_that_answers_once_on_each_connection():
                 self.end_headers()
                 self.wfile.write(body)
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Once) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        client = Client(f"127.0.0.1:{server.server_port}", "m")
+    with listening(Once) as port:
+        client = Client(f"127.0.0.1:{port}", "m")
         report = client.load([client.prompt(9)] * 3, 1, concurrency=1)
-        server.shutdown()
     assert (len(report.timings), report.failures) == (3, [])

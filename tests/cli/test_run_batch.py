@@ -3,14 +3,13 @@ import http.server
 import json
 import signal
 import subprocess
-import threading
 import time
 
 import pytest
 
 from moonlet.cli.main import main
 from moonlet.scheduler.scheduler import Scheduler
-from tests.support.servers import MOONLET, hosting, serving_here
+from tests.support.servers import MOONLET, hosting, listening, serving_here
 
 
 def line(id, url="/v1/chat/completions", **body):
@@ -139,12 +138,8 @@ def test_urls(batch, out, capsys):
             self.send_response(200)
             self.end_headers()
 
-    with (
-        hosting({"/in": (200, {}, line("a").encode())}) as (port, _),
-        http.server.HTTPServer(("127.0.0.1", 0), Uploads) as store,
-    ):
-        threading.Thread(target=store.handle_request, daemon=True).start()
-        assert batch([], "-i", f"http://127.0.0.1:{port}/in", "-o", f"http://127.0.0.1:{store.server_port}/out") == 0
+    with hosting({"/in": (200, {}, line("a").encode())}) as (port, _), listening(Uploads) as store:
+        assert batch([], "-i", f"http://127.0.0.1:{port}/in", "-o", f"http://127.0.0.1:{store}/out") == 0
         assert [result["custom_id"] for result in results(out)] == ["a"]
         assert batch([], "-i", f"http://127.0.0.1:{port}/gone") == 1 and "404" in capsys.readouterr().err
 

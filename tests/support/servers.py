@@ -65,6 +65,15 @@ def serving(model, *flags, api_key="none", log=None, launcher=(), program=MOONLE
 
 
 @contextlib.contextmanager
+def listening(handler):
+    """Yields the port on which a handler of `http.server`'s answers."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server.server_port
+        server.shutdown()
+
+
+@contextlib.contextmanager
 def hosting(routes):
     """Serves `routes`, a path to (status, headers, body). Yields the port and the requests seen."""
     seen = []
@@ -89,10 +98,8 @@ def hosting(routes):
         def log_message(self, *args):
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server.server_port, seen
-        server.shutdown()
+    with listening(Handler) as port:
+        yield port, seen
 
 
 @contextlib.contextmanager
