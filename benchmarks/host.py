@@ -24,9 +24,11 @@ from tests.support import miniatures
 STREAMS, CONTEXT, STEPS = 256, 8000, 120
 
 # Every process of the server runs this first. A decode step then leaves the logits that it had when it was captured.
+# It sleeps, which takes no CPU time: steps are counted by the client, so the engine must not run ahead of the API.
 FREE_MODEL = """
+import time
 from moonlet.kernels.cpu.backend import Native
-Native.capture = lambda self, step: (step(), lambda: None)[1]
+Native.capture = lambda self, step: (step(), lambda: time.sleep(0.08))[1]
 """
 
 
