@@ -41,7 +41,7 @@ function(add_kernels name)
 endfunction()
 
 include(CheckCXXCompilerFlag)
-file(READ src/moonlet/instruction_sets.json sets)
+file(READ src/moonlet/config/instruction_sets.json sets)
 string(JSON count LENGTH ${sets})
 math(EXPR last "${count} - 1")
 foreach(index RANGE ${last})

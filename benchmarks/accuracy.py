@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from benchmarks.perplexity import GRANITE, PRECISIONS
-from moonlet.chat.tokenizer import JsonTokenizer
+from moonlet.config.engine import EngineConfig
+from moonlet.distributed.process_rank import ProcessRank
+from moonlet.inputs.chat.tokenizer import JsonTokenizer
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.loading.load import load
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.ranks.process_rank import ProcessRank
-from moonlet.runner.step import Step
-from moonlet.settings import Settings
 from moonlet.weights.opening import open_checkpoint
+from moonlet.worker.step import Step
 
 CHUNK, UNSCORED = 512, 32
 LIKELIEST = 256  # the divergence takes this many of float32's tokens singly, and all the others as one
@@ -30,7 +30,7 @@ LIKELIEST = 256  # the divergence takes this many of float32's tokens singly, an
 
 def chunks_of_text(model: str, count: int) -> Tensor:
     """`[count, CHUNK + 1]`, spread evenly over each source."""
-    tokenizer = JsonTokenizer.from_json(open_checkpoint(Settings(model=model)).text("tokenizer.json"))
+    tokenizer = JsonTokenizer.from_json(open_checkpoint(EngineConfig.from_flags(model=model)).text("tokenizer.json"))
     modules = sorted(Path(argparse.__file__).parent.glob("[a-z]*.py"))
     code = "".join(module.read_text(encoding="utf-8")[2000:6000] for module in modules)
     sources = [torch.tensor(tokenizer.encode_text(text)) for text in ("\n".join(topics.values()), code)]
@@ -38,7 +38,7 @@ def chunks_of_text(model: str, count: int) -> Tensor:
     return torch.stack([chunks[index % 2][index // 2] for index in range(count)])
 
 
-def logprobs(settings: Settings, chunks: Tensor) -> Iterator[Tensor]:
+def logprobs(settings: EngineConfig, chunks: Tensor) -> Iterator[Tensor]:
     """`[scored tokens, vocabulary]` for each chunk."""
     loaded = load(ModelSpec.of(settings), lambda done, total: None, ProcessRank())
     print(f"{loaded.memory.weight_bytes / 1e6:.0f} MB in memory", file=sys.stderr)
@@ -76,7 +76,7 @@ def main() -> None:
     if args.reference and args.reference.exists():
         reference = torch.load(args.reference)
     else:
-        exact = zip(logprobs(Settings(model=args.model, dtype="float32"), chunks), targets, strict=True)
+        exact = zip(logprobs(EngineConfig.from_flags(model=args.model, dtype="float32"), chunks), targets, strict=True)
         reference = [(rows.gather(1, wanted).mean(), *rows.topk(LIKELIEST)) for rows, wanted in exact]
         if args.reference:
             torch.save(reference, args.reference)
@@ -84,7 +84,11 @@ def main() -> None:
     print(f"{targets.numel():,} tokens; float32's perplexity is {np.exp(-np.mean([r[0] for r in reference])):.3f}")
 
     for name in args.precisions:
-        settings = Settings(model=args.model, **PRECISIONS[name]) if name in PRECISIONS else Settings(model=name)
+        settings = (
+            EngineConfig.from_flags(model=args.model, **PRECISIONS[name])
+            if name in PRECISIONS
+            else EngineConfig.from_flags(model=name)
+        )
         losses, divergences = [], []
         for rows, wanted, (mean, values, tokens) in zip(logprobs(settings, chunks), targets, reference, strict=True):
             losses.append(mean - rows.gather(1, wanted).mean())

@@ -9,8 +9,8 @@ from benchmarks.gpu_layouts import splittable_kimi
 from benchmarks.perplexity import GRANITE
 from benchmarks.ranks import resident
 from moonlet import LLM, SamplingParams
+from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.settings import Settings
 from moonlet.weights.policy import Policy, Role
 
 SHARED = {"data_parallel_size": 2, "enable_expert_parallel": True}
@@ -56,7 +56,7 @@ def conversation_hits(llm: LLM) -> int:
 def weights() -> None:
     [bare] = resident()  # Python and torch, which every rank has
     for name in "-dp 2", "-dp 2 -ep":
-        spec = ModelSpec.of(Settings(model=GRANITE, **LAYOUTS[name]))
+        spec = ModelSpec.of(EngineConfig.from_flags(model=GRANITE, **LAYOUTS[name]))
         pieces = [spec.estimate(Policy(), rank).pieces for rank in range(2)]
         experts = ", ".join(f"{sum(p.held for p in own if p.role == Role.EXPERT) / 1e9:.2f}" for own in pieces)
         with LLM(GRANITE, max_model_len=1024, weight_cache=False, **LAYOUTS[name]):

@@ -9,7 +9,7 @@ from functools import partial
 from benchmarks.machine import launched, moonlet
 from benchmarks.perplexity import GRANITE
 from benchmarks.workloads import batch
-from moonlet.cli.load import Client
+from moonlet.entrypoints.cli.load import Client
 
 FUNCTION = "\n".join(textwrap.dedent(inspect.getsource(textwrap.TextWrapper._handle_long_word)).splitlines()[:40])
 REPEAT = f"Repeat this function exactly, but rename space_left to room.\n\n```python\n{FUNCTION}\n```"

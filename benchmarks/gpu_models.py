@@ -19,8 +19,9 @@ from PIL import Image
 from benchmarks.dimensions import MODELS
 from benchmarks.gpu_ops import Bench, Rows
 from moonlet import LLM, SamplingParams
+from moonlet.config.engine import EngineConfig
+from moonlet.config.options import flag_name
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.settings import Settings, flag
 from moonlet.weights.policy import Policy
 from tests.support import kimi, qwen
 
@@ -61,7 +62,7 @@ def check(name: str, bench: Bench, **settings: object) -> Rows:
     error = float((ours - torch.tensor(best.values.tolist() + [each.value for each in wanted.logprobs])).abs().max())
     same = text.token_ids == best.indices.tolist() and seen.token_ids == wanted.token_ids
     yield (
-        f"Check: {name} miniature" + "".join(f" with {flag(each)}" for each in settings),
+        f"Check: {name} miniature" + "".join(f" with {flag_name(each)}" for each in settings),
         f"{'passed' if same and error < 2e-3 else 'FAILED'}, log-probabilities within {error:.0e}",
     )
 
@@ -91,7 +92,7 @@ def timing(name: str, bench: Bench) -> Rows:
         (model / "config.json").write_text(json.dumps(config))
         text = config.get("thinker_config", config)["text_config"]
         settings = {"load_format": "dummy", "language_model_only": True, "speech": False}
-        spec = ModelSpec.of(Settings(model=str(model), **settings))
+        spec = ModelSpec.of(EngineConfig.from_flags(model=str(model), **settings))
         needs = spec.estimate(Policy.of(spec.settings, gpu=True))
         with LLM(model, max_model_len=long + steps, max_num_seqs=streams, **settings) as llm:
 

@@ -16,6 +16,8 @@ from triton.backends.compiler import BaseBackend, GPUTarget
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from benchmarks.dimensions import KIMI_K2, KIMI_VL, QWEN3_OMNI, shallow, written
+from moonlet.config.engine import EngineConfig
+from moonlet.inputs.prompt import MediaItem
 from moonlet.kernels.gpu.backend import Triton
 from moonlet.kernels.gpu.card import Card
 from moonlet.kernels.gpu.stream import Stream
@@ -23,14 +25,12 @@ from moonlet.kernels.gpu.task import Task
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.models.family import Network
-from moonlet.prompt import MediaItem
-from moonlet.runner.draw import Rule, draw
-from moonlet.runner.executor import Executor
-from moonlet.runner.forward import Capacity, Forward
-from moonlet.runner.step import Step
-from moonlet.settings import Settings
 from moonlet.weights.loader import Loader
 from moonlet.weights.policy import Policy
+from moonlet.worker.draw import Rule, draw
+from moonlet.worker.executor import Executor
+from moonlet.worker.forward import Capacity, Forward
+from moonlet.worker.step import Step
 
 META = torch.device("meta")
 CARDS = {
@@ -125,7 +125,7 @@ class Served:
             flags = flags | {"kv_cache_dtype": "auto"}
         with tempfile.TemporaryDirectory() as folder:
             model = written(shallow(config, layers) if layers else config, Path(folder))
-            spec = ModelSpec.of(Settings(model=model, load_format="dummy", **flags))
+            spec = ModelSpec.of(EngineConfig.from_flags(model=model, load_format="dummy", **flags))
             policy, rank = Policy.of(spec.settings, gpu=True), spec.rank(0)
             self.ops = _Unrecorded(policy.precision, META, stream)
             self.ops.pack = _one_matrix(self.ops.pack)

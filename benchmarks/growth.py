@@ -10,9 +10,9 @@ import tracemalloc
 from pathlib import Path
 
 from moonlet import LLM
-from moonlet.chat.conversation import Conversation
-from moonlet.chat.messages import read_messages
-from moonlet.chat.parser import Parser
+from moonlet.inputs.chat.conversation import Conversation
+from moonlet.inputs.chat.messages import read_messages
+from moonlet.inputs.chat.parser import Parser
 from tests.support import qwen
 from tests.support.samples import media_part, picture, sound_file, tone, user, video_file
 

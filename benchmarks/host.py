@@ -14,11 +14,11 @@ import numpy as np
 import psutil
 
 from benchmarks.machine import launched, moonlet
+from moonlet.distributed.messages import Message
 from moonlet.kernels.interface import PAGE_SIZE
-from moonlet.ranks.messages import Message
-from moonlet.runner.step import Step
 from moonlet.scheduler.scheduler import Limits, Scheduler
 from moonlet.scheduler.sequence import Sequence
+from moonlet.worker.step import Step
 from tests.support import miniatures
 
 STREAMS, CONTEXT, STEPS = 256, 8000, 120

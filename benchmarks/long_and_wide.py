@@ -13,7 +13,7 @@ from benchmarks.compare import TOKEN_BYTES
 from benchmarks.machine import describe, launched, limits, moonlet, processor, with_spread
 from benchmarks.perplexity import GRANITE
 from moonlet import LLM, SamplingParams
-from moonlet.cli.load import Client, Json
+from moonlet.entrypoints.cli.load import Client, Json
 from moonlet.kernels.cpu.backend import Native
 from moonlet.kernels.formats import INT4
 

@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from moonlet import MoonletError
-from moonlet.cli.load import Client
+from moonlet.entrypoints.cli.load import Client
 from moonlet.kernels.cpu.library import usable_instruction_sets
 from moonlet.loading.machine import usable_cores
 

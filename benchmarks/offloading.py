@@ -19,7 +19,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from moonlet import LLM, SamplingParams, Token
-from moonlet.cli.flags import space
+from moonlet.config.flags import space
 from moonlet.weights.store_files import StoreFolder
 
 QUESTIONS = [

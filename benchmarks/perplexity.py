@@ -10,8 +10,8 @@ import statistics
 from pydoc_data.topics import topics
 
 from moonlet import LLM, SamplingParams
-from moonlet.chat.tokenizer import JsonTokenizer
-from moonlet.settings import Settings
+from moonlet.config.engine import EngineConfig
+from moonlet.inputs.chat.tokenizer import JsonTokenizer
 from moonlet.weights.opening import open_checkpoint
 
 TEXT = "\n".join(topics.values())
@@ -26,7 +26,7 @@ PRECISIONS = {
 
 
 def perplexity(llm: LLM, model: str, chunks: int) -> float:
-    tokenizer = JsonTokenizer.from_json(open_checkpoint(Settings(model=model)).text("tokenizer.json"))
+    tokenizer = JsonTokenizer.from_json(open_checkpoint(EngineConfig.from_flags(model=model)).text("tokenizer.json"))
     tokens, losses = tokenizer.encode_text(TEXT), []
     for start in range(0, chunks * CHUNK, CHUNK):
         reply = llm.generate(tokens[start : start + CHUNK], SamplingParams(max_tokens=1, prompt_logprobs=0))

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.machine import launched, moonlet, processor, with_spread
 from benchmarks.workloads import decode, prefill
-from moonlet.cli.load import Client
+from moonlet.entrypoints.cli.load import Client
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 

@@ -10,8 +10,8 @@ from PIL import Image
 from benchmarks.machine import limits, processor, with_spread
 from benchmarks.shared_weights import share_weights
 from moonlet import LLM, Audio, SamplingParams, Token
+from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.settings import Settings
 from moonlet.weights.policy import Policy
 
 
@@ -69,7 +69,7 @@ def main() -> None:
     names, found = args.workloads + ["speech"] * args.speech, defaultdict(list)
 
     flags = {"load_format": "dummy", "quantization": "int4", "max_model_len": 2048, "speech": "speech" in names}
-    settings = Settings(model=args.model, **flags)
+    settings = EngineConfig.from_flags(model=args.model, **flags)
     read_bytes = ModelSpec.of(settings).estimate(Policy.of(settings, gpu=False)).read_bytes
     if args.shared:
         share_weights()

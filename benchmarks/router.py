@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import httpx
 
-from moonlet.cli.load import Client
+from moonlet.entrypoints.cli.load import Client
 from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
 from tests.support.servers import Server, connected, serving
 from tests.support.voice import calling

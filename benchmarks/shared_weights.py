@@ -26,7 +26,7 @@ def share_weights() -> None:
 
 
 if __name__ == "__main__":
-    from moonlet.cli.main import program
+    from moonlet.entrypoints.cli.main import program
 
     share_weights()
     program()

@@ -2,7 +2,7 @@
 
 import statistics
 
-from moonlet.cli.load import Client, Timing
+from moonlet.entrypoints.cli.load import Client, Timing
 
 
 def _complete(timing: Timing, tokens: int) -> Timing:

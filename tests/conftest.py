@@ -12,7 +12,7 @@ from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
 from moonlet import LLM
-from moonlet.runner.sampler import Sampler, adjust
+from moonlet.worker.sampler import Sampler, adjust
 from tests.support import kimi, miniatures, qwen
 from tests.support.hub import hub  # noqa: F401
 
@@ -21,9 +21,9 @@ settings.load_profile("seeded")
 
 # Whole files that are slow: they interpret or compile kernels, sweep sizes and formats, or load model after model.
 SLOW = [
-    "api/realtime/test_listener.py",
-    "api/test_limits.py",
-    "cli/test_plan.py",
+    "entrypoints/api/realtime/test_listener.py",
+    "entrypoints/api/test_limits.py",
+    "entrypoints/cli/test_plan.py",
     "kernels/cpu/test_attention.py",
     "kernels/cpu/test_panels.py",
     "kernels/gpu/*",
@@ -31,7 +31,7 @@ SLOW = [
     "layers/test_exchange.py",
     "models/qwen/test_omni_network.py",
     "models/qwen/test_talker.py",
-    "runner/tiers/test_mover.py",
+    "worker/tiers/test_mover.py",
     "weights/gguf/test_types.py",
 ]
 
@@ -54,7 +54,7 @@ def own_weight_cache(tmp_path_factory):
 def engines_draw_seeds_from_the_global_generator():
     with pytest.MonkeyPatch.context() as patch:
         source = SimpleNamespace(Random=lambda seed: random if seed is None else random.Random(seed))
-        patch.setattr("moonlet.engine.inputs.intake.random", source)
+        patch.setattr("moonlet.engine.intake.random", source)
         yield
 
 
@@ -117,7 +117,7 @@ def script(monkeypatch):
             done[sampler] += token == tokens[done[sampler]] and done[sampler] + 1 < len(tokens)
             accept(sampler, token)
 
-        monkeypatch.setattr("moonlet.runner.runner.adjust", scripted)
+        monkeypatch.setattr("moonlet.worker.runner.adjust", scripted)
         monkeypatch.setattr(Sampler, "accept", followed)
 
     accept = Sampler.accept

@@ -7,7 +7,7 @@ import pytest
 import yaml
 from kubernetes_validate import ValidationError, validate
 
-from moonlet.cli.launch import parse
+from moonlet.entrypoints.cli.launch import parse
 from tests.support.servers import serving_here
 
 VERSION = "1.34"
@@ -53,9 +53,15 @@ def test_the_launch_lines_parse_and_fit_their_pods(resources):
     _, leader = launch(resources, 0)
     for index, pod in enumerate(pods(resources)):
         container, own = launch(resources, index)
-        assert not own.notices and (own.settings.node_rank, own.settings.nnodes) == (index, machines(resources))
-        assert (own.settings.model, own.settings.ranks) == (leader.settings.model, leader.settings.ranks)
-        assert container["resources"]["limits"]["nvidia.com/gpu"] == own.settings.local_ranks
+        assert not own.notices and (own.settings.parallel.node_rank, own.settings.parallel.nnodes) == (
+            index,
+            machines(resources),
+        )
+        assert (own.settings.model.model, own.settings.parallel.ranks) == (
+            leader.settings.model.model,
+            leader.settings.parallel.ranks,
+        )
+        assert container["resources"]["limits"]["nvidia.com/gpu"] == own.settings.parallel.local_ranks
         volumes = [each["name"] for each in pod["spec"]["volumes"]]
         volumes += [claim["metadata"]["name"] for claim in resources[0]["spec"].get("volumeClaimTemplates", ())]
         assert sorted(volumes) == sorted(mount["name"] for mount in container["volumeMounts"])

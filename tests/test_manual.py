@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from PIL import Image, ImageDraw
 
-from moonlet.cli.commands import COMMANDS
-from moonlet.cli.launch import parse
+from moonlet.entrypoints.cli.commands import COMMANDS
+from moonlet.entrypoints.cli.launch import parse
 from tests.support.servers import MOONLET, serving
 
 pytestmark = pytest.mark.slow

@@ -6,8 +6,8 @@ import inspect
 import pytest
 
 import moonlet
-from moonlet.cli.commands import COMMANDS
-from moonlet.settings import CHOICES, Settings
+from moonlet.config.engine import CHOICES, OPTIONS
+from moonlet.entrypoints.cli.commands import COMMANDS
 from tests.support.servers import serving_here
 
 # In order, since all but the keyword-only can be built by position.
@@ -116,7 +116,7 @@ def test_other_names_and_arguments():
     assert all(issubclass(getattr(moonlet, f"{k}Error"), moonlet.MoonletError) for k in ("Engine", "Load", "Request"))
     assert isinstance(error := moonlet.RequestError("wrong", "n"), ValueError) and error.field == "n"
     assert not lost(SAMPLING + "max_tokens logprobs prompt_logprobs", field_names(moonlet.SamplingParams))
-    assert not lost(SETTINGS, field_names(Settings))
+    assert not lost(SETTINGS, OPTIONS)
     assert not any(lost(values, CHOICES[name]) for name, values in VALUES.items())
     inspect.signature(moonlet.LLM).bind(model="m", dtype="auto", quantization=None, max_model_len=8)
 

@@ -6,8 +6,10 @@ The names below are the public interface, with `moonlet.sampling_params` and `mo
 import importlib
 from typing import TYPE_CHECKING
 
-from moonlet.chat.conversation import ToolCall
-from moonlet.chat.events import (
+from moonlet.common.errors import EngineError, LoadError, MoonletError, RequestError
+from moonlet.common.sampling import Logprobs, RequestOutputKind, SamplingParams, StructuredOutputsParams
+from moonlet.inputs.chat.conversation import ToolCall
+from moonlet.inputs.chat.events import (
     Audio,
     CallArguments,
     CallStart,
@@ -20,15 +22,13 @@ from moonlet.chat.events import (
     Token,
     Usage,
 )
-from moonlet.errors import EngineError, LoadError, MoonletError, RequestError
-from moonlet.sampling import Logprobs, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
-    from moonlet.offline.arguments import AsyncEngineArgs, EngineArgs
-    from moonlet.offline.async_llm import AsyncLLM, AsyncLLMEngine
-    from moonlet.offline.llm import LLM
-    from moonlet.offline.outputs import CompletionOutput, RequestOutput
-    from moonlet.offline.prompts import TextPrompt, TokensPrompt
+    from moonlet.entrypoints.offline.arguments import AsyncEngineArgs, EngineArgs
+    from moonlet.entrypoints.offline.async_llm import AsyncLLM, AsyncLLMEngine
+    from moonlet.entrypoints.offline.llm import LLM
+    from moonlet.entrypoints.offline.outputs import CompletionOutput, RequestOutput
+    from moonlet.entrypoints.offline.prompts import TextPrompt, TokensPrompt
 
 # Importing torch takes seconds, which `moonlet --help` should not pay.
 _LAZY = {
@@ -75,5 +75,5 @@ __all__ = [
 def __getattr__(name: str) -> object:
     for module, names in _LAZY.items():
         if name in names:
-            return getattr(importlib.import_module(f"moonlet.offline.{module}"), name)
+            return getattr(importlib.import_module(f"moonlet.entrypoints.offline.{module}"), name)
     raise AttributeError(f"module 'moonlet' has no attribute {name!r}")

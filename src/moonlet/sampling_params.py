@@ -1,5 +1,5 @@
 """Where vLLM's scripts import these from."""
 
-from moonlet.sampling import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from moonlet.common.sampling import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 __all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]

@@ -1,8 +1,8 @@
 import asyncio
 import threading
 
+from moonlet.common.errors import EngineError
 from moonlet.engine.mailbox import Mailbox
-from moonlet.errors import EngineError
 
 NEVER = 1e6  # an interval that outlasts the test
 

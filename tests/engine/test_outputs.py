@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from moonlet import LLM, RequestError, SamplingParams
-from moonlet.chat.events import fold
-from moonlet.chat.guide import Guide
+from moonlet.inputs.chat.events import fold
+from moonlet.inputs.chat.guide import Guide
 from tests.support.oracle import greedy
 
 GUIDED = SamplingParams(seed=3, structured_outputs={"regex": "[a-z]{60}"}, logprobs=0)

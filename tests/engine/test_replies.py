@@ -2,8 +2,8 @@ import asyncio
 from dataclasses import replace
 
 from moonlet import SamplingParams
-from moonlet.chat.events import fold
-from moonlet.prompt import Prompt
+from moonlet.inputs.chat.events import fold
+from moonlet.inputs.prompt import Prompt
 
 PROMPTS = [[*range(30, 70)], [*range(100, 120)]]
 

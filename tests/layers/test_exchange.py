@@ -10,11 +10,11 @@ import torch
 import transformers
 
 from moonlet import LLM, LoadError
+from moonlet.distributed.group import Group
+from moonlet.distributed.lockstep import Lockstep
 from moonlet.engine.loop import EngineLoop
 from moonlet.kernels.gpu.stream import Stream
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.ranks.group import Group
-from moonlet.ranks.lockstep import Lockstep
 from tests.support import eagle, kimi
 from tests.support.card import Pretend, plain
 from tests.support.drafts import NO_DRAFTS, widest  # noqa: F401

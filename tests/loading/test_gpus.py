@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from moonlet import LoadError
+from moonlet.config.engine import EngineConfig
 from moonlet.loading import gpus, hardware
 from moonlet.loading.hardware import device_of
-from moonlet.settings import Settings
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12020). Please update your GPU driver by"
 
@@ -43,11 +43,15 @@ def machine(monkeypatch):
 )
 def test_auto_says_once_why_it_takes_the_cpu_and_cuda_refuses(machine, facts, reason, caplog):
     machine(**facts)
-    assert device_of(Settings(model="m")).type == device_of(Settings(model="m")).type == "cpu"
+    assert (
+        device_of(EngineConfig.from_flags(model="m")).type
+        == device_of(EngineConfig.from_flags(model="m")).type
+        == "cpu"
+    )
     [line] = caplog.messages
     assert reason in line
     with pytest.raises(LoadError) as refused:
-        device_of(Settings(model="m", device="cuda"))
+        device_of(EngineConfig.from_flags(model="m", device="cuda"))
     assert reason in str(refused.value)
 
 
@@ -56,7 +60,7 @@ def test_auto_says_once_why_it_takes_the_cpu_and_cuda_refuses(machine, facts, re
 )
 def test_nothing_is_said_where_no_gpu_is_there_or_wanted(machine, facts, flags, caplog):
     machine(**facts)
-    assert device_of(Settings(model="m", **flags)).type == "cpu" and not caplog.messages
+    assert device_of(EngineConfig.from_flags(model="m", **flags)).type == "cpu" and not caplog.messages
 
 
 @pytest.mark.parametrize(
@@ -70,13 +74,13 @@ def test_nothing_is_said_where_no_gpu_is_there_or_wanted(machine, facts, flags, 
 )
 def test_cards_that_can(machine, facts, flags):
     machine(**facts)
-    assert device_of(Settings(model="m", **flags)) == torch.device("cuda", 0)
+    assert device_of(EngineConfig.from_flags(model="m", **flags)) == torch.device("cuda", 0)
 
 
 @pytest.mark.parametrize("minor", [0, 6])
 def test_an_fp8_cache_is_refused_by_name_on_ampere(machine, minor):
     machine(capability=(8, minor))
     with pytest.raises(LoadError, match=f"--kv-cache-dtype fp8 needs .* the Card is sm_8{minor}"):
-        device_of(Settings(model="m", kv_cache_dtype="fp8"))
+        device_of(EngineConfig.from_flags(model="m", kv_cache_dtype="fp8"))
     with pytest.raises(LoadError, match="--kv-cache-dtype int8 is for CPUs"):
-        device_of(Settings(model="m", kv_cache_dtype="int8"))
+        device_of(EngineConfig.from_flags(model="m", kv_cache_dtype="int8"))

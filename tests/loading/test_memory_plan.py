@@ -1,10 +1,10 @@
 import pytest
 
 from moonlet import LoadError
+from moonlet.config.engine import EngineConfig
 from moonlet.loading.hardware import Hardware
 from moonlet.loading.memory_plan import plan_memory
 from moonlet.loading.model_spec import MemoryNeeds
-from moonlet.settings import Settings
 from moonlet.weights.loader import Piece
 from moonlet.weights.policy import ON_CPU, Placement
 
@@ -15,7 +15,7 @@ def plan(available, gpu=False, encoder=0, **settings):
     """4 GiB of weights, and 8 GiB of cache for the full context."""
     home = Placement("gpu", "gpu") if gpu else ON_CPU
     needs = MemoryNeeds(home, [Piece(4 * GIB, 4 * GIB, 0, home)], 2**16, 2**17, encoder_bytes=encoder)
-    return plan_memory(Settings(model="m", **settings), needs, available)
+    return plan_memory(EngineConfig.from_flags(model="m", **settings), needs, available)
 
 
 def test_the_whole_context_is_offered_when_it_fits():
@@ -38,6 +38,6 @@ def test_weights_that_do_not_fit_give_both_numbers():
 
 
 def test_a_gpus_cache_takes_its_share_less_the_weights_and_the_largest_encoder_input():
-    card, settings = Hardware(1, 80 * GIB, 79 * GIB), Settings(model="m", gpu_memory_utilization=0.5)
+    card, settings = Hardware(1, 80 * GIB, 79 * GIB), EngineConfig.from_flags(model="m", gpu_memory_utilization=0.5)
     assert card.budget(settings) == 40 * GIB and Hardware(1, 80 * GIB, 30 * GIB).budget(settings) == 30 * GIB
     assert [plan(40 * GIB, True, encoder).cache_bytes for encoder in (0, 2 * GIB)] == [33 * GIB, 31 * GIB]

@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from moonlet import LLM, LoadError
+from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.settings import Settings
 from moonlet.weights.policy import Policy
 from moonlet.weights.sources.safetensors import Entry
 from tests.support.copies import FORMATS, gptq, quantized
@@ -36,7 +36,7 @@ def test_a_config_that_does_not_fit_is_one_sentence(broken, granite, changes, me
 
 
 def spec_of(folder, **settings):
-    return ModelSpec.of(Settings(model=str(folder), **settings))
+    return ModelSpec.of(EngineConfig.from_flags(model=str(folder), **settings))
 
 
 @pytest.mark.parametrize(("asked", "confirms"), [("gptq", True), ("gptq_marlin", True), ("awq_marlin", False)])
@@ -76,6 +76,6 @@ def test_a_cpu_gets_an_8_bit_cache_unless_it_is_to_be_exact(granite, name):
     scales = config["num_hidden_layers"] * config["num_key_value_heads"] * 2 * 4
     assert token_bytes(kv_cache_dtype=name) == token_bytes() // 2 + scales
     assert token_bytes(kv_cache_dtype=name, dtype="float32") == token_bytes() * 2
-    [notice] = Settings(model="m", kv_cache_dtype=name, dtype="float32").without_effect(gpu=False)
+    [notice] = EngineConfig.from_flags(model="m", kv_cache_dtype=name, dtype="float32").without_effect(gpu=False)
     assert "--kv-cache-dtype has no effect" in notice
-    assert not Settings(model="m", kv_cache_dtype=name).without_effect(gpu=False)
+    assert not EngineConfig.from_flags(model="m", kv_cache_dtype=name).without_effect(gpu=False)

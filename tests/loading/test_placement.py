@@ -1,9 +1,9 @@
 import pytest
 
 from moonlet import LLM, LoadError
+from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import MemoryNeeds
 from moonlet.loading.placement import described, plan_rank, token_seconds
-from moonlet.settings import Settings
 from moonlet.weights.loader import Piece
 from moonlet.weights.policy import ON_CPU, Offload, Placement
 from moonlet.weights.store import Entry
@@ -20,7 +20,7 @@ def model(home):
 
 def plan(home, budget, ram=100, **flags):
     """In GiB. A CPU works in 1 and a GPU in 3, and a useful context takes a little over 1."""
-    return plan_rank(Settings(model="m", **flags), model(home), int(budget * GIB), lambda: ram * GIB)
+    return plan_rank(EngineConfig.from_flags(model="m", **flags), model(home), int(budget * GIB), lambda: ram * GIB)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_what_cannot_run_is_refused(home, budget, flags, message):
 
 
 def test_the_speed_adds_up_each_tiers_reads():
-    settings, needs = Settings(model="m"), model(GPU).under(Offload(5, 4 * GIB))
+    settings, needs = EngineConfig.from_flags(model="m"), model(GPU).under(Offload(5, 4 * GIB))
     assert token_seconds(settings, [needs]) == pytest.approx(GIB * (3.5 / 1e12 + 1 / 50e9 + 0.75 / 2e9))
     assert described(settings, [needs]).startswith(
         "17.2 GB of experts, those of 4 of 10 layers, run on the CPU and are read from disk, with 4.3 GB kept in RAM: "

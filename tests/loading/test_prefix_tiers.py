@@ -4,8 +4,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from moonlet import LLM, LoadError
+from moonlet.config.engine import EngineConfig
 from moonlet.loading.prefix_tiers import open_tiers
-from moonlet.settings import Settings
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
 
@@ -42,4 +42,4 @@ def test_flags_that_cannot_work_say_so(llama, tmp_path, caplog):
     assert [message.split()[0] for message in caplog.messages] == ["--kv-offloading-size", "--prefix-cache-dir"]
     assert not (tmp_path / "unused").exists()
     with pytest.raises(LoadError, match=r"--kv-offloading-size needs .* of RAM"):
-        open_tiers(Settings(model="m", kv_offloading_size=10**6), gpu=True, local_ranks=1)
+        open_tiers(EngineConfig.from_flags(model="m", kv_offloading_size=10**6), gpu=True, local_ranks=1)

@@ -4,12 +4,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from moonlet import LLM
+from moonlet.config.engine import EngineConfig
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.cpu.backend import Native
 from moonlet.kernels.interface import CPU, CPU_DEFAULT
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.weight_cache import open_store
-from moonlet.settings import Settings
 from moonlet.weights.policy import Policy
 from moonlet.weights.store_files import StoreFolder
 from tests.support.oracle import greedy
@@ -71,7 +71,9 @@ def test_16_bit_weights_are_cached_only_at_some_sizes(start, tmp_path, monkeypat
 
 
 def test_each_rank_has_a_store_of_its_own(granite, tmp_path):
-    settings = Settings(model=str(granite), quantization="int8", tensor_parallel_size=2, weight_cache_dir=str(tmp_path))
+    settings = EngineConfig.from_flags(
+        model=str(granite), quantization="int8", tensor_parallel_size=2, weight_cache_dir=str(tmp_path)
+    )
     spec, packer = ModelSpec.of(settings), choose_backend("auto", CPU_DEFAULT, CPU, 1).packer
     for rank in range(2):
         with open_store(spec, rank, spec.estimate(Policy(), rank), packer):

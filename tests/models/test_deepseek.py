@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from moonlet import LLM, RequestError, SamplingParams
-from moonlet.chat.markers import CALLS
+from moonlet.inputs.chat.markers import CALLS
 from tests.support import kimi
 from tests.support.grammars import tool
 from tests.support.miniatures import TEMPLATE, trained_tokenizer, write_json

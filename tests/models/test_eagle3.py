@@ -3,9 +3,9 @@ import torch
 import transformers
 
 from moonlet import LLM, LoadError
+from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.models.eagle3 import Eagle3
-from moonlet.settings import Settings
 from moonlet.weights.policy import Policy
 from tests.support import eagle
 from tests.support.drafts import widest  # noqa: F401
@@ -57,7 +57,7 @@ def test_a_draft_that_does_not_fit_is_refused(target, changes, message, tmp_path
 def test_the_planner_counts_the_drafts_weights_and_cache(target, tmp_path):
     draft = eagle.Draft(target[1])
     plain, drafted = (
-        ModelSpec.of(Settings(model=str(target[0]), speculative_config=config)).estimate(Policy())
+        ModelSpec.of(EngineConfig.from_flags(model=str(target[0]), speculative_config=config)).estimate(Policy())
         for config in (None, draft.save(tmp_path))
     )
     assert drafted.held_bytes - plain.held_bytes == sum(

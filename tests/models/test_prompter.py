@@ -1,7 +1,7 @@
 import pytest
 
 from moonlet import LLM, SamplingParams
-from moonlet.chat.conversation import Conversation, Message
+from moonlet.inputs.chat.conversation import Conversation, Message
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
 from tests.support.samples import prompt_text

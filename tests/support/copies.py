@@ -14,10 +14,10 @@ from compressed_tensors.quantization import QuantizationScheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 
+from moonlet.config.engine import EngineConfig
 from moonlet.kernels.interface import EXACT
 from moonlet.kernels.reference import Reference
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.settings import Settings
 from moonlet.weights.loader import Loader
 from moonlet.weights.opening import open_checkpoint
 from moonlet.weights.policy import Policy
@@ -238,8 +238,8 @@ def weights_of(folder, **settings):
             found.append(super().table(*arguments, **options))
             return found[-1]
 
-    spec = ModelSpec.of(Settings(model=str(folder), dtype="float32", **settings))
-    for rank in range(spec.settings.ranks):
+    spec = ModelSpec.of(EngineConfig.from_flags(model=str(folder), dtype="float32", **settings))
+    for rank in range(spec.settings.parallel.ranks):
         source = spec.source()
         spec.build(Noting(source, Policy.of(spec.settings, False), {"cpu": Recording(EXACT)}, spec.rank(rank)))
         source.check_all_used()
@@ -257,7 +257,7 @@ def source_of(folder, tensors, quantization=None):
     """Of a checkpoint that has nothing but these."""
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps({"quantization_config": quantization}))
-    return open_checkpoint(Settings(model=str(folder))).source()
+    return open_checkpoint(EngineConfig.from_flags(model=str(folder))).source()
 
 
 def stored_matrix(folder, format, shape=(96, 192), change=lambda tensors: tensors, **config):

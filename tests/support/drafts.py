@@ -12,8 +12,8 @@ def widest(monkeypatch):
     def widths(tuner, chances, streams, room):
         return [min(len(own), room // len(chances)) for own in chances]
 
-    monkeypatch.setattr("moonlet.runner.drafts.tuner.Tuner.widths", widths)
-    monkeypatch.setattr("moonlet.runner.drafts.speculator._HOPELESS", -1)
+    monkeypatch.setattr("moonlet.worker.spec_decode.tuner.Tuner.widths", widths)
+    monkeypatch.setattr("moonlet.worker.spec_decode.speculator._HOPELESS", -1)
 
 
 def speculator_of(llm):

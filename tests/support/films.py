@@ -7,7 +7,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from moonlet.media.video import Sampling, decode_video
+from moonlet.inputs.media.video import Sampling, decode_video
 
 
 def numbered(count):

@@ -4,9 +4,9 @@ import random
 
 import numpy as np
 
-from moonlet.chat.grammar import Grammars
-from moonlet.chat.markers import CALLS
-from moonlet.chat.tokenizer import JsonTokenizer
+from moonlet.inputs.chat.grammar import Grammars
+from moonlet.inputs.chat.markers import CALLS
+from moonlet.inputs.chat.tokenizer import JsonTokenizer
 from tests.support.miniatures import trained_tokenizer
 
 CONTROL = ["<end>", "<tool_call>", "</tool_call>", *list(vars(CALLS["deepseek_v31"]).values())[:5]]

@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import save_file
 
-from moonlet.chat.tokenizer import JsonTokenizer
+from moonlet.inputs.chat.tokenizer import JsonTokenizer
 from tests.support.miniatures import trained_tokenizer, write_json
 
 RANKS = 400

@@ -15,11 +15,11 @@ import httpx
 import openai
 import uvicorn
 
-from moonlet.api.app import create_app
-from moonlet.api.options import ServerOptions
-from moonlet.api.service import Service
+from moonlet.config.engine import EngineConfig
 from moonlet.engine.engine import Engine
-from moonlet.settings import Settings
+from moonlet.entrypoints.api.app import create_app
+from moonlet.entrypoints.api.options import ServerOptions
+from moonlet.entrypoints.api.service import Service
 
 MOONLET = str(Path(sys.executable).with_name("moonlet"))
 
@@ -106,7 +106,7 @@ def hosting(routes):
 def serving_here(model, **settings):
     """The same server inside this process, for tests that reach into it."""
     options = {name: settings.pop(name) for name in list(settings) if name in ServerOptions.__dataclass_fields__}
-    engine = Engine(Settings(model=str(model), **settings))
+    engine = Engine(EngineConfig.from_flags(model=str(model), **settings))
     server = uvicorn.Server(
         uvicorn.Config(
             create_app(Service(engine, ServerOptions(served_model_name=["m"], **options))), log_level="warning"

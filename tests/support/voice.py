@@ -10,7 +10,7 @@ import numpy as np
 from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 
-from moonlet.media.audio import decode_audio
+from moonlet.inputs.media.audio import decode_audio
 
 _EVENTS = TypeAdapter(RealtimeServerEvent)
 

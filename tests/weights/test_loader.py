@@ -3,13 +3,13 @@ import torch
 from safetensors.torch import save_file
 
 from moonlet import LLM
+from moonlet.config.engine import EngineConfig
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.formats import INT4
 from moonlet.kernels.interface import CPU, CPU_DEFAULT
 from moonlet.kernels.reference import Reference
 from moonlet.models.family import Wanted
 from moonlet.models.registry import family_of
-from moonlet.settings import Settings
 from moonlet.weights.files import Files
 from moonlet.weights.loader import Loader, Part
 from moonlet.weights.opening import open_checkpoint
@@ -79,7 +79,7 @@ def test_nothing_that_is_served_depends_on_the_files(kernels, llama, tmp_path):
 
 
 def test_int4_leaves_routers_and_norms_alone_and_keeps_the_head_at_int8(granite):
-    checkpoint = open_checkpoint(Settings(model=str(granite)))
+    checkpoint = open_checkpoint(EngineConfig.from_flags(model=str(granite)))
     load = Loader(
         checkpoint.source(),
         Policy(quantization=INT4),

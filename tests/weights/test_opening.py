@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from moonlet import LoadError
-from moonlet.settings import Settings
+from moonlet.config.engine import EngineConfig
 from moonlet.weights.opening import open_checkpoint
 from tests.support.copies import resaved, tensors_of
 
@@ -12,7 +12,7 @@ NAME = "someone/model"
 
 
 def started(update=True, **settings):
-    checkpoint = open_checkpoint(Settings(model=NAME, **settings), update)
+    checkpoint = open_checkpoint(EngineConfig.from_flags(model=NAME, **settings), update)
     assert all(shard.is_file() for shard in checkpoint.shards()) and checkpoint.text("tokenizer.json")
     return checkpoint.config.get("edition", 1)
 
@@ -36,7 +36,7 @@ def test_opening_downloads_no_weights_and_nothing_that_is_not_read(hub, llama, t
     for name in "pytorch_model.bin", "modeling.py", "README.md":
         (folder / name).touch()
     hub.publish(NAME, folder)
-    checkpoint = open_checkpoint(Settings(model=NAME))
+    checkpoint = open_checkpoint(EngineConfig.from_flags(model=NAME))
     assert len(checkpoint.source().entries) == len(tensors_of(llama))
     assert checkpoint.lacks_download and all(name.endswith(".json") for name in hub.downloads)
     checkpoint.shards()
@@ -77,7 +77,7 @@ def test_so_does_one_that_another_program_began_to_fetch(outdated):
 
 
 def test_planning_fetches_no_newer_weights(outdated):
-    assert open_checkpoint(Settings(model=NAME), update=False).config["edition"] == 2
+    assert open_checkpoint(EngineConfig.from_flags(model=NAME), update=False).config["edition"] == 2
     assert not [name for name in outdated.downloads if name.endswith(".safetensors")]
 
 
@@ -98,4 +98,4 @@ def test_another_revision_never_stands_in(downloaded, llama, tmp_path):
 )
 def test_a_path_that_is_no_model(name, message, llama, hub):
     with pytest.raises(LoadError, match=message):
-        open_checkpoint(Settings(model=str(llama / name)))
+        open_checkpoint(EngineConfig.from_flags(model=str(llama / name)))

@@ -7,12 +7,12 @@ import pytest
 
 from benchmarks.dimensions import KIMI_K2, written
 from moonlet import LLM, LoadError
+from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.runner.split import share_out
-from moonlet.settings import Settings
 from moonlet.weights.loader import ALL, Loader
 from moonlet.weights.policy import Policy
 from moonlet.weights.rank import Rank
+from moonlet.worker.split import share_out
 
 WHOLE_ON_EVERY_RANK = ("vision_tower", "mm_projector", ".gate", "q_a_proj", "kv_a_proj_with_mqa")
 
@@ -22,7 +22,7 @@ def test_eight_ranks_tile_every_tensor_of_k2(expert_parallel, tmp_path, monkeypa
     """At its real widths. Its 60 routed layers are alike, so two stand for them."""
     config = KIMI_K2 | {"text_config": KIMI_K2["text_config"] | {"num_hidden_layers": 3}}
     sizes = {"tensor_parallel_size": 8, "enable_expert_parallel": expert_parallel}
-    spec = ModelSpec.of(Settings(model=written(config, tmp_path), load_format="dummy", **sizes))
+    spec = ModelSpec.of(EngineConfig.from_flags(model=written(config, tmp_path), load_format="dummy", **sizes))
     taken = defaultdict(list)  # (module, rows, inputs) -> rectangles
 
     def note(module, shape, rows, inputs):

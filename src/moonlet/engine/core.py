@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from moonlet.config.engine import EngineConfig
 from moonlet.engine.messages import Abort, Add, Command, CoreInfo, Outputs, ResetPrefixCache, Say, Stats, Steer
 from moonlet.engine.stages.stage import Stage
 from moonlet.engine.stages.talker import TalkerStage
@@ -15,34 +16,33 @@ from moonlet.engine.stages.vocoder import VocoderStage
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.loading.load import Loaded
 from moonlet.models.speech import Speech
-from moonlet.runner.drafts.eagle import EagleDrafter
-from moonlet.runner.drafts.ngram import NgramDrafter
-from moonlet.runner.drafts.speculator import DraftStats, Speculator
-from moonlet.runner.forward import Capacity, Forward
-from moonlet.runner.predictor import PredictorRunner
-from moonlet.runner.runner import Runner
-from moonlet.runner.tiers.cache_pages import CachePages
-from moonlet.runner.tiers.mover import Mover
 from moonlet.scheduler.offloading import OffloadingScheduler
 from moonlet.scheduler.scheduler import Limits, Scheduler
-from moonlet.settings import Settings
+from moonlet.worker.forward import Capacity, Forward
+from moonlet.worker.predictor import PredictorRunner
+from moonlet.worker.runner import Runner
+from moonlet.worker.spec_decode.eagle import EagleDrafter
+from moonlet.worker.spec_decode.ngram import NgramDrafter
+from moonlet.worker.spec_decode.speculator import DraftStats, Speculator
+from moonlet.worker.tiers.cache_pages import CachePages
+from moonlet.worker.tiers.mover import Mover
 
 _ENCODER_COST_PER_TOKEN = 4  # each rank's encoder budget for a step, as a multiple of the token budget
 
 
 class Core:
-    def __init__(self, settings: Settings, loaded: Loaded) -> None:
+    def __init__(self, settings: EngineConfig, loaded: Loaded) -> None:
         self.loaded = loaded
         limits = Limits(
             pages=loaded.capacity.pages,
             page_size=PAGE_SIZE,
             sequences=loaded.capacity.sequences,
             tokens=loaded.step_tokens,
-            encoder_cost=_ENCODER_COST_PER_TOKEN * loaded.step_tokens * settings.tensor_parallel_size,
-            prefix_caching=settings.enable_prefix_caching,
+            encoder_cost=_ENCODER_COST_PER_TOKEN * loaded.step_tokens * settings.parallel.tensor_parallel_size,
+            prefix_caching=settings.cache.enable_prefix_caching,
             pp_size=loaded.executor.depth,
         )
-        speech, replay, mover = loaded.network.speech, not settings.enforce_eager, loaded.executor.mover
+        speech, replay, mover = loaded.network.speech, not settings.device.enforce_eager, loaded.executor.mover
         spoken = _speech_stages(speech, limits, loaded.capacity.length, replay, mover) if speech else ()
         self.talker = spoken[0] if spoken else None
         runner = Runner(loaded.executor, _speculator(loaded, replay))

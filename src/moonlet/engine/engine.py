@@ -5,27 +5,27 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 
-from moonlet.chat.conversation import Conversation, Message
-from moonlet.chat.markers import CALLS, THINKING
+from moonlet.common.errors import EngineError, LoadError, RequestError
+from moonlet.common.sampling import SamplingParams
+from moonlet.config.engine import EngineConfig
+from moonlet.distributed.process_rank import ProcessRank
+from moonlet.engine.attachments import default_options
 from moonlet.engine.data_parallel.router import Router
-from moonlet.engine.inputs.attachments import default_options
-from moonlet.engine.inputs.intake import Intake, operators_sampling
+from moonlet.engine.intake import Intake, operators_sampling
 from moonlet.engine.loop import EngineLoop
 from moonlet.engine.messages import CoreClient, CoreInfo, ResetPrefixCache, Stats
 from moonlet.engine.outputs import OutputProcessor
 from moonlet.engine.process import EngineProcess
 from moonlet.engine.replies import Replies
 from moonlet.engine.request import Request
-from moonlet.errors import EngineError, LoadError, RequestError
+from moonlet.inputs.chat.conversation import Conversation, Message
+from moonlet.inputs.chat.markers import CALLS, THINKING
+from moonlet.inputs.media.fetch import Fetcher
+from moonlet.inputs.media.reader import MediaReader
+from moonlet.inputs.prompt import Prompt
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.media.fetch import Fetcher
-from moonlet.media.reader import MediaReader
 from moonlet.models.expansion import Expansions
 from moonlet.models.prompter import Prompter
-from moonlet.prompt import Prompt
-from moonlet.ranks.process_rank import ProcessRank
-from moonlet.sampling import SamplingParams
-from moonlet.settings import Settings
 
 _CPU_STREAM_INTERVAL = 0.033  # seconds: text still appears as smoothly as a film
 _FORKED = "This process is a fork of the one that loaded the model. Load it after the fork, or use threads."
@@ -37,11 +37,11 @@ class Engine:
     Its methods fetch media, tokenize and compile grammars, so keep them off an event loop.
     """
 
-    def __init__(self, settings: Settings, trusted: bool = False) -> None:
+    def __init__(self, settings: EngineConfig, trusted: bool = False) -> None:
         """If `trusted`, requests come from the operator, and their media may be any file or address."""
         self.settings = settings
         spec, process = ModelSpec.of(settings), ProcessRank.of(settings, os.environ)
-        if rank := process.rank or settings.local_engines.start * settings.ranks:
+        if rank := process.rank or settings.parallel.local_engines.start * settings.parallel.ranks:
             raise LoadError(f"This process is rank {rank}, and only `moonlet serve` can be one of the later ranks.")
         operators_sampling(settings)  # so that a wrong value shows before the long wait
         self.prompter = _prompter(spec, trusted)
@@ -70,7 +70,7 @@ class Engine:
     @property
     def capabilities(self) -> dict[str, object]:
         prompter = self.prompter
-        media = [] if self.settings.language_model_only else [*prompter.slots]
+        media = [] if self.settings.model.language_model_only else [*prompter.slots]
         return {
             "inputs": ["text", *media, *["pdf"] * ("image" in media)],
             "voices": self.info.voices,
@@ -78,20 +78,24 @@ class Engine:
             "tools": prompter.takes_tools and prompter.markers.calls is not None,
         }
 
-    def prompt(self, conversation: Conversation) -> Prompt:
-        return self.prompter.prompt(self.intake.resolve(conversation))
+    def prompt(self, conversation: Conversation, tenant: str = "") -> Prompt:
+        return self.prompter.prompt(self.intake.resolve(replace(conversation, tenant=tenant)))
 
-    def request(self, asked: Conversation | Prompt, params: SamplingParams, cache_salt: str = "") -> Request:
+    def request(
+        self, asked: Conversation | Prompt, params: SamplingParams, cache_salt: str = "", tenant: str = ""
+    ) -> Request:
         if self.stopped:
             raise self.stopped
         if isinstance(asked, Prompt):
-            return self.intake.request(asked, params, cache_salt)
-        conversation = self.intake.resolve(asked)
-        return self.intake.request(self.prompter.prompt(conversation), params, cache_salt, conversation)
+            return self.intake.request(asked, params, cache_salt, tenant)
+        conversation = self.intake.resolve(replace(asked, tenant=tenant))
+        return self.intake.request(self.prompter.prompt(conversation), params, cache_salt, tenant, conversation)
 
-    def recital(self, text: str, voice: str, cue: str, params: SamplingParams) -> Request:
+    def recital(self, text: str, voice: str, cue: str, params: SamplingParams, tenant: str = "") -> Request:
         """To have `text` spoken as it is, as though it were the answer to a user's `cue`."""
-        request = self.request(Conversation([Message("user", cue)], voice=voice), replace(params, max_tokens=0))
+        request = self.request(
+            Conversation([Message("user", cue)], voice=voice), replace(params, max_tokens=0), tenant=tenant
+        )
         return replace(request, script=self.tokenizer.encode_text(text))
 
     def reset_prefix_cache(self, external: bool = False) -> None:
@@ -103,30 +107,34 @@ class Engine:
 
 
 def _client(spec: ModelSpec, front: OutputProcessor, process: ProcessRank) -> CoreClient:
-    if spec.settings.data_parallel_size > 1:
+    if spec.settings.parallel.data_parallel_size > 1:
         return Router(spec, front)
-    if spec.settings.engine_process:
+    if spec.settings.device.engine_process:
         return EngineProcess(spec.settings, front, process).loaded()
     return EngineLoop(spec, front, process)
 
 
 def _prompter(spec: ModelSpec, trusted: bool) -> Prompter:
     settings = spec.settings
-    fetch_limits = settings.max_media_bytes, settings.media_fetch_timeout
-    fetcher = Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path, trusted, *fetch_limits)
-    reader = MediaReader(fetcher, settings.max_image_pixels, settings.max_video_frames, settings.max_audio_seconds)
+    fetch_limits = settings.media.max_media_bytes, settings.media.media_fetch_timeout
+    fetcher = Fetcher(
+        settings.media.allowed_media_domains, settings.media.allowed_local_media_path, trusted, *fetch_limits
+    )
+    reader = MediaReader(
+        fetcher, settings.media.max_image_pixels, settings.media.max_video_frames, settings.media.max_audio_seconds
+    )
     prompter = spec.prompter(reader)
-    prompter.expansions = Expansions(reader.fetch, settings.mm_processor_cache_gb * 2**30)
+    prompter.expansions = Expansions(reader.fetch, settings.media.mm_processor_cache_gb * 2**30)
     try:
         prompter.check_options(default_options(settings) if prompter.slots else {})
     except RequestError as error:  # or else every request with media would get it
         raise LoadError(f"The server's {error}.") from None
-    if settings.chat_template:
-        prompter.use_template(settings.chat_template)
-    if settings.reasoning_parser:
-        prompter.markers = replace(prompter.markers, thinking=THINKING[settings.reasoning_parser])
-    if settings.tool_call_parser:
-        prompter.markers = replace(prompter.markers, calls=CALLS[settings.tool_call_parser])
+    if settings.chat.chat_template:
+        prompter.use_template(settings.chat.chat_template)
+    if settings.chat.reasoning_parser:
+        prompter.markers = replace(prompter.markers, thinking=THINKING[settings.chat.reasoning_parser])
+    if settings.chat.tool_call_parser:
+        prompter.markers = replace(prompter.markers, calls=CALLS[settings.chat.tool_call_parser])
     return prompter
 
 

@@ -13,17 +13,17 @@ from concurrent.futures import Future, InvalidStateError
 
 import torch
 
+from moonlet.common.errors import EngineError, LoadError, MoonletError, RankError
+from moonlet.distributed.mesh import Mesh
+from moonlet.distributed.process_rank import ProcessRank
 from moonlet.engine.core import Core
 from moonlet.engine.messages import Abort, Add, Command, Front, Outputs, Stats
 from moonlet.engine.stages.stage import failure
-from moonlet.errors import EngineError, LoadError, MoonletError, RankError
 from moonlet.loading.load import load
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.preflight import preflight
 from moonlet.loading.progress import shown_progress
-from moonlet.ranks.mesh import Mesh
-from moonlet.ranks.process_rank import ProcessRank
-from moonlet.runner.split import SplitExecutor
+from moonlet.worker.split import SplitExecutor
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ import contextlib
 import math
 from collections import deque
 
-from moonlet.chat.events import Finish
 from moonlet.engine.outputs import Output
+from moonlet.inputs.chat.events import Finish
 
 
 class Mailbox:

@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from moonlet.chat.events import Audio
-from moonlet.chat.guide import Allowed
+from moonlet.common.errors import EngineError
+from moonlet.common.sampling import Logprobs
 from moonlet.engine.request import Request
-from moonlet.errors import EngineError
+from moonlet.inputs.chat.events import Audio
+from moonlet.inputs.chat.guide import Allowed
 from moonlet.loading.memory_plan import MemoryPlan
-from moonlet.runner.drafts.speculator import DraftStats
-from moonlet.sampling import Logprobs
 from moonlet.scheduler.scheduler import Limits
 from moonlet.weights.tiers import Tier, Traffic
+from moonlet.worker.spec_decode.speculator import DraftStats
 
 
 class Add(NamedTuple):

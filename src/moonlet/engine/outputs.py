@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-from moonlet.chat.events import Event, Finish, Token
-from moonlet.chat.guide import Allowed, Guide
-from moonlet.chat.writer import ReplyWriter
+from moonlet.common.errors import EngineError, MoonletError
 from moonlet.engine.messages import Abort, Add, Command, Outputs, Say, Stats, Steer
 from moonlet.engine.request import Request
 from moonlet.engine.stages.stage import failure
-from moonlet.errors import EngineError, MoonletError
+from moonlet.inputs.chat.events import Event, Finish, Token
+from moonlet.inputs.chat.guide import Allowed, Guide
+from moonlet.inputs.chat.writer import ReplyWriter
 
 # The core waits for guides, so one that takes more than this for a token, on average, is moved to another thread.
 _STEERING_SECONDS = 0.001

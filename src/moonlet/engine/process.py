@@ -13,10 +13,10 @@ import threading
 from abc import ABC, abstractmethod
 from typing import Any, Protocol, Self
 
+from moonlet.common.errors import EngineError, LoadError
+from moonlet.config.engine import EngineConfig
+from moonlet.distributed.process_rank import ProcessRank
 from moonlet.engine.messages import Command, CoreInfo, Front, Outputs
-from moonlet.errors import EngineError, LoadError
-from moonlet.ranks.process_rank import ProcessRank
-from moonlet.settings import Settings
 
 LEAVING_SECONDS = 30  # for the ranks to end in order
 
@@ -94,12 +94,12 @@ class Link(ABC):
 
 
 class EngineProcess(Link):
-    def __init__(self, settings: Settings, front: Front, process: ProcessRank) -> None:
+    def __init__(self, settings: EngineConfig, front: Front, process: ProcessRank) -> None:
         ours, theirs = multiprocessing.Pipe()
         with theirs:
             program = [sys.executable, "-P", "-m", "moonlet.engine.process_main", str(theirs.fileno())]
             self._child = subprocess.Popen(program, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
-        self._name = f"Rank {process.rank}" if settings.shares_experts else "The engine's process"
+        self._name = f"Rank {process.rank}" if settings.parallel.shares_experts else "The engine's process"
         super().__init__(ours, front, (settings, process))
 
     def close(self) -> None:

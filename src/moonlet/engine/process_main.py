@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, NoReturn
 
-from moonlet.errors import EngineError, MoonletError
+from moonlet.common.errors import EngineError, MoonletError
 
 if TYPE_CHECKING:
     from moonlet.engine.messages import CoreClient

@@ -4,12 +4,12 @@ import queue
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from moonlet.chat.events import Event, Finish
-from moonlet.engine.inputs.intake import Intake
+from moonlet.common.errors import MoonletError
+from moonlet.engine.intake import Intake
 from moonlet.engine.mailbox import Mailbox
 from moonlet.engine.outputs import OpenReply, Output, OutputProcessor
 from moonlet.engine.request import Request
-from moonlet.errors import MoonletError
+from moonlet.inputs.chat.events import Event, Finish
 
 
 class Replies:

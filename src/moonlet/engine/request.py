@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from moonlet.chat.conversation import Conversation
-from moonlet.prompt import Prompt
-from moonlet.runner.rules import TokenRules
-from moonlet.sampling import SamplingParams
+from moonlet.common.sampling import SamplingParams
+from moonlet.inputs.chat.conversation import Conversation
+from moonlet.inputs.prompt import Prompt
+from moonlet.worker.rules import TokenRules
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Request:
     n: int = 1  # replies
     script: Sequence[int] = ()  # tokens that the talker reads out as the answer. The text stage then has no part
     read_until: int | None = None  # only so many tokens are read, for the prefix cache. `max_tokens` must be 0
+    tenant: str = ""  # one for each API key. Tenants share no cache, and take turns in the queue
 
     def seed(self, reply: int) -> int:
         return (self.params.seed or 0) + reply

@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.kernels.cpu.backend import Native
 from moonlet.kernels.cpu.library import Library, usable_instruction_sets
 from moonlet.kernels.interface import CPU, CPU_DEFAULT, EXACT, Ops, Precision

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.kernels.interface import Ops
 
 

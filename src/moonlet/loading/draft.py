@@ -2,19 +2,19 @@
 
 from dataclasses import replace
 
+from moonlet.config.engine import EngineConfig
 from moonlet.models.eagle3 import Eagle3, draft_config
 from moonlet.models.family import Network
-from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader
 from moonlet.weights.opening import open_checkpoint
 from moonlet.weights.rank import Rank
 
 
-def open_draft(settings: Settings, update: bool = True) -> Checkpoint | None:
-    if not ((asked := settings.speculation(gpu=False)) and asked.model):
+def open_draft(settings: EngineConfig, update: bool = True) -> Checkpoint | None:
+    if not ((asked := settings.speculative.speculation(gpu=False)) and asked.model):
         return None
-    return open_checkpoint(replace(settings, model=asked.model, revision=asked.revision, mmproj=None), update)
+    return open_checkpoint(settings.with_flags(model=asked.model, revision=asked.revision, mmproj=None), update)
 
 
 def with_draft(network: Network, draft: Checkpoint, load: Loader, dummy: bool) -> Network:

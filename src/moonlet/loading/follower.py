@@ -9,18 +9,18 @@ from typing import NoReturn
 
 import torch
 
-from moonlet.errors import MoonletError, RankError
+from moonlet.common.errors import MoonletError, RankError
+from moonlet.config.engine import EngineConfig
+from moonlet.distributed.mesh import Mesh
+from moonlet.distributed.process_rank import ProcessRank
 from moonlet.loading.load import load
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.ranks.mesh import Mesh
-from moonlet.ranks.process_rank import ProcessRank
-from moonlet.runner.split import SplitExecutor
-from moonlet.settings import Settings
+from moonlet.worker.split import SplitExecutor
 
 log = logging.getLogger(__name__)
 
 
-def follow(settings: Settings, process: ProcessRank) -> NoReturn:
+def follow(settings: EngineConfig, process: ProcessRank) -> NoReturn:
     """It ends the process, without the clean-up in which a broken collective would hang."""
 
     def leave(reason: str) -> NoReturn:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from moonlet.settings import Settings
+from moonlet.config.engine import EngineConfig
 
 _DRIVERS = {"NVIDIA": Path("/dev/nvidiactl"), "AMD": Path("/dev/kfd")}
 
@@ -15,7 +15,7 @@ def installed() -> list[str]:
     return [maker for maker, path in _DRIVERS.items() if path.exists()]
 
 
-def fault(settings: Settings) -> str | None:
+def fault(settings: EngineConfig) -> str | None:
     """None if the first GPU can run a model."""
     build, makers = f"torch {torch.__version__}", installed()
     built_for = "AMD" if torch.version.hip else "NVIDIA" if torch.version.cuda else None
@@ -31,20 +31,20 @@ def fault(settings: Settings) -> str | None:
     gpu = torch.cuda.get_device_properties(0)
     if built_for == "NVIDIA" and not _has_code_for(gpu.major, gpu.minor):
         return f"{build} has no code for the {gpu.name} (sm_{gpu.major}{gpu.minor})"
-    if built_for == "NVIDIA" and gpu.major < 8 and settings.kernels != "reference":
+    if built_for == "NVIDIA" and gpu.major < 8 and settings.device.kernels != "reference":
         return f"the kernels need a card from Ampere (sm_80) on, and the {gpu.name} is sm_{gpu.major}{gpu.minor}"
     return None
 
 
-def refusal(settings: Settings, index: int) -> str | None:
+def refusal(settings: EngineConfig, index: int) -> str | None:
     """Of a setting, by a GPU that has no `fault`."""
-    if settings.kv_cache_dtype == "int8":
+    if settings.cache.kv_cache_dtype == "int8":
         return "--kv-cache-dtype int8 is for CPUs; a GPU's 8-bit cache is fp8."
     gpu = torch.cuda.get_device_properties(index)
-    lacks_fp8 = not torch.version.hip and (gpu.major, gpu.minor) < (8, 9) and settings.kernels != "reference"
-    if settings.kv_cache_dtype != "auto" and lacks_fp8:
+    lacks_fp8 = not torch.version.hip and (gpu.major, gpu.minor) < (8, 9) and settings.device.kernels != "reference"
+    if settings.cache.kv_cache_dtype != "auto" and lacks_fp8:
         return (
-            f"--kv-cache-dtype {settings.kv_cache_dtype} needs an NVIDIA card from Ada or Hopper (sm_89) on, "
+            f"--kv-cache-dtype {settings.cache.kv_cache_dtype} needs an NVIDIA card from Ada or Hopper (sm_89) on, "
             f"and the {gpu.name} is sm_{gpu.major}{gpu.minor}; leave the flag out."
         )
     return None

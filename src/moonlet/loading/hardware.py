@@ -6,11 +6,11 @@ from functools import cache
 
 import torch
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
+from moonlet.config.engine import EngineConfig
 from moonlet.kernels.interface import CPU
 from moonlet.loading import gpus
 from moonlet.loading.machine import available_memory
-from moonlet.settings import Settings
 
 _warn_once = cache(logging.getLogger(__name__).warning)
 
@@ -31,26 +31,26 @@ class Hardware:
         return cls(torch.cuda.device_count(), total, free)
 
     @classmethod
-    def here(cls, settings: Settings) -> "Hardware":
+    def here(cls, settings: EngineConfig) -> "Hardware":
         return cls.of(torch.device("cuda", 0) if uses_gpu(settings) and torch.cuda.is_available() else CPU)
 
-    def budget(self, settings: Settings) -> int:
+    def budget(self, settings: EngineConfig) -> int:
         """What one GPU's rank may take, or all ranks on a machine's CPUs together."""
         if not self.gpus:
             return self.memory
-        return min(int(self.memory * settings.gpu_memory_utilization), self.free or self.memory)
+        return min(int(self.memory * settings.device.gpu_memory_utilization), self.free or self.memory)
 
     def host_budget(self, ranks: int) -> int:
         """The RAM of each of a machine's ranks on GPUs."""
         return (self.ram or available_memory()) // ranks
 
 
-def uses_gpu(settings: Settings) -> bool:
+def uses_gpu(settings: EngineConfig) -> bool:
     """torch calls AMD's GPUs cuda too."""
-    return settings.device == "cuda" or (_looks_for_gpu(settings) and not gpus.fault(settings))
+    return settings.device.device == "cuda" or (_looks_for_gpu(settings) and not gpus.fault(settings))
 
 
-def device_of(settings: Settings, local_rank: int = 0, local_ranks: int = 1) -> torch.device:
+def device_of(settings: EngineConfig, local_rank: int = 0, local_ranks: int = 1) -> torch.device:
     if not uses_gpu(settings):
         if _looks_for_gpu(settings) and local_rank == 0 and (makers := gpus.installed()):
             _warn_once(f"The CPU is used and not the {makers[0]} GPU: {gpus.fault(settings)}.")
@@ -64,5 +64,5 @@ def device_of(settings: Settings, local_rank: int = 0, local_ranks: int = 1) -> 
     return torch.device("cuda", local_rank)
 
 
-def _looks_for_gpu(settings: Settings) -> bool:
-    return settings.device == "auto" and settings.may_use_gpu
+def _looks_for_gpu(settings: EngineConfig) -> bool:
+    return settings.device.device == "auto" and settings.device.may_use_gpu

@@ -8,7 +8,11 @@ from functools import partial
 
 import torch
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
+from moonlet.config.engine import EngineConfig
+from moonlet.config.speculative import Speculation
+from moonlet.distributed.mesh import Mesh
+from moonlet.distributed.process_rank import ProcessRank
 from moonlet.kernels.choose import choose_backend, choose_beside_gpu
 from moonlet.kernels.interface import Ops
 from moonlet.layers.exchange import Exchange
@@ -23,17 +27,13 @@ from moonlet.loading.prefix_tiers import open_mover, open_tiers
 from moonlet.loading.progress import Progress
 from moonlet.loading.weight_cache import open_store, tune_kernels
 from moonlet.models.family import Network
-from moonlet.ranks.mesh import Mesh
-from moonlet.ranks.process_rank import ProcessRank
-from moonlet.runner.executor import Executor
-from moonlet.runner.forward import Capacity
-from moonlet.runner.reporting import ReportingExecutor
-from moonlet.runner.split import SplitExecutor
-from moonlet.settings import Settings
-from moonlet.speculation import Speculation
 from moonlet.weights.loader import Loader, Piece
 from moonlet.weights.policy import Placement, Policy
 from moonlet.weights.tiers import Tiers
+from moonlet.worker.executor import Executor
+from moonlet.worker.forward import Capacity
+from moonlet.worker.reporting import ReportingExecutor
+from moonlet.worker.split import SplitExecutor
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     backends: dict[str, Ops] = {policy.home.backend: ops}
     if needs.moved_bytes and "cpu" not in backends:
         backends["cpu"] = choose_beside_gpu(policy.precision, threads)
-    if not process.number and (line := Layout(spec, hardware).notice([needs] * settings.all_ranks)):
+    if not process.number and (line := Layout(spec, hardware).notice([needs] * settings.parallel.all_ranks)):
         log.warning(line)
     if mesh:
         if len(set(kinds := mesh.exchange("device", ops.device.type))) > 1:
@@ -77,7 +77,9 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
         mesh.connect(settings, ops)
         rank = replace(rank, peers=mesh.peers if rank.tp_size > 1 else None)
         if mesh.across:
-            rank = replace(rank, engines=Exchange(ops, mesh.across, rank.dp_size, settings.step_tokens(gpu=True)))
+            rank = replace(
+                rank, engines=Exchange(ops, mesh.across, rank.dp_size, settings.scheduler.step_tokens(gpu=True))
+            )
     page_tiers = open_tiers(settings, policy.home.backend == "gpu", process.slots)
     done, total = 0, sum(piece.held for piece in needs.pieces)
 
@@ -92,33 +94,36 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
         network = spec.build(Loader(source, policy, backends, rank, store, tiers, report=report))
     progress(total, total)
 
-    tokens = settings.step_tokens(policy.home.backend == "gpu")
+    tokens = settings.scheduler.step_tokens(policy.home.backend == "gpu")
     # Each running sequence needs a token of every step.
-    sequences, speculation = min(settings.max_num_seqs, tokens), settings.speculation(policy.home.backend == "gpu")
+    sequences, speculation = (
+        min(settings.scheduler.max_num_seqs, tokens),
+        settings.speculative.speculation(policy.home.backend == "gpu"),
+    )
     drafted = min(sequences * (1 + speculation.tokens), tokens, _MOST_DRAFTED_ROWS) if speculation else 0
     capacity = Capacity(memory.pages, sequences, memory.context_length, drafted)
     if mesh:
         # This is a barrier too, or the quick ones would time out in their first collective.
         reads_disk = any(mesh.exchange("loaded", bool(tiers.slots)))
         split = partial(ReportingExecutor, tiers=tiers) if reads_disk else SplitExecutor
-        executor: Executor = split(network, capacity, not settings.enforce_eager, mesh)
+        executor: Executor = split(network, capacity, not settings.device.enforce_eager, mesh)
         mesh.exchange("ready", True)
     else:
-        executor = Executor(network, capacity, not settings.enforce_eager)
+        executor = Executor(network, capacity, not settings.device.enforce_eager)
     executor.mover = open_mover(spec, needs, executor, page_tiers, mesh) if page_tiers else None
     return Loaded(network, executor, memory, capacity, tokens, threads, policy.home, speculation, tiers)
 
 
-def _backend(settings: Settings, process: ProcessRank, device: torch.device, policy: Policy) -> tuple[Ops, int]:
-    threads = settings.threads or max(1, usable_cores() // process.slots)
+def _backend(settings: EngineConfig, process: ProcessRank, device: torch.device, policy: Policy) -> tuple[Ops, int]:
+    threads = settings.device.threads or max(1, usable_cores() // process.slots)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.backends.cudnn.allow_tf32 = settings.dtype != "float32"  # for the convolutions of audio and speech
+        torch.backends.cudnn.allow_tf32 = settings.model.dtype != "float32"  # for the convolutions of audio and speech
     elif process.slots > 1 and (cpus := cpus_of_rank(process.slot, process.slots)):
         os.sched_setaffinity(0, cpus)  # this thread and those that it starts; memory then comes from their node
     torch.set_num_threads(threads)
-    ops = choose_backend(settings.kernels, policy.precision, device, threads)
-    ops.invariant = settings.batch_invariant and policy.home.backend == "cpu"
+    ops = choose_backend(settings.device.kernels, policy.precision, device, threads)
+    ops.invariant = settings.device.batch_invariant and policy.home.backend == "cpu"
     for notice in settings.without_effect(policy.home.backend == "gpu") if process.number == 0 else ():
         log.warning(notice)
     return ops, threads
@@ -130,7 +135,7 @@ def _hardware(device: torch.device, process: ProcessRank) -> Hardware:
 
 
 def _memory(
-    settings: Settings, needs: MemoryNeeds, hardware: Hardware, process: ProcessRank, mesh: Mesh | None
+    settings: EngineConfig, needs: MemoryNeeds, hardware: Hardware, process: ProcessRank, mesh: Mesh | None
 ) -> MemoryPlan:
     weights = mesh.exchange("weights", needs.held_bytes) if mesh else [needs.held_bytes]
     # Of the ranks on this machine. Those of another replica are like this one's.
@@ -139,7 +144,7 @@ def _memory(
     memory = plan_rank(settings, needs, budget, partial(hardware.host_budget, len(held)))
     if mesh:
         memory = tightest([memory, *(MemoryPlan(**plan) for plan in mesh.exchange("memory", asdict(memory)))])
-    if memory.context_length < (settings.max_model_len or needs.model_length) and not process.number:
+    if memory.context_length < (settings.scheduler.max_model_len or needs.model_length) and not process.number:
         log.warning(
             f"The context is {memory.context_length:,} tokens and not the model's {needs.model_length:,}: "
             "that is what the cache holds."

@@ -8,15 +8,15 @@ from functools import cached_property
 
 import torch
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
+from moonlet.config.engine import EngineConfig
+from moonlet.inputs.media.reader import MediaReader
 from moonlet.kernels.interface import CPU
 from moonlet.kernels.reference import Reference
 from moonlet.loading.draft import open_draft, with_draft
-from moonlet.media.reader import MediaReader
 from moonlet.models.family import Family, Network, Wanted
 from moonlet.models.prompter import Prompter
 from moonlet.models.registry import family_of
-from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader, Piece
 from moonlet.weights.opening import open_checkpoint
@@ -85,44 +85,48 @@ class MemoryNeeds:
 class ModelSpec:
     """All that decides what a rank builds."""
 
-    settings: Settings
+    settings: EngineConfig
     checkpoint: Checkpoint
     family: Family
     draft: Checkpoint | None = None
 
     @classmethod
-    def of(cls, settings: Settings, update: bool = True) -> "ModelSpec":
+    def of(cls, settings: EngineConfig, update: bool = True) -> "ModelSpec":
         checkpoint = open_checkpoint(settings, update)
         return cls(settings, checkpoint, family_of(checkpoint), open_draft(settings, update))
 
     def __post_init__(self) -> None:
-        stored, asked = self.checkpoint.quantization, self.settings.quantization
+        stored, asked = self.checkpoint.quantization, self.settings.model.quantization
         if asked not in (None, *QUANTIZED, stored) and stored not in _METHODS_BY_KERNEL.get(str(asked), ()):
             raise LoadError(f"--quantization is {asked}, but {self.checkpoint.name} is {stored or 'not quantized'}.")
 
     def changed(self, **settings: object) -> "ModelSpec":
-        return replace(self, settings=replace(self.settings, **settings))  # type: ignore[arg-type]
+        return replace(self, settings=self.settings.with_flags(**settings))
 
     def rank(self, number: int) -> Rank:
-        settings, (dp_rank, number) = self.settings, divmod(number, self.settings.ranks)
-        tp_size, pp_size = settings.tensor_parallel_size, settings.pipeline_parallel_size
-        rank = Rank(number % tp_size, tp_size, number // tp_size, pp_size, settings.enable_expert_parallel)
-        return replace(rank, dp_rank=dp_rank, dp_size=settings.data_parallel_size) if settings.shares_experts else rank
+        settings, (dp_rank, number) = self.settings, divmod(number, self.settings.parallel.ranks)
+        tp_size, pp_size = settings.parallel.tensor_parallel_size, settings.parallel.pipeline_parallel_size
+        rank = Rank(number % tp_size, tp_size, number // tp_size, pp_size, settings.parallel.enable_expert_parallel)
+        return (
+            replace(rank, dp_rank=dp_rank, dp_size=settings.parallel.data_parallel_size)
+            if settings.parallel.shares_experts
+            else rank
+        )
 
     def source(self, device: torch.device = CPU) -> Source:
-        if self.settings.load_format == "dummy":
-            return self.checkpoint.dummy(self.settings.seed or 0, device)
+        if self.settings.model.load_format == "dummy":
+            return self.checkpoint.dummy(self.settings.sampling.seed or 0, device)
         self.checkpoint.shards()
         return self.checkpoint.source()
 
     def build(self, loader: Loader) -> Network:
-        wanted = Wanted(not self.settings.language_model_only, self.settings.speech)
+        wanted = Wanted(not self.settings.model.language_model_only, self.settings.model.speech)
         with self._reading_config(self.checkpoint):
             network = self.family.network(self.checkpoint, loader, wanted)
         if self.draft is None:
             return network
         with self._reading_config(self.draft):
-            return with_draft(network, self.draft, loader, self.settings.load_format == "dummy")
+            return with_draft(network, self.draft, loader, self.settings.model.load_format == "dummy")
 
     def prompter(self, reader: MediaReader) -> Prompter:
         with self._reading_config(self.checkpoint):
@@ -132,10 +136,10 @@ class ModelSpec:
         """It also checks names and shapes against the source: all of them, unless it is `quick`."""
         pieces: list[Piece] = []
         backends = dict.fromkeys(("cpu", "gpu"), Reference(policy.precision))
-        quick = quick or self.settings.load_format == "dummy"
+        quick = quick or self.settings.model.load_format == "dummy"
         loader = Loader(source, policy, backends, self.rank(rank), surveying=True, estimating=quick)
         network = self.build(replace(loader, report=pieces.append))
-        if self.settings.shares_experts and not any(piece.role == Role.ROUTER for piece in pieces):
+        if self.settings.parallel.shares_experts and not any(piece.role == Role.ROUTER for piece in pieces):
             raise LoadError(
                 f"{self.checkpoint.name} has no experts to share. Without --enable-expert-parallel or "
                 "--enable-dp-attention, --data-parallel-size runs whole replicas."
@@ -158,7 +162,7 @@ class ModelSpec:
 
     def estimate(self, policy: Policy, rank: int = 0) -> MemoryNeeds:
         """Without a download: from the headers, or else from config.json."""
-        source = self.source() if self.settings.load_format == "dummy" else self.checkpoint.outline
+        source = self.source() if self.settings.model.load_format == "dummy" else self.checkpoint.outline
         return self.survey(source, policy, rank, quick=True)
 
     @contextmanager

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
+from moonlet.config.engine import EngineConfig
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.loading.memory_plan import DoesNotFit, MemoryPlan, plan_memory, working_bytes
 from moonlet.loading.model_spec import MemoryNeeds
-from moonlet.settings import Settings
 from moonlet.weights.policy import ON_CPU, ON_DISK, Offload
 from moonlet.weights.units import size
 
@@ -17,7 +17,7 @@ _HOST_WORKING_BYTES = 2**31  # of a rank on a GPU
 _TAKEN = 0.9  # of the RAM that is left. The cache of experts fills at once, and the machine needs some too
 
 
-def plan_rank(settings: Settings, needs: MemoryNeeds, budget: int, ram: Callable[[], int]) -> MemoryPlan:
+def plan_rank(settings: EngineConfig, needs: MemoryNeeds, budget: int, ram: Callable[[], int]) -> MemoryPlan:
     """As the flags say if that fits, and else with as few more experts moved as make it fit.
 
     `ram` gives the share of the machine's memory that a rank on a GPU has.
@@ -35,13 +35,15 @@ def plan_rank(settings: Settings, needs: MemoryNeeds, budget: int, ram: Callable
             raise
         else:
             room, context = budget - _fixed(settings, needs) + sum(needs.expert_bytes), _context_bytes(settings, needs)
-            if not (settings.max_model_len or settings.kv_cache_memory_bytes):  # a CPU's cache takes half of its room
+            if not (
+                settings.scheduler.max_model_len or settings.cache.kv_cache_memory_bytes
+            ):  # a CPU's cache takes half of its room
                 context = min(2 * context, room // 2)
             moved = Offload(len(needs.expert_bytes), _cache_in(needs, room - context))
     return plan_memory(settings, _within(settings, needs.under(moved), ram), budget)
 
 
-def token_seconds(settings: Settings, ranks: Sequence[MemoryNeeds], bandwidth: float | None = None) -> float:
+def token_seconds(settings: EngineConfig, ranks: Sequence[MemoryNeeds], bandwidth: float | None = None) -> float:
     """To read what one token needs, if it is as likely to choose one expert as another.
 
     A stage's GPUs read at the same time, and the stages in turn. Ranks share the RAM and the disk of their machine.
@@ -49,17 +51,17 @@ def token_seconds(settings: Settings, ranks: Sequence[MemoryNeeds], bandwidth: f
     home, read = ranks[0].home.memory, dict.fromkeys(ASSUMED_BANDWIDTH, 0.0)
     for number, needs in enumerate(ranks):
         for piece in needs.pieces:
-            shared = settings.shares_experts and piece.layer is not None and piece.placement.memory != "gpu"
-            read[piece.placement.memory] += piece.read * (number < settings.ranks or shared)
+            shared = settings.parallel.shares_experts and piece.layer is not None and piece.placement.memory != "gpu"
+            read[piece.placement.memory] += piece.read * (number < settings.parallel.ranks or shared)
     on_disk, cached = sum(needs.bytes_at(ON_DISK) for needs in ranks), sum(n.offload.cache_bytes for n in ranks)
     read["ram"] += read["disk"]
     read["disk"] *= 1 - cached / max(1, on_disk)
-    read["gpu"] /= settings.tensor_parallel_size
+    read["gpu"] /= settings.parallel.tensor_parallel_size
     rates = ASSUMED_BANDWIDTH | ({home: bandwidth} if bandwidth else {})
     return sum(read[memory] / rates[memory] for memory in read)
 
 
-def described(settings: Settings, ranks: Sequence[MemoryNeeds], bandwidth: float | None = None) -> str:
+def described(settings: EngineConfig, ranks: Sequence[MemoryNeeds], bandwidth: float | None = None) -> str:
     """A line on the rank that moves most of its experts, or nothing if none does."""
     needs = max(ranks, key=lambda needs: needs.moved_bytes)
     if not needs.moved_bytes:
@@ -78,20 +80,22 @@ def described(settings: Settings, ranks: Sequence[MemoryNeeds], bandwidth: float
     return f"{what}: about {speed:,g} tokens a second, if {' and '.join(rates)}."
 
 
-def _asked(settings: Settings, needs: MemoryNeeds) -> Offload:
+def _asked(settings: EngineConfig, needs: MemoryNeeds) -> Offload:
     every, layers = len(needs.expert_bytes), 0
     if needs.home.backend == "gpu":
-        by_size = _layers_holding(needs, settings.cpu_offload_gb * 2**30)
-        layers = every if settings.cpu_moe else max(settings.n_cpu_moe, by_size)
-    if not settings.expert_cache:
+        by_size = _layers_holding(needs, settings.offload.cpu_offload_gb * 2**30)
+        layers = every if settings.offload.cpu_moe else max(settings.offload.n_cpu_moe, by_size)
+    if not settings.offload.expert_cache:
         return Offload(layers)
     if reason := _against_disk(settings, needs):
         raise LoadError(f"--expert-cache cannot be used {reason}.")
     layers = layers or every
-    return Offload(layers, settings.expert_cache * (settings.expert_cache < sum(needs.expert_bytes[:layers])))
+    return Offload(
+        layers, settings.offload.expert_cache * (settings.offload.expert_cache < sum(needs.expert_bytes[:layers]))
+    )
 
 
-def _within(settings: Settings, needs: MemoryNeeds, ram: Callable[[], int]) -> MemoryNeeds:
+def _within(settings: EngineConfig, needs: MemoryNeeds, ram: Callable[[], int]) -> MemoryNeeds:
     """Beside a GPU, experts that RAM cannot hold go on to the disk."""
     if needs.home.memory != "gpu" or not needs.moved_bytes:
         return needs
@@ -104,12 +108,12 @@ def _within(settings: Settings, needs: MemoryNeeds, ram: Callable[[], int]) -> M
     return needs.under(needs.offload._replace(cache_bytes=_cache_in(needs, room)))
 
 
-def _against_disk(settings: Settings, needs: MemoryNeeds) -> str | None:
-    if not settings.weight_cache:
+def _against_disk(settings: EngineConfig, needs: MemoryNeeds) -> str | None:
+    if not settings.model.weight_cache:
         return "with --no-weight-cache, since experts are read from the packed weights"
-    if settings.kernels == "reference" and needs.home == ON_CPU:
+    if settings.device.kernels == "reference" and needs.home == ON_CPU:
         return "with --kernels reference, which keep no packed weights"
-    if settings.shares_experts:
+    if settings.parallel.shares_experts:
         return "with --data-parallel-size and --enable-expert-parallel, where one failed read would end all engines"
     return None
 
@@ -124,10 +128,10 @@ def _cache_in(needs: MemoryNeeds, room: int) -> int:
     return max(int(_TAKEN * room), *experts)
 
 
-def _fixed(settings: Settings, needs: MemoryNeeds) -> int:
+def _fixed(settings: EngineConfig, needs: MemoryNeeds) -> int:
     return needs.held_bytes + working_bytes(settings, needs)
 
 
-def _context_bytes(settings: Settings, needs: MemoryNeeds) -> int:
-    length = settings.max_model_len or min(needs.model_length, _USEFUL_CONTEXT)
-    return settings.kv_cache_memory_bytes or (length + 2 * PAGE_SIZE) * needs.token_bytes
+def _context_bytes(settings: EngineConfig, needs: MemoryNeeds) -> int:
+    length = settings.scheduler.max_model_len or min(needs.model_length, _USEFUL_CONTEXT)
+    return settings.cache.kv_cache_memory_bytes or (length + 2 * PAGE_SIZE) * needs.token_bytes

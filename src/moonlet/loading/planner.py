@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
+from moonlet.config.engine import EngineConfig
 from moonlet.loading.hardware import Hardware
 from moonlet.loading.memory_plan import DoesNotFit, MemoryPlan
 from moonlet.loading.model_spec import MemoryNeeds, ModelSpec
 from moonlet.loading.placement import described, plan_rank
-from moonlet.settings import Settings
 from moonlet.weights.policy import Policy
 
 
-def rank_budget(settings: Settings, hardware: Hardware, own: int, neighbours: Sequence[int]) -> int:
+def rank_budget(settings: EngineConfig, hardware: Hardware, own: int, neighbours: Sequence[int]) -> int:
     """Ranks on one machine's CPUs share equally what the weights of them all, `neighbours`, leave over.
 
     If they leave nothing, each has room for the same part of its own.
@@ -42,8 +42,10 @@ class Layout:
     def ranks(self) -> list[MemoryNeeds]:
         settings = self.spec.settings
         policy = Policy.of(settings, bool(self.hardware.gpus))
-        last = range(settings.all_ranks)[-settings.ranks :]  # that engine stands for all: no share is larger
-        return [self.spec.estimate(policy, rank) for rank in last] * settings.data_parallel_size
+        last = range(settings.parallel.all_ranks)[
+            -settings.parallel.ranks :
+        ]  # that engine stands for all: no share is larger
+        return [self.spec.estimate(policy, rank) for rank in last] * settings.parallel.data_parallel_size
 
     @cached_property
     def whole(self) -> MemoryNeeds:
@@ -54,7 +56,7 @@ class Layout:
     @cached_property
     def plans(self) -> list[MemoryPlan]:
         settings, plans = self.spec.settings, []
-        local = settings.local_ranks or settings.ranks
+        local = settings.parallel.local_ranks or settings.parallel.ranks
         for rank, needs in enumerate(self.ranks):
             neighbours = [other.held_bytes for other in self.ranks[rank // local * local :][:local]]
             budget = rank_budget(settings, self.hardware, needs.held_bytes, neighbours)
@@ -86,9 +88,9 @@ class Layout:
         """One line on the experts that are moved, if any are, with the flags that would spare that."""
         settings = self.spec.settings
         if not (line := described(settings, placed, bandwidth)):
-            idle = settings.moves_experts and not any(needs.expert_bytes for needs in placed)
+            idle = settings.offload.moves_experts and not any(needs.expert_bytes for needs in placed)
             return "The flags that move experts have no effect: this model has none." * idle
-        if settings.moves_experts:
+        if settings.offload.moves_experts:
             return line
         remedies = " or ".join(self._remedies(lambda layout: layout.fits))
         return f"The model does not fit, so {line}" + f" It would fit with {remedies}." * bool(remedies)
@@ -109,8 +111,10 @@ class Layout:
 
     def _remedies(self, good: Callable[["Layout"], bool]) -> Iterator[str]:
         settings = self.spec.settings
-        more = range(settings.ranks + 1, self.hardware.gpus // max(1, len(settings.local_engines)) + 1)
-        shared = settings.data_parallel_size > 1 and settings.pipeline_parallel_size == 1
+        more = range(
+            settings.parallel.ranks + 1, self.hardware.gpus // max(1, len(settings.parallel.local_engines)) + 1
+        )
+        shared = settings.parallel.data_parallel_size > 1 and settings.parallel.pipeline_parallel_size == 1
         kinds: list[dict[str, dict[str, object]]] = [
             {"--max-model-len auto": {"max_model_len": None}},
             {f"--tensor-parallel-size {n}": {"tensor_parallel_size": n, "pipeline_parallel_size": 1} for n in more},

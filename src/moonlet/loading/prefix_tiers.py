@@ -6,34 +6,32 @@ from importlib.metadata import version
 
 import torch
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
+from moonlet.config.engine import EngineConfig
+from moonlet.distributed.mesh import Mesh
 from moonlet.loading.machine import available_memory
 from moonlet.loading.model_spec import MemoryNeeds, ModelSpec
-from moonlet.loading.weight_cache import OF_A_FILE
 from moonlet.models.processor_files import processor_config
-from moonlet.ranks.mesh import Mesh
-from moonlet.runner.executor import Executor
-from moonlet.runner.tiers.cache_pages import CachePages
-from moonlet.runner.tiers.disk import DiskTier
-from moonlet.runner.tiers.mover import Mover, Ranks
-from moonlet.runner.tiers.tier import HostTier, PageTier
-from moonlet.settings import Settings
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.units import size
+from moonlet.worker.executor import Executor
+from moonlet.worker.tiers.cache_pages import CachePages
+from moonlet.worker.tiers.disk import DiskTier
+from moonlet.worker.tiers.mover import Mover, Ranks
+from moonlet.worker.tiers.tier import HostTier, PageTier
 
 _FORMAT = 1  # of the pages' keys and files
-_OF_A_PAGE = (*OF_A_FILE, "kv_cache_dtype", "batch_invariant", "all_reduce_quantization")
 
 
-def open_tiers(settings: Settings, gpu: bool, local_ranks: int) -> list[PageTier]:
+def open_tiers(settings: EngineConfig, gpu: bool, local_ranks: int) -> list[PageTier]:
     """The quickest first. Call this before loading, so that a mistake shows before the long wait."""
     tiers: list[PageTier] = []
     if gpu and (share := settings.offloading_bytes):
         if (wanted := share * local_ranks) > (available := available_memory()):
             raise LoadError(f"--kv-offloading-size needs {size(wanted)} of RAM, and {size(available)} is available.")
         tiers.append(HostTier(share))
-    if settings.prefix_cache_dir and settings.enable_prefix_caching:
-        tiers.append(DiskTier(settings.prefix_cache_dir, settings.prefix_cache_size))
+    if settings.cache.prefix_cache_dir and settings.cache.enable_prefix_caching:
+        tiers.append(DiskTier(settings.cache.prefix_cache_dir, settings.cache.prefix_cache_size))
     return tiers
 
 
@@ -43,7 +41,7 @@ def open_mover(
     """A page depends on what every rank computes, so each rank's identity is that of them all."""
     decoder, rank = executor.decoder, executor.decoder.rank
     digest, ranks = hashlib.sha256(ascii(list(_facts(spec, needs, executor))).encode()).digest(), Ranks()
-    if mesh and spec.settings.ranks > 1:
+    if mesh and spec.settings.parallel.ranks > 1:
         readers, writers = mesh.host_group("readers"), mesh.host_group("writers")
         digest = readers.gather(torch.tensor(list(digest), dtype=torch.uint8)).numpy().tobytes()
         ranks = Ranks(executor.announce, readers, writers)
@@ -54,12 +52,14 @@ def open_mover(
 
 def _facts(spec: ModelSpec, needs: MemoryNeeds, executor: Executor) -> Iterator[object]:
     settings, ops = spec.settings, executor.decoder.ops
-    yield _FORMAT, version("moonlet"), [getattr(settings, name) for name in _OF_A_PAGE]
-    yield settings.shares_experts and settings.data_parallel_size
+    yield _FORMAT, version("moonlet"), settings.pages_hash()
     yield ops.name, ops.device.type, ops.precision, ops.packer and ops.packer.version
     yield sum(piece.placement.backend == "cpu" for piece in needs.pieces), processor_config(spec.checkpoint)
     for checkpoint in filter(None, [spec.checkpoint, spec.draft if executor.decoder.rank.leads else None]):
-        yield checkpoint.config, (settings.seed or 0) if settings.load_format == "dummy" else _weights(checkpoint)
+        yield (
+            checkpoint.config,
+            (settings.sampling.seed or 0) if settings.model.load_format == "dummy" else _weights(checkpoint),
+        )
 
 
 def _weights(checkpoint: Checkpoint) -> list[object]:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from moonlet.distributed.process_rank import ProcessRank
 from moonlet.loading.hardware import Hardware, device_of
 from moonlet.loading.memory_plan import DoesNotFit
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.planner import Layout
-from moonlet.ranks.process_rank import ProcessRank
 from moonlet.weights.policy import Policy
 
 
@@ -19,9 +19,9 @@ def preflight(spec: ModelSpec, process: ProcessRank) -> Iterator[None]:
     """
     layout = Layout(spec, Hardware.of(device_of(spec.settings, process.slot, process.slots)))
     try:
-        if spec.settings.all_ranks > 1:
+        if spec.settings.parallel.all_ranks > 1:
             spec.estimate(Policy())  # raises if the model cannot be split so
-        if spec.settings.load_format != "dummy" and spec.checkpoint.lacks_download:
+        if spec.settings.model.load_format != "dummy" and spec.checkpoint.lacks_download:
             layout.memory()
             spec.checkpoint.shards()
         yield

@@ -17,11 +17,11 @@ def main() -> None:
     orders = json.loads(sys.stdin.readline())
     threading.Thread(target=_leave_with_parent, daemon=True).start()  # before the seconds that importing torch takes
 
+    from moonlet.config.engine import EngineConfig
+    from moonlet.distributed.process_rank import ProcessRank
     from moonlet.loading.follower import follow
-    from moonlet.ranks.process_rank import ProcessRank
-    from moonlet.settings import Settings
 
-    follow(Settings(**orders["settings"]), ProcessRank(**orders["process"]))
+    follow(EngineConfig.from_flags(**orders["settings"]), ProcessRank(**orders["process"]))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.kernels.interface import CacheShape
 from moonlet.layers.attention import GQA, Batch
 from moonlet.layers.basic import Linear, Norm

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from PIL import Image
 
-from moonlet.budget import scratch
-from moonlet.cache import LruCache
-from moonlet.chat.conversation import Media
-from moonlet.media.frame_list import Frames
-from moonlet.media.pdf import Page
+from moonlet.common.lru import LruCache
+from moonlet.inputs.budget import scratch
+from moonlet.inputs.chat.conversation import Media
+from moonlet.inputs.media.frame_list import Frames
+from moonlet.inputs.media.pdf import Page
+from moonlet.inputs.prompt import MediaItem
 from moonlet.models.options import Options
-from moonlet.prompt import MediaItem
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from moonlet.inputs.media.reader import MediaReader
+from moonlet.inputs.prompt import MediaItem
 from moonlet.layers.decoder import Decoder
-from moonlet.media.reader import MediaReader
 from moonlet.models.eagle3 import Eagle3
 from moonlet.models.prompter import Prompter
 from moonlet.models.speech import Speech
-from moonlet.prompt import MediaItem
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader
 from moonlet.weights.policy import Role

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from moonlet.errors import RequestError
+from moonlet.common.errors import RequestError
 
 Options = Mapping[str, Any]
 

@@ -6,8 +6,8 @@ that say the same thing, the one in the newer layout counts, as it does there.
 
 from typing import Any, Literal
 
-from moonlet.chat.tokenizer import AddedTokens
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
+from moonlet.inputs.chat.tokenizer import AddedTokens
 from moonlet.weights.checkpoint import Checkpoint, Config
 
 Part = Literal["image_processor", "video_processor", "feature_extractor"]

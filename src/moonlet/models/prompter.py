@@ -7,20 +7,20 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from moonlet.budget import scratch
-from moonlet.chat.conversation import THINKING_SWITCHES, Conversation, Media, Message, ToolCall
-from moonlet.chat.history import in_call_order
-from moonlet.chat.markers import Markers
-from moonlet.chat.markup import Escaper, Markup, alternatives, well_formed
-from moonlet.chat.messages import compact
-from moonlet.chat.template import Template
-from moonlet.chat.tokenizer import JsonTokenizer, Tokenizer
-from moonlet.errors import LoadError, RequestError, prompt_too_long
-from moonlet.media.reader import MediaReader
+from moonlet.common.errors import LoadError, RequestError, prompt_too_long
+from moonlet.inputs.budget import scratch
+from moonlet.inputs.chat.conversation import THINKING_SWITCHES, Conversation, Media, Message, ToolCall
+from moonlet.inputs.chat.history import in_call_order
+from moonlet.inputs.chat.markers import Markers
+from moonlet.inputs.chat.markup import Escaper, Markup, alternatives, well_formed
+from moonlet.inputs.chat.messages import compact
+from moonlet.inputs.chat.template import Template
+from moonlet.inputs.chat.tokenizer import JsonTokenizer, Tokenizer
+from moonlet.inputs.media.reader import MediaReader
+from moonlet.inputs.prompt import Prompt, Span
 from moonlet.models.expansion import Expansion, Expansions, Run
 from moonlet.models.options import Options
 from moonlet.models.processor_files import chat_template, token_names
-from moonlet.prompt import Prompt, Span
 from moonlet.weights.checkpoint import Checkpoint
 
 _ADVISED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")

@@ -1,7 +1,7 @@
 """Which family serves which checkpoint."""
 
-from moonlet.errors import LoadError
-from moonlet.media.reader import MediaReader
+from moonlet.common.errors import LoadError
+from moonlet.inputs.media.reader import MediaReader
 from moonlet.models import deepseek, granite, kimi, llama, qwen, smolvlm
 from moonlet.models.family import Family
 from moonlet.models.prompter import Prompter

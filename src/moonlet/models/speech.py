@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from moonlet.common.sampling import SamplingParams
+from moonlet.inputs.prompt import Prompt
 from moonlet.layers.decoder import Decoder
 from moonlet.layers.vocabulary import Embedding, Head
-from moonlet.prompt import Prompt
-from moonlet.sampling import SamplingParams
 
 
 @dataclass(frozen=True)

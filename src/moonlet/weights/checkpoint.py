@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.kernels.interface import CPU
 from moonlet.weights.files import Files
 from moonlet.weights.source import Source

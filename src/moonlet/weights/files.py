@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 
 
 class Files:

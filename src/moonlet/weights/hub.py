@@ -17,7 +17,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.weights.files import Files
 from moonlet.weights.units import size
 

@@ -4,8 +4,8 @@ from functools import cached_property
 
 import torch
 
-from moonlet.errors import LoadError
-from moonlet.text import decoded
+from moonlet.common.errors import LoadError
+from moonlet.common.text import decoded
 from moonlet.weights.checkpoint import Checkpoint, Config
 from moonlet.weights.files import Files
 from moonlet.weights.readers.methods import scheme_of

@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import CachedFileInfo, CachedRepoInfo, DeleteCacheStrategy, HFCacheInfo, scan_cache_dir
 from huggingface_hub.errors import CacheNotFound
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.weights.files import name_and_choice
 from moonlet.weights.gguf.copies import chosen, copies
 from moonlet.weights.store_files import StoreFile, StoreFolder

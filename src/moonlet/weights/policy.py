@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from moonlet.config.engine import EngineConfig
 from moonlet.kernels.formats import FLOAT32, GROUP_SIZE, INT4, INT5, INT8, WeightFormat
 from moonlet.kernels.interface import CPU_DEFAULT, EXACT, Precision
-from moonlet.settings import Settings
 
 QUANTIZED: dict[str | None, WeightFormat] = {"int8": INT8, "int4": INT4}  # by --quantization
 
@@ -58,17 +58,17 @@ class Policy:
     offload: Offload = Offload()  # noqa: RUF009, since it is a tuple
 
     @classmethod
-    def of(cls, settings: Settings, gpu: bool) -> "Policy":
+    def of(cls, settings: EngineConfig, gpu: bool) -> "Policy":
         """Triton's interpreter stands for a GPU's backend, except that it cannot multiply bfloat16."""
-        home = Placement("gpu" if gpu else "ram", "gpu" if gpu or settings.kernels == "triton" else "cpu")
-        dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        home = Placement("gpu" if gpu else "ram", "gpu" if gpu or settings.device.kernels == "triton" else "cpu")
+        dtype = None if settings.model.dtype == "auto" else getattr(torch, settings.model.dtype)
         precision = EXACT if dtype == torch.float32 else CPU_DEFAULT
         if home.backend == "gpu":
             narrow = dtype if dtype in (torch.float16, torch.float32) else torch.bfloat16 if gpu else torch.float16
-            precision = Precision(narrow, narrow if settings.kv_cache_dtype == "auto" else torch.float8_e4m3fn)
-        elif precision != EXACT and settings.kv_cache_dtype != "auto":
+            precision = Precision(narrow, narrow if settings.cache.kv_cache_dtype == "auto" else torch.float8_e4m3fn)
+        elif precision != EXACT and settings.cache.kv_cache_dtype != "auto":
             precision = precision._replace(cache=torch.float8_e4m3fn)  # the backend takes int8 where that suits
-        return cls(home, precision, dtype, QUANTIZED.get(settings.quantization), settings.quantize_towers)
+        return cls(home, precision, dtype, QUANTIZED.get(settings.model.quantization), settings.model.quantize_towers)
 
     def placement(self, layer: int | None = None) -> Placement:
         """`layer` is given for routed experts. Their format is that of their home, so they give its results."""

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.kernels.formats import GROUP_SIZE
 
 

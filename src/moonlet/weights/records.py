@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from moonlet.errors import EngineError
+from moonlet.common.errors import EngineError
 from moonlet.kernels.matrix import MatrixSpec
 
 PAGE = 4096  # a direct read's offset, length and address are multiples of this

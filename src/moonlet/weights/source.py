@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.kernels.formats import E2M1, WeightFormat
 from moonlet.kernels.matrix import Matrix
 from moonlet.weights.part import Part

@@ -20,7 +20,7 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.kernels.interface import Packer
 from moonlet.kernels.matrix import Matrix, MatrixSpec
 from moonlet.weights.mapping import MappedFile

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 
 
 class _Kind(NamedTuple):

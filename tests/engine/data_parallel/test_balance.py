@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from moonlet.engine.data_parallel.balance import Load, choose, page_keys
-from moonlet.prompt import MediaItem, Prompt, Span
+from moonlet.inputs.prompt import MediaItem, Prompt, Span
 
 KEYS = page_keys(Prompt(range(64 * 16)), "")
 

@@ -13,16 +13,16 @@ import psutil
 import pytest
 
 from moonlet import LLM, EngineError, LoadError, SamplingParams
+from moonlet.config.engine import EngineConfig
 from moonlet.engine.data_parallel.headless import serve_headless
-from moonlet.prompt import Prompt
-from moonlet.settings import Settings
-from tests.ranks.test_mesh import free_port
-from tests.runner.test_split import assert_same
+from moonlet.inputs.prompt import Prompt
+from tests.distributed.test_mesh import free_port
 from tests.support.drafts import NO_DRAFTS
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
 from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
 from tests.support.servers import MOONLET, serving_here
+from tests.worker.test_split import assert_same
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +65,7 @@ def test_replicas_on_two_machines_keep_their_conversations_and_outlive_each_othe
             with socket.create_connection(("127.0.0.1", port)) as stray:
                 stray.sendall(b"GET / HTTP/1.1\r\n\r\n")
             with pytest.raises(LoadError, match="rank 0 runs on the serving machine"):
-                serve_headless(Settings(model=str(llama), **place))
+                serve_headless(EngineConfig.from_flags(model=str(llama), **place))
             said, cached = conversations(server)
             assert said == wanted and cached >= 0.9 * most_cached > 0
             tokens = by_engine(server, "generation_tokens_total")

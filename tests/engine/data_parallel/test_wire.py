@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from moonlet import EngineError, SamplingParams
-from moonlet.chat.events import Audio
-from moonlet.chat.guide import Allowed
+from moonlet.common.sampling import Logprobs
 from moonlet.engine.data_parallel.wire import Wire, decode, encode
 from moonlet.engine.messages import Abort, Add, Outputs, Prefilled, ResetPrefixCache, Say, Sound, Steer
-from moonlet.prompt import MediaItem, Prompt, Span
-from moonlet.sampling import Logprobs
+from moonlet.inputs.chat.events import Audio
+from moonlet.inputs.chat.guide import Allowed
+from moonlet.inputs.prompt import MediaItem, Prompt, Span
 from moonlet.weights.tiers import Traffic
 
 

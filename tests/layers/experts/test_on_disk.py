@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from moonlet import LLM, EngineError, LoadError
-from moonlet.api.metrics import Metrics
+from moonlet.entrypoints.api.metrics import Metrics
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.formats import INT8
 from moonlet.kernels.interface import CPU, CPU_DEFAULT

@@ -1,6 +1,6 @@
 from moonlet import LLM, SamplingParams
-from moonlet.chat.conversation import Conversation
-from moonlet.chat.messages import read_messages
+from moonlet.inputs.chat.conversation import Conversation
+from moonlet.inputs.chat.messages import read_messages
 from tests.support import qwen
 from tests.support.samples import media_part, picture, user, video_file
 

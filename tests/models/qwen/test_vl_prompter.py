@@ -1,8 +1,8 @@
 import pytest
 
 from moonlet import LLM
-from moonlet.chat.conversation import Conversation
-from moonlet.chat.messages import read_messages
+from moonlet.inputs.chat.conversation import Conversation
+from moonlet.inputs.chat.messages import read_messages
 from tests.support import qwen
 from tests.support.samples import media_part, picture, user, video_file
 

@@ -1,8 +1,8 @@
 import pytest
 
 from moonlet import LLM, LoadError, RequestError
+from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.settings import Settings
 from moonlet.weights.policy import Policy
 from tests.support import gguf_files
 from tests.support.gguf_files import opened
@@ -119,7 +119,9 @@ def test_only_the_chosen_copy_and_one_mmproj_are_downloaded(repository, hub, smo
 
 
 def test_a_plan_needs_only_the_headers(repository, hub, tmp_path):
-    there, here = (ModelSpec.of(Settings(model=name), update=False) for name in (repository, str(tmp_path)))
+    there, here = (
+        ModelSpec.of(EngineConfig.from_flags(model=name), update=False) for name in (repository, str(tmp_path))
+    )
     assert there.checkpoint.weight_files == ["tiny-Q4_K_M.gguf", "mmproj-Q8_0.gguf"]
     assert there.estimate(Policy()).held_bytes == here.survey(here.source(), Policy()).held_bytes
     assert not hub.downloads

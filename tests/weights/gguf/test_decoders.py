@@ -6,8 +6,8 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 
 from moonlet import LLM, LoadError
+from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.settings import Settings
 from moonlet.weights.policy import Policy
 from tests.support import gguf_files, kimi
 from tests.support.miniatures import DECODER, randomized
@@ -73,7 +73,7 @@ def test_ranks_may_cut_inside_a_super_block(mixture):
 
 @pytest.mark.parametrize("mixture", ["qwen3moe", "deepseek2"], indirect=True)
 def test_it_stays_near_its_size_on_disk(mixture):
-    spec = ModelSpec.of(Settings(model=str(mixture[0])))
+    spec = ModelSpec.of(EngineConfig.from_flags(model=str(mixture[0])))
     stored = sum(record.nbytes for record in gguf_files.header_of(mixture[0]).records.values())
     assert stored <= spec.survey(spec.source(), Policy()).held_bytes <= 1.12 * stored
 

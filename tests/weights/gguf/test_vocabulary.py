@@ -6,7 +6,7 @@ import transformers
 from tokenizers import pre_tokenizers as steps
 
 from moonlet import LoadError
-from moonlet.chat.tokenizer import JsonTokenizer
+from moonlet.inputs.chat.tokenizer import JsonTokenizer
 from moonlet.weights.gguf.header import Header
 from moonlet.weights.gguf.vocabulary import Vocabulary
 from tests.support import gguf_files, kimi, qwen

@@ -4,8 +4,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
 
+from moonlet.inputs.prompt import Prompt
 from moonlet.kernels.interface import PAGE_SIZE
-from moonlet.prompt import Prompt
 
 # An engine that holds all of a prompt may have so many more replies under way than the least busy one, and half of
 # that one's on top. A part of a prompt is worth that part of it, so a shared greeting only settles a tie.

@@ -6,19 +6,19 @@ import socket
 import threading
 import time
 
+from moonlet.common.errors import EngineError, LoadError, MoonletError
+from moonlet.config.engine import EngineConfig
+from moonlet.distributed.mesh import reach
+from moonlet.distributed.process_rank import ProcessRank
 from moonlet.engine.data_parallel.remote import shift_clock, terms
 from moonlet.engine.data_parallel.router import free_memory
 from moonlet.engine.data_parallel.wire import Wire
 from moonlet.engine.messages import Outputs
 from moonlet.engine.process import EngineProcess
-from moonlet.errors import EngineError, LoadError, MoonletError
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.ranks.mesh import reach
-from moonlet.ranks.process_rank import ProcessRank
-from moonlet.settings import Settings
 
 
-def serve_headless(settings: Settings) -> None:
+def serve_headless(settings: EngineConfig) -> None:
     """Returns once the serving machine has shut down in order."""
     memory, spec, outcomes = free_memory(), ModelSpec.of(settings), queue.SimpleQueue[Exception | None]()
 
@@ -29,16 +29,16 @@ def serve_headless(settings: Settings) -> None:
         except Exception as error:
             outcomes.put(error)
 
-    for engine in settings.local_engines:
+    for engine in settings.parallel.local_engines:
         threading.Thread(target=keep, args=(engine,), daemon=True).start()
-    for _ in settings.local_engines:
+    for _ in settings.parallel.local_engines:
         if error := outcomes.get():
             raise error
 
 
 def _keep(spec: ModelSpec, engine: int, memory: int | None) -> None:
     """After each life of the engine it calls again. The serving machine answers if there is to be another."""
-    own, place = spec.settings, (spec.settings.rpc_address, spec.settings.data_parallel_rpc_port)
+    own, place = spec.settings, (spec.settings.parallel.rpc_address, spec.settings.parallel.data_parallel_rpc_port)
     connection, fault = reach("the serving machine", *place), EngineError("The serving machine is gone.")
     with contextlib.suppress(OSError):
         while True:
@@ -63,7 +63,7 @@ class _Relay:
         self.stop = self._reasons.put
         self._farewells: list[str | None] = []  # a reason to abort, or None for an orderly end
 
-    def run(self, settings: Settings, process: ProcessRank) -> EngineError | None:
+    def run(self, settings: EngineConfig, process: ProcessRank) -> EngineError | None:
         """One life of an engine. Returns why it ended, unless the front asked for that in order."""
         with contextlib.closing(engine := EngineProcess(settings, self, process)):
             threading.Thread(target=self._listen, args=(engine,), daemon=True).start()

@@ -10,12 +10,12 @@ import threading
 import time
 from importlib.metadata import version
 
+from moonlet.common.errors import EngineError, LoadError
+from moonlet.distributed.mesh import listen
 from moonlet.engine.data_parallel.wire import Wire
 from moonlet.engine.messages import CoreInfo, Front, Outputs
 from moonlet.engine.process import LEAVING_SECONDS, Link
-from moonlet.errors import EngineError, LoadError
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.ranks.mesh import listen
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,11 @@ def terms(spec: ModelSpec) -> dict[str, object]:
     settings, config = spec.settings, json.dumps(spec.checkpoint.config, sort_keys=True)
     return {
         "version of moonlet": version("moonlet"),
-        "parallel sizes": [settings.data_parallel_size, settings.tensor_parallel_size, settings.pipeline_parallel_size],
+        "parallel sizes": [
+            settings.parallel.data_parallel_size,
+            settings.parallel.tensor_parallel_size,
+            settings.parallel.pipeline_parallel_size,
+        ],
         "config.json": hashlib.sha256(config.encode()).hexdigest(),
     }
 
@@ -44,7 +48,7 @@ class Listener:
     """Takes the calls of headless machines. A wrong one is turned away, and disturbs nothing."""
 
     def __init__(self, spec: ModelSpec, engines: list[int]) -> None:
-        address, port = spec.settings.rpc_address, spec.settings.data_parallel_rpc_port
+        address, port = spec.settings.parallel.rpc_address, spec.settings.parallel.data_parallel_rpc_port
         self._socket, self._terms = listen(ADDRESS_FLAG, address, port), terms(spec)
         self._calls = {engine: queue.SimpleQueue[Wire | None]() for engine in engines}
         log.warning(f"Waiting at {address} port {port} for these data-parallel ranks: {', '.join(map(str, engines))}.")

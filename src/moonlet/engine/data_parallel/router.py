@@ -9,20 +9,19 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
+from moonlet.common.errors import EngineError, LoadError
+from moonlet.distributed.mesh import open_store
+from moonlet.distributed.process_rank import LOOPBACK, ProcessRank
 from moonlet.engine.data_parallel.balance import Load, choose, page_keys
 from moonlet.engine.data_parallel.remote import ADDRESS_FLAG, Listener, RemoteEngine
 from moonlet.engine.messages import Abort, Add, Command, CoreInfo, Outputs, Say, Stats, Steer
 from moonlet.engine.outputs import OutputProcessor
 from moonlet.engine.process import EngineProcess, Link
-from moonlet.errors import EngineError, LoadError
 from moonlet.loading.machine import available_memory
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.ranks.mesh import open_store
-from moonlet.ranks.process_rank import LOOPBACK, ProcessRank
 
 log = logging.getLogger(__name__)
 
@@ -40,17 +39,17 @@ class Router:
     def __init__(self, spec: ModelSpec, front: OutputProcessor) -> None:
         """Returns once every engine has loaded the model, or raises what the first to fail raised."""
         settings = self._settings = spec.settings
-        self._front, self._memory, engines = front, free_memory(), range(settings.data_parallel_size)
+        self._front, self._memory, engines = front, free_memory(), range(settings.parallel.data_parallel_size)
         self.stats, self.infos = [Stats() for _ in engines], dict[int, CoreInfo]()
         self._links: dict[int, Link] = {}
         self._loads: dict[int, Load] = {}  # of the engines that serve, the one that was last chosen at the end
         self._engine_of: dict[int, int] = {}  # by reply
         self._lock = threading.RLock()  # the garbage collector may abort a dropped stream on a thread that holds it
         self._over, self._ready = threading.Event(), Future[None]()
-        remote = [engine for engine in engines if engine not in settings.local_engines]
+        remote = [engine for engine in engines if engine not in settings.parallel.local_engines]
         # The ranks that share experts meet in this process's store, as they would in torchrun's.
-        self._address = settings.rpc_address if remote else LOOPBACK
-        self._store = open_store(ADDRESS_FLAG, self._address, 0)[0] if settings.shares_experts else None
+        self._address = settings.parallel.rpc_address if remote else LOOPBACK
+        self._store = open_store(ADDRESS_FLAG, self._address, 0)[0] if settings.parallel.shares_experts else None
         self._listener = Listener(spec, remote) if remote else None
         try:
             for engine in engines:
@@ -61,8 +60,10 @@ class Router:
             self.close()
             raise
         self.info = min(self.infos.values(), key=lambda info: info.memory.context_length)
-        if not settings.shares_experts:  # a replica that is started again must take what the front lets through
-            self._settings = replace(settings, max_model_len=self.info.memory.context_length)
+        if (
+            not settings.parallel.shares_experts
+        ):  # a replica that is started again must take what the front lets through
+            self._settings = settings.with_flags(max_model_len=self.info.memory.context_length)
 
     def send(self, command: Command) -> None:
         match command:
@@ -101,7 +102,7 @@ class Router:
 
     def _add(self, command: Add) -> None:
         request = command.request
-        keys = page_keys(request.prompt, request.cache_salt) if self._settings.enable_prefix_caching else []
+        keys = page_keys(request.prompt, request.cache_salt) if self._settings.cache.enable_prefix_caching else []
         with self._lock:
             if self._loads:  # or else the front is being stopped, which fails the request
                 engine = choose(self._loads, keys)
@@ -143,7 +144,9 @@ class Router:
 
     def _start(self, engine: int, life: "_Life") -> Link:
         settings, port = self._settings, self._store.port if self._store else 0
-        wire = self._listener.call_of(engine) if self._listener and engine not in settings.local_engines else None
+        wire = (
+            self._listener.call_of(engine) if self._listener and engine not in settings.parallel.local_engines else None
+        )
         with self._lock:
             if self._over.is_set():
                 raise LoadError("The server is shutting down.")
@@ -174,7 +177,7 @@ class Router:
                 self._ready.set_exception(LoadError(reason))
         if self._over.is_set():
             return
-        if self._settings.shares_experts:
+        if self._settings.parallel.shares_experts:
             self.abort(reason)
         elif not others:
             self.abort(f"Replica {engine} has stopped, and no other is serving. {reason}")

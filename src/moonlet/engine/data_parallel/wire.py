@@ -9,23 +9,32 @@ import os
 import socket
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
 
+from moonlet.common.errors import EngineError
+from moonlet.common.sampling import RequestOutputKind, SamplingParams
+from moonlet.config.engine import EngineConfig
+from moonlet.distributed.messages import Message
 from moonlet.engine import messages
-from moonlet.errors import EngineError
-from moonlet.prompt import MediaItem, Prompt, Span
-from moonlet.ranks.messages import Message
-from moonlet.runner.rules import Node, TokenRules
-from moonlet.sampling import RequestOutputKind, SamplingParams
-from moonlet.settings import Settings
+from moonlet.inputs.prompt import MediaItem, Prompt, Span
+from moonlet.worker.rules import Node, TokenRules
 
 _Arrays = dict[str, NDArray[Any]]
 
 _NAMED = [each for each in vars(messages).values() if dataclasses.is_dataclass(each) or hasattr(each, "_fields")]
-_INNER = [MediaItem, Node, Prompt, SamplingParams, Settings, Span, TokenRules]
+_INNER = [
+    *get_type_hints(EngineConfig).values(),
+    MediaItem,
+    Node,
+    Prompt,
+    SamplingParams,
+    EngineConfig,
+    Span,
+    TokenRules,
+]
 _RECORDS: dict[str, Any] = {each.__name__: each for each in (*_NAMED, *_INNER)}
 _COLLECTIONS: dict[str, Any] = {each.__name__: each for each in (list, tuple, set, frozenset, dict)}
 _SCALARS: dict[str, Any] = {each.__name__: each for each in (range, EngineError, RequestOutputKind)}

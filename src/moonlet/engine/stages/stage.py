@@ -6,8 +6,8 @@ from typing import Protocol
 
 import torch
 
+from moonlet.common.errors import EngineError, RankError
 from moonlet.engine.messages import Outputs
-from moonlet.errors import EngineError, RankError
 
 log = logging.getLogger(__name__)
 

@@ -8,24 +8,24 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from moonlet.common.errors import EngineError
+from moonlet.common.sampling import SamplingParams
 from moonlet.engine.messages import Outputs
 from moonlet.engine.request import Request
 from moonlet.engine.stages.stage import failure
 from moonlet.engine.stages.vocoder import VocoderStage
-from moonlet.errors import EngineError
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.kernels.transfer import upload
 from moonlet.models.speech import Opening, Speech
-from moonlet.runner.draw import draw
-from moonlet.runner.forward import Forward
-from moonlet.runner.predictor import PredictorRunner
-from moonlet.runner.rules import TokenRules
-from moonlet.runner.sampler import Sampler, adjust
-from moonlet.runner.step import Step
-from moonlet.runner.text_sequence import TextSequence
-from moonlet.sampling import SamplingParams
 from moonlet.scheduler.scheduler import Chunk, Scheduler
 from moonlet.scheduler.sequence import Sequence
+from moonlet.worker.draw import draw
+from moonlet.worker.forward import Forward
+from moonlet.worker.predictor import PredictorRunner
+from moonlet.worker.rules import TokenRules
+from moonlet.worker.sampler import Sampler, adjust
+from moonlet.worker.step import Step
+from moonlet.worker.text_sequence import TextSequence
 
 
 @dataclass(eq=False, kw_only=True)

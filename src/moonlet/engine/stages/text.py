@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from moonlet.engine.messages import Add, Outputs, Prefilled, Steer
 from moonlet.engine.stages.stage import failure
 from moonlet.engine.stages.talker import TalkerStage
-from moonlet.runner.runner import InFlightStep, Runner
-from moonlet.runner.sampler import Sampler
-from moonlet.runner.text_sequence import TextSequence
 from moonlet.scheduler.scheduler import Scheduler
+from moonlet.worker.runner import InFlightStep, Runner
+from moonlet.worker.sampler import Sampler
+from moonlet.worker.text_sequence import TextSequence
 
 
 class TextStage:

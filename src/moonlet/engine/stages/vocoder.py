@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from moonlet.chat.events import Audio
 from moonlet.engine.messages import Outputs, Sound
 from moonlet.engine.stages.stage import failure
+from moonlet.inputs.chat.events import Audio
 from moonlet.models.speech import Speech, VocoderState
 
 # The first frames go out one by one. The vocoder reads all its weights for each piece, so later ones are longer. But a

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from moonlet.config.device import INSTRUCTION_SETS
 from moonlet.kernels import cpu
-from moonlet.settings import INSTRUCTION_SETS
 
 # One 8-byte field of an op's arguments. A tensor stands for its address, None for a null pointer.
 Field = int | float | Tensor | None

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moonlet.errors import EngineError
+from moonlet.common.errors import EngineError
 from moonlet.kernels.interface import Ops
 from moonlet.layers.experts.in_memory import choices_of
 from moonlet.weights.records import Records

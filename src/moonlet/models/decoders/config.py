@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.layers.attention import HeadCounts
 from moonlet.layers.decoder import DecoderConfig
 from moonlet.layers.rotary import Rotary, rope_parameters

@@ -1,9 +1,9 @@
 """DeepSeek-V3, V3.1 and R1."""
 
-from moonlet.chat.conversation import Conversation
-from moonlet.chat.markers import CALLS, THINKING, Markers
-from moonlet.errors import RequestError
-from moonlet.media.reader import MediaReader
+from moonlet.common.errors import RequestError
+from moonlet.inputs.chat.conversation import Conversation
+from moonlet.inputs.chat.markers import CALLS, THINKING, Markers
+from moonlet.inputs.media.reader import MediaReader
 from moonlet.models.decoders.mla import mla_decoder
 from moonlet.models.family import Network, Wanted
 from moonlet.models.prompter import Prompter

@@ -4,8 +4,8 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from moonlet.chat.conversation import Message
-from moonlet.chat.markers import CALLS, Markers
+from moonlet.inputs.chat.conversation import Message
+from moonlet.inputs.chat.markers import CALLS, Markers
 from moonlet.models.prompter import Prompter
 
 _OPENER = "<|tool_call|>"

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from moonlet.chat.conversation import Conversation, Message
-from moonlet.chat.history import answered_calls
-from moonlet.chat.markers import CALLS, THINKING, Markers
-from moonlet.media.reader import MediaReader
+from moonlet.inputs.chat.conversation import Conversation, Message
+from moonlet.inputs.chat.history import answered_calls
+from moonlet.inputs.chat.markers import CALLS, THINKING, Markers
+from moonlet.inputs.media.reader import MediaReader
 from moonlet.models.kimi.prompter import KimiPrompter
 from moonlet.models.kimi.typescript import declare
 from moonlet.models.kimi.vision_prompter import PAD, VisionPrompter, VlPrompter

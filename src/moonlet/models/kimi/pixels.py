@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from moonlet.media.image import resized
+from moonlet.inputs.media.image import resized
 
 Size = tuple[int, int]
 

@@ -1,6 +1,6 @@
 """What the prompts of all Moonshot's models share: the tokenizer."""
 
-from moonlet.chat.tokenizer import Tokenizer
+from moonlet.inputs.chat.tokenizer import Tokenizer
 from moonlet.models.processor_files import added_tokens
 from moonlet.models.prompter import Prompter
 from moonlet.weights.checkpoint import Checkpoint
@@ -32,7 +32,7 @@ class KimiPrompter(Prompter):
     end_tokens = ("<|im_end|>", "[EOS]")  # the config files name only one of the two
 
     def load_tokenizer(self, checkpoint: Checkpoint) -> Tokenizer:
-        from moonlet.chat.tiktoken import Tiktoken
+        from moonlet.inputs.chat.tiktoken import Tiktoken
 
         if saved := checkpoint.json("tokenizer.json"):
             return Tiktoken.from_json(saved, _PATTERN, added_tokens(checkpoint, saved))

@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from moonlet.chat.conversation import Media
-from moonlet.chat.markers import THINKING, Markers
-from moonlet.media.reader import MediaReader
-from moonlet.media.video import Clip, Sampling, Video
+from moonlet.inputs.chat.conversation import Media
+from moonlet.inputs.chat.markers import THINKING, Markers
+from moonlet.inputs.media.reader import MediaReader
+from moonlet.inputs.media.video import Clip, Sampling, Video
+from moonlet.inputs.prompt import MediaItem
 from moonlet.models.expansion import Expansion, Run
 from moonlet.models.kimi.config import image_config, patch_limit, vision_config
 from moonlet.models.kimi.pixels import Sizing
 from moonlet.models.kimi.prompter import KimiPrompter
 from moonlet.models.options import Options, count, number
-from moonlet.prompt import MediaItem
 from moonlet.weights.checkpoint import Checkpoint
 
 Pixels = NDArray[np.uint8]

@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from moonlet.chat.conversation import Media
-from moonlet.errors import RequestError
-from moonlet.media.mel import Mel
-from moonlet.media.reader import MediaReader
-from moonlet.media.video import Clip, Sampling
+from moonlet.common.errors import RequestError
+from moonlet.inputs.chat.conversation import Media
+from moonlet.inputs.media.mel import Mel
+from moonlet.inputs.media.reader import MediaReader
+from moonlet.inputs.media.video import Clip, Sampling
+from moonlet.inputs.prompt import MediaItem
 from moonlet.models.expansion import Expansion
 from moonlet.models.options import Options, count, number, switch
 from moonlet.models.processor_files import processor_config
@@ -20,7 +21,6 @@ from moonlet.models.qwen.config import thinker_config
 from moonlet.models.qwen.pixels import Pixels, Sizing
 from moonlet.models.qwen.timeline import Placed
 from moonlet.models.qwen.vision_prompter import IMAGE_PAD, VIDEO_PAD, VisionPrompter, limited
-from moonlet.prompt import MediaItem
 from moonlet.weights.checkpoint import Checkpoint
 
 _PADS = {"image": IMAGE_PAD, "video": VIDEO_PAD, "audio": "<|audio_pad|>"}

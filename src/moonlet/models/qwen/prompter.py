@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from moonlet.chat.markers import CALLS, THINKING, Markers
-from moonlet.chat.tokenizer import JsonTokenizer, Tokenizer
+from moonlet.inputs.chat.markers import CALLS, THINKING, Markers
+from moonlet.inputs.chat.tokenizer import JsonTokenizer, Tokenizer
 from moonlet.models.processor_files import added_tokens
 from moonlet.models.prompter import Prompter
 from moonlet.weights.checkpoint import Checkpoint

@@ -6,13 +6,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from moonlet.common.sampling import SamplingParams
+from moonlet.inputs.prompt import Prompt
 from moonlet.layers.basic import Linear
 from moonlet.layers.vocabulary import Embedding, Head
 from moonlet.models.decoders.gqa import gqa_decoder
 from moonlet.models.qwen.code2wav import Code2Wav
 from moonlet.models.speech import Opening, Predictor, Vocoder
-from moonlet.prompt import Prompt
-from moonlet.sampling import SamplingParams
 from moonlet.weights.checkpoint import Checkpoint, Config
 from moonlet.weights.loader import Loader
 from moonlet.weights.policy import Role

@@ -7,8 +7,8 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
+from moonlet.inputs.prompt import Prompt
 from moonlet.models.expansion import Run
-from moonlet.prompt import Prompt
 
 Places = NDArray[np.float32]
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from moonlet.chat.conversation import Conversation, Media, Message
-from moonlet.media.reader import MediaReader
+from moonlet.inputs.chat.conversation import Conversation, Media, Message
+from moonlet.inputs.media.reader import MediaReader
+from moonlet.inputs.prompt import MediaItem, Prompt
 from moonlet.models.expansion import Expansion, Run
 from moonlet.models.options import Options, number
 from moonlet.models.qwen import timeline
@@ -16,7 +17,6 @@ from moonlet.models.qwen.config import image_config
 from moonlet.models.qwen.pixels import MAX_PIXELS, Pixels, Sizing
 from moonlet.models.qwen.prompter import QwenPrompter
 from moonlet.models.qwen.timeline import Placed
-from moonlet.prompt import MediaItem, Prompt
 from moonlet.weights.checkpoint import Checkpoint, Config
 
 IMAGE_PAD, VIDEO_PAD = "<|image_pad|>", "<|video_pad|>"

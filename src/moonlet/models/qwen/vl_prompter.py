@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from moonlet.chat.conversation import Media
-from moonlet.media.reader import MediaReader
-from moonlet.media.video import Clip, Sampling, Video
+from moonlet.inputs.chat.conversation import Media
+from moonlet.inputs.media.reader import MediaReader
+from moonlet.inputs.media.video import Clip, Sampling, Video
 from moonlet.models.expansion import Expansion
 from moonlet.models.options import Options, count, number
 from moonlet.models.qwen.config import video_config

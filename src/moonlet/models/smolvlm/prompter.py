@@ -6,17 +6,17 @@ from datetime import timedelta
 import numpy as np
 from PIL import Image
 
-from moonlet.chat.conversation import Media
-from moonlet.errors import RequestError
-from moonlet.media.reader import MediaReader
-from moonlet.media.video import Clip, Sampling
+from moonlet.common.errors import RequestError
+from moonlet.inputs.chat.conversation import Media
+from moonlet.inputs.media.reader import MediaReader
+from moonlet.inputs.media.video import Clip, Sampling
+from moonlet.inputs.prompt import MediaItem
 from moonlet.models.expansion import Expansion, Run
 from moonlet.models.options import Options, count, number, switch
 from moonlet.models.processor_files import processor_config
 from moonlet.models.prompter import Prompter
 from moonlet.models.smolvlm import tiles
 from moonlet.models.smolvlm.config import image_config, vision_config
-from moonlet.prompt import MediaItem
 from moonlet.weights.checkpoint import Checkpoint
 
 _PAD, _EDGE = "<image>", "<fake_token_around_image>"

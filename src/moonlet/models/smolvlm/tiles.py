@@ -4,7 +4,7 @@ import math
 
 from PIL import Image
 
-from moonlet.media.image import resized
+from moonlet.inputs.media.image import resized
 
 MAX_EDGE = 4096
 

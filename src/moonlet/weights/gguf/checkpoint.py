@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.files import Files
 from moonlet.weights.gguf.copies import chosen, mmprojs, shards_of

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from difflib import SequenceMatcher
 from pathlib import PurePosixPath
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TAG = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]+)*|B?FP?(?:16|32)|(?:MX|NV)FP4\w*)(?![a-z0-9])", re.I)

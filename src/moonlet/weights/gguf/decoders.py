@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from gguf import ExpertGatingFuncType
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.weights.checkpoint import Config
 from moonlet.weights.gguf.header import Header, Metadata
 from moonlet.weights.gguf.names import Views, numbered, renamed, views_of

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.weights.gguf.types import TYPES
 from moonlet.weights.source import Shape
 

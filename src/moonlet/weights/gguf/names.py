@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from gguf import GGMLQuantizationType
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.weights.gguf.header import Header
 from moonlet.weights.gguf.tensors import View, Weights
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gguf import TokenType
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.weights.checkpoint import Config
 from moonlet.weights.gguf.header import Header
 

@@ -10,7 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.matrix import Matrix
 from moonlet.weights.part import rows_of

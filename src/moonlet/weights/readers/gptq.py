@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.kernels.formats import Scatter, WeightFormat
 from moonlet.kernels.matrix import Matrix
 from moonlet.weights.readers.scheme import Scheme

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.kernels.formats import ROW, WeightFormat
 from moonlet.weights.checkpoint import Config
 from moonlet.weights.readers.fp4 import MXFP4, NVFP4

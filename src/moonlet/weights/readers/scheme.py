@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moonlet.errors import LoadError
+from moonlet.common.errors import LoadError
 from moonlet.kernels.formats import ROW, WeightFormat
 
 

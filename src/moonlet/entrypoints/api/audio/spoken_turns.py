@@ -1,0 +1,32 @@
+"""A chat may give an earlier spoken turn by its `audio.id` alone. The model is then shown its transcript."""
+
+import time
+from typing import Any
+
+from moonlet.common.errors import RequestError
+from moonlet.common.lru import LruCache
+
+Transcripts = LruCache[tuple[str, int]]  # by id, with the time at which each expires
+
+_KEPT_SECONDS = 3600
+
+
+def remember(transcripts: Transcripts, id: str, text: str) -> int:
+    """Returns when it expires."""
+    transcripts.put(id, (text, expires_at := int(time.time()) + _KEPT_SECONDS))
+    return expires_at
+
+
+def with_transcripts(messages: list[Any], transcripts: Transcripts) -> list[Any]:
+    def filled(message: Any, field: str) -> Any:
+        match message:
+            case {"role": "assistant", "audio": {"transcript": str(text)}} if not message.get("content"):
+                return message | {"content": text}
+            case {"role": "assistant", "audio": {"id": str(id)}} if not message.get("content"):
+                text, expires_at = transcripts.find(id) or ("", 0)
+                if expires_at < time.time():
+                    raise RequestError("is unknown or has expired; send the turn's transcript as content", field)
+                return message | {"content": text}
+        return message
+
+    return [filled(message, f"messages[{index}].audio.id") for index, message in enumerate(messages)]

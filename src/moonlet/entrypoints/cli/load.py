@@ -1,0 +1,186 @@
+"""The load generator: streamed chat requests that time any OpenAI-compatible server."""
+
+import base64
+import io
+import json
+import math
+import random
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import httpx
+import numpy as np
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+from moonlet.common.errors import MoonletError
+
+Json = dict[str, Any]
+
+# Common words, which are one token each in the usual vocabularies.
+_WORDS = """about after again air also animal answer around back before book both call change city come could country
+day down earth end even every eye family find first food form found give good great hand head help here high home house
+just keep kind know land large last learn letter life light line little live long look make mean most move much name
+near need never next night number often only open other over own page paper part people picture place plant play point
+read right river run same school sea second set show side small sound start state story study take tell thing think
+time tree turn under want water well word work world write year"""
+
+
+@dataclass(frozen=True)
+class Timing:
+    text: str
+    arrivals: Sequence[float]  # of the chunks that brought tokens, in seconds from the request
+    ended: float
+    prompt_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class Report:
+    timings: Sequence[Timing]
+    failures: Sequence[str]
+    seconds: float
+
+    def figures(self) -> Json:
+        firsts, lasts = [timing.arrivals[0] for timing in self.timings], [timing.ended for timing in self.timings]
+        gaps = [later - earlier for timing in self.timings for earlier, later in pairwise(timing.arrivals)]
+        paces = [(t.ended - t.arrivals[0]) / (t.output_tokens - 1) for t in self.timings if t.output_tokens > 1]
+        prompt = sum(timing.prompt_tokens for timing in self.timings)
+        output = sum(timing.output_tokens for timing in self.timings)
+        return {
+            "requests": len(self.timings),
+            "failed": len(self.failures),
+            "seconds": self.seconds,
+            "prompt_tokens": prompt,
+            "output_tokens": output,
+            "requests_per_second": len(self.timings) / self.seconds,
+            "output_tokens_per_second": output / self.seconds,
+            "total_tokens_per_second": (prompt + output) / self.seconds,
+            "time_to_first_token_ms": _spread(firsts),
+            "time_per_output_token_ms": _spread(paces),
+            "inter_token_latency_ms": _spread(gaps),
+            "request_latency_ms": _spread(lasts),
+        }
+
+
+class Client:
+    """Its prompts are random, so that they meet no prefix cache."""
+
+    def __init__(
+        self,
+        url: str,
+        model: str | None = None,
+        key: str | None = None,
+        ignore_eos: bool = True,
+        seed: int | None = None,
+        extras: Mapping[str, Any] | None = None,
+    ) -> None:
+        url = (url if "://" in url else f"http://{url}").rstrip("/")
+        self.url = url.removesuffix("/chat/completions").removesuffix("/v1")
+        self._model, self._random = model, random.Random(seed)
+        self._extras = {**({"ignore_eos": True} if ignore_eos else {}), **(extras or {})}
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        # llama.cpp closes a connection after a stream without saying so, and the next request on it would be lost.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        timeout = httpx.Timeout(3600, connect=10)
+        # A proxy would be measured too.
+        self._http = httpx.Client(
+            headers=headers, timeout=timeout, limits=limits, trust_env=False, verify=httpx.create_ssl_context()
+        )
+
+    def words(self, role: str, count: int) -> Json:
+        return {"role": role, "content": " ".join(self._random.choices(_WORDS.split(), k=count))}
+
+    def prompt(self, words: int, picture: tuple[int, int] | None = None) -> list[Json]:
+        """It has a system message of its own, or the template's would be a shared prefix."""
+        if picture is None:
+            return [self.words("system", max(1, words - 8)), self.words("user", min(8, words))]
+        noise = Image.frombytes("RGB", (64, 48), self._random.randbytes(64 * 48 * 3))
+        noise.resize(picture).save(file := io.BytesIO(), "PNG")
+        image = {
+            "type": "image_url",
+            "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
+        }
+        return [{"role": "user", "content": [image, {"type": "text", "text": self.words("user", words)["content"]}]}]
+
+    def chunks(self, body: Json) -> Iterator[Json]:
+        """Of one streamed chat completion."""
+        try:
+            self._model = self._model or _checked(self._http.get(f"{self.url}/v1/models")).json()["data"][0]["id"]
+            body, finished = {"model": self._model, "stream": True} | body, False
+            with self._http.stream("POST", f"{self.url}/v1/chat/completions", json=body) as response:
+                for line in _checked(response).iter_lines():
+                    chunk = json.loads(line[5:]) if line.startswith("data:") and line[5:].strip() != "[DONE]" else {}
+                    if chunk.get("error"):
+                        raise MoonletError(f"The server failed in the middle of a reply: {chunk['error']}")
+                    finished |= any(choice.get("finish_reason") for choice in chunk.get("choices") or ())
+                    yield chunk
+            if not finished:
+                raise ValueError("its stream ended without a finish_reason")
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
+            raise MoonletError(f"{self.url} did not answer as an OpenAI-compatible server does ({error}).") from None
+
+    def chat(self, messages: Sequence[Json], tokens: int) -> Timing:
+        body = {"messages": messages, "max_tokens": tokens, "temperature": 0, "stream_options": {"include_usage": True}}
+        text, arrivals, usage, start = "", list[float](), dict[str, int](), time.perf_counter()
+        for chunk in self.chunks(body | self._extras):
+            usage = chunk.get("usage") or usage
+            for choice in chunk.get("choices") or ():
+                delta = choice.get("delta") or {}
+                text += delta.get("content") or ""
+                has_token = any(map(delta.get, ("content", "reasoning", "reasoning_content", "tool_calls")))
+                if has_token or (choice.get("finish_reason") and not arrivals):
+                    arrivals.append(time.perf_counter() - start)
+        counts = usage.get("prompt_tokens", 0), usage.get("completion_tokens", len(arrivals))
+        return Timing(text, arrivals, time.perf_counter() - start, *counts)
+
+    def drafts(self) -> tuple[float, float]:
+        """How many tokens the server has drafted and accepted so far, if it has vLLM's metrics."""
+        try:
+            families = text_string_to_metric_families(self._http.get(f"{self.url}/metrics").text)
+            totals = {f.name: sum(s.value for s in f.samples if s.name.endswith("_total")) for f in families}
+        except (httpx.HTTPError, ValueError):
+            return 0, 0
+        return totals.get("vllm:spec_decode_num_draft_tokens", 0), totals.get("vllm:spec_decode_num_accepted_tokens", 0)
+
+    def load(self, prompts: Sequence[Sequence[Json]], tokens: int, concurrency: int, rate: float = math.inf) -> Report:
+        """`rate` is how many requests arrive in a second."""
+
+        def arriving() -> Iterator[Sequence[Json]]:
+            for messages in prompts:
+                time.sleep(self._random.expovariate(rate))
+                yield messages
+
+        def attempt(messages: Sequence[Json]) -> Timing | str:
+            try:
+                return self.chat(messages, tokens)
+            except MoonletError as error:
+                return str(error)
+
+        start, pool = time.perf_counter(), ThreadPoolExecutor(concurrency)
+        try:
+            results = list(pool.map(attempt, arriving()))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        timings = [each for each in results if isinstance(each, Timing)]
+        failures = [each for each in results if isinstance(each, str)]
+        return Report(timings, failures, time.perf_counter() - start)
+
+
+def _checked(response: httpx.Response) -> httpx.Response:
+    if not response.is_success:
+        raise MoonletError(
+            f"The server answered {response.status_code}: {response.read()[:300].decode(errors='replace')}"
+        )
+    return response
+
+
+def _spread(seconds: Sequence[float]) -> dict[str, float] | None:
+    if not seconds:
+        return None
+    values = np.array(seconds) * 1000
+    return {"mean": float(values.mean())} | {f"p{share}": float(np.percentile(values, share)) for share in (50, 90, 99)}

@@ -1,0 +1,53 @@
+import pytest
+
+from benchmarks.tool_calls import record, whole
+from moonlet.inputs.chat.json_rules import MAX_KEYS
+from moonlet.inputs.chat.markers import CALLS
+from tests.support.grammars import GRAMMARS, accepts, tool
+
+EDIT = record(
+    ["path"],
+    path={"type": "string"},
+    line=whole(1, 99),
+    mode={"enum": ["add", "cut"]},
+    at={"$ref": "#/$defs/At"},
+) | {"$defs": {"At": record(x=whole(0, 9))}}
+
+
+def xml(*pairs, name="f"):
+    values = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in pairs)
+    return f"\n<function={name}>\n{values}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("text", "valid"),
+    [
+        (xml(("path", 'a "b"\n<c>\n')), True),
+        (xml(("mode", "cut"), ("at", '{"x": 1}'), ("path", ""), ("line", 7)), True),
+        (xml(("path", "a")) + "\n<tool_call>" + xml(name="g"), True),
+        (xml(("line", 7)), False),
+        (xml(("path", "a"), ("path", "b")), False),
+        (xml(("path", "a"), ("line", 100)), False),
+        (xml(("path", "a"), ("mode", "paste")), False),
+        (xml(("path", "a"), ("other", 1)), False),
+        (xml(name="h"), False),
+    ],
+)
+def test_calls_in_xml(text, valid):
+    assert accepts(GRAMMARS.calls(CALLS["qwen3_coder"], [tool(EDIT), tool(None, "g")], False, True), text) == valid
+
+
+def test_calls_in_xml_take_any_parameters_unless_strict():
+    assert accepts(GRAMMARS.calls(CALLS["qwen3_coder"], [tool(EDIT)], True, False), xml(("other", 1), ("line", "x")))
+
+
+def test_deepseek_writes_bare_names():
+    matcher = GRAMMARS.calls(CALLS["deepseek_v31"], [tool(EDIT)], True, True)
+    call = '<｜tool▁call▁begin｜>%s<｜tool▁sep｜>{"path": "a"}<｜tool▁call▁end｜><｜tool▁calls▁end｜>'
+    assert accepts(matcher, call % "f") and not accepts(matcher, call % "functions.f:0")
+
+
+def test_a_tool_that_is_too_wide_takes_any_arguments():
+    wide = record([], **{f"k{n}": {} for n in range(MAX_KEYS + 1)})
+    matcher = GRAMMARS.calls(CALLS["hermes"], [tool(wide)], True, True)
+    assert accepts(matcher, '{"name": "f", "arguments": {"other": 1}}</tool_call>')

@@ -1,0 +1,107 @@
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+
+from moonlet import RequestError
+from moonlet.inputs.media.video import Clip, Sampling, decode_video
+from tests.support.films import film, first_frame, numbered, numbers, tagged
+from tests.support.samples import sound_file, tone, video_file
+
+FRAMES = numbered(32)
+
+
+def first_and_last(data):
+    return decode_video(data, lambda clip: Sampling([0, clip.frames - 1], lambda frame: round(np.mean(frame) / 8)))
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"), [("mp4", "h264"), ("matroska", "h264"), ("webm", "libvpx"), ("avi", "mpeg4")]
+)
+def test_containers(format, codec):
+    video = first_and_last(video_file(FRAMES, Fraction(30000, 1001), format=format, codec=codec, pixels="yuv420p"))
+    assert (video.clip, video.frames) == (Clip(32, pytest.approx(29.97, abs=0.001), (32, 16)), [0, 31])
+
+
+def test_only_sampled_frames_are_prepared():
+    prepared = []
+    decode_video(video_file(FRAMES, 8), lambda clip: Sampling([3, 9], prepared.append))
+    assert [frame.getpixel((0, 0))[0] for frame in prepared] == [24, 72]
+
+
+def test_a_header_that_promises_more_frames_than_decode():
+    data = video_file(FRAMES, 8)
+    at = data.rindex(b"\x89PNG")
+    video = first_and_last(data[:at] + bytes(16) + data[at + 16 :])
+    assert (video.clip.frames, video.frames) == (31, [0, 30])
+
+
+def test_timestamps_overrule_a_stated_rate_that_is_far_off():
+    file = io.BytesIO()
+    with av.open(file, "w", "webm") as container:
+        stream = container.add_stream("libvpx", 60, width=32, height=16)
+        for n, image in enumerate(FRAMES[:5]):
+            frame = av.VideoFrame.from_image(image)
+            frame.pts, frame.time_base = 30 * n, Fraction(1, 60)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    assert first_and_last(file.getvalue()).clip.rate == pytest.approx(2)
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska", "avi"])
+def test_a_screen_recording_is_sampled_by_time(format):
+    data = film(numbered(23), [*(n / 10 for n in range(20)), 5, 6, 9.9], format, rate=10)
+    clip, shown = numbers(data, [0.55, 3, 5.5, 8, 9.95])
+    assert (clip.seconds, shown) == (pytest.approx(10), [5, 19, 20, 21, 22])
+
+
+def test_a_picture_that_starts_after_the_sound_keeps_its_place():
+    clip, shown = numbers(film(numbered(3), [2, 3, 4], "matroska", sounds=[{0: tone(5)}]), [0, 2.5, 3.5, 4.5])
+    assert (clip.seconds, shown) == (5, [0, 0, 1, 2])
+
+
+def test_the_last_slide_stays_while_the_speaker_talks():
+    clip, shown = numbers(film(numbered(4), [0, 1, 2, 5], "matroska", sounds=[{0: tone(9)}]), [8.5])
+    assert (clip.seconds, shown) == (9, [3])
+
+
+def test_a_damaged_frame_does_not_move_the_later_ones():
+    data = video_file(FRAMES[:4], 1)
+    at = data.index(b"\x89PNG", data.index(b"\x89PNG") + 1)
+    assert numbers(data[:at] + bytes(16) + data[at + 16 :], [0.5, 1.5, 2.5, 3.5])[1] == [0, 0, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("ratio", "turn", "size"), [(2, 0, (64, 16)), (Fraction(3, 4), 0, (24, 16)), (2, 90, (16, 64))]
+)
+def test_pixels_are_made_square(ratio, turn, size):
+    def adjust(out):
+        tagged(sample_aspect_ratio=Fraction(ratio))(out)
+        out.streams.video[0].set_display_rotation(turn)
+
+    assert first_frame(film(FRAMES[:1], adjust=adjust)).size == size
+
+
+def test_the_limit_on_pixels_holds_for_the_stretched_picture():
+    with pytest.raises(RequestError, match="128 by 16"):
+        decode_video(film(FRAMES[:1], adjust=tagged(sample_aspect_ratio=Fraction(4))), None, max_pixels=1000)
+
+
+def test_a_list_of_other_files_is_not_followed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "clip.mov").write_bytes(video_file(FRAMES, 8))
+    with pytest.raises(RequestError, match="cannot be decoded"):
+        first_and_last(b"ffconcat version 1.0\nfile clip.mov\n")
+
+
+def test_a_file_with_only_sound():
+    with pytest.raises(RequestError, match="no video stream"):
+        first_and_last(sound_file(tone(1)))
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska"])
+def test_one_frame(format):
+    video = first_and_last(video_file(FRAMES[9:10], 25, format=format, codec="h264", pixels="yuv420p"))
+    assert (video.clip.frames, video.frames) == (1, [9, 9])
