@@ -20,7 +20,7 @@ from moonlet.entrypoints.api.metrics import Metrics, Watch
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.record import in_hand
 from moonlet.entrypoints.api.response_store import ResponseStore
-from moonlet.entrypoints.api.transport import EventStream, Json, json_response
+from moonlet.entrypoints.api.transport import EventStream, Json, json_response, keep_alive_comment
 from moonlet.inputs.budget import ALLOWANCE, MemoryBudget, give_back, take, take_async
 from moonlet.inputs.chat.conversation import Conversation
 from moonlet.inputs.chat.events import Audio, Event, Start, Token
@@ -40,6 +40,13 @@ class Translator(Protocol):
 
     def step(self, index: int, events: Sequence[Event]) -> Iterable[str]:
         """The server-sent events for one step of one reply."""
+
+    def keep_alive(self) -> str:
+        """Server-sent events that add nothing to the reply, for a stream that has been silent for a while.
+
+        Some clients' idle timeouts count events and not comments, so these are the dialect's own events. This may be
+        called before the first step and between any two, but never during one or after `end`.
+        """
 
     def end(self, error: ApiError | None) -> Iterable[str]: ...
 
@@ -99,7 +106,7 @@ class Service:
 
         replies = await self.prepare(requests, count)
         if stream:
-            return EventStream(self._stream(replies, translator), self.options.sse_keep_alive_interval)
+            return self._event_stream(replies, translator)
         gathered: list[list[Event]] = [[] for _ in range(len(replies))]
         async with aclosing(self.steps(replies)) as steps:
             async for ready in steps:
@@ -108,7 +115,20 @@ class Service:
                     gathered[index] += events
         return await asyncio.to_thread(finish)
 
-    async def _stream(self, replies: Replies, translator: Translator) -> AsyncGenerator[str, None]:
+    def _event_stream(self, replies: Replies, translator: Translator) -> EventStream:
+        translating = asyncio.Lock()
+
+        def keep_alive_event() -> str:
+            if translating.locked():
+                return keep_alive_comment()
+            return getattr(translator, "keep_alive", keep_alive_comment)()
+
+        events = self._stream(replies, translator, translating)
+        return EventStream(events, self.options.sse_keep_alive_interval, keep_alive_event=keep_alive_event)
+
+    async def _stream(
+        self, replies: Replies, translator: Translator, translating: asyncio.Lock
+    ) -> AsyncGenerator[str, None]:
         def framed(ready: Sequence[_Step]) -> str:
             return "".join(piece for step in ready for piece in translator.step(*step))
 
@@ -118,13 +138,16 @@ class Service:
                 async for ready in steps:
                     if (size := _step_bytes(ready)) > ALLOWANCE or _scores_prompt(ready):
                         await take_async(size)
-                        yield await asyncio.to_thread(framed, ready)
+                        async with translating:
+                            text = await asyncio.to_thread(framed, ready)
+                        yield text
                         give_back(size)
                     elif text := framed(ready):
                         yield text
         except Exception as error:  # the status line has already gone out
             failure = ApiError.of(error)
-        yield "".join(translator.end(failure))
+        async with translating:
+            yield "".join(translator.end(failure))
 
     async def steps(self, replies: Replies) -> AsyncGenerator[list[_Step], None]:
         watch, outcome = Watch(self.metrics, replies, in_hand()), "abort"

@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import time
 import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -63,44 +64,64 @@ def event(data: object, name: str | None = None) -> str:
     return (f"event: {name}\n" if name else "") + f"data: {to_json(data)}\n\n"
 
 
+def keep_alive_comment() -> str:
+    """Clients skip a comment, so this keeps a stream open only for those that count bytes, as proxies do."""
+    return ": keep-alive\n\n"
+
+
 class EventStream(StreamingResponse):
-    """Server-sent events, or sound. The generator is closed as soon as the client leaves, which cancels its work."""
+    """Server-sent events, or sound. The generator is closed as soon as the client leaves, which cancels its work.
+
+    A long prompt means minutes without a token, which proxies and clients take for a dead connection. So after
+    `keep_alive` seconds of silence (never, if that is 0) the stream sends what `keep_alive_event` returns.
+    """
 
     def __init__(
-        self, events: AsyncGenerator[str | bytes, None], keep_alive: float, media_type: str = "text/event-stream"
+        self,
+        events: AsyncGenerator[str | bytes, None],
+        keep_alive: float,
+        media_type: str = "text/event-stream",
+        keep_alive_event: Callable[[], str] = keep_alive_comment,
     ) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(events, media_type=media_type, headers=headers)
-        self._events, self._keep_alive = events, keep_alive
+        self._events = events
+        self._keep_alive_interval = keep_alive
+        self._keep_alive_event = keep_alive_event
+        self._last_write = time.monotonic()
+        # A large event goes out in pieces, and a keep-alive must not land between them.
+        self._writing = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._events):
             await _unless_disconnected(self._stream(send), receive)
 
     async def _stream(self, send: Send) -> None:
-        silent = True
-
-        async def write(text: str | bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": self.render(text), "more_body": more})
-
-        async def keep_alive() -> None:
-            """A long prompt means minutes without a token, which proxies and clients take for a dead connection."""
-            nonlocal silent
-            while self._keep_alive:
-                await asyncio.sleep(self._keep_alive)
-                if silent:
-                    await write(": keep-alive\n\n")
-                silent = True
-
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        timer = asyncio.create_task(keep_alive())
+        timer = asyncio.create_task(self._keep_alive(send))
         try:
             async for text in self._events:
-                silent = False
-                await write(text)
+                await self._write(send, text)
         finally:
             timer.cancel()
-        await write("", more=False)
+        await self._write(send, "", more=False)
+
+    async def _write(self, send: Send, text: str | bytes, more: bool = True) -> None:
+        async with self._writing:
+            await send({"type": "http.response.body", "body": self.render(text), "more_body": more})
+            self._last_write = time.monotonic()
+
+    async def _keep_alive(self, send: Send) -> None:
+        interval = self._keep_alive_interval
+        with suppress(ClientDisconnect):  # the stream's next write finds that out too
+            while interval > 0:
+                silence = time.monotonic() - self._last_write
+                if silence < interval:
+                    await asyncio.sleep(interval - silence)
+                elif self._writing.locked():
+                    await asyncio.sleep(interval)
+                else:
+                    await self._write(send, self._keep_alive_event())
 
 
 async def answer(request: Request, schema: type[Body], options: ServerOptions, handle: Handler[Body]) -> Response:
