@@ -8,6 +8,7 @@ import pytest
 import moonlet
 from moonlet.config.engine import CHOICES, OPTIONS
 from moonlet.entrypoints.cli.commands import COMMANDS
+from tests.support.replies import chat_reply, generate_reply
 from tests.support.servers import serving_here
 
 # In order, since all but the keyword-only can be built by position.
@@ -124,11 +125,11 @@ def test_other_names_and_arguments():
 def test_methods(llm):
     params = moonlet.SamplingParams(max_tokens=2, temperature=0)
     options = {"tools": None, "tool_choice": "none", "chat_template_kwargs": {}, "mm_processor_kwargs": {}}
-    reply = llm.chat(messages="Hi", params=params, voice=None, **options)
-    assert isinstance(reply, moonlet.Reply) and llm.chat([{"role": "user", "content": "Hi"}], params) == reply
-    assert [*llm.stream(messages="Hi", params=params, **options)][-1].usage == reply.usage
-    assert llm.generate(prompt=reply.prompt_token_ids, params=params).token_ids == reply.token_ids
-    assert isinstance(llm.generate("Hi", params), moonlet.Reply)
+    reply = chat_reply(llm, "Hi", params, voice=None, **options)
+    assert isinstance(reply, moonlet.Reply) and chat_reply(llm, [{"role": "user", "content": "Hi"}], params) == reply
+    assert [*llm.stream(messages="Hi", sampling_params=params, **options)][-1].usage == reply.usage
+    assert generate_reply(llm, reply.prompt_token_ids, params).token_ids == reply.token_ids
+    assert isinstance(generate_reply(llm, "Hi", params), moonlet.Reply)
     assert not lost("close __enter__ __exit__", dir(llm))
 
 

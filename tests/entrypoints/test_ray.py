@@ -11,6 +11,7 @@ import pytest
 
 import moonlet.ray
 from moonlet import LLM, SamplingParams
+from tests.support.replies import chat_reply
 from tests.support.samples import encoded, picture
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "caption_folder.py"
@@ -32,7 +33,7 @@ def test_rows_get_their_answers_and_a_bad_one_its_error(stage, smolvlm):
     worker = pickle.loads(pickle.dumps(asked.worker))(*asked.fn_constructor_args)
     batch = worker({"path": np.array(["a", "b", "c"]), "bytes": np.array(files, dtype=object)})
     with LLM(smolvlm) as llm:
-        first, last = (llm.chat(question({"bytes": file}), params) for file in files[::2])
+        first, last = (chat_reply(llm, question({"bytes": file}), params) for file in files[::2])
     assert [*batch["path"]] == ["a", "b", "c"] and batch["generated_text"] == [first.text, "", last.text]
     assert batch["num_input_tokens"] == [first.usage.prompt_tokens, 0, last.usage.prompt_tokens]
     assert batch["error"][::2] == ["", ""] and "not an image" in batch["error"][1]

@@ -5,7 +5,8 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, fields, replace
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,7 +17,6 @@ from moonlet import (
     EngineError,
     Finish,
     LoadError,
-    Reply,
     RequestError,
     RequestOutput,
     SamplingParams,
@@ -31,6 +31,7 @@ from moonlet.sampling_params import StructuredOutputsParams
 from moonlet.scheduler.scheduler import Scheduler
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply, generate_reply
 from tests.support.samples import encoded, image_part, picture, user
 
 PROMPTS = [list(range(30 + n, 60 + 7 * n)) for n in range(8)]
@@ -45,15 +46,15 @@ def idle_pool(llm):
 def test_a_stream_adds_up_to_the_reply(llm):
     params = SamplingParams(max_tokens=20, seed=3, ignore_eos=True)
     start, *body, finish = llm.stream("Hello", params)
-    reply = llm.chat([{"role": "user", "content": "Hello"}], params)
+    reply = chat_reply(llm, [{"role": "user", "content": "Hello"}], params)
     assert isinstance(start, Start) and isinstance(finish, Finish) and finish.reason == "length"
     assert "".join(event.text for event in body if isinstance(event, Text)) == reply.text != ""
     assert [event.id for event in body if isinstance(event, Token)] == reply.token_ids
 
 
 def test_generate_takes_text_with_control_tokens(llm):
-    reply = llm.chat("Hello", greedy())
-    assert llm.generate("<|turn|>user\nHello<|end|><|turn|>assistant\n", greedy()).token_ids == reply.token_ids
+    reply = chat_reply(llm, "Hello", greedy())
+    assert generate_reply(llm, "<|turn|>user\nHello<|end|><|turn|>assistant\n", greedy()).token_ids == reply.token_ids
 
 
 def test_every_way_to_give_an_image_gives_the_same_answer(llm, tmp_path):
@@ -66,13 +67,15 @@ def test_every_way_to_give_an_image_gives_the_same_answer(llm, tmp_path):
         {"type": "image", "image": encoded(image)},
         {"type": "image_url", "image_url": path.as_uri()},
     ]
-    wanted = llm.chat(user(image_part(image), "What?"), greedy()).logprobs
-    assert all(llm.chat(user(part, "What?"), greedy()).logprobs == wanted for part in parts)
+    wanted = chat_reply(llm, user(image_part(image), "What?"), greedy()).logprobs
+    assert all(chat_reply(llm, user(part, "What?"), greedy()).logprobs == wanted for part in parts)
 
 
 def test_caches_tell_pictures_apart(smolvlm):
     with LLM(smolvlm) as llm:
-        first, other, again = (llm.chat(user(image_part(picture(64, 64, n)), "What?"), greedy()) for n in (1, 2, 1))
+        first, other, again = (
+            chat_reply(llm, user(image_part(picture(64, 64, n)), "What?"), greedy()) for n in (1, 2, 1)
+        )
         encodings = llm._engine.client.core.text.runner.encodings.cache
         encoded_before = encodings.queries - encodings.hits
         llm.chat(user("Look.", image_part(picture(64, 64, 1))), greedy())
@@ -86,11 +89,11 @@ def test_caches_tell_pictures_apart(smolvlm):
 def test_batching_chunking_preemption_replay_and_prefix_hits_change_no_bit(granite, quantization):
     params = [SamplingParams(max_tokens=60, seed=n, temperature=n % 2, ignore_eos=True, logprobs=0) for n in range(8)]
     with LLM(granite, quantization=quantization, enable_prefix_caching=False, enforce_eager=True) as llm:
-        alone = list(map(llm.generate, PROMPTS, params))
+        alone = list(map(partial(generate_reply, llm), PROMPTS, params))
 
     crowded = {"max_num_batched_tokens": 24, "max_model_len": 160, "kv_cache_memory_bytes": 384 * 240}
     with LLM(granite, quantization=quantization, **crowded) as llm, ThreadPoolExecutor(16) as pool:
-        together = list(pool.map(llm.generate, PROMPTS * 2, params * 2))
+        together = list(pool.map(partial(generate_reply, llm), PROMPTS * 2, params * 2))
         assert llm._engine.client.core.text.scheduler.preemptions > 0
         assert idle_pool(llm).available == 15
     assert [(reply.token_ids, reply.logprobs) for reply in together] == [(r.token_ids, r.logprobs) for r in alone] * 2
@@ -105,14 +108,17 @@ def test_leaving_a_stream_cancels_its_work(llm):
 
 
 def test_the_end_token_stops_a_reply_unless_it_is_ignored(llm):
-    ended = llm.chat("Hello", SamplingParams(logit_bias={0: 100}))
+    ended = chat_reply(llm, "Hello", SamplingParams(logit_bias={0: 100}))
     assert (ended.token_ids, ended.text, ended.finish_reason, ended.stop_reason) == ([0], "", "stop", None)
-    assert llm.chat("Hello", SamplingParams(logit_bias={0: 100}, ignore_eos=True, max_tokens=3)).token_ids == [0] * 3
+    assert (
+        chat_reply(llm, "Hello", SamplingParams(logit_bias={0: 100}, ignore_eos=True, max_tokens=3)).token_ids
+        == [0] * 3
+    )
 
 
 def test_max_tokens_is_cut_to_the_room_left(llama):
     with LLM(llama, max_model_len=40) as llm:
-        assert len(llm.generate([50] * 37, greedy(1000)).token_ids) == 3
+        assert len(generate_reply(llm, [50] * 37, greedy(1000)).token_ids) == 3
         with pytest.raises(RequestError, match=r"maximum context length is 40 tokens.* 40 tokens"):
             llm.generate([50] * 40)
 
@@ -121,8 +127,8 @@ def test_the_checkpoints_sampling_advice_is_the_default(llama, tmp_path):
     folder = edited(llama, tmp_path, "generation_config.json", top_k=1)
     params = SamplingParams(max_tokens=12, ignore_eos=True, seed=0)
     with LLM(folder) as advised, LLM(folder, generation_config="vllm") as plain:
-        best = plain.chat("Hi", greedy(12)).token_ids
-        assert advised.chat("Hi", params).token_ids == best != plain.chat("Hi", params).token_ids
+        best = chat_reply(plain, "Hi", greedy(12)).token_ids
+        assert chat_reply(advised, "Hi", params).token_ids == best != chat_reply(plain, "Hi", params).token_ids
 
 
 @pytest.mark.parametrize(
@@ -137,7 +143,9 @@ def test_a_failure_inside_a_step_ends_that_request_alone(smolvlm, encode, monkey
         next(neighbour)
         with pytest.raises(EngineError):
             llm.chat(user(image_part(picture(32, 32))), greedy())
-        assert [event.id for event in neighbour if isinstance(event, Token)] == llm.chat("Hello", greedy(500)).token_ids
+        assert [event.id for event in neighbour if isinstance(event, Token)] == chat_reply(
+            llm, "Hello", greedy(500)
+        ).token_ids
         pool = idle_pool(llm)
         assert pool.available == pool.count
 
@@ -165,7 +173,8 @@ import sys
 sys.modules.update(dict.fromkeys(["av", "fastapi", "pydantic", "triton", "starlette", "transformers", "uvicorn"]))
 import moonlet
 assert "torch" not in sys.modules
-print(moonlet.LLM({str(llama)!r}).chat("Hi", moonlet.SamplingParams(max_tokens=3, ignore_eos=True)).finish_reason)
+[output] = moonlet.LLM({str(llama)!r}).chat("Hi", moonlet.SamplingParams(max_tokens=3, ignore_eos=True))
+print(output.outputs[0].finish_reason)
 """
     assert (
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "length\n"
@@ -184,28 +193,27 @@ def test_a_request_that_cannot_be_set_up_fails_alone(llm):
 def test_the_servers_media_options_are_defaults_and_are_checked_at_start_up(smolvlm, llama):
     messages = user(image_part(picture(96, 96)))
     with LLM(smolvlm, mm_processor_kwargs={"do_image_splitting": False}) as llm:
-        replies = [llm.chat(messages, greedy(1), mm_processor_kwargs=own) for own in ({}, {"do_image_splitting": True})]
+        replies = [
+            chat_reply(llm, messages, greedy(1), mm_processor_kwargs=own) for own in ({}, {"do_image_splitting": True})
+        ]
     assert [reply.prompt_token_ids.count(3) for reply in replies] == [16, 10 * 16]
     with pytest.raises(LoadError, match="unknown option 'colour'"):
         LLM(smolvlm, mm_processor_kwargs={"colour": 1})
     with LLM(llama, media_io_kwargs={"video": {"num_frames": 8}}) as llm:
-        assert llm.chat("Hello", greedy(1)).token_ids
+        assert chat_reply(llm, "Hello", greedy(1)).token_ids
 
 
-def test_one_prompt_gives_a_reply_that_is_also_a_list_of_one_output(llm):
-    for sole in llm.generate("Hello", greedy()), llm.chat(user("Hello"), sampling_params=greedy(), use_tqdm=False):
-        [output] = sole
-        assert isinstance(sole, Reply) and len(sole) == 1 and sole[0] is sole[-1] is output
-        assert (output.outputs[0].text, output.outputs[0].token_ids) == (sole.text, sole.token_ids)
-        assert Reply(**{field.name: getattr(sole, field.name) for field in fields(Reply)}) == sole
-        assert pickle.loads(pickle.dumps(sole))[0] == output and asdict(sole).keys() == Reply.__annotations__.keys()
-        assert replace(sole, text="other") != sole
+def test_one_prompt_gives_a_list_of_one_output(llm):
+    for outputs in llm.generate("Hello", greedy()), llm.chat(user("Hello"), sampling_params=greedy(), use_tqdm=False):
+        assert type(outputs) is list
+        assert [type(output) for output in outputs] == [RequestOutput]
+        assert pickle.loads(pickle.dumps(outputs)) == outputs
 
 
 @pytest.mark.parametrize("kind", [list, tuple, np.array, torch.tensor, iter])
 def test_token_ids_are_one_prompt_and_rows_of_them_are_several(llm, kind):
-    wanted = llm.generate([40, 41], greedy()).token_ids
-    assert llm.generate(kind([40, 41]), greedy()).token_ids == wanted
+    wanted = generate_reply(llm, [40, 41], greedy()).token_ids
+    assert generate_reply(llm, kind([40, 41]), greedy()).token_ids == wanted
     assert [o.outputs[0].token_ids for o in llm.generate(kind([[40, 41]] * 2), greedy())] == [wanted] * 2
 
 
@@ -214,7 +222,7 @@ def test_a_list_keeps_its_order_and_takes_params_for_each_prompt(llm):
     params = [greedy(tokens) for tokens in (9, 1, 5, 2)]
     outputs = llm.generate(prompts=prompts, sampling_params=params)
     assert [o.outputs[0].token_ids for o in outputs] == [
-        llm.generate(*each).token_ids for each in zip(prompts, params, strict=True)
+        generate_reply(llm, *each).token_ids for each in zip(prompts, params, strict=True)
     ]
     assert [o.prompt for o in outputs] == ["Hello", None, "Why", None] and len({o.request_id for o in outputs}) == 4
     assert llm.generate([], greedy()) == []
@@ -236,7 +244,7 @@ def test_conversations_take_vllms_options(llm):
 
 def test_n_gives_the_replies_of_successive_seeds(llm):
     params = SamplingParams(max_tokens=8, ignore_eos=True, seed=5, stop=None, stop_token_ids=None, logit_bias=None)
-    alone = [llm.generate("Hello", replace(params, seed=seed)).token_ids for seed in (5, 6, 7)]
+    alone = [generate_reply(llm, "Hello", replace(params, seed=seed)).token_ids for seed in (5, 6, 7)]
     params.n = 3
     [output] = llm.generate(["Hello"], params)
     assert [(each.index, each.token_ids) for each in output.outputs] == [*enumerate(alone)] and alone[0] != alone[1]

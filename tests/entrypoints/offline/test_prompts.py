@@ -8,6 +8,7 @@ import torch
 
 from moonlet import LLM, RequestError, SamplingParams
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply, generate_reply
 from tests.support.samples import encoded, image_part, media_part, picture, sound_file, tone, user, video_file
 from tests.support.servers import serving_here
 
@@ -74,16 +75,16 @@ def test_qwen3_omnis_card(omni, qwen, heard):
 def test_every_way_to_give_frames_gives_the_same_answer(qwen):
     def answer(video, **options):
         inputs = {"prompt": templated(qwen, "video"), "multi_modal_data": {"video": video}}
-        return qwen.generate(inputs | {"mm_processor_kwargs": options}, greedy(2)).logprobs
+        return generate_reply(qwen, inputs | {"mm_processor_kwargs": options}, greedy(2)).logprobs
 
     array, file = np.stack(FRAMES), video_file(FRAMES, 2)
     assert (
         answer(file) == answer(array) == answer(FRAMES) == answer([FRAMES]) == answer([*array]) == answer(array[None])
     )
-    assert answer(file) == qwen.chat(user({"type": "video", "video": FRAMES}, "What?"), greedy(2)).logprobs
+    assert answer(file) == chat_reply(qwen, user({"type": "video", "video": FRAMES}, "What?"), greedy(2)).logprobs
 
     url = "data:video/jpeg;base64," + ",".join(base64.b64encode(encoded(frame)).decode() for frame in FRAMES)
-    slow = qwen.chat(user({"type": "video", "video": url}, "What?"), greedy(2)).logprobs  # a frame a second
+    slow = chat_reply(qwen, user({"type": "video", "video": url}, "What?"), greedy(2)).logprobs  # a frame a second
     about = {"fps": 5.0, "frames_indices": torch.arange(0, 20, 5), "total_num_frames": 20.0, "video_backend": "x"}
     assert slow == answer((array, about)) == answer([array], fps=[1.0], do_sample_frames=False) != answer(file)
 

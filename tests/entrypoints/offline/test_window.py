@@ -7,6 +7,7 @@ import pytest
 from moonlet import LLM, SamplingParams
 from moonlet.engine.outputs import OutputProcessor
 from tests.support.oracle import greedy
+from tests.support.replies import generate_reply
 from tests.support.samples import picture, user
 
 
@@ -43,6 +44,6 @@ def test_ctrl_c_cancels_the_list_and_leaves_the_model_usable(llama, request):
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
             llm.generate(["Hello"] * 200, SamplingParams(ignore_eos=True))
-        assert len(llm.generate("Hello", greedy(3)).token_ids) == 3
+        assert len(generate_reply(llm, "Hello", greedy(3)).token_ids) == 3
         pool = llm._engine.client.core.text.scheduler.pool
         assert not llm._engine.outputs._replies and pool.available == pool.count

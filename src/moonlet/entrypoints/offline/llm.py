@@ -5,13 +5,13 @@ import itertools
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
-from typing import Any, Self, Unpack, overload
+from typing import Any, Self, Unpack
 
 from moonlet.common.errors import EngineError, MoonletError, RequestError
 from moonlet.common.sampling import SamplingParams
 from moonlet.engine.engine import Engine
 from moonlet.entrypoints.offline.arguments import settings_of
-from moonlet.entrypoints.offline.outputs import RequestOutput, SoleReply, finished_output
+from moonlet.entrypoints.offline.outputs import RequestOutput, finished_output
 from moonlet.entrypoints.offline.prompts import ChatOptions, Chats, Completions, Messages, PromptType
 from moonlet.entrypoints.offline.tokenizer import TokenizerLike
 from moonlet.entrypoints.offline.window import run_all
@@ -59,83 +59,68 @@ class LoadedModel:
 
 
 class LLM(LoadedModel):
-    """`generate` and `chat` take one prompt or a list. Calls from several threads are batched together.
+    """`generate` and `chat` take one prompt or a list, and return a list with a `RequestOutput` for each prompt.
 
-    A list gives a `RequestOutput` for each prompt, as in vLLM. One prompt gives a `Reply` that is also such a list.
-    With `return_exceptions`, a prompt of a list that fails has its error in place of its output.
+    With `return_exceptions`, a prompt that fails has its error in place of its output.
+    Calls from several threads are batched together.
     """
 
-    @overload
-    def generate(self, prompt: PromptType, params: Params = None, **options: Any) -> SoleReply: ...
-    @overload
     def generate(
-        self, prompt: Iterable[PromptType] = ..., params: Params = None, **options: Any
-    ) -> list[RequestOutput]: ...
-    def generate(  # type: ignore[misc]
         self,
-        prompt: PromptType | Iterable[PromptType] | None = None,
-        params: Params = None,
-        *,
-        prompts: PromptType | Iterable[PromptType] | None = None,
+        prompts: PromptType | Iterable[PromptType],
         sampling_params: Params = None,
+        *,
         use_tqdm: object = True,
-        return_exceptions: bool = False,
         lora_request: None = None,
-    ) -> Any:
+        return_exceptions: bool = False,
+    ) -> list[Any]:
         """Continue text or token ids, with no chat template. Names of control tokens in the text are those tokens."""
         refuse_lora(lora_request)
-        given: Any = prompts if prompt is None else prompt
-        if given is None:
-            raise TypeError("generate() needs a prompt")
-        reader, params = Completions(self._engine), sampling_params if params is None else params
+        reader = Completions(self._engine)
+        given: Any = prompts
         if not isinstance(given, str | Mapping):
             given = list(given)
             if not given or isinstance(given[0], Mapping | Sequence) or getattr(given[0], "shape", None):
-                return self._many(reader, given, params, use_tqdm, return_exceptions)
-        return self._one(reader, given, params)
+                return self._many(reader, given, sampling_params, use_tqdm, return_exceptions)
+        return self._one(reader, given, sampling_params, return_exceptions)
 
-    @overload
-    def chat(self, messages: Messages, params: Params = None, use_tqdm: object = True, **options: Any) -> SoleReply: ...
-    @overload
     def chat(
-        self, messages: Sequence[Messages], params: Params = None, use_tqdm: object = True, **options: Any
-    ) -> list[RequestOutput]: ...
-    def chat(  # type: ignore[misc]
         self,
         messages: Messages | Sequence[Messages],
-        params: Params = None,
-        use_tqdm: object = True,
-        *,
         sampling_params: Params = None,
-        return_exceptions: bool = False,
+        use_tqdm: object = True,
         lora_request: None = None,
+        *,
+        return_exceptions: bool = False,
         **options: Unpack[ChatOptions],
-    ) -> Any:
+    ) -> list[Any]:
         """Answer conversations. Messages are OpenAI's; media may also be paths, bytes, Pillow images or arrays."""
         refuse_lora(lora_request)
-        reader, params = Chats(self._engine, options), sampling_params if params is None else params
+        reader = Chats(self._engine, options)
         if isinstance(messages, list | tuple) and messages and isinstance(messages[0], Sequence):
-            return self._many(reader, messages, params, use_tqdm, return_exceptions)
-        return self._one(reader, messages, params)
+            return self._many(reader, messages, sampling_params, use_tqdm, return_exceptions)
+        return self._one(reader, messages, sampling_params, return_exceptions)
 
     def stream(
-        self, messages: Messages, params: SamplingParams | None = None, **options: Unpack[ChatOptions]
+        self, messages: Messages, sampling_params: SamplingParams | None = None, **options: Unpack[ChatOptions]
     ) -> Generator[Event, None, None]:
         """The events of `chat` as they happen. Closing or dropping the generator cancels the request."""
-        if params and params.n > 1:
+        if sampling_params and sampling_params.n > 1:
             raise RequestError("a stream has one reply", "n")
-        request = Chats(self._engine, options).request(messages, params or SamplingParams())
+        request = Chats(self._engine, options).request(messages, sampling_params or SamplingParams())
         yield from self._engine.replies([request]).events()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Fields that are None take the checkpoint's advice."""
         return SamplingParams()
 
-    def _one(self, reader: Completions | Chats, prompt: Any, params: Params) -> SoleReply:
+    def _one(
+        self, reader: Completions | Chats, prompt: Any, params: Params, lenient: bool
+    ) -> list[RequestOutput | MoonletError]:
         [(_, output)] = self._outputs(reader, [prompt], _for_each(params, 1))
-        if isinstance(output, MoonletError):
+        if isinstance(output, MoonletError) and (not lenient or self._engine.stopped):
             raise output
-        return SoleReply.of(output)
+        return [output]
 
     def _many(
         self, reader: Completions | Chats, prompts: Sequence[Any], params: Params, bar: object, lenient: bool

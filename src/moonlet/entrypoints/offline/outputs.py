@@ -1,8 +1,7 @@
 """Results in vLLM's shape."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from moonlet.common.sampling import Logprobs, SamplingParams
 from moonlet.engine.request import Request
@@ -47,30 +46,6 @@ class RequestOutput:
     finished: bool = True
     num_cached_tokens: int = 0
     metrics: None = None
-
-
-class SoleReply(Reply, Sequence[RequestOutput]):
-    """For a single prompt moonlet's scripts expect a `Reply`, and vLLM's a list of one output. This is both."""
-
-    _output: RequestOutput
-
-    @classmethod
-    def of(cls, output: RequestOutput) -> Self:
-        sole = cls(**vars(output.outputs[0].reply))
-        sole._output = output
-        return sole
-
-    def __len__(self) -> int:
-        return 1
-
-    def __getitem__(self, index: Any) -> Any:
-        return [self._output][index]
-
-    def __iter__(self) -> Iterator[RequestOutput]:
-        yield self._output
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Reply) and all(getattr(self, f.name) == getattr(other, f.name) for f in fields(Reply))
 
 
 def finished_output(
