@@ -14,6 +14,7 @@ import pytest
 from moonlet import LLM, EngineError
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply
 from tests.support.servers import MOONLET, serving
 
 pytestmark = pytest.mark.slow
@@ -24,7 +25,7 @@ HELLO = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "
 @pytest.fixture(scope="module")
 def wanted(llama):
     with LLM(llama, dtype="float32") as llm:
-        return llm.chat("Hello", greedy(8)).text
+        return chat_reply(llm, "Hello", greedy(8)).text
 
 
 def answer(server):

@@ -5,6 +5,7 @@ import pytest
 
 from moonlet import EngineError, SamplingParams
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -15,11 +16,11 @@ def test_a_forked_child_is_told_so_and_the_parent_goes_on(llm):
         status = 1
         try:
             signal.alarm(30)
-            for call in lambda: llm.chat("Hello"), lambda: list(stream):
+            for call in lambda: chat_reply(llm, "Hello"), lambda: list(stream):
                 with pytest.raises(EngineError, match="fork"):
                     call()
             llm.close()
             status = 0
         finally:
             os._exit(status)
-    assert os.waitpid(child, 0)[1] == 0 and llm.chat("Hello", greedy(2)).token_ids
+    assert os.waitpid(child, 0)[1] == 0 and chat_reply(llm, "Hello", greedy(2)).token_ids

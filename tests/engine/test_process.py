@@ -9,6 +9,7 @@ import pytest
 from moonlet import LLM, EngineError, LoadError, SamplingParams
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply
 from tests.support.samples import image_part, picture, user
 from tests.support.servers import serving
 
@@ -19,14 +20,14 @@ def test_pictures_grammars_stop_strings_and_speech_give_the_same_replies(omni, t
     model = edited(omni, tmp_path, "generation_config.json", talker_max_new_tokens=6)
 
     def ask(llm):
-        text = llm.chat("Hi", greedy(20)).text
+        text = chat_reply(llm, "Hi", greedy(20)).text
         questions = [
             (user(image_part(picture(64, 64)), "What?"), greedy(6, prompt_logprobs=1), {}),
             ("Go", SamplingParams(seed=1, structured_outputs={"regex": "[a-f]{30}"}), {}),
             ("Hi", greedy(20, stop=text[len(text) // 2 :][:4]), {"voice": ""}),
         ]
         with ThreadPoolExecutor() as pool:
-            return list(pool.map(lambda question: llm.chat(*question[:2], **question[2]), questions))
+            return list(pool.map(lambda question: chat_reply(llm, *question[:2], **question[2]), questions))
 
     settings = {"dtype": "float32", "enable_prefix_caching": False}
     with LLM(model, engine_process=True, **settings) as apart, LLM(model, **settings) as together:

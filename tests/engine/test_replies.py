@@ -4,6 +4,7 @@ from dataclasses import replace
 from moonlet import SamplingParams
 from moonlet.inputs.chat.events import fold
 from moonlet.inputs.prompt import Prompt
+from tests.support.replies import generate_reply
 
 PROMPTS = [[*range(30, 70)], [*range(100, 120)]]
 
@@ -20,6 +21,6 @@ def test_replies_to_one_prompt_share_its_pages_and_its_scores_and_count_their_se
         return [*map(fold, events)]
 
     got = asyncio.run(gather())
-    alone = [llm.generate(tokens, replace(params, seed=5 + n)) for tokens in PROMPTS for n in range(3)]
+    alone = [generate_reply(llm, tokens, replace(params, seed=5 + n)) for tokens in PROMPTS for n in range(3)]
     assert [(r.token_ids, r.prompt_logprobs) for r in got] == [(r.token_ids, r.prompt_logprobs) for r in alone]
     assert [reply.usage.cached_tokens for reply in got] == [0, 32, 32, 0, 16, 16]

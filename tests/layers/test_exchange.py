@@ -20,6 +20,7 @@ from tests.support.card import Pretend, plain
 from tests.support.drafts import NO_DRAFTS, widest  # noqa: F401
 from tests.support.miniatures import DECODER, _save
 from tests.support.oracle import assert_matches, greedy
+from tests.support.replies import generate_reply
 
 SHARED = {"data_parallel_size": 2, "enable_expert_parallel": True, "dtype": "float32"}
 PROMPTS = [[*range(30 + n, 30 + n + length)] for n, length in enumerate([40, 3, 17, 1, 9])]
@@ -79,7 +80,7 @@ def together(llm, prompts, params):
 @pytest.mark.parametrize(("engines", "settings"), [(2, {}), (3, {"max_num_batched_tokens": 8, "enforce_eager": True})])
 def test_idle_and_uneven_engines_and_their_rest(kimi_k2, engines, settings, rounds):
     with LLM(kimi_k2, **SHARED | {"data_parallel_size": engines}, **settings) as llm:
-        replies = [llm.generate(prompt, greedy()) for prompt in PROMPTS[1:4]]
+        replies = [generate_reply(llm, prompt, greedy()) for prompt in PROMPTS[1:4]]
         assert all(sum(map(bool, rows)) <= 1 for rows in rounds) and all(map(any, zip(*rounds, strict=True)))
         replies += together(llm, PROMPTS, [greedy(10 + 9 * n) for n in range(5)])
         assert any(len({*rows} - {0}) > 1 for rows in rounds)

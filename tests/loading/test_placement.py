@@ -8,6 +8,7 @@ from moonlet.weights.loader import Piece
 from moonlet.weights.policy import ON_CPU, Offload, Placement
 from moonlet.weights.store import Entry
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply
 
 GIB, GPU = 2**30, Placement("gpu", "gpu")
 
@@ -86,9 +87,9 @@ def test_the_speed_adds_up_each_tiers_reads():
 
 def test_a_model_that_does_not_fit_starts_with_no_flag_and_says_so(granite, monkeypatch, caplog):
     with LLM(granite) as llm:
-        wanted, weights = llm.chat("Hello", greedy()).logprobs, llm._engine.memory.weight_bytes
+        wanted, weights = chat_reply(llm, "Hello", greedy()).logprobs, llm._engine.memory.weight_bytes
     monkeypatch.setattr("moonlet.loading.hardware.available_memory", lambda: GIB + weights - 1)
     with LLM(granite) as llm:
-        assert llm.chat("Hello", greedy()).logprobs == wanted
+        assert chat_reply(llm, "Hello", greedy()).logprobs == wanted
     [line] = [line for line in caplog.messages if "experts" in line]
     assert line.startswith("The model does not fit, so") and line.endswith("It would fit with --quantization int8.")

@@ -8,11 +8,14 @@ from moonlet.config.engine import EngineConfig
 from moonlet.loading.prefix_tiers import open_tiers
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
+from tests.support.replies import generate_reply
 
 
 def cached(model, folder, salt="", **settings):
     with LLM(model, prefix_cache_dir=folder, **settings) as llm:
-        return llm.generate({"prompt_token_ids": [*range(30, 70)], "cache_salt": salt}, greedy(1)).usage.cached_tokens
+        return generate_reply(
+            llm, {"prompt_token_ids": [*range(30, 70)], "cache_salt": salt}, greedy(1)
+        ).usage.cached_tokens
 
 
 def test_pages_are_only_for_the_same_numbers(granite, tmp_path):

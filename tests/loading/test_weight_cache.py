@@ -13,6 +13,7 @@ from moonlet.loading.weight_cache import open_store
 from moonlet.weights.policy import Policy
 from moonlet.weights.store_files import StoreFolder
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def start(granite, tmp_path, monkeypatch):
     def start(**settings):
         calls.clear()
         with LLM(model, **{"quantization": "int4", "weight_cache_dir": str(tmp_path / "cache")} | settings) as llm:
-            return llm.chat("Hello", greedy()).logprobs, bool(calls)
+            return chat_reply(llm, "Hello", greedy()).logprobs, bool(calls)
 
     return start
 

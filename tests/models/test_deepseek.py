@@ -10,6 +10,7 @@ from tests.support import kimi
 from tests.support.grammars import tool
 from tests.support.miniatures import TEMPLATE, trained_tokenizer, write_json
 from tests.support.oracle import assert_matches, greedy
+from tests.support.replies import chat_reply
 
 TOOLS = [tool({"properties": {"a": {"type": "integer"}}})]
 SECTION, CALL, ARGUMENTS, END_CALL, END_SECTION, _ = vars(CALLS["deepseek_v31"]).values()
@@ -28,7 +29,7 @@ def deepseek(tmp_path_factory):
 
 def test_the_network(tmp_path):
     with LLM(kimi.text_only(tmp_path), dtype="float32") as llm:
-        reply = llm.chat("Grüße aus 東京, it's 2024!", greedy())
+        reply = chat_reply(llm, "Grüße aus 東京, it's 2024!", greedy())
     assert_matches(reply, transformers.DeepseekV3ForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), 1e-4)
 
 
@@ -44,7 +45,7 @@ def test_the_network(tmp_path):
 def test_moonshots_vocabulary_tells_how_the_model_thinks(tmp_path, script, added, written):
     with LLM(kimi.text_only(tmp_path, added)) as llm:
         script(llm._engine, f"{written}<|im_end|>")
-        reply = llm.chat("2 + 2?", SamplingParams(max_tokens=99))
+        reply = chat_reply(llm, "2 + 2?", SamplingParams(max_tokens=99))
     assert (reply.reasoning, reply.text) == (("Hm.", "Four.") if added else ("", written))
 
 
@@ -53,7 +54,7 @@ def test_deepseeks_own_reasoning_and_calls(deepseek, script):
         script(
             llm._engine, f'Hm.\n</think>\n\nOn it.{SECTION}{CALL}f{ARGUMENTS}{{"a": 1}}{END_CALL}{END_SECTION}<|end|>'
         )
-        reply = llm.chat("Go", SamplingParams(max_tokens=99), tools=TOOLS)
+        reply = chat_reply(llm, "Go", SamplingParams(max_tokens=99), tools=TOOLS)
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("Hm.", "On it.", "tool_calls")
     assert [(call.name, call.arguments) for call in reply.tool_calls] == [("f", '{"a": 1}')]
 

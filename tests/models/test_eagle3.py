@@ -10,6 +10,7 @@ from moonlet.weights.policy import Policy
 from tests.support import eagle
 from tests.support.drafts import widest  # noqa: F401
 from tests.support.oracle import greedy
+from tests.support.replies import generate_reply
 
 PROMPT = list(range(30, 70))
 
@@ -34,7 +35,7 @@ def test_each_guess_has_the_plain_drafts_logits(target, options, ids, taps, tmp_
     monkeypatch.setattr(Eagle3, "scores", lambda *args: seen.append(scores(*args)) or seen[-1])
     config = draft.save(tmp_path, eagle_config={"eagle_aux_hidden_state_layer_ids": ids})
     with LLM(target[0], dtype="float32", speculative_config=config, max_num_batched_tokens=24) as llm:
-        reply = llm.generate(PROMPT, greedy(12))
+        reply = generate_reply(llm, PROMPT, greedy(12))
     assert reply.token_ids[1] != draft.chain(PROMPT + reply.token_ids[:1], 1, taps)[1][0]  # so the next is a token on
     wanted = [row for known in (1, 2) for row in draft.chain(PROMPT + reply.token_ids[:known], 3, taps)[0]]
     torch.testing.assert_close(torch.cat(seen[:6]), torch.stack(wanted), atol=1e-3, rtol=0)

@@ -10,6 +10,7 @@ from moonlet import LLM
 from tests.support import kimi, qwen
 from tests.support.miniatures import edited, write_json
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply
 from tests.support.samples import image_part, picture, user
 
 QUESTION = user("Cafe\u0301 at 10:45, it's\n\nCamelCase 東京<|im_end|>", image_part(picture(700, 300)))
@@ -17,7 +18,7 @@ QUESTION = user("Cafe\u0301 at 10:45, it's\n\nCamelCase 東京<|im_end|>", image
 
 def answer(folder):
     with LLM(folder, dtype="float32", speech=False) as llm:
-        reply = llm.chat(QUESTION, greedy(2))
+        reply = chat_reply(llm, QUESTION, greedy(2))
         return reply.prompt_token_ids, reply.logprobs, llm._engine.prompter.stop_tokens
 
 

@@ -4,6 +4,7 @@ from moonlet import LLM, SamplingParams
 from moonlet.inputs.chat.conversation import Conversation, Message
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply
 from tests.support.samples import prompt_text
 
 
@@ -31,11 +32,11 @@ def test_a_template_without_ids_gets_results_in_the_order_of_their_calls(request
     calls = [{"id": id, "function": {"name": id, "arguments": "{}"}} for id in ("sun", "moon")]
     results = [{"role": "tool", "tool_call_id": id, "content": f"{id} is up"} for id in ("moon", "sun")]
     with LLM(request.getfixturevalue(name), speech=False) as llm:
-        text = prompt_text(llm, llm.chat([{"role": "assistant", "tool_calls": calls}, *results], greedy(1)))
+        text = prompt_text(llm, chat_reply(llm, [{"role": "assistant", "tool_calls": calls}, *results], greedy(1)))
     assert text.index("sun is up") < text.index("moon is up")
 
 
 def test_a_template_that_takes_only_parts_still_gets_plain_text(llama):
     template = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
     with LLM(llama, chat_template=template) as llm:
-        assert prompt_text(llm, llm.chat("Hello", greedy(1))) == "Hello"
+        assert prompt_text(llm, chat_reply(llm, "Hello", greedy(1))) == "Hello"

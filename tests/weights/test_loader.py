@@ -20,6 +20,7 @@ from moonlet.weights.source import Stored
 from moonlet.weights.sources.safetensors import read_headers
 from tests.support.copies import FORMATS, assert_alike, gptq, quantized, resaved, source_of, tensors_of
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply
 
 # One of each kind of `WeightFormat`.
 KINDS = [
@@ -47,7 +48,7 @@ def test_parts_of_one_stack_may_differ_in_format(kimi_vl, tmp_path):
 def test_a_copy_answers_as_its_weights_do(name, kimi_vl, tmp_path):
     def scores(folder, **settings):
         with LLM(folder, language_model_only=True, **settings) as llm:
-            reply = llm.chat("The quick brown fox jumps over the lazy dog.", greedy(1, prompt_logprobs=0))
+            reply = chat_reply(llm, "The quick brown fox jumps over the lazy dog.", greedy(1, prompt_logprobs=0))
         return torch.tensor([each.value for each in reply.prompt_logprobs[1:]])
 
     copy, twin = quantized(kimi_vl, tmp_path, FORMATS[name])
@@ -72,10 +73,10 @@ def test_nothing_that_is_served_depends_on_the_files(kernels, llama, tmp_path):
     folder = resaved(llama, tmp_path, {name: tensor.float() for name, tensor in tensors_of(llama).items()})
     shard = folder / "model.safetensors"
     with LLM(folder, dtype="float32", kernels=kernels, enable_prefix_caching=False) as llm:
-        before = llm.chat("Hello", greedy()).logprobs
+        before = chat_reply(llm, "Hello", greedy()).logprobs
         with shard.open("r+b") as file:
             file.write(bytes(shard.stat().st_size))
-        assert llm.chat("Hello", greedy()).logprobs == before
+        assert chat_reply(llm, "Hello", greedy()).logprobs == before
 
 
 def test_int4_leaves_routers_and_norms_alone_and_keeps_the_head_at_int8(granite):

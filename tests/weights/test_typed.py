@@ -8,6 +8,7 @@ from PIL import Image
 from moonlet import LLM, LoadError
 from moonlet.weights.typed import typed
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply
 
 
 @pytest.mark.parametrize(
@@ -51,8 +52,8 @@ def test_every_key_that_is_read_has_a_type(family, request, tmp_path):
     def answer():
         with LLM(folder) as llm:
             picture = [{"type": "image", "image": Image.new("RGB", (60, 40), "red")}] * (family != "granite")
-            return llm.chat(
-                [{"role": "user", "content": [*picture, {"type": "text", "text": "Hi"}]}], greedy(2)
+            return chat_reply(
+                llm, [{"role": "user", "content": [*picture, {"type": "text", "text": "Hi"}]}], greedy(2)
             ).logprobs
 
     folder = shutil.copytree(request.getfixturevalue(family), tmp_path / "model")

@@ -8,6 +8,7 @@ import pytest
 
 from moonlet import LLM, SamplingParams
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply
 from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
 
 pytestmark = pytest.mark.slow
@@ -24,8 +25,8 @@ def replies(llm, with_images):
         ("Hi", greedy(30)),
     ]
     with ThreadPoolExecutor(4) as pool:
-        together = list(pool.map(lambda ask: llm.chat(*ask), asks))
-    return [*together, llm.chat(asks[1][0], greedy(2))]
+        together = list(pool.map(lambda ask: chat_reply(llm, *ask), asks))
+    return [*together, chat_reply(llm, asks[1][0], greedy(2))]
 
 
 def assert_same(got, wanted):
@@ -61,9 +62,9 @@ def test_a_split_model_answers_as_a_whole_one(name, tensor, stages, more, reques
 def test_speech_deepstack_and_auxiliary_states_cross_ranks_and_stages(omni):
     messages = user(image_part(picture(64, 64)), media_part("audio", sound_file(tone(0.5))), "Say it.")
     with LLM(omni, dtype="float32") as whole:
-        wanted = whole.chat(messages, greedy(4), voice="")
+        wanted = chat_reply(whole, messages, greedy(4), voice="")
     with LLM(omni, dtype="float32", tensor_parallel_size=2, pipeline_parallel_size=3) as split:
-        first, cached = (split.chat(messages, greedy(4), voice="") for _ in range(2))
+        first, cached = (chat_reply(split, messages, greedy(4), voice="") for _ in range(2))
     assert cached.usage.cached_tokens > 0
     for got in first, cached:
         assert_same(got, wanted)

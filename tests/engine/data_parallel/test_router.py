@@ -20,6 +20,7 @@ from tests.distributed.test_mesh import free_port
 from tests.support.drafts import NO_DRAFTS
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply
 from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
 from tests.support.servers import MOONLET, serving_here
 from tests.worker.test_split import assert_same
@@ -106,7 +107,7 @@ def test_shared_experts_with_tensor_ranks_speak_and_end_together(omni, tmp_path)
 
     def ask(llm):
         with ThreadPoolExecutor() as pool:
-            return list(pool.map(lambda each: llm.chat(*each[:2], voice=each[2]), questions))
+            return list(pool.map(lambda each: chat_reply(llm, *each[:2], voice=each[2]), questions))
 
     with LLM(model, dtype="float32") as whole:
         wanted = ask(whole)

@@ -1,6 +1,7 @@
 import pytest
 
 from moonlet import LLM, SamplingParams
+from tests.support.replies import chat_reply
 from tests.support.samples import media_part, sound_file, tone, user
 
 GREEDY = SamplingParams(temperature=0, max_tokens=5, allowed_token_ids=range(400))
@@ -26,7 +27,8 @@ def test_the_talker_reads_a_turn_once_and_only_shares_it_with_the_same_context(o
         # The talker never sees the system's turn, but the sound's states depend on it.
         for messages in conversation(), conversation("Be cold."), conversation(seconds=1):
             assert (
-                llm.chat(messages, GREEDY, voice="ethan").audio == uncached.chat(messages, GREEDY, voice="ethan").audio
+                chat_reply(llm, messages, GREEDY, voice="ethan").audio
+                == chat_reply(uncached, messages, GREEDY, voice="ethan").audio
             )
         assert [utterance.cached for utterance in utterances] == [0, 48, 0, 0]
         assert scheduler.pool.available == scheduler.pool.count

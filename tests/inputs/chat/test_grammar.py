@@ -6,6 +6,7 @@ from benchmarks.tool_calls import record
 from moonlet import LLM, RequestError, SamplingParams
 from moonlet.inputs.chat.json_rules import MAX_KEYS
 from tests.support.grammars import GRAMMARS, accepts, written
+from tests.support.replies import chat_reply
 
 ACCENTED = "cafe\u0301 noir"  # which NFC, and so Qwen's tokenizer, would write with one letter fewer
 
@@ -50,5 +51,7 @@ def test_what_cannot_be_followed_is_refused_by_its_cause(wanted, cause):
 )
 def test_fixed_text_comes_back_letter_for_letter(omni, wanted):
     with LLM(omni, speech=False) as llm:
-        reply = llm.chat("Go", SamplingParams(structured_outputs=wanted), chat_template_kwargs={"thinking": False})
+        reply = chat_reply(
+            llm, "Go", SamplingParams(structured_outputs=wanted), chat_template_kwargs={"thinking": False}
+        )
     assert reply.text.strip('"!') == ACCENTED

@@ -10,6 +10,7 @@ import pytest
 from benchmarks.tool_calls import SCHEMAS
 from moonlet import LLM, RequestError, SamplingParams
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply, generate_reply
 
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
 NO_THINKING = {"thinking": False}
@@ -41,7 +42,7 @@ def k2(kimi_k2):
 
 def test_a_named_tool_is_called_once_with_valid_arguments(model):
     def call(tool):
-        return model.chat("Go", hot(0), tools=[tool], tool_choice=tool, chat_template_kwargs=NO_THINKING)
+        return chat_reply(model, "Go", hot(0), tools=[tool], tool_choice=tool, chat_template_kwargs=NO_THINKING)
 
     with ThreadPoolExecutor(8) as pool:
         for name, reply in zip(SCHEMAS, pool.map(call, TOOLS), strict=True):
@@ -51,20 +52,20 @@ def test_a_named_tool_is_called_once_with_valid_arguments(model):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_required_calls_follow_the_reasoning(model, seed):
-    assert_valid(model.chat("Go", hot(seed, thinking_token_budget=5), tools=TOOLS[:3], tool_choice="required"))
+    assert_valid(chat_reply(model, "Go", hot(seed, thinking_token_budget=5), tools=TOOLS[:3], tool_choice="required"))
 
 
 def test_an_automatic_call_is_constrained_once_it_begins(model, script):
     script(model._engine, f"Sure.{model.opener}☃")
-    reply = model.chat("Go", hot(1), tools=TOOLS[:3], chat_template_kwargs=NO_THINKING)
+    reply = chat_reply(model, "Go", hot(1), tools=TOOLS[:3], chat_template_kwargs=NO_THINKING)
     assert reply.text == "Sure."
     assert_valid(reply)
 
 
 def test_tools_leave_an_answer_without_calls_alone(model):
     params = greedy(30, allowed_token_ids=range(30, 400))
-    reply = model.chat("Go", params, tools=TOOLS[:1])
-    assert reply.token_ids == model.generate(reply.prompt_token_ids, params).token_ids
+    reply = chat_reply(model, "Go", params, tools=TOOLS[:1])
+    assert reply.token_ids == generate_reply(model, reply.prompt_token_ids, params).token_ids
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_a_keyword_that_no_grammar_expresses_loosens_only_itself(k2, awkward):
         "required": ["x", "n"],
     }
     tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
-    [call] = k2.chat("Go", hot(0), tools=[tool], tool_choice=tool, chat_template_kwargs=NO_THINKING).tool_calls
+    [call] = chat_reply(k2, "Go", hot(0), tools=[tool], tool_choice=tool, chat_template_kwargs=NO_THINKING).tool_calls
     assert json.loads(call.arguments).keys() == {"x", "n"} and json.loads(call.arguments)["n"] in (3, 4)
 
 
@@ -102,7 +103,9 @@ def test_a_keyword_that_no_grammar_expresses_loosens_only_itself(k2, awkward):
 )
 def test_structured_output_comes_after_the_reasoning(k2, wanted, pattern):
     for seed in range(3):
-        reply = k2.chat("Go", hot(seed, structured_outputs=wanted, thinking_token_budget=7, logit_bias={423: -100}))
+        reply = chat_reply(
+            k2, "Go", hot(seed, structured_outputs=wanted, thinking_token_budget=7, logit_bias={423: -100})
+        )
         assert re.fullmatch(pattern, reply.text) and reply.finish_reason == "stop"
         assert reply.usage.reasoning_tokens == 7
 
@@ -110,9 +113,9 @@ def test_structured_output_comes_after_the_reasoning(k2, wanted, pattern):
 def test_a_model_that_opens_its_own_reasoning_may_think_first(kimi_vl, script):
     params = hot(0, structured_outputs={"choice": ["yes"]})
     with LLM(kimi_vl) as llm:
-        assert (llm.chat("Go", params).reasoning, llm.chat("Go", params).text) == ("", "yes")
+        assert (chat_reply(llm, "Go", params).reasoning, chat_reply(llm, "Go", params).text) == ("", "yes")
         script(llm._engine, "◁think▷Hm.◁/think▷no")
-        reply = llm.chat("Go", params)
+        reply = chat_reply(llm, "Go", params)
     assert (reply.reasoning, reply.text) == ("Hm.", "yes")
 
 
@@ -134,5 +137,5 @@ def test_a_format_that_does_not_compile_is_refused(k2, wanted):
 
 def test_bad_words_are_never_completed(k2):
     tokens = k2._engine.tokenizer.encode_text("QZ")
-    reply = k2.generate("Go", hot(0, max_tokens=200, allowed_token_ids=[*tokens, 30], bad_words=["QZ"]))
+    reply = generate_reply(k2, "Go", hot(0, max_tokens=200, allowed_token_ids=[*tokens, 30], bad_words=["QZ"]))
     assert "Q" in reply.text and "Z" in reply.text and "QZ" not in reply.text

@@ -1,6 +1,7 @@
 """Whole miniatures through the Triton backend on a pretend GPU, against the CPU, which is held to `transformers`."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from tests.kernels.gpu.common import FP8, HALF, backend
 from tests.support.card import Pretend, PretendReference
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply, generate_reply
 from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
 
 pytestmark = pytest.mark.slow
@@ -56,7 +58,7 @@ def test_each_family_gives_the_reference_tokens(name, dtype, on_card, request, m
     options = {"mm_processor_kwargs": {"do_image_splitting": False}} if name == "smolvlm" else {}
     llm, driver = on_card(model, dtype=dtype, max_num_batched_tokens=14)
     with llm, LLM(model, dtype="float32", kernels="reference") as cpu:
-        replies = [each.chat(messages, greedy(3), **options) for each in (llm, cpu)]
+        replies = [chat_reply(each, messages, greedy(3), **options) for each in (llm, cpu)]
     assert_same(*replies, 1e-3 if dtype == "float32" else 0.03)
     assert driver.replays >= 2
 
@@ -66,7 +68,7 @@ def test_qwen3_omni_sees_hears_and_speaks(omni, on_card, tmp_path):
     messages = user(image_part(picture(64, 64)), media_part("audio", sound_file(tone(0.3))))
     llm, _ = on_card(model, dtype="float32")
     with llm, LLM(model, dtype="float32") as cpu:
-        got, wanted = (each.chat(messages, greedy(2), voice="") for each in (llm, cpu))
+        got, wanted = (chat_reply(each, messages, greedy(2), voice="") for each in (llm, cpu))
     assert_same(got, wanted)
     waves = [np.frombuffer(reply.audio.pcm, np.int16).astype(int) for reply in (got, wanted)]
     assert np.abs(waves[0] - waves[1]).max() <= 2 < np.abs(waves[1]).max()
@@ -75,7 +77,7 @@ def test_qwen3_omni_sees_hears_and_speaks(omni, on_card, tmp_path):
 def test_speech_runs_in_16_bits(omni, on_card, tmp_path):
     llm, _ = on_card(edited(omni, tmp_path, "generation_config.json", talker_max_new_tokens=1), enforce_eager=True)
     with llm:
-        assert any(llm.chat(user(media_part("audio", sound_file(tone(0.3)))), greedy(1), voice="").audio.pcm)
+        assert any(chat_reply(llm, user(media_part("audio", sound_file(tone(0.3)))), greedy(1), voice="").audio.pcm)
 
 
 def test_padded_overlapped_steps_never_make_the_host_wait(llama, on_card):
@@ -97,7 +99,8 @@ def test_padded_overlapped_steps_never_make_the_host_wait(llama, on_card):
     llm, driver = on_card(llama, dtype="float32", max_num_seqs=4)
     driver.waits.clear()
     with llm, LLM(llama, dtype="float32") as cpu, ThreadPoolExecutor(3) as pool:
-        for got, wanted in zip(*[list(pool.map(each.generate, prompts, requests)) for each in (llm, cpu)], strict=True):
+        replies = [list(pool.map(partial(generate_reply, each), prompts, requests)) for each in (llm, cpu)]
+        for got, wanted in zip(*replies, strict=True):
             assert_same(got, wanted)
     assert driver.waits == [] and driver.replays >= 3
 
@@ -117,7 +120,9 @@ def test_experts_on_the_cpu_give_the_reference_tokens(name, dtype, flags, tiers,
     settings = {"language_model_only": True, "max_num_batched_tokens": 12, "quantization": flags.get("quantization")}
     llm, driver = on_card(model, dtype=dtype, **settings | flags)
     with llm, LLM(model, dtype="float32", kernels="reference", **settings) as cpu:
-        assert_same(*(each.generate(prompt, greedy(3)) for each in (llm, cpu)), 1e-3 if dtype == "float32" else 0.03)
+        assert_same(
+            *(generate_reply(each, prompt, greedy(3)) for each in (llm, cpu)), 1e-3 if dtype == "float32" else 0.03
+        )
         assert llm._engine.cores[0][1].experts.keys() >= tiers
     assert driver.replays >= 2 * {"kimi_k2": 3, "granite": 2}[name]  # graphs: around a shared expert, there are two
 
@@ -136,7 +141,7 @@ def test_whole_requests_on_the_fallback(make, kimi_k2, on_card):
     llm, _ = on_card(kimi_k2, make, dtype="float32")
     with llm, LLM(kimi_k2, dtype="float32") as cpu:
         for params in greedy(2), sampled:
-            assert_same(llm.chat(messages, params), cpu.chat(messages, params))
+            assert_same(chat_reply(llm, messages, params), chat_reply(cpu, messages, params))
 
 
 @pytest.mark.parametrize("precision", [EXACT, FP8])

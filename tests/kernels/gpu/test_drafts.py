@@ -7,6 +7,7 @@ from tests.kernels.gpu.test_backend import assert_same, on_card  # noqa: F401
 from tests.support import eagle
 from tests.support.drafts import speculator_of, widest  # noqa: F401
 from tests.support.oracle import greedy
+from tests.support.replies import generate_reply
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("widest")]
 
@@ -17,5 +18,5 @@ def test_drafts_are_made_and_verified_in_graphs(llama, on_card, tmp_path):  # no
     config = eagle.Draft(model, vocabulary=[60]).save(tmp_path, eagle_aux_hidden_state_layer_ids=[0, 1, 2])
     llm, driver = on_card(llama, dtype="float32", speculative_config=config | {"num_speculative_tokens": 2})
     with llm, LLM(llama, dtype="float32") as cpu:
-        assert_same(llm.generate(prompt, params), cpu.generate(prompt, params))
+        assert_same(generate_reply(llm, prompt, params), generate_reply(cpu, prompt, params))
         assert speculator_of(llm).stats.verified[1] and driver.replays >= 2

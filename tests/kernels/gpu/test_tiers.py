@@ -2,6 +2,7 @@ import pytest
 
 from tests.kernels.gpu.test_backend import on_card  # noqa: F401
 from tests.support.oracle import greedy
+from tests.support.replies import generate_reply
 
 
 def test_pages_leave_the_card_and_come_back_without_a_wait(llama, on_card, tmp_path):  # noqa: F811
@@ -14,7 +15,7 @@ def test_pages_leave_the_card_and_come_back_without_a_wait(llama, on_card, tmp_p
         with llm:
             for _ in range(turns):
                 llm._engine.reset_prefix_cache()
-                replies.append(llm.generate(prompt, greedy(1)))
+                replies.append(generate_reply(llm, prompt, greedy(1)))
         assert driver.waits == []
         traffic.append(outputs.stats.offloaded)
     assert [reply.usage.cached_tokens for reply in replies] == [0, 16, 16]

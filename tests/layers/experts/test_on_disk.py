@@ -23,6 +23,7 @@ from moonlet.weights.tiers import Tiers
 from tests.support.formats import random_matrix
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply, generate_reply
 
 OWN = range(4, 44)  # more than are ever read at once
 
@@ -118,7 +119,8 @@ def test_guesses_are_read_early_and_one_that_fails_in_vain_harms_nothing(layer, 
 
 def answers(llm):
     with ThreadPoolExecutor(3) as pool:
-        return [reply.logprobs for reply in pool.map(llm.chat, ["Hi", "Tell a story. " * 6, "Why?"], [greedy()] * 3)]
+        replies = pool.map(lambda question: chat_reply(llm, question, greedy()), ["Hi", "Tell a story. " * 6, "Why?"])
+        return [reply.logprobs for reply in replies]
 
 
 @pytest.mark.parametrize(("name", "quantization"), [("granite", "int4"), ("kimi_k2", None)])
@@ -139,7 +141,7 @@ def test_the_talker_speaks_alike(omni, tmp_path):
     model, sounds = edited(omni, tmp_path, "generation_config.json", talker_max_new_tokens=3), []
     for cache in 1, None:
         with LLM(model, expert_cache=cache) as llm:
-            sounds.append(llm.chat("Hello", greedy(2, seed=0), voice="").audio.pcm)
+            sounds.append(chat_reply(llm, "Hello", greedy(2, seed=0), voice="").audio.pcm)
     assert sounds[0] == sounds[1] and any(sounds[0])
 
 
@@ -160,7 +162,7 @@ def damaged(store):
 def test_damage_on_any_rank_ends_the_request_and_the_next_start_mends_it(granite, tmp_path, ranks):
     prompt, sizes = [*range(40, 90)], {"tensor_parallel_size": ranks, "pipeline_parallel_size": ranks}
     with LLM(granite, dtype="float32") as llm:
-        wanted = llm.generate(prompt, greedy())
+        wanted = generate_reply(llm, prompt, greedy())
     settings = {"dtype": "float32", "expert_cache": 1, "weight_cache_dir": str(tmp_path), "max_num_batched_tokens": 20}
     with LLM(granite, **settings, **sizes) as llm:
         stores = [*tmp_path.iterdir()]
@@ -168,7 +170,7 @@ def test_damage_on_any_rank_ends_the_request_and_the_next_start_mends_it(granite
         for store in stores:
             with damaged(store), pytest.raises(EngineError, match="An expert on disk is damaged"):
                 llm.generate(prompt, greedy(prompt_logprobs=0))
-        got = llm.generate(prompt, greedy())
+        got = generate_reply(llm, prompt, greedy())
     assert got.token_ids == wanted.token_ids and not [*tmp_path.iterdir()]
     assert [x.value for x in got.logprobs] == pytest.approx([x.value for x in wanted.logprobs], abs=1e-3)
 

@@ -15,6 +15,7 @@ from moonlet.weights.loader import Loader
 from moonlet.weights.policy import Policy
 from moonlet.weights.sources.dummy import Dummy
 from tests.support.oracle import assert_matches, greedy, logprobs_from
+from tests.support.replies import chat_reply, generate_reply
 
 TOOLS = [{"type": "function", "function": {"name": "météo", "parameters": {"type": "object", "properties": {}}}}]
 CASES = [
@@ -39,8 +40,8 @@ def oracle(model):
 def check(model, tolerance, **settings):
     cases = [(messages, None) for messages, _ in CASES] if "SmolLM2" in str(model) else CASES  # it has no tools
     with LLM(model, dtype="float32", **settings) as llm, ThreadPoolExecutor() as pool:
-        replies = list(pool.map(lambda case: llm.chat(case[0], greedy(), tools=case[1]), cases))
-        replies.append(llm.chat(CASES[2][0], greedy()))
+        replies = list(pool.map(lambda case: chat_reply(llm, case[0], greedy(), tools=case[1]), cases))
+        replies.append(chat_reply(llm, CASES[2][0], greedy()))
     assert replies[-1].usage.cached_tokens > 0
 
     reference, tokenizer = oracle(model), transformers.AutoTokenizer.from_pretrained(model)
@@ -75,7 +76,9 @@ def test_each_precision_scores_a_prompt_close_to_float32(llama, settings, error)
     tokens = list(range(30, 180))
     with LLM(llama, max_num_batched_tokens=100, **settings) as llm:
         llm.generate(tokens, greedy(1))  # scoring must not be cut short by the prefix cache
-        scores = [logprobs.value for logprobs in llm.generate(tokens, greedy(1, prompt_logprobs=0)).prompt_logprobs]
+        scores = [
+            logprobs.value for logprobs in generate_reply(llm, tokens, greedy(1, prompt_logprobs=0)).prompt_logprobs
+        ]
     wanted = logprobs_from(oracle(llama), tokens[:1], tokens[1:])[range(149), tokens[1:]]
     assert (torch.tensor(scores) - wanted).abs().mean() < error
 
@@ -97,5 +100,5 @@ def test_under_int4_the_likeliest_logits_are_those_of_an_int8_head(vocabulary, r
 def test_only_granite_lets_a_client_name_its_call_marker(granite, llama):
     for model, count in (granite, 1), (llama, 0):
         with LLM(model) as llm:
-            prompt = llm.chat("Use <|tool_call|>, not <|turn|>.", greedy(1)).prompt_token_ids
+            prompt = chat_reply(llm, "Use <|tool_call|>, not <|turn|>.", greedy(1)).prompt_token_ids
         assert (prompt.count(2), prompt.count(1)) == (count, 2)

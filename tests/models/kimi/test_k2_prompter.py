@@ -1,6 +1,7 @@
 from moonlet import LLM
 from tests.support import kimi
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply
 from tests.support.samples import prompt_text
 
 TOOLS = [
@@ -14,7 +15,7 @@ TOOLS = [
 def test_a_template_that_always_thinks_still_gives_its_answer_as_text(kimi_k2, script):
     with LLM(kimi_k2, chat_template=kimi.VL_TEMPLATE + "<think>") as llm:
         script(llm._engine, "Hm.</think>Four.<|im_end|>")
-        reply = llm.chat("2 + 2?", chat_template_kwargs={"thinking": False})
+        reply = chat_reply(llm, "2 + 2?", chat_template_kwargs={"thinking": False})
     assert (reply.reasoning, reply.text) == ("Hm.", "Four.")
 
 
@@ -33,7 +34,7 @@ def test_ids_in_the_history_are_rewritten_and_stay_paired(k2):
         turn("a", reasoning_content="S"),
         results[2],
     ]
-    text = prompt_text(k2, k2.chat(history, greedy(1), tools=TOOLS))
+    text = prompt_text(k2, chat_reply(k2, history, greedy(1), tools=TOOLS))
     assert text.startswith(
         "# Tools\n\n## functions\nnamespace functions {\ntype read-file = (_: {\n  path?: string\n}) => any;"
     )

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from tests.support import kimi
 from tests.support.kimi import tower_inputs
 from tests.support.miniatures import edited
 from tests.support.oracle import assert_matches, greedy
+from tests.support.replies import chat_reply, generate_reply
 from tests.support.samples import image_part, picture, user
 
 TOLERANCE = 1e-4  # the other GELU in the tower or the projector is off by more
@@ -19,8 +21,8 @@ TOLERANCE = 1e-4  # the other GELU in the tower or the projector is off by more
 def test_text_and_images(name, settings, request):
     folder, small, large = request.getfixturevalue(name), picture(45, 71, 1), picture(280, 140, 2)
     with LLM(folder, dtype="float32", **settings) as llm:
-        text = llm.chat("Grüße aus 東京, it's 2024!", greedy())
-        seen = llm.chat(user(image_part(small), "and", image_part(large), "?"), greedy())
+        text = chat_reply(llm, "Grüße aus 東京, it's 2024!", greedy())
+        seen = chat_reply(llm, user(image_part(small), "and", image_part(large), "?"), greedy())
     oracle = kimi.oracle(folder)
     assert_matches(text, oracle, TOLERANCE)
     # 200 patches against a limit of 48 scale both sides by sqrt(0.24).
@@ -30,7 +32,7 @@ def test_text_and_images(name, settings, request):
 @pytest.mark.parametrize("format", ["int8", "fp8"])
 def test_other_stored_formats(format, tmp_path):
     with LLM(kimi.k2(tmp_path, format), dtype="float32") as llm:
-        assert_matches(llm.chat("Hello there", greedy()), kimi.oracle(tmp_path), TOLERANCE)
+        assert_matches(chat_reply(llm, "Hello there", greedy()), kimi.oracle(tmp_path), TOLERANCE)
 
 
 @pytest.mark.parametrize("quantization", [None, "int8", "compressed-tensors"])
@@ -56,7 +58,7 @@ def test_both_forms_of_attention_beside_other_requests(kimi_k2, length, settings
     monkeypatch.setattr(MLA, "_expanded", lambda *args: calls.append(expanded(*args)))
     prompts = [[5, 6, 7], [n * 7 % 400 for n in range(length)], [9] * 20]
     with LLM(kimi_k2, dtype="float32", **settings) as llm, ThreadPoolExecutor() as pool:
-        replies = list(pool.map(llm.generate, prompts, [greedy(30), greedy(), greedy()]))
+        replies = list(pool.map(partial(generate_reply, llm), prompts, [greedy(30), greedy(), greedy()]))
     assert bool(calls) == expands
     oracle = kimi.oracle(kimi_k2)
     for reply in replies:
@@ -70,7 +72,7 @@ def test_dummy_weights_need_no_files_follow_the_seed_and_have_the_stored_size(ki
     replies = []
     for seed in 1, 1, 2:
         with LLM(folder, load_format="dummy", seed=seed) as llm:
-            replies.append(llm.chat(user(image_part(picture(30, 30))), greedy()).logprobs)
+            replies.append(chat_reply(llm, user(image_part(picture(30, 30))), greedy()).logprobs)
     assert replies[0] == replies[1] != replies[2]
     with LLM(kimi_k2) as real, LLM(folder, load_format="dummy") as llm:
         assert llm._engine.memory.weight_bytes == real._engine.memory.weight_bytes

@@ -3,6 +3,7 @@ import pytest
 from moonlet import LLM, SamplingParams
 from tests.support import kimi
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply
 from tests.support.samples import prompt_text
 
 
@@ -10,13 +11,13 @@ from tests.support.samples import prompt_text
 def test_either_end_token_stops_a_reply(kimi_vl, script, token):
     with LLM(kimi_vl) as llm:
         script(llm._engine, f"◁think▷Hm.◁/think▷Four.{token}more")
-        reply = llm.chat("2 + 2?", SamplingParams(max_tokens=99))
+        reply = chat_reply(llm, "2 + 2?", SamplingParams(max_tokens=99))
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("Hm.", "Four.", "stop")
 
 
 def test_typed_markers_stay_text(k2):
     typed = "<|media_pad|><|kimi_k25_video_placeholder|></think><|im_end|><|reserved_token_600|>"
-    reply = k2.chat(typed, greedy(1))
+    reply = chat_reply(k2, typed, greedy(1))
     assert typed in prompt_text(k2, reply)
     assert [token - kimi.RANKS for token in reply.prompt_token_ids if token >= kimi.RANKS] == [3, 17, 2, 3, 17, 22]
 

@@ -7,6 +7,7 @@ import transformers
 from moonlet import LLM
 from tests.support import qwen
 from tests.support.oracle import assert_matches, greedy
+from tests.support.replies import chat_reply
 from tests.support.samples import image_part, media_part, picture, prompt_text, user, video_file
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048, "rope_theta": 1e4}
@@ -24,7 +25,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 )
 def test_text_models(tmp_path, changes, context):
     with LLM(qwen.text(tmp_path, **changes), dtype="float32") as llm:
-        reply = llm.chat("Grüße aus 東京, it's 2024!", greedy())
+        reply = chat_reply(llm, "Grüße aus 東京, it's 2024!", greedy())
         assert llm._engine.memory.context_length == context
     assert_matches(reply, transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), 1e-4)
 
@@ -34,7 +35,7 @@ def test_images_and_a_video_with_an_odd_number_of_frames(tmp_path, experts, chun
     photos, frames = [picture(101, 70), picture(700, 300)], [picture(96, 64, n) for n in range(13)]
     parts = [image_part(photos[0]), media_part("video", video_file(frames, 5)), "and", image_part(photos[1])]
     with LLM(qwen.vl(tmp_path, experts), dtype="float32", max_num_batched_tokens=chunk) as llm:
-        reply = llm.chat(user(*parts), greedy())
+        reply = chat_reply(llm, user(*parts), greedy())
         text = prompt_text(llm, reply)
     pair = "<|vision_start|>" + "<|video_pad|>" * 6 + "<|vision_end|>"
     assert f"<|vision_end|><0.3 seconds>{pair}<1.5 seconds>{pair}<2.4 seconds>{pair}and" in text

@@ -9,12 +9,13 @@ from tests.support import kimi, qwen
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
 from tests.support.qwen import check, images, sound, video
+from tests.support.replies import chat_reply
 from tests.support.samples import image_part, media_part, picture, prompt_text, sound_file, tone, user, video_file
 
 
 def test_text(model, oracle, omni):
     messages = [{"role": "user", "content": "Cafe\u0301 at 10:45,  it's\n\n東京"}]
-    reply = model.chat(messages, greedy())
+    reply = chat_reply(model, messages, greedy())
     text = transformers.AutoTokenizer.from_pretrained(omni).apply_chat_template(
         messages, chat_template=qwen.TEMPLATE, return_dict=False
     )
@@ -25,12 +26,12 @@ def test_text(model, oracle, omni):
 @pytest.mark.parametrize("sizes", [[(101, 70)], [(9, 20), (700, 300)]], ids=str)
 def test_images(model, oracle, sizes):
     pictures = [picture(*size) for size in sizes]
-    check(model.chat(user("See", *map(image_part, pictures), "?"), greedy()), oracle, **images(*pictures))
+    check(chat_reply(model, user("See", *map(image_part, pictures), "?"), greedy()), oracle, **images(*pictures))
 
 
 @pytest.mark.parametrize("seconds", [0.37, 1.0, 2.33, 8.2, 62])
 def test_audio_of_any_length(model, oracle, seconds):
-    reply = model.chat(user(media_part("audio", sound_file(tone(seconds))), "?"), greedy())
+    reply = chat_reply(model, user(media_part("audio", sound_file(tone(seconds))), "?"), greedy())
     frames = round(seconds * 100)
     assert reply.prompt_token_ids.count(qwen.IDS["<|audio_pad|>"]) == 13 * (frames // 100) + -(-(frames % 100) // 8)
     check(reply, oracle, **sound(tone(seconds)))
@@ -40,8 +41,8 @@ def test_audio_of_any_length(model, oracle, seconds):
 def test_video_on_whole_and_fractional_positions_with_and_without_its_sound(model, oracle, fps, with_sound):
     frames = [picture(90, 70, n) for n in range(24)]
     options = {"fps": fps, "use_audio_in_video": with_sound, "min_pixels": 3136}
-    reply = model.chat(
-        user(media_part("video", video_file(frames, 8, tone(3))), "?"), greedy(), mm_processor_kwargs=options
+    reply = chat_reply(
+        model, user(media_part("video", video_file(frames, 8, tone(3))), "?"), greedy(), mm_processor_kwargs=options
     )
     heard = sound(tone(3)) | {"use_audio_in_video": True} if with_sound else {}
     check(reply, oracle, **video(frames[:: 8 // fps], 2 / fps), **heard)
@@ -62,7 +63,7 @@ def test_the_published_config_spelling_gives_the_same_answer(omni, tmp_path):
     config["thinker_config"]["vision_config"] |= {"image_size": 80, "num_position_embeddings": None}
     with LLM(omni) as newer, LLM(edited(omni, tmp_path, **config)) as published:
         first, second = (
-            llm.chat(user(image_part(picture(70, 70))), greedy(), voice="ethan") for llm in (newer, published)
+            chat_reply(llm, user(image_part(picture(70, 70))), greedy(), voice="ethan") for llm in (newer, published)
         )
     assert (first.logprobs, first.audio) == (second.logprobs, second.audio)
 
@@ -77,7 +78,7 @@ def test_an_int4_copy_equals_the_same_values_stored_as_floats(omni, tmp_path):
         folder = edited(omni, tmp_path / str(len(scores)), **changes)
         save_file(tensors, folder / "model.safetensors")
         with LLM(folder, dtype="float32") as llm:
-            scores.append([logprobs.value for logprobs in llm.chat("Hello", greedy()).logprobs])
+            scores.append([logprobs.value for logprobs in chat_reply(llm, "Hello", greedy()).logprobs])
     assert scores[0] == pytest.approx(scores[1], abs=1e-4)
 
 
@@ -85,4 +86,4 @@ def test_an_int4_copy_equals_the_same_values_stored_as_floats(omni, tmp_path):
 def test_dummy_weights_see_hear_and_speak(omni, quantization):
     messages = user(image_part(picture(64, 64)), media_part("audio", sound_file(tone(1))))
     with LLM(omni, load_format="dummy", quantization=quantization, quantize_towers=bool(quantization)) as llm:
-        assert llm.chat(messages, greedy(allowed_token_ids=range(400)), voice="ethan").audio.pcm
+        assert chat_reply(llm, messages, greedy(allowed_token_ids=range(400)), voice="ethan").audio.pcm

@@ -2,6 +2,7 @@ from moonlet import LLM, SamplingParams
 from moonlet.inputs.chat.conversation import Conversation
 from moonlet.inputs.chat.messages import read_messages
 from tests.support import qwen
+from tests.support.replies import chat_reply
 from tests.support.samples import media_part, picture, user, video_file
 
 
@@ -20,6 +21,6 @@ def test_reasoning_and_calls(omni, script):
     call = '<tool_call>\n{"name": "add", "arguments": {"a": %d}}\n</tool_call>'
     with LLM(omni) as llm:
         script(llm._engine, f"<think>\nHm.\n</think>\n\nOn it.\n{call % 1}\n{call % 2}<|im_end|>")
-        reply = llm.chat("Add", SamplingParams(max_tokens=200), tools=tools)
+        reply = chat_reply(llm, "Add", SamplingParams(max_tokens=200), tools=tools)
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("Hm.", "On it.", "tool_calls")
     assert [(call.name, call.arguments) for call in reply.tool_calls] == [("add", '{"a": 1}'), ("add", '{"a": 2}')]

@@ -8,6 +8,7 @@ from moonlet import LLM, SamplingParams
 from tests.support import qwen
 from tests.support.grammars import tool
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply
 from tests.support.samples import prompt_text
 
 TOOLS = [tool({"properties": {"n": {"type": "integer"}, "s": {"type": "string"}}})]
@@ -37,20 +38,20 @@ def qwen3(tmp_path_factory):
 def test_calls_take_the_form_of_the_template_and_go_back_into_it(qwen3, script, template, call, past):
     with LLM(qwen3, chat_template=template) as llm:
         script(llm._engine, f"<think>\nHm.\n</think>\n\n<tool_call>\n{call}\n</tool_call><|im_end|>")
-        reply = llm.chat("Go", SamplingParams(max_tokens=200), tools=TOOLS)
+        reply = chat_reply(llm, "Go", SamplingParams(max_tokens=200), tools=TOOLS)
         [made] = reply.tool_calls
         assert (reply.reasoning, made.name, json.loads(made.arguments)) == ("Hm.", "f", {"s": "5", "n": 5})
         turn = {
             "role": "assistant",
             "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": made.arguments}}],
         }
-        assert past in prompt_text(llm, llm.chat([turn], greedy(1), tools=TOOLS))
+        assert past in prompt_text(llm, chat_reply(llm, [turn], greedy(1), tools=TOOLS))
 
 
 def test_a_think_block_in_a_past_turns_text_is_its_reasoning(qwen3):
     with LLM(qwen3) as llm:
         inline, apart = (
-            llm.chat([{"role": "assistant"} | fields], greedy(1)).prompt_token_ids
+            chat_reply(llm, [{"role": "assistant"} | fields], greedy(1)).prompt_token_ids
             for fields in ({"content": "<think>\nHm.\n</think>\n\nYes."}, {"content": "Yes.", "reasoning": "Hm."})
         )
     assert inline == apart

@@ -8,6 +8,7 @@ from moonlet import LLM, Audio, Finish, RequestError, SamplingParams, Token
 from tests.support import qwen
 from tests.support.oracle import greedy
 from tests.support.qwen import images, sound
+from tests.support.replies import chat_reply
 from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
 
 
@@ -25,7 +26,7 @@ def test_speech_equals_the_one_piece_decode_also_after_a_prefix_hit(model, oracl
         {"role": "assistant", "content": "Yes?"},
         *user(*parts, "Say it"),
     ]
-    unspoken = model.chat(messages, greedy(9))
+    unspoken = chat_reply(model, messages, greedy(9))
     events = list(model.stream(messages, greedy(8), voice="Chelsie"))
     assert events[0].cached_tokens > 0
 
@@ -57,7 +58,7 @@ def test_speech_starts_before_the_text_ends(model):
 def test_batching_and_preemption_do_not_change_speech(omni):
     def speak(llm, n):
         params = SamplingParams(max_tokens=5 + 3 * n, seed=n, allowed_token_ids=range(400))
-        return wave(llm.chat("word " * (3 * n + 1), params, voice="ethan").audio)
+        return wave(chat_reply(llm, "word " * (3 * n + 1), params, voice="ethan").audio)
 
     with LLM(omni) as llm, ThreadPoolExecutor(6) as pool:
         alone = [speak(llm, n) for n in range(6)]
@@ -71,12 +72,12 @@ def test_batching_and_preemption_do_not_change_speech(omni):
 
 def test_only_the_answer_is_spoken(model, script):
     script(model._engine, "one two <|im_end|>")
-    wanted = model.chat("Hi", SamplingParams(temperature=0), voice="ethan")
+    wanted = chat_reply(model, "Hi", SamplingParams(temperature=0), voice="ethan")
     script(model._engine, "<think>Hm.</think>one two STOP three")
-    reply = model.chat("Hi", SamplingParams(temperature=0, stop="STOP"), voice="ethan")
+    reply = chat_reply(model, "Hi", SamplingParams(temperature=0, stop="STOP"), voice="ethan")
     assert reply.text == wanted.text and reply.audio == wanted.audio
     script(model._engine, "<|im_end|>")
-    assert model.chat("Hi", voice="ethan").audio is None
+    assert chat_reply(model, "Hi", voice="ethan").audio is None
 
 
 def test_speech_that_cannot_be_given_is_refused(omni, model, llm):

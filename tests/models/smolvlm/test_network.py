@@ -7,6 +7,7 @@ from transformers.models.smolvlm.processing_smolvlm import DEFAULT_VIDEO_INTRO, 
 
 from moonlet import LLM, SamplingParams
 from tests.support.oracle import assert_matches, greedy
+from tests.support.replies import chat_reply
 from tests.support.samples import image_part, media_part, picture, prompt_text, user, video_file
 
 
@@ -40,13 +41,13 @@ def oracle(smolvlm):
 @pytest.mark.parametrize("options", [{}, {"size": {"longest_edge": 50}}, {"do_image_splitting": False}], ids=str)
 def test_tiling(llm, oracle, size, options):
     image = picture(*size)
-    reply = llm.chat(user(image_part(image), "What?"), greedy(), mm_processor_kwargs=options)
+    reply = chat_reply(llm, user(image_part(image), "What?"), greedy(), mm_processor_kwargs=options)
     oracle.check(reply, [image], "What?", **options)
 
 
 def test_low_detail_is_one_tile(llm, oracle):
     image = picture(301, 200)
-    reply = llm.chat(user(image_part(image, detail="low"), "What?"), greedy())
+    reply = chat_reply(llm, user(image_part(image, detail="low"), "What?"), greedy())
     oracle.check(reply, [image], "What?", size={"longest_edge": 32})
 
 
@@ -54,7 +55,7 @@ def test_low_detail_is_one_tile(llm, oracle):
 def test_several_images_and_one_of_them_twice(smolvlm, oracle, settings):
     images = [picture(90, 50, 1), picture(30, 30, 2), picture(90, 50, 1)]
     with LLM(smolvlm, dtype="float32", **settings) as llm:
-        oracle.check(llm.chat(user(*map(image_part, images), "Which?"), greedy()), images, "Which?")
+        oracle.check(chat_reply(llm, user(*map(image_part, images), "Which?"), greedy()), images, "Which?")
 
 
 @pytest.mark.slow
@@ -65,7 +66,7 @@ def test_real_weights():
         {"size": {"longest_edge": 1024}},
     )
     with LLM(model, dtype="float32", max_num_batched_tokens=32) as llm:
-        reply = llm.chat(user(image_part(image), "Describe it."), greedy(), mm_processor_kwargs=options)
+        reply = chat_reply(llm, user(image_part(image), "Describe it."), greedy(), mm_processor_kwargs=options)
     Oracle(model).check(reply, [image], "Describe it.", 2e-3, **options)
 
 
@@ -74,8 +75,8 @@ def test_the_real_model_follows_a_video():
     frames = [Image.new("RGB", (64, 48), colour) for colour in ["red"] * 5 + ["blue"] * 5]
     with LLM("HuggingFaceTB/SmolVLM2-256M-Video-Instruct") as llm:
         video = media_part("video", video_file(frames, 5, format="mp4", codec="h264", pixels="yuv420p"))
-        reply = llm.chat(
-            user(video, "Which colors appear in this video?"), SamplingParams(temperature=0, max_tokens=40)
+        reply = chat_reply(
+            llm, user(video, "Which colors appear in this video?"), SamplingParams(temperature=0, max_tokens=40)
         )
         opening = DEFAULT_VIDEO_INTRO.format(frame_count="two", video_duration="0:00:02")
         tile = get_image_prompt_string(0, 0, 64, "<fake_token_around_image>", "<image>", "<global-img>")

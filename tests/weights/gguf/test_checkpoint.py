@@ -7,6 +7,7 @@ from moonlet.weights.policy import Policy
 from tests.support import gguf_files
 from tests.support.gguf_files import opened
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply
 from tests.support.samples import image_part, picture, user
 
 
@@ -28,7 +29,7 @@ def shards(model, tmp_path):
 
 def answer(path, *media, **settings):
     with LLM(path, dtype="float32", **settings) as llm:
-        return llm.chat(user(*media, "Hi"), greedy()).token_ids
+        return chat_reply(llm, user(*media, "Hi"), greedy()).token_ids
 
 
 def test_a_file_a_shard_and_a_folder_are_the_same_model(smolvlm, model, shards, tmp_path):
@@ -86,7 +87,7 @@ def test_the_two_files_are_not_confused(model, mmproj, tmp_path):
 
 def test_a_file_without_towers_or_talker_serves_text_and_says_so(omni, tmp_path, caplog):
     with LLM(gguf_files.decoder(omni).write(tmp_path / "omni.gguf"), dtype="float32") as llm:
-        assert llm.chat(user("Hi"), greedy()).token_ids == answer(omni)
+        assert chat_reply(llm, user("Hi"), greedy()).token_ids == answer(omni)
         with pytest.raises(RequestError, match=r"not image.*--mmproj"):
             llm.chat(user(image_part(picture(32, 32))))
     assert caplog.text.count("has no mmproj file") == caplog.text.count("cannot speak") == 1

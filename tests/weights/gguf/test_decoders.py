@@ -12,6 +12,7 @@ from moonlet.weights.policy import Policy
 from tests.support import gguf_files, kimi
 from tests.support.miniatures import DECODER, randomized
 from tests.support.oracle import assert_matches, greedy
+from tests.support.replies import generate_reply
 
 PROMPT = list(range(30, 70))
 WIDE = DECODER | {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
@@ -44,7 +45,7 @@ def oracle(folder):
 
 def reply(path, **settings):
     with LLM(path, **{"dtype": "float32"} | settings) as llm:
-        return llm.generate(PROMPT, greedy())
+        return generate_reply(llm, PROMPT, greedy())
 
 
 @pytest.fixture(scope="module", params=MIXTURES)

@@ -6,6 +6,7 @@ from moonlet import LLM
 from tests.support import gguf_files, qwen
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply
 from tests.support.samples import image_part, media_part, picture, sound_file, tone, user, video_file
 
 KIMI = {"projector__scale_factor": 2, "image_max_pixels": 48 * 14**2}
@@ -21,7 +22,7 @@ def assert_same(folder, copy, *media):
     replies = []
     for model in folder, copy:
         with LLM(model, dtype="float32") as llm:
-            replies.append(llm.chat(user(*media, "What is this?"), greedy()))
+            replies.append(chat_reply(llm, user(*media, "What is this?"), greedy()))
     wanted, got = replies
     assert (got.prompt_token_ids, got.token_ids) == (wanted.prompt_token_ids, wanted.token_ids)
     assert [x.value for x in got.logprobs] == pytest.approx([x.value for x in wanted.logprobs], abs=1e-4)

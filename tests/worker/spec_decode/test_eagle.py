@@ -12,6 +12,7 @@ from moonlet import LLM
 from tests.support import eagle
 from tests.support.drafts import settled_stats, widest  # noqa: F401
 from tests.support.oracle import greedy
+from tests.support.replies import generate_reply
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("widest")]
 
@@ -70,7 +71,7 @@ def test_the_count_would_show_a_wrong_tap(trained, outside):
 def test_acceptance_through_the_engine_equals_that_outside(trained, outside, settings, tmp_path):
     folder, draft, texts = trained
     with LLM(folder, dtype="float32", speculative_config=draft.save(tmp_path), **settings) as llm:
-        replies = [llm.generate(prompt, greedy(REPLY)) for prompt in PROMPTS]
+        replies = [generate_reply(llm, prompt, greedy(REPLY)) for prompt in PROMPTS]
         assert settled_stats(llm) == outside
     assert [reply.prompt_token_ids + reply.token_ids for reply in replies] == texts
     assert [reply.usage.cached_tokens for reply in replies] == [0, 16, 16, 16]

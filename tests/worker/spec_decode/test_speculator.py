@@ -14,6 +14,7 @@ from moonlet.worker import runner
 from tests.support.drafts import NO_DRAFTS, settled_stats, speculator_of, widest  # noqa: F401
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply, generate_reply
 from tests.support.samples import image_part, picture, user
 
 pytestmark = pytest.mark.usefixtures("widest")
@@ -43,7 +44,7 @@ class Peeking:
 def assert_drafts_change_nothing(model, questions, **settings):
     def ask(llm):
         with ThreadPoolExecutor(len(questions)) as pool:
-            replies = list(pool.map(lambda each: llm.chat(each[0], each[1], **each[2]), questions))
+            replies = list(pool.map(lambda each: chat_reply(llm, each[0], each[1], **each[2]), questions))
         calls = [[replace(call, id="") for call in reply.tool_calls] for reply in replies]
         return [
             replace(r, usage=replace(r.usage, cached_tokens=0), tool_calls=c)
@@ -106,7 +107,9 @@ def test_ranks(granite):
 
 def test_the_only_way_on_that_a_grammar_allows_is_a_draft(llama):
     with LLM(llama) as llm:
-        reply = llm.generate([40], SamplingParams(structured_outputs={"choice": ["No two words here come again"]}))
+        reply = generate_reply(
+            llm, [40], SamplingParams(structured_outputs={"choice": ["No two words here come again"]})
+        )
         verified, accepted = settled_stats(llm)
     assert verified[0] < len(reply.token_ids) / 4 and sum(accepted) == sum(verified) > len(reply.token_ids) / 2
 
@@ -131,7 +134,7 @@ def test_a_drafted_token_has_the_models_distribution(llama, always_accepted, mon
     monkeypatch.setattr(runner.Runner, "_draw", draw)
     with LLM(llama, dtype="float32") as llm:
         params = (sampled(seed, max_tokens=3, temperature=2, allowed_token_ids=allowed) for seed in range(count))
-        drawn = Counter(llm.generate(prompt, each).token_ids[1] for each in params)
+        drawn = Counter(generate_reply(llm, prompt, each).token_ids[1] for each in params)
         assert settled_stats(llm).verified[0] == count
     chi_square = ((torch.tensor([drawn[token] for token in allowed]) - expected) ** 2 / expected).sum()
     assert (chi_square > 16.3) == always_accepted  # which three degrees of freedom pass once in a thousand

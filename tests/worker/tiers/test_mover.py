@@ -13,6 +13,7 @@ from moonlet.worker.tiers.disk import DiskTier
 from tests.support import eagle
 from tests.support.drafts import NO_DRAFTS, widest  # noqa: F401
 from tests.support.oracle import greedy
+from tests.support.replies import chat_reply, generate_reply
 from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
 from tests.support.waiting import eventually
 
@@ -44,7 +45,7 @@ def files(folder):
 def test_a_history_outlives_a_restart(name, settings, request, tmp_path):
     def ask(llm, seed=0):
         pictures = [image_part(picture(112, 112, seed))] * (name != "granite")
-        return llm.chat(user(*pictures, "Tell me a long story. " * 5), greedy(20))
+        return chat_reply(llm, user(*pictures, "Tell me a long story. " * 5), greedy(20))
 
     model = request.getfixturevalue(name)
     with LLM(model, **settings) as llm:
@@ -61,7 +62,7 @@ def test_a_history_outlives_a_restart(name, settings, request, tmp_path):
 def test_a_reply_is_kept_too_and_a_damaged_page_is_computed_again(llama, tmp_path):
     def restarted(prompt):
         with LLM(llama, prefix_cache_dir=tmp_path) as llm:
-            return llm.generate(prompt, greedy(40))
+            return generate_reply(llm, prompt, greedy(40))
 
     longer = HISTORY + restarted(HISTORY).token_ids
     wanted = restarted(longer)
@@ -76,7 +77,7 @@ def test_speech_finds_the_states_of_its_media_and_the_talkers_pages(omni, tmp_pa
 
     def restarted():
         with LLM(omni, prefix_cache_dir=tmp_path) as llm:
-            reply, outputs = llm.chat(messages, greedy(4), voice=""), llm._engine.outputs
+            reply, outputs = chat_reply(llm, messages, greedy(4), voice=""), llm._engine.outputs
         return reply, outputs.stats.offloaded["disk"]
 
     first, (_, stored) = restarted()
@@ -96,7 +97,7 @@ def test_a_draft_finds_its_own_pages(llama, tmp_path, monkeypatch):
 
     def states(llm):
         seen.clear()
-        assert llm.generate(HISTORY, greedy(4)).usage.cached_tokens == 96
+        assert generate_reply(llm, HISTORY, greedy(4)).usage.cached_tokens == 96
         return seen.copy()
 
     seen, guess = [], Eagle3.guess
@@ -113,7 +114,7 @@ def test_a_draft_finds_its_own_pages(llama, tmp_path, monkeypatch):
 def test_a_crowd_in_a_small_cache_is_preempted_and_says_the_same(llama, tmp_path):
     def crowd(llm):
         with ThreadPoolExecutor(6) as pool:
-            return list(pool.map(lambda n: said(llm.generate([40 + n] * 40, greedy(60))), range(6)))
+            return list(pool.map(lambda n: said(generate_reply(llm, [40 + n] * 40, greedy(60))), range(6)))
 
     with LLM(llama) as llm:
         wanted, token_bytes = crowd(llm), llm._engine.memory.token_bytes
@@ -131,8 +132,8 @@ def test_a_slow_disk_holds_up_only_the_request_that_waits_for_it(llama, tmp_path
     reading, answered = threading.Event(), threading.Event()
     monkeypatch.setattr(DiskTier, "read", slow)
     with LLM(llama, prefix_cache_dir=tmp_path) as llm, ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(llm.generate, HISTORY, greedy(2))
-        assert reading.wait(60) and len(llm.generate([40], greedy(40)).token_ids) == 40
+        waiting = pool.submit(generate_reply, llm, HISTORY, greedy(2))
+        assert reading.wait(60) and len(generate_reply(llm, [40], greedy(40)).token_ids) == 40
         answered.set()
         assert len(waiting.result().token_ids) == 2
 
@@ -144,11 +145,11 @@ def test_ranks_take_only_the_pages_that_all_of_them_have(name, tensor, stages, s
         llm._engine.reset_prefix_cache(external)
         llm.generate(HISTORY[::-1], greedy(4))  # it overwrites the pages that were just freed
         llm._engine.reset_prefix_cache()
-        return llm.generate(HISTORY, greedy(4))
+        return generate_reply(llm, HISTORY, greedy(4))
 
     model, sizes = request.getfixturevalue(name), {"tensor_parallel_size": tensor, "pipeline_parallel_size": stages}
     with LLM(model, prefix_cache_dir=tmp_path, dtype="float32", **sizes) as llm:
-        replies = [llm.generate(HISTORY, greedy(4))]
+        replies = [generate_reply(llm, HISTORY, greedy(4))]
         eventually(lambda: len(files(tmp_path)) == 6 * shares)
         fifth = files(tmp_path)[4 * shares]  # of one rank
         replies.append(afresh())
