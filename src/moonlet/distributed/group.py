@@ -39,7 +39,7 @@ class Group:
             codec = self._codec = ops.codec(self._codec.bits)
             with ops.rehearsal():
                 codec.expand(codec.add(codec.compress(values := ops.empty((512,)).zero_(), 2))[None], values[:256])
-        if self._backend and store and ops.device.type != "cpu":
+        if self._backend and store and ops.platform.is_gpu:
             place = store, self._backend.rank(), self._backend.size()
             self._multicast = Multicast.agreed(everyone, *place, ops.dtype, ops.device)
 

@@ -9,6 +9,7 @@ from moonlet.common.errors import LoadError
 from moonlet.kernels.cpu.backend import Native
 from moonlet.kernels.cpu.library import Library, usable_instruction_sets
 from moonlet.kernels.interface import CPU, CPU_DEFAULT, EXACT, Ops, Precision
+from moonlet.kernels.platform import Platform
 from moonlet.kernels.reference import Reference
 from moonlet.kernels.selftest import self_test
 
@@ -20,7 +21,7 @@ def choose_backend(wanted: str, precision: Precision, device: torch.device, thre
     if wanted == "reference":
         return Reference(precision, device)
     try:
-        if wanted == "triton" or device.type == "cuda":
+        if Platform.of(device, wanted).gpu_kernels:
             return _triton(precision, device)
         return _native(wanted, precision, threads)
     except LoadError as error:
@@ -36,7 +37,7 @@ def choose_beside_gpu(precision: Precision, threads: int) -> Ops:
 
 
 def _triton(precision: Precision, device: torch.device) -> Ops:
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+    if not Platform(device).is_gpu and os.environ.get("TRITON_INTERPRET") != "1":
         raise LoadError("The triton kernels need a GPU, or TRITON_INTERPRET=1 to be interpreted on a CPU.")
     try:
         from moonlet.kernels.gpu.backend import Triton

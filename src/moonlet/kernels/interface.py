@@ -19,6 +19,7 @@ from torch import Tensor
 from moonlet.kernels.codec import Codec
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.matrix import Matrix, MatrixSpec
+from moonlet.kernels.platform import Platform
 
 PAGE_SIZE = 16  # tokens in a page of the cache
 RUN_LENGTH = 64  # consecutive outputs that `refine` takes together
@@ -138,13 +139,13 @@ class Backend(ABC, Generic[Weight, Cache]):
 
     name: str
     invariant = False  # layers must not pick a form of their arithmetic by the size of the batch
-    asynchronous = False  # ops return before they have run
     compiles = False  # an op may stall the first time that it meets a shape or a format, unless that was rehearsed
     packer: Packer | None = None
     scratch_bytes = 2**26  # what a layer that works in pieces may take for one
 
     def __init__(self, precision: Precision, device: torch.device = CPU) -> None:
         self.precision, self.device = precision, device
+        self.platform = Platform.of(device)
         self.dtype, self.cache_dtype = precision
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:

@@ -11,14 +11,12 @@ from torch import Tensor
 from moonlet.kernels.formats import GROUP_SIZE, PEAK_LEVELS, WeightFormat
 from moonlet.kernels.interface import (
     ACTIVATIONS,
-    CPU,
     PAGE_SIZE,
     Activation,
     Backend,
     CacheShape,
     Heads,
     Paging,
-    Precision,
     Routing,
 )
 from moonlet.kernels.matrix import Matrix, hadamard_matrix
@@ -65,10 +63,6 @@ class Slots:
 
 class Reference(Backend[Stack, Slots]):
     name = "reference"
-
-    def __init__(self, precision: Precision, device: torch.device = CPU) -> None:
-        super().__init__(precision, device)
-        self.asynchronous = device.type != "cpu"
 
     def quantize(self, weights: Tensor, format: WeightFormat) -> Matrix:
         """Round each group at several trial steps, fit a scale to each by least squares, keep the best."""

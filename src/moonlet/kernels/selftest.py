@@ -58,7 +58,7 @@ def _linear(stored: torch.dtype | WeightFormat, ops: Ops, random: Random) -> Ten
 
 def _large_linear(format: WeightFormat, ops: Ops, random: Random) -> Tensor:
     """On a card, every tile goes round its loop many times. A race for the tensor cores' registers shows only so."""
-    outputs, inputs, counts = (2048, 2048, (1, 60, 1200, 4096)) if ops.device.type != "cpu" else (40, 1024, (1,))
+    outputs, inputs, counts = (2048, 2048, (1, 60, 1200, 4096)) if ops.platform.is_gpu else (40, 1024, (1,))
     weights = random(outputs, inputs)
     weight = ops.pack([ops.quantize(weights, format) if format.quantized else Matrix.of(weights.to(ops.dtype))], 1)
     products = [ops.linear(random(tokens, inputs), weight) for tokens in counts]

@@ -26,7 +26,7 @@ class Exchange:
 
     def __call__(self, mlp: Callable[[Tensor, Tensor], None], x: Tensor, residual: Tensor) -> None:
         """A graph holds all of it. A CPU's recording pauses for it, and so suits any number of the others' rows."""
-        if self._ops.asynchronous:
+        if self._ops.platform.gpu_kernels:
             self._ops.host(partial(self._exchange, mlp, x, residual))
         else:
             self._ops.pause(partial(self._exchange, mlp), x, residual)

@@ -49,7 +49,7 @@ class Runner:
         self._logits = torch.empty(0)
         self.speculator = speculator
         # A draw may be read after the next start. Not so with drafts, which need its values.
-        self.overlaps = executor.decoder.ops.asynchronous and not speculator
+        self.overlaps = executor.decoder.ops.platform.gpu_kernels and not speculator
 
     def start(self, flight: InFlightStep) -> None:
         prefills = [chunk for chunk in flight.chunks if chunk.start < chunk.sequence.prompt_length]

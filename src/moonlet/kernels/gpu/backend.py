@@ -20,6 +20,7 @@ from moonlet.kernels.gpu.routing import route
 from moonlet.kernels.gpu.stream import Stream
 from moonlet.kernels.interface import Activation, Heads, Paging, Precision, Routing
 from moonlet.kernels.matrix import Matrix
+from moonlet.kernels.platform import Platform
 from moonlet.kernels.reference import Reference, Slots
 from moonlet.kernels.transfer import borrowed
 
@@ -36,7 +37,8 @@ class Triton(Reference):
 
     def __init__(self, precision: Precision, device: torch.device, stream: Stream | None = None) -> None:
         super().__init__(precision, device)
-        self.stream, self.asynchronous = stream or Stream(Card.of(device), device), True
+        self.platform = Platform(device, gpu_kernels=True)
+        self.stream = stream or Stream(Card.of(device), device)
         self._first_graph: Any = None  # it keeps the memory pool alive, which torch cannot revive
         self._open_graph = ExitStack()
         self._segments: list[Callable[[], object]] | None = None  # while recording: graphs, and the pauses between
@@ -148,7 +150,7 @@ class Triton(Reference):
                 step()
 
         fused()  # compiles the kernels and connects the ranks, neither of which a graph can record
-        return self.record(fused) if self.graphs and self.device.type != "cpu" else fused
+        return self.record(fused) if self.graphs and self.platform.is_gpu else fused
 
     def record(self, step: Callable[[], object]) -> Callable[[], object]:
         if torch.version.hip and torch.__version__ < "2.13":
