@@ -40,9 +40,9 @@ class MemoryBudget:
         self._waiting: list[tuple[int, Account, int, threading.Event]] = []  # oldest first, with the size wanted
 
     @contextmanager
-    def request(self) -> Iterator["Account"]:
+    def request(self, tenant: str = "") -> Iterator["Account"]:
         """The context of one request, which its tasks and `asyncio.to_thread` inherit."""
-        token = _current.set(account := Account(self, next(self._numbers)))
+        token = _current.set(account := Account(self, next(self._numbers), tenant))
         try:
             yield account
         finally:
@@ -126,7 +126,8 @@ class MemoryBudget:
 
 
 class Account:
-    def __init__(self, budget: MemoryBudget, number: int) -> None:
+    def __init__(self, budget: MemoryBudget, number: int, tenant: str) -> None:
+        self.tenant = tenant
         self.budget, self.number = budget, number
         self.held = self.share = 0  # in all, and of the shared part
         self.scratches = 0  # open blocks of `scratch`
