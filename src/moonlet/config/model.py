@@ -21,6 +21,8 @@ class ModelConfig(Options):
     revision: str | None = option(None, per_machine=True)
     download_dir: str | None = option(None, per_machine=True)
     mmproj: str | None = option(None, per_machine=True)
+    tokenizer: str | None = option(None, per_machine=True)
+    tokenizer_revision: str | None = option(None, per_machine=True)
 
     load_format: LoadFormat = "auto"
     dtype: Dtype = "auto"
