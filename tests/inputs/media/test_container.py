@@ -44,3 +44,9 @@ def test_cover_art_is_no_film():
     assert len(av.open(io.BytesIO(file.getvalue())).streams.video) == 1 and media_kind(file.getvalue()) == "audio"
     with pytest.raises(RequestError, match="no video stream"):
         first_frame(file.getvalue())
+
+
+def test_tags_need_not_be_utf_8():
+    data = film(numbered(1), format="avi", sounds=[{0: tone(1)}], adjust=lambda out: out.metadata.update(title="Cafe"))
+    assert b"Cafe" in data
+    assert len(decode_audio(data.replace(b"Cafe", b"Caf\xe9"), 16000)) == 16000

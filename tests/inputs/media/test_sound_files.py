@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from moonlet.inputs.media.audio import decode_audio
-from moonlet.inputs.media.sound_files import SoundWriter
+from moonlet.inputs.media.sound_files import SoundWriter, float_wav_file, wav_file, wav_samples
 from tests.support.samples import tone
 
 
@@ -49,3 +49,28 @@ def test_aac():
     samples, writer = tone(2, 24000), SoundWriter("aac", 24000)
     got = decode_audio(writer.write(samples.tobytes()) + writer.close(), 24000)[1024:]  # the encoder's delay
     assert np.abs(got[1000:47000] - samples[1000:47000] / 32768).mean() < 0.02
+
+
+@pytest.mark.parametrize("rate", [16000, 24000, 48000])
+def test_a_whole_mp3_has_the_length_of_its_samples(rate):
+    writer = SoundWriter("mp3", rate, streaming=False)
+    assert len(decode_audio(writer.write(tone(1, rate).tobytes()) + writer.close(), rate)) == rate
+
+
+@pytest.mark.parametrize("pcm", [b"", b"\1\0\2\0\3\0"])
+def test_a_wav_file_is_what_pythons_own_writer_makes(pcm):
+    with wave.open(wanted := io.BytesIO(), "w") as writer:
+        writer.setparams((1, 2, 24000, 0, "NONE", ""))
+        writer.writeframes(pcm)
+    assert wav_file(pcm, 24000) == wanted.getvalue()
+    assert wav_samples(wanted.getvalue()) == pcm
+
+
+def test_a_streamed_wav_states_no_length():
+    header = SoundWriter("wav", 24000).write(b"")
+    assert len(header) == 44 and header[4:8] == header[40:] == b"\xff" * 4
+
+
+def test_floats_are_written_without_loss():
+    samples = np.random.default_rng(0).normal(0, 0.1, 500).astype(np.float32)
+    assert np.array_equal(decode_audio(float_wav_file(samples, 96000), 96000), samples)

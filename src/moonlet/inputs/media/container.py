@@ -24,6 +24,9 @@ _FORMATS = (
 _SPLICE_SECONDS = 10  # FFmpeg's own threshold between a pause and a new clock
 _PROBING = threading.Semaphore(os.cpu_count() or 1)  # decodes frames before their size is known and can be charged
 
+# Before PyAV 19, a file whose tags are not UTF-8 opens only with this argument. Later releases have dropped it.
+_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if hasattr(InputContainer, "metadata_errors") else {}
+
 Track = TypeVar("Track", bound=Stream)
 
 
@@ -32,7 +35,7 @@ def opened(data: bytes, kind: str) -> Iterator[InputContainer]:
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
     try:
         with _PROBING:
-            container = av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore")
+            container = av.open(io.BytesIO(data), "r", options=options, **_LENIENT_TAGS)
         with container:
             yield container
     except RequestError:

@@ -76,8 +76,9 @@ def _shape(data: bytes, max_pixels: float) -> tuple[tuple[int, int], float]:
 
     with scratch(), opened(data, "video") as container:
         stream = _picture_stream(container)
-        check_pixels(stream.width, stream.height, max_pixels)
-        take(_PIXEL_BYTES * stream.width * stream.height)
+        codec = stream.codec_context
+        check_pixels(codec.width, codec.height, max_pixels)
+        take(_PIXEL_BYTES * codec.width * codec.height)
         if not isinstance(first := next(frames_of(container, stream), None), av.VideoFrame):
             raise RequestError("no frame of the video can be decoded")
         width, height = max(1, round(first.width * (stream.sample_aspect_ratio or 1))), first.height
