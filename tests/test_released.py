@@ -56,12 +56,12 @@ FLAGS = {
     "serve": " ".join("--" + name.replace("_", "-") for name in SETTINGS.split())
     + """ --model-path -q -tp --tp -pp -ep --dry-run --host --port --served-model-name --api-key --allowed-origins
     --allowed-methods --allowed-headers --allow-credentials --shutdown-timeout --sse-keep-alive-interval --headless
-    --max-body-bytes --max-json-depth --max-open-requests --max-n --enable-auto-tool-choice
-    --enable-prompt-tokens-details --trust-request-mm-kwargs --enable-chunked-prefill --trust-remote-code --block-size
+    --max-body-bytes --max-json-depth --max-open-requests --max-n
+    --enable-chunked-prefill --trust-remote-code --block-size
     --decode-context-parallel-size -dcp --mm-encoder-tp-mode --mm-processor-cache-type --speculative-config -sc
     --moe-backend --attention-backend --attention-config -ac --all2all-backend --compilation-config -cc
-    --max-cudagraph-capture-size --async-scheduling --disable-hybrid-kv-cache-manager --disable-log-requests
-    --disable-log-stats --swap-space""",
+    --max-cudagraph-capture-size --async-scheduling --disable-hybrid-kv-cache-manager
+    --disable-log-stats""",
     "chat": "--system --max-tokens --temperature --thinking --speak --voice",
     "plan": "--devices --memory --bandwidth",
     "bench": "--model --api-key --requests --concurrency --input-tokens --output-tokens --image --ignore-eos --json",

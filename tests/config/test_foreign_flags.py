@@ -16,15 +16,15 @@ def test_each_flag_of_vllm_0_36_is_known_once():
 
 
 def words(flag):
-    return [flag.name, "7"] if flag.read else [f"--no-{flag.name[2:]}" if flag.harmless(True) else flag.name]
+    return [flag.name, "7"] if flag.read else [f"--no-{flag.name[2:]}" if flag.is_harmless(True) else flag.name]
 
 
-def test_each_gets_its_own_reason():
+def test_each_is_named():
     noticed = FLAGS["Accepted from vLLM"]
-    notices = parse(["M", *(word for flag in noticed for word in words(flag))], {}).notices
-    assert notices == [f"{flag.name} has no effect: {flag.help}." for flag in noticed]
+    [notice] = parse(["M", *(word for flag in noticed for word in words(flag))], {}).notices
+    assert notice.removesuffix(".").split(": ")[1].split(", ") == [words(flag)[0] for flag in noticed]
     for flag in FLAGS["Refused"]:
-        with pytest.raises(LoadError, match=f"{flag.name} is not supported"):
+        with pytest.raises(LoadError, match=f"{words(flag)[0]} is not supported"):
             parse(["M", *words(flag)], {})
 
 
@@ -35,7 +35,9 @@ def test_what_asks_for_nothing_passes_in_silence():
 
 def test_other_spellings():
     line = "M --tp-size 2 --mem-fraction-static 0.8 --spec-method ngram --spec-tokens 3 --disable-radix-cache -O3"
+    line += " --structured-outputs-config.backend xgrammar --structured-outputs-config.reasoning_parser qwen3"
     settings = parse(line.split(), {}).settings
+    assert settings.chat.reasoning_parser == "qwen3"
     assert (settings.parallel.ranks, settings.device.gpu_memory_utilization, settings.cache.enable_prefix_caching) == (
         2,
         0.8,

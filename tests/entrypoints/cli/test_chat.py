@@ -90,6 +90,18 @@ def test_speech_is_saved(chat, omni, tmp_path):
         assert sound.getframerate() == 24000 and 0 <= qwen.FRAMES * 240 - sound.getnframes() < 240
 
 
+def test_speech_replaces_no_file_unasked(chat, omni, tmp_path):
+    named, numbered = tmp_path / "hi.wav", tmp_path / "hi-2.wav"
+    named.write_text("a song")
+    numbered.write_text("a song")
+    assert chat(omni, "Hi", "--speak", named)[0] == 1
+    assert chat("/no/such/model", "Hi", "--speak", named, "--overwrite")[0] == 1
+    assert named.read_text() == "a song"
+    assert chat(omni, "--speak", named, "--overwrite", typed=["One", "Two"])[0] == 0
+    assert named.read_bytes()[:4] == (tmp_path / "hi-3.wav").read_bytes()[:4] == b"RIFF"
+    assert numbered.read_text() == "a song"
+
+
 @pytest.mark.parametrize(
     ("arguments", "piped", "message"),
     [

@@ -10,6 +10,7 @@ from moonlet import LoadError
 from moonlet.config.engine import OPTIONS, EngineConfig
 from moonlet.config.flags import FLAGS
 from moonlet.entrypoints.api.options import ServerOptions
+from moonlet.entrypoints.cli.commands import COMMANDS
 from moonlet.entrypoints.cli.launch import Launch, parse
 from moonlet.entrypoints.cli.main import main
 from moonlet.entrypoints.cli.manual import manual
@@ -44,7 +45,7 @@ def test_lengths_and_the_default_address():
     assert launch("M").options.host == "127.0.0.1"
 
 
-def test_flags_and_variables_without_effect_get_one_line_each():
+def test_flags_and_variables_without_effect_share_one_line():
     line = "M --trust-remote-code -cc.pass_config.fuse true --enable-auto-tool-choice -tp 1 --mm-encoder-tp-mode data"
     result = launch(
         line + """ --kv-transfer-config '{"kv_connector": "SimpleCPUOffloadConnector"}'""",
@@ -52,12 +53,45 @@ def test_flags_and_variables_without_effect_get_one_line_each():
         VLLM_API_KEY="k",
         HOME="/",
     )
-    assert [notice.split()[0] for notice in result.notices] == [
-        "--trust-remote-code",
-        "--compilation-config",
-        "These",
-    ]
-    assert result.notices[-1].endswith(": VLLM_ROCM_USE_AITER.") and result.options.api_key == ["k"]
+    [notice] = result.notices
+    assert notice.endswith(": --trust-remote-code, --compilation-config, VLLM_ROCM_USE_AITER.")
+    assert result.options.api_key == ["k"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--api-key ''", "--api-key=", "--api-key k ' '", "--api-key", "--host ''", "--ssl-certfile=", "--config ''"],
+)
+def test_an_empty_value_opens_nothing(flags, capsys):
+    with pytest.raises(SystemExit):
+        launch(f"M {flags}")
+    assert flags.split()[0].strip("=") in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_an_empty_key_variable_stops_only_a_server_that_has_no_other_key():
+    with pytest.raises(LoadError, match=r"VLLM_API_KEY .* it is empty"):
+        launch("M", VLLM_API_KEY="")
+    assert launch("M --api-key k", VLLM_API_KEY="").options.api_key == ["k"]
+    for command in "chat", "run-batch", "plan":
+        assert not parse(["M"], {"VLLM_API_KEY": ""}, COMMANDS[command]).notices
+    assert parse(["--url", "u"], {"VLLM_API_KEY": "k"}, COMMANDS["chat"]).options.api_key is None
+
+
+def test_variables_that_change_results_or_limits_are_honoured_or_refused():
+    limits = {"VLLM_MAX_IMAGE_PIXELS": "900", "VLLM_MAX_N_SEQUENCES": "2", "VLLM_ENABLE_RESPONSES_API_STORE": "0"}
+    result = launch("M --max-n 3", VLLM_BATCH_INVARIANT="1", VLLM_USE_MODELSCOPE="False", **limits)
+    assert result.settings.device.batch_invariant
+    assert result.settings.media.max_image_pixels == 900
+    assert (result.options.max_n, result.options.response_store_bytes, result.notices) == (3, 0, [])
+    wrong = {"VLLM_USE_MODELSCOPE": "True", "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0", "VLLM_MAX_IMAGE_PIXELS": "many"}
+    for name, value in wrong.items():
+        with pytest.raises(LoadError, match=name):
+            launch("M", **{name: value})
+
+
+def test_a_chat_with_a_server_refuses_the_engines_flags():
+    with pytest.raises(LoadError, match="--seed cannot be used with --url"):
+        parse(["--url", "u", "--seed", "1"], {}, COMMANDS["chat"])
 
 
 def test_an_offloading_connector_gives_the_size():
@@ -86,6 +120,12 @@ def test_an_offloading_connector_gives_the_size():
         ("M -dpl 0", "above 1"),
         ("M --tp 6 --dp 4 --enable-dp-attention", "must divide --tp-size 6"),
         ("""M --kv-transfer-config '{"kv_connector": "NixlConnector"}'""", "--kv-transfer-config is not supported"),
+        ("M --api-key.a b", "takes no JSON"),
+        ("M --mm-processor-kwargs.fps", "has no value"),
+        ("M --no-trust-request-mm-kwargs", "--no-trust-request-mm-kwargs is not supported"),
+        ("M --video-pruning-rate 0.5", "--video-pruning-rate is not supported"),
+        ("M --structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace"),
+        ("M --swap-space 4", "There is no flag --swap-space"),
         ("M --max-num-seqs 0", "at least 1"),
         ("M --kv-offloading-size nan", "a number of at least 0"),
     ],

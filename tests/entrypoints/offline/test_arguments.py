@@ -27,11 +27,15 @@ def test_vllms_values(given, meant, caplog):
 
 
 def test_others_are_noticed_or_refused_by_name(caplog):
-    assert settings_of({"model": "m", "swap_space": 4, "served_model_name": "x"}) == EngineConfig.from_flags(model="m")
-    assert "--swap-space has no effect" in caplog.text and "served_model_name has no effect" in caplog.text
+    assert settings_of({"model": "m", "block_size": 4, "served_model_name": "x"}) == EngineConfig.from_flags(model="m")
+    assert "no effect" in caplog.text and "--block-size, served_model_name" in caplog.text
     with pytest.raises(LoadError, match="--kv-transfer-config is not supported"):
         settings_of({"model": "m", "kv_transfer_config": {"kv_role": "kv_both"}})
-    with pytest.raises(LoadError, match="max_model_len cannot be 'long'"):
+    with pytest.raises(LoadError, match="--max-model-len cannot be 'long'"):
         settings_of({"model": "m", "max_model_len": "long"})
+    with pytest.raises(LoadError, match="True or False"):
+        settings_of({"model": "m", "enforce_eager": "false"})
+    with pytest.raises(TypeError, match="'config'"):
+        settings_of({"model": "m", "config": "flags.yaml"})
     with pytest.raises(TypeError, match="'colour'"):
         settings_of({"model": "m", "colour": 1})

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import sys
 import time
 from pathlib import Path
@@ -9,9 +10,10 @@ from pathlib import Path
 from moonlet.common.errors import MoonletError
 from moonlet.entrypoints.cli.commands import BenchOptions
 from moonlet.entrypoints.cli.load import Client, Json
+from moonlet.entrypoints.cli.saving import write_atomically
 from moonlet.entrypoints.cli.table import table
 
-# Each with its title, and its name in vLLM's result files.
+# Each latency has a title in the table, and a short name in vLLM's result files.
 _LATENCIES = {
     "time_to_first_token_ms": ("Time to first token", "ttft"),
     "time_per_output_token_ms": ("Each later token", "tpot"),
@@ -28,55 +30,114 @@ _VLLM_NAMES = {
     "output_tokens_per_second": "output_throughput",
     "total_tokens_per_second": "total_token_throughput",
 }
+_RESULT_VERSION = 1
 
 
 def run(options: BenchOptions) -> int:
-    url, key = options.url or f"{options.host}:{options.port}", options.api_key or os.environ.get("OPENAI_API_KEY")
-    model = options.served_model_name or options.model
-    client = Client(url, model, key, options.ignore_eos, options.seed, options.extra_body)
+    result_path = _result_path(options)
+    client = Client(
+        options.url or f"{options.host}:{options.port}",
+        options.served_model_name or options.model,
+        options.api_key or os.environ.get("OPENAI_API_KEY"),
+        options.ignore_eos,
+        options.seed,
+        options.extra_body,
+    )
     client.chat(client.prompt(8), 1)  # warms the server up, and shows a wrong address or key at once
-    prompts = [
-        client.prompt(options.input_tokens, options.image) for _ in range(options.requests or 4 * options.concurrency)
-    ]
-    before = client.drafts()
-    report = client.load(prompts, options.output_tokens, options.concurrency, options.request_rate)
+    prompts, reply_lengths = _workload(client, options)
+
+    drafted_before, accepted_before = client.drafts()
+    report = client.load(prompts, reply_lengths, options.concurrency, options.request_rate)
     if not report.timings:
         raise MoonletError(f"Every request failed. {report.failures[0]}")
+    drafted_after, accepted_after = client.drafts()
+    drafted = drafted_after - drafted_before
 
-    drafted, accepted = (now - then for now, then in zip(client.drafts(), before, strict=True))
     figures = report.figures()
-    figures |= {"accepted_share": accepted / drafted if drafted else None}
-    if options.json:
-        print(json.dumps(figures, indent=2))
-    else:
-        rows = [
-            [title, *(f"{value:,.1f}" for value in figures[key].values())]
-            for key, (title, _) in _LATENCIES.items()
-            if figures[key]
-        ]
-        print(
-            f"{figures['requests']} requests, {options.concurrency} at a time, in {report.seconds:.1f} s: "
-            f"{figures['prompt_tokens']:,} tokens in and {figures['output_tokens']:,} out\n",
-            table([["Milliseconds", "mean", "p50", "p90", "p99"], *rows]),
-            f"\nA second: {figures['output_tokens_per_second']:,.1f} output tokens, "
-            f"{figures['total_tokens_per_second']:,.1f} in all, {figures['requests_per_second']:.2f} requests",
-            sep="\n",
-        )
-        if drafted:
-            print(f"Drafts: {accepted / drafted:.0%} of {drafted:,.0f} tokens were accepted")
-    if options.save_result or options.result_filename:
-        _save(figures, Path(options.result_dir, options.result_filename or time.strftime("bench-%Y%m%d-%H%M%S.json")))
+    figures["accepted_share"] = (accepted_after - accepted_before) / drafted if drafted else None
+    print(json.dumps(figures, indent=2) if options.json else _summary(figures, options.concurrency, drafted))
+    if result_path:
+        _save(_result(figures, options), result_path, options.append_result)
     if report.failures:
         print(f"{len(report.failures)} requests failed. {report.failures[0]}", file=sys.stderr)
-    return 1 if report.failures else 0
+        return 1
+    return 0
 
 
-def _save(figures: Json, path: Path) -> None:
-    result = {theirs: figures[ours] for ours, theirs in _VLLM_NAMES.items()}
-    for key, (_, name) in _LATENCIES.items():
-        result |= {f"{kind.replace('p50', 'median')}_{name}_ms": value for kind, value in (figures[key] or {}).items()}
+def _workload(client: Client, options: BenchOptions) -> tuple[list[list[Json]], list[int]]:
+    """Returns the prompts, and the length of the reply to each."""
+    lengths = random.Random(options.seed)
+
+    def varied(tokens: int) -> int:
+        spread = int(tokens * options.random_range_ratio)
+        return lengths.randint(tokens - spread, tokens + spread)
+
+    count = options.requests or 4 * options.concurrency
+    prompts = [client.prompt(varied(options.input_tokens), options.image) for _ in range(count)]
+    if options.random_prefix_len:
+        prefix = client.words("system", options.random_prefix_len)
+        for messages in prompts:
+            if messages[0]["role"] == "system":
+                messages[0]["content"] = f"{prefix['content']} {messages[0]['content']}"
+            else:
+                messages.insert(0, prefix)
+    return prompts, [varied(options.output_tokens) for _ in prompts]
+
+
+def _summary(figures: Json, concurrency: int, drafted: float) -> str:
+    rows = [["Milliseconds", "mean", "p50", "p90", "p99"]]
+    for key, (title, _) in _LATENCIES.items():
+        if figures[key]:
+            rows.append([title, *(f"{value:,.1f}" for value in figures[key].values())])
+    lines = [
+        f"{figures['requests']} requests, {concurrency} at a time, in {figures['seconds']:.1f} s: "
+        f"{figures['prompt_tokens']:,} tokens in and {figures['output_tokens']:,} out",
+        "",
+        table(rows),
+        "",
+        f"A second: {figures['output_tokens_per_second']:,.1f} output tokens, "
+        f"{figures['total_tokens_per_second']:,.1f} in all, {figures['requests_per_second']:.2f} requests",
+    ]
+    if drafted:
+        lines.append(f"Drafts: {figures['accepted_share']:.0%} of {drafted:,.0f} tokens were accepted")
+    return "\n".join(lines)
+
+
+def _result_path(options: BenchOptions) -> Path | None:
+    """The path is checked before the run, so that a mistake costs no measurement."""
+    if not (options.save_result or options.append_result or options.result_filename):
+        return None
+    name = options.result_filename or time.strftime("bench-%Y%m%d-%H%M%S.json")
+    path = Path(options.result_dir, name).expanduser()
+    try:
+        if not path.is_file() or not path.stat().st_size:
+            return path
+        with path.open("rb") as file:
+            results_held = file.read(2**20).count(b'"request_throughput"')
+    except OSError as error:
+        raise MoonletError(f"Cannot read {path}: {error.strerror}.") from None
+    if not results_held:
+        raise MoonletError(f"{path} holds something other than a result. Name another --result-filename.")
+    if results_held > 1 and not options.append_result:
+        raise MoonletError(f"{path} holds several results. Add --append-result, or name another --result-filename.")
+    return path
+
+
+def _result(figures: Json, options: BenchOptions) -> Json:
+    result: Json = {"version": _RESULT_VERSION, "label": options.label, **dict(options.metadata)}
+    for our_name, vllm_name in _VLLM_NAMES.items():
+        result[vllm_name] = figures[our_name]
+    for key, (_, short_name) in _LATENCIES.items():
+        for statistic, value in (figures[key] or {}).items():
+            result[f"{statistic.replace('p50', 'median')}_{short_name}_ms"] = value
+    return result
+
+
+def _save(result: Json, path: Path, append: bool) -> None:
+    line = json.dumps(result).encode() + b"\n"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(result, indent=2))
+        earlier = path.read_bytes().rstrip() if append and path.is_file() else b""
+        write_atomically(path, earlier + b"\n" + line if earlier else line)
     except OSError as error:
         raise MoonletError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,6 +1,7 @@
 """`moonlet chat`. Only the answer goes to standard output, so that it can be piped."""
 
 import contextlib
+import itertools
 import os
 import re
 import shlex
@@ -11,11 +12,12 @@ from typing import TextIO, cast
 
 from moonlet.common.errors import EngineError, MoonletError, RequestError
 from moonlet.common.sampling import SamplingParams
-from moonlet.entrypoints.cli.commands import ChatOptions
+from moonlet.entrypoints.cli.commands import ChatCommandOptions
 from moonlet.entrypoints.cli.interrupts import leaving_on_interrupt
 from moonlet.entrypoints.cli.launch import Launch
 from moonlet.entrypoints.cli.load import Client
 from moonlet.entrypoints.cli.remote import remote_events
+from moonlet.entrypoints.cli.saving import write_atomically
 from moonlet.inputs.chat.conversation import Conversation, Media, Message
 from moonlet.inputs.chat.events import Audio, Event, Finish, Reasoning, Text
 from moonlet.inputs.chat.messages import compact
@@ -26,37 +28,40 @@ Part = str | Media
 Answer = Callable[[Conversation], Generator[Event, None, None]]
 
 _HELP = "Type a message. /file PATH attaches a file to the next one, /clear starts over, and /exit or Ctrl-D leaves."
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # with which a reply could command the terminal
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # with these, a reply could command the terminal
 _SOUND_FORMATS = ("wav", "mp3", "flac", "opus")
 
 
-def run(launch: Launch[ChatOptions]) -> None:
-    options, piped = launch.options, not sys.stdin.isatty()
-    prompt, paths = (
-        ([], options.inputs) if _is_file(options.inputs[:1]) else ([*options.inputs[:1]], options.inputs[1:])
-    )
-    # What can be wrong with the line shows before the model loads.
-    parts = [_read(path) for path in paths]
-    if piped and (data := sys.stdin.buffer.read()).strip():
-        parts.append(_part(data, "standard input"))
-    if piped and not parts + prompt:
-        raise RequestError("There is nothing to answer: give a prompt, as an argument or on standard input.")
+def run(launch: Launch[ChatCommandOptions]) -> None:
+    """Everything that can be wrong with the command line is checked before the model loads."""
+    options = launch.options
+    paths = list(options.inputs)
+    prompt = [paths.pop(0)] if paths and not _is_file(paths[0]) else []
+    attached = [_read(path) for path in paths]
+    piped = not sys.stdin.isatty()
+    if piped:
+        data = sys.stdin.buffer.read()
+        if data.strip():
+            attached.append(_part(data, "standard input"))
+        if not attached and not prompt:
+            raise RequestError("There is nothing to answer: give a prompt, as an argument or on standard input.")
     if options.voice and not options.speak:
         raise RequestError("needs --speak, with the file to write", "--voice")
-    if options.speak and (
-        Path(options.speak).suffix[1:].lower() not in _SOUND_FORMATS or not Path(options.speak).parent.is_dir()
-    ):
-        raise RequestError(f"must be a file in a folder that exists, ending in {', '.join(_SOUND_FORMATS)}", "--speak")
+    speech_files = _SpeechFiles(options.speak, options.overwrite) if options.speak else None
     params = SamplingParams(max_tokens=options.max_tokens, temperature=options.temperature)
 
     with _answering(launch, params) as answer:
-        chat = _Chat(answer, options)
-        chat.ask([*parts, *prompt]) if piped or prompt else _converse(chat, parts)
+        chat = _TerminalChat(answer, options, speech_files)
+        if piped or prompt:
+            chat.ask([*attached, *prompt])
+        else:
+            _converse(chat, attached)
 
 
 @contextlib.contextmanager
-def _answering(launch: Launch[ChatOptions], params: SamplingParams) -> Iterator[Answer]:
-    if url := launch.options.url:
+def _answering(launch: Launch[ChatCommandOptions], params: SamplingParams) -> Iterator[Answer]:
+    url = launch.options.url
+    if url:
         client = Client(url, launch.settings.model.model, launch.options.api_key or os.environ.get("OPENAI_API_KEY"))
         yield lambda conversation: remote_events(client, conversation, params)
         return
@@ -67,17 +72,50 @@ def _answering(launch: Launch[ChatOptions], params: SamplingParams) -> Iterator[
         yield lambda conversation: engine.replies([engine.request(conversation, params)]).events()
 
 
-class _Chat:
-    def __init__(self, answer: Answer, options: ChatOptions) -> None:
-        self._answer, self._options = answer, options
-        self._sounds = 0
+class _SpeechFiles:
+    """The first spoken answer goes to the file that --speak names, and later ones to numbered files beside it."""
+
+    def __init__(self, name: str, overwrite: bool) -> None:
+        self._first = Path(name).expanduser()
+        self._format = self._first.suffix[1:].lower()
+        self._saved = 0
+        if self._format not in _SOUND_FORMATS or not self._first.parent.is_dir():
+            endings = ", ".join(_SOUND_FORMATS)
+            raise RequestError(f"must be a file in a folder that exists, ending in {endings}", "--speak")
+        if self._first.is_file() and self._first.stat().st_size and not overwrite:
+            raise RequestError(f"{name} exists. Name another file, or add --overwrite to replace it", "--speak")
+
+    def save(self, pieces: Sequence[Audio]) -> None:
+        path = self._next_path()
+        writer = SoundWriter(cast(Format, self._format), pieces[0].sample_rate, streaming=False)
+        try:
+            write_atomically(path, writer.write(b"".join(piece.pcm for piece in pieces)) + writer.close())
+        except OSError as error:
+            raise RequestError(f"cannot write {path}: {error.strerror}", "--speak") from None
+        self._saved += 1
+        _aside(f"The speech is in {path}.\n")
+
+    def _next_path(self) -> Path:
+        """The user has not named the numbered files, so none of them is ever replaced."""
+        if not self._saved:
+            return self._first
+        numbered = (self._first.with_stem(f"{self._first.stem}-{number}") for number in itertools.count(2))
+        return next(path for path in numbered if not path.exists())
+
+
+class _TerminalChat:
+    def __init__(self, answer: Answer, options: ChatCommandOptions, speech_files: _SpeechFiles | None) -> None:
+        self._answer = answer
+        self._options = options
+        self._speech_files = speech_files
         self.clear()
 
     def clear(self) -> None:
         self._messages = [Message("system", self._options.system)] if self._options.system else []
 
     def ask(self, parts: Sequence[Part]) -> None:
-        options, media = self._options, [part for part in parts if isinstance(part, Media)]
+        options = self._options
+        media = [part for part in parts if isinstance(part, Media)]
         text = "\n\n".join(part.strip("\n") for part in parts if isinstance(part, str) and part)
         question = Message("user", compact([*media, text] if text else media))
         conversation = Conversation(
@@ -88,31 +126,25 @@ class _Chat:
         events: list[Event] = []
         try:
             with contextlib.closing(self._answer(conversation)) as stream:
-                for event in stream:
-                    _show(event, events)
-        finally:  # what was said before Ctrl-C is part of the conversation too
+                _show(stream, events)
+        finally:
+            # What was said before Ctrl-C is part of the conversation too.
             if events:
                 print(flush=True)
-                said = ["".join(each.text for each in events if isinstance(each, kind)) for kind in (Text, Reasoning)]
-                self._messages += question, Message("assistant", said[0], reasoning=said[1])
-                self._save([event for event in events if isinstance(event, Audio)])
-        if isinstance(finish := events[-1], Finish) and finish.reason == "length":
+                self._remember(question, events)
+        if isinstance(events[-1], Finish) and events[-1].reason == "length":
             _aside("The reply was cut off at its limit.\n")
 
-    def _save(self, pieces: Sequence[Audio]) -> None:
-        if not (pieces and self._options.speak):
-            return
-        path, self._sounds = Path(self._options.speak), self._sounds + 1
-        path = path.with_stem(f"{path.stem}-{self._sounds}") if self._sounds > 1 else path
-        writer = SoundWriter(cast(Format, path.suffix[1:].lower()), pieces[0].sample_rate, streaming=False)
-        try:
-            path.write_bytes(writer.write(b"".join(piece.pcm for piece in pieces)) + writer.close())
-        except OSError as error:
-            raise RequestError(f"cannot write {path}: {error.strerror}", "--speak") from None
-        _aside(f"The speech is in {path}.\n")
+    def _remember(self, question: Message, events: Sequence[Event]) -> None:
+        text = "".join(event.text for event in events if isinstance(event, Text))
+        reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
+        self._messages += [question, Message("assistant", text, reasoning=reasoning)]
+        speech = [event for event in events if isinstance(event, Audio)]
+        if speech and self._speech_files:
+            self._speech_files.save(speech)
 
 
-def _converse(chat: _Chat, attached: list[Part]) -> None:
+def _converse(chat: _TerminalChat, attached: list[Part]) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (it gives `input` a history and editing)
     _aside(_HELP + "\n")
@@ -121,40 +153,48 @@ def _converse(chat: _Chat, attached: list[Part]) -> None:
             line = input("> ").strip()
             command, _, rest = line.partition(" ")
             if command in ("/exit", "/quit", "/bye"):
-                return None
+                return
             if command == "/clear":
                 chat.clear()
                 attached = []
-            elif command == "/file":  # a terminal quotes a file that is dragged into it
-                attached += [_read(path) for path in ([rest] if _is_file([rest]) else shlex.split(rest))]
+            elif command == "/file":
+                # A terminal quotes the name of a file that is dragged into it.
+                paths = [rest] if _is_file(rest) else shlex.split(rest)
+                attached += [_read(path) for path in paths]
             elif command == "/help":
                 _aside(_HELP + "\n")
             elif line or attached:
-                parts, attached = [*attached, line], []
+                parts = [*attached, line]
+                attached = []
                 chat.ask(parts)
         except EOFError:
-            return print()
+            print()
+            return
         except KeyboardInterrupt:
             print()
         except EngineError:
             raise
-        except (MoonletError, ValueError) as error:  # a refusal, or quotes that do not close
+        except (MoonletError, ValueError) as error:  # the request was refused, or quotes do not close
             print(error, file=sys.stderr)
 
 
-def _show(event: Event, earlier: list[Event]) -> None:
-    if isinstance(event, Reasoning):
-        _aside(event.text)
-    elif isinstance(event, Text):
-        if isinstance(
-            next((each for each in reversed(earlier) if isinstance(each, Text | Reasoning)), None), Reasoning
-        ):
-            _aside("\n\n")
-        _write(sys.stdout, event.text)
-    earlier.append(event)
+def _show(stream: Iterator[Event], shown: list[Event]) -> None:
+    """Prints each event, and adds it to `shown`."""
+    reasoning = False
+    for event in stream:
+        if isinstance(event, Reasoning):
+            _aside(event.text)
+            reasoning = True
+        elif isinstance(event, Text):
+            if reasoning:
+                _aside("\n\n")
+            _write(sys.stdout, event.text)
+            reasoning = False
+        shown.append(event)
 
 
 def _aside(text: str) -> None:
+    """Writes to standard error, dimmed on a terminal."""
     _write(sys.stderr, text, "\033[2m{}\033[0m")
 
 
@@ -164,9 +204,9 @@ def _write(file: TextIO, text: str, style: str = "{}") -> None:
     print(text.encode(encoding, "replace").decode(encoding), end="", file=file, flush=True)
 
 
-def _is_file(words: Sequence[str]) -> bool:
+def _is_file(word: str) -> bool:
     with contextlib.suppress(OSError, RuntimeError, ValueError):  # a prompt may be too long for a name, or start with ~
-        return any(Path(word).expanduser().is_file() for word in words)
+        return Path(word).expanduser().is_file()
     return False
 
 
@@ -180,6 +220,7 @@ def _read(path: str) -> Part:
 
 def _part(data: bytes, name: str) -> Part:
     try:
-        return text if (text := as_text(data)) is not None else Media(media_kind(data), data, name)
+        text = as_text(data)
+        return Media(media_kind(data), data, name) if text is None else text
     except RequestError as error:
         raise error.at(name) from None

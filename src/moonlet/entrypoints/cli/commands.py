@@ -1,4 +1,4 @@
-"""The commands, with the flags of those other than `serve`. Nothing here is slow to import."""
+"""The commands, with the flags and options of those other than `serve`. Nothing here is slow to import."""
 
 import math
 import re
@@ -6,13 +6,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from moonlet.config import foreign_flags
-from moonlet.config.flag import Flag, json_object, noticed
-from moonlet.config.flags import FLAGS, amount
+from moonlet.config.engine import OPTIONS
+from moonlet.config.flag import Flag, set_path
+from moonlet.config.flag_values import amount, json_object
+from moonlet.config.flags import FLAGS, SERVE_FLAGS
+from moonlet.config.foreign_flags import foreign_flags
 from moonlet.entrypoints.api.options import ServerOptions
 
-# As their makers state them: bytes, and bytes a second.
-GPUS = {"H100": (80e9, 3.35e12), "H200": (141e9, 4.8e12), "MI300X": (192e9, 5.3e12), "MI355X": (288e9, 8e12)}
+
+class GpuModel(NamedTuple):
+    memory: float  # in bytes
+    bandwidth: float  # in bytes a second
+
+
+# These are the makers' figures.
+GPUS = {
+    "H100": GpuModel(80e9, 3.35e12),
+    "H200": GpuModel(141e9, 4.8e12),
+    "MI300X": GpuModel(192e9, 5.3e12),
+    "MI355X": GpuModel(288e9, 8e12),
+}
 
 
 class Devices(NamedTuple):
@@ -21,40 +34,62 @@ class Devices(NamedTuple):
 
 
 def quantity(text: str) -> int:
-    """Of bytes, or bytes a second. A bare number is in GB."""
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([MGT])(I?)B?)?(?:/S)?", text.strip().upper())) or not float(
-        match[1]
-    ):
+    """Reads bytes, or bytes a second. A bare number is in GB."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([MGT])(I?)B?)?(?:/S)?", text.strip().upper())
+    if not match or not float(match[1]):
         raise ValueError("it must be a size, such as 32GB or 1.5TiB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** (2 + "MGT".index(match[2] or "G")))
+    number, prefix, binary = match.groups()
+    base = 1024 if binary else 1000
+    power = {"M": 2, "G": 3, "T": 4}[prefix or "G"]
+    return int(float(number) * base**power)
 
 
 def devices(text: str) -> Devices:
-    if not (match := re.fullmatch(r"(?:([1-9]\d{0,2}) *[X×*] *)?(.+)", text.strip().upper())):
+    match = re.fullmatch(r"(?:([1-9]\d{0,2}) *[X×*] *)?(.+)", text.strip().upper())
+    if not match:
         raise ValueError("it must be like 8x141GB or 8xH200")
-    return Devices(int(match[1] or 1), int(GPUS[match[2]][0]) if match[2] in GPUS else quantity(match[2]))
+    number, kind = match.groups()
+    memory = int(GPUS[kind].memory) if kind in GPUS else quantity(kind)
+    return Devices(int(number or 1), memory)
 
 
 def count(text: str) -> int:
-    if (value := amount(text)) < 1:
+    value = amount(text)
+    if value < 1:
         raise ValueError("it must be at least 1")
     return value
 
 
 def rate(text: str) -> float:
-    if not (value := float(text)) > 0:
+    value = float(text)
+    if not value > 0:
         raise ValueError("it must be above 0")
     return value
 
 
+def fraction(text: str) -> float:
+    value = float(text)
+    if not 0 <= value < 1:
+        raise ValueError("it must be at least 0, and less than 1")
+    return value
+
+
 def picture_size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"([1-9]\d{0,3})[x×]([1-9]\d{0,3})", text)):
+    match = re.fullmatch(r"([1-9]\d{0,3})[x×]([1-9]\d{0,3})", text)
+    if not match:
         raise ValueError("it must be like 1024x768")
     return int(match[1]), int(match[2])
 
 
+def key_and_value(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError("it must be like KEY=VALUE")
+    return key.strip(), value.strip()
+
+
 @dataclass(frozen=True, kw_only=True)
-class ChatOptions:
+class ChatCommandOptions:
     inputs: Sequence[str] = ()
     url: str | None = None
     api_key: str | None = None
@@ -64,6 +99,7 @@ class ChatOptions:
     thinking: bool | None = None
     speak: str | None = None
     voice: str | None = None
+    overwrite: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +121,8 @@ class BenchOptions:
     concurrency: int = 1
     input_tokens: int = 128
     output_tokens: int = 128
+    random_range_ratio: float = 0
+    random_prefix_len: int = 0
     image: tuple[int, int] | None = None
     ignore_eos: bool = True
     request_rate: float = math.inf
@@ -92,14 +130,11 @@ class BenchOptions:
     extra_body: Mapping[str, Any] | None = None
     json: bool = False
     save_result: bool = False
+    append_result: bool = False
     result_dir: str = "."
     result_filename: str | None = None
-
-    @staticmethod
-    def of_vllm(given: Mapping[str, Any]) -> dict[str, Any]:
-        """With the defaults of `vllm bench serve`, which sends all its requests at once."""
-        requests = given.get("requests", 1000)
-        return {"requests": requests, "concurrency": requests, "input_tokens": 1024, **given}
+    label: str | None = None
+    metadata: Sequence[tuple[str, str]] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,100 +153,219 @@ class RemoveOptions(DiskOptions):
 class BatchOptions(ServerOptions):
     input_file: str | None = None
     output_file: str | None = None
+    output_tmp_dir: str | None = None
     overwrite: bool = False
-    response_store_bytes: int = 0  # no line can know the id of another's response
+    response_store_bytes: int = 0  # no line can know the id of another line's response
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Command:
-    """The function `run` of the module of its name carries it out."""
+    """A command is carried out by the function `run` in the module of its name."""
 
     name: str
     summary: str
-    arguments: str
+    arguments: str = ""  # as the usage line shows them
+    positional: str | None = None  # the field that the first argument sets
     options: type | None
     flags: Mapping[str, Sequence[Flag]]
-    takes_model: bool = False  # and with it the flags of the engine
+    takes_model: bool = False  # it loads or plans a model, and so takes the engine's flags
+    serves: bool = False  # its options are a server's
+
+    @property
+    def borrowed_flags(self) -> list[Flag]:
+        """The flags of `serve` that it also takes."""
+        if not self.takes_model or self.flags is FLAGS:
+            return []
+        return [flag for flag in SERVE_FLAGS if flag.field in OPTIONS or flag.treatment != "honoured"]
+
+    @property
+    def all_flags(self) -> list[Flag]:
+        own = [flag for group in self.flags.values() for flag in group]
+        return own + self.borrowed_flags
+
+
+def _body_field(name: str, read: Any) -> Flag:
+    field = name.removeprefix("--").replace("-", "_")
+    return Flag(
+        name,
+        read,
+        "Send this field with each request, as `--extra-body` would. Otherwise replies are greedy.",
+        "translated",
+        translate=lambda value, values: set_path(values, ["extra_body", field], value),
+    )
 
 
 _CHAT = [
-    Flag("--url", str, "Talk to this running server, and load nothing. `--model` then chooses among its models"),
-    Flag("--api-key", str, "That server's; also `OPENAI_API_KEY`"),
-    Flag("--system --system-prompt", str, "The system prompt"),
-    Flag("--max-tokens", count, "Most tokens in a reply"),
-    Flag("--temperature", float, "0 for the likeliest token; by default the checkpoint's advice"),
-    Flag("--thinking", None, "Switch reasoning on or off"),
-    Flag("--speak", str, "Save the spoken answer to this .wav, .mp3, .flac or .opus file; later ones are numbered"),
-    Flag("--voice", str, "In which voice"),
+    Flag(
+        "--url",
+        str,
+        "Talk to the server at this address instead of loading a model. `--model` then chooses among its models.",
+    ),
+    Flag("--api-key", str, "The key of the server at `--url`. `OPENAI_API_KEY` does the same."),
+    Flag("--system --system-prompt", str, "Start the conversation with this system message."),
+    Flag("--max-tokens", count, "The most tokens in a reply."),
+    Flag(
+        "--temperature",
+        float,
+        "The sampling temperature. With 0, the likeliest token is always taken. The default is the checkpoint's.",
+    ),
+    Flag("--thinking", None, "Switch the model's reasoning on, or with `--no-thinking` off."),
+    Flag(
+        "--speak",
+        str,
+        "Save the spoken answer to this .wav, .mp3, .flac or .opus file. Later answers go to numbered files.",
+    ),
+    Flag("--voice", str, "The voice in which `--speak` speaks."),
+    Flag("--overwrite", None, "Let `--speak` replace a file that exists."),
 ]
 _PLAN = [
-    Flag("--devices", devices, f"GPUs, as in `8x141GB`, or by name: {', '.join(GPUS)}. By default this machine"),
-    Flag("--memory", quantity, "The free RAM, as in `32GB`: of a CPU alone, or beside `--devices`"),
-    Flag("--bandwidth", quantity, "Of one device's memory, as in `200GB/s`, for the ceiling on speed"),
+    Flag(
+        "--devices",
+        devices,
+        "Plan for these GPUs instead of this machine, as in `8x141GB` or `8xH200`. "
+        f"The known names are {', '.join(GPUS)}.",
+    ),
+    Flag(
+        "--memory", quantity, "Plan for this much free RAM, as in `32GB`. Without `--devices`, the plan is for a CPU."
+    ),
+    Flag(
+        "--bandwidth",
+        quantity,
+        "The memory bandwidth of one device, as in `200GB/s`. The ceiling on speed follows from it.",
+    ),
 ]
 _BENCH = [
-    Flag("--url --base-url", str, "The server; or give it as the first argument"),
-    Flag("--host", str, "The server's address, if there is no URL"),
-    Flag("--port", int, "Its port"),
-    Flag("--model", str, "By default the first that the server lists"),
-    Flag("--served-model-name", str, "The name to send, where `--model` names the checkpoint"),
-    Flag("--api-key", str, "Also `OPENAI_API_KEY`"),
-    Flag("--requests --num-prompts", count, "How many in all; by default four for each stream"),
-    Flag("--concurrency --max-concurrency", count, "How many at once"),
-    Flag("--request-rate", rate, "How many arrive in a second, at random times"),
-    Flag("--input-tokens --input-len --random-input-len", count, "About how long each random prompt is"),
-    Flag("--output-tokens --output-len --random-output-len", count, "How long each reply is"),
-    Flag("--image", picture_size, "Add a random picture of this size to each prompt, as in `1024x768`"),
-    Flag("--ignore-eos", None, "Run each reply to its full length; `--no-ignore-eos` for a server that refuses this"),
-    Flag("--seed", int, "Repeats a run's prompts, which the server may then have cached"),
-    Flag("--extra-body", json_object, "More fields for each request"),
-    Flag("--json", None, "Print JSON instead of a table"),
-    Flag("--save-result", None, "Also write a JSON file, with vLLM's names for the figures"),
-    Flag("--result-dir", str, "In which folder"),
-    Flag("--result-filename", str, "Under which name; by default one with the time"),
-    *foreign_flags.BENCH,
+    Flag("--url --base-url", str, "The server's address. It may also be the first argument."),
+    Flag("--host", str, "The server's host, if no URL is given."),
+    Flag("--port", int, "The server's port, if no URL is given."),
+    Flag("--model", str, "The model to ask for. The default is the first that the server lists."),
+    Flag("--served-model-name", str, "The name to send, if it differs from `--model`."),
+    Flag("--api-key", str, "The server's key. `OPENAI_API_KEY` does the same."),
+    Flag("--requests --num-prompts", count, "How many requests to send. The default is four times `--concurrency`."),
+    Flag("--concurrency --max-concurrency", count, "How many requests may be open at once."),
+    Flag("--request-rate", rate, "How many requests arrive in a second, on average and at random times."),
+    Flag("--input-tokens --input-len --random-input-len", count, "About how many tokens each random prompt has."),
+    Flag("--output-tokens --output-len --random-output-len", count, "How many tokens each reply has."),
+    Flag("--random-range-ratio", fraction, "Vary both lengths at random, by up to this share in either direction."),
+    Flag(
+        "--random-prefix-len", amount, "Start every prompt with about this many more tokens, which all prompts share."
+    ),
+    Flag("--image", picture_size, "Add a random picture of this size to each prompt, as in `1024x768`."),
+    Flag(
+        "--ignore-eos",
+        None,
+        "Run each reply to its full length. Use `--no-ignore-eos` for a server that refuses this field.",
+    ),
+    Flag(
+        "--seed", int, "The seed of the prompts. A server may have cached those of an earlier run with the same seed."
+    ),
+    Flag("--extra-body", json_object, "More fields to send with each request, as JSON."),
+    _body_field("--temperature", float),
+    _body_field("--top-p", float),
+    _body_field("--top-k", int),
+    _body_field("--min-p", float),
+    _body_field("--frequency-penalty", float),
+    _body_field("--presence-penalty", float),
+    _body_field("--repetition-penalty", float),
+    _body_field("--chat-template-kwargs", json_object),
+    Flag("--json", None, "Print JSON instead of a table."),
+    Flag("--save-result", None, "Also write the figures to a JSON file, under the names that vLLM gives them."),
+    Flag("--append-result", None, "Add the figures to that file as a new line, and keep those that it holds."),
+    Flag("--result-dir", str, "The folder for that file."),
+    Flag(
+        "--result-filename",
+        str,
+        "The name of that file. It may replace an earlier result, but no other kind of file. The default name has the "
+        "time in it.",
+    ),
+    Flag("--label", str, "Record this label in that file."),
+    Flag("--metadata", key_and_value, "Record these `KEY=VALUE` pairs in that file.", many=True),
+    *foreign_flags("bench", "noticed"),
+    *foreign_flags("bench", "refused"),
 ]
-_AS_SERVED = ("served_model_name", "request_memory_bytes", "max_body_bytes", "max_json_depth", "max_n")
+_SERVER_FIELDS_OF_A_BATCH = ("served_model_name", "request_memory_bytes", "max_body_bytes", "max_json_depth", "max_n")
 _BATCH = [
-    Flag("--input-file -i", str, "The requests, as in OpenAI's batch files: a path, a URL, or `-` for standard input"),
-    Flag("--output-file -o", str, "The results: a path, a URL to PUT them to, or `-`. A file is continued"),
-    Flag("--overwrite", None, "Start again, whatever the output file holds"),
-    *(flag for group in FLAGS.values() for flag in group if flag.field in _AS_SERVED),
-    *noticed("results for a URL wait in `TMPDIR`", "--output-tmp-dir="),
-    *noticed("a batch opens no port, and reports its progress on standard error", "--enable-metrics --url= --port="),
+    Flag(
+        "--input-file -i",
+        str,
+        "The requests, as an OpenAI batch file. This is a path, a URL, or `-` for standard input.",
+    ),
+    Flag(
+        "--output-file -o",
+        str,
+        "Where the results go: a path, a URL to PUT them to, or `-` for standard output. A file with earlier results "
+        "of the same job is continued.",
+    ),
+    Flag("--output-tmp-dir", str, "The folder in which results wait to be sent to a URL. The default is `TMPDIR`."),
+    Flag(
+        "--overwrite",
+        None,
+        "Start again, whatever the output file holds. It is replaced once a request has been answered.",
+    ),
+    *(flag for flag in SERVE_FLAGS if flag.field in _SERVER_FIELDS_OF_A_BATCH),
+    *foreign_flags("run-batch", "noticed"),
 ]
 _DISK = [
-    Flag("--download-dir", str, "Where Hub files are kept, if not in the Hugging Face cache"),
-    Flag("--weight-cache-dir", str, "Where packed weights are kept, if not in `~/.cache/moonlet`"),
+    Flag("--download-dir", str, "The folder with the downloads, if it is not the Hugging Face cache."),
+    Flag("--weight-cache-dir", str, "The folder with the repacked weights, if it is not `~/.cache/moonlet`."),
 ]
-_REMOVE = [*_DISK, Flag("--yes -y", None, "Do not ask first")]
+_REMOVE = [*_DISK, Flag("--yes -y", None, "Remove the model without asking first.")]
 
-COMMANDS = {
-    command.name: command
-    for command in (
-        Command("serve", "Start an OpenAI-compatible server and a playground", "MODEL", ServerOptions, FLAGS, True),
-        Command(
-            "chat",
-            "Talk to a model in the terminal",
-            "MODEL [PROMPT] [FILE...]",
-            ChatOptions,
-            {"moonlet chat": _CHAT},
-            True,
-        ),
-        Command(
-            "run-batch",
-            "Answer a file of requests",
-            "MODEL -i IN -o OUT",
-            BatchOptions,
-            {"moonlet run-batch": _BATCH},
-            True,
-        ),
-        Command("plan", "See what fits, before any download", "MODEL", PlanOptions, {"moonlet plan": _PLAN}, True),
-        Command("list", "Show the models on this disk", "", DiskOptions, {"moonlet list": _DISK}),
-        Command("remove", "Delete a model from this disk", "MODEL", RemoveOptions, {"moonlet remove": _REMOVE}),
-        Command(
-            "bench", "Measure any OpenAI-compatible server", "[serve] [URL]", BenchOptions, {"moonlet bench": _BENCH}
-        ),
-        Command("doctor", "Test this installation, and describe it for a bug report", "", None, {}),
-    )
-}
+_COMMANDS = [
+    Command(
+        name="serve",
+        summary="Start an OpenAI-compatible server and a playground",
+        arguments="MODEL",
+        positional="model",
+        options=ServerOptions,
+        flags=FLAGS,
+        takes_model=True,
+        serves=True,
+    ),
+    Command(
+        name="chat",
+        summary="Talk to a model in the terminal",
+        arguments="MODEL [PROMPT] [FILE...]",
+        options=ChatCommandOptions,
+        flags={"moonlet chat": _CHAT},
+        takes_model=True,
+    ),
+    Command(
+        name="run-batch",
+        summary="Answer a file of requests",
+        arguments="MODEL -i IN -o OUT",
+        positional="model",
+        options=BatchOptions,
+        flags={"moonlet run-batch": _BATCH},
+        takes_model=True,
+        serves=True,
+    ),
+    Command(
+        name="plan",
+        summary="See what fits, before any download",
+        arguments="MODEL",
+        positional="model",
+        options=PlanOptions,
+        flags={"moonlet plan": _PLAN},
+        takes_model=True,
+    ),
+    Command(name="list", summary="Show the models on this disk", options=DiskOptions, flags={"moonlet list": _DISK}),
+    Command(
+        name="remove",
+        summary="Delete a model from this disk",
+        arguments="MODEL",
+        positional="model",
+        options=RemoveOptions,
+        flags={"moonlet remove": _REMOVE},
+    ),
+    Command(
+        name="bench",
+        summary="Measure any OpenAI-compatible server",
+        arguments="[serve] [URL]",
+        positional="url",
+        options=BenchOptions,
+        flags={"moonlet bench": _BENCH},
+    ),
+    Command(name="doctor", summary="Test this installation, and describe it for a bug report", options=None, flags={}),
+]
+COMMANDS = {command.name: command for command in _COMMANDS}

@@ -33,7 +33,7 @@ time tree turn under want water well word work world write year"""
 @dataclass(frozen=True)
 class Timing:
     text: str
-    arrivals: Sequence[float]  # of the chunks that brought tokens, in seconds from the request
+    arrivals: Sequence[float]  # when each chunk with tokens came, in seconds after the request
     ended: float
     prompt_tokens: int
     output_tokens: int
@@ -46,9 +46,14 @@ class Report:
     seconds: float
 
     def figures(self) -> Json:
-        firsts, lasts = [timing.arrivals[0] for timing in self.timings], [timing.ended for timing in self.timings]
+        first_token_times = [timing.arrivals[0] for timing in self.timings]
+        request_times = [timing.ended for timing in self.timings]
         gaps = [later - earlier for timing in self.timings for earlier, later in pairwise(timing.arrivals)]
-        paces = [(t.ended - t.arrivals[0]) / (t.output_tokens - 1) for t in self.timings if t.output_tokens > 1]
+        token_times = [
+            (timing.ended - timing.arrivals[0]) / (timing.output_tokens - 1)
+            for timing in self.timings
+            if timing.output_tokens > 1
+        ]
         prompt = sum(timing.prompt_tokens for timing in self.timings)
         output = sum(timing.output_tokens for timing in self.timings)
         return {
@@ -60,15 +65,15 @@ class Report:
             "requests_per_second": len(self.timings) / self.seconds,
             "output_tokens_per_second": output / self.seconds,
             "total_tokens_per_second": (prompt + output) / self.seconds,
-            "time_to_first_token_ms": _spread(firsts),
-            "time_per_output_token_ms": _spread(paces),
-            "inter_token_latency_ms": _spread(gaps),
-            "request_latency_ms": _spread(lasts),
+            "time_to_first_token_ms": _statistics(first_token_times),
+            "time_per_output_token_ms": _statistics(token_times),
+            "inter_token_latency_ms": _statistics(gaps),
+            "request_latency_ms": _statistics(request_times),
         }
 
 
 class Client:
-    """Its prompts are random, so that they meet no prefix cache."""
+    """A client of the chat route. The prompts that it makes are random, so that they miss the prefix cache."""
 
     def __init__(
         self,
@@ -81,13 +86,14 @@ class Client:
     ) -> None:
         url = (url if "://" in url else f"http://{url}").rstrip("/")
         self.url = url.removesuffix("/chat/completions").removesuffix("/v1")
-        self._model, self._random = model, random.Random(seed)
+        self._model = model
+        self._random = random.Random(seed)
         self._extras = {**({"ignore_eos": True} if ignore_eos else {}), **(extras or {})}
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         # llama.cpp closes a connection after a stream without saying so, and the next request on it would be lost.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         timeout = httpx.Timeout(3600, connect=10)
-        # A proxy would be measured too.
+        # The environment's proxy is not used, because it would be measured too.
         self._http = httpx.Client(
             headers=headers, timeout=timeout, limits=limits, trust_env=False, verify=httpx.create_ssl_context()
         )
@@ -96,28 +102,34 @@ class Client:
         return {"role": role, "content": " ".join(self._random.choices(_WORDS.split(), k=count))}
 
     def prompt(self, words: int, picture: tuple[int, int] | None = None) -> list[Json]:
-        """It has a system message of its own, or the template's would be a shared prefix."""
+        """A text prompt has its own system message, because the template's default would be a shared prefix."""
         if picture is None:
             return [self.words("system", max(1, words - 8)), self.words("user", min(8, words))]
         noise = Image.frombytes("RGB", (64, 48), self._random.randbytes(64 * 48 * 3))
-        noise.resize(picture).save(file := io.BytesIO(), "PNG")
-        image = {
-            "type": "image_url",
-            "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
-        }
-        return [{"role": "user", "content": [image, {"type": "text", "text": self.words("user", words)["content"]}]}]
+        file = io.BytesIO()
+        noise.resize(picture).save(file, "PNG")
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        text = self.words("user", words)["content"]
+        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}]
+        return [{"role": "user", "content": content}]
 
     def chunks(self, body: Json) -> Iterator[Json]:
-        """Of one streamed chat completion."""
+        """Sends one chat request, and yields the chunks of its stream."""
         try:
-            self._model = self._model or _checked(self._http.get(f"{self.url}/v1/models")).json()["data"][0]["id"]
-            body, finished = {"model": self._model, "stream": True} | body, False
+            if not self._model:
+                self._model = _checked(self._http.get(f"{self.url}/v1/models")).json()["data"][0]["id"]
+            body = {"model": self._model, "stream": True} | body
+            finished = False
             with self._http.stream("POST", f"{self.url}/v1/chat/completions", json=body) as response:
                 for line in _checked(response).iter_lines():
-                    chunk = json.loads(line[5:]) if line.startswith("data:") and line[5:].strip() != "[DONE]" else {}
+                    data = line.removeprefix("data:").strip()
+                    if not line.startswith("data:") or data == "[DONE]":
+                        continue
+                    chunk = json.loads(data)
                     if chunk.get("error"):
                         raise MoonletError(f"The server failed in the middle of a reply: {chunk['error']}")
-                    finished |= any(choice.get("finish_reason") for choice in chunk.get("choices") or ())
+                    if any(choice.get("finish_reason") for choice in chunk.get("choices") or ()):
+                        finished = True
                     yield chunk
             if not finished:
                 raise ValueError("its stream ended without a finish_reason")
@@ -126,44 +138,54 @@ class Client:
 
     def chat(self, messages: Sequence[Json], tokens: int) -> Timing:
         body = {"messages": messages, "max_tokens": tokens, "temperature": 0, "stream_options": {"include_usage": True}}
-        text, arrivals, usage, start = "", list[float](), dict[str, int](), time.perf_counter()
+        text = ""
+        arrivals: list[float] = []
+        usage: dict[str, int] = {}
+        start = time.perf_counter()
         for chunk in self.chunks(body | self._extras):
             usage = chunk.get("usage") or usage
             for choice in chunk.get("choices") or ():
                 delta = choice.get("delta") or {}
                 text += delta.get("content") or ""
-                has_token = any(map(delta.get, ("content", "reasoning", "reasoning_content", "tool_calls")))
+                has_token = any(delta.get(key) for key in ("content", "reasoning", "reasoning_content", "tool_calls"))
                 if has_token or (choice.get("finish_reason") and not arrivals):
                     arrivals.append(time.perf_counter() - start)
-        counts = usage.get("prompt_tokens", 0), usage.get("completion_tokens", len(arrivals))
-        return Timing(text, arrivals, time.perf_counter() - start, *counts)
+        ended = time.perf_counter() - start
+        return Timing(
+            text, arrivals, ended, usage.get("prompt_tokens", 0), usage.get("completion_tokens", len(arrivals))
+        )
 
     def drafts(self) -> tuple[float, float]:
-        """How many tokens the server has drafted and accepted so far, if it has vLLM's metrics."""
+        """Returns how many tokens the server has drafted and accepted so far, if it has vLLM's metrics."""
+        totals = {}
         try:
-            families = text_string_to_metric_families(self._http.get(f"{self.url}/metrics").text)
-            totals = {f.name: sum(s.value for s in f.samples if s.name.endswith("_total")) for f in families}
+            for family in text_string_to_metric_families(self._http.get(f"{self.url}/metrics").text):
+                totals[family.name] = sum(sample.value for sample in family.samples if sample.name.endswith("_total"))
         except (httpx.HTTPError, ValueError):
             return 0, 0
         return totals.get("vllm:spec_decode_num_draft_tokens", 0), totals.get("vllm:spec_decode_num_accepted_tokens", 0)
 
-    def load(self, prompts: Sequence[Sequence[Json]], tokens: int, concurrency: int, rate: float = math.inf) -> Report:
-        """`rate` is how many requests arrive in a second."""
+    def load(
+        self, prompts: Sequence[Sequence[Json]], tokens: int | Sequence[int], concurrency: int, rate: float = math.inf
+    ) -> Report:
+        """`tokens` is the length of every reply, or of each. `rate` is how many requests arrive in a second."""
 
         def arriving() -> Iterator[Sequence[Json]]:
             for messages in prompts:
                 time.sleep(self._random.expovariate(rate))
                 yield messages
 
-        def attempt(messages: Sequence[Json]) -> Timing | str:
+        def attempt(messages: Sequence[Json], length: int) -> Timing | str:
             try:
-                return self.chat(messages, tokens)
+                return self.chat(messages, length)
             except MoonletError as error:
                 return str(error)
 
-        start, pool = time.perf_counter(), ThreadPoolExecutor(concurrency)
+        lengths = [tokens] * len(prompts) if isinstance(tokens, int) else tokens
+        start = time.perf_counter()
+        pool = ThreadPoolExecutor(concurrency)
         try:
-            results = list(pool.map(attempt, arriving()))
+            results = list(pool.map(attempt, arriving(), lengths))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         timings = [each for each in results if isinstance(each, Timing)]
@@ -179,7 +201,7 @@ def _checked(response: httpx.Response) -> httpx.Response:
     return response
 
 
-def _spread(seconds: Sequence[float]) -> dict[str, float] | None:
+def _statistics(seconds: Sequence[float]) -> dict[str, float] | None:
     if not seconds:
         return None
     values = np.array(seconds) * 1000
