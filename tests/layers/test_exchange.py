@@ -2,7 +2,6 @@
 
 import threading
 import time
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -29,19 +28,19 @@ PROMPTS = [[*range(30 + n, 30 + n + length)] for n, length in enumerate([40, 3, 
 @pytest.fixture(autouse=True)
 def on_threads(monkeypatch):
     class OnThread(EngineLoop):
-        def __init__(self, settings, front, process):
-            self._load = partial(super().__init__, ModelSpec.of(settings), front, process)
-            self.abort = self.close = lambda *reason: None  # a failure to load ends it
+        responsive = True
 
-        def loaded(self):
-            self._load()
-            del self.abort, self.close
-            self.send = self._send
+        def __init__(self, front, name):
+            self._front = front
+            self.abort = self.close = self.begin_shutdown = lambda *reason: None  # a failure to load ends it
+
+        def load(self, settings, process):
+            super().__init__(ModelSpec.of(settings), self._front, process)
+            del self.abort, self.close, self.begin_shutdown
             return self
 
-        def _send(self, command):
-            self._closing |= command is None  # as the process's listener has it
-            self._inbox.put(command)
+        def begin_shutdown(self):
+            threading.Thread(target=self.close).start()
 
     monkeypatch.setattr("moonlet.engine.data_parallel.router.EngineProcess", OnThread)
 

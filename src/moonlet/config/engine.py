@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any, Self, get_type_hints
 
+from moonlet.common.errors import LoadError
 from moonlet.config.cache import CacheConfig
 from moonlet.config.device import DeviceConfig, OffloadConfig
 from moonlet.config.model import ModelConfig
@@ -13,7 +14,6 @@ from moonlet.config.scheduler import SchedulerConfig
 from moonlet.config.speculative import SpeculativeConfig
 
 _GPU_ONLY = ("gpu_memory_utilization", "cpu_moe", "n_cpu_moe", "cpu_offload_gb", "kv_offloading_size")
-_CPU_ONLY = ("batch_invariant",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,13 +78,12 @@ class EngineConfig:
         )
 
     def without_effect(self, gpu: bool) -> list[str]:
-        """Returns a notice for each option that was changed in vain."""
+        """Returns a notice for each option that was changed in vain. If results depend on it, that is an error."""
         changed = {name for name, value in self.flags().items() if value != OPTIONS[name].default}
-        notices = [
-            f"{flag_name(name)} has no effect: the model runs on a {'GPU' if gpu else 'CPU'}."
-            for name in (_CPU_ONLY if gpu else _GPU_ONLY)
-            if name in changed
-        ]
+        if gpu and self.device.batch_invariant:
+            raise LoadError("--batch-invariant is not supported on a GPU, where results depend on the batch.")
+        unused = [] if gpu else [name for name in _GPU_ONLY if name in changed]
+        notices = [f"{flag_name(name)} has no effect: the model runs on a CPU." for name in unused]
         if not gpu and "kv_cache_dtype" in changed and self.model.dtype == "float32":
             notices.append("--kv-cache-dtype has no effect: on a CPU, --dtype float32 rounds nothing.")
         if not self.cache.enable_prefix_caching:

@@ -4,14 +4,12 @@ import contextlib
 import json
 import logging
 import os
-import socket
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -21,90 +19,108 @@ from moonlet.distributed.group import Group
 from moonlet.distributed.lockstep import Lockstep, Vote
 from moonlet.distributed.messages import Mail, Message
 from moonlet.distributed.process_rank import LOOPBACK, ProcessRank
+from moonlet.distributed.rendezvous import JOIN_SECONDS, dist, find_store, open_store
 from moonlet.distributed.watch import Watch
+from moonlet.ipc.codec import decode, encode
+from moonlet.ipc.process import ChildProcess
 from moonlet.kernels.interface import CPU, Ops
+from moonlet.kernels.platform import Platform
 
 log = logging.getLogger(__name__)
 
-dist: Any = torch.distributed  # its classes are missing from the stubs, and from builds without them
-
-_JOIN_SECONDS = 1800  # for the other machines to be started
-_FOR_EVER = timedelta(days=365)  # an idle rank waits for its next message; faults are for the watch to find
+_FOR_EVER = timedelta(days=365)  # an idle rank waits for its next message, and the watch finds failures
 _BITS = {None: None, "int8": 8, "int4": 4}
 
 
-class Mesh:
-    """Of one engine, or of all those that share experts. Groups and mail are within an engine, unless it says so."""
+class _ChildRank(Protocol):
+    def run_rank(self, settings: EngineConfig, process: ProcessRank) -> None: ...
 
-    peers: Group  # the ranks that split the same layers
-    onward: Group  # the first of each such group, numbered by `pp_rank`
-    back: Group  # the same, for the way from the last to the first: NCCL would order it behind the onward traffic
+
+class _Introduction(NamedTuple):
+    settings: EngineConfig
+    checkpoint_config: str
+
+
+class Mesh:
+    """The ranks of one engine, or of all engines that share experts. A group is within one engine unless it says so."""
+
+    peers: Group  # the tensor-parallel ranks, which split the same layers
+    onward: Group  # the first rank of each pipeline stage
+    back: Group  # the same ranks, for the way from the last to the first. NCCL would queue it behind the onward traffic
     mail: Mail
-    across: Group | None = None  # this rank's like in every engine
+    across: Group | None = None  # the ranks that have this one's place in each engine
     lockstep: Lockstep | None = None  # between the engines' first ranks
 
     def __init__(self, settings: EngineConfig, process: ProcessRank) -> None:
-        """Opens or finds the store, and starts this machine's other ranks if that falls to this one."""
+        """Opens or finds the store. A machine's first rank also starts its others, unless torchrun has done so."""
         if sys.platform != "linux":
             raise LoadError("Splitting a model over several ranks needs Linux.")
         if process.rank == 0 and not process.hosted:
             store, self._address = open_store("--master-addr", process.address, process.port)
             process = replace(process, port=store.port)
         else:
-            store, self._address = _find_store(process)
-        # torchrun's store outlives an attempt.
-        self._store = dist.PrefixStore(f"moonlet{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
-        self.process, first = process, process.rank - process.rank % settings.parallel.ranks
-        self._engine = range(first, first + settings.parallel.ranks)
-        starts = range(1, process.local_size) if process.local_rank == 0 and not process.torchrun else ()
-        self._children = [_start(settings, replace(process, rank=process.rank + n, local_rank=n)) for n in starts]
+            store, self._address = find_store(process.address, process.port)
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")  # torchrun's store outlives an attempt
+        self._store = dist.PrefixStore(f"moonlet{attempt}", store)
+        self.process = process
+        first_rank = process.rank - process.rank % settings.parallel.ranks
+        self._engine = range(first_rank, first_rank + settings.parallel.ranks)
+        self._children = _start_local_ranks(settings, process)
         self.watch = Watch(self._store.clone(), process, self._children)
 
     def exchange(self, name: str, value: Any, seconds: float = float("inf")) -> list[Any]:
-        """Every rank's value, as JSON carries it. This is also a barrier."""
-        keys, deadline = [f"{name}/{rank}" for rank in range(self.process.size)], time.monotonic() + seconds
-        self._store.set(keys[self.process.rank], json.dumps(value))
+        """Returns every rank's value, each read as one of the type of `value`. This is also a barrier."""
+        keys = [f"{name}/{rank}" for rank in range(self.process.size)]
+        deadline = time.monotonic() + seconds
+        self._store.set(keys[self.process.rank], bytes(encode(value)))
         while not self._store.check(keys):
             if self.watch.failure or time.monotonic() > deadline:
                 missing = [str(rank) for rank, key in enumerate(keys) if not self._store.check([key])]
                 raise LoadError(self.watch.failure or f"These ranks did not join: {', '.join(missing)}.")
             time.sleep(0.02)
-        return [json.loads(self._store.get(key)) for key in keys]
+        return [decode(self._store.get(key), type(value)) for key in keys]
 
-    def agree(self, settings: EngineConfig, config: object) -> EngineConfig:
-        """Rank 0's settings, but for those that describe a machine."""
+    def agree(self, settings: EngineConfig, checkpoint_config: object) -> EngineConfig:
+        """Returns rank 0's settings, except for those that describe a machine."""
         if self.process.rank == 0 and not (self.process.one_machine or settings.parallel.shares_experts):
             log.warning(f"Waiting at {self.process.address} port {self.process.port} for the other machines.")
-        own = {
-            "parallel sizes": [settings.parallel.tensor_parallel_size, settings.parallel.pipeline_parallel_size],
-            "config.json": config,
-        }
-        everyone = self.exchange("settings", own | {"settings": _plain(settings)}, _JOIN_SECONDS)
-        for rank, theirs in enumerate(everyone):
-            if differing := [name for name in own if theirs[name] != everyone[0][name]]:
-                raise LoadError(f"Rank {rank} and rank 0 differ in their {differing[0]}.")
-        return settings.following(EngineConfig.from_flags(**everyone[0]["settings"]))
+        own = _Introduction(settings, json.dumps(checkpoint_config, sort_keys=True))
+        leader, *followers = self.exchange("settings", own, JOIN_SECONDS)
+        for rank, follower in enumerate(followers, 1):
+            if _parallel_sizes(follower.settings) != _parallel_sizes(leader.settings):
+                raise LoadError(f"Rank {rank} and rank 0 differ in their parallel sizes.")
+            if follower.checkpoint_config != leader.checkpoint_config:
+                raise LoadError(f"Rank {rank} and rank 0 differ in their config.json.")
+        return settings.following(leader.settings)
 
     def connect(self, settings: EngineConfig, ops: Ops) -> None:
-        width, engine, device = settings.parallel.tensor_parallel_size, self._engine, ops.device
-        first = self.process.rank // width * width
-        bits = _BITS[settings.parallel.all_reduce_quantization]
-        window = (
-            2 * settings.parallel.pipeline_parallel_size + 2
-        )  # two tensors for each step in flight, and one step more
-        self.mail = Mail(Group(self._backend(f"mail{engine.start}", engine, CPU), window=4 * window))
-        self.peers = Group(self._backend(f"peers{first}", range(first, first + width), device), bits)
-        fused = width <= self.process.local_size and self.process.local_size % width == 0  # all on one machine
-        self.peers.accelerate(ops, dist.PrefixStore(f"fused{first}", self._store) if fused else None)
-        self.onward, self.back = (
-            Group(self._backend(name, engine[::width], device), window=window) for name in ("onward", "back")
-        )
-        if settings.parallel.shares_experts:
-            alike = range(self.process.rank - first, self.process.size, width)
-            self.across = Group(self._backend(f"across{alike.start}", alike, device))
-            if self.process.rank == first:
-                votes, bells = (Group(self._backend(name, alike, CPU)) for name in ("votes", "bells"))
-                self.lockstep = Lockstep(votes, bells, [n for n, rank in enumerate(alike) if rank != first])
+        parallel = settings.parallel
+        tp_size = parallel.tensor_parallel_size
+        window = 2 * parallel.pipeline_parallel_size + 2  # two tensors for each step in flight, and one step more
+        self.mail = Mail(Group(self._backend(f"mail{self._engine.start}", self._engine, CPU), window=4 * window))
+
+        first_peer = self.process.rank // tp_size * tp_size
+        peers = range(first_peer, first_peer + tp_size)
+        bits = _BITS[parallel.all_reduce_quantization]
+        self.peers = Group(self._backend(f"peers{first_peer}", peers, ops.device), bits)
+        peers_share_machine = self.process.local_size % tp_size == 0
+        self.peers.accelerate(ops, dist.PrefixStore(f"fused{first_peer}", self._store) if peers_share_machine else None)
+
+        stages = self._engine[::tp_size]
+        self.onward = Group(self._backend("onward", stages, ops.device), window=window)
+        self.back = Group(self._backend("back", stages, ops.device), window=window)
+        if parallel.shares_experts:
+            self._connect_engines(tp_size, ops.device)
+
+    def _connect_engines(self, tp_size: int, device: torch.device) -> None:
+        tp_rank = self.process.rank % tp_size
+        counterparts = range(tp_rank, self.process.size, tp_size)
+        self.across = Group(self._backend(f"across{tp_rank}", counterparts, device))
+        if tp_rank == 0:
+            votes = Group(self._backend("votes", counterparts, CPU))
+            wake_ups = Group(self._backend("wake-ups", counterparts, CPU))
+            others = [engine for engine, rank in enumerate(counterparts) if rank != self.process.rank]
+            self.lockstep = Lockstep(votes, wake_ups, others)
 
     def host_group(self, name: str) -> Group:
         """The engine's ranks, for tensors on the host. Each of them must ask for it."""
@@ -126,74 +142,37 @@ class Mesh:
             with contextlib.suppress(RuntimeError):  # rank 0 may be gone before the receipt is
                 self.mail.group.flush()
         for child in self._children:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(10)
-            child.kill()
-            child.communicate()
+            child.close(grace_seconds=10)
 
     def _backend(self, name: str, ranks: Sequence[int], device: torch.device) -> Any:
-        """Made without torch's global process group, which belongs to the program that uses moonlet."""
+        """Makes a group without torch's global process group, which belongs to the program that uses moonlet."""
         if len(ranks) == 1 or self.process.rank not in ranks:
             return None
-        place = dist.PrefixStore(name, self._store), ranks.index(self.process.rank), len(ranks)
-        if device.type == "cuda":
-            if self.process.one_machine:
+        store = dist.PrefixStore(name, self._store)
+        rank = ranks.index(self.process.rank)
+        one_machine = self.process.one_machine
+        if Platform(device).is_cuda:
+            if one_machine:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            return dist.ProcessGroupNCCL(*place, dist.ProcessGroupNCCL.Options())
-        if "GLOO_SOCKET_IFNAME" in os.environ and not self.process.one_machine:
-            return dist.ProcessGroupGloo(*place, _FOR_EVER)
+            return dist.ProcessGroupNCCL(store, rank, len(ranks), dist.ProcessGroupNCCL.Options())
+        if "GLOO_SOCKET_IFNAME" in os.environ and not one_machine:
+            return dist.ProcessGroupGloo(store, rank, len(ranks), _FOR_EVER)
         # Left to itself Gloo listens where the host's name points, which is too open or too closed.
         options: Any = dist.ProcessGroupGloo._Options()
-        options._devices = [
-            dist.ProcessGroupGloo.create_device(LOOPBACK if self.process.one_machine else self._address)
-        ]
+        options._devices = [dist.ProcessGroupGloo.create_device(LOOPBACK if one_machine else self._address)]
         options._timeout = _FOR_EVER
-        return dist.ProcessGroupGloo(*place, options)
+        return dist.ProcessGroupGloo(store, rank, len(ranks), options)
 
 
-def listen(flag: str, address: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
-    except (OSError, OverflowError) as error:
-        raise LoadError(f"Cannot listen on {flag} {address} port {port} ({error}).") from None
+def _parallel_sizes(settings: EngineConfig) -> tuple[int, int]:
+    return settings.parallel.tensor_parallel_size, settings.parallel.pipeline_parallel_size
 
 
-def reach(name: str, address: str, port: int) -> socket.socket:
-    """Waits for the other side to be started."""
-    deadline, told = time.monotonic() + _JOIN_SECONDS, False
-    while True:
-        try:
-            return socket.create_connection((address, port), 5)
-        except OSError as error:
-            if time.monotonic() > deadline or isinstance(error, socket.gaierror):
-                raise LoadError(f"Cannot reach {name} at {address} port {port} ({error}).") from None
-            if not told:
-                log.warning(f"Waiting for {name} at {address} port {port}.")
-            told = True
-            time.sleep(0.5)
-
-
-def open_store(flag: str, address: str, port: int) -> tuple[Any, str]:
-    """On a socket of our own, because the store's would listen on every interface."""
-    listener = listen(flag, address, port)
-    address, port = listener.getsockname()[:2]
-    return dist.TCPStore(address, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()), address
-
-
-def _find_store(process: ProcessRank) -> tuple[Any, str]:
-    """Also the address by which this machine reaches it, at which the others can reach this machine."""
-    with reach("rank 0", process.address, process.port) as probe:
-        return dist.TCPStore(process.address, process.port), probe.getsockname()[0]
-
-
-def _start(settings: EngineConfig, process: ProcessRank) -> "subprocess.Popen[bytes]":
-    """Its standard input brings its orders, and then stays open for as long as this process lives."""
-    child = subprocess.Popen([sys.executable, "-P", "-m", "moonlet.loading.rank_process"], stdin=subprocess.PIPE)
-    assert child.stdin
-    child.stdin.write(json.dumps({"settings": _plain(settings), "process": asdict(process)}).encode() + b"\n")
-    child.stdin.flush()
-    return child
-
-
-def _plain(settings: EngineConfig) -> dict[str, Any]:
-    return json.loads(json.dumps(settings.flags(), default=str))
+def _start_local_ranks(settings: EngineConfig, process: ProcessRank) -> list[ChildProcess]:
+    if process.local_rank or process.torchrun:
+        return []
+    children = [ChildProcess("moonlet.loading.follower:RankServer") for _ in range(1, process.local_size)]
+    for local_rank, child in enumerate(children, 1):
+        child_process = replace(process, rank=process.rank + local_rank, local_rank=local_rank)
+        child.connection.notify(_ChildRank.run_rank, settings, child_process)
+    return children

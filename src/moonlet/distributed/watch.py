@@ -1,97 +1,117 @@
 """Notices a rank that has died or hangs, which the collectives themselves would wait on for ever.
 
-Every rank counts up a heartbeat in the shared store and reads the others'. The first to see a fault writes it there.
+Every rank counts up a heartbeat in the shared store and reads the others'. The first to see a failure writes it there.
 """
 
+import contextlib
 import os
 import signal
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from moonlet.distributed.process_rank import ProcessRank
+from moonlet.ipc.process import ChildProcess
 
 _BEAT_SECONDS = 0.25
-_NAMING_SECONDS = 2
+_CAUSE_SECONDS = 2  # for which a rank that has seen only a symptom waits to be told the cause
 SILENT_SECONDS = 10  # without a heartbeat
 STALLED_SECONDS = 15  # with work to do, and no rank's model thread using the processor
 
 
+class _Counter(NamedTuple):
+    value: int = 0
+    changed_at: float = 0
+
+    def updated(self, value: int) -> "_Counter":
+        return self if value == self.value else _Counter(value, time.monotonic())
+
+
 class Watch:
-    def __init__(self, store: Any, process: ProcessRank, children: Sequence["subprocess.Popen[bytes]"]) -> None:
-        self._store, self._seat, self._children = store, process, children
+    def __init__(self, store: Any, process: ProcessRank, children: Sequence[ChildProcess]) -> None:
+        self._store = store
+        self._process = process
+        self._children = children
         self.failure: str | None = None
-        self.busy: Callable[[], bool] = lambda: False
-        self._clock: int | None = None
-        self._lock, self._over = threading.Lock(), threading.Event()
-        self._changed: dict[str, tuple[int, float]] = {}  # each counter's value, and when it took it
-        self._parent = os.getppid() if process.local_rank and not process.torchrun else None
+        self.busy: Callable[[], bool] = lambda: False  # whether this rank's engine has work to do
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+        self._heartbeats = [_Counter()] * process.size
+        self._progress = _Counter()  # any rank counts it up when its model thread has used the processor
+        self._parent_pid = os.getppid() if process.local_rank and not process.torchrun else None
 
     def start(self, on_failure: Callable[[str], object]) -> None:
         """Call this on the thread that runs the model."""
-        self._on_failure, self._clock = on_failure, time.pthread_getcpuclockid(threading.get_ident())
-        # Two threads, since a call to a store whose host hangs never returns.
-        for job in self._beat, self._judge:
+        self._on_failure = on_failure
+        self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
+        # There are two threads, since a call to a store whose host hangs never returns.
+        for job in self._exchange_heartbeats, self._check_ranks:
             threading.Thread(target=job, name="moonlet-watch", daemon=True).start()
 
     def stop(self) -> None:
-        self._over.set()
+        self._stopped.set()
 
     def fail(self, reason: str, symptom: bool = False) -> None:
         """A `symptom`, such as a broken collective, gives the rank that knows the cause a moment to name it."""
-        self._over.wait(_NAMING_SECONDS * symptom)
+        if symptom:
+            self._stopped.wait(_CAUSE_SECONDS)
         with self._lock:
-            if self._over.is_set():
+            if self._stopped.is_set():
                 return
             self.failure = reason
-            self._over.set()
-        telling = threading.Thread(target=self._tell, args=(reason,), daemon=True)
-        telling.start()
-        telling.join(1)
+            self._stopped.set()
+        publishing = threading.Thread(target=self._publish_failure, args=(reason,), daemon=True)
+        publishing.start()
+        publishing.join(1)
         for child in self._children:
             child.kill()
-            child.wait()
         self._on_failure(self.failure)
 
-    def _tell(self, reason: str) -> None:
+    def _publish_failure(self, reason: str) -> None:
         """If another rank was first, its reason is the cause and this one a consequence."""
-        try:
+        with contextlib.suppress(RuntimeError):
             self.failure = self._store.compare_set("failure", "", reason).decode()
-        except RuntimeError:
-            return
 
-    def _beat(self) -> None:
-        used = 0.0
+    def _exchange_heartbeats(self) -> None:
+        previous_cpu_seconds = 0.0
         try:
-            while not self._over.is_set():
-                before, used = used, time.clock_gettime(self._clock or 0)
-                counts = {"work": self._store.add("work", int(used > before))}
-                for rank in range(self._seat.size):
-                    counts[f"Rank {rank}"] = self._store.add(f"beat/{rank}", int(rank == self._seat.rank))
-                for name, count in counts.items():
-                    if count != self._changed.get(name, (0, 0))[0]:  # a rank that has not joined yet is not missed
-                        self._changed[name] = count, time.monotonic()
+            while not self._stopped.is_set():
+                cpu_seconds = time.clock_gettime(self._cpu_clock)
+                has_worked = cpu_seconds > previous_cpu_seconds
+                previous_cpu_seconds = cpu_seconds
+                self._progress = self._progress.updated(self._store.add("progress", int(has_worked)))
+                for rank, heartbeat in enumerate(self._heartbeats):
+                    increment = int(rank == self._process.rank)
+                    self._heartbeats[rank] = heartbeat.updated(self._store.add(f"beat/{rank}", increment))
                 if self._store.check(["failure"]):
                     self.fail(self._store.get("failure").decode())
-                self._over.wait(_BEAT_SECONDS)
+                self._stopped.wait(_BEAT_SECONDS)
         except (RuntimeError, OSError):
             self.fail("Rank 0 is gone.")
 
-    def _judge(self) -> None:
-        idle = time.monotonic()
-        while not self._over.wait(_BEAT_SECONDS):
-            now, changed = time.monotonic(), dict(self._changed)
-            for rank, child in enumerate(self._children, self._seat.rank + 1):
-                if status := child.poll():
-                    self.fail(f"Rank {rank} died ({signal.strsignal(-status) if status < 0 else f'status {status}'}).")
-            idle = max(idle if self.busy() else now, changed.pop("work", (0, 0))[1])
-            if now - idle > STALLED_SECONDS:
+    def _check_ranks(self) -> None:
+        idle_at = time.monotonic()
+        while not self._stopped.wait(_BEAT_SECONDS):
+            now = time.monotonic()
+            for rank, child in enumerate(self._children, self._process.rank + 1):
+                if child.poll():
+                    self.fail(f"Rank {rank} died ({child.describe_exit()}).")
+            if not self.busy():
+                idle_at = now
+            if now - max(idle_at, self._progress.changed_at) > STALLED_SECONDS:
                 self.fail(f"The ranks have made no progress for {STALLED_SECONDS} s.")
-            if silent := [name for name, (_, when) in changed.items() if now - when > SILENT_SECONDS]:
-                # This rank's own beat stops showing only when the store, and so rank 0, hangs.
-                name = "Rank 0" if f"Rank {self._seat.rank}" in silent else silent[0]
-                if name == f"Rank {self._seat.rank - self._seat.local_rank}" and self._parent == os.getppid():
-                    os.kill(os.getppid(), signal.SIGKILL)  # nobody else is left to end the one that started us
-                self.fail(f"{name} has not answered for {SILENT_SECONDS} s.")
+            self._check_heartbeats(now)
+
+    def _check_heartbeats(self, now: float) -> None:
+        # A rank that has not joined yet has no beat to miss.
+        silent = [
+            rank for rank, beat in enumerate(self._heartbeats) if beat.value and now - beat.changed_at > SILENT_SECONDS
+        ]
+        if not silent:
+            return
+        # This rank's own beat stops showing only when the store, and so rank 0, hangs.
+        culprit = 0 if self._process.rank in silent else silent[0]
+        if culprit == self._process.rank - self._process.local_rank and self._parent_pid == os.getppid():
+            os.kill(os.getppid(), signal.SIGKILL)  # nobody else is left to end the process that started this one
+        self.fail(f"Rank {culprit} has not answered for {SILENT_SECONDS} s.")

@@ -10,12 +10,12 @@ from moonlet.common.sampling import SamplingParams
 from moonlet.config.engine import EngineConfig
 from moonlet.distributed.process_rank import ProcessRank
 from moonlet.engine.attachments import default_options
-from moonlet.engine.data_parallel.router import Router
+from moonlet.engine.core_client import EngineProcess
+from moonlet.engine.data_parallel.router import DataParallelRouter
 from moonlet.engine.intake import Intake, operators_sampling
 from moonlet.engine.loop import EngineLoop
 from moonlet.engine.messages import CoreClient, CoreInfo, ResetPrefixCache, Stats
 from moonlet.engine.outputs import OutputProcessor
-from moonlet.engine.process import EngineProcess
 from moonlet.engine.replies import Replies
 from moonlet.engine.request import Request
 from moonlet.inputs.chat.conversation import Conversation, Message
@@ -40,16 +40,20 @@ class Engine:
     def __init__(self, settings: EngineConfig, trusted: bool = False) -> None:
         """If `trusted`, requests come from the operator, and their media may be any file or address."""
         self.settings = settings
-        spec, process = ModelSpec.of(settings), ProcessRank.of(settings, os.environ)
-        if rank := process.rank or settings.parallel.local_engines.start * settings.parallel.ranks:
+        spec = ModelSpec.of(settings)
+        process = ProcessRank.of(settings, os.environ)
+        rank = process.rank or settings.parallel.local_engines.start * settings.parallel.ranks
+        if rank:
             raise LoadError(f"This process is rank {rank}, and only `moonlet serve` can be one of the later ranks.")
         operators_sampling(settings)  # so that a wrong value shows before the long wait
         self.prompter = _prompter(spec, trusted)
         self.tokenizer = self.prompter.tokenizer
 
         self.outputs = OutputProcessor()
-        self.client = _client(spec, self.outputs, process)
-        self.outputs.send, self.abort, self.info = self.client.send, self.client.abort, self.client.info
+        self.client = _start_core(spec, self.outputs, process)
+        self.outputs.send = self.client.send
+        self.abort = self.client.abort
+        self.info = self.client.info
         self.close = weakref.finalize(self, self.client.close)
         self.memory = self.info.memory
         self.intake = Intake(settings, self.info, self.prompter)
@@ -62,17 +66,18 @@ class Engine:
 
     @property
     def cores(self) -> list[tuple[CoreInfo, Stats]]:
-        """Of each data-parallel rank."""
-        if isinstance(router := self.client, Router):
-            return [(router.infos[engine], stats) for engine, stats in enumerate(router.stats)]
+        """Describes each data-parallel rank."""
+        if isinstance(self.client, DataParallelRouter):
+            return [(self.client.infos[engine], stats) for engine, stats in enumerate(self.client.stats)]
         return [(self.info, self.outputs.stats)]
 
     @property
     def capabilities(self) -> dict[str, object]:
         prompter = self.prompter
         media = [] if self.settings.model.language_model_only else [*prompter.slots]
+        documents = ["pdf"] if "image" in media else []
         return {
-            "inputs": ["text", *media, *["pdf"] * ("image" in media)],
+            "inputs": ["text", *media, *documents],
             "voices": self.info.voices,
             "reasoning": prompter.markers.thinking is not None,
             "tools": prompter.takes_tools and prompter.markers.calls is not None,
@@ -92,7 +97,7 @@ class Engine:
         return self.intake.request(self.prompter.prompt(conversation), params, cache_salt, tenant, conversation)
 
     def recital(self, text: str, voice: str, cue: str, params: SamplingParams, tenant: str = "") -> Request:
-        """To have `text` spoken as it is, as though it were the answer to a user's `cue`."""
+        """Makes a request to have `text` spoken as it is, as though it were the answer to a user's `cue`."""
         request = self.request(
             Conversation([Message("user", cue)], voice=voice), replace(params, max_tokens=0), tenant=tenant
         )
@@ -106,11 +111,11 @@ class Engine:
         return Replies(requests, self.intake, self.outputs, 0 if self.info.on_gpu else _CPU_STREAM_INTERVAL)
 
 
-def _client(spec: ModelSpec, front: OutputProcessor, process: ProcessRank) -> CoreClient:
+def _start_core(spec: ModelSpec, front: OutputProcessor, process: ProcessRank) -> CoreClient:
     if spec.settings.parallel.data_parallel_size > 1:
-        return Router(spec, front)
+        return DataParallelRouter(spec, front)
     if spec.settings.device.engine_process:
-        return EngineProcess(spec.settings, front, process).loaded()
+        return EngineProcess(front).load(spec.settings, process)
     return EngineLoop(spec, front, process)
 
 

@@ -7,7 +7,9 @@ stops spinning between ops once the pools outnumber the cores.
 import contextlib
 import logging
 import queue
+import sys
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 
@@ -52,6 +54,15 @@ class EngineLoop:
                 raise
         self.info = self.core.info
 
+    def busy_cpu_seconds(self) -> float | None:
+        """Returns the processor time of the engine's thread while it has work, so that a stall can be noticed.
+
+        The ranks of a split model also wait for each other, so their stalls are left to the mesh's watch.
+        """
+        if self._waiting or self._mesh or self._done.is_set() or self._cpu_clock is None:
+            return None
+        return time.clock_gettime(self._cpu_clock)
+
     def abort(self, reason: str) -> None:
         (self._mesh.watch.fail if self._mesh else self._abandon)(reason)
 
@@ -73,6 +84,7 @@ class EngineLoop:
 
     def _run(self, spec: ModelSpec) -> None:
         mesh = self._mesh
+        self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident()) if sys.platform == "linux" else None
         try:
             with torch.inference_mode():
                 self._built.set_result(core := self._build(spec))

@@ -1,15 +1,18 @@
 """All that passes between the engine's front, which deals in text, and its core, which deals in tokens.
 
-It is plain data, so that the core may be a thread or a process. A reply is named by the id of its sequence.
+It is plain data, so that the core may be a thread or a process. `ipc/codec.py` reads it by these annotations. Each of a
+request's completions is one sequence in the core, and is named by that sequence's id.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from moonlet.common.errors import EngineError
+import msgspec
+
+from moonlet.common.errors import EngineError, MoonletError
 from moonlet.common.sampling import Logprobs
-from moonlet.engine.request import Request
+from moonlet.engine.request import EngineCoreRequest
 from moonlet.inputs.chat.events import Audio
 from moonlet.inputs.chat.guide import Allowed
 from moonlet.loading.memory_plan import MemoryPlan
@@ -18,24 +21,28 @@ from moonlet.weights.tiers import Tier, Traffic
 from moonlet.worker.spec_decode.speculator import DraftStats
 
 
-class Add(NamedTuple):
+class _Command(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    """The tag tells the receiver which command it is."""
+
+
+class Add(_Command, frozen=True):
     ids: range
-    request: Request
+    request: EngineCoreRequest
     allowed: Sequence[Allowed | None]  # for each reply's first token, if it has a guide
 
 
-class Abort(NamedTuple):
+class Abort(_Command, frozen=True):
     ids: Sequence[int]  # those that have ended are passed over
 
 
-class Steer(NamedTuple):
+class Steer(_Command, frozen=True):
     """The answer to each token of a guided reply. The core waits for it before its next draw."""
 
     id: int
     allowed: Allowed | None  # None: go on without this reply, until another `Steer` comes
 
 
-class Say(NamedTuple):
+class Say(_Command, frozen=True):
     """More of the answer that a spoken reply is to read out."""
 
     id: int
@@ -43,7 +50,7 @@ class Say(NamedTuple):
     last: bool
 
 
-class ResetPrefixCache(NamedTuple):
+class ResetPrefixCache(_Command, frozen=True):
     external: bool  # also what is offloaded
 
 
@@ -53,7 +60,7 @@ Command = Add | Abort | Steer | Say | ResetPrefixCache
 class Prefilled(NamedTuple):
     cached_tokens: int
     prompt_logprobs: Sequence[Logprobs]
-    scheduled_at: float  # by `time.monotonic`, which a machine's processes share
+    scheduled_at: float  # by `time.monotonic`
     fetched: Mapping[str, int] = {}  # of the cached tokens, those from each slower tier
 
 
@@ -81,7 +88,7 @@ class Outputs:
     prefilled: dict[int, Prefilled] = field(default_factory=dict)  # with a reply's first token
     preferred: set[int] = field(default_factory=set)  # the token was taken as one of `Allowed.preferred`
     sounds: dict[int, Sound] = field(default_factory=dict)
-    failures: dict[int, EngineError] = field(default_factory=dict)
+    failures: dict[int, MoonletError] = field(default_factory=dict)
     stats: Stats | None = None
 
 

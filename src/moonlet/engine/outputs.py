@@ -1,4 +1,4 @@
-"""The front's side of the replies under way: tokens become events, and guides and speech are told what follows."""
+"""The front's side of running sequences. Tokens become events, and the core is told what a grammar allows next."""
 
 import itertools
 import os
@@ -17,116 +17,134 @@ from moonlet.inputs.chat.events import Event, Finish, Token
 from moonlet.inputs.chat.guide import Allowed, Guide
 from moonlet.inputs.chat.writer import ReplyWriter
 
-# The core waits for guides, so one that takes more than this for a token, on average, is moved to another thread.
-_STEERING_SECONDS = 0.001
-_STEERING_DEBT = 0.025  # how far it may go over before that. Most grammars have a few dear states
+# The core waits for each guide before it samples. A guide that takes longer than this for a token, on average, is
+# moved to another thread, and its sequence sits out the steps that it misses.
+_GUIDE_SECONDS = 0.001
+_GUIDE_MAX_OVERRUN = 0.025  # seconds over that average, in all. Most grammars have a few slow states
 
-Output = tuple[int, list[Event]] | MoonletError  # a reply's number with its next events, or the end of all of them
+# A completion's index with its next events, or an error that ends all completions of the call.
+Output = tuple[int, list[Event]] | MoonletError
 
 
 @dataclass(eq=False)
-class OpenReply:
-    index: int  # among those that share `put`
+class CompletionState:
+    index: int  # among the completions that share `put`
     writer: ReplyWriter
     guide: Guide | None
-    allowed: Allowed | None  # of its first token
+    first_allowed: Allowed | None  # what the guide allows as the first token
     spoken: bool
-    put: Callable[[Output], object] = print
+    put: Callable[[Output], object] = field(init=False)
     scheduled_at: float = 0
-    fetched: Mapping[str, int] = field(default_factory=dict)
-    finish: Finish | None = None  # of the text, while the speech goes on
-    debt: float = 0
-    engine: int = 0  # the data-parallel rank that writes it
+    fetched: Mapping[str, int] = field(default_factory=dict)  # cached tokens that came from each slower tier
+    text_finish: Finish | None = None  # held back while the speech goes on
+    guide_overrun: float = 0
+    engine: int = 0  # the data-parallel rank that generates it
 
 
 class OutputProcessor:
-    """Without locks: whoever takes a reply out of the dictionary has the last word to it."""
+    """It needs no locks: the thread that pops a completion from the dictionary sends its final event."""
 
     send: Callable[[Command], object]  # set once the core is there
 
     def __init__(self) -> None:
         self.stats = Stats()
         self.stopped: EngineError | None = None
-        self._replies: dict[int, OpenReply] = {}
-        self._ids = itertools.count(0, 2**32)  # room for any request's replies
-        self._steering = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4), "moonlet-guide", _give_way)
+        self._completions: dict[int, CompletionState] = {}
+        self._first_ids = itertools.count(0, 2**32)  # the gap leaves room for any request's sequences
+        threads = max(1, (os.cpu_count() or 1) // 4)
+        self._slow_guides = ThreadPoolExecutor(threads, "moonlet-guide", _lower_priority)
 
-    def submit(self, request: Request, replies: Sequence[OpenReply]) -> range:
-        ids = range(first := next(self._ids), first + len(replies))
-        self._replies.update(zip(ids, replies, strict=True))
+    def submit(self, request: Request, completions: Sequence[CompletionState]) -> range:
+        """Returns the ids of the request's sequences."""
+        first_id = next(self._first_ids)
+        ids = range(first_id, first_id + len(completions))
+        self._completions.update(zip(ids, completions, strict=True))
         if self.stopped:
             self._fail(ids, self.stopped)
-        else:
-            for reply in replies if request.script else ():
-                start, finish = reply.writer.start(0, ())
-                assert isinstance(finish, Finish)
-                reply.scheduled_at, reply.finish = time.monotonic(), replace(finish, reason="stop")
-                reply.put((reply.index, [start]))
-            self.send(Add(ids, replace(request, conversation=None), [reply.allowed for reply in replies]))
+            return ids
+        if request.script:
+            for completion in completions:
+                _finish_without_text(completion)
+        self.send(Add(ids, request.for_core(), [completion.first_allowed for completion in completions]))
         return ids
 
-    def place(self, ids: Iterable[int], engine: int) -> None:
+    def assign_engine(self, ids: Iterable[int], engine: int) -> None:
         for id in ids:
-            if reply := self._replies.get(id):
-                reply.engine = engine
+            completion = self._completions.get(id)
+            if completion:
+                completion.engine = engine
 
     def cancel(self, ids: Iterable[int]) -> None:
-        if left := [id for id in ids if self._replies.pop(id, None)]:
-            self.send(Abort(left))
+        running = [id for id in ids if self._completions.pop(id, None)]
+        if running:
+            self.send(Abort(running))
 
     def stop(self, reason: EngineError) -> None:
         self.stopped = self.stopped or reason
-        self._fail([*self._replies], self.stopped)
+        self._fail(list(self._completions), self.stopped)
 
     def deliver(self, outputs: Outputs) -> None:
         self.stats = outputs.stats or self.stats
         for id, token in outputs.tokens.items():
-            if (reply := self._replies.get(id)) and not reply.writer.finished:
+            completion = self._completions.get(id)
+            if completion and not completion.writer.finished:
                 try:
-                    self._write(id, reply, token, outputs)
+                    self._add_token(id, completion, token, outputs)
                 except Exception as error:
                     self._abort(id, error)
         for id, sound in outputs.sounds.items():
-            if reply := self._replies.pop(id, None) if sound.last else self._replies.get(id):
-                events = sound.audio, reply.finish if sound.last else None
-                reply.put((reply.index, [event for event in events if event]))
+            completion = self._completions.pop(id, None) if sound.last else self._completions.get(id)
+            if completion:
+                events: list[Event] = [sound.audio] if sound.audio else []
+                if sound.last and completion.text_finish:
+                    events.append(completion.text_finish)
+                completion.put((completion.index, events))
         for id, cause in outputs.failures.items():
             self._fail([id], cause)
 
-    def _write(self, id: int, reply: OpenReply, token: int, outputs: Outputs) -> None:
-        writer, events = reply.writer, list[Event]()
-        if prefilled := outputs.prefilled.get(id):
-            reply.scheduled_at, reply.fetched = prefilled.scheduled_at, prefilled.fetched
+    def _add_token(self, id: int, completion: CompletionState, token: int, outputs: Outputs) -> None:
+        writer = completion.writer
+        events: list[Event] = []
+        prefilled = outputs.prefilled.get(id)
+        if prefilled:
+            completion.scheduled_at = prefilled.scheduled_at
+            completion.fetched = prefilled.fetched
             events += writer.start(prefilled.cached_tokens, prefilled.prompt_logprobs)
         if not writer.finished:
             events += writer.add(Token(token, outputs.logprobs.get(id)))
-        if reply.spoken:
+
+        if completion.spoken:
             self.send(Say(id, writer.take_answer_tokens(), writer.finished))
-            if isinstance(last := events[-1], Finish):
-                reply.finish, events = last, events[:-1]
+            if isinstance(events[-1], Finish):
+                completion.text_finish = events[-1]
+                events.pop()
         elif writer.finished:
             self.cancel([id])  # the core does not know of stop strings
-        reply.put((reply.index, events))
+        completion.put((completion.index, events))
 
-        if reply.guide and not writer.finished:
-            if reply.debt < _STEERING_DEBT:
-                self._steer(id, reply, reply.guide, token, id in outputs.preferred)
-            else:
-                self.send(Steer(id, None))
-                self._steering.submit(self._steer, id, reply, reply.guide, token, id in outputs.preferred)
-
-    def _steer(self, id: int, reply: OpenReply, guide: Guide, token: int, preferred: bool) -> None:
-        if id not in self._replies:
+        if not completion.guide or writer.finished:
             return
+        preferred = id in outputs.preferred
+        if completion.guide_overrun < _GUIDE_MAX_OVERRUN:
+            self._advance_guide(id, completion, token, preferred)
+        else:
+            self.send(Steer(id, None))
+            self._slow_guides.submit(self._advance_guide, id, completion, token, preferred)
+
+    def _advance_guide(self, id: int, completion: CompletionState, token: int, preferred: bool) -> None:
+        if id not in self._completions:
+            return
+        assert completion.guide
         started = time.thread_time()
         try:
-            guide.advance(token, preferred)
-            allowed = guide.allowed()
+            completion.guide.advance(token, preferred)
+            allowed = completion.guide.allowed()
         except Exception as error:
             self._abort(id, error)
-        else:
-            reply.debt = max(0, reply.debt + time.thread_time() - started - _STEERING_SECONDS)
-            self.send(Steer(id, allowed))
+            return
+        seconds = time.thread_time() - started
+        completion.guide_overrun = max(0, completion.guide_overrun + seconds - _GUIDE_SECONDS)
+        self.send(Steer(id, allowed))
 
     def _abort(self, id: int, error: Exception) -> None:
         self.send(Abort([id]))
@@ -134,11 +152,21 @@ class OutputProcessor:
 
     def _fail(self, ids: Iterable[int], error: MoonletError) -> None:
         for id in ids:
-            if reply := self._replies.pop(id, None):
-                reply.put(error)
+            completion = self._completions.pop(id, None)
+            if completion:
+                completion.put(error)
 
 
-def _give_way() -> None:
+def _finish_without_text(completion: CompletionState) -> None:
+    """A request with a script is only spoken, so the text model sends no token that would start and finish it."""
+    start, finish = completion.writer.start(0, ())
+    assert isinstance(finish, Finish)
+    completion.scheduled_at = time.monotonic()
+    completion.text_finish = replace(finish, reason="stop")
+    completion.put((completion.index, [start]))
+
+
+def _lower_priority() -> None:
     """A thread that takes a core from a CPU's kernels holds up all of them. Only Linux gives threads priorities."""
     if sys.platform == "linux":
         os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), min(19, os.nice(0) + 10))

@@ -1,4 +1,4 @@
-"""The replies to a caller's requests, for threads and for asyncio alike."""
+"""The replies to one caller's requests, for threads and for asyncio alike."""
 
 import queue
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
@@ -7,73 +7,86 @@ from contextlib import contextmanager
 from moonlet.common.errors import MoonletError
 from moonlet.engine.intake import Intake
 from moonlet.engine.mailbox import Mailbox
-from moonlet.engine.outputs import OpenReply, Output, OutputProcessor
+from moonlet.engine.outputs import CompletionState, Output, OutputProcessor
 from moonlet.engine.request import Request
 from moonlet.inputs.chat.events import Event, Finish
 
 
 class Replies:
-    """They are numbered through all the requests. Nothing runs until they are iterated, once.
+    """Each request has `n` completions, and they are numbered through all the requests.
 
-    Leaving the iteration early cancels the work, and so does the failure of any of them.
+    Nothing runs until they are iterated, which can be done once. Leaving the iteration early cancels the work, and so
+    does the failure of any completion.
     """
 
     def __init__(
         self, requests: Sequence[Request], intake: Intake, processor: OutputProcessor, interval: float
     ) -> None:
-        self.requests, self._processor, self._interval = requests, processor, interval
-        self._replies: list[OpenReply] = []
+        """`interval` is the `Mailbox`'s."""
+        self.requests = requests
+        self._processor = processor
+        self._interval = interval
+        self._completions: list[CompletionState] = []
         for request in requests:
             for _ in range(request.n):
                 writer, guide = intake.writer_and_guide(request)
-                allowed = guide.allowed() if guide else None
-                self._replies.append(OpenReply(len(self), writer, guide, allowed, bool(request.voice)))
+                first_allowed = guide.allowed() if guide else None
+                self._completions.append(CompletionState(len(self), writer, guide, first_allowed, bool(request.voice)))
 
     def __len__(self) -> int:
-        return len(self._replies)
+        return len(self._completions)
 
     def scheduled_at(self, index: int) -> float:
-        """When a reply that has started was first part of a step, by `time.monotonic`."""
-        return self._replies[index].scheduled_at
+        """Returns when a completion that has started was first part of a step, by `time.monotonic`."""
+        return self._completions[index].scheduled_at
 
     def engine_of(self, index: int) -> int:
-        """The data-parallel rank that a reply has gone to."""
-        return self._replies[index].engine
+        """Returns the data-parallel rank that a completion has gone to."""
+        return self._completions[index].engine
 
     def fetched(self, index: int) -> Mapping[str, int]:
-        """Of the cached tokens of a reply that has started, those that came from each slower tier."""
-        return self._replies[index].fetched
+        """Returns how many of a started completion's cached tokens came from each slower tier."""
+        return self._completions[index].fetched
 
     def events(self) -> Generator[Event, None, None]:
-        """For a single reply."""
+        """Yields the events of a single completion."""
         outputs: queue.SimpleQueue[Output] = queue.SimpleQueue()
         with self.running(outputs.put):
-            events: list[Event] = []
-            while not (events and isinstance(events[-1], Finish)):
-                if isinstance(output := outputs.get(), MoonletError):
+            while True:
+                output = outputs.get()
+                if isinstance(output, MoonletError):
                     raise output
-                yield from (events := output[1])
+                _, events = output
+                yield from events
+                if _is_final(events):
+                    return
 
     async def steps(self) -> AsyncGenerator[list[tuple[int, list[Event]]], None]:
-        """Each reply's events, a step at a time, and the steps that are ready together."""
-        mailbox, running = Mailbox(self._interval), len(self)
+        """Yields the steps that are ready. Each is a completion's index with its events of one step."""
+        mailbox = Mailbox(self._interval)
+        unfinished = len(self)
         with self.running(mailbox.put):
-            while running:
+            while unfinished:
                 outputs = await mailbox.collect()
-                yield (steps := [output for output in outputs if isinstance(output, tuple)])
+                steps = [output for output in outputs if isinstance(output, tuple)]
+                yield steps
                 if len(steps) < len(outputs):
                     raise next(output for output in outputs if isinstance(output, MoonletError))
-                running -= sum(isinstance(events[-1], Finish) for _, events in steps)
+                unfinished -= sum(_is_final(events) for _, events in steps)
 
     @contextmanager
     def running(self, put: Callable[[Output], object]) -> Iterator[None]:
         """`put` is called on the engine's thread, so it must be quick."""
         ids: list[int] = []
-        for reply in self._replies:
-            reply.put = put
+        for completion in self._completions:
+            completion.put = put
         try:
             for request in self.requests:
-                ids += self._processor.submit(request, self._replies[len(ids) : len(ids) + request.n])
+                ids += self._processor.submit(request, self._completions[len(ids) : len(ids) + request.n])
             yield
         finally:
             self._processor.cancel(ids)
+
+
+def _is_final(events: Sequence[Event]) -> bool:
+    return bool(events) and isinstance(events[-1], Finish)

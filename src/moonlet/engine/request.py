@@ -1,17 +1,19 @@
-"""What goes down to the model, once for all the replies that are asked for."""
+"""A request as the engine takes it: one prompt, and the `n` completions that are wanted for it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, fields, replace
 
 from moonlet.common.sampling import SamplingParams
 from moonlet.inputs.chat.conversation import Conversation
 from moonlet.inputs.prompt import Prompt
 from moonlet.worker.rules import TokenRules
 
+_MAX_INTEGER = 2**63 - 1  # messages between processes hold integers of 64 bits
+
 
 @dataclass(frozen=True)
-class Request:
-    """`Intake` makes it, so it has been checked against the model, and its defaults are filled in."""
+class EngineCoreRequest:
+    """The part of a request that the core needs. It holds no text, and can be sent to another process."""
 
     prompt: Prompt
     params: SamplingParams  # its lists of tokens have become `rules`
@@ -20,11 +22,43 @@ class Request:
     requested_stops: frozenset[int]
     cache_salt: str = ""
     voice: str | None = None
-    conversation: Conversation | None = None  # for reading and steering the replies
-    n: int = 1  # replies
-    script: Sequence[int] = ()  # tokens that the talker reads out as the answer. The text stage then has no part
-    read_until: int | None = None  # only so many tokens are read, for the prefix cache. `max_tokens` must be 0
+    _: KW_ONLY
+    n: int = 1
+    script: Sequence[int] = ()  # tokens that the talker reads out as the answer, with no help from the text model
+    read_until: int | None = None  # only so many tokens are computed, for the prefix cache. `max_tokens` must be 0
     tenant: str = ""  # one for each API key. Tenants share no cache, and take turns in the queue
 
-    def seed(self, reply: int) -> int:
-        return (self.params.seed or 0) + reply
+    def seed(self, index: int) -> int:
+        """Returns the seed of one of the `n` completions."""
+        return (self.params.seed or 0) + index
+
+
+@dataclass(frozen=True)
+class Request(EngineCoreRequest):
+    """`Intake` makes it, so it has been checked against the model, and its defaults are filled in."""
+
+    conversation: Conversation | None = None  # the front parses and guides the completions with it
+
+    def for_core(self) -> EngineCoreRequest:
+        values = {field.name: getattr(self, field.name) for field in fields(EngineCoreRequest)}
+        values["params"] = _core_params(self.params)
+        return EngineCoreRequest(**values)
+
+
+def _core_params(params: SamplingParams) -> SamplingParams:
+    """Leaves out what only the front uses, and brings the numbers that have no upper bound into 64 bits."""
+    seed = params.seed
+    if seed is not None and not -_MAX_INTEGER <= seed < 2**64:
+        seed %= 2**64
+    return replace(
+        params,
+        stop=(),
+        bad_words=(),
+        structured_outputs=None,
+        thinking_token_budget=None,
+        truncate_prompt_tokens=None,
+        seed=seed,
+        top_k=params.top_k and min(params.top_k, _MAX_INTEGER),
+        min_tokens=min(params.min_tokens, _MAX_INTEGER),
+        priority=max(-_MAX_INTEGER, min(params.priority, _MAX_INTEGER)),
+    )

@@ -5,6 +5,7 @@ import socket
 import threading
 from typing import Protocol
 
+MAX_MESSAGE_BYTES = 2**36
 _LENGTH_BYTES = 8
 _JOINED_BYTES = 2**16  # a message up to this size goes in one system call with its length
 
@@ -20,7 +21,7 @@ class Channel(Protocol):
 class SocketChannel:
     """Any thread may send, and one thread receives. Each message follows its length."""
 
-    def __init__(self, connection: socket.socket, max_bytes: int = 2**36) -> None:
+    def __init__(self, connection: socket.socket, max_bytes: int = MAX_MESSAGE_BYTES) -> None:
         self.socket = connection
         self.max_bytes = max_bytes  # of a message that is received
         self._send_lock = threading.Lock()

@@ -13,11 +13,23 @@ from moonlet.common.errors import MoonletError, RankError
 from moonlet.config.engine import EngineConfig
 from moonlet.distributed.mesh import Mesh
 from moonlet.distributed.process_rank import ProcessRank
+from moonlet.ipc.rpc import Connection, remote
 from moonlet.loading.load import load
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.worker.split import SplitExecutor
 
 log = logging.getLogger(__name__)
+
+
+class RankServer:
+    """Runs in a rank's process that another rank of the same machine has started."""
+
+    def __init__(self, connection: Connection) -> None:
+        """The rank talks to the others through their mesh, so it has no further use for the connection."""
+
+    @remote
+    def run_rank(self, settings: EngineConfig, process: ProcessRank) -> None:
+        follow(settings, process)
 
 
 def follow(settings: EngineConfig, process: ProcessRank) -> NoReturn:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +22,18 @@ class Node:
     endings: list[int] = field(default_factory=list)  # the tokens that would complete a run here
 
 
+@dataclass(init=False, eq=False)
 class TokenRules:
     """It is made on the caller's thread, and shared by a request's replies."""
+
+    _biased: NDArray[np.int32]
+    _biases: NDArray[np.float32]
+    _allowed: NDArray[np.int32]
+    _stop_tokens: NDArray[np.int32]
+    trie: list[Node]
+    always_biased: bool
+    _vectors: dict[bool, Any]
+    _distinct: bytes
 
     def __init__(
         self, params: SamplingParams, stop_tokens: Collection[int] = (), forbidden: Iterable[Sequence[int]] = ()
@@ -40,7 +51,7 @@ class TokenRules:
                 node = self.trie[node.children[token]]
             node.endings.append(last)
         self.always_biased = bool(len(self._biased) or len(self._allowed) or self.trie[0].endings)
-        self._vectors: dict[bool, Tensor] = {}
+        self._vectors = {}
         self._distinct = b""
 
     def distinct(self, prompt: Sequence[int]) -> bytes:

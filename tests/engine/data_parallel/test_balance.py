@@ -1,20 +1,20 @@
 import numpy as np
 import pytest
 
-from moonlet.engine.data_parallel.balance import Load, choose, page_keys
+from moonlet.engine.data_parallel.balance import EngineLoad, choose_engine, routing_keys
 from moonlet.inputs.prompt import MediaItem, Prompt, Span
 
-KEYS = page_keys(Prompt(range(64 * 16)), "")
+KEYS = routing_keys(Prompt(range(64 * 16)), "")
 
 
 def load(replies=0, keys=(), pages=100):
-    (made := Load(pages)).add(range(replies), keys)
+    (made := EngineLoad(pages)).add(range(replies), keys)
     return made
 
 
 def test_a_key_stands_for_a_full_page_and_all_before_it():
     def common(prompt, salt=""):
-        return load(keys=page_keys(pictured(0), "")).held(page_keys(prompt, salt))
+        return load(keys=routing_keys(pictured(0), "")).num_cached_pages(routing_keys(prompt, salt))
 
     def pictured(shade, tokens=range(70)):
         return Prompt(tokens, [Span(35, 50, MediaItem.of("image", np.full(4, shade), 1))])
@@ -35,14 +35,14 @@ def test_a_key_stands_for_a_full_page_and_all_before_it():
     ],
 )
 def test_a_prefix_is_followed_unless_its_engine_is_much_busier(held, replies, others, stays):
-    assert choose({0: load(others), 1: load(replies, KEYS[:held])}, KEYS) == stays
+    assert choose_engine({0: load(others), 1: load(replies, KEYS[:held])}, KEYS) == stays
 
 
 def test_a_new_conversation_goes_to_the_emptier_cache():
-    assert choose({0: load(keys=[1, 2]), 1: load(keys=[3])}, KEYS) == 1
+    assert choose_engine({0: load(keys=[1, 2]), 1: load(keys=[3])}, KEYS) == 1
 
 
 def test_the_oldest_prompt_is_forgotten_from_its_end():
     engine = load(keys=KEYS, pages=70)
     engine.add(range(0), range(10))
-    assert (engine.held(KEYS), engine.held(range(10))) == (60, 10)
+    assert (engine.num_cached_pages(KEYS), engine.num_cached_pages(range(10))) == (60, 10)

@@ -23,6 +23,7 @@ from tests.support.oracle import greedy
 from tests.support.replies import chat_reply
 from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
 from tests.support.servers import MOONLET, serving_here
+from tests.support.waiting import eventually
 from tests.worker.test_split import assert_same
 
 pytestmark = pytest.mark.slow
@@ -94,6 +95,26 @@ def test_replicas_on_two_machines_keep_their_conversations_and_outlive_each_othe
         assert other.wait(30) == 0
 
 
+def test_a_replica_that_hangs_gets_no_more_requests_and_is_replaced(llama, monkeypatch):
+    with serving_here(llama, data_parallel_size=2, speculative_config=NO_DRAFTS) as server:
+        engine = server.engine
+        hung = engine.client.clients[0]
+        psutil.Process(hung.child.pid).suspend()
+        outputs = SimpleQueue()
+        stranded = engine.replies([engine.request(Prompt([40]), greedy(5))])
+        with stranded.running(outputs.put):
+            assert stranded.engine_of(0) == 0
+            eventually(lambda: not hung.responsive)
+            later = engine.replies([engine.request(Prompt([41]), greedy(1)) for _ in range(4)])
+            with later.running(lambda output: None):
+                assert [later.engine_of(index) for index in range(4)] == [1] * 4
+            monkeypatch.setattr(hung, "_missed_beats", 100)  # so that the test need not wait for them
+            assert re.match(r"Replica 0 has stopped.* has not answered", str(outputs.get(timeout=60)))
+        eventually(lambda: engine.client.clients[0] is not hung)
+        assert hung.child.poll() is not None
+        assert server.chat(messages=user("Hi"), **ASK).is_success
+
+
 def test_shared_experts_with_tensor_ranks_speak_and_end_together(omni, tmp_path):
     model, before = (
         edited(omni, tmp_path, "generation_config.json", talker_max_new_tokens=6),
@@ -122,7 +143,7 @@ def test_shared_experts_with_tensor_ranks_speak_and_end_together(omni, tmp_path)
         listening = {c.laddr.ip for rank in ranks for c in rank.net_connections() if c.status == psutil.CONN_LISTEN}
         assert len(ranks) == 4 and listening == {"127.0.0.1"}
         next(stream := shared.stream("Hi", SamplingParams(ignore_eos=True)))
-        psutil.Process(shared._engine.client._links[1]._child.pid).children()[0].kill()
+        psutil.Process(shared._engine.client.clients[1].child.pid).children()[0].kill()
         with pytest.raises(EngineError, match=r"^Rank 3 died \(Killed\)"):
             list(stream)
     assert not any(rank.is_running() for rank in ranks)

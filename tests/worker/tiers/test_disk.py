@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -67,15 +68,33 @@ def test_replicas_share_pages_and_one_size_and_leave_other_files_alone(tmp_path)
     assert held(tiers[1], "40a") == [0, 1, 2, 3, 4] and (tmp_path / "mine.page").exists()
 
 
-@pytest.mark.parametrize("foreseen", [True, False])
-def test_a_full_disk_stops_the_writing_with_one_line_until_there_is_room(foreseen, tmp_path, monkeypatch, caplog):
-    def fail(*arguments):
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.parametrize("limit", ["disk", "quota"])
+def test_old_pages_make_room_on_a_disk_that_is_smaller_than_the_cache(limit, tmp_path, monkeypatch, caplog):
+    def disk_usage(path):
+        used = sum(page.stat().st_size for page in pages(tmp_path))
+        return SimpleNamespace(total=20 * PAGE, free=20 * PAGE - used)
 
+    def within_quota(old, new):
+        if len(pages(tmp_path)) >= 19:
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        old.rename(new)
+
+    if limit == "disk":
+        monkeypatch.setattr("shutil.disk_usage", disk_usage)
+    else:
+        monkeypatch.setattr("pathlib.Path.replace", within_quota)
+    tier = DiskTier(tmp_path, 10**6)
+    for number in range(1, 11):
+        assert write(tier, f"{number}a", 5, 100 * number) == 5 * PAGE
+    assert held(tier, "10a") == held(tier, "9a") == [0, 1, 2, 3, 4]
+    assert held(tier, "1a") == [] and len(pages(tmp_path)) < 20 and not caplog.messages
+
+
+def test_a_disk_that_others_have_filled_stops_the_writing_with_one_line(tmp_path, monkeypatch, caplog):
     write(tier := DiskTier(tmp_path, 10**6), "a", 2, 100)
     with monkeypatch.context() as patch:
         full = shutil.disk_usage(tmp_path)._replace(free=10 * PAGE)
-        patch.setattr(*(("shutil.disk_usage", lambda path: full) if foreseen else ("pathlib.Path.replace", fail)))
+        patch.setattr("shutil.disk_usage", lambda path: full)
         assert write(tier, "b", 2, 200) == write(tier, "c", 2, 300) == 0 and not tier.writable
         assert held(tier, "a") == [0, 1] and len(caplog.messages) == 1
     assert write(tier, "b", 2, 200) == 2 * PAGE and tier.writable

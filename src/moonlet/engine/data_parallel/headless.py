@@ -4,92 +4,100 @@ import contextlib
 import queue
 import socket
 import threading
-import time
 
-from moonlet.common.errors import EngineError, LoadError, MoonletError
+from moonlet.common.errors import EngineError, MoonletError
 from moonlet.config.engine import EngineConfig
-from moonlet.distributed.mesh import reach
 from moonlet.distributed.process_rank import ProcessRank
-from moonlet.engine.data_parallel.remote import shift_clock, terms
-from moonlet.engine.data_parallel.router import free_memory
-from moonlet.engine.data_parallel.wire import Wire
-from moonlet.engine.messages import Outputs
-from moonlet.engine.process import EngineProcess
+from moonlet.distributed.rendezvous import connect
+from moonlet.engine.core_client import EngineProcess
+from moonlet.engine.core_server import CoreServer
+from moonlet.engine.data_parallel.remote import Handshake, shared_facts, tcp_channel
+from moonlet.engine.data_parallel.router import free_memory, process_name
+from moonlet.engine.messages import CoreClient
+from moonlet.ipc.rpc import Connection
 from moonlet.loading.model_spec import ModelSpec
 
 
 def serve_headless(settings: EngineConfig) -> None:
     """Returns once the serving machine has shut down in order."""
-    memory, spec, outcomes = free_memory(), ModelSpec.of(settings), queue.SimpleQueue[Exception | None]()
+    memory = free_memory()
+    spec = ModelSpec.of(settings)
+    outcomes = queue.SimpleQueue[Exception | None]()
 
-    def keep(engine: int) -> None:
+    def supervise(engine: int) -> None:
         try:
-            _keep(spec, engine, memory)
+            _supervise(spec, engine, memory)
             outcomes.put(None)
         except Exception as error:
             outcomes.put(error)
 
     for engine in settings.parallel.local_engines:
-        threading.Thread(target=keep, args=(engine,), daemon=True).start()
+        threading.Thread(target=supervise, args=(engine,), daemon=True).start()
     for _ in settings.parallel.local_engines:
-        if error := outcomes.get():
+        error = outcomes.get()
+        if error:
             raise error
 
 
-def _keep(spec: ModelSpec, engine: int, memory: int | None) -> None:
-    """After each life of the engine it calls again. The serving machine answers if there is to be another."""
-    own, place = spec.settings, (spec.settings.parallel.rpc_address, spec.settings.parallel.data_parallel_rpc_port)
-    connection, fault = reach("the serving machine", *place), EngineError("The serving machine is gone.")
+def _supervise(spec: ModelSpec, engine: int, memory: int | None) -> None:
+    """Connects again each time that the engine stops. The serving machine answers if it wants the engine restarted."""
+    parallel = spec.settings.parallel
+    address = parallel.rpc_address, parallel.data_parallel_rpc_port
+    connected = connect("the serving machine", *address)
+    failure: MoonletError = EngineError("The serving machine is gone.")
     with contextlib.suppress(OSError):
         while True:
-            with contextlib.closing(wire := Wire(connection)):
-                wire.send((engine, terms(spec)))
-                if isinstance(orders := wire.recv(), EngineError):
-                    raise LoadError(str(orders))
-                settings = own.following(orders[0])
-                process = ProcessRank.of_engine(settings, engine, place[0], orders[1], memory)
-                if not (reason := _Relay(wire).run(settings, process)):
-                    return
-            fault = reason
-            connection = socket.create_connection(place, 5)
-    raise fault
+            with contextlib.closing(tcp_channel(connected)) as channel:
+                connection = Connection(channel)
+                relay = _Relay(connection, spec.settings, engine, memory)
+                connection.target = relay
+                connection.wait(connection.call(Handshake.join, engine, shared_facts(spec)))
+                with contextlib.closing(relay):
+                    connection.serve()
+            if relay.shut_down and not relay.failure:
+                return
+            failure = relay.failure or failure
+            connected = socket.create_connection(address, 5)
+    raise failure
 
 
-class _Relay:
-    """Stands for the front."""
+class _Relay(CoreServer):
+    """Serves the core of a child process to the serving machine, until that core stops."""
 
-    def __init__(self, wire: Wire) -> None:
-        self._wire, self._reasons = wire, queue.SimpleQueue[EngineError]()
-        self.stop = self._reasons.put
-        self._farewells: list[str | None] = []  # a reason to abort, or None for an orderly end
+    def __init__(self, connection: Connection, settings: EngineConfig, engine: int, memory: int | None) -> None:
+        super().__init__(connection)
+        self._local_settings = settings
+        self._engine = engine
+        self._memory = memory
+        self._process: EngineProcess | None = None
+        self.failure: MoonletError | None = None  # why the core stopped, if the serving machine had not asked for that
 
-    def run(self, settings: EngineConfig, process: ProcessRank) -> EngineError | None:
-        """One life of an engine. Returns why it ended, unless the front asked for that in order."""
-        with contextlib.closing(engine := EngineProcess(settings, self, process)):
-            threading.Thread(target=self._listen, args=(engine,), daemon=True).start()
-            try:
-                self._tell(engine.loaded().info)
-            except MoonletError as error:
-                self.stop(EngineError(str(error)))
-            reason = self._reasons.get()
-            dismissed = self._farewells[:1] == [None]  # before the front hears, since it then says so in any case
-            self._tell(reason)
-        return None if dismissed else reason
+    def stop(self, reason: EngineError) -> None:
+        if not self.shut_down:
+            self.failure = self.failure or reason
+        super().stop(reason)
 
-    def deliver(self, outputs: Outputs) -> None:
-        shift_clock(outputs, -time.monotonic())
-        self._tell(outputs)
+    def close(self) -> None:
+        if self._process:
+            self._process.close()
 
-    def _tell(self, message: object) -> None:
-        with contextlib.suppress(OSError):  # the listener tells of that
-            self._wire.send(message)
+    def _start_core(self, settings: EngineConfig, process: ProcessRank) -> CoreClient:
+        """Of the serving machine's `process`, only the port of its store holds here."""
+        settings = self._local_settings.following(settings)
+        process = ProcessRank.of_engine(
+            settings, self._engine, settings.parallel.rpc_address, process.port, self._memory
+        )
+        self._process = EngineProcess(self, process_name(settings, self._engine))
+        try:
+            return self._process.load(settings, process)
+        except MoonletError as error:
+            self.failure = self.failure or error
+            raise
 
-    def _listen(self, engine: EngineProcess) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                for command in self._wire.recv():
-                    if isinstance(command, str | None):
-                        self._farewells.append(command)
-                    engine.send(command)
+    def _is_responsive(self) -> bool:
+        return self._process is None or self._process.responsive
+
+    def _on_front_lost(self) -> None:
+        """While the model loads, nothing else would notice."""
         self.stop(EngineError("The serving machine is gone."))
-        engine.close()
+        self.close()

@@ -11,7 +11,7 @@ from torch import Tensor
 from moonlet.common.errors import EngineError
 from moonlet.common.sampling import SamplingParams
 from moonlet.engine.messages import Outputs
-from moonlet.engine.request import Request
+from moonlet.engine.request import EngineCoreRequest
 from moonlet.engine.stages.stage import failure
 from moonlet.engine.stages.vocoder import VocoderStage
 from moonlet.kernels.interface import PAGE_SIZE
@@ -75,7 +75,7 @@ class TalkerStage:
         opening = self._speech.opening(reply.prompt, reply.aux_states, reply.voice)
         self._begin(reply.id, opening, reply.params, reply.sampler.seed, _page_keys(reply, opening.sources))
 
-    def recite(self, ids: range, request: Request) -> None:
+    def recite(self, ids: range, request: EngineCoreRequest) -> None:
         """The talker takes only the embeddings of text, so given words need nothing from the text decoder."""
         assert request.voice and not request.prompt.spans
         opening = self._speech.opening(request.prompt, torch.empty(0), request.voice)

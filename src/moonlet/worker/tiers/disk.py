@@ -8,6 +8,7 @@ pages-UID/partial     the page that is being written
 import errno
 import fcntl
 import logging
+import math
 import os
 import shutil
 import zlib
@@ -16,10 +17,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from moonlet.common.errors import LoadError
-from moonlet.worker.tiers.tier import Bytes, Label, PageTier
+from moonlet.worker.tiers.tier import TRIMMED, Bytes, Label, PageTier
 
 log = logging.getLogger(__name__)
 
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT
 _SPARE_DISK = 2 * 2**30  # a cache must not be what fills the disk
 _UNKNOWN = 2**62  # bytes in use. That is over any size, so the next write counts them
 
@@ -34,7 +36,7 @@ class DiskTier(PageTier):
         try:
             self._make_folder()
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if error.errno not in _NO_ROOM:
                 raise LoadError(f"Cannot use --prefix-cache-dir {folder}: {error.strerror}.") from None
 
     def read(self, label: Label, out: Bytes) -> bool:
@@ -89,14 +91,40 @@ class DiskTier(PageTier):
 
     def _put(self, label: Label, data: Bytes) -> None:
         """Nothing waits for the disk: after a power cut, the checksum finds what did not reach it."""
-        disk, partial = shutil.disk_usage(self._folder), self._folder / "partial"
-        if disk.free - len(data) < min(_SPARE_DISK, disk.total // 20):
+        try:
+            self._write_file(label, data)
+        except OSError as error:
+            # A quota, or a limit on the number of files, does not show in the disk's free space.
+            if error.errno not in _NO_ROOM or not self._evict_oldest(label.stamp):
+                raise
+            self._write_file(label, data)
+        self.writable = True
+
+    def _evict_oldest(self, stamp: int) -> bool:
+        """Removes a tenth of the pages, but none newer than `stamp`. Returns whether it removed any."""
+        contents = sorted(self._contents())
+        count = math.ceil((1 - TRIMMED) * len(contents))
+        oldest = [(label, size) for label, size in contents[:count] if label.stamp <= stamp]
+        for label, size in oldest:
+            self._remove(label.name)
+            self._used -= size
+        return bool(oldest)
+
+    def _free_bytes(self) -> int:
+        disk = shutil.disk_usage(self._folder)
+        spare = min(_SPARE_DISK, disk.total // 20)
+        return min(self.size - self._used, disk.free - spare)
+
+    def _report_full(self) -> None:
+        if self._free_bytes() < self.size - self._used:
             raise OSError(errno.ENOSPC, "the disk is nearly full")
+
+    def _write_file(self, label: Label, data: Bytes) -> None:
+        partial = self._folder / "partial"
         with open(partial, "wb", opener=_private) as file:
             file.writelines([data.data, _checksum(label.name, data)])
         os.utime(partial, ns=(label.stamp, label.stamp))
         partial.replace(self._path(label.name))
-        self.writable = True
 
     def _remove(self, name: str) -> None:
         self._path(name).unlink(missing_ok=True)
@@ -107,7 +135,8 @@ class DiskTier(PageTier):
     def _make_folder(self) -> None:
         """A page gives its prompt away, and even its name confirms a guess at it."""
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        if (status := self._folder.lstat()).st_uid != os.geteuid():
+        status = self._folder.lstat()
+        if status.st_uid != os.geteuid():
             raise OSError(errno.EACCES, f"{self._folder.name} belongs to another user")
         if status.st_mode & 0o077:  # Kubernetes opens a volume to the pod's group each time that it is mounted
             self._folder.chmod(0o700)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 
-TRIMMED = 0.9  # of its size, what a full tier keeps. Finding the oldest pages is too slow to do for each new one
+TRIMMED = 0.9  # the share that a full tier keeps, since finding the oldest pages is too slow to do for each new one
 
 
 class Label(NamedTuple):
@@ -27,15 +27,17 @@ class PageTier(ABC):
     writable = True  # as far as the last attempt showed
 
     def __init__(self, size: int) -> None:
-        self.size, self._used, self._lock = size, 0, threading.Lock()
+        self.size = size
+        self._used = 0
+        self._lock = threading.Lock()
 
     @abstractmethod
     def read(self, label: Label, out: Bytes) -> bool:
-        """Whether the page is here and sound. It takes the new stamp."""
+        """Returns whether the page is here and undamaged. If so, the page takes the label's stamp."""
 
     @abstractmethod
     def touch(self, label: Label) -> bool:
-        """Whether the page is here. It takes the new stamp."""
+        """Returns whether the page is here. If so, the page takes the label's stamp."""
 
     def write(self, pages: Iterable[tuple[Label, Bytes]]) -> int:
         """Returns the bytes that were new."""
@@ -45,10 +47,11 @@ class PageTier(ABC):
             for label, data in sorted(pages, key=lambda page: page[0], reverse=True):
                 if self.read(label, np.empty_like(data)):
                     continue
-                if not self._make_room(len(data) + self.overhead, label.stamp):
+                needed = len(data) + self.overhead
+                if not self._make_room(needed, label.stamp):
                     break
                 self._put(label, data)
-                self._used += len(data) + self.overhead
+                self._used += needed
                 written.append(len(data))
 
         self._exclusively(add)
@@ -67,15 +70,27 @@ class PageTier(ABC):
 
     def _make_room(self, needed: int, stamp: int) -> bool:
         """Only older pages give way, so of a history that is larger than the tier, the start stays."""
-        if self._used + needed > self.size:
-            contents = sorted(self._contents())
-            self._used = sum(size for _, size in contents)
-            for label, size in contents:
-                if self._used + needed <= TRIMMED * self.size or label.stamp > stamp:
-                    break
-                self._remove(label.name)
-                self._used -= size
-        return self._used + needed <= self.size
+        if needed <= self._free_bytes():
+            return True
+        contents = sorted(self._contents())
+        self._used = sum(size for _, size in contents)
+        capacity = self._used + self._free_bytes()
+        if needed > capacity:  # evicting every page would not help, so they stay
+            self._report_full()
+            return False
+        for label, size in contents:
+            if self._used + needed <= TRIMMED * capacity or label.stamp > stamp:
+                break
+            self._remove(label.name)
+            self._used -= size
+        return self._used + needed <= capacity
+
+    def _free_bytes(self) -> int:
+        return self.size - self._used
+
+    def _report_full(self) -> None:
+        """Called when not even an empty tier would have room for a page."""
+        return
 
     def _exclusively(self, change: Callable[[], None]) -> None:
         with self._lock:
@@ -83,7 +98,7 @@ class PageTier(ABC):
 
     @abstractmethod
     def _contents(self) -> Sequence[tuple[Label, int]]:
-        """With the bytes that each takes."""
+        """Returns every page's label, with the bytes that the page takes."""
 
     @abstractmethod
     def _put(self, label: Label, data: Bytes) -> None: ...
@@ -93,7 +108,7 @@ class PageTier(ABC):
 
 
 @dataclass
-class _Held:
+class _HostPage:
     stamp: int
     data: Bytes
 
@@ -105,23 +120,26 @@ class HostTier(PageTier):
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
-        self._pages: dict[str, _Held] = {}
+        self._pages: dict[str, _HostPage] = {}
 
     def read(self, label: Label, out: Bytes) -> bool:
-        if held := self._pages.get(label.name):
-            held.stamp, out[:] = label.stamp, held.data
-        return bool(held)
+        page = self._pages.get(label.name)
+        if page:
+            page.stamp = label.stamp
+            out[:] = page.data
+        return page is not None
 
     def touch(self, label: Label) -> bool:
-        if held := self._pages.get(label.name):
-            held.stamp = label.stamp
-        return bool(held)
+        page = self._pages.get(label.name)
+        if page:
+            page.stamp = label.stamp
+        return page is not None
 
     def _contents(self) -> Sequence[tuple[Label, int]]:
-        return [(Label(held.stamp, name), len(held.data)) for name, held in self._pages.items()]
+        return [(Label(page.stamp, name), len(page.data)) for name, page in self._pages.items()]
 
     def _put(self, label: Label, data: Bytes) -> None:
-        self._pages[label.name] = _Held(label.stamp, data.copy())  # a view would keep its whole batch alive
+        self._pages[label.name] = _HostPage(label.stamp, data.copy())  # a view would keep its whole batch alive
 
     def _remove(self, name: str) -> None:
         del self._pages[name]

@@ -2,14 +2,16 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from moonlet import LLM, EngineError, LoadError, SamplingParams
+from moonlet.engine.core_server import EngineCoreProc
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
-from tests.support.replies import chat_reply
+from tests.support.replies import chat_reply, generate_reply
 from tests.support.samples import image_part, picture, user
 from tests.support.servers import serving
 
@@ -33,12 +35,23 @@ def test_pictures_grammars_stop_strings_and_speech_give_the_same_replies(omni, t
     with LLM(model, engine_process=True, **settings) as apart, LLM(model, **settings) as together:
         replies = ask(apart)
         assert replies == ask(together) and replies[2].stop_reason and replies[2].audio
-        child = psutil.Process(apart._engine.client._child.pid)
+        huge = SamplingParams(seed=10**30, top_k=10**30, priority=-(10**30), max_tokens=4, logit_bias={4: 2})
+        assert generate_reply(apart, [40], huge) == generate_reply(together, [40], huge)
+        with pytest.raises(EngineError, match="cannot be read"):  # it fails alone
+            apart.generate([40], SamplingParams(top_k=2.5))
+        child = psutil.Process(apart._engine.client.child.pid)
         stream = apart.stream("Hi", SamplingParams(ignore_eos=True))
         next(stream)
         child.kill()
         with pytest.raises(EngineError, match=r"process died \(Killed\)"):
             list(stream)
+
+
+def test_the_heartbeat_stops_while_the_core_has_work_and_does_none():
+    server = EngineCoreProc(connection=None)
+    cpu_seconds = [None] * 20 + [1.0, 2.0] + [3.0] * 20 + [4.0]  # idle, working, stalled and working again
+    server._loop = SimpleNamespace(busy_cpu_seconds=iter(cpu_seconds).__next__)
+    assert [server._is_responsive() for _ in cpu_seconds] == [True] * 37 + [False] * 5 + [True]
 
 
 def test_a_fault_in_loading_reaches_the_caller(llama):
