@@ -25,7 +25,7 @@ lint: .venv/installed
 # The tables of flags come from the code. What stands above them is written by hand.
 docs: .venv/installed
 	$(BIN)/python -c "from pathlib import Path; from moonlet.entrypoints.cli.manual import manual; \
-	page = Path('docs/flags.md'); page.write_text(page.read_text().partition('\n## ')[0] + manual())"
+	page = Path('docs/flags.md'); page.write_text(page.read_text().partition('\n## Model\n')[0] + manual())"
 
 # Python sources are used in place; a change to the C++ or the dependencies installs again.
 .venv/installed: pyproject.toml constraints.txt CMakeLists.txt src/moonlet/config/instruction_sets.json $(wildcard src/moonlet/kernels/cpu/native/*)
