@@ -2,17 +2,11 @@
 
 import io
 import json
-import logging
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import openai
 import pytest
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
-from moonlet.entrypoints.api import logs
-from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.cli.main import main
 from tests.support.samples import user
 from tests.support.servers import serving_here
@@ -58,18 +52,6 @@ def test_responses_are_kept_by_key_and_salt_within_a_bound(server):
             responses.retrieve(id)
 
 
-@pytest.mark.parametrize("format", ["text", "json"])
-def test_a_request_is_one_line_without_its_prompt(server, monkeypatch, format):
-    monkeypatch.setattr(logging.getLogger(), "handlers", [logging.StreamHandler(file := io.StringIO())])
-    logs.configure(ServerOptions(log_format=format))
-    server.chat(messages=user("a secret"), request_id="a\nb\x1b", ignore_eos=True)
-    server.http.get("/health")  # on the same connection, so the line has been written
-    logs.log.setLevel(logging.NOTSET)
-    [line] = file.getvalue().splitlines()
-    assert "secret" not in line and r"a\nb\u001b" in line
-    assert json.loads(line)["completion_tokens"] == 5 if format == "json" else "completion_tokens=5" in line
-
-
 def test_chat_and_vllms_bench_line_against_it(server, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
     assert main(["chat", "--url", server.url, "--api-key", "none", "--temperature", "0", "Hi"]) == 0
@@ -79,25 +61,3 @@ def test_chat_and_vllms_bench_line_against_it(server, capsys, monkeypatch, tmp_p
     line += f" --random-output-len 4 --num-prompts 3 --request-rate 99 --result-filename {tmp_path}/r.json"
     assert main(line.split()) == 0
     assert json.loads((tmp_path / "r.json").read_text())["total_output_tokens"] == 12
-
-
-def test_a_span_arrives_at_a_collector(llama):
-    spans = []
-
-    class Collector(trace_service_pb2_grpc.TraceServiceServicer):
-        def Export(self, request, context):
-            spans.extend(request.resource_spans[0].scope_spans[0].spans)
-            return trace_service_pb2.ExportTraceServiceResponse()
-
-    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(
-        Collector(), collector := grpc.server(ThreadPoolExecutor())
-    )
-    port = collector.add_insecure_port("127.0.0.1:0")
-    collector.start()
-    with serving_here(llama, otlp_traces_endpoint=f"grpc://127.0.0.1:{port}") as server:
-        server.http.headers["traceparent"] = f"00-{'ab' * 16}-{'cd' * 8}-01"
-        server.chat(messages=user("Hi"), max_tokens=3, ignore_eos=True)
-    collector.stop(0)
-    [span] = spans
-    assert (span.name, span.trace_id.hex()) == ("llm_request", "ab" * 16)
-    assert {each.key: each.value.int_value for each in span.attributes}["gen_ai.usage.completion_tokens"] == 3

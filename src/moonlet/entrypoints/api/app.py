@@ -1,4 +1,4 @@
-"""The routes."""
+"""Builds the application: its routes, and the middleware that every request passes."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -10,22 +10,22 @@ from typing import Any
 
 from fastapi import FastAPI, WebSocket
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from moonlet.entrypoints.api import playground, status
+from moonlet.common.errors import ContextLengthError
+from moonlet.entrypoints.api import codex, playground, status
 from moonlet.entrypoints.api.audio import speech
 from moonlet.entrypoints.api.dialects import anthropic, chat, completions, responses, tokens, transcriptions
 from moonlet.entrypoints.api.dialects.fields import ModelRequest
 from moonlet.entrypoints.api.errors import ApiError
-from moonlet.entrypoints.api.gate import Gate
+from moonlet.entrypoints.api.gate import Gate, OriginGate
 from moonlet.entrypoints.api.observer import Observer
+from moonlet.entrypoints.api.openapi import describe_bodies
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.traces import Traces
-from moonlet.entrypoints.api.transport import Json, answer, error_response
-from moonlet.inputs.chat.schemas import rewritten
+from moonlet.entrypoints.api.transport import answer, error_response
 
 Endpoint = Callable[[Service, Any], Awaitable[Response]]
 
@@ -47,30 +47,62 @@ _POSTS: dict[str, tuple[type[ModelRequest], Endpoint]] = {
 def create_app(service: Service) -> FastAPI:
     options = service.options
     traces = Traces(options.otlp_traces_endpoint, service.names[0]) if options.otlp_traces_endpoint else None
-    lifespan = partial(_lifespan, options.max_open_requests, traces)
-    app = FastAPI(title="moonlet", version=version("moonlet"), docs_url=None, redoc_url=None, lifespan=lifespan)
-    for kind in HTTPException, ApiError:
-        app.add_exception_handler(kind, lambda request, error: error_response(request.url.path, error))
-    app.add_middleware(Gate, options, service.budget)
-    app.add_middleware(  # before the gate, since a browser's preflight carries no key
-        CORSMiddleware,
-        allow_origins=options.allowed_origins,
-        allow_methods=options.allowed_methods,
-        allow_headers=options.allowed_headers,
-        allow_credentials=options.allow_credentials,
+    app = FastAPI(
+        title="moonlet",
+        version=version("moonlet"),
+        openapi_url=None if options.disable_fastapi_docs else "/openapi.json",
+        docs_url=None,
+        redoc_url=None,
+        lifespan=partial(_lifespan, options.max_open_requests, traces),
+        # FastAPI's own spans hold whole paths, and so the ids that open stored responses.
+        telemetry={"tracing": False, "logs": False},
     )
+    for kind in HTTPException, ApiError:
+        app.add_exception_handler(kind, lambda request, error: error_response(request.scope["path"], error))
+
+    # A request passes these from the last to the first.
+    app.add_middleware(Gate, service)
+    app.add_middleware(OriginGate, options)
     app.add_middleware(Observer, service, traces)
-    if prefix := (options.root_path or "").strip("/"):
+    prefix = (options.root_path or "").strip("/")
+    if prefix:
         app.servers = [{"url": f"/{prefix}"}]
         app.add_middleware(_without_prefix, f"/{prefix}")
 
     for path, (schema, endpoint) in _POSTS.items():
-        app.post(path)(_route(service, schema, endpoint))
-    app.openapi = cache(partial(_with_bodies, app.openapi))  # type: ignore[method-assign]
+        app.post(path)(_post_route(service, schema, endpoint))
+    describe_bodies(app, {path: schema for path, (schema, _) in _POSTS.items()})
+    _add_realtime_route(app, service)
+    status.add_routes(app, service)
+    _add_stored_response_routes(app, service)
+    for path in playground.FILES:
+        app.router.add_route(path, lambda request: playground.respond(request.scope["path"]), include_in_schema=False)
+    return app
 
+
+def _post_route(
+    service: Service, schema: type[ModelRequest], endpoint: Endpoint
+) -> Callable[[Request], Awaitable[Response]]:
+    async def handle(request: Request, body: ModelRequest) -> Response:
+        service.check_model(body.model)
+        body.request_id = request.headers.get("x-request-id") or body.request_id
+        try:
+            return await endpoint(service, body)
+        except ContextLengthError as error:
+            if codex.is_streaming(request, body):
+                return codex.failed_stream(ApiError.of(error), body.new_id("resp_"), service.names[0])
+            raise
+
+    async def route(request: Request) -> Response:
+        return await answer(request, schema, service.options, partial(handle, request))
+
+    return route
+
+
+def _add_realtime_route(app: FastAPI, service: Service) -> None:
     @cache
     def realtime() -> Callable[[WebSocket], Awaitable[None]]:
-        from moonlet.entrypoints.api.realtime.route import Realtime  # on first use, for a quick start
+        from moonlet.entrypoints.api.realtime.route import Realtime  # imported on first use, for a quick start
 
         return Realtime(service).serve
 
@@ -78,8 +110,8 @@ def create_app(service: Service) -> FastAPI:
     async def talk(websocket: WebSocket) -> None:
         await realtime()(websocket)
 
-    status.add_routes(app, service)
 
+def _add_stored_response_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v1/responses/{id:path}")
     async def retrieve_response(id: str, request: Request) -> Response:
         return await responses.retrieve(service, id, request.query_params)
@@ -88,14 +120,9 @@ def create_app(service: Service) -> FastAPI:
     async def delete_response(id: str, request: Request) -> Response:
         return responses.delete(service, id, request.query_params)
 
-    for path in playground.FILES:
-        app.router.add_route(path, lambda request: playground.respond(request.scope["path"]), include_in_schema=False)
-
-    return app
-
 
 def _without_prefix(app: ASGIApp, prefix: str) -> ASGIApp:
-    """Some proxies take their prefix off a path, and some leave it."""
+    """Some proxies take their prefix off a path and some leave it, so both forms are served."""
 
     async def stripped(scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("path", "").startswith(f"{prefix}/"):
@@ -106,39 +133,11 @@ def _without_prefix(app: ASGIApp, prefix: str) -> ASGIApp:
 
 
 @asynccontextmanager
-async def _lifespan(requests: int, traces: Traces | None, app: FastAPI) -> AsyncIterator[None]:
-    # Threads wait for memory and for media URLs. With fewer than requests, the one that would make room could get none.
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * requests, "moonlet-prepare"))
+async def _lifespan(max_open_requests: int, traces: Traces | None, app: FastAPI) -> AsyncIterator[None]:
+    # Threads block while they wait for memory or for a media URL. With fewer threads than requests, the request that
+    # would free the memory might never get one.
+    executor = ThreadPoolExecutor(2 * max_open_requests, "moonlet-prepare")
+    asyncio.get_running_loop().set_default_executor(executor)
     yield
     if traces:
         await asyncio.to_thread(traces.close)
-
-
-def _with_bodies(describe: Callable[[], Json]) -> Json:
-    """The routes read their bodies themselves, so FastAPI does not know them."""
-    document = describe()
-    for path, (schema, _) in _POSTS.items():
-        media_type = "multipart/form-data" if "file" in schema.model_fields else "application/json"
-        content = {media_type: {"schema": _inlined(schema.model_json_schema())}}
-        document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
-    return document
-
-
-def _inlined(schema: Json) -> Json:
-    """A schema without references, which in an OpenAPI document would start from the wrong root."""
-    definitions = schema.pop("$defs", {})
-    return rewritten(schema, lambda part: definitions[part["$ref"].split("/")[-1]] if "$ref" in part else part)
-
-
-def _route(
-    service: Service, schema: type[ModelRequest], endpoint: Endpoint
-) -> Callable[[Request], Awaitable[Response]]:
-    async def handle(request_id: str | None, body: ModelRequest) -> Response:
-        service.check_model(body.model)
-        body.request_id = request_id or body.request_id
-        return await endpoint(service, body)
-
-    async def route(request: Request) -> Response:
-        return await answer(request, schema, service.options, partial(handle, request.headers.get("x-request-id")))
-
-    return route

@@ -1,81 +1,130 @@
-"""What every request passes first: its key is checked, it is counted, it gets its account, and its id is echoed."""
+"""The middleware that admits a request: first by the page that sent it, then by its key and the server's limits."""
 
-import hashlib
-import hmac
-from contextlib import suppress
-from contextvars import ContextVar
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from moonlet.entrypoints.api import playground
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.options import ServerOptions
+from moonlet.entrypoints.api.origins import OriginPolicy
+from moonlet.entrypoints.api.record import in_hand
+from moonlet.entrypoints.api.service import Service
+from moonlet.entrypoints.api.tenants import NO_KEY, acting_for
 from moonlet.entrypoints.api.transport import error_response, send_paced
-from moonlet.inputs.budget import MemoryBudget
 
-_OPEN_PATHS = ("/health", "/ping", *playground.FILES)
-_KEY_PROTOCOL = "openai-insecure-api-key."  # a browser can set no header on a WebSocket, so it offers a subprotocol
-_WRONG_KEY = ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+_PUBLIC_PATHS = ("/health", "/ping", *playground.FILES)
+# A browser can set no header on a WebSocket, so it offers its key as a subprotocol.
+_KEY_SUBPROTOCOL = "openai-insecure-api-key."
 
-caller = ContextVar("caller", default=b"")  # the digest of the key that the request in hand was admitted with
+
+class OriginGate:
+    """Refuses foreign pages, and gives the others their CORS headers. It comes first, as a preflight carries no key."""
+
+    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+        self._policy = OriginPolicy(options.allowed_origins, options.host, has_keys=bool(options.api_key))
+        self._app = _Cors(
+            app,
+            allow_origins=["*"] if self._policy.allows_all else [],
+            allow_origin_regex=".*",  # whatever gets that far has passed the policy
+            allow_methods=options.allowed_methods,
+            allow_headers=options.allowed_headers,
+            allow_credentials=options.allow_credentials,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = None
+        if scope["type"] != "lifespan":
+            local_address, _ = scope.get("server") or ("", None)
+            refusal = self._policy.refusal(Headers(scope=scope), local_address)
+        app = error_response(scope["path"], ApiError(403, refusal)) if refusal else self._app
+        await app(scope, receive, send)
+
+
+class _Cors(CORSMiddleware):
+    def preflight_response(self, request_headers: Headers) -> Response:
+        """A browser does not show why a preflight failed, so the log must."""
+        response = super().preflight_response(request_headers)
+        if response.status_code >= 400:
+            in_hand().error = bytes(response.body).decode()
+        return response
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, options: ServerOptions, budget: MemoryBudget) -> None:
-        self._app, self._digests = app, [_digest(key.encode()) for key in options.api_key]
-        self._room, self._patience, self._budget = options.max_open_requests, options.client_timeout, budget
-        self._origins = options.allowed_origins
+    """Checks the API key, and runs the request as that key's tenant, within the server's limits."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "websocket" and (error := self._websocket_refusal(scope)):
-            return await error_response(scope["path"], error)(scope, receive, send)
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        headers = Headers(scope=scope)
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+            return
+        is_http = scope["type"] == "http"
+        if is_http:
+            send = self._http_sender(scope, send)
+        with suppress(ClientDisconnect), ExitStack() as admission:
+            app = self._app
+            try:
+                tenant = self._authenticate(scope)
+                admission.enter_context(acting_for(tenant))
+                if is_http:  # a WebSocket has a limit of its own, and takes memory for each event
+                    if _counts_as_open(scope):
+                        admission.enter_context(self._service.open_requests.slot())
+                    admission.enter_context(self._service.budget.request(tenant))
+            except ApiError as error:
+                app = _refusal(scope["path"], error)
+            await app(scope, receive, send)
 
-        async def send_with_id(message: Message) -> None:
-            if message["type"] == "http.response.start" and (id := headers.get("x-request-id")):
-                MutableHeaders(scope=message)["x-request-id"] = id
-            await (send_paced(send, message, self._patience) if "body" in message else send(message))
+    def _authenticate(self, scope: Scope) -> str:
+        tenant = self._service.tenants.authenticate(key.encode("latin-1") for key in _offered_keys(scope) if key)
+        if tenant is not None:
+            return tenant
+        if scope["path"] in _PUBLIC_PATHS:
+            return NO_KEY
+        raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
 
-        path = scope["path"]
-        caller.set(self._known_key(headers))
-        if self._digests and path not in _OPEN_PATHS and not caller.get():
-            refusal = error_response(path, _WRONG_KEY)
-            return await refusal(scope, receive, send_with_id)
-        counted = scope["method"] == "POST" and path not in _OPEN_PATHS
-        if counted and not self._room:
-            refusal = error_response(
-                path, ApiError(503, "The server's queue is full (--max-open-requests); try again.")
-            )
-            refusal.headers["Retry-After"] = "1"
-            return await refusal(scope, receive, send_with_id)
-        self._room -= counted
-        try:
-            with self._budget.request(), suppress(ClientDisconnect):
-                return await self._app(scope, receive, send_with_id)
-        finally:
-            self._room += counted
+    def _http_sender(self, scope: Scope, send: Send) -> Send:
+        """Return a `send` that echoes the client's request id, and gives up on a client that does not read."""
+        request_id = Headers(scope=scope).get("x-request-id")
 
-    def _websocket_refusal(self, scope: Scope) -> ApiError | None:
-        """CORS does not cover WebSockets, so a page's origin is checked here. The server's own is always allowed."""
-        headers = Headers(scope=scope)
-        origin = headers.get("origin")
-        if origin and origin.partition("://")[2] != headers.get("host") and not {"*", origin} & {*self._origins}:
-            return ApiError(403, "Pages of this origin may not connect (--allowed-origins).")
-        keys = [name.removeprefix(_KEY_PROTOCOL) for name in scope["subprotocols"] if name.startswith(_KEY_PROTOCOL)]
-        return _WRONG_KEY if self._digests and not self._known_key(headers, *keys[:1]) else None
+        async def send_http(message: Message) -> None:
+            if message["type"] == "http.response.body":
+                await send_paced(send, message, self._service.options.client_timeout)
+                return
+            if request_id and message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["x-request-id"] = request_id
+            await send(message)
 
-    def _known_key(self, headers: Headers, other_key: str = "") -> bytes:
-        """Its digest, or nothing."""
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""), other_key]
-        digests = [_digest(key.encode("latin-1")) for key in offered if key]
-        return next((known for each in digests for known in self._digests if hmac.compare_digest(each, known)), b"")
+        return send_http
 
 
-def _digest(key: bytes) -> bytes:
-    """Digests have one length, so comparing them tells nothing about a key's."""
-    return hashlib.sha256(key).digest()
+def _offered_keys(scope: Scope) -> Iterator[str]:
+    headers = Headers(scope=scope)
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        yield token.strip()
+    yield headers.get("x-api-key", "")
+    # Only the first is tried, so that one handshake cannot test a list of guesses.
+    subprotocol = next((name for name in scope.get("subprotocols", ()) if name.startswith(_KEY_SUBPROTOCOL)), "")
+    yield subprotocol.removeprefix(_KEY_SUBPROTOCOL)
+
+
+def _counts_as_open(scope: Scope) -> bool:
+    """Probes and the other small GETs are answered at once, also when the server is full."""
+    if scope["path"] in _PUBLIC_PATHS:
+        return False
+    return scope["method"] == "POST" or scope["path"].startswith("/v1/responses/")
+
+
+def _refusal(path: str, error: ApiError) -> Response:
+    response = error_response(path, error)
+    if error.status == 503:
+        response.headers["Retry-After"] = "1"
+    return response

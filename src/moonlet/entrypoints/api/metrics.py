@@ -1,9 +1,9 @@
 """Prometheus metrics, under the names that dashboards and routers know from vLLM."""
 
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from http import HTTPMethod
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,13 +11,11 @@ from prometheus_client.registry import Collector
 
 from moonlet.engine.engine import Engine
 from moonlet.engine.messages import CoreInfo, Stats
-from moonlet.engine.replies import Replies
 from moonlet.entrypoints.api.record import Record
 from moonlet.inputs.budget import MemoryBudget
-from moonlet.inputs.chat.events import Event, Finish, Start, Token
 
-_SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
-_TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+_SECOND_BUCKETS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
+_TOKEN_BUCKETS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens read.",
@@ -43,207 +41,162 @@ _HISTOGRAMS = {
     "request_params_max_tokens": "Tokens that a reply may have.",
     "request_params_n": "Replies asked for.",
 }
+_FINISH_REASONS = ("stop", "length", "abort", "error")
+_CACHE_SOURCES = ("device", "host", "disk")
 _PROBES = ("/health", "/ping", "/metrics", "/load", "/version")
-_PARAMETERS = ("n", "max_tokens", "temperature", "top_p", "top_k", "seed", "priority")
 _LABELS = ("model_name", "engine")
-
-# A family's kind, name and text, a value, and the labels that it has beyond the usual.
-_Reading = tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, float, Mapping[str, object]]
 
 
 @dataclass
-class _Series:
-    """Of one engine."""
+class EngineSeries:
+    """The series of one data-parallel engine that `RequestTracker` writes."""
 
     counters: dict[str, Counter]
     histograms: dict[str, Histogram]
-    finished: dict[str, Counter]  # by reason
-    cached: dict[str, Counter]  # by source
+    finished: dict[str, Counter]  # by finish reason
+    cached: dict[str, Counter]  # by the tier that the tokens came from
+
+    def count(self, **amounts: float) -> None:
+        for name, amount in amounts.items():
+            self.counters[name].inc(amount)
 
     def observe(self, **values: float) -> None:
         for name, value in values.items():
             self.histograms[name].observe(value)
 
 
+class _Reading(NamedTuple):
+    """One value that an engine keeps for itself, as it is when the metrics are scraped."""
+
+    family: type[GaugeMetricFamily | CounterMetricFamily]
+    name: str
+    description: str
+    value: float
+    labels: Mapping[str, object]  # beyond `_LABELS`
+
+
+def _gauge(name: str, description: str, value: float, **labels: object) -> _Reading:
+    return _Reading(GaugeMetricFamily, name, description, value, labels)
+
+
+def _counter(name: str, description: str, value: float, **labels: object) -> _Reading:
+    return _Reading(CounterMetricFamily, name, description, value, labels)
+
+
 class Metrics(Collector):
     def __init__(self, engine: Engine, model: str, budget: MemoryBudget) -> None:
-        self._engine, self._model, self._budget = engine, model, budget
-        registry = self._registry = CollectorRegistry()
-        registry.register(self)
-        counters = {name: Counter(f"vllm:{name}", text, _LABELS, registry=registry) for name, text in _COUNTERS.items()}
-        histograms = {
-            name: Histogram(
-                f"vllm:{name}", text, _LABELS, registry=registry, buckets=_SECONDS if "seconds" in name else _TOKENS
-            )
-            for name, text in _HISTOGRAMS.items()
-        }
-        finished = Counter("vllm:request_success", "Replies ended.", [*_LABELS, "finished_reason"], registry=registry)
-        cached = Counter(
-            "vllm:prompt_tokens_cached_by_source", "Cached tokens by tier.", [*_LABELS, "source"], registry=registry
-        )
-        self.series = [
-            _Series(
-                {name: counter.labels(model, number) for name, counter in counters.items()},
-                {name: histogram.labels(model, number) for name, histogram in histograms.items()},
-                {reason: finished.labels(model, number, reason) for reason in ("stop", "length", "abort", "error")},
-                {source: cached.labels(model, number, source) for source in ("device", "host", "disk")},
-            )
-            for number in range(engine.settings.parallel.data_parallel_size)
-        ]
+        self._engine = engine
+        self._model = model
+        self._budget = budget
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        self.series = self._make_series(engine.settings.parallel.data_parallel_size)
+
         labels = ["model_name", "method", "handler"]
-        self._http_count = Counter("http_requests", "HTTP requests.", [*labels, "status"], registry=registry)
+        self._http_count = Counter("http_requests", "HTTP requests.", [*labels, "status"], registry=self._registry)
         self._http_seconds = Histogram(
-            "http_request_duration_seconds", "From arrival to the end.", labels, registry=registry, buckets=_SECONDS
+            "http_request_duration_seconds",
+            "From arrival to the end.",
+            labels,
+            registry=self._registry,
+            buckets=_SECOND_BUCKETS,
         )
+
+    def _make_series(self, engines: int) -> list[EngineSeries]:
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"vllm:{name}", description, [*_LABELS, *labels], registry=self._registry)
+
+        def histogram(name: str, description: str) -> Histogram:
+            buckets = _SECOND_BUCKETS if name.endswith("_seconds") else _TOKEN_BUCKETS
+            return Histogram(f"vllm:{name}", description, _LABELS, registry=self._registry, buckets=buckets)
+
+        counters = {name: counter(name, description) for name, description in _COUNTERS.items()}
+        histograms = {name: histogram(name, description) for name, description in _HISTOGRAMS.items()}
+        finished = counter("request_success", "Replies ended.", "finished_reason")
+        cached = counter("prompt_tokens_cached_by_source", "Cached tokens by tier.", "source")
+        return [
+            EngineSeries(
+                counters={name: metric.labels(self._model, number) for name, metric in counters.items()},
+                histograms={name: metric.labels(self._model, number) for name, metric in histograms.items()},
+                finished={reason: finished.labels(self._model, number, reason) for reason in _FINISH_REASONS},
+                cached={source: cached.labels(self._model, number, source) for source in _CACHE_SOURCES},
+            )
+            for number in range(engines)
+        ]
 
     @property
     def offloads(self) -> bool:
+        """Whether the prefix cache has a tier beyond the device's memory."""
         return any(stats.offloaded for _, stats in self._engine.cores)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
     def count_http(self, record: Record, route: str) -> None:
-        """No label is the client's to choose, or it could make series without end."""
-        if route not in _PROBES:
-            method = record.method if record.method in HTTPMethod.__members__ else "other"
-            self._http_count.labels(self._model, method, route, f"{record.status // 100}xx").inc()
-            self._http_seconds.labels(self._model, method, route).observe(record.ended - record.arrived)
+        """The client chooses no label, or it could make series without end. So `route` is a pattern and not a path."""
+        if route in _PROBES:
+            return
+        method = record.method if record.method in HTTPMethod.__members__ else "other"
+        self._http_count.labels(self._model, method, route, f"{record.status // 100}xx").inc()
+        self._http_seconds.labels(self._model, method, route).observe(record.ended - record.arrived)
 
     def collect(self) -> Iterator[Metric]:
-        """What the engines count for themselves, read when it is asked for."""
+        """prometheus_client calls this on each scrape."""
         families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
         for number, (info, stats) in enumerate(self._engine.cores):
-            for kind, name, text, value, labels in self._readings(info, stats, first=number == 0):
-                family = families.setdefault(name, kind(f"vllm:{name}", text, labels=[*_LABELS, *labels]))
-                family.add_metric([self._model, str(number), *map(str, labels.values())], value)
+            readings = [*self._input_readings(stats, number), *_engine_readings(info, stats)]
+            for reading in readings:
+                if reading.name not in families:
+                    label_names = [*_LABELS, *reading.labels]
+                    family = reading.family(f"vllm:{reading.name}", reading.description, labels=label_names)
+                    families[reading.name] = family
+                label_values = [self._model, number, *reading.labels.values()]
+                families[reading.name].add_metric([str(value) for value in label_values], reading.value)
         return iter(families.values())
 
-    def _readings(self, info: CoreInfo, stats: Stats, first: bool) -> Iterator[_Reading]:
-        """What happens before a request has an engine counts for the first."""
-        media, limits = self._engine.prompter.expansions.cache, info.limits
-        waiting = stats.waiting + self._budget.waiting * first
-        verified, accepted = stats.drafts
-        readings = [
-            (GaugeMetricFamily, "num_requests_running", "Requests that hold cache pages.", stats.running),
-            (GaugeMetricFamily, "num_requests_waiting", "Requests that wait for the model or for memory.", waiting),
-            (GaugeMetricFamily, "kv_cache_usage_perc", "Share of the cache in use, 0 to 1.", stats.cache_usage),
-            (CounterMetricFamily, "num_preemptions", "Requests that gave up their pages.", stats.preemptions),
-            (CounterMetricFamily, "mm_cache_queries", "Media looked up among the prepared.", media.queries * first),
-            (CounterMetricFamily, "mm_cache_hits", "Media found among the prepared.", media.hits * first),
-            (CounterMetricFamily, "spec_decode_num_drafts", "Drafts verified.", sum(verified[:1])),
-            (CounterMetricFamily, "spec_decode_num_draft_tokens", "Tokens drafted.", sum(verified)),
-            (CounterMetricFamily, "spec_decode_num_verified_tokens", "Drafted tokens verified.", sum(verified)),
-            (CounterMetricFamily, "spec_decode_num_accepted_tokens", "Drafted tokens accepted.", sum(accepted)),
-        ]
-        yield from ((*reading, {}) for reading in readings)
-
-        for outcome, counts in stats.drafts._asdict().items():
-            name, text = f"spec_decode_num_{outcome}_tokens_per_pos", f"Tokens {outcome} at each position of a draft."
-            for position, count in enumerate(counts):
-                yield CounterMetricFamily, name, text, count, {"position": position}
-
-        for source, (hits, size) in stats.experts.items():
-            yield CounterMetricFamily, "expert_hits", "Experts that steps took from each tier.", hits, {"tier": source}
-            yield CounterMetricFamily, "expert_bytes", "Bytes of those experts.", size, {"tier": source}
-
-        for tier, (loaded, stored) in stats.offloaded.items():
-            yield CounterMetricFamily, "kv_offload_load_bytes", "Bytes of pages read.", loaded, {"tier": tier}
-            yield CounterMetricFamily, "kv_offload_store_bytes", "Bytes of pages written.", stored, {"tier": tier}
-
-        config = {
-            "block_size": limits.page_size,
-            "num_gpu_blocks": limits.pages,
-            "enable_prefix_caching": limits.prefix_caching,
-        }
-        yield GaugeMetricFamily, "cache_config_info", "The cache's settings.", 1, config
+    def _input_readings(self, stats: Stats, engine_number: int) -> Iterator[_Reading]:
+        """What happens before a request has an engine is counted for engine 0."""
+        waiting = stats.waiting
+        media_queries = 0
+        media_hits = 0
+        if engine_number == 0:
+            waiting += self._budget.waiting
+            media_cache = self._engine.prompter.expansions.cache
+            media_queries = media_cache.queries
+            media_hits = media_cache.hits
+        yield _gauge("num_requests_waiting", "Requests that wait for the model or for memory.", waiting)
+        yield _counter("mm_cache_queries", "Media looked up in the processor cache.", media_queries)
+        yield _counter("mm_cache_hits", "Media found in the processor cache.", media_hits)
 
 
-@dataclass
-class _Times:
-    scheduled: float
-    first: float
-    last: float
+def _engine_readings(info: CoreInfo, stats: Stats) -> Iterator[_Reading]:
+    yield _gauge("num_requests_running", "Requests that hold cache pages.", stats.running)
+    yield _gauge("kv_cache_usage_perc", "Share of the cache in use, 0 to 1.", stats.cache_usage)
+    yield _counter("num_preemptions", "Requests that gave up their pages.", stats.preemptions)
+    yield _gauge(
+        "cache_config_info",
+        "The cache's settings.",
+        1,
+        block_size=info.limits.page_size,
+        num_gpu_blocks=info.limits.pages,
+        enable_prefix_caching=info.limits.prefix_caching,
+    )
 
+    # Both are counts by the position in a draft. Every draft has a first position.
+    verified = stats.drafts.verified
+    accepted = stats.drafts.accepted
+    yield _counter("spec_decode_num_drafts", "Drafts verified.", verified[0] if verified else 0)
+    yield _counter("spec_decode_num_draft_tokens", "Tokens drafted.", sum(verified))
+    yield _counter("spec_decode_num_accepted_tokens", "Drafted tokens accepted.", sum(accepted))
+    for outcome, counts in ("verified", verified), ("accepted", accepted):
+        description = f"Tokens {outcome} at each position of a draft."
+        for position, count in enumerate(counts):
+            yield _counter(f"spec_decode_num_{outcome}_tokens_per_pos", description, count, position=position)
 
-class Watch:
-    """Follows a request's replies from when they are submitted, for the metrics and for its record."""
+    for source, (hits, size) in stats.experts.items():
+        yield _counter("expert_hits", "Experts that steps took from each tier.", hits, tier=source)
+        yield _counter("expert_bytes", "Bytes of those experts.", size, tier=source)
 
-    def __init__(self, metrics: Metrics, replies: Replies, record: Record) -> None:
-        self._metrics, self._replies, self._record, self._arrived = metrics, replies, record, time.monotonic()
-        self._times: dict[int, _Times] = {}
-        self._open, self._longest = {*range(len(replies))}, 0
-        for request in replies.requests:
-            record.parameters = {name: getattr(request.params, name) for name in _PARAMETERS} | {"n": request.n}
-
-    def step(self, index: int, events: Sequence[Event]) -> None:
-        now, series = time.monotonic(), self._series(index)
-        for event in events:
-            if isinstance(event, Token):
-                series.counters["generation_tokens"].inc()
-                self._record.completion_tokens += 1
-                if now != (times := self._times[index]).first:
-                    series.observe(inter_token_latency_seconds=now - times.last)
-                times.last = now
-            elif isinstance(event, Start):
-                self._times[index] = _Times(self._replies.scheduled_at(index), now, now)
-                self._started(series, event, self._times[index])
-                self._count_hits(series, event, self._replies.fetched(index))
-            elif isinstance(event, Finish):
-                self._open.remove(index)
-                self._finished(series, event, self._times.pop(index), now)
-
-    def end(self, outcome: str) -> None:
-        """`outcome` is that of the replies that have not finished."""
-        index = 0
-        for request in self._replies.requests:
-            series, index = self._series(index), index + request.n
-            series.observe(request_params_n=request.n, request_params_max_tokens=request.params.max_tokens or 0)
-        for index in self._open:
-            self._series(index).finished[outcome].inc()
-            self._record.finish_reasons.add(outcome)
-        if self._replies and not self._open:
-            self._series(0).observe(request_max_num_generation_tokens=self._longest)
-
-    def _series(self, index: int) -> _Series:
-        return self._metrics.series[self._replies.engine_of(index)]
-
-    def _started(self, series: _Series, start: Start, times: _Times) -> None:
-        record, prompt, cached = self._record, len(start.prompt_token_ids), start.cached_tokens
-        record.scheduled, record.first_token = record.scheduled or times.scheduled, record.first_token or times.first
-        record.prompt_tokens, record.cached_tokens = record.prompt_tokens + prompt, record.cached_tokens + cached
-        series.observe(
-            time_to_first_token_seconds=times.first - self._arrived,
-            request_queue_time_seconds=times.scheduled - self._arrived,
-            request_prefill_time_seconds=times.first - times.scheduled,
-        )
-
-    def _count_hits(self, series: _Series, start: Start, fetched: Mapping[str, int]) -> None:
-        prompt, cached = len(start.prompt_token_ids), start.cached_tokens
-        local = cached - sum(fetched.values())
-        counts = {
-            "prompt_tokens": prompt,
-            "prompt_tokens_cached": cached,
-            "prefix_cache_queries": prompt,
-            "prefix_cache_hits": local,
-            "external_prefix_cache_queries": (prompt - local) * self._metrics.offloads,
-            "external_prefix_cache_hits": cached - local,
-        }
-        for name, count in counts.items():
-            series.counters[name].inc(count)
-        for source, count in {"device": local, **fetched}.items():
-            series.cached[source].inc(count)
-
-    def _finished(self, series: _Series, finish: Finish, times: _Times, now: float) -> None:
-        tokens = finish.usage.completion_tokens
-        self._longest = max(self._longest, tokens)
-        self._record.finish_reasons.add(finish.reason)
-        series.finished["length" if finish.reason == "length" else "stop"].inc()
-        series.observe(
-            e2e_request_latency_seconds=now - self._arrived,
-            request_inference_time_seconds=now - times.scheduled,
-            request_decode_time_seconds=now - times.first,
-            request_time_per_output_token_seconds=(times.last - times.first) / max(1, tokens - 1),
-            request_prompt_tokens=finish.usage.prompt_tokens,
-            request_generation_tokens=tokens,
-        )
+    for tier, (loaded, stored) in stats.offloaded.items():
+        yield _counter("kv_offload_load_bytes", "Bytes of pages read.", loaded, tier=tier)
+        yield _counter("kv_offload_store_bytes", "Bytes of pages written.", stored, tier=tier)

@@ -1,4 +1,4 @@
-"""Counts, logs and traces every HTTP request, also those that are turned away."""
+"""The middleware that logs, counts and traces every request, also those that are refused."""
 
 import time
 
@@ -12,32 +12,62 @@ from moonlet.entrypoints.api.traces import Traces
 
 
 class Observer:
+    """A WebSocket gets a log line when it ends. The HTTP metrics and the traces leave it out."""
+
     def __init__(self, app: ASGIApp, service: Service, traces: Traces | None) -> None:
-        self._app, self._service, self._traces = app, service, traces
+        self._app = app
+        self._service = service
+        self._traces = traces
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        headers, client, service = Headers(scope=scope), scope.get("client"), self._service
-        record = Record(scope["method"], scope["path"], client[0] if client else None, headers.get("x-request-id"))
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+            return
+        record = _new_record(scope)
 
-        async def send_and_note(message: Message) -> None:
-            if message["type"] == "http.response.start":
+        async def receive_and_count() -> Message:
+            message = await receive()
+            record.body_bytes += len(message.get("body", b""))
+            return message
+
+        async def send_and_note_status(message: Message) -> None:
+            if message["type"] == "websocket.accept":
+                record.status = 101
+            elif message["type"].endswith("http.response.start"):  # a refused handshake is an HTTP response too
                 record.status = message["status"]
             await send(message)
 
-        loads, token = record.method == "POST" and record.path.startswith("/v1/"), current.set(record)
-        service.load += loads
+        adds_load = record.method == "POST" and record.path.startswith("/v1/")
+        if adds_load:
+            self._service.load += 1
+        token = current.set(record)
         try:
-            return await self._app(scope, receive, send_and_note)
+            await self._app(scope, receive_and_count, send_and_note_status)
         except Exception:
             record.status = 500
             raise
         finally:
-            service.load -= loads
             current.reset(token)
-            record.ended = time.monotonic()
-            service.metrics.count_http(record, getattr(scope.get("route"), "path", "none"))
-            log_request(record, service.options)
-            if self._traces and record.parameters:
-                self._traces.add(record, headers)
+            if adds_load:
+                self._service.load -= 1
+            self._report(record, scope)
+
+    def _report(self, record: Record, scope: Scope) -> None:
+        record.ended = time.monotonic()
+        log_request(record, self._service.options)
+        if scope["type"] != "http":
+            return
+        route = getattr(scope.get("route"), "path", "none")
+        self._service.metrics.count_http(record, route)
+        if self._traces and record.parameters:
+            self._traces.add(record, Headers(scope=scope))
+
+
+def _new_record(scope: Scope) -> Record:
+    client = scope.get("client")
+    return Record(
+        method=scope.get("method", "GET"),
+        path=scope["path"],
+        client=client[0] if client else None,
+        id=Headers(scope=scope).get("x-request-id"),
+    )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from moonlet.common.errors import LoadError
 from moonlet.config.options import flag_name
+from moonlet.entrypoints.api.origins import check_allowed_origins
 
 _CHOICES: dict[str, Sequence[object]] = {
     "ssl_cert_reqs": (0, 1, 2),
@@ -28,7 +29,8 @@ class ServerOptions:
     ssl_cert_reqs: int = 0
     ssl_ciphers: str | None = None
     root_path: str | None = None
-    allowed_origins: Sequence[str] = ("*",)
+    disable_fastapi_docs: bool = False
+    allowed_origins: Sequence[str] | None = None  # `OriginPolicy` has the default, which depends on `api_key`
     allowed_methods: Sequence[str] = ("*",)
     allowed_headers: Sequence[str] = ("*",)
     allow_credentials: bool = False
@@ -55,12 +57,15 @@ class ServerOptions:
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
+            value = getattr(self, name)
+            if value not in choices:
                 listed = ", ".join(str(choice) for choice in choices if choice is not None)
                 raise LoadError(f"{flag_name(name)} must be one of {listed}, not {value!r}.")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
             raise LoadError("The other --ssl flags need --ssl-certfile; without it the server would speak plain HTTP.")
+        check_allowed_origins(self.allowed_origins or ())
 
     @property
     def quiet_paths(self) -> list[str]:
+        """The paths whose requests get no log line."""
         return self.disable_access_log_for_endpoints.replace(",", " ").split()

@@ -1,68 +1,77 @@
-"""Responses that were asked to be stored. They are in memory, and the least recently used make room."""
+"""Stored responses. They are kept in memory, and the least recently used make room for new ones."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from moonlet.common.lru import LruCache
 from moonlet.entrypoints.api.errors import ApiError
-from moonlet.entrypoints.api.gate import caller
+from moonlet.entrypoints.api.tenants import Tenants, current_tenant
 from moonlet.entrypoints.api.transport import Json
 
 
 class Stored(NamedTuple):
     response: Json
-    input: Sequence[Json]  # of all its turns, so that it outlives the responses before it
+    input: Sequence[Json]  # the items of all its turns, so that it outlives the responses before it
     size: int
 
 
 class Shelf:
-    """What one API key has stored under one `cache_salt`. To it, all other responses do not exist."""
+    """The responses that one API key has stored under one `cache_salt`. No others can be reached through it."""
 
     def __init__(self, cache: LruCache[Stored], salt: str, largest: int) -> None:
-        self._cache, self._salt, self.largest = cache, salt, largest
+        self._cache = cache
+        self._salt = salt
+        self.largest = largest  # the most bytes that a stored conversation may take. Its reply may take as many again
 
     def put(self, response: Json, input: Sequence[Json], input_size: int) -> None:
-        if (size := input_size + size_of([response, self._salt])) <= 2 * self.largest:
+        size = input_size + size_of([response, self._salt])
+        if size <= 2 * self.largest:
             self._cache.put((self._salt, response["id"]), Stored(response, input, size))
 
     def get(self, id: str, field: str | None = None) -> Stored:
-        if stored := self._cache.find((self._salt, id)):
-            return stored
-        raise _missing("Response", id, field)
+        stored = self._cache.find((self._salt, id))
+        if stored is None:
+            raise _not_found("Response", id, field)
+        return stored
 
     def item(self, id: str, field: str) -> Json:
-        """An output item's id is its response's, between a prefix and a number."""
-        stored = self._cache.find((self._salt, "resp_" + id.partition("_")[2].rpartition("_")[0]))
+        """The output items of the response `resp_X` have ids like `msg_X_0`."""
+        without_prefix = id.partition("_")[2]
+        response_id = "resp_" + without_prefix.rpartition("_")[0]
+        stored = self._cache.find((self._salt, response_id))
         for item in stored.response["output"] if stored else ():
             if item["id"] == id:
                 return item
-        raise _missing("Item", id, field)
+        raise _not_found("Item", id, field)
 
     def delete(self, id: str) -> None:
-        self.get(id)
+        self.get(id)  # raises a 404 if there is none
         self._cache.discard((self._salt, id))
 
 
 class ResponseStore:
-    """Each API key has an equal share, so that none can push out another's responses."""
+    """Each API key has an equal share of the capacity, so that none can push out another's responses."""
 
-    def __init__(self, capacity: int, keys: int) -> None:
-        self._share = capacity // max(1, keys)
-        self._caches = defaultdict[bytes, LruCache[Stored]](lambda: LruCache(self._share, lambda stored: stored.size))
+    def __init__(self, capacity: int, tenants: Tenants) -> None:
+        self._share = capacity // len(tenants)
+        self._caches = {name: LruCache[Stored](self._share, lambda stored: stored.size) for name in tenants.names}
 
     def shelf(self, salt: str) -> Shelf:
-        """That of the request in hand. One conversation may fill a quarter of the share, and its reply as much."""
-        return Shelf(self._caches[caller.get()], salt, self._share // 4)
+        """Return the current tenant's responses under this salt."""
+        return Shelf(self._caches[current_tenant()], salt, largest=self._share // 4)
 
 
 def size_of(value: object) -> int:
-    """In memory. What several responses share is counted for each."""
-    inner = [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return sys.getsizeof(value) + sum(map(size_of, inner))
+    """Return the bytes that parsed JSON takes in memory. What several responses share is counted for each."""
+    size = sys.getsizeof(value)
+    if isinstance(value, dict):
+        size += sum(map(size_of, value.keys())) + sum(map(size_of, value.values()))
+    elif isinstance(value, list):
+        size += sum(map(size_of, value))
+    return size
 
 
-def _missing(kind: str, id: str, field: str | None) -> ApiError:
+def _not_found(kind: str, id: str, field: str | None) -> ApiError:
     causes = "It was not stored, has made room for newer ones, or has another API key or cache_salt."
     return ApiError(404, f"{kind} with id {id[:200]!r} not found. {causes}", field, "not_found")

@@ -1,6 +1,7 @@
-"""What every endpoint works with."""
+"""What every endpoint works with: the engine as the caller's key sees it, and the way from requests to a response."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -15,56 +16,73 @@ from moonlet.engine.engine import Engine
 from moonlet.engine.replies import Replies
 from moonlet.engine.request import Request
 from moonlet.entrypoints.api.errors import ApiError
-from moonlet.entrypoints.api.gate import caller
-from moonlet.entrypoints.api.metrics import Metrics, Watch
+from moonlet.entrypoints.api.metrics import Metrics
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.record import in_hand
+from moonlet.entrypoints.api.reply_memory import event_bytes, prompt_bytes
+from moonlet.entrypoints.api.request_tracker import RequestTracker
 from moonlet.entrypoints.api.response_store import ResponseStore
+from moonlet.entrypoints.api.tenants import FairLimit, Tenants, current_tenant
 from moonlet.entrypoints.api.transport import EventStream, Json, json_response, keep_alive_comment
 from moonlet.inputs.budget import ALLOWANCE, MemoryBudget, give_back, take, take_async
 from moonlet.inputs.chat.conversation import Conversation
-from moonlet.inputs.chat.events import Audio, Event, Start, Token
+from moonlet.inputs.chat.events import Event, Start
 from moonlet.inputs.prompt import Prompt
 from moonlet.loading.machine import available_memory
 
-_Step = tuple[int, list[Event]]  # a reply's number, and its events
+_Step = tuple[int, list[Event]]  # the index of a reply, and its events in one step
+_Transcript = tuple[str, int]  # the text of a spoken reply, and the time at which it expires
 
-_DEFAULT_BUDGET = 3 * 2**30  # the most that one request may then take covers the largest body, image and sound
+# With this budget, the most that one request may take covers the largest body, image and sound.
+_DEFAULT_BUDGET = 3 * 2**30
 _TRANSCRIPT_BYTES = 32 * 2**20
-_EVENT_BYTES = 128
-_SCORE_BYTES = 1024  # a log-probability as a pair, as a dialect's objects, and as text
 
 
 class Translator(Protocol):
     """Puts the events of a request's replies into one dialect. Replies are numbered from 0."""
 
     def step(self, index: int, events: Sequence[Event]) -> Iterable[str]:
-        """The server-sent events for one step of one reply."""
+        """Return the server-sent events for one step of one reply."""
 
     def keep_alive(self) -> str:
-        """Server-sent events that add nothing to the reply, for a stream that has been silent for a while.
+        """Return server-sent events that add nothing to the reply, for a stream that has been silent for a while.
 
         Some clients' idle timeouts count events and not comments, so these are the dialect's own events. This may be
         called before the first step and between any two, but never during one or after `end`.
         """
 
-    def end(self, error: ApiError | None) -> Iterable[str]: ...
+    def end(self, error: ApiError | None) -> Iterable[str]:
+        """Return the server-sent events that close the stream."""
 
-    def whole(self, replies: Sequence[Sequence[Event]]) -> Json | str: ...
+    def whole(self, replies: Sequence[Sequence[Event]]) -> Json | str:
+        """Return the body of a response that is not streamed."""
 
 
 class Service:
     def __init__(self, engine: Engine, options: ServerOptions) -> None:
-        self.engine, self.options = engine, options
+        self.engine = engine
+        self.options = options
         self.names = options.served_model_name or [engine.settings.model.model]  # replies carry the first
-        # Beside a GPU far more requests run at once, and the model leaves the RAM to them.
-        spare = available_memory() // 4 if engine.info.on_gpu else 0
-        self.budget = MemoryBudget(options.request_memory_bytes or max(_DEFAULT_BUDGET, spare))
+        self.budget = MemoryBudget(options.request_memory_bytes or _default_budget(engine))
         self.metrics = Metrics(engine, self.names[0], self.budget)
-        self.load = 0  # requests that are open
-        self.responses = ResponseStore(options.response_store_bytes, len({*options.api_key}))
-        # Of spoken replies, by their audio's id, with the time at which each expires.
-        self.transcripts = LruCache[tuple[str, int]](_TRANSCRIPT_BYTES, lambda kept: 512 + 4 * len(kept[0]))
+        self.load = 0  # how many requests are open, for /load
+
+        tenants = self.tenants = Tenants(options.api_key)
+        self.open_requests = FairLimit(
+            options.max_open_requests, tenants, "The server's queue is full (--max-open-requests); try again."
+        )
+        self.realtime_sessions = FairLimit(
+            options.max_realtime_sessions, tenants, "No session is free (--max-realtime-sessions); try again."
+        )
+        self.responses = ResponseStore(options.response_store_bytes, tenants)
+        transcript_share = _TRANSCRIPT_BYTES // len(tenants)
+        self._transcripts = {name: LruCache(transcript_share, _transcript_bytes) for name in tenants.names}
+        self._reset_salts: dict[str, str] = {}  # of the tenants that have reset their prefix cache
+
+    @property
+    def transcripts(self) -> LruCache[_Transcript]:
+        """The transcripts of the current tenant's spoken replies, by the id of their audio."""
+        return self._transcripts[current_tenant()]
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -72,23 +90,42 @@ class Service:
             raise ApiError(404, message, "model", "model_not_found")
 
     def prompt(self, conversation: Conversation) -> Prompt:
-        """Endpoints call this and the next two methods, not the engine's, so that all work carries the caller's key."""
-        return self.engine.prompt(conversation, _tenant())
+        """Endpoints call this and the next two methods, not the engine's, so that all work carries its tenant."""
+        return self.engine.prompt(conversation, current_tenant())
 
     def request(self, asked: Conversation | Prompt, params: SamplingParams, cache_salt: str = "") -> Request:
-        return self.engine.request(asked, params, cache_salt, _tenant())
+        return self._after_reset(self.engine.request(asked, params, cache_salt, current_tenant()))
 
     def recital(self, text: str, voice: str, cue: str, params: SamplingParams) -> Request:
-        return self.engine.recital(text, voice, cue, params, _tenant())
+        return self._after_reset(self.engine.recital(text, voice, cue, params, current_tenant()))
+
+    def reset_prefix_cache(self, external: bool) -> None:
+        """Make the current tenant's later requests miss the prefix cache, and leave the other tenants' pages alone.
+
+        Pages do not say whose they are. So a tenant that is not alone gets a new salt, and its old pages age out.
+        """
+        if len(self.tenants) == 1:
+            self.engine.reset_prefix_cache(external)
+        elif external and self.engine.settings.cache.prefix_cache_dir:
+            message = "reset_external would delete other API keys' pages from --prefix-cache-dir. Leave it out."
+            raise ApiError(403, message, "reset_external")
+        else:
+            self._reset_salts[current_tenant()] = secrets.token_hex(16)
+
+    def _after_reset(self, request: Request) -> Request:
+        salt = self._reset_salts.get(request.tenant)
+        return replace(request, cache_salt=salt + request.cache_salt) if salt else request
 
     async def prepare(self, requests: Callable[[], Sequence[Request]], count: int = 1) -> Replies:
-        """Off the event loop, with `count` replies to each request."""
+        """Call `requests` off the event loop, and set up `count` replies to each."""
 
         def work() -> Replies:
-            prepared = [replace(each, n=count) for each in requests()]
-            take(sum(map(_prompt_bytes, prepared)))
-            if prepared and self.options.enable_log_requests and (length := self.options.max_log_len) > 0:
-                in_hand().prompt = self.engine.tokenizer.decode(prepared[0].prompt.tokens[:length])[:length]
+            prepared = [replace(request, n=count) for request in requests()]
+            take(sum(map(prompt_bytes, prepared)))
+            length = self.options.max_log_len
+            if prepared and self.options.enable_log_requests and length > 0:
+                first_tokens = prepared[0].prompt.tokens[:length]
+                in_hand().prompt = self.engine.tokenizer.decode(first_tokens)[:length]
             return self.engine.replies(prepared)
 
         return await asyncio.to_thread(work)
@@ -96,95 +133,102 @@ class Service:
     async def respond(
         self, requests: Callable[[], Sequence[Request]], translator: Translator, stream: bool, count: int = 1
     ) -> Response:
-        """Prepare the requests, and answer with their replies."""
+        """Prepare the requests, and answer with `count` replies to each."""
         if count > self.options.max_n:
             raise RequestError(f"must be at most {self.options.max_n} (--max-n)", "n")
-
-        def finish() -> Response:
-            whole = translator.whole(gathered)
-            return PlainTextResponse(whole) if isinstance(whole, str) else json_response(whole)
-
         replies = await self.prepare(requests, count)
-        if stream:
-            return self._event_stream(replies, translator)
+        if not stream:
+            return await self._whole_response(replies, translator)
+        translated = _TranslatedStream(translator)
+        events = translated.events(self.steps(replies))
+        return EventStream(events, self.options.sse_keep_alive_interval, keep_alive_event=translated.keep_alive)
+
+    async def steps(self, replies: Replies) -> AsyncGenerator[list[_Step], None]:
+        """Run the replies, and yield the steps that are ready together. Closing this cancels them."""
+        tracker = RequestTracker(self.metrics, replies, in_hand())
+        outcome = "abort"
+        try:
+            async with aclosing(replies.steps()) as steps:
+                async for ready in steps:
+                    for index, events in ready:
+                        tracker.step(index, events)
+                    yield ready
+        except Exception:
+            outcome = "error"
+            raise
+        finally:
+            tracker.end(outcome)
+
+    async def _whole_response(self, replies: Replies, translator: Translator) -> Response:
         gathered: list[list[Event]] = [[] for _ in range(len(replies))]
         async with aclosing(self.steps(replies)) as steps:
             async for ready in steps:
                 await take_async(_step_bytes(ready))
                 for index, events in ready:
                     gathered[index] += events
-        return await asyncio.to_thread(finish)
 
-    def _event_stream(self, replies: Replies, translator: Translator) -> EventStream:
-        translating = asyncio.Lock()
+        def translate() -> Response:
+            body = translator.whole(gathered)
+            return PlainTextResponse(body) if isinstance(body, str) else json_response(body)
 
-        def keep_alive_event() -> str:
-            if translating.locked():
-                return keep_alive_comment()
-            return getattr(translator, "keep_alive", keep_alive_comment)()
+        return await asyncio.to_thread(translate)
 
-        events = self._stream(replies, translator, translating)
-        return EventStream(events, self.options.sse_keep_alive_interval, keep_alive_event=keep_alive_event)
 
-    async def _stream(
-        self, replies: Replies, translator: Translator, translating: asyncio.Lock
-    ) -> AsyncGenerator[str, None]:
-        def framed(ready: Sequence[_Step]) -> str:
-            return "".join(piece for step in ready for piece in translator.step(*step))
+class _TranslatedStream:
+    """Turns steps into server-sent events, and keeps the keep-alive timer from calling a translator that is busy."""
 
+    def __init__(self, translator: Translator) -> None:
+        self._translator = translator
+        self._may_keep_alive = True
+
+    def keep_alive(self) -> str:
+        if not self._may_keep_alive:
+            return keep_alive_comment()
+        return getattr(self._translator, "keep_alive", keep_alive_comment)()
+
+    async def events(self, steps: AsyncGenerator[list[_Step], None]) -> AsyncGenerator[str, None]:
         failure = None
         try:
-            async with aclosing(self.steps(replies)) as steps:
+            async with aclosing(steps):
                 async for ready in steps:
-                    if (size := _step_bytes(ready)) > ALLOWANCE or _scores_prompt(ready):
+                    size = _step_bytes(ready)
+                    if size > ALLOWANCE or _has_prompt_logprobs(ready):
                         await take_async(size)
-                        async with translating:
-                            text = await asyncio.to_thread(framed, ready)
-                        yield text
+                        yield await self._translate_in_thread(ready)
                         give_back(size)
-                    elif text := framed(ready):
+                    elif text := self._translate(ready):
                         yield text
-        except Exception as error:  # the status line has already gone out
+        except Exception as error:  # the status line has already gone out, so the stream must carry the error
             failure = ApiError.of(error)
-        async with translating:
-            yield "".join(translator.end(failure))
+            in_hand().error = failure.log_message
+        self._may_keep_alive = False
+        yield "".join(self._translator.end(failure))
 
-    async def steps(self, replies: Replies) -> AsyncGenerator[list[_Step], None]:
-        watch, outcome = Watch(self.metrics, replies, in_hand()), "abort"
-        try:
-            async with aclosing(replies.steps()) as steps:
-                async for ready in steps:
-                    for index, events in ready:
-                        watch.step(index, events)
-                    yield ready
-        except Exception:
-            outcome = "error"
-            raise
-        finally:
-            watch.end(outcome)
+    def _translate(self, ready: Sequence[_Step]) -> str:
+        return "".join(text for index, events in ready for text in self._translator.step(index, events))
+
+    async def _translate_in_thread(self, ready: Sequence[_Step]) -> str:
+        self._may_keep_alive = False
+        text = await asyncio.to_thread(self._translate, ready)
+        self._may_keep_alive = True
+        return text
 
 
-def _tenant() -> str:
-    return caller.get().hex()
+def _default_budget(engine: Engine) -> int:
+    # Beside a GPU far more requests run at once, and the model leaves the RAM to them.
+    if engine.info.on_gpu:
+        return max(_DEFAULT_BUDGET, available_memory() // 4)
+    return _DEFAULT_BUDGET
 
 
-def _prompt_bytes(request: Request) -> int:
-    """Each reply has the prompt's tokens, and may repeat them with their scores. This is known before any is made."""
-    scores = 0 if (others := request.params.prompt_logprobs) is None else 1 + others
-    return request.n * len(request.prompt.tokens) * (16 + scores * _SCORE_BYTES)
+def _transcript_bytes(transcript: _Transcript) -> int:
+    text, _ = transcript
+    return 512 + 4 * len(text)
 
 
 def _step_bytes(steps: Sequence[_Step]) -> int:
-    size = 0
-    for _, events in steps:
-        for each in events:
-            size += _EVENT_BYTES
-            if isinstance(each, Token) and each.logprobs:
-                size += _SCORE_BYTES * (1 + len(each.logprobs.top))
-            elif isinstance(each, Audio):
-                size += 6 * len(each.pcm)  # joined, encoded, in base64 and in JSON
-    return size
+    return sum(event_bytes(events) for _, events in steps)
 
 
-def _scores_prompt(steps: Sequence[_Step]) -> bool:
+def _has_prompt_logprobs(steps: Sequence[_Step]) -> bool:
     return any(isinstance(events[0], Start) and events[0].prompt_logprobs for _, events in steps)

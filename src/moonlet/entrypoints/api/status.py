@@ -12,23 +12,27 @@ from moonlet.entrypoints.api.transport import Json, error_response, json_respons
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    engine, started = service.engine, int(time.time())
+    engine = service.engine
+    started = int(time.time())
 
-    def card(name: str) -> Json:
-        head = {
+    def model_card(name: str) -> Json:
+        return {
             "id": name,
             "object": "model",
             "created": started,
             "owned_by": "moonlet",
             "root": engine.settings.model.model,
+            "max_model_len": engine.memory.context_length,
+            "capabilities": engine.capabilities,
         }
-        return head | {"max_model_len": engine.memory.context_length, "capabilities": engine.capabilities}
 
     @app.get("/health")
     @app.get("/ping")
     @app.post("/ping")
     async def health() -> Response:
-        return error_response("/health", ApiError(503, str(engine.stopped))) if engine.stopped else Response()
+        if engine.stopped:
+            return error_response("/health", ApiError(503, str(engine.stopped)))
+        return Response()
 
     @app.get("/version")
     async def show_version() -> Response:
@@ -44,12 +48,12 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card(name) for name in service.names]})
+        return json_response({"object": "list", "data": [model_card(name) for name in service.names]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         service.check_model(name)
-        return json_response(card(name)) if name else await models()
+        return json_response(model_card(name)) if name else await models()
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
@@ -59,5 +63,6 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache(request: Request) -> Response:
-        engine.reset_prefix_cache(request.query_params.get("reset_external", "").lower() in ("true", "1"))
+        external = request.query_params.get("reset_external", "").lower() in ("true", "1")
+        service.reset_prefix_cache(external)
         return json_response({"success": True})

@@ -15,13 +15,13 @@ from starlette.types import Message, Receive, Scope, Send
 from moonlet.entrypoints.api.body import Body, parse_body, read_body
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.options import ServerOptions
+from moonlet.entrypoints.api.record import CLIENT_LEFT, in_hand
 from moonlet.inputs.budget import is_small, stop_if_abandoned
 
 Json = dict[str, Any]
 Handler = Callable[[Body], Awaitable[Response]]
 
-_CLIENT_LEFT = 499
-_PIECE = 2**20
+_PIECE_BYTES = 2**20
 _ITEMS_AT_ONCE = 256
 
 
@@ -36,32 +36,44 @@ def json_response(value: object, status: int = 200) -> Response:
 
 
 def _json_pieces(value: object, depth: int = 5) -> Iterator[str]:
-    """`to_json` holds the interpreter until it is done, so a large value goes through it a part at a time."""
+    """`to_json` holds the GIL until it is done, so a large value goes through it a part at a time.
+
+    Containers are taken apart down to `depth` levels. The items of a long list go through it in groups.
+    """
     stop_if_abandoned()
     if depth and value and isinstance(value, dict):
         for number, (key, item) in enumerate(value.items()):
-            yield ("," if number else "{") + to_json(str(key)) + ":"
+            yield "," if number else "{"
+            yield to_json(str(key)) + ":"
             yield from _json_pieces(item, depth - 1)
         yield "}"
-    elif depth and value and isinstance(value, list):
-        step = _ITEMS_AT_ONCE if len(value) > _ITEMS_AT_ONCE else 1
-        for start in range(0, len(value), step):
+    elif depth and isinstance(value, list) and len(value) > _ITEMS_AT_ONCE:
+        for start in range(0, len(value), _ITEMS_AT_ONCE):
             yield "," if start else "["
-            yield from (
-                _json_pieces(value[start], depth - 1) if step == 1 else [to_json(value[start : start + step])[1:-1]]
-            )
+            group = to_json(value[start : start + _ITEMS_AT_ONCE])
+            yield group[1:-1]  # without its brackets
+        yield "]"
+    elif depth and value and isinstance(value, list):
+        for number, item in enumerate(value):
+            yield "," if number else "["
+            yield from _json_pieces(item, depth - 1)
         yield "]"
     else:
         yield to_json(value)
 
 
 def error_response(path: str, error: Exception) -> Response:
+    """Return the error in the shape that clients of this path expect, and note its reason for the log."""
     failure = ApiError.of(error)
-    return json_response(failure.anthropic() if path.startswith("/v1/messages") else failure.openai(), failure.status)
+    in_hand().error = failure.log_message
+    body = failure.anthropic() if path.startswith("/v1/messages") else failure.openai()
+    return json_response(body, failure.status)
 
 
 def event(data: object, name: str | None = None) -> str:
-    return (f"event: {name}\n" if name else "") + f"data: {to_json(data)}\n\n"
+    """Return one server-sent event."""
+    name_line = f"event: {name}\n" if name else ""
+    return f"{name_line}data: {to_json(data)}\n\n"
 
 
 def keep_alive_comment() -> str:
@@ -132,22 +144,30 @@ async def answer(request: Request, schema: type[Body], options: ServerOptions, h
 
     try:
         data = await read_body(request, options)
-        return await _unless_disconnected(work(data), request.receive) or Response(status_code=_CLIENT_LEFT)
+        return await _unless_disconnected(work(data), request.receive) or Response(status_code=CLIENT_LEFT)
     except ClientDisconnect:
-        return Response(status_code=_CLIENT_LEFT)
+        return Response(status_code=CLIENT_LEFT)
     except Exception as error:
-        response = error_response(request.url.path, error)
-        traceback.clear_frames(error.__traceback__)  # they are in a cycle with it, and hold the body and its media
+        response = error_response(request.scope["path"], error)
+        # The frames hold the body and its media. They are in a cycle with the error, so they would stay until the next
+        # garbage collection.
+        traceback.clear_frames(error.__traceback__)
         return response
 
 
-async def send_paced(send: Send, message: Message, patience: float) -> None:
-    """uvicorn would buffer any amount, out of the budget's sight. Between pieces it waits for the client."""
-    body, more = message.get("body", b""), message.get("more_body", False)
+async def send_paced(send: Send, message: Message, timeout: float) -> None:
+    """Send a body in pieces, and treat a client that does not take one within `timeout` seconds as gone.
+
+    uvicorn buffers any amount that it is given at once, which the memory budget would not see. Between two pieces it
+    waits for the client.
+    """
+    body = message.get("body", b"")
+    more_follows = message.get("more_body", False)
     try:
-        for start in range(0, len(body) or 1, _PIECE):
-            piece = {"body": body[start : start + _PIECE], "more_body": more or start + _PIECE < len(body)}
-            async with asyncio.timeout(patience):
+        for start in range(0, len(body) or 1, _PIECE_BYTES):
+            end = start + _PIECE_BYTES
+            piece = {"body": body[start:end], "more_body": more_follows or end < len(body)}
+            async with asyncio.timeout(timeout):
                 await send({**message, **piece})
     except TimeoutError:
         raise ClientDisconnect from None
@@ -157,11 +177,14 @@ Result = TypeVar("Result")
 
 
 async def _unless_disconnected(work: Awaitable[Result], receive: Receive) -> Result | None:
+    """Return the result of the work, or cancel it and return None if the client leaves first."""
+
     async def disconnected() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(disconnected())
+    working = asyncio.ensure_future(work)
+    watching = asyncio.ensure_future(disconnected())
     try:
         await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
     finally:
