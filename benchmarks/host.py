@@ -53,7 +53,8 @@ async def _seconds(url: str, processes: list[psutil.Process]) -> list[float]:
 
     async def stream(number: int) -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(url).port)
-        writer.write(f"POST /v1/completions HTTP/1.1\r\nHost: m\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(text)}\r\n\r\n"
+        writer.write((head + text).encode())
         try:
             while data := await reader.read(2**16):
                 tokens[number] += data.count(b"data: ")

@@ -65,7 +65,8 @@ async def served_rate(port: int, lines: int) -> float:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         for data in bodies:
             writer.write(
-                b"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
+                b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
+                % (len(data), data)
             )
             head = await reader.readuntil(b"\r\n\r\n")
             assert head.startswith(b"HTTP/1.1 200")

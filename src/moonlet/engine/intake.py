@@ -107,9 +107,8 @@ class Intake:
         if not prompt.tokens:
             raise RequestError("is empty", field)
         if len(prompt.tokens) + (params.max_tokens != 0) > self._context:
-            raise prompt_too_long(
-                self._context, f"{len(prompt.tokens)} tokens, which leaves no room for a reply", field
-            )
+            amount = f"{len(prompt.tokens)} tokens, which leaves no room for a reply"
+            raise prompt_too_long(self._context, amount, field, tokens=len(prompt.tokens))
         lists = {name: getattr(params, name) for name in ("logit_bias", "stop_token_ids", "allowed_token_ids")}
         for name, tokens in ({field: prompt.tokens} | lists).items():
             self.check_tokens(tokens, name)

@@ -36,7 +36,8 @@ def tight(omni, budget):
 
 def begun(server, body, length=None, path="/v1/chat/completions"):
     client = socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=30)
-    client.sendall(f"POST {path} HTTP/1.1\r\nHost: m\r\nContent-Length: {length or len(body)}\r\n\r\n".encode() + body)
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(body)}\r\n\r\n"
+    client.sendall(head.encode() + body)
     return client
 
 
