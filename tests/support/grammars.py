@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 
+from moonlet.common.sampling import StructuredOutputsParams
 from moonlet.inputs.chat.grammar import Grammars
 from moonlet.inputs.chat.markers import CALLS
 from moonlet.inputs.chat.tokenizer import JsonTokenizer
@@ -17,6 +18,10 @@ GRAMMARS = Grammars(TOKENIZER, SIZE, [0], 2**21)
 
 def tool(parameters, name="f"):
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def answer_matcher(wanted):
+    return GRAMMARS.answer(StructuredOutputsParams.from_dict(wanted, "format"))
 
 
 def accepts(matcher, text):

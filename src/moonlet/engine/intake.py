@@ -103,7 +103,7 @@ class Intake:
         if keep and keep < len(prompt.tokens):
             if prompt.spans:
                 raise RequestError("a prompt with media cannot be truncated", "truncate_prompt_tokens")
-            prompt = Prompt(prompt.tokens[-keep:])
+            prompt = Prompt(prompt.tokens[:keep] if params.truncation_side == "right" else prompt.tokens[-keep:])
         if not prompt.tokens:
             raise RequestError("is empty", field)
         if len(prompt.tokens) + (params.max_tokens != 0) > self._context:
@@ -142,9 +142,7 @@ class Intake:
         budget = None if params.thinking_token_budget == -1 else params.thinking_token_budget
         answer = calls = None
         if params.structured_outputs:
-            answer = self.grammars.answer(
-                params.structured_outputs, params.structured_outputs.get("field", "structured_outputs")
-            )
+            answer = self.grammars.answer(params.structured_outputs)
         must_call = conversation is not None and conversation.tool_choice == "required"
         if conversation and conversation.thinking is False and not parser.thought:
             budget = 0  # the template has no switch, so a think block is closed as soon as it opens

@@ -4,13 +4,13 @@ from itertools import product
 import pytest
 
 from moonlet.inputs.chat.any_order import any_order
-from tests.support.grammars import GRAMMARS, accepts
+from tests.support.grammars import accepts, answer_matcher
 
 
 def matcher(keys, required, **options):
     members = [(f'"k{key}"', '"="') for key in range(keys)]
     rules = any_order("keys", members, required, closer='"."', separator='","', **options)
-    return GRAMMARS.answer({"grammar": f"start: keys\n{rules}"}, "format")
+    return answer_matcher({"grammar": f"start: keys\n{rules}"})
 
 
 def spelled(keys):

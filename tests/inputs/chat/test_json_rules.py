@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.tool_calls import SCHEMAS, record, text, whole
 from moonlet.inputs.chat.markers import CALLS
-from tests.support.grammars import GRAMMARS, accepts, tool, written
+from tests.support.grammars import GRAMMARS, accepts, answer_matcher, tool, written
 
 PAIR = record([], a=whole(0, 9), b=whole(0, 9))
 SWAPPED = {"b": 1, "a": 2}
@@ -42,7 +42,7 @@ def call(arguments):
 
 @pytest.mark.parametrize(("schema", "value"), NESTED.values(), ids=NESTED)
 def test_optional_keys_come_in_any_order_at_any_depth(schema, value):
-    answer = GRAMMARS.answer({"json": holding(schema)}, "format")
+    answer = answer_matcher({"json": holding(schema)})
     calls = GRAMMARS.calls(CALLS["hermes"], [tool(holding(schema))], True, True)
     for whole_value in {"z": "", "x": value}, {"x": value, "z": ""}:
         assert accepts(calls, call(whole_value))
@@ -51,13 +51,13 @@ def test_optional_keys_come_in_any_order_at_any_depth(schema, value):
 
 
 def test_an_open_object_may_have_any_number_of_keys():
-    matcher = GRAMMARS.answer({"json": PAIR | {"additionalProperties": True}}, "format")
+    matcher = answer_matcher({"json": PAIR | {"additionalProperties": True}})
     assert accepts(matcher, json.dumps({"b": 1} | dict.fromkeys(range(9000), 0) | {"a": 2}))
 
 
 def test_an_answers_required_keys_keep_their_order_and_a_calls_do_not():
     schema = PAIR | {"required": ["b", "a"]}
-    answer = GRAMMARS.answer({"json": schema}, "format")
+    answer = answer_matcher({"json": schema})
     assert accepts(answer, '{"a": 2, "b": 1}') and not accepts(answer, json.dumps(SWAPPED))
     assert accepts(GRAMMARS.calls(CALLS["hermes"], [tool(schema)], True, True), call(SWAPPED))
 
@@ -72,6 +72,6 @@ def test_whatever_is_written_is_valid_and_repeats_no_listed_key(name):
         assert len(set(listed)) == len(listed) or name in ("map", "open", "unlisted", "merged")  # which take any key
         return dict(pairs)
 
-    matcher = GRAMMARS.answer({"json": ALL[name]}, "format")
+    matcher = answer_matcher({"json": ALL[name]})
     for seed in range(8):
         jsonschema.validate(json.loads(written(matcher, seed), object_pairs_hook=unique), ALL[name])

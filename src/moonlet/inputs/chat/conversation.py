@@ -8,6 +8,10 @@ from moonlet.common.errors import RequestError
 
 THINKING_SWITCHES = ("thinking", "enable_thinking")  # Kimi's templates read the first, Qwen's the second
 
+# A tool in the shape of chat completions, which is what templates expect. The function of a custom tool has one string
+# parameter, `input`, and may have an `input_grammar` with a `syntax` (lark or regex) and a `definition`.
+Tool = Mapping[str, Any]
+
 
 @dataclass(frozen=True)
 class Media:
@@ -41,7 +45,7 @@ class Message:
 @dataclass(frozen=True)
 class Conversation:
     messages: Sequence[Message]
-    tools: Sequence[Mapping[str, Any]] = ()  # in OpenAI's shape, which is what templates expect
+    tools: Sequence[Tool] = ()
     tool_choice: str = "auto"  # or none, or required
     only_tool: str | None = None  # the one tool that must be called, once
     parallel_calls: bool = True
@@ -53,25 +57,47 @@ class Conversation:
     voice: str | None = None  # speak the answer; "" for the model's default voice
     allowed_tools: Collection[str] = ()  # if any, only these may be called. The prompt shows all, and so stays cached
     tenant: str = ""  # who asks, as in `Request.tenant`. Tenants share no cache of media or grammars
+    documents: Sequence[Mapping[str, Any]] = ()  # for templates that do retrieval, each with a `title` and a `text`
 
     def __post_init__(self) -> None:
-        names = [tool["function"]["name"] for tool in self.tools]
-        if self.tool_choice == "required" and not (self.only_tool in names if self.only_tool else names):
-            raise RequestError("asks for a tool that is not among the tools", "tool_choice")
-        if self.allowed_tools and not {*self.allowed_tools} <= {*names}:
+        names = {tool["function"]["name"] for tool in self.tools}
+        if self.tool_choice == "required":
+            can_be_called = self.only_tool in names if self.only_tool else bool(names)
+            if not can_be_called:
+                raise RequestError("asks for a tool that is not among the tools", "tool_choice")
+        if not names.issuperset(self.allowed_tools):
             raise RequestError("allows a tool that is not among the tools", "tool_choice")
 
     @property
-    def callable_tools(self) -> Sequence[Mapping[str, Any]]:
-        names = {self.only_tool} if self.only_tool else {*self.allowed_tools}
+    def callable_tools(self) -> Sequence[Tool]:
+        names = {self.only_tool} if self.only_tool else set(self.allowed_tools)
         return [tool for tool in self.tools if not names or tool["function"]["name"] in names]
+
+    @property
+    def shown_tools(self) -> Sequence[Tool]:
+        """The tools as the template gets them."""
+        return [_with_grammar_described(tool) for tool in self.tools]
 
     @property
     def thinking(self) -> bool | None:
         """The one switch that drives template and parser alike. None leaves it to the model."""
-        given = (self.template_variables.get(name) for name in THINKING_SWITCHES)
-        return next((bool(value) for value in given if value is not None), None)
+        for name in THINKING_SWITCHES:
+            if self.template_variables.get(name) is not None:
+                return bool(self.template_variables[name])
+        return None
 
     @property
     def media(self) -> Iterator[Media]:
         return (part for message in self.messages for part in message.parts if isinstance(part, Media))
+
+
+def _with_grammar_described(tool: Tool) -> Tool:
+    """No model was trained on the key `input_grammar`, so the grammar moves into the tool's description."""
+    function = dict(tool["function"])
+    grammar = function.pop("input_grammar", None)
+    if grammar is None:
+        return tool
+    noun = "regular expression" if grammar["syntax"] == "regex" else "grammar"
+    note = f"The input must follow this {noun}:\n{grammar['definition']}"
+    function["description"] = f"{function['description']}\n{note}" if function.get("description") else note
+    return {**tool, "function": function}

@@ -11,6 +11,7 @@ import numpy as np
 
 from moonlet.common.errors import RequestError
 from moonlet.common.lru import LruCache
+from moonlet.common.sampling import StructuredOutputsParams
 from moonlet.inputs.chat import schemas
 from moonlet.inputs.chat.call_rules import call_rules
 from moonlet.inputs.chat.json_rules import MAX_KEYS, check, literal, value_rules
@@ -51,15 +52,15 @@ class Grammars:
                 self._prepared = llguidance.LLTokenizer(wrapper, eos_token=self._stop_tokens)
             return self._prepared
 
-    def answer(self, wanted: Mapping[str, Any], field: str) -> "LLMatcher":
+    def answer(self, wanted: StructuredOutputsParams) -> "LLMatcher":
         """`wanted` is vLLM's `structured_outputs`. A format that cannot be held to is refused."""
 
         def compile() -> "LLMatcher":
-            matcher = self._matcher(_answer_grammar(wanted, field), **_ROOM_FOR_KEYS if wanted.get("json") else {})
+            matcher = self._matcher(_answer_grammar(wanted), **_ROOM_FOR_KEYS if wanted.json else {})
             _rehearse(matcher.deep_copy())
             return matcher
 
-        return self._cached(wanted, field, compile)
+        return self._cached(vars(wanted), wanted.param, compile)
 
     def calls(self, form: Calls, tools: Sequence[Tool], single: bool, strict: bool) -> "LLMatcher":
         """For all that follows the marker that opens a reply's calls. Unless `strict`, any arguments will do."""
@@ -116,15 +117,15 @@ class _Vocabulary:
         return self._encode(text.decode())
 
 
-def _answer_grammar(wanted: Mapping[str, Any], field: str) -> str:
+def _answer_grammar(wanted: StructuredOutputsParams) -> str:
     import llguidance
 
-    kinds = [
-        kind for kind in ("json", "json_object", "regex", "choice", "grammar") if wanted.get(kind) not in (None, False)
-    ]
-    if wanted.get("structural_tag") or len(kinds) != 1:
-        raise RequestError("needs exactly one of json, json_object, regex, choice and grammar", field)
-    kind, value = kinds[0], wanted[kinds[0]]
+    kind = wanted.kind
+    value = getattr(wanted, kind)
+    if kind == "structural_tag":
+        raise RequestError("structural_tag is not supported", wanted.param)
+    if wanted.disable_any_whitespace or wanted.whitespace_pattern is not None:
+        raise RequestError("disable_any_whitespace and whitespace_pattern are not supported", wanted.param)
     if kind in ("json", "json_object"):
         schema = {"type": "object"} if kind == "json_object" else json.loads(value) if isinstance(value, str) else value
         if not isinstance(schema, dict):
@@ -134,8 +135,6 @@ def _answer_grammar(wanted: Mapping[str, Any], field: str) -> str:
         rules = value_rules("answer", schema, _OPTIONS, required_in_order=True)
         return f'%llguidance {{"ignore_once": true}}\n%ignore /{_SPACE}/\nstart: answer\n{rules}'
     if kind == "choice":
-        if not (isinstance(value, list) and value and all(isinstance(choice, str) for choice in value)):
-            raise ValueError("choice must be a list of strings")
         return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, value))
     return llguidance.grammar_from("regex" if kind == "regex" else "grammar", value)
 

@@ -23,7 +23,7 @@ _REASONING_FIELDS = (
 )
 _REASONING_KEYS = (*_REASONING_FIELDS, "think", "text", "content", "summary")
 _MEDIA_KINDS = ("image", "video", "audio")
-_TYPE_NAMES = {str: "a string", list: "a list", dict: "an object", int: "a whole number"}
+_TYPE_NAMES = {str: "a string", list: "a list", dict: "an object", int: "a whole number", bool: "true or false"}
 
 
 def expect(value: object, kind: type[T], field: str) -> T:
@@ -58,6 +58,11 @@ def read_tools(tools: object) -> list[dict[str, Any]]:
         expect(function.get("name") or None, str, f"{field}.function.name")
         optional(function, "description", str, f"{field}.function")
         optional(function, "parameters", dict, f"{field}.function")
+        optional(function, "strict", bool, f"{field}.function")
+        if grammar := optional(function, "input_grammar", dict, f"{field}.function"):
+            expect(grammar.get("definition"), str, f"{field}.function.input_grammar.definition")
+            if grammar.get("syntax") not in ("lark", "regex"):
+                raise RequestError("must be lark or regex", f"{field}.function.input_grammar.syntax")
     return [
         tool | {"function": {key: value for key, value in tool["function"].items() if value is not None}}
         for tool, _ in listed
@@ -80,6 +85,7 @@ def function_tool(tool: Mapping[str, Any], schema_key: str, field: str) -> dict[
         "name": expect(tool.get("name") or None, str, f"{field}.name"),
         "description": optional(tool, "description", str, field),
         "parameters": optional(tool, schema_key, dict, field),
+        "strict": optional(tool, "strict", bool, field) or None,
     }
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
