@@ -9,7 +9,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from moonlet.common.errors import LoadError
-from moonlet.entrypoints.api.record import Record
+from moonlet.entrypoints.api.record import RequestRecord
 from moonlet.entrypoints.api.traces import Traces, exporter_module
 from tests.support.servers import listening, serving_here
 
@@ -55,7 +55,7 @@ def collecting(credentials=None):
 
 def send_span(endpoint):
     traces = Traces(endpoint, "m")
-    record = Record()
+    record = RequestRecord()
     record.ended = record.arrived
     traces.add(record, {})
     traces.close()

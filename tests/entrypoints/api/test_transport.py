@@ -4,7 +4,7 @@ import json
 import pytest
 from starlette.requests import ClientDisconnect
 
-from moonlet.entrypoints.api.transport import json_response, send_paced
+from moonlet.entrypoints.api.transport import EventStream, json_response, send_paced
 from moonlet.inputs.budget import MemoryBudget, take
 from tests.support.budgets import MIB
 
@@ -32,3 +32,30 @@ def test_a_body_goes_out_a_mebibyte_at_a_time(size, pieces, more):
 def test_a_client_that_takes_nothing_has_left():
     with pytest.raises(ClientDisconnect):
         asyncio.run(send_paced(lambda message: asyncio.sleep(30), {"body": b"x"}, 0.01))
+
+
+def test_a_silent_stream_is_kept_alive_but_not_in_the_middle_of_an_event():
+    sent = []
+
+    async def run():
+        kept_alive = asyncio.Event()
+
+        async def events():
+            await kept_alive.wait()
+            yield "event"
+
+        async def send(message):
+            if message.get("body") == b"event":
+                sent.append(b"first half")
+                await asyncio.sleep(0.02)
+                sent.append(b"second half")
+            elif message.get("body"):
+                sent.append(message["body"])
+                kept_alive.set()
+
+        stream = EventStream(events(), 0.001, keep_alive_event=lambda: "ping")
+        await stream({}, asyncio.Event().wait, send)
+
+    asyncio.run(run())
+    assert sent[0] == b"ping"
+    assert sent[sent.index(b"first half") + 1] == b"second half"

@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.record import in_hand
-from moonlet.entrypoints.api.transport import event
+from moonlet.entrypoints.api.transport import Json, event
 
 
 def is_streaming(request: Request, body: BaseModel) -> bool:
@@ -25,7 +25,7 @@ def failed_stream(error: ApiError, response_id: str, model: str) -> Response:
     in_hand().error = error.log_message
     response = {"id": response_id, "object": "response", "created_at": int(time.time()), "model": model, "output": []}
     failure = {"code": error.code, "message": error.message}
-    states = {
+    states: dict[str, Json] = {
         "response.created": {"status": "in_progress"},
         "response.failed": {"status": "failed", "error": failure},
     }

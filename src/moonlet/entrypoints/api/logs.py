@@ -10,7 +10,7 @@ import re
 from datetime import UTC, datetime
 
 from moonlet.entrypoints.api.options import ServerOptions
-from moonlet.entrypoints.api.record import CLIENT_LEFT, Record, shorten_hex, without_response_ids
+from moonlet.entrypoints.api.record import CLIENT_LEFT, RequestRecord, shorten_hex, without_response_ids
 
 log = logging.getLogger("moonlet.requests")
 
@@ -29,7 +29,7 @@ def configure(options: ServerOptions) -> None:
         handler.addFilter(_is_not_wire_dump)
 
 
-def log_request(record: Record, options: ServerOptions) -> None:
+def log_request(record: RequestRecord, options: ServerOptions) -> None:
     if not log.isEnabledFor(logging.INFO) or record.path in options.quiet_paths:
         return
     request_id = record.public_id

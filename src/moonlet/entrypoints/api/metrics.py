@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from moonlet.engine.engine import Engine
 from moonlet.engine.messages import CoreInfo, Stats
-from moonlet.entrypoints.api.record import Record
+from moonlet.entrypoints.api.record import RequestRecord
 from moonlet.inputs.budget import MemoryBudget
 
 _SECOND_BUCKETS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
@@ -65,7 +65,7 @@ class EngineSeries:
             self.histograms[name].observe(value)
 
 
-class _Reading(NamedTuple):
+class _ScrapedValue(NamedTuple):
     """One value that an engine keeps for itself, as it is when the metrics are scraped."""
 
     family: type[GaugeMetricFamily | CounterMetricFamily]
@@ -75,12 +75,12 @@ class _Reading(NamedTuple):
     labels: Mapping[str, object]  # beyond `_LABELS`
 
 
-def _gauge(name: str, description: str, value: float, **labels: object) -> _Reading:
-    return _Reading(GaugeMetricFamily, name, description, value, labels)
+def _gauge(name: str, description: str, value: float, **labels: object) -> _ScrapedValue:
+    return _ScrapedValue(GaugeMetricFamily, name, description, value, labels)
 
 
-def _counter(name: str, description: str, value: float, **labels: object) -> _Reading:
-    return _Reading(CounterMetricFamily, name, description, value, labels)
+def _counter(name: str, description: str, value: float, **labels: object) -> _ScrapedValue:
+    return _ScrapedValue(CounterMetricFamily, name, description, value, labels)
 
 
 class Metrics(Collector):
@@ -132,7 +132,7 @@ class Metrics(Collector):
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
-    def count_http(self, record: Record, route: str) -> None:
+    def count_http(self, record: RequestRecord, route: str) -> None:
         """The client chooses no label, or it could make series without end. So `route` is a pattern and not a path."""
         if route in _PROBES:
             return
@@ -154,7 +154,7 @@ class Metrics(Collector):
                 families[reading.name].add_metric([str(value) for value in label_values], reading.value)
         return iter(families.values())
 
-    def _input_readings(self, stats: Stats, engine_number: int) -> Iterator[_Reading]:
+    def _input_readings(self, stats: Stats, engine_number: int) -> Iterator[_ScrapedValue]:
         """What happens before a request has an engine is counted for engine 0."""
         waiting = stats.waiting
         media_queries = 0
@@ -169,7 +169,7 @@ class Metrics(Collector):
         yield _counter("mm_cache_hits", "Media found in the processor cache.", media_hits)
 
 
-def _engine_readings(info: CoreInfo, stats: Stats) -> Iterator[_Reading]:
+def _engine_readings(info: CoreInfo, stats: Stats) -> Iterator[_ScrapedValue]:
     yield _gauge("num_requests_running", "Requests that hold cache pages.", stats.running)
     yield _gauge("kv_cache_usage_perc", "Share of the cache in use, 0 to 1.", stats.cache_usage)
     yield _counter("num_preemptions", "Requests that gave up their pages.", stats.preemptions)

@@ -6,7 +6,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from moonlet.entrypoints.api.logs import log_request
-from moonlet.entrypoints.api.record import Record, current
+from moonlet.entrypoints.api.record import RequestRecord, current
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.traces import Traces
 
@@ -52,7 +52,7 @@ class Observer:
                 self._service.load -= 1
             self._report(record, scope)
 
-    def _report(self, record: Record, scope: Scope) -> None:
+    def _report(self, record: RequestRecord, scope: Scope) -> None:
         record.ended = time.monotonic()
         log_request(record, self._service.options)
         if scope["type"] != "http":
@@ -63,9 +63,9 @@ class Observer:
             self._traces.add(record, Headers(scope=scope))
 
 
-def _new_record(scope: Scope) -> Record:
+def _new_record(scope: Scope) -> RequestRecord:
     client = scope.get("client")
-    return Record(
+    return RequestRecord(
         method=scope.get("method", "GET"),
         path=scope["path"],
         client=client[0] if client else None,

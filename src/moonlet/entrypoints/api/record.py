@@ -15,7 +15,7 @@ _LONG_HEX = re.compile(r"([0-9a-f]{8})[0-9a-f]{8,}", re.IGNORECASE)
 
 
 @dataclass
-class Record:
+class RequestRecord:
     """Its times are those of `time.monotonic`."""
 
     method: str = ""
@@ -58,9 +58,9 @@ def without_response_ids(text: str) -> str:
     return shorten_hex(text) if _RESPONSE_PREFIX in text else text
 
 
-current: ContextVar[Record] = ContextVar("record")
+current: ContextVar[RequestRecord] = ContextVar("record")
 
 
-def in_hand() -> Record:
+def in_hand() -> RequestRecord:
     """Return the record of the request being served. Outside a request it is a new one that nobody reads."""
-    return current.get(None) or Record()
+    return current.get(None) or RequestRecord()

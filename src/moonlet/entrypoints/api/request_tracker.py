@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from moonlet.engine.replies import Replies
 from moonlet.entrypoints.api.metrics import EngineSeries, Metrics
-from moonlet.entrypoints.api.record import Record
+from moonlet.entrypoints.api.record import RequestRecord
 from moonlet.inputs.chat.events import Event, Finish, Start, Token
 
 _RECORDED_PARAMETERS = ("n", "max_tokens", "temperature", "top_p", "top_k", "seed", "priority")
@@ -22,7 +22,7 @@ class _ReplyTimes:
 class RequestTracker:
     """It is made when the replies are submitted, and measures their latencies from that moment."""
 
-    def __init__(self, metrics: Metrics, replies: Replies, record: Record) -> None:
+    def __init__(self, metrics: Metrics, replies: Replies, record: RequestRecord) -> None:
         self._metrics = metrics
         self._replies = replies
         self._record = record

@@ -10,7 +10,7 @@ from moonlet.entrypoints.api.tenants import Tenants, current_tenant
 from moonlet.entrypoints.api.transport import Json
 
 
-class Stored(NamedTuple):
+class StoredResponse(NamedTuple):
     response: Json
     input: Sequence[Json]  # the items of all its turns, so that it outlives the responses before it
     size: int
@@ -19,7 +19,7 @@ class Stored(NamedTuple):
 class Shelf:
     """The responses that one API key has stored under one `cache_salt`. No others can be reached through it."""
 
-    def __init__(self, cache: LruCache[Stored], salt: str, largest: int) -> None:
+    def __init__(self, cache: LruCache[StoredResponse], salt: str, largest: int) -> None:
         self._cache = cache
         self._salt = salt
         self.largest = largest  # the most bytes that a stored conversation may take. Its reply may take as many again
@@ -27,9 +27,9 @@ class Shelf:
     def put(self, response: Json, input: Sequence[Json], input_size: int) -> None:
         size = input_size + size_of([response, self._salt])
         if size <= 2 * self.largest:
-            self._cache.put((self._salt, response["id"]), Stored(response, input, size))
+            self._cache.put((self._salt, response["id"]), StoredResponse(response, input, size))
 
-    def get(self, id: str, field: str | None = None) -> Stored:
+    def get(self, id: str, field: str | None = None) -> StoredResponse:
         stored = self._cache.find((self._salt, id))
         if stored is None:
             raise _not_found("Response", id, field)
@@ -55,7 +55,9 @@ class ResponseStore:
 
     def __init__(self, capacity: int, tenants: Tenants) -> None:
         self._share = capacity // len(tenants)
-        self._caches = {name: LruCache[Stored](self._share, lambda stored: stored.size) for name in tenants.names}
+        self._caches = {
+            name: LruCache[StoredResponse](self._share, lambda stored: stored.size) for name in tenants.names
+        }
 
     def shelf(self, salt: str) -> Shelf:
         """Return the current tenant's responses under this salt."""

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from moonlet.common.errors import LoadError
-from moonlet.entrypoints.api.record import Record
+from moonlet.entrypoints.api.record import RequestRecord
 
 _EXPORTER_MODULES = {
     "grpc": "opentelemetry.exporter.otlp.proto.grpc.trace_exporter",
@@ -76,7 +76,7 @@ class Traces:
         self._tracer = self._provider.get_tracer("moonlet")
         self._model = model
 
-    def add(self, record: Record, headers: Mapping[str, str]) -> None:
+    def add(self, record: RequestRecord, headers: Mapping[str, str]) -> None:
         """Add the span of a request that has ended, to the trace that its headers name."""
         from opentelemetry.propagate import extract
         from opentelemetry.trace import SpanKind, StatusCode
@@ -94,7 +94,7 @@ class Traces:
         """Send the spans that are still queued."""
         self._provider.shutdown()
 
-    def _attributes(self, record: Record) -> dict[str, Any]:
+    def _attributes(self, record: RequestRecord) -> dict[str, Any]:
         values = {
             "request.id": record.public_id,
             **{f"request.{name}": value for name, value in record.parameters.items() if name != "seed"},
