@@ -1,6 +1,6 @@
 """The prompts of Kimi-K2 and Moonlight, and of K2.5 and later, which also see."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,12 +17,11 @@ from moonlet.weights.checkpoint import Checkpoint
 class K2Prompter(KimiPrompter):
     """Only the vocabulary tells Moonlight, K2 and K2 Thinking apart: it has the markers that the model writes."""
 
-    raw_arguments = True
-
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
         super().__init__(checkpoint, reader)
         self.markers = Markers(THINKING["kimi_k2"], CALLS["kimi_k2"]).among(self.tokenizer.control)
-        if "<|media_start|>" in self.tokenizer.control and not self.markers.calls:  # Kimi-VL without its tower
+        if "<|media_start|>" in self.tokenizer.control and not self.markers.calls:
+            # This is Kimi-VL's language model, saved without the vision encoder.
             self.markers = VlPrompter.markers
 
     def makers_sampling(self, thinking: bool) -> Mapping[str, Any]:
@@ -33,10 +32,9 @@ class K2Prompter(KimiPrompter):
         return {"temperature": temperature, "top_p": 0.95 if since_k25 else 1.0}
 
     def variables(self, conversation: Conversation) -> dict[str, Any]:
-        tools = _sorted(conversation.tools)
-        variables = super().variables(
-            replace(conversation, messages=[*_renumbered(conversation.messages)], tools=tools)
-        )
+        tools = _with_sorted_keys(conversation.tools)
+        messages = _with_kimi_call_ids(conversation.messages)
+        variables = super().variables(replace(conversation, messages=messages, tools=tools))
         # Without this variable the template falls back to JSON, which the model was not trained on.
         return variables | {"tools_ts_str": declare(tools) if tools else None}
 
@@ -50,17 +48,24 @@ class K25Prompter(K2Prompter, VisionPrompter):
         return f"{time}<|media_begin|>video<|media_content|>{PAD}<|media_end|>"
 
 
-def _renumbered(messages: Sequence[Message]) -> Iterator[Message]:
+def _with_kimi_call_ids(messages: Sequence[Message]) -> list[Message]:
     """The prompt names a function only inside its call's id, and the model imitates the ids that it sees."""
-    answered, ids = answered_calls(messages), list[str]()
-    for place, message in enumerate(messages):
-        calls = [replace(call, id=f"functions.{call.name}:{n}") for n, call in enumerate(message.tool_calls, len(ids))]
-        ids += [call.id for call in calls]
-        id = ids[answered[place]] if place in answered else message.tool_call_id
-        yield replace(message, tool_calls=calls, tool_call_id=id)
+    answered = answered_calls(messages)
+    ids: list[str] = []
+    result = []
+    for index, message in enumerate(messages):
+        calls = []
+        for call in message.tool_calls:
+            ids.append(f"functions.{call.name}:{len(ids)}")
+            calls.append(replace(call, id=ids[-1]))
+        answered_id = ids[answered[index]] if index in answered else message.tool_call_id
+        result.append(replace(message, tool_calls=calls, tool_call_id=answered_id))
+    return result
 
 
-def _sorted(value: Any) -> Any:
+def _with_sorted_keys(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _sorted(value[key]) for key in sorted(value)}
-    return [_sorted(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: _with_sorted_keys(value[key]) for key in sorted(value)}
+    if isinstance(value, list | tuple):
+        return [_with_sorted_keys(item) for item in value]
+    return value

@@ -22,11 +22,10 @@ class QwenPrompter(Prompter):
     markers = Markers(THINKING["qwen3"], CALLS["hermes"])
 
     def use_template(self, source: str) -> None:
-        """Only its template tells Qwen3-Coder from the others. It goes through a call's arguments one by one."""
+        """Only its template, which writes calls in XML, tells Qwen3-Coder from the other models."""
         super().use_template(source)
-        coder = "<function=" in source
-        self.markers = replace(self.markers, calls=CALLS["qwen3_coder" if coder else "hermes"])
-        self.raw_arguments = not coder
+        call_format = "qwen3_coder" if "<function=" in source else "hermes"
+        self.markers = replace(self.markers, calls=CALLS[call_format])
 
     def load_tokenizer(self, checkpoint: Checkpoint) -> Tokenizer:
         if checkpoint.has("tokenizer.json"):
