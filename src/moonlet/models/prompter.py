@@ -1,20 +1,19 @@
 """From a conversation to a prompt. A family overrides the steps in which it differs."""
 
-import json
-import re
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from moonlet.common.errors import LoadError, RequestError, prompt_too_long
 from moonlet.inputs.budget import scratch
 from moonlet.inputs.chat.conversation import THINKING_SWITCHES, Conversation, Media, Message, ToolCall
-from moonlet.inputs.chat.history import in_call_order
+from moonlet.inputs.chat.history import in_call_order, without_billing_line
 from moonlet.inputs.chat.markers import Markers
 from moonlet.inputs.chat.markup import Escaper, Markup, alternatives, well_formed
 from moonlet.inputs.chat.messages import compact
 from moonlet.inputs.chat.template import Template
+from moonlet.inputs.chat.template_fit import fit_to_template
 from moonlet.inputs.chat.tokenizer import JsonTokenizer, Tokenizer
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.prompt import Prompt, Span
@@ -26,7 +25,6 @@ from moonlet.weights.checkpoint import Checkpoint
 _ADVISED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _TOKENIZER_BYTES, _TOKEN_BYTES = 160, 40  # for each character while it works, and for each token in a list
 _MESSAGE_CHARACTERS = 12  # templates write at least this around each, and take long over a million
-_BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +42,6 @@ class Prompter:
     end_tokens: ClassVar[Collection[str]] = ()  # beyond those that the checkpoint names
     typeable: ClassVar[Collection[str]] = ()  # control tokens that clients may write, as they make no role or slot
     splits_reasoning: ClassVar[bool] = False  # the template takes a think block out of a past turn's text
-    raw_arguments = False  # past calls keep their JSON text, so the model's own turn stays cached
     audio_window = 0.0  # seconds. If sound is encoded in windows of this length, each can be read once it is whole
     markers = Markers()
     budget: Budget  # set by the engine, once it knows how long the context is
@@ -131,21 +128,30 @@ class Prompter:
             raise RequestError("this checkpoint has no chat template", "messages")
         if conversation.tools and not self.takes_tools:
             raise RequestError("this model's chat template has no place for tools", "tools")
-        if not conversation.continue_final_message:
-            return self._template.render(self.escape(self.variables(conversation)))
+        messages = without_billing_line(conversation.messages)
+        conversation = replace(conversation, messages=messages, tools=conversation.shown_tools)
+        if "messages" in self._template.variables:  # or else it builds the prompt from its own variables
+            conversation = fit_to_template(conversation, self._apply_template)
+        if not conversation.continue_final_message or not conversation.messages:
+            return self._apply_template(conversation)
         # The prompt is cut where the last message's text ends, which a mark shows.
         *earlier, last = conversation.messages
         mark = uuid.uuid4().hex
         last = replace(last, content=last.content + mark if isinstance(last.content, str) else [*last.content, mark])
-        whole = self.render(replace(conversation, messages=[*earlier, last], continue_final_message=False))
+        whole = self._apply_template(replace(conversation, messages=[*earlier, last]))
         return whole.partition("\n" + mark if not isinstance(last.content, str) and not self.slots else mark)[0]
+
+    def _apply_template(self, conversation: Conversation) -> str:
+        assert self._template is not None
+        return self._template.render(self.escape(self.variables(conversation)))
 
     def variables(self, conversation: Conversation) -> dict[str, Any]:
         switches = {} if conversation.thinking is None else dict.fromkeys(THINKING_SWITCHES, conversation.thinking)
         return {
             **conversation.template_variables,
             **switches,
-            "messages": [self.message(message) for message in _without_billing(conversation.messages)],
+            **({"documents": conversation.documents} if conversation.documents else {}),
+            "messages": [self.message(message) for message in conversation.messages],
             "tools": conversation.tools or None,
             "add_generation_prompt": conversation.add_generation_prompt,
         }
@@ -180,10 +186,8 @@ class Prompter:
         return [part(given) for given in message.parts]
 
     def tool_call(self, call: ToolCall) -> dict[str, Any]:
-        try:
-            arguments = call.arguments if self.raw_arguments else json.loads(call.arguments)
-        except ValueError:
-            arguments = call.arguments  # a call that was cut off is still part of the history
+        assert self._template is not None
+        arguments = self._template.call_arguments(call.arguments)
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
     def expand(self, media: Media, options: Options) -> Expansion:
@@ -234,13 +238,3 @@ def _reasoning_split_off(message: Message) -> Message:
         return message
     reasoning = text.partition("</think>")[0].rpartition("<think>")[2].strip("\n")
     return replace(message, reasoning=reasoning, content=text.rpartition("</think>")[2].lstrip("\n"))
-
-
-def _without_billing(messages: Sequence[Message]) -> Iterator[Message]:
-    """Claude Code opens its system prompt with a line that changes every time, and would defeat the prefix cache."""
-    for message in messages:
-        first = message.parts[0]
-        if message.role != "system" or not isinstance(first, str) or not (line := _BILLING_LINE.match(first)):
-            yield message
-        elif rest := [part for part in (first[line.end() :], *message.parts[1:]) if part]:
-            yield replace(message, content=compact(rest))

@@ -16,7 +16,7 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
 
 
 class DeepseekPrompter(Prompter):
-    splits_reasoning = raw_arguments = True
+    splits_reasoning = True
     _fences_calls = False
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
