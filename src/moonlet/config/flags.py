@@ -110,7 +110,13 @@ _SERVER = [
     Flag(
         "--root-path", str, "The path prefix under which a proxy serves the API. Routes answer with it and without it."
     ),
-    Flag("--allowed-origins", json_list, "The origins whose web pages may call the server (CORS), as a JSON list."),
+    Flag("--disable-fastapi-docs", None, "Do not describe the API at /openapi.json."),
+    Flag(
+        "--allowed-origins",
+        json_list,
+        "The origins whose web pages may call the server (CORS), as a JSON list. Its own origin and those on loopback "
+        "always may. By default no others may, unless there is an `--api-key`, and then all may.",
+    ),
     Flag("--allowed-methods", json_list, "The HTTP methods that those pages may use, as a JSON list."),
     Flag("--allowed-headers", json_list, "The headers that those pages may send, as a JSON list."),
     Flag("--allow-credentials", None, "Let those pages send credentials, such as cookies."),
@@ -118,7 +124,7 @@ _SERVER = [
     Flag(
         "--sse-keep-alive-interval",
         float,
-        "After this many seconds of silence, a stream sends a keep-alive. With 0 it sends none.",
+        "After this many seconds of silence, a stream sends an event that keeps it open. With 0 it sends none.",
     ),
 ]
 
@@ -142,7 +148,8 @@ _LOGS = [
     Flag(
         "--otlp-traces-endpoint",
         str,
-        "Send traces to the OpenTelemetry collector at this address. This needs the `otel` extra.",
+        "Send traces to the OpenTelemetry collector at this address. This needs `pip install opentelemetry-sdk "
+        "opentelemetry-exporter-otlp`.",
     ),
 ]
 
@@ -374,10 +381,14 @@ _LIMITS = [
     Flag(
         "--max-open-requests --max-num-queued-reqs",
         int,
-        "The most requests that may be running or waiting. Further ones get a 503 with `Retry-After`.",
+        "The most requests that may be running or waiting. Further ones get a 503 with `Retry-After`. With several "
+        "keys, half of the places are reserved for them in equal parts.",
     ),
     Flag(
-        "--max-realtime-sessions", int, "The most WebSockets that may be open at /v1/realtime. Further ones get a 503."
+        "--max-realtime-sessions",
+        int,
+        "The most WebSockets that may be open at /v1/realtime. Further ones get a 503. Keys share them as they share "
+        "`--max-open-requests`.",
     ),
     Flag(
         "--realtime-idle-timeout",

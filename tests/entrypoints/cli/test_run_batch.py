@@ -1,9 +1,11 @@
 import fcntl
 import http.server
 import json
+import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
@@ -32,20 +34,8 @@ def batch(llama, tmp_path, monkeypatch):
 
     def run(lines, *flags):
         (tmp_path / "in.jsonl").write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
-        return main(
-            [
-                "run-batch",
-                "-i",
-                "in.jsonl",
-                "-o",
-                "out.jsonl",
-                "--model",
-                str(llama),
-                "--served-model-name",
-                "m",
-                *flags,
-            ]
-        )
+        files = ["-i", "in.jsonl", "-o", "out.jsonl"]
+        return main(["run-batch", *files, "--model", str(llama), "--served-model-name", "m", *map(str, flags)])
 
     return run
 
@@ -95,7 +85,7 @@ def test_a_run_goes_on_from_wherever_its_output_was_cut(batch, out):
     lines = [line("a"), line("b"), line("a"), line("c")]
     batch(lines[:2])
     first, second = out.read_bytes().splitlines(keepends=True)
-    for tail in b"", second[:4], second[:-1], second[:30] + b"\0" * 99, second:
+    for tail in b"", second[:4], second[:-1], second[:30] + b"\0" * 99, second[:90], second:
         out.write_bytes(first + tail)
         assert batch(lines) == 0 and out.read_bytes().startswith(first + second * (tail == second))
         assert [(r["custom_id"], bool(r["error"])) for r in results(out)] == [*zip("abac", [0, 0, 1, 0], strict=True)]
@@ -105,15 +95,97 @@ def test_an_output_of_something_else_is_left_alone(batch, out, capsys):
     lines = [line("a"), line("b")]
     batch(lines)
     before = out.read_bytes()
-    for changed, *flags in [[lines[0], line("b", seed=1)]], [lines[:1]], [lines, "--model", "another"]:
+    for changed, *flags in [[lines[0], line("b", seed=1)]], [lines[:1]]:
         assert batch(changed, *flags) == 1 and out.read_bytes() == before and "--overwrite" in capsys.readouterr().err
     with out.open() as other_run:
         fcntl.flock(other_run, fcntl.LOCK_EX)
         assert batch(lines, "--overwrite") == 1 and out.read_bytes() == before
     assert batch(lines, "-o", "./in.jsonl", "--overwrite") == 1 and "another file" in capsys.readouterr().err
-    out.write_text("notes")
-    assert batch(lines) == 1 and out.read_text() == "notes"
-    assert batch(lines, "--overwrite") == 0 and len(results(out)) == 2
+    for other in b"notes", b"{", b'{"id":"a"}', b"\0" * 99, b"\0\0\0\x18ftypmp42", b" " * 30 + b"\0", before + b"{":
+        out.write_bytes(other)
+        assert batch(lines) == 1 and out.read_bytes() == other
+    for damaged in before + b"notes", before + b"\0\0notes", before[:-9] + b"\n":
+        out.write_bytes(damaged)
+        assert batch([*lines, line("c")]) == 1 and out.read_bytes() == damaged
+    assert batch(["{", *lines], "--overwrite") == 0
+    assert [result["custom_id"] for result in results(out)] == [None, "a", "b"]
+
+
+def test_nothing_is_overwritten_until_a_request_is_answered(batch, out, capsys):
+    out.write_text("earlier")
+    mistakes = [
+        ([line("a")], ["--model", "./nowhere"], "nowhere"),
+        ([line("a")], ["-i", "nowhere"], "nowhere"),
+        ([line("a")], ["--served-model-name", "mistyped"], "does not exist"),
+        (b"\0\0\0\x18ftypmp42", [], ""),
+        ([], [], "no requests"),
+    ]
+    for lines, flags, complaint in mistakes:
+        assert batch(lines, "--overwrite", *flags) == 1
+        assert complaint in capsys.readouterr().err
+        assert out.read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--load-format dummy", "other weights"),
+        ("--quantization int8", "precision"),
+        ("--dtype float32", "precision"),
+        ("--kv-cache-dtype fp8", "precision"),
+        ("--chat-template {{messages}}", "chat template"),
+        ("--default-chat-template-kwargs.thinking false", "chat template"),
+        ("--tool-strict-level off", "parsers"),
+        ("--override-generation-config.top_k 2", "sampling defaults"),
+        ("--seed 1", "seed"),
+        ("--mm-processor-kwargs.fps 1", "media"),
+        ("--max-model-len 99", "--max-model-len"),
+    ],
+)
+def test_results_of_other_settings_are_not_continued(batch, out, capsys, flags, complaint):
+    assert batch([line("a")]) == 0
+    before = out.read_bytes()
+    assert batch([line("a"), line("b")], *flags.split()) == 1
+    assert complaint in capsys.readouterr().err
+    assert out.read_bytes() == before
+
+
+def test_a_model_is_known_by_its_files_and_not_by_its_place(batch, out, llama, tmp_path, capsys):
+    assert batch([line("a")]) == 0
+    copy = shutil.copytree(llama, tmp_path / "copy", copy_function=shutil.copyfile)
+    flags = "--threads 1 --max-num-seqs 3 --enforce-eager --no-enable-prefix-caching -sc none --device cpu --max-n 2"
+    assert batch([line("a"), line("b")], "--model", copy, *flags.split()) == 0
+    assert "already holds 1 of the 2" in capsys.readouterr().err
+
+    (copy / "generation_config.json").write_text('{"top_k": 1}')
+    assert batch([line("a"), line("b")], "--model", copy) == 1
+    assert "sampling defaults" in capsys.readouterr().err
+    shard = min(copy.glob("*.safetensors"))
+    weights = bytearray(shard.read_bytes())
+    weights[-9] ^= 1
+    shard.write_bytes(weights)
+    assert batch([line("a"), line("b")], "--model", copy) == 1
+    assert "other weights" in capsys.readouterr().err
+
+
+def test_a_refusal_is_not_kept_once_the_limits_change(batch, capsys):
+    lines = [line("a"), line("b", n=3)]
+    assert batch(lines, "--max-n", "2") == 0
+    assert batch(lines, "--max-n", "2") == 0
+    assert batch(lines, "--max-n", "3") == 1
+    assert "line 2 that was made with other limits" in capsys.readouterr().err
+
+
+def test_results_with_ids_of_version_1_are_continued(batch, out, llama, tmp_path):
+    """That version wrote the file for the first two of these lines, with a model in a folder named "model"."""
+    out.write_bytes(before := Path(__file__).with_name("results_version_1.jsonl").read_bytes())
+    (tmp_path / "model").symlink_to(llama)
+    lines = [line(id) for id in "abcd"]
+    assert batch(lines) == 1
+    assert batch(lines[:3], "--model", "model") == 0
+    assert batch(lines, "--model", "model") == 0
+    assert out.read_bytes().startswith(before)
+    assert [result["custom_id"] for result in results(out)] == [*"abcd"]
 
 
 def test_the_way_a_file_was_saved_changes_nothing(batch, out, capsys):
@@ -131,17 +203,40 @@ def test_a_dead_engine_stops_the_run_and_leaves_its_lines_to_the_next(batch, out
     assert batch([line("a")]) == 0 and results(out)[0]["error"] is None
 
 
-def test_urls(batch, out, capsys):
+def test_urls(batch, out, tmp_path, capsys):
     class Uploads(http.server.BaseHTTPRequestHandler):
         def do_PUT(self):
             out.write_bytes(self.rfile.read(int(self.headers["Content-Length"])))
-            self.send_response(200)
-            self.end_headers()
+            if self.path != "/silent":
+                self.send_response(200 if self.path == "/out" else 403)
+                self.end_headers()
+
+        def log_message(self, *arguments):
+            pass
+
+    (waiting := tmp_path / "waiting").mkdir()
 
     with hosting({"/in": (200, {}, line("a").encode())}) as (port, _), listening(Uploads) as store:
-        assert batch([], "-i", f"http://127.0.0.1:{port}/in", "-o", f"http://127.0.0.1:{store}/out") == 0
+        assert (
+            batch(
+                [],
+                "-i",
+                f"http://127.0.0.1:{port}/in",
+                "-o",
+                f"http://127.0.0.1:{store}/out",
+                "--output-tmp-dir",
+                waiting,
+            )
+            == 0
+        )
+        assert not [*waiting.iterdir()]
         assert [result["custom_id"] for result in results(out)] == ["a"]
         assert batch([], "-i", f"http://127.0.0.1:{port}/gone") == 1 and "404" in capsys.readouterr().err
+        for place in f"{store}/silent", f"{store}/refused?signature=secret", "no-port/":
+            assert batch([line("b")], "-o", f"http://127.0.0.1:{place}", "--output-tmp-dir", waiting) == 1
+            message = capsys.readouterr().err
+            assert "secret" not in message
+            assert [result["custom_id"] for result in results(Path(message.split()[-1]))] == ["b"]
 
 
 @pytest.mark.slow

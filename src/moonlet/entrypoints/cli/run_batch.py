@@ -6,11 +6,13 @@ import itertools
 import json
 import os
 import sqlite3
+import stat
 import sys
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from typing import IO, Any
+from pathlib import Path
+from typing import IO
 
 import httpx
 
@@ -19,172 +21,155 @@ from moonlet.distributed.process_rank import ProcessRank
 from moonlet.engine.engine import Engine
 from moonlet.entrypoints.api.app import create_app
 from moonlet.entrypoints.api.service import Service
-from moonlet.entrypoints.cli.batch_files import (
-    Line,
-    earlier_results,
-    existing_file,
-    has_failed,
-    lines_of,
-    opened_input,
-    opened_output,
-    result_line,
-)
+from moonlet.entrypoints.cli.batch_ids import ResultIds
+from moonlet.entrypoints.cli.batch_input import BadLine, BatchLine, http_request, is_url, opened_input, read_lines
+from moonlet.entrypoints.cli.batch_output import BatchOutput, opened_output, result_line
 from moonlet.entrypoints.cli.commands import BatchOptions
 from moonlet.entrypoints.cli.interrupts import leaving_on_interrupt
 from moonlet.entrypoints.cli.launch import Launch
 from moonlet.entrypoints.cli.serve import for_serving
 from moonlet.loading.progress import shown_progress
 
-_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
-_HELD_BYTES = 2**28  # of lines that run, and of results that wait for an earlier one
-_TASK_BYTES = 2048
+# The bound on the lines that are running, and the results that wait for an earlier one.
+_MAX_HELD_BYTES = 2**28
+_BYTES_PER_TASK = 2048
 
 
 def run(launch: Launch[BatchOptions]) -> None:
-    source, target = launch.options.input_file, launch.options.output_file
+    source = launch.options.input_file
+    target = launch.options.output_file
     if not (source and target):
         raise MoonletError("Name the requests with -i and the results with -o.")
+    if _same_place(source, target):
+        raise MoonletError("The results need another file than the requests.")
     try:
-        if (first := existing_file(source)) and (second := existing_file(target)) and first.samefile(second):
-            raise MoonletError("The results need another file than the requests.")
-        with leaving_on_interrupt(), opened_input(source) as requests, opened_output(target) as results:
-            _run(launch, requests, results)
+        with leaving_on_interrupt(), opened_input(source) as requests, opened_output(target, launch.options) as output:
+            _answer(launch, requests, output)
+            output.finish()
     except BrokenPipeError:
         raise
-    except (OSError, UnicodeError, httpx.HTTPError) as error:
+    except (OSError, UnicodeError) as error:
         raise MoonletError(f"The batch's files cannot be read or written: {error}") from None
+    counts = output.counts
+    print(f"{counts['answered']:,} requests were answered, and {counts['failed']:,} have an error.", file=sys.stderr)
 
 
-def _run(launch: Launch[BatchOptions], requests: IO[str], results: IO[bytes]) -> None:
-    settings, options = launch.settings, launch.options
-    model = " ".join([settings.model.model, *options.served_model_name])
+def _same_place(source: str, target: str) -> bool:
+    if is_url(source) or is_url(target):
+        return source == target
+    try:
+        # The shell may have pointed standard input or output at the other file.
+        first = os.fstat(0) if source == "-" else Path(source).expanduser().stat()
+        second = os.fstat(1) if target == "-" else Path(target).expanduser().stat()
+    except OSError:
+        return False
+    return stat.S_ISREG(first.st_mode) and os.path.samestat(first, second)
 
-    def lines() -> Iterable[Line]:
-        return lines_of(requests, model, options.max_body_bytes)
 
-    total, outcomes = sum(1 for _ in lines()), Counter[bool]()
-    if results.readable():
-        if options.overwrite:
-            results.truncate(0)
-        outcomes.update(map(has_failed, earlier_results(results, lines())))
-    if earlier := outcomes.total():
+def _answer(launch: Launch[BatchOptions], requests: IO[str], output: BatchOutput) -> None:
+    settings = launch.settings
+    options = launch.options
+    ids = ResultIds(settings, options)
+    total = sum(1 for _ in read_lines(requests, options.max_body_bytes))
+    output.resume(read_lines(requests, options.max_body_bytes), ids)
+    earlier = output.counts.total()
+    if earlier:
         print(f"{options.output_file} already holds {earlier:,} of the {total:,} results.", file=sys.stderr)
+    if earlier == total:
+        return
 
-    if earlier < total:
-        engine = Engine(for_serving(settings, ProcessRank.of(settings, os.environ)))
-        with closing(engine), shown_progress("Requests", "{:,}".format) as report:
-
-            def write(result: bytes) -> None:
-                results.write(result)
-                results.flush()
-                outcomes[has_failed(result)] += 1
-
-            batch = _Batch(Service(engine, options), write, lambda done: report(done, total - earlier))
-            gc.freeze()  # so that collections skip all that was loaded
-            asyncio.run(batch.run(lines(), earlier))
-    print(f"{outcomes[False]:,} requests were answered, and {outcomes[True]:,} have an error.", file=sys.stderr)
+    engine = Engine(for_serving(settings, ProcessRank.of(settings, os.environ)))
+    with closing(engine), shown_progress("Requests", "{:,}".format) as report:
+        runner = _BatchRunner(Service(engine, options), ids, output, lambda done: report(done, total - earlier))
+        gc.freeze()  # so that collections skip all that was loaded
+        asyncio.run(runner.run(read_lines(requests, options.max_body_bytes), earlier))
 
 
-class _BadLine(Exception):
-    """With an error's code and message."""
+class _BatchRunner:
+    """Starts lines as others end. The results of lines that overtake a slow one wait in memory for their turn."""
 
-
-class _Batch:
-    """Lines start as others end, while the results of those that overtook a slow one wait in memory for their turn."""
-
-    def __init__(self, service: Service, write: Callable[[bytes], None], report: Callable[[int], object]) -> None:
-        self._engine, self._write, self._report = service.engine, write, report
+    def __init__(self, service: Service, ids: ResultIds, output: BatchOutput, report: Callable[[int], object]) -> None:
+        self._engine = service.engine
+        self._ids = ids
+        self._output = output
+        self._report = report
         self._app = create_app(service)
         self._transport = httpx.ASGITransport(self._app)
-        self._room = min(2 * self._engine.settings.all_seqs, service.options.max_open_requests)
-        self._seen = sqlite3.connect("")  # a temporary file, since the ids of a long batch would fill the memory
-        self._seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
+        self._free_slots = min(2 * self._engine.settings.all_seqs, service.options.max_open_requests)
         self._unwritten: deque[asyncio.Task[bytes]] = deque()
-        self._held = self._done = 0
-        self._ended = asyncio.Event()
+        self._held_bytes = 0
+        self._num_finished = 0
+        self._one_finished = asyncio.Event()
+        # This database is a temporary file, because the ids of a long batch would fill the memory.
+        self._custom_ids = sqlite3.connect("")
+        self._custom_ids.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
 
-    async def run(self, lines: Iterable[Line], skipped: int) -> None:
+    async def run(self, lines: Iterable[BatchLine], skipped: int) -> None:
         lines = iter(lines)
-        for line in itertools.islice(lines, skipped):
-            self._read(line)  # for its id
-        async with self._app.router.lifespan_context(self._app):
-            for line in lines:
-                while not self._room or self._held >= _HELD_BYTES:
-                    await self._write_ended()
-                self._room, self._held = self._room - 1, self._held + _TASK_BYTES + len(line.text or "")
-                self._unwritten.append(asyncio.create_task(self._result(line)))
-            while self._unwritten:
-                await self._write_ended()
+        with closing(self._custom_ids):
+            for line in itertools.islice(lines, skipped):
+                self._parse(line)  # records its custom_id, which a later line must not repeat
+            async with self._app.router.lifespan_context(self._app):
+                for line in lines:
+                    while not self._free_slots or self._held_bytes >= _MAX_HELD_BYTES:
+                        await self._write_finished()
+                    self._free_slots -= 1
+                    self._held_bytes += _BYTES_PER_TASK + len(line.text)
+                    self._unwritten.append(asyncio.create_task(self._result(line, self._ids.for_line(line))))
+                while self._unwritten:
+                    await self._write_finished()
 
-    async def _write_ended(self) -> None:
-        await self._ended.wait()
-        self._ended.clear()
-        if self._engine.stopped:  # its errors are not the lines', which the next run is to answer
+    async def _write_finished(self) -> None:
+        await self._one_finished.wait()
+        self._one_finished.clear()
+        if self._engine.stopped:
+            # A dead engine's errors are not the lines' fault. They get no result, so the next run answers them.
             raise self._engine.stopped
         while self._unwritten and self._unwritten[0].done():
-            self._write(result := self._unwritten.popleft().result())
-            self._held -= _TASK_BYTES + len(result)
-        self._report(self._done)
+            result = self._unwritten.popleft().result()
+            self._output.write(result)
+            self._held_bytes -= _BYTES_PER_TASK + len(result)
+        self._report(self._num_finished)
 
-    async def _result(self, line: Line) -> bytes:
+    async def _result(self, line: BatchLine, result_id: str) -> bytes:
         try:
-            custom_id, request = self._read(line)
-            if isinstance(request, httpx.Request):
-                response = await self._transport.handle_async_request(request)
-                result = result_line(line, custom_id, await response.aread(), response.status_code, _error(response))
+            custom_id, request = self._parse(line)
+            if isinstance(request, BadLine):
+                error = {"code": request.code, "message": f"Line {line.number}: {request}."}
+                result = result_line(result_id, custom_id, None, error)
             else:
-                result = result_line(line, custom_id, None, 400, request)
-            self._held += len(result) - len(line.text or "")
+                response = await self._transport.handle_async_request(request)
+                await response.aread()
+                result = result_line(result_id, custom_id, response, _error_of(response))
+            self._held_bytes += len(result) - len(line.text)
             return result
         finally:
-            self._room, self._done = self._room + 1, self._done + 1
-            self._ended.set()
+            self._free_slots += 1
+            self._num_finished += 1
+            self._one_finished.set()
 
-    def _read(self, line: Line) -> tuple[object, httpx.Request | dict[str, str]]:
-        """Its `custom_id` if it has one, and its request or what is wrong with it."""
+    def _parse(self, line: BatchLine) -> tuple[object, httpx.Request | BadLine]:
+        """Returns the line's `custom_id` if it has one, and its request or what is wrong with it."""
         custom_id = None
         try:
-            fields = _fields(line)
+            fields = line.fields()
             if type(fields.get("custom_id")) not in (str, int):
-                raise _BadLine("missing_required_parameter", "custom_id must be a string")
-            key = json.dumps(custom_id := fields["custom_id"])
-            if not self._seen.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (key, line.number)).rowcount:
-                [first] = self._seen.execute("SELECT line FROM ids WHERE id = ?", (key,)).fetchone()
-                raise _BadLine("duplicate_custom_id", f"line {first} has the same custom_id")
-            return custom_id, _request(fields)
-        except RecursionError:
-            code, cause = "invalid_json_line", "it is nested too deeply"
-        except _BadLine as fault:
-            code, cause = fault.args
-        return custom_id, {"code": code, "message": f"Line {line.number}: {cause}."}
+                raise BadLine("missing_required_parameter", "custom_id must be a string")
+            custom_id = fields["custom_id"]
+            self._record(custom_id, line.number)
+            return custom_id, http_request(fields)
+        except BadLine as fault:
+            return custom_id, fault
+
+    def _record(self, custom_id: object, line_number: int) -> None:
+        key = json.dumps(custom_id)
+        if not self._custom_ids.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (key, line_number)).rowcount:
+            [first] = self._custom_ids.execute("SELECT line FROM ids WHERE id = ?", (key,)).fetchone()
+            raise BadLine("duplicate_custom_id", f"line {first} has the same custom_id")
 
 
-def _fields(line: Line) -> dict[str, Any]:
-    if line.text is None:
-        raise _BadLine("line_too_long", "it is longer than --max-body-bytes")
-    try:
-        fields = json.loads(line.text.encode())
-    except UnicodeError:
-        raise _BadLine("invalid_json_line", "it is not UTF-8; save the file as that") from None
-    except ValueError as error:
-        raise _BadLine("invalid_json_line", f"it is not JSON ({getattr(error, 'msg', error)})") from None
-    if not isinstance(fields, dict):
-        raise _BadLine("invalid_json_line", "it must be one JSON object")
-    return fields
-
-
-def _request(fields: dict[str, Any]) -> httpx.Request:
-    if str(fields.get("method", "POST")).upper() != "POST":
-        raise _BadLine("invalid_method", "method must be POST")
-    if fields.get("url") not in _ROUTES:
-        raise _BadLine("invalid_url", f"url must be one of {', '.join(_ROUTES)}")
-    if not isinstance(body := fields.get("body"), dict):
-        raise _BadLine("missing_required_parameter", "body must be an object")
-    return httpx.Request("POST", f"http://batch{fields['url']}", content=json.dumps(body | {"stream": False}))
-
-
-def _error(response: httpx.Response) -> dict[str, str] | None:
-    """OpenAI leaves a refusal in the response alone. vLLM's users look for it here."""
+def _error_of(response: httpx.Response) -> dict[str, str] | None:
+    """OpenAI reports a refusal only in the response. vLLM's users look for it in `error` too."""
     if response.is_success:
         return None
     error = response.json()["error"]
