@@ -1,4 +1,4 @@
-"""What this process may use of the machine. In a container that is less than the machine has."""
+"""How much of the machine this process may use. In a container or a batch job that is less than the machine has."""
 
 import math
 import os
@@ -6,75 +6,80 @@ import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
+from typing import TypeVar
 
-_CGROUP = Path("/sys/fs/cgroup")
+from moonlet.loading import cgroups
+
+T = TypeVar("T")
+
+Core = list[int]  # the logical CPUs of one physical core
+
 _CPUS = Path("/sys/devices/system/cpu")
 
 
-def usable_cores() -> int:
-    """Physical cores within the affinity mask and the CPU quota. A second thread on a core only slows the kernels.
+def available_memory() -> int:
+    import psutil  # imported on first use, so that a bare GPU image does not need it
 
-    OMP_NUM_THREADS is not consulted: GPU recipes set it to 1, and would cripple a CPU.
+    available = psutil.virtual_memory().available
+    left_in_cgroups = cgroups.memory_left(own_usage=psutil.Process().memory_info().rss)
+    return available if left_in_cgroups is None else min(available, left_in_cgroups)
+
+
+def usable_cores() -> int:
+    """Counts physical cores within the affinity mask and the CPU quota. A second thread on a core slows the kernels.
+
+    OMP_NUM_THREADS is not consulted, because GPU recipes set it to 1, which would cripple a CPU.
     """
     if sys.platform == "darwin":
-        return _performance_cores()
-    cores = len(_cores())
-    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    return max(1, min(cores, math.floor(quota[0] / quota[1]))) if quota else cores
-
-
-def _performance_cores() -> int:
-    """Of a Mac. A step waits for its slowest thread, so the efficiency cores are left out."""
-    names = [
-        "hw.perflevel0.physicalcpu",
-        "hw.physicalcpu",
-    ]  # an older system has only the second, and -i skips the first
-    return int(subprocess.check_output(["/usr/sbin/sysctl", "-in", *names], text=True).split()[0])
+        return _mac_performance_cores()
+    cores = len(_allowed_cores())
+    quota = cgroups.cpu_quota()
+    return cores if quota is None else max(1, min(cores, math.floor(quota)))
 
 
 def cpus_of_rank(rank: int, ranks: int) -> set[int]:
-    """The CPUs for one of a machine's ranks: whole cores, within one NUMA node if there are enough ranks for that.
+    """Returns the CPUs for one of a machine's ranks, or none if there are too few cores to go round.
 
-    Empty if there are too few cores to go round.
+    A rank gets whole cores. They lie within one NUMA node, unless there are more nodes than ranks.
     """
-    by_node: defaultdict[str, list[list[int]]] = defaultdict(list)
-    for core in _cores():
-        by_node[min((node.name for node in (_CPUS / f"cpu{core[0]}").glob("node*")), default="")].append(core)
-    nodes = list(by_node.values())
+    nodes = _allowed_cores_by_node()
     if ranks <= len(nodes):
-        cores = [core for node in nodes[len(nodes) * rank // ranks : len(nodes) * (rank + 1) // ranks] for core in node]
+        cores = [core for node in _share(nodes, rank, ranks) for core in node]
     else:
-        home = rank * len(nodes) // ranks
-        node, sharing = nodes[home], [other for other in range(ranks) if other * len(nodes) // ranks == home]
-        place, count = sharing.index(rank), len(sharing)
-        cores = node[len(node) * place // count : len(node) * (place + 1) // count] if len(node) >= count else []
+        node_of_rank = [each * len(nodes) // ranks for each in range(ranks)]
+        ranks_on_node = [each for each in range(ranks) if node_of_rank[each] == node_of_rank[rank]]
+        node = nodes[node_of_rank[rank]]
+        if len(node) < len(ranks_on_node):
+            return set()
+        cores = _share(node, ranks_on_node.index(rank), len(ranks_on_node))
     return {cpu for core in cores for cpu in core}
 
 
-def _cores() -> list[list[int]]:
-    """The allowed CPUs, grouped by physical core."""
-    cores: defaultdict[object, list[int]] = defaultdict(list)
+def _share(items: list[T], index: int, count: int) -> list[T]:
+    return items[len(items) * index // count : len(items) * (index + 1) // count]
+
+
+def _mac_performance_cores() -> int:
+    """A step waits for its slowest thread, so the efficiency cores are left out."""
+    # An older system has only the second name, and -i makes sysctl skip the first.
+    command = ["/usr/sbin/sysctl", "-in", "hw.perflevel0.physicalcpu", "hw.physicalcpu"]
+    return int(subprocess.check_output(command, text=True).split()[0])
+
+
+def _allowed_cores() -> list[Core]:
+    cores: defaultdict[str, Core] = defaultdict(list)
     for cpu in sorted(os.sched_getaffinity(0)):
-        cores[_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu].append(cpu)
+        try:
+            siblings = (_CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text()
+        except OSError:
+            siblings = str(cpu)
+        cores[siblings].append(cpu)
     return list(cores.values())
 
 
-def available_memory() -> int:
-    import psutil  # on first use, so that a bare GPU image needs none
-
-    limit = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
-    available = psutil.virtual_memory().available
-    return min(available, limit[0] - psutil.Process().memory_info().rss) if limit else available
-
-
-def _numbers(*names: str) -> list[int]:
-    """The numbers in these cgroup files, or nothing if they are absent or say "no limit"."""
-    words = " ".join(_read(_CGROUP / name) for name in names).split()
-    return [int(word) for word in words] if all(word.isdigit() for word in words) else []
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+def _allowed_cores_by_node() -> list[list[Core]]:
+    nodes: defaultdict[str, list[Core]] = defaultdict(list)
+    for core in _allowed_cores():
+        names = [path.name for path in (_CPUS / f"cpu{core[0]}").glob("node*")]
+        nodes[min(names, default="")].append(core)
+    return list(nodes.values())
