@@ -1,20 +1,23 @@
 import pytest
+import torch
 
 from moonlet import LoadError
 from moonlet.config.engine import EngineConfig
+from moonlet.kernels.platform import Platform
 from moonlet.loading.hardware import Hardware
 from moonlet.loading.memory_plan import plan_memory
-from moonlet.loading.model_spec import MemoryNeeds
-from moonlet.weights.loader import Piece
-from moonlet.weights.policy import ON_CPU, Placement
+from moonlet.loading.needs import MemoryNeeds
+from moonlet.weights.loader import WeightInfo
+from moonlet.weights.policy import Placement
 
 GIB = 2**30
 
 
 def plan(available, gpu=False, encoder=0, **settings):
     """4 GiB of weights, and 8 GiB of cache for the full context."""
-    home = Placement("gpu", "gpu") if gpu else ON_CPU
-    needs = MemoryNeeds(home, [Piece(4 * GIB, 4 * GIB, 0, home)], 2**16, 2**17, encoder_bytes=encoder)
+    platform = Platform.of(torch.device("cuda" if gpu else "cpu"))
+    home = Placement.on(platform)
+    needs = MemoryNeeds(platform, [WeightInfo(4 * GIB, 4 * GIB, 0, home)], 2**16, 2**17, encoder_bytes=encoder)
     return plan_memory(EngineConfig.from_flags(model="m", **settings), needs, available)
 
 

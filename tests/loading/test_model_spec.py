@@ -6,7 +6,7 @@ from moonlet import LLM, LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.weights.policy import Policy
-from moonlet.weights.sources.safetensors import Entry
+from moonlet.weights.sources.safetensors import SafetensorsEntry
 from tests.support.copies import FORMATS, gptq, quantized
 from tests.support.miniatures import edited
 
@@ -14,7 +14,7 @@ from tests.support.miniatures import edited
 @pytest.fixture
 def broken(granite, tmp_path, monkeypatch):
     """A checkpoint to damage. Every fault must be found before any tensor is read."""
-    monkeypatch.setattr(Entry, "read", lambda entry: pytest.fail("a tensor was read"))
+    monkeypatch.setattr(SafetensorsEntry, "read", lambda entry: pytest.fail("a tensor was read"))
     return shutil.copytree(granite, tmp_path / "model")
 
 
@@ -61,9 +61,9 @@ def test_widening_is_said_once_with_its_cost(size, lines, llama, tmp_path, caplo
 @pytest.mark.parametrize("name", ["gptq 3 bits", "awq", "auto_gptq", "bytes deepseek", "fp4 modelopt", "fp4 quark"])
 def test_a_config_alone_gives_the_size_of_a_copy(name, llama, tmp_path):
     copy, _ = quantized(llama, tmp_path, FORMATS[name])
-    real = spec_of(copy).estimate(Policy()).held_bytes
+    real = spec_of(copy).estimate(Policy()).resident_bytes
     (copy / "model.safetensors").unlink()
-    assert spec_of(copy).estimate(Policy()).held_bytes == real
+    assert spec_of(copy).estimate(Policy()).resident_bytes == real
 
 
 @pytest.mark.parametrize("name", ["fp8", "int8"])

@@ -1,12 +1,14 @@
 import pytest
+import torch
 
 from moonlet import LLM, LoadError
 from moonlet.config.engine import EngineConfig
-from moonlet.loading.model_spec import MemoryNeeds
-from moonlet.loading.placement import described, plan_rank, token_seconds
-from moonlet.weights.loader import Piece
+from moonlet.kernels.platform import Platform
+from moonlet.loading.needs import MemoryNeeds
+from moonlet.loading.placement import describe_offload, plan_rank, token_seconds
+from moonlet.weights.loader import WeightInfo
 from moonlet.weights.policy import ON_CPU, Offload, Placement
-from moonlet.weights.store import Entry
+from moonlet.weights.store import StoreEntry
 from tests.support.oracle import greedy
 from tests.support.replies import chat_reply
 
@@ -15,8 +17,11 @@ GIB, GPU = 2**30, Placement("gpu", "gpu")
 
 def model(home):
     """2 GiB, and 4 GiB of experts in each of ten layers after the first. A token reads a sixteenth of those."""
-    experts = [Piece(4 * GIB, 4 * GIB, GIB / 4, home, Entry("", (), 64), layer=layer) for layer in range(1, 11)]
-    return MemoryNeeds(home, [Piece(2 * GIB, 2 * GIB, 2 * GIB, home), *experts], 2**16, 2**17)
+    experts = [
+        WeightInfo(4 * GIB, 4 * GIB, GIB / 4, home, StoreEntry("", (), 64), layer=layer) for layer in range(1, 11)
+    ]
+    platform = Platform.of(torch.device("cuda" if home == GPU else "cpu"))
+    return MemoryNeeds(platform, [WeightInfo(2 * GIB, 2 * GIB, 2 * GIB, home), *experts], 2**16, 2**17)
 
 
 def plan(home, budget, ram=100, **flags):
@@ -79,7 +84,7 @@ def test_what_cannot_run_is_refused(home, budget, flags, message):
 def test_the_speed_adds_up_each_tiers_reads():
     settings, needs = EngineConfig.from_flags(model="m"), model(GPU).under(Offload(5, 4 * GIB))
     assert token_seconds(settings, [needs]) == pytest.approx(GIB * (3.5 / 1e12 + 1 / 50e9 + 0.75 / 2e9))
-    assert described(settings, [needs]).startswith(
+    assert describe_offload(settings, [needs]).startswith(
         "17.2 GB of experts, those of 4 of 10 layers, run on the CPU and are read from disk, with 4.3 GB kept in RAM: "
         "about 2.3 tokens a second"
     )

@@ -43,6 +43,7 @@ def test_a_second_start_quantizes_nothing_and_answers_alike(start):
 def test_a_damaged_cache_is_rebuilt(start, tmp_path, damage):
     answer, _ = start()
     [path] = (tmp_path / "cache").iterdir()
+    path.chmod(0o600)
     path.write_bytes(damage(path.read_bytes()))
     assert [start(), start()] == [(answer, True), (answer, False)]
 

@@ -5,10 +5,12 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils import _http
 
 _ROUTE = re.compile(r"/(?:api/models/)?([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)")
 
@@ -19,7 +21,9 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.branches = {}, {}
         self.downloads, self.ranges = [], []  # the files that were sent whole, and in part
-        self.faults = {}  # by a pattern in the path: a status and the Hub's code for it, or None for silence
+        self.faults = {}  # by a pattern in the path: a status, the Hub's code and its message; or None for silence
+        self.hiccups = {}  # by a pattern in the method and path: statuses that are answered once each
+        self.stalls = set()  # the files whose download stops halfway
         self.honours_ranges = True
         self.closing = threading.Event()
 
@@ -39,6 +43,9 @@ class _Handler(BaseHTTPRequestHandler):
         for pattern, fault in hub.faults.items():
             if re.search(pattern, path):
                 return hub.closing.wait() if fault is None else self._refuse(*fault)
+        for pattern, statuses in hub.hiccups.items():
+            if statuses and re.search(pattern, f"{self.command} {path}"):
+                return self._refuse(statuses.pop(0))
         repository, route, revision, name = _ROUTE.fullmatch(path).groups()
         if repository not in {known for known, _ in hub.commits}:
             return self._refuse(404, "RepoNotFound")
@@ -61,20 +68,23 @@ class _Handler(BaseHTTPRequestHandler):
             (self.server.ranges if wanted else self.server.downloads).append(name)
         if wanted and self.server.honours_ranges:
             return self._send(206, data[int(wanted[1]) : int(wanted[2]) + 1], headers)
+        if self.command == "GET" and name in self.server.stalls:
+            self._send(200, data, headers, sent=len(data) // 2)
+            return self.server.closing.wait()
         return self._send(200, data, headers)
 
     def _json(self, value):
         self._send(200, json.dumps(value).encode(), {"Content-Type": "application/json"})
 
-    def _refuse(self, status, code=""):
-        self._send(status, b"", {"X-Error-Code": code})
+    def _refuse(self, status, code="", message=""):
+        self._send(status, b"", {"X-Error-Code": code, "X-Error-Message": message})
 
-    def _send(self, status, body, headers):
+    def _send(self, status, body, headers, sent=None):
         self.send_response(status)
         for name, value in (headers | {"Content-Length": str(len(body))}).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        self.wfile.write(body[:sent] if self.command == "GET" else b"")
 
     def log_message(self, *arguments):
         pass
@@ -95,6 +105,7 @@ def hub(tmp_path_factory, monkeypatch):
         )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=lambda seconds: None))  # retries need not wait
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         yield hub
         hub.closing.set()

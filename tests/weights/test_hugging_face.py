@@ -19,12 +19,20 @@ def opened(folder):
     return HuggingFaceCheckpoint(Files("model", folder))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_text_as_editors_save_it(encoding, newline, folder):
     text = '{\n  "note": "Réponds en français, s’il te plaît."\n}\n'
     (folder / "notes.json").write_text(text, encoding, newline=newline)
     assert opened(folder).text("notes.json") == text and opened(folder).json("notes.json") == json.loads(text)
+
+
+def test_json_in_utf_16_is_read_and_other_encodings_are_refused(folder):
+    (folder / "notes.json").write_text('{"note": "Réponds"}', "utf-16")
+    assert opened(folder).json("notes.json") == {"note": "Réponds"}
+    (folder / "chat_template.jinja").write_text("Réponds", "cp1252")
+    with pytest.raises(LoadError, match=r"chat_template\.jinja of model is not UTF-8"):
+        opened(folder).text("chat_template.jinja")
 
 
 @pytest.mark.parametrize(

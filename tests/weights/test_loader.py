@@ -16,9 +16,17 @@ from moonlet.weights.opening import open_checkpoint
 from moonlet.weights.policy import Policy
 from moonlet.weights.readers.registry import readers_for
 from moonlet.weights.readers.scheme import Scheme
-from moonlet.weights.source import Stored
+from moonlet.weights.source import FileSource
 from moonlet.weights.sources.safetensors import read_headers
-from tests.support.copies import FORMATS, assert_alike, gptq, quantized, resaved, source_of, tensors_of
+from tests.support.copies import (
+    FORMATS,
+    assert_alike,
+    gptq,
+    quantized,
+    resaved,
+    source_of,
+    tensors_of,
+)
 from tests.support.oracle import greedy
 from tests.support.replies import chat_reply
 
@@ -64,7 +72,7 @@ def test_a_matrix_takes_about_its_size_on_disk(name, tmp_path):
     Loader(source, Policy(), {"cpu": Reference(CPU_DEFAULT)}, surveying=True, report=pieces.append).pack(
         [Part("m", (64, 512))]
     )
-    assert pieces[0].held <= 1.12 * sum(tensor.nbytes for tensor in tensors.values())
+    assert pieces[0].nbytes <= 1.12 * sum(tensor.nbytes for tensor in tensors.values())
     assert not pieces[0].widened_from
 
 
@@ -106,7 +114,19 @@ def test_a_partly_quantized_stack_can_be_quantized_whole(tmp_path, order):
     tensors = {"packed.weight_packed": packed.values.view(torch.int32), "packed.weight_scale": packed.scales.half()}
     save_file(tensors | {"plain.weight": weights, "packed.weight_shape": torch.tensor([32, 64])}, tmp_path / "shard")
     ops = choose_backend("auto", CPU_DEFAULT, CPU, 2)
-    source = Stored(read_headers(Files("", tmp_path), ["shard"]), *readers_for(Scheme()))
+    source = FileSource(read_headers(Files("", tmp_path), ["shard"]), *readers_for(Scheme()))
     load = Loader(source, Policy(quantization=INT4), {"cpu": ops})
     got = ops.linear(x, load.pack(*([Part(name, (32, 64))] for name in order.split())))
     assert (got - x @ weights.T).norm() < 0.15 * got.norm()  # two roundings to four bits, of about 0.08 each
+
+
+@pytest.mark.parametrize("name", ["bytes deepseek", "gptq 8 bits"])
+def test_a_wider_stored_format_is_quantized_again(name, tmp_path):
+    tensors, exact = FORMATS[name].quantize(torch.randn(128, 256) * 0.05)
+    source = source_of(tmp_path, {f"m.{key}": tensor for key, tensor in tensors.items()}, FORMATS[name].config)
+    ops, x = Reference(CPU_DEFAULT), torch.randn(8, 128)
+    part = Part("m", (128, 256), inputs=slice(128, 256))
+    weight = Loader(source, Policy(quantization=INT4), {"cpu": ops}).pack([part])
+    wanted = x @ exact[:, 128:].T
+    # Rounding normal weights to 16 levels errs by about a tenth of their size.
+    assert weight.format.bits == 4 and 0.05 < (ops.linear(x, weight) - wanted).norm() / wanted.norm() < 0.12

@@ -5,14 +5,14 @@ import psutil
 import pytest
 import torch
 
-from moonlet.weights.mapping import MappedFile, sparsely_read
+from moonlet.weights.mapping import MappedFile, file_backed_copy
 
 
 @pytest.mark.parametrize("room", [True, False])
 def test_a_table_is_a_copy_with_or_without_a_place_for_its_file(room, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path if room else tmp_path / "gone"))
     table = torch.randn(3000, 8).bfloat16()
-    wanted, copy = table.clone(), sparsely_read(table[5:])
+    wanted, copy = table.clone(), file_backed_copy(table[5:])
     table.zero_()
     assert torch.equal(copy, wanted[5:]) and not list(tmp_path.iterdir())
 

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -5,8 +6,11 @@ from huggingface_hub import constants, snapshot_download
 
 from moonlet import LoadError
 from moonlet.config.engine import EngineConfig
+from moonlet.loading.model_spec import ModelSpec
 from moonlet.weights.opening import open_checkpoint
+from moonlet.weights.policy import Policy
 from tests.support.copies import resaved, tensors_of
+from tests.support.miniatures import write_json
 
 NAME = "someone/model"
 
@@ -38,7 +42,7 @@ def test_opening_downloads_no_weights_and_nothing_that_is_not_read(hub, llama, t
     hub.publish(NAME, folder)
     checkpoint = open_checkpoint(EngineConfig.from_flags(model=NAME))
     assert len(checkpoint.source().entries) == len(tensors_of(llama))
-    assert checkpoint.lacks_download and all(name.endswith(".json") for name in hub.downloads)
+    assert checkpoint.needs_download and all(name.endswith(".json") for name in hub.downloads)
     checkpoint.shards()
     assert sorted(hub.downloads) == sorted(path.name for path in llama.iterdir())
 
@@ -99,3 +103,97 @@ def test_another_revision_never_stands_in(downloaded, llama, tmp_path):
 def test_a_path_that_is_no_model(name, message, llama, hub):
     with pytest.raises(LoadError, match=message):
         open_checkpoint(EngineConfig.from_flags(model=str(llama / name)))
+
+
+@pytest.fixture
+def go_offline(monkeypatch):
+    return lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+def test_a_branch_whose_files_were_fetched_under_another_name_is_found_offline(hub, llama, go_offline):
+    started(revision=hub.publish(NAME, llama))
+    started()
+    go_offline()
+    assert started() == 1
+
+
+def test_a_branch_that_is_rolled_back_is_rolled_back_offline(outdated, llama, go_offline):
+    assert started() == 2
+    outdated.publish(NAME, llama)
+    assert started() == 1
+    go_offline()
+    assert started() == 1
+
+
+def test_the_ref_stays_until_a_commit_is_complete(outdated):
+    [ref] = outdated.cache.glob("*/refs/main")
+    complete = ref.read_text()
+    open_checkpoint(EngineConfig.from_flags(model=NAME), update=False)
+    outdated.faults = {"safetensors$": (500,)}
+    assert started() == 1
+    assert ref.read_text() == complete
+
+
+def test_offline_says_that_it_is_the_cause(hub, go_offline):
+    go_offline()
+    with pytest.raises(LoadError, match="HF_HUB_OFFLINE forbids"):
+        started()
+
+
+def planned():
+    return ModelSpec.of(EngineConfig.from_flags(model=NAME), update=False)
+
+
+@pytest.mark.parametrize("place", ["safetensors$", "revision"])
+def test_a_plan_waits_for_a_busy_hub_and_never_guesses(place, hub, llama):
+    hub.publish(NAME, llama)
+    planned()  # the configs are now on disk, and a guess would be possible
+    hub.hiccups = {place: [429, 503]}
+    spec = planned()
+    assert len(spec.checkpoint.source_for_estimates.entries) == len(tensors_of(llama))
+    assert not spec.checkpoint.notices
+    hub.faults = {place: (429,)}
+    with pytest.raises(LoadError, match="429"):
+        planned().estimate(Policy())
+
+
+def test_a_plan_without_weight_files_says_that_it_estimates(hub, llama, go_offline):
+    hub.publish(NAME, llama)
+    planned()
+    go_offline()
+    [notice] = planned().checkpoint.notices
+    assert "estimated from config.json" in notice
+
+
+@pytest.fixture
+def other_tokenizer(llama, tmp_path):
+    """It has the model's vocabulary, and a template of its own."""
+    folder = tmp_path / "tokenizer"
+    folder.mkdir()
+    shutil.copy(llama / "tokenizer.json", folder)
+    write_json(folder / "tokenizer_config.json", {"chat_template": "other"})
+    return folder
+
+
+def test_another_tokenizer_replaces_all_of_the_models_own(llama, other_tokenizer, tmp_path):
+    model = shutil.copytree(llama, tmp_path / "model")
+    (model / "tokenizer.json").unlink()
+    (model / "chat_template.jinja").write_text("own")
+    checkpoint = open_checkpoint(EngineConfig.from_flags(model=str(model), tokenizer=str(other_tokenizer)))
+    assert checkpoint.json("tokenizer.json") == json.loads((llama / "tokenizer.json").read_text())
+    assert checkpoint.json("tokenizer_config.json") == {"chat_template": "other"}
+    assert not checkpoint.has("chat_template.jinja")
+
+
+def test_a_tokenizer_from_the_hub_serves_offline_too(hub, llama, other_tokenizer, go_offline):
+    hub.publish("someone/tokenizer", other_tokenizer, "v2")
+    settings = EngineConfig.from_flags(model=str(llama), tokenizer="someone/tokenizer", tokenizer_revision="v2")
+    online = open_checkpoint(settings).json("tokenizer_config.json")
+    go_offline()
+    assert online == open_checkpoint(settings).json("tokenizer_config.json") == {"chat_template": "other"}
+
+
+def test_a_tokenizer_that_is_none_is_refused(hub, llama, tmp_path):
+    for name, message in (str(tmp_path), "has no tokenizer"), ("no/such", "--tokenizer: no/such is neither"):
+        with pytest.raises(LoadError, match=message):
+            open_checkpoint(EngineConfig.from_flags(model=str(llama), tokenizer=name))

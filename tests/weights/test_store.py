@@ -2,7 +2,6 @@ import contextlib
 import errno
 import os
 import shutil
-import sys
 import weakref
 
 import pytest
@@ -10,10 +9,10 @@ import torch
 
 from moonlet.kernels.formats import FLOAT32
 from moonlet.kernels.matrix import Matrix, MatrixSpec
-from moonlet.weights.store import Entry, WeightStore
+from moonlet.weights.store import StoreEntry, WeightStore
 
 WIDE, TALL = MatrixSpec(FLOAT32, 16, 96), MatrixSpec(FLOAT32, 48, 16)
-EXPERTS, HEAD = Entry("experts", (WIDE, TALL), 3), Entry("head", (WIDE,), 1)
+EXPERTS, HEAD = StoreEntry("experts", (WIDE, TALL), 3), StoreEntry("head", (WIDE,), 1)
 
 
 class Plain:
@@ -40,8 +39,10 @@ def right(entry, stacks):
     return all(map(torch.equal, stacks, map(torch.stack, wanted)))
 
 
-@pytest.fixture
-def path(tmp_path):
+@pytest.fixture(params=["nameless", "named"])
+def path(tmp_path, request, monkeypatch):
+    if request.param == "named":
+        monkeypatch.setattr("moonlet.weights.new_file._open_nameless", lambda folder: None)
     return tmp_path / "a.store"
 
 
@@ -104,6 +105,7 @@ def flipped(at):
 )
 def test_a_damaged_store_is_written_again(damage, path):
     written(path)
+    path.chmod(0o600)
     path.write_bytes(damage(path.read_bytes()))
     assert written(path) and not written(path)
 
@@ -141,25 +143,23 @@ def test_a_disk_that_is_nearly_full_is_left_alone(path, monkeypatch, caplog):
 
 
 def test_a_disk_that_fills_meanwhile_keeps_what_was_handed_out(path, caplog):
-    def full(data):
+    def full(offset, data):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with opened(path) as store:
         experts = store.weights(EXPERTS, records(EXPERTS, []))
-        store._new.write = full
+        store._new_file.write_at = full
         assert store.weights(HEAD, records(HEAD, [])) is None
     assert right(EXPERTS, experts) and "No space left" in caplog.text and not list(path.parent.iterdir())
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has leases")
 @pytest.mark.parametrize("first_start", [True, False])
-@pytest.mark.parametrize(
-    "harm", [os.unlink, lambda path: os.truncate(path, 0), lambda path: path.write_bytes(bytes(9999))]
-)
+@pytest.mark.parametrize("harm", [os.unlink, lambda path: written(path, key="new", entries=(HEAD, EXPERTS))])
 def test_weights_in_use_outlive_their_file(harm, first_start, path):
     assert first_start or written(path)
     with opened(path) as store:
         weights = [store.weights(entry, records(entry, [])) for entry in (EXPERTS, HEAD)]
     del store
+    assert not path.stat().st_mode & 0o222
     harm(path)
     assert all(map(right, (EXPERTS, HEAD), weights))

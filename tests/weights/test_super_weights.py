@@ -3,7 +3,7 @@ import torch
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.interface import CPU_DEFAULT
 from moonlet.kernels.reference import Reference
-from moonlet.weights.super_weights import spared
+from moonlet.weights.super_weights import protect_super_weights
 
 
 def rounded(weights):
@@ -14,7 +14,9 @@ def test_the_inputs_of_super_weights_lose_most_of_their_error_and_the_others_gai
     weights = torch.randn(512, 96)
     weights[7, 40], weights[300, 45], weights[9, 70] = 60, -60, 60
     plain = rounded(weights)
-    before, after = ((each.float() - weights)[10:300].square().mean(0) for each in (plain, spared(plain, weights)))
+    before, after = (
+        (each.float() - weights)[10:300].square().mean(0) for each in (plain, protect_super_weights(plain, weights))
+    )
     assert (after < before / 5)[[40, 45, 70]].all()
     assert after.mean() < 1.6 * before.mean()
     assert torch.equal(after[:32], before[:32])
@@ -23,11 +25,11 @@ def test_the_inputs_of_super_weights_lose_most_of_their_error_and_the_others_gai
 def test_a_matrix_without_them_is_left_alone():
     weights = torch.randn(512, 64)
     weights[:, 3], weights[5, 9] = 0, 11  # ten times its input's root mean square
-    assert spared(plain := rounded(weights), weights) is plain
+    assert protect_super_weights(plain := rounded(weights), weights) is plain
 
 
 def test_a_group_of_zeros_stays_zeros():
     weights = torch.zeros(512, 32)
     weights[1, 2] = 1
-    result = spared(rounded(weights), weights).float()
+    result = protect_super_weights(rounded(weights), weights).float()
     assert abs(result[1, 2] - 1) < 0.01 and not result[2:].any()

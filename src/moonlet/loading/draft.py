@@ -1,4 +1,4 @@
-"""Adds the draft that --speculative-config names to a rank's network."""
+"""Adds the draft model that --speculative-config names to a rank's network."""
 
 from dataclasses import replace
 
@@ -6,30 +6,43 @@ from moonlet.config.engine import EngineConfig
 from moonlet.models.eagle3 import Eagle3, draft_config
 from moonlet.models.family import Network
 from moonlet.weights.checkpoint import Checkpoint
-from moonlet.weights.loader import Loader
+from moonlet.weights.loader import Loader, WeightInfo
 from moonlet.weights.opening import open_checkpoint
-from moonlet.weights.rank import Rank
+from moonlet.weights.source import Source
 
 
 def open_draft(settings: EngineConfig, update: bool = True) -> Checkpoint | None:
-    if not ((asked := settings.speculative.speculation(gpu=False)) and asked.model):
+    speculation = settings.speculative.speculation(gpu=False)
+    if not (speculation and speculation.model):
         return None
-    return open_checkpoint(settings.with_flags(model=asked.model, revision=asked.revision, mmproj=None), update)
+    draft_settings = settings.with_flags(
+        model=speculation.model, revision=speculation.revision, mmproj=None, tokenizer=None, tokenizer_revision=None
+    )
+    return open_checkpoint(draft_settings, update)
 
 
 def with_draft(network: Network, draft: Checkpoint, load: Loader, dummy: bool) -> Network:
-    """Every rank taps its layers, and the first holds the whole draft. Its weights stay out of the model's store."""
+    """Every rank captures the hidden states that the draft reads, and the first rank holds the whole draft."""
     config = draft_config(draft, network.decoder.config)
+    network = replace(network, taps=config["taps"])
     if not load.rank.leads:
-        return replace(network, taps=config["taps"])
-    if dummy or (load.estimating and not draft.has_weights):
-        source = draft.dummy(0, load.ops.device)
-    else:
-        if not load.estimating:
-            draft.shards()
-        source = draft.source()
-    whole = replace(load.used(0), rank=Rank(), store=None, report=lambda piece: load.report(piece._replace(entry=None)))
-    eagle = Eagle3(config, replace(whole, source=source), network.decoder, whole)
+        return network
+
+    def report(weight: WeightInfo) -> None:
+        load.report(weight._replace(entry=None))  # the draft's weights stay out of the model's store
+
+    source = _source_of(draft, load, dummy)
+    target_load = replace(load.unsharded(), store=None, report=report)
+    eagle = Eagle3(config, replace(target_load, source=source), network.decoder, target_load)
     if load.surveying and not load.estimating:
         source.check_all_used()
-    return replace(network, taps=config["taps"], draft=eagle)
+    return replace(network, draft=eagle)
+
+
+def _source_of(draft: Checkpoint, load: Loader, dummy: bool) -> Source:
+    if dummy:
+        return draft.dummy(0, load.ops.device)
+    if load.estimating:
+        return draft.source_for_estimates
+    draft.shards()
+    return draft.source()

@@ -1,4 +1,4 @@
-"""What comes before loading, on the caller's thread."""
+"""The checks and the download that come before loading, on the caller's thread."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,17 +13,22 @@ from moonlet.weights.policy import Policy
 
 @contextmanager
 def preflight(spec: ModelSpec, process: ProcessRank) -> Iterator[None]:
-    """Refuse what cannot work before the long waits, and download here, where Ctrl-C can interrupt it.
+    """Refuses what cannot work before the long waits, and downloads here, where Ctrl-C can interrupt it.
 
-    If the model does not fit, now or in the block, the error says what would.
+    If the model turns out not to fit, here or in the block, the error says which flags would help.
     """
-    layout = Layout(spec, Hardware.of(device_of(spec.settings, process.slot, process.slots)))
+    device = device_of(spec.settings, process.slot, process.slots)
+    layout = Layout(spec, Hardware.of(device))
     try:
         if spec.settings.parallel.all_ranks > 1:
-            spec.estimate(Policy())  # raises if the model cannot be split so
-        if spec.settings.model.load_format != "dummy" and spec.checkpoint.lacks_download:
-            layout.memory()
-            spec.checkpoint.shards()
+            spec.estimate(Policy())  # this raises if the model cannot be split as asked
+        layout.check_quantization()
+        if not spec.has_dummy_weights:
+            if spec.checkpoint.needs_download:
+                layout.memory()  # this raises if the download would be in vain
+                spec.checkpoint.shards()
+            if spec.draft:
+                spec.draft.shards()
         yield
     except DoesNotFit as error:
-        raise layout.advised(error) from None
+        raise layout.with_advice(error) from None

@@ -1,6 +1,6 @@
-"""What a model says of itself, whichever way its files are laid out."""
+"""A model's configs, tokenizer files and tensors, whichever file format holds them."""
 
-import contextlib
+import io
 import json
 from abc import ABC, abstractmethod
 from functools import cached_property
@@ -13,6 +13,7 @@ from moonlet.common.errors import LoadError
 from moonlet.kernels.interface import CPU
 from moonlet.weights.files import Files
 from moonlet.weights.source import Source
+from moonlet.weights.tokenizer_files import TokenizerFiles
 from moonlet.weights.typed import typed
 
 Config = dict[str, Any]
@@ -21,77 +22,122 @@ _SETTINGS = "config.json", "index.json", "chat_template.json", "special_tokens_m
 
 
 class Checkpoint(ABC):
-    """It speaks Hugging Face's layout: config.json, the tokenizer's files and so on, and tensors by their names there.
+    """Every checkpoint appears in Hugging Face's layout, with that layout's names for files and tensors.
 
     Opening one downloads no weights.
     """
 
-    config: Config
+    config: Config  # the contents of config.json
     quantization: str | None  # how the weights are stored, as --quantization would name it
 
     def __init__(self, files: Files) -> None:
-        self.files, self.name = files, files.name
+        self.files = files
+        self.name = files.name
+        self.tokenizer_files: TokenizerFiles | None = None  # set if --tokenizer names another tokenizer
 
     @property
     @abstractmethod
     def weight_files(self) -> list[str]:
-        """All that must be downloaded, by their names in `files`."""
-
-    @abstractmethod
-    def has(self, name: str) -> bool: ...
-
-    @abstractmethod
-    def text(self, name: str) -> str: ...
+        """The files that must be downloaded before loading, by their names in `files`."""
 
     @abstractmethod
     def source(self) -> Source:
-        """From the files' headers. Its tensors can be read once `shards` has been called."""
+        """Reads the files' headers. The tensors themselves can be read once `shards` has been called."""
 
     @abstractmethod
     def dummy(self, seed: int, device: torch.device) -> Source:
-        """Random weights, which need no weight file."""
+        """Returns random weights, which need no weight file."""
+
+    @abstractmethod
+    def _has_own(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def _read_own(self, name: str) -> bytes: ...
+
+    def has(self, name: str) -> bool:
+        other = self._other_files_for(name)
+        return other.has(name) if other else self._has_own(name)
+
+    def text(self, name: str) -> str:
+        try:
+            return io.TextIOWrapper(io.BytesIO(self._read(name)), encoding="utf-8-sig").read()
+        except UnicodeError:
+            raise LoadError(
+                f"{self.describe(name)} is not UTF-8 text; save it as UTF-8, or download it again."
+            ) from None
 
     def json(self, name: str) -> Config:
-        """The file's contents, or nothing if there is no such file."""
+        """Returns the file's contents, or an empty dict if there is no such file."""
+        if not self.has(name):
+            return {}
         try:
-            contents = json.loads(self.text(name)) if self.has(name) else {}
-        except ValueError as error:
-            raise LoadError(f"{name} of {self.name} is not valid JSON ({error}); download it again.") from None
+            contents = json.loads(self._read(name))
+        except UnicodeError:
+            raise LoadError(f"{self.describe(name)} is not UTF-8 text; save it as UTF-8.") from None
+        except (ValueError, RecursionError) as error:
+            raise LoadError(f"{self.describe(name)} is not valid JSON ({error}); download it again.") from None
         if not isinstance(contents, dict):
-            raise LoadError(f"{name} of {self.name} does not hold a JSON object.")
-        return typed(contents, f"{name} of {self.name}") if name.endswith(_SETTINGS) else contents
+            raise LoadError(f"{self.describe(name)} does not hold a JSON object.")
+        return typed(contents, self.describe(name)) if name.endswith(_SETTINGS) else contents
+
+    def describe(self, name: str) -> str:
+        """Names a file in an error message."""
+        return f"{name} of {(self._other_files_for(name) or self.files).name}"
 
     @property
     def origin(self) -> str:
-        """Tells this model from all others, but not from its own later versions."""
+        """A name that tells this model from all others, but not from its own later versions."""
         return self.files.origin
 
     @property
     def lacks(self) -> str:
-        """A sentence on what this copy cannot do that its maker's model can."""
+        """A sentence on what this checkpoint cannot do that the original model can, or an empty string."""
         return ""
 
     @property
     def notices(self) -> list[str]:
-        """To be said once, at the start."""
-        return [self.lacks] if self.lacks else []
+        """What the user should be told once, at the start."""
+        notices = [self.lacks] if self.lacks else []
+        if not self.has_weights:
+            notices.append("The weight files are not at hand, so sizes are estimated from config.json.")
+        return notices
 
     @property
     def has_weights(self) -> bool:
-        """On disk or on the Hub."""
+        """Whether all weight files exist, on disk or on the Hub."""
         return all(map(self.files.has, self.weight_files))
 
-    @cached_property
-    def outline(self) -> Source:
-        """For estimates, of which a plan makes dozens: the headers, or failing those what the config implies."""
-        with contextlib.suppress(LoadError):
-            return self.source()
-        return self.dummy(0, CPU)
-
     @property
-    def lacks_download(self) -> bool:
+    def needs_download(self) -> bool:
         return bool(self.files.to_download(self.weight_files))
 
+    @cached_property
+    def source_for_estimates(self) -> Source:
+        """The headers, which a plan needs dozens of times. Only if there are no weight files does the config serve."""
+        return self.source() if self.has_weights else self.dummy(0, CPU)
+
     def shards(self) -> list[Path]:
-        """The weight files, downloaded if need be."""
-        return self.files.fetch(self.weight_files)
+        """Returns the paths of the weight files, after downloading them if need be."""
+        paths = self.files.fetch(self.weight_files)
+        self.files.mark_served()
+        return paths
+
+    def fingerprint(self) -> str:
+        """Changes whenever the weights that would be loaded change.
+
+        The name of a blob in the Hub's cache does not suffice, since saving to a snapshot writes through its link.
+        """
+        files = []
+        for shard in self.shards():
+            stat = shard.stat()
+            files.append((str(shard.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        return ascii((files, self.config))
+
+    def _other_files_for(self, name: str) -> Files | None:
+        if self.tokenizer_files and self.tokenizer_files.replaces(name):
+            return self.tokenizer_files.files
+        return None
+
+    def _read(self, name: str) -> bytes:
+        other = self._other_files_for(name)
+        return other.read(name) if other else self._read_own(name)

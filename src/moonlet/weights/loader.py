@@ -1,7 +1,7 @@
-"""Hands a network its weights by name: sliced, quantized and packed one matrix at a time.
+"""Hands a network its weights by name. They are sliced, quantized and packed one matrix at a time.
 
-A network is built twice. The first time its loader only surveys: it checks every name and shape
-against the headers and adds up the memory, so that a fault shows before the long wait.
+A network is built twice. The first time its loader only surveys: it checks every name and shape against the files'
+headers and adds up the memory, so that a fault shows before the long wait.
 """
 
 import math
@@ -13,41 +13,45 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.gpu.staging import staged
 from moonlet.kernels.interface import Ops
 from moonlet.kernels.matrix import Matrix, MatrixSpec
-from moonlet.weights.mapping import sparsely_read
+from moonlet.weights.mapping import file_backed_copy
 from moonlet.weights.part import ALL as ALL
 from moonlet.weights.part import Part as Part
 from moonlet.weights.part import flattened
-from moonlet.weights.policy import Placement, Policy, Role
+from moonlet.weights.policy import FormatChoice, Placement, Policy, Role
 from moonlet.weights.rank import Rank
 from moonlet.weights.records import Records
-from moonlet.weights.source import Source
-from moonlet.weights.store import Entry, WeightStore
-from moonlet.weights.super_weights import spared
+from moonlet.weights.source import Source, format_name
+from moonlet.weights.store import StoreEntry, WeightStore
+from moonlet.weights.super_weights import protect_super_weights
 from moonlet.weights.tiers import Tiers
 
-_AS_STORED = 1.12  # a format that takes at most this many times the stored bytes does not count as widened
+_WIDENING_THRESHOLD = 1.12  # a format that takes at most this many times the stored bytes does not count as widened
 
-Stack = Sequence[Sequence[Part]]  # matrices of one shape, each the outputs of its parts joined
+Stack = Sequence[Sequence[Part]]  # matrices of one shape, such as a layer's experts; each joins its parts' outputs
 
 
-class Piece(NamedTuple):
-    """The bytes of one weight."""
+class WeightInfo(NamedTuple):
+    """What one weight costs."""
 
-    held: int
-    proper: int  # without what widening or a second copy adds
-    read: float  # for a decoded token, on average
+    nbytes: int  # in memory
+    essential_bytes: int  # without what widening adds; 0 for a duplicate
+    read_bytes: float  # read for one decoded token, on average
     placement: Placement
-    entry: Entry | None = None  # if it is packed
-    widened_from: tuple[str, ...] = ()  # the stored types that it does not keep
+    entry: StoreEntry | None = None  # set for matrices, which are packed
+    widened_from: tuple[str, ...] = ()  # the names of the stored formats that could not be kept
     role: Role = Role.LINEAR
-    layer: int | None = None  # of routed experts, which may be moved
+    layer: int | None = None  # set for routed experts, which may be offloaded
+    format_name: str | None = None  # such as "int4"; None for norms and biases
 
 
 @dataclass(frozen=True)
 class Loader:
+    """A loader is immutable. `at`, `with_role` and their like return one for a part of the network."""
+
     source: Source
     policy: Policy
     backends: Mapping[str, Ops]  # by `Placement.backend`
@@ -55,24 +59,24 @@ class Loader:
     store: WeightStore | None = None
     tiers: Tiers = field(default_factory=Tiers)
     surveying: bool = False
-    estimating: bool = False  # a survey that takes all of a layer's experts to be like the first
-    report: Callable[[Piece], object] = lambda piece: None
+    estimating: bool = False  # a quick survey, which takes all of a layer's experts to be like the first
+    report: Callable[[WeightInfo], object] = lambda weight: None
     role: Role = Role.LINEAR
-    use: float = 1.0  # the share of these weights that a decoded token reads
-    again: bool = False  # these weights are a second copy
+    read_share: float = 1.0  # the share of these weights that one decoded token reads
+    duplicate: bool = False  # the same weights are also loaded in another format or split
     prefix: str = ""
-    layer: int | None = None  # counted from the rank's first
+    layer: int | None = None  # counted from the rank's first layer
 
     @property
     def placement(self) -> Placement:
-        return self.policy.placement(self._routed_layer)
+        return self.policy.placement(self._expert_layer)
 
     @property
     def ops(self) -> Ops:
         return self.backends[self.placement.backend]
 
     @property
-    def _routed_layer(self) -> int | None:
+    def _expert_layer(self) -> int | None:
         return self.layer if self.role is Role.EXPERT else None
 
     def at(self, name: str) -> "Loader":
@@ -81,127 +85,186 @@ class Loader:
     def in_layer(self, number: int | None) -> "Loader":
         return replace(self, layer=number)
 
-    def playing(self, role: Role) -> "Loader":
-        return replace(self, role=role, source=self.source.unquantized() if role.stored_as_floats else self.source)
+    def with_role(self, role: Role) -> "Loader":
+        source = self.source.unquantized() if role.stored_as_floats else self.source
+        return replace(self, role=role, source=source)
 
-    def used(self, share: float) -> "Loader":
-        return replace(self, use=self.use * share)
+    def with_read_share(self, share: float) -> "Loader":
+        return replace(self, read_share=self.read_share * share)
 
-    def copied(self) -> "Loader":
-        return replace(self, again=True)
+    def as_duplicate(self) -> "Loader":
+        return replace(self, duplicate=True)
 
-    def alone(self) -> "Loader":
-        """For a part that is not split, and that decoding text does not read."""
-        return replace(self, rank=Rank(), use=0)
+    def unsharded(self) -> "Loader":
+        """Returns the loader for a part that is not split over ranks, and that decoding text does not read."""
+        return replace(self, rank=Rank(), read_share=0)
+
+    playing, used, copied, alone = with_role, with_read_share, as_duplicate, unsharded  # OLD
 
     def has(self, module: str) -> bool:
         return self.source.has(self.prefix + module)
 
     def skip(self, *parts: Part) -> None:
-        """Leave these matrices to other ranks."""
+        """Declares that these matrices are left to other ranks."""
         for part in parts:
-            self.source.ignore(f"{self._located(part).module}.")
+            self.source.ignore(f"{self._locate(part).module}.")
 
     def ignore(self, *names: str) -> None:
+        """Declares that the tensors whose names start so are not needed."""
         for name in names:
             self.source.ignore(self.prefix + name)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """A small tensor, such as a norm's weight or a bias, in float32."""
+        """Returns a small tensor, such as a norm's weight or a bias, in float32."""
         stored = self.source.tensor(self.prefix + name, shape)
-        self._report(4 * math.prod(shape), stored.dtype.itemsize * math.prod(shape))
+        elements = math.prod(shape)
+        self._report(torch.float32.itemsize * elements, essential_bytes=stored.dtype.itemsize * elements)
         if self.surveying:
             return torch.zeros(()).expand(shape)
         return stored.read().to(self.ops.device, torch.float32, copy=True)
 
     def table(self, name: str, *shape: int, tokens: slice = ALL) -> Tensor:
-        """An embedding table as it is stored. On a CPU only the tokens in use take memory."""
-        stored, table = self.source.tensor(self.prefix + name, shape), torch.zeros(()).expand(shape)[tokens]
-        self.used(0)._report(stored.dtype.itemsize * table.numel())
+        """Returns an embedding table in its stored type. On a CPU only the rows that are used take memory."""
+        stored = self.source.tensor(self.prefix + name, shape)
+        placeholder = torch.zeros(()).expand(shape)[tokens]
+        nbytes = stored.dtype.itemsize * placeholder.numel()
+        self.with_read_share(0)._report(nbytes, format=WeightFormat.floats(stored.dtype))
         if self.surveying:
-            return table
+            return placeholder
         table = stored.read()[tokens]
-        return sparsely_read(table) if self.ops.device.type == "cpu" else table.to(self.ops.device)
+        return table.to(self.ops.device) if self.ops.platform.is_gpu else file_backed_copy(table)
 
     def pack(self, *stack: Sequence[Part], gated: bool = False) -> Any:
-        """A weight for the backend."""
+        """Returns one of the backend's weights, or None in a survey."""
         return self.pack_together([stack], [gated], len(stack))[0]
 
     def pack_together(self, stacks: Sequence[Stack], gated: Sequence[bool], count: int) -> list[Any]:
-        """A weight for each stack. In the store, their nth matrices lie side by side.
+        """Returns a weight for each stack of `count` matrices. In the store, their nth matrices lie side by side.
 
-        An estimate may give just the first of the `count` matrices.
+        When estimating, a stack may hold just its first matrix.
         """
-        entry = self._entry(stacks, gated, count)
+        entry, choices = self._plan_entry(stacks, gated, count)
         if self.surveying:
-            self._survey(entry, stacks)
+            self._survey(entry, stacks, choices)
             return [None] * len(stacks)
-        if self.store and self.ops.packer and (weights := self.store.weights(entry, self._records(entry, stacks))):
-            return weights
-        pairs = zip(stacks, entry.specs, strict=True)
-        return [self.ops.pack(self._matrices(stack, spec), count, spec.gated) for stack, spec in pairs]
+        if self.store and self.ops.packer:
+            weights = self.store.weights(entry, self._read_records(entry, stacks, choices))
+            if weights:
+                return weights
+        return [
+            self.ops.pack(self._read_stack(stack, spec, choice), count, spec.gated)
+            for stack, spec, choice in zip(stacks, entry.specs, choices, strict=True)
+        ]
 
     def leave_on_disk(self, stacks: Sequence[Stack], gated: Sequence[bool], count: int) -> Records:
-        """The same matrices, packed into the store and not loaded."""
+        """Is like `pack_together`, but the matrices are only packed into the store, and not loaded."""
         assert self.store
-        entry = self._entry(stacks, gated, count)
-        return self.store.records(entry, self._records(entry, stacks))
+        entry, choices = self._plan_entry(stacks, gated, count)
+        return self.store.records(entry, self._read_records(entry, stacks, choices))
 
     def spec_of(self, stack: Stack, gated: bool = False) -> MatrixSpec:
-        parts = [self._located(part) for parts in stack for part in parts]
+        return self._spec(stack, self._choose_format(stack), gated)
+
+    def _choose_format(self, stack: Stack) -> FormatChoice:
+        parts = [self._locate(part) for matrix in stack for part in matrix]
         stored = {self.source.matrix(part.module, part.shape).format for part in parts}
-        outputs, inputs = [part.size[0] for part in stack[0]], parts[0].size[1]
-        border = math.gcd(*(part.border for part in parts))
-        format = self.policy.format(self.role, stored, inputs, border, math.gcd(*outputs))
-        return MatrixSpec(format, sum(outputs), inputs, gated)
+        input_step = math.gcd(*(part.input_step for part in parts))
+        output_step = math.gcd(*(part.size[0] for part in stack[0]))
+        return self.policy.choose_format(self.role, stored, parts[0].size[1], input_step, output_step)
 
-    def _entry(self, stacks: Sequence[Stack], gated: Sequence[bool], count: int) -> Entry:
+    def _spec(self, stack: Stack, choice: FormatChoice, gated: bool) -> MatrixSpec:
+        outputs = sum(part.size[0] for part in stack[0])
+        inputs = self._locate(stack[0][0]).size[1]
+        return MatrixSpec(choice.format, outputs, inputs, gated)
+
+    def _plan_entry(
+        self, stacks: Sequence[Stack], gated: Sequence[bool], count: int
+    ) -> tuple[StoreEntry, list[FormatChoice]]:
+        # One stored matrix may be loaded in several slices, roles or orientations, and each needs its own name.
         first = stacks[0][0][0]
-        place = f"{first.outputs.start or 0}{'T' * first.transposed}"
-        name = f"{self.prefix}{first.module} {self.role.name.lower()} {place}"
-        return Entry(name, tuple(map(self.spec_of, stacks, gated)), count)
+        orientation = "T" if first.transposed else ""
+        name = f"{self.prefix}{first.module} {self.role.name.lower()} {first.outputs.start or 0}{orientation}"
+        choices = [self._choose_format(stack) for stack in stacks]
+        return StoreEntry(name, tuple(map(self._spec, stacks, choices, gated)), count), choices
 
-    def _records(self, entry: Entry, stacks: Sequence[Stack]) -> Iterator[Sequence[Matrix]]:
-        return zip(*map(self._matrices, stacks, entry.specs), strict=True)
-
-    def _matrices(self, stack: Stack, spec: MatrixSpec) -> Iterator[Matrix]:
-        reads = (partial(self._convert, part, spec) for parts in stack for part in parts)
-        pieces = staged(reads, self.ops.device)
-        for parts in stack:
-            self._report(spec.nbytes)
-            yield Matrix.join([next(pieces) for _ in parts])
-
-    def _survey(self, entry: Entry, stacks: Sequence[Stack]) -> None:
+    def _survey(self, entry: StoreEntry, stacks: Sequence[Stack], choices: Sequence[FormatChoice]) -> None:
         """The first record stands for all."""
-        held, stored, names = sum(spec.nbytes for spec in entry.specs), 0.0, set()
-        for part in (self._located(part) for stack in stacks for part in stack[0]):
+        record_bytes = sum(spec.nbytes for spec in entry.specs)
+        stored_bytes = 0.0
+        quantized_names = set()
+        for part in (self._locate(part) for stack in stacks for part in stack[0]):
             matrix = self.source.matrix(part.module, part.shape)
             name, bits = matrix.on_disk(flattened(part.shape))
-            stored += math.prod(part.size) * bits / 8
-            names |= {name} if matrix.format.quantized or matrix.widened_from else set()
-        widened = bool(names) and held > _AS_STORED * stored
-        proper = entry.records * (round(stored) if widened else held)
-        self._report(entry.records * held, proper, entry, tuple(names) if widened else ())
+            stored_bytes += math.prod(part.size) * bits / 8
+            if matrix.format.quantized or matrix.widened_from:
+                quantized_names.add(name)
 
-    def _located(self, part: Part) -> Part:
+        nbytes = entry.records * record_bytes
+        format = choices[0].format
+        if quantized_names and record_bytes > _WIDENING_THRESHOLD * stored_bytes:
+            self._report(nbytes, entry.records * round(stored_bytes), entry, tuple(quantized_names), format)
+        else:
+            self._report(nbytes, entry=entry, format=format)
+
+    def _report(
+        self,
+        nbytes: int,
+        essential_bytes: int | None = None,
+        entry: StoreEntry | None = None,
+        widened_from: tuple[str, ...] = (),
+        format: WeightFormat | None = None,
+    ) -> None:
+        weight = WeightInfo(
+            nbytes=nbytes,
+            essential_bytes=0 if self.duplicate else essential_bytes or nbytes,
+            read_bytes=nbytes * self.read_share,
+            placement=self.placement,
+            entry=entry,
+            widened_from=widened_from,
+            role=self.role,
+            layer=self._expert_layer,
+            format_name=format_name(format) if format else None,
+        )
+        self.report(weight)
+
+    def _locate(self, part: Part) -> Part:
+        # `dataclasses.replace` would be slow here, since this runs several times for every expert.
         named = Part(self.prefix + part.module, part.shape, part.outputs, part.inputs, part.index, part.transposed)
         return self.source.locate(named)
 
-    def _report(
-        self, held: int, proper: int | None = None, entry: Entry | None = None, widened_from: tuple[str, ...] = ()
-    ) -> None:
-        proper, read = 0 if self.again else proper or held, held * self.use
-        self.report(Piece(held, proper, read, self.placement, entry, widened_from, self.role, self._routed_layer))
+    def _read_records(
+        self, entry: StoreEntry, stacks: Sequence[Stack], choices: Sequence[FormatChoice]
+    ) -> Iterator[Sequence[Matrix]]:
+        return zip(*map(self._read_stack, stacks, entry.specs, choices), strict=True)
 
-    def _convert(self, part: Part, spec: MatrixSpec) -> Matrix:
-        part, format = self._located(part), spec.format
-        matrix = self.source.matrix(part.module, part.shape).read(part.rows)
-        if matrix.format.quantized and format.quantized:
-            return matrix.widen(format).cut(ALL, part.inputs)
-        weights = (matrix.float() if matrix.format.quantized else matrix.values)[:, part.inputs]
-        weights = weights.T if part.transposed else weights
-        if not format.quantized:
+    def _read_stack(self, stack: Stack, spec: MatrixSpec, choice: FormatChoice) -> Iterator[Matrix]:
+        reads = (partial(self._read_part, part, spec, choice.quantizes) for matrix in stack for part in matrix)
+        parts = staged(reads, self.ops.device)
+        for matrix in stack:
+            self._report(spec.nbytes)
+            yield Matrix.join([next(parts) for _ in matrix])
+
+    def _read_part(self, part: Part, spec: MatrixSpec, quantizes: bool) -> Matrix:
+        part = self._locate(part)
+        format = spec.format
+        stored = self.source.matrix(part.module, part.shape).read(part.rows)
+        if format.quantized and not quantizes:
+            return stored.widen(format).cut(ALL, part.inputs)
+
+        weights = stored.float() if stored.format.quantized else stored.values
+        weights = weights[:, part.inputs]
+        if part.transposed:
+            weights = weights.T
+        if not quantizes:
             return Matrix(format, weights.to(format.dtype))
-        rounded = self.ops.quantize(weights, format)
-        may_follow_neurons = not spec.gated and self.role is not Role.ESTIMATE
-        return spared(rounded, weights) if format.hadamard and format.bits == 4 and may_follow_neurons else rounded
+
+        quantized = self.ops.quantize(weights, format)
+        # Only a matrix that may take an MLP's neurons as its inputs can have super weights.
+        may_have_super_weights = not spec.gated and self.role is not Role.ESTIMATE
+        if format.hadamard and format.bits == 4 and may_have_super_weights:
+            return protect_super_weights(quantized, weights)
+        return quantized
+
+
+Piece = WeightInfo  # OLD
+WeightInfo.held = property(lambda self: self.nbytes)  # type: ignore[attr-defined]  # OLD

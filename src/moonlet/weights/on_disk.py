@@ -1,31 +1,60 @@
 """The models that take up disk: those in the Hugging Face cache, and any that has packed weights."""
 
-import contextlib
+import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from huggingface_hub import CachedFileInfo, CachedRepoInfo, DeleteCacheStrategy, HFCacheInfo, scan_cache_dir
+from huggingface_hub import CachedFileInfo, CachedRepoInfo, DeleteCacheStrategy, HFCacheInfo, constants, scan_cache_dir
 from huggingface_hub.errors import CacheNotFound
 
 from moonlet.common.errors import LoadError
-from moonlet.weights.files import name_and_choice
-from moonlet.weights.gguf.copies import chosen, copies
+from moonlet.weights.files import split_model_name
+from moonlet.weights.gguf.variants import choose_variant, variants
+from moonlet.weights.hub.partial_files import partial_files
 from moonlet.weights.store_files import StoreFile, StoreFolder
 
 
 @dataclass
-class OnDisk:
+class Download:
+    """Files in the Hugging Face cache that are removed together."""
+
+    finished: DeleteCacheStrategy | None
+    whole_folder: Path | None = None  # the repository's folder, if these are all of its files
+
+    @property
+    def size(self) -> int:
+        total = self.finished.expected_freed_size if self.finished else 0
+        for path in partial_files(self.whole_folder) if self.whole_folder else ():
+            with suppress(FileNotFoundError):  # its download has just finished
+                total += path.stat().st_size
+        return total
+
+    def remove(self) -> None:
+        if self.finished:
+            self.finished.execute()
+        if self.whole_folder and partial_files(self.whole_folder):
+            shutil.rmtree(self.whole_folder)
+
+
+@dataclass
+class ModelOnDisk:
     name: str  # as `serve` takes it
-    place: str  # the repository or the folder
-    files: list[str] = field(default_factory=list)  # of one GGUF copy
-    download: DeleteCacheStrategy | None = None  # a folder of the user's own is never touched
+    location: str  # the repository's name, or the folder's path
+    gguf_files: list[str] = field(default_factory=list)  # set if this is one of the GGUF variants there
+    download: Download | None = None  # None for a folder of the user's own, which is never touched
     stores: list[StoreFile] = field(default_factory=list)
 
     @property
+    def origin(self) -> str:
+        """The `origin` of its `Checkpoint`."""
+        return ":".join((self.location, *self.gguf_files[:1]))
+
+    @property
     def downloaded_bytes(self) -> int:
-        return self.download.expected_freed_size if self.download else 0
+        return self.download.size if self.download else 0
 
     @property
     def packed_bytes(self) -> int:
@@ -35,62 +64,94 @@ class OnDisk:
         for store in self.stores:
             store.path.unlink(missing_ok=True)
         if self.download:
-            self.download.execute()
+            self.download.remove()
 
 
 class Disk:
     def __init__(self, download_dir: str | None, weight_cache_dir: str | None) -> None:
-        self._caches: dict[str, HFCacheInfo] = {}  # each of one repository, since two may share a commit
-        with contextlib.suppress(CacheNotFound, ValueError):
-            cache = scan_cache_dir(download_dir)
-            models = (repo for repo in cache.repos if repo.repo_type == "model")
-            self._caches = {repo.repo_id: replace(cache, repos=frozenset([repo])) for repo in models}
+        root = Path(download_dir or constants.HF_HUB_CACHE).expanduser()
+        self._folders = {
+            folder.name.removeprefix("models--").replace("--", "/"): folder for folder in root.glob("models--*")
+        }
+        # Each repository gets a view of its own, since the client deletes by commit, and two may share one.
+        self._caches: dict[str, HFCacheInfo] = {}
+        with suppress(CacheNotFound, ValueError):
+            cache = scan_cache_dir(root)
+            for repo in cache.repos:
+                if repo.repo_type == "model":
+                    self._caches[repo.repo_id] = replace(cache, repos=frozenset([repo]))
+
+        store_folder = StoreFolder(weight_cache_dir)
+        store_folder.remove_abandoned()
         self._stores: defaultdict[str, list[StoreFile]] = defaultdict(list)
-        for store in StoreFolder(weight_cache_dir).stores():
+        for store in store_folder.stores():
             self._stores[store.origin].append(store)
 
-    def models(self) -> list[OnDisk]:
-        """Each GGUF copy counts as one."""
-        found = {_origin(model): model for place in self._caches for model in self._downloads(place)}
+    def models(self) -> list[ModelOnDisk]:
+        """Each GGUF variant counts as a model, and so does a download that was interrupted."""
+        found = {model.origin: model for repository in self._folders for model in self._models_in(repository)}
         for origin, stores in self._stores.items():
-            place, file = (origin, None) if Path(origin).is_dir() else name_and_choice(origin)
-            found.setdefault(origin, OnDisk(origin, place, [file] if file else [])).stores = stores
+            if origin not in found:
+                location, file = (origin, None) if Path(origin).is_dir() else split_model_name(origin)
+                found[origin] = ModelOnDisk(origin, location, [file] if file else [])
+            found[origin].stores = stores
         return sorted(found.values(), key=lambda model: model.name.lower())
 
-    def named(self, name: str) -> OnDisk:
-        """A repository's name alone stands for all its copies."""
-        path = Path(name).expanduser()
-        place, choice = (name, None) if path.is_dir() else name_and_choice(name)
-        if path.is_file():
-            place, choice = str(path.parent), path.name
-        if place not in self._caches and (folder := Path(place).expanduser()).is_dir():
-            place = str(folder.resolve())
-        models = [model for model in self.models() if model.place == place]
-        if models and choice:
-            file = chosen([file for model in models for file in model.files], choice, place)
-            return next(model for model in models if file in model.files)
-        if not models and (choice or place not in self._caches):
+    def named(self, name: str) -> ModelOnDisk:
+        """A repository's name without a variant stands for all its variants."""
+        location, variant = self._locate(name)
+        models = [model for model in self.models() if model.location == location]
+        if not models and (variant or location not in self._caches):
             raise LoadError(f"Nothing of {name} is kept on this disk; `moonlet list` shows what is.")
-        return OnDisk(name, place, [], self._whole(place), [store for model in models for store in model.stores])
+        if variant:
+            file = choose_variant([file for model in models for file in model.gguf_files], variant, location)
+            return next(model for model in models if file in model.gguf_files)
+        stores = [store for model in models for store in model.stores]
+        return ModelOnDisk(name, location, [], self._whole_download(location), stores)
 
-    def _downloads(self, place: str) -> Iterator[OnDisk]:
-        [repo] = (cache := self._caches[place]).repos
-        files = _files(repo)
-        found, others = copies(set(files.values())), any(name.endswith(".safetensors") for name in files.values())
-        for tag, names in found.items():
-            own = _deletion(cache, [file for file in files if files[file] in names], files)
-            # The last copy takes its mmproj with it.
-            yield OnDisk(f"{place}:{tag}", place, names, own if others or len(found) > 1 else self._whole(place))
-        if others:
-            yield OnDisk(place, place, [], self._whole(place))
+    def _locate(self, name: str) -> tuple[str, str | None]:
+        path = Path(name).expanduser()
+        location: str
+        variant: str | None
+        if path.is_dir():
+            location, variant = name, None
+        elif path.is_file():
+            location, variant = str(path.parent), path.name
+        else:
+            location, variant = split_model_name(name)
+        folder = Path(location).expanduser()
+        if location not in self._folders and folder.is_dir():
+            location = str(folder.resolve())
+        return location, variant
 
-    def _whole(self, place: str) -> DeleteCacheStrategy | None:
-        if not (cache := self._caches.get(place)):
+    def _models_in(self, repository: str) -> Iterator[ModelOnDisk]:
+        cache = self._caches.get(repository)
+        names = _file_names(*cache.repos) if cache else {}
+        gguf_variants = variants(set(names.values()))
+        has_safetensors = any(name.endswith(".safetensors") for name in names.values())
+        has_rest = has_safetensors or bool(partial_files(self._folders[repository]))
+        for tag, gguf_files in gguf_variants.items():
+            assert cache
+            if has_rest or len(gguf_variants) > 1:
+                own = [file for file, name in names.items() if name in gguf_files]
+                download: Download | None = Download(_deletion_of(own, names, cache))
+            else:  # the last variant takes the mmproj files with it
+                download = self._whole_download(repository)
+            yield ModelOnDisk(f"{repository}:{tag}", repository, gguf_files, download)
+        if has_rest:
+            yield ModelOnDisk(repository, repository, [], self._whole_download(repository))
+
+    def _whole_download(self, repository: str) -> Download | None:
+        if repository not in self._folders:
             return None
-        return cache.delete_revisions(*(revision.commit_hash for repo in cache.repos for revision in repo.revisions))
+        finished = None
+        if cache := self._caches.get(repository):
+            commits = [revision.commit_hash for repo in cache.repos for revision in repo.revisions]
+            finished = cache.delete_revisions(*commits)
+        return Download(finished, self._folders[repository])
 
 
-def _files(repo: CachedRepoInfo) -> dict[CachedFileInfo, str]:
+def _file_names(repo: CachedRepoInfo) -> dict[CachedFileInfo, str]:
     return {
         file: file.file_path.relative_to(revision.snapshot_path).as_posix()
         for revision in repo.revisions
@@ -98,14 +159,11 @@ def _files(repo: CachedRepoInfo) -> dict[CachedFileInfo, str]:
     }
 
 
-def _deletion(cache: HFCacheInfo, some: list[CachedFileInfo], files: Collection[CachedFileInfo]) -> DeleteCacheStrategy:
-    """Of some files. Only the client's latest versions offer this."""
-    kept = {file.blob_path for file in files if file not in some}
-    blobs = {file.blob_path: file.size_on_disk for file in some if file.blob_path not in kept}
-    paths = frozenset([*blobs, *(file.file_path for file in some)])
-    return replace(cache.delete_revisions(), blobs=paths, expected_freed_size=sum(blobs.values()))
-
-
-def _origin(model: OnDisk) -> str:
-    """As its `Checkpoint` gives it."""
-    return ":".join((model.place, *model.files[:1]))
+def _deletion_of(
+    files: list[CachedFileInfo], all_files: Collection[CachedFileInfo], cache: HFCacheInfo
+) -> DeleteCacheStrategy:
+    """Only the client's latest versions can delete single files, so the strategy is made here."""
+    kept_blobs = {file.blob_path for file in all_files if file not in files}
+    blob_sizes = {file.blob_path: file.size_on_disk for file in files if file.blob_path not in kept_blobs}
+    paths = frozenset([*blob_sizes, *(file.file_path for file in files)])
+    return replace(cache.delete_revisions(), blobs=paths, expected_freed_size=sum(blob_sizes.values()))

@@ -1,72 +1,151 @@
-"""From the name that a user gives to a checkpoint."""
+"""Finds the checkpoint that a user names, in a folder or on the Hub."""
 
-import contextlib
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
+from moonlet.config.model import ModelConfig
 from moonlet.weights.checkpoint import Checkpoint
-from moonlet.weights.files import Files, name_and_choice
-from moonlet.weights.gguf.copies import is_gguf, only_gguf
+from moonlet.weights.files import Files, split_model_name
+from moonlet.weights.gguf.variants import is_gguf, only_gguf
 from moonlet.weights.hugging_face import HuggingFaceCheckpoint
+from moonlet.weights.tokenizer_files import TokenizerFiles
+
+if TYPE_CHECKING:
+    from moonlet.weights.hub.cache import Repository
 
 log = logging.getLogger(__name__)
 
 
 def open_checkpoint(settings: EngineConfig, update: bool = True) -> Checkpoint:
-    """With `update`, a model that is on disk already is brought up to date, if the Hub allows."""
-    path = Path(settings.model.model).expanduser()
+    """With `update`, a model whose weights are on disk already is brought up to date, if the Hub allows."""
+    checkpoint = _open_model(settings.model, update)
+    checkpoint.tokenizer_files = _open_tokenizer(settings.model)
+    return checkpoint
+
+
+def _open_model(config: ModelConfig, update: bool) -> Checkpoint:
+    path = Path(config.model).expanduser()
     if path.is_dir():
-        return _checkpoint(settings, None, Files(settings.model.model, path))
+        return _read_checkpoint(config, None, Files(config.model, path))
     if path.is_file():
-        return _checkpoint(settings, path.name, Files(settings.model.model, path.parent))
-    name, choice = name_and_choice(settings.model.model)
-    if (folder := Path(name).expanduser()).is_dir():
-        return _checkpoint(settings, choice, Files(name, folder))
+        return _read_checkpoint(config, path.name, Files(config.model, path.parent))
+    name, variant = split_model_name(config.model)
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return _read_checkpoint(config, variant, Files(name, folder))
     if is_gguf(name):
-        raise LoadError(f"There is no file {settings.model.model}.")
-    return _from_hub(name, settings, partial(_checkpoint, settings, choice), update)
+        raise LoadError(f"There is no file {config.model}.")
+    repository = _repository(name, config.revision, config)
+    return _open_from_hub(repository, partial(_read_checkpoint, config, variant), update, config.load_format == "dummy")
 
 
-def _checkpoint(settings: EngineConfig, choice: str | None, files: Files) -> Checkpoint:
-    """`choice` is one of several copies among the files: the name of a file, or what follows the colon."""
-    if choice and choice.endswith((".safetensors", ".json")):
-        raise LoadError(f"{choice} is only one of a model's files; name their folder.")
-    if choice or only_gguf(files.sizes):
-        from moonlet.weights.gguf.checkpoint import GgufCheckpoint  # only such a copy needs the gguf package
+def _read_checkpoint(config: ModelConfig, variant: str | None, files: Files) -> Checkpoint:
+    """`variant` picks one of several GGUF files: it is a file's name, or what follows the colon."""
+    if variant and variant.endswith((".safetensors", ".json")):
+        raise LoadError(f"{variant} is only one of a model's files; name their folder.")
+    if variant or only_gguf(files.sizes):
+        from moonlet.weights.gguf.checkpoint import GgufCheckpoint  # other checkpoints need not import gguf
 
-        return GgufCheckpoint(files, choice, settings.model.mmproj)
-    if settings.model.mmproj:
-        raise LoadError(f"--mmproj is for a GGUF copy, and {files.name} is none.")
+        return GgufCheckpoint(files, variant, config.mmproj)
+    if config.mmproj:
+        raise LoadError(f"--mmproj is for a GGUF checkpoint, and {files.name} is not one.")
     return HuggingFaceCheckpoint(files)
 
 
-def _from_hub(name: str, settings: EngineConfig, read: Callable[[Files], Checkpoint], update: bool) -> Checkpoint:
-    from huggingface_hub import constants  # a model in a folder needs no client
+def _repository(name: str, revision: str | None, config: ModelConfig) -> "Repository":
+    from moonlet.weights.hub.cache import Repository  # a model in a folder need not import the Hub client
 
-    from moonlet.weights.hub import HubFiles, Repository
+    return Repository(name, revision, config.download_dir)
 
-    repository, at_hand = Repository(name, settings.model.revision, settings.model.download_dir), []
-    for snapshot in repository.snapshots():
-        with contextlib.suppress(LoadError):
-            at_hand.append(read(snapshot))
-            if at_hand[-1].has_weights:
-                break
-    # Planning and random weights need only the description, so they make do with any copy.
-    whole, wants_weights = bool(at_hand) and at_hand[-1].has_weights, update and settings.model.load_format != "dummy"
-    fallback = at_hand[-1] if whole else at_hand[0] if at_hand and not wants_weights else None
-    if fallback and constants.HF_HUB_OFFLINE:
-        return fallback
+
+def _open_from_hub(
+    repository: "Repository", read: Callable[[Files], Checkpoint], update: bool, dummy: bool
+) -> Checkpoint:
+    """Prefers the latest commit, and falls back on the one on disk."""
+    from huggingface_hub import constants
+
+    from moonlet.weights.hub.errors import HubRefusal
+    from moonlet.weights.hub.files import HubFiles
+    from moonlet.weights.hub.partial_files import remove_abandoned
+
+    remove_abandoned(repository.folder)
+    needs_weights = update and not dummy
+    cached = _cached_checkpoint(repository, read)
+    if cached and needs_weights and not cached.has_weights:
+        cached = None
+    if cached and constants.HF_HUB_OFFLINE:
+        return cached
+
+    # Without the weights' headers a plan can only estimate from the config, so the Hub is then worth waiting for.
+    cache_suffices = cached is not None and (cached.has_weights or dummy)
     try:
-        latest = read(HubFiles(repository, hurried=fallback is not None))
-        if whole and wants_weights:
+        files = HubFiles(repository, fail_fast=cache_suffices)
+        latest = read(files)
+        if cached and needs_weights:
             latest.shards()
-        return latest
     except LoadError as error:
-        if not fallback:
+        if not cached or (isinstance(error, HubRefusal) and not cache_suffices):
             raise
-        log.warning(f"{error} Using the copy on disk, of commit {fallback.files.folder.name[:7]}.")
-        return fallback
+        log.warning(f"{error} Using the copy on disk, of commit {cached.files.folder.name[:7]}.")
+        return cached
+    files.fail_fast = False
+    if not needs_weights and not repository.has_weights():
+        files.mark_served()  # no weights are lost by it, and the config can then be found offline
+    return latest
+
+
+def _cached_checkpoint(repository: "Repository", read: Callable[[Files], Checkpoint]) -> Checkpoint | None:
+    """Returns the first snapshot that has all its weights, or else the first that has a config."""
+    without_weights = None
+    for snapshot in repository.snapshots():
+        with suppress(LoadError):
+            checkpoint = read(snapshot)
+            if checkpoint.has_weights:
+                return checkpoint
+            without_weights = without_weights or checkpoint
+    return without_weights
+
+
+def _open_tokenizer(config: ModelConfig) -> TokenizerFiles | None:
+    """Returns None if the model's own tokenizer is to be used."""
+    name = config.tokenizer or config.model
+    if name == config.model and config.tokenizer_revision in (None, config.revision):
+        return None
+    path = Path(name).expanduser()
+    if path.is_file() and path.name != "tokenizer.json":
+        raise LoadError(f"--tokenizer takes a folder or a model on the Hub, and {name} is a file.")
+    if path.exists():
+        return TokenizerFiles(Files(name, path if path.is_dir() else path.parent))
+    try:
+        return _tokenizer_from_hub(_repository(split_model_name(name)[0], config.tokenizer_revision, config))
+    except LoadError as error:
+        raise LoadError(f"--tokenizer: {error}") from None
+
+
+def _tokenizer_from_hub(repository: "Repository") -> TokenizerFiles:
+    from huggingface_hub import constants
+
+    from moonlet.weights.hub.files import HubFiles
+
+    cached = None
+    for snapshot in repository.snapshots():
+        with suppress(LoadError):
+            cached = cached or TokenizerFiles(snapshot)
+    if cached and constants.HF_HUB_OFFLINE:
+        return cached
+    try:
+        files = HubFiles(repository, fail_fast=cached is not None)
+        latest = TokenizerFiles(files)
+    except LoadError as error:
+        if not cached:
+            raise
+        log.warning(f"{error} Using the tokenizer on disk, of commit {cached.files.folder.name[:7]}.")
+        return cached
+    files.mark_served()  # the repository's weights, if an older commit has them, are still found by `snapshots`
+    return latest

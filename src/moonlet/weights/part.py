@@ -1,4 +1,4 @@
-"""What a network asks for of a stored matrix."""
+"""The slice of a stored matrix that a network asks for."""
 
 import math
 from dataclasses import dataclass, field
@@ -12,41 +12,46 @@ ALL = slice(None)
 
 @dataclass(frozen=True)
 class Part:
-    """Some outputs and inputs of a stored matrix."""
+    """Some outputs and inputs of the matrix `module`, which is stored with this `shape`."""
 
     module: str
     shape: Shape
     outputs: slice = field(default_factory=lambda: ALL)
     inputs: slice = field(default_factory=lambda: ALL)
-    index: int | None = None  # which matrix, when the tensor stacks one per expert
+    index: int | None = None  # which matrix is meant, when the tensor stacks one for each expert
     transposed: bool = False
 
     @property
     def size(self) -> tuple[int, int]:
-        outputs, *inputs = self.shape if self.index is None else self.shape[1:]
-        size = len(range(outputs)[self.outputs]), len(range(math.prod(inputs))[self.inputs])
-        return size[::-1] if self.transposed else size
+        """The numbers of outputs and inputs, after slicing and transposing."""
+        rows, *columns = self.shape if self.index is None else self.shape[1:]
+        outputs = len(range(rows)[self.outputs])
+        inputs = len(range(math.prod(columns))[self.inputs])
+        return (inputs, outputs) if self.transposed else (outputs, inputs)
 
     @property
-    def border(self) -> int:
-        """Its inputs start and end at multiples of this in the stored rows."""
+    def input_step(self) -> int:
+        """In the stored rows, this part's inputs start and end at multiples of this."""
         return 1 if self.transposed else math.gcd(self.inputs.start or 0, self.size[1])
 
     @property
     def rows(self) -> slice:
-        """Its outputs, counted through all matrices of the tensor."""
-        count = self.shape[0 if self.index is None else 1]
-        first, (start, stop, _) = (self.index or 0) * count, self.outputs.indices(count)
+        """This part's outputs, counted through all matrices of the tensor."""
+        rows_per_matrix = self.shape[0 if self.index is None else 1]
+        first = (self.index or 0) * rows_per_matrix
+        start, stop, _ = self.outputs.indices(rows_per_matrix)
         return slice(first + start, first + stop)
 
 
 def flattened(shape: Shape) -> tuple[int, int]:
-    """As rows and inputs. Three dimensions are a stack of matrices, and more are a patch embedding's kernel."""
-    return (shape[0] * shape[1], shape[2]) if len(shape) == 3 else (shape[0], math.prod(shape[1:]))
+    """Returns rows and inputs. Three dimensions are a stack of matrices, and more are a patch embedding's kernel."""
+    if len(shape) == 3:
+        return shape[0] * shape[1], shape[2]
+    return shape[0], math.prod(shape[1:])
 
 
 def rows_of(tensor: Tensor, rows: slice) -> Tensor:
-    """A view of some of its flattened rows, all of one matrix."""
+    """Returns a view of some rows of the flattened tensor. They must all belong to one matrix."""
     if tensor.ndim != 3:
         return tensor.flatten(1)[rows]
     index, start = divmod(rows.start, tensor.shape[1])

@@ -1,4 +1,4 @@
-"""Where a loader gets its tensors. Asking looks at headers only; the answer can then be read."""
+"""Where a loader gets its tensors. Asking for one looks only at headers, and the answer can then be read."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ from moonlet.weights.part import Part
 from moonlet.weights.part import Shape as Shape
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-E8M0 = (torch.uint8, torch.float8_e8m0fnu)  # powers of two, as the bytes that most tools save or as their own type
+E8M0 = (torch.uint8, torch.float8_e8m0fnu)  # scales that are powers of two; most tools save them as plain bytes
 
 
 class StoredTensor(Protocol):
@@ -29,15 +29,21 @@ class StoredTensor(Protocol):
 
 
 class StoredMatrix(NamedTuple):
-    format: WeightFormat  # of what is read
-    read: Callable[[slice], Matrix]  # these rows
-    widened_from: tuple[str, float] | None = None  # the type on disk and its bits for a weight, if reading widens it
+    format: WeightFormat  # the format that `read` returns
+    read: Callable[[slice], Matrix]  # takes the rows that are wanted
+    widened_from: tuple[str, float] | None = None  # what `on_disk` returns, if the file has a narrower format
 
     def on_disk(self, shape: tuple[int, int]) -> tuple[str, float]:
-        """The name of its type, and its bits for a weight."""
-        format = self.format
-        kind = "FP" if format.fp8 or format.table == E2M1 else "int"
-        return self.widened_from or (f"{kind}{format.bits}", 8 * format.nbytes(*shape) / math.prod(shape))
+        """Returns the name of the format in the file, and its bits per weight."""
+        return self.widened_from or (format_name(self.format), 8 * self.format.nbytes(*shape) / math.prod(shape))
+
+
+def format_name(format: WeightFormat) -> str:
+    """bfloat16 and float16 share a name, because a CPU's kernels may hold either as int16."""
+    if not format.quantized:
+        return "16-bit" if format.bits == 16 else "float32"
+    kind = "FP" if format.fp8 or format.table == E2M1 else "int"
+    return f"{kind}{format.bits}"
 
 
 class Source(ABC):
@@ -46,54 +52,58 @@ class Source(ABC):
 
     @abstractmethod
     def matrix(self, module: str, shape: Shape) -> StoredMatrix:
-        """A module is a tensor's name without `.weight`. It is read as `flattened`."""
+        """A module is a tensor's name without `.weight`. The matrix is read in its `flattened` shape."""
 
     def has(self, module: str) -> bool:
-        """Whether it stores a matrix that a checkpoint need not."""
+        """Returns whether an optional matrix is stored."""
         return False
 
     def locate(self, part: Part) -> Part:
-        """The same weights, where they are stored under another name or in another arrangement."""
+        """Returns the same weights where they are stored, which may be under another name or in another layout."""
         return part
 
     def unquantized(self) -> "Source":
-        """The source for weights that quantizing tools leave alone. Only made-up weights need telling."""
+        """Returns the source for weights that quantizing tools leave alone. Only dummy weights need to be told."""
         return self
 
     def ignore(self, prefix: str) -> None:  # noqa: B027
-        """Declare that tensors whose names start so are not needed."""
+        """Declares that the tensors whose names start so are not needed."""
 
     def check_all_used(self) -> None:  # noqa: B027
-        """Raise if there is a tensor that was neither asked for nor ignored."""
+        """Raises if there is a tensor that was neither asked for nor ignored."""
 
 
-# Finds a module's matrix if it is stored in one format, which the tensors that are there tell.
-# Configs' lists of what was left unquantized are incomplete.
-Reader = Callable[["Stored", str, Shape], StoredMatrix | None]
+# A reader returns a module's matrix if its tensors are in the reader's format, and None otherwise.
+# The tensors decide that, because configs' lists of what was left unquantized are incomplete.
+FormatReader = Callable[["FileSource", str, Shape], StoredMatrix | None]
 
 
-class Stored(Source):
-    """A checkpoint's tensors. One that is missing, misshapen or left over is an error."""
+class FileSource(Source):
+    """The tensors in a checkpoint's files. One that is missing, misshapen or left over is an error."""
 
-    def __init__(self, entries: Mapping[str, StoredTensor], *readers: Reader) -> None:
-        self.entries, self._readers = entries, readers
+    def __init__(self, entries: Mapping[str, StoredTensor], *readers: FormatReader) -> None:
+        self.entries = entries
+        self._readers = readers
         self._unused = set(entries)
-        self._ignored: set[str] = set()
-        self._matrices: dict[tuple[str, Shape], StoredMatrix] = {}  # each is asked for in both passes, and by each part
+        self._ignored_prefixes: set[str] = set()
+        self._matrices: dict[tuple[str, Shape], StoredMatrix] = {}  # each is asked for many times
 
     def key(self, name: str) -> str:
-        """What `entries` calls it."""
+        """Returns the key in `entries` for the name that a network uses."""
         return name
 
     def saved_name(self, key: str) -> str:
+        """Returns the name in the file for a key in `entries`."""
         return key
 
     def shape(self, name: str) -> Shape:
-        """Empty if there is no such tensor."""
-        return entry.shape if (entry := self.entries.get(self.key(name))) else ()
+        """Returns an empty shape if there is no such tensor."""
+        entry = self.entries.get(self.key(name))
+        return entry.shape if entry else ()
 
     def dtype(self, name: str) -> torch.dtype | None:
-        return entry.dtype if (entry := self.entries.get(self.key(name))) else None
+        entry = self.entries.get(self.key(name))
+        return entry.dtype if entry else None
 
     def has(self, module: str) -> bool:
         return any(self.shape(f"{module}.{name}") for name in ("weight", "weight_packed", "qweight"))
@@ -102,7 +112,8 @@ class Stored(Source):
         return self.tensor(name, shape, dtypes) if self.dtype(name) else None
 
     def tensor(self, name: str, shape: Shape, dtypes: Collection[torch.dtype] = FLOATS) -> StoredTensor:
-        entry = self.entries.get(key := self.key(name))
+        key = self.key(name)
+        entry = self.entries.get(key)
         if entry is None:
             raise LoadError(f"The checkpoint lacks {name}, which its config.json calls for.")
         if entry.shape != shape:
@@ -113,16 +124,24 @@ class Stored(Source):
         return entry
 
     def matrix(self, module: str, shape: Shape) -> StoredMatrix:
-        if (key := (module, shape)) not in self._matrices:
-            self._matrices[key] = next(found for read in self._readers if (found := read(self, module, shape)))
-        return self._matrices[key]
+        if (module, shape) not in self._matrices:
+            results = (read(self, module, shape) for read in self._readers)
+            self._matrices[module, shape] = next(filter(None, results))  # the last reader takes all or raises
+        return self._matrices[module, shape]
 
     def ignore(self, prefix: str) -> None:
-        self._ignored.add(self.key(prefix))
+        self._ignored_prefixes.add(self.key(prefix))
 
     def check_all_used(self) -> None:
-        lengths = {len(prefix) for prefix in self._ignored}  # there may be tens of thousands, of a few lengths
-        if left := sorted(name for name in self._unused if not any(name[:n] in self._ignored for n in lengths)):
-            first = self.saved_name(left[0])
-            others = f" and {len(left) - 1:,} more" if len(left) > 1 else ""
+        # There may be tens of thousands of prefixes, but they have only a few lengths.
+        lengths = {len(prefix) for prefix in self._ignored_prefixes}
+        left_over = sorted(
+            key for key in self._unused if not any(key[:length] in self._ignored_prefixes for length in lengths)
+        )
+        if left_over:
+            first = self.saved_name(left_over[0])
+            others = f" and {len(left_over) - 1:,} more" if len(left_over) > 1 else ""
             raise LoadError(f"The checkpoint holds {first}{others}, which its config.json does not explain.")
+
+
+Stored = FileSource  # OLD

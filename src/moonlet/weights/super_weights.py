@@ -16,7 +16,7 @@ from moonlet.kernels.matrix import Matrix, hadamard_matrix, pack_codes
 _USUAL_PEAK, _SUPER_PEAK = 4, 12  # an input's largest weight, over the root mean square of all its weights
 
 
-def spared(rounded: Matrix, weights: Tensor) -> Matrix:
+def protect_super_weights(rounded: Matrix, weights: Tensor) -> Matrix:
     """`rounded` is int4 after the Hadamard transform, where each code has a part in every input of its group.
 
     So each code's error can be made up for by those after it, as in GPTQ, and leave little on the inputs that count.

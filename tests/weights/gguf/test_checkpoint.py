@@ -124,7 +124,7 @@ def test_a_plan_needs_only_the_headers(repository, hub, tmp_path):
         ModelSpec.of(EngineConfig.from_flags(model=name), update=False) for name in (repository, str(tmp_path))
     )
     assert there.checkpoint.weight_files == ["tiny-Q4_K_M.gguf", "mmproj-Q8_0.gguf"]
-    assert there.estimate(Policy()).held_bytes == here.survey(here.source(), Policy()).held_bytes
+    assert there.estimate(Policy()).resident_bytes == here.survey(here.source(), Policy()).resident_bytes
     assert not hub.downloads
 
 

@@ -76,7 +76,7 @@ def test_ranks_may_cut_inside_a_super_block(mixture):
 def test_it_stays_near_its_size_on_disk(mixture):
     spec = ModelSpec.of(EngineConfig.from_flags(model=str(mixture[0])))
     stored = sum(record.nbytes for record in gguf_files.header_of(mixture[0]).records.values())
-    assert stored <= spec.survey(spec.source(), Policy()).held_bytes <= 1.12 * stored
+    assert stored <= spec.survey(spec.source(), Policy()).resident_bytes <= 1.12 * stored
 
 
 @pytest.mark.parametrize("mixture", ["qwen3"], indirect=True)

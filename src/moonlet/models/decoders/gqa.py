@@ -49,7 +49,7 @@ def gqa_decoder(
 
     def layer(block: Loader, index: int) -> tuple[Attention, MLP]:
         attention = GQA(
-            block.at("self_attn").playing(Role.ATTENTION if _experts(config) else Role.LINEAR),
+            block.at("self_attn").with_role(Role.ATTENTION if _experts(config) else Role.LINEAR),
             sizes.hidden,
             heads_of(config),
             bias=config.get("attention_bias", False),

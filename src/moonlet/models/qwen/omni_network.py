@@ -45,6 +45,6 @@ def omni_network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Networ
     words = decoder.embed
     if load.rank.tp_size > 1:  # the talker runs on this rank alone, and so needs the whole table
         words = Embedding(
-            thinker.alone().copied(), "model.embed_tokens", decoder.config.vocabulary, decoder.config.hidden
+            thinker.unsharded().as_duplicate(), "model.embed_tokens", decoder.config.vocabulary, decoder.config.hidden
         )
-    return Network(decoder, encoders, OmniSpeech(checkpoint, load.alone(), words), encoder_bytes, blanks)
+    return Network(decoder, encoders, OmniSpeech(checkpoint, load.unsharded(), words), encoder_bytes, blanks)

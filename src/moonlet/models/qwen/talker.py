@@ -41,11 +41,11 @@ class OmniSpeech:
         self.talker = gqa_decoder(
             config["text_config"], talker, qk_norm=True, tied=False, embedding="codec_embedding", head="codec_head"
         )
-        self._from_text = Projection(talker.playing(Role.UNQUANTIZED).at("text_projection"), config)
-        self._from_media = Projection(talker.playing(Role.UNQUANTIZED).at("hidden_projection"), config)
+        self._from_text = Projection(talker.with_role(Role.UNQUANTIZED).at("text_projection"), config)
+        self._from_media = Projection(talker.with_role(Role.UNQUANTIZED).at("hidden_projection"), config)
         self.predictor = _predictor(config["code_predictor_config"], talker.at("code_predictor"))
         self.vocoder: Vocoder = Code2Wav(
-            checkpoint.config["code2wav_config"], load.playing(Role.UNQUANTIZED).at("code2wav")
+            checkpoint.config["code2wav_config"], load.with_role(Role.UNQUANTIZED).at("code2wav")
         )
 
         named = {name.lower(): code for name, code in config["speaker_id"].items()}

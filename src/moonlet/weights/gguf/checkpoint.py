@@ -9,11 +9,11 @@ import torch
 from moonlet.common.errors import LoadError
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.files import Files
-from moonlet.weights.gguf.copies import chosen, mmprojs, shards_of
 from moonlet.weights.gguf.decoders import decoder_of
 from moonlet.weights.gguf.header import Header, read_header
 from moonlet.weights.gguf.source import GgufSource
 from moonlet.weights.gguf.towers import Model, misfit, with_towers
+from moonlet.weights.gguf.variants import choose_variant, mmprojs, shards_of
 from moonlet.weights.gguf.vocabulary import Vocabulary
 from moonlet.weights.source import Source
 
@@ -26,7 +26,7 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, files: Files, choice: str | None = None, mmproj: str | None = None) -> None:
         """`choice` is a file's name or a copy's type. `mmproj` is a path, or a name among the files."""
         super().__init__(files)
-        self._shards = shards_of(chosen(files.sizes, choice, files.name))
+        self._shards = shards_of(choose_variant(files.sizes, choice, files.name))
         self._mmproj: tuple[Files, str] | None = None
         header = self._joined_header()
         try:
@@ -63,15 +63,18 @@ class GgufCheckpoint(Checkpoint):
         return f"This copy {', and '.join(lacks)}." if lacks else ""
 
     def shards(self) -> list[Path]:
-        return self.files.fetch(self._shards) + (self._mmproj[0].fetch([self._mmproj[1]]) if self._mmproj else [])
+        paths = super().shards()
+        if self._mmproj and self._mmproj[0] is not self.files:
+            paths += self._mmproj[0].fetch([self._mmproj[1]])
+        return paths
 
-    def has(self, name: str) -> bool:
+    def _has_own(self, name: str) -> bool:
         return name in self._texts
 
-    def text(self, name: str) -> str:
-        if not self.has(name):
+    def _read_own(self, name: str) -> bytes:
+        if name not in self._texts:
             raise LoadError(f"{self.name} has nothing that stands for {name}.")
-        return self._texts[name]()
+        return self._texts[name]().encode()
 
     def source(self) -> Source:
         return GgufSource(self._model.tensors, self._decoder.config)

@@ -8,12 +8,12 @@ from functools import partial
 from moonlet.weights.checkpoint import Config
 from moonlet.weights.gguf.tensors import Weights
 from moonlet.weights.part import ALL, Part, Shape
-from moonlet.weights.source import Stored, StoredMatrix
+from moonlet.weights.source import FileSource, StoredMatrix
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)(\.\w+)")
 
 
-class GgufSource(Stored):
+class GgufSource(FileSource):
     """Some matrices are arranged so differently that they could not stay packed under the makers' names."""
 
     def __init__(self, tensors: Mapping[str, Weights], decoder: Config) -> None:
@@ -47,6 +47,6 @@ def _gate_or_up(part: Part) -> Part:
     return replace(part, module=f"{part.module}.{name}", shape=(count, both // 2, hidden), outputs=outputs)
 
 
-def _read(tensors: Mapping[str, Weights], stored: Stored, module: str, shape: Shape) -> StoredMatrix:
+def _read(tensors: Mapping[str, Weights], stored: FileSource, module: str, shape: Shape) -> StoredMatrix:
     stored.tensor(name := f"{module}.weight", shape)  # which checks it
     return tensors[name].stored()

@@ -14,7 +14,7 @@ from moonlet.weights.gguf.header import Record
 from moonlet.weights.gguf.types import TYPES
 from moonlet.weights.part import ALL, Shape, flattened
 from moonlet.weights.source import StoredMatrix
-from moonlet.weights.sources.safetensors import Entry
+from moonlet.weights.sources.safetensors import SafetensorsEntry
 
 _AT_ONCE = 2**23  # weights. Unpacking takes a few bytes for each
 
@@ -86,7 +86,7 @@ class View(Weights):
     def _read(self, rows: range, inputs: int) -> Matrix:
         record, format, unpack = self.record, self.format, TYPES[self.record.type].unpack
         count = math.prod(record.shape) // inputs
-        data = Entry(record.path, record.offset, torch.uint8, (count, record.nbytes // count)).read()
+        data = SafetensorsEntry(record.path, record.offset, torch.uint8, (count, record.nbytes // count)).read()
         numbers = torch.arange(rows.start, rows.stop)
         if self.stored_rows:
             data = data.index_select(0, numbers := self.stored_rows(numbers))

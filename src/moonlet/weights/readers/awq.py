@@ -13,12 +13,12 @@ from moonlet.kernels.matrix import Matrix
 from moonlet.weights.readers.gptq import offsets
 from moonlet.weights.readers.scheme import Scheme
 from moonlet.weights.readers.words import unpack
-from moonlet.weights.source import Shape, Stored, StoredMatrix
+from moonlet.weights.source import FileSource, Shape, StoredMatrix
 
 _NIBBLES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # of a word's eight outputs
 
 
-def read(scheme: Scheme, stored: Stored, module: str, shape: Shape) -> StoredMatrix | None:
+def read(scheme: Scheme, stored: FileSource, module: str, shape: Shape) -> StoredMatrix | None:
     if not stored.shape(f"{module}.qweight"):
         return None
     outputs, inputs, groups = shape[0], shape[-1], (stored.shape(f"{module}.scales") or (1,))[0]

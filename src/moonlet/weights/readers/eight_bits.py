@@ -15,7 +15,7 @@ from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.matrix import Matrix
 from moonlet.weights.part import rows_of
 from moonlet.weights.readers.scheme import Scheme
-from moonlet.weights.source import E8M0, FLOATS, Shape, Stored, StoredMatrix
+from moonlet.weights.source import E8M0, FLOATS, FileSource, Shape, StoredMatrix
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _BYTES = torch.float8_e4m3fn, torch.int8
 _LARGEST_FACTOR = 16  # FP8 reaches 448, so one above this would stand for weights in the thousands
 
 
-def read(scheme: Scheme, stored: Stored, module: str, shape: Shape) -> StoredMatrix | None:
+def read(scheme: Scheme, stored: FileSource, module: str, shape: Shape) -> StoredMatrix | None:
     if stored.dtype(f"{module}.weight") not in _BYTES:
         return None
     *stack, outputs, inputs = shape

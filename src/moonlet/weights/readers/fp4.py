@@ -10,13 +10,13 @@ from moonlet.kernels.formats import E2M1, ROW, WeightFormat
 from moonlet.kernels.matrix import Matrix
 from moonlet.weights.part import rows_of
 from moonlet.weights.readers.scheme import Scheme
-from moonlet.weights.source import E8M0, Shape, Stored, StoredMatrix
+from moonlet.weights.source import E8M0, FileSource, Shape, StoredMatrix
 
 NVFP4 = WeightFormat(4, torch.float8_e4m3fn, 16, table=E2M1, super_size=ROW, super_dtype=torch.float32)
 MXFP4 = WeightFormat(4, torch.float8_e8m0fnu, 32, table=E2M1)
 
 
-def read(scheme: Scheme, stored: Stored, module: str, shape: Shape) -> StoredMatrix | None:
+def read(scheme: Scheme, stored: FileSource, module: str, shape: Shape) -> StoredMatrix | None:
     names = [name for name in (f"{module}.weight", f"{module}.weight_packed") if stored.dtype(name) == torch.uint8]
     if not names:
         return None

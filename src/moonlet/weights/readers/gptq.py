@@ -16,10 +16,10 @@ from moonlet.kernels.formats import Scatter, WeightFormat
 from moonlet.kernels.matrix import Matrix
 from moonlet.weights.readers.scheme import Scheme
 from moonlet.weights.readers.words import bits_of, checked_groups, matrix_of, unpack, word_count
-from moonlet.weights.source import Shape, Stored, StoredMatrix
+from moonlet.weights.source import FileSource, Shape, StoredMatrix
 
 
-def read(scheme: Scheme, stored: Stored, module: str, shape: Shape) -> StoredMatrix | None:
+def read(scheme: Scheme, stored: FileSource, module: str, shape: Shape) -> StoredMatrix | None:
     if not scheme.gptq_version or (packed := stored.shape(f"{module}.qweight"))[1:] != shape[:1]:
         return None
     outputs, inputs = shape[0], shape[-1]

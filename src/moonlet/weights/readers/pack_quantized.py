@@ -16,10 +16,10 @@ from moonlet.kernels.matrix import Matrix
 from moonlet.weights.part import rows_of
 from moonlet.weights.readers.scheme import Scheme
 from moonlet.weights.readers.words import bits_of, checked_groups, matrix_of, unpack, word_count
-from moonlet.weights.source import Shape, Stored, StoredMatrix
+from moonlet.weights.source import FileSource, Shape, StoredMatrix
 
 
-def read(scheme: Scheme, stored: Stored, module: str, shape: Shape) -> StoredMatrix | None:
+def read(scheme: Scheme, stored: FileSource, module: str, shape: Shape) -> StoredMatrix | None:
     if not (packed := stored.shape(f"{module}.weight_packed")):
         return None
     *stack, outputs, inputs = shape

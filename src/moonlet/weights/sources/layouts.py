@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moonlet.weights.checkpoint import Config
 from moonlet.weights.part import Part, Shape
-from moonlet.weights.source import Reader, Stored, StoredTensor
+from moonlet.weights.source import FileSource, FormatReader, StoredTensor
 
 # Modules that only hold others. Which of them a name has differs between versions, and tells nothing.
 _WRAPPERS = frozenset(
@@ -48,8 +48,8 @@ class Derived(NamedTuple):
     read: Callable[[], Tensor]
 
 
-class AnyLayout(Stored):
-    def __init__(self, entries: Mapping[str, StoredTensor], config: Config, *readers: Reader) -> None:
+class AnyLayout(FileSource):
+    def __init__(self, entries: Mapping[str, StoredTensor], config: Config, *readers: FormatReader) -> None:
         # Most tensors are those of numbered experts, which have only one spelling.
         found = {
             self.key(name) if _NUMBERED.search(name) else _published(self.key(name)): entry

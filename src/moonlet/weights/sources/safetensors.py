@@ -36,7 +36,7 @@ _DTYPES = {
 _LARGEST_HEADER = 10**8  # the format's own limit
 
 
-class Entry(NamedTuple):
+class SafetensorsEntry(NamedTuple):
     path: Path
     offset: int
     dtype: torch.dtype
@@ -54,7 +54,9 @@ class Entry(NamedTuple):
         return (data.clone() if skip % self.dtype.itemsize else data).view(self.dtype).view(self.shape)
 
 
-def read_headers(files: Files, shards: Sequence[str], weight_map: Mapping[str, str] | None = None) -> dict[str, Entry]:
+def read_headers(
+    files: Files, shards: Sequence[str], weight_map: Mapping[str, str] | None = None
+) -> dict[str, SafetensorsEntry]:
     """Where several shards hold a tensor, the index's `weight_map` says which is meant."""
     with ThreadPoolExecutor(8) as pool:  # they may come from the Hub
         headers = dict(zip(shards, pool.map(partial(_header, files), shards), strict=True))
@@ -63,7 +65,7 @@ def read_headers(files: Files, shards: Sequence[str], weight_map: Mapping[str, s
     return entries | {name: header[name] for name, header in meant if name in header}
 
 
-def _header(files: Files, shard: str) -> dict[str, Entry]:
+def _header(files: Files, shard: str) -> dict[str, SafetensorsEntry]:
     with files.open(shard) as file:
         if (start := file.read(8)) == b"version ":
             raise LoadError(f"{shard} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder.")
@@ -78,7 +80,9 @@ def _header(files: Files, shard: str) -> dict[str, Entry]:
             if fields["dtype"] not in _DTYPES:
                 raise LoadError(f"{name} is stored as {fields['dtype']}, which moonlet does not read.")
             first, last = map(index, fields["data_offsets"])
-            entries[name] = entry = Entry(path, 8 + length + first, _DTYPES[fields["dtype"]], tuple(fields["shape"]))
+            entries[name] = entry = SafetensorsEntry(
+                path, 8 + length + first, _DTYPES[fields["dtype"]], tuple(fields["shape"])
+            )
             if first < 0 or entry.size != last - first:
                 raise ValueError
             if entry.offset + entry.size > file_size:

@@ -4,7 +4,8 @@ import shutil
 import pytest
 
 from moonlet import LoadError
-from moonlet.weights.hub import HubFiles, Repository
+from moonlet.weights.hub.cache import Repository
+from moonlet.weights.hub.files import HubFiles
 
 NAME = "someone/model"
 DATA = bytes(range(256)) * 10_000
@@ -28,6 +29,7 @@ def test_other_programs_find_the_download_by_its_branch(files):
     from huggingface_hub import try_to_load_from_cache
 
     [path] = files.fetch(["other.bin"])
+    files.mark_served()
     assert try_to_load_from_cache(NAME, "other.bin") == str(path)
 
 
@@ -76,10 +78,35 @@ def test_a_disk_that_fills_meanwhile_is_reported_as_that(error, files, monkeypat
         (Repository("/no/such/folder"), {}, "neither a folder nor a model"),
         (Repository(NAME, "v2"), {}, "has no revision v2"),
         (Repository(NAME), {"resolve": (403, "GatedRepo")}, "accept its terms.*HF_TOKEN"),
-        (Repository(NAME), {"revision": (503,)}, "check the name and the network"),
+        (Repository(NAME), {"revision": (503, "", "Down for an hour")}, "answered 503.*Down for an hour"),
+        (Repository(NAME), {"resolve": (429,)}, "answered 429.*try again later"),
+        (Repository(NAME), {"resolve": (403, "", "Not in your region")}, "answered 403.*Not in your region"),
     ],
 )
 def test_a_failure_names_its_remedy(repository, faults, remedy, files, hub):
     hub.faults = faults
     with pytest.raises(LoadError, match=remedy):
         HubFiles(repository).fetch(["other.bin"])
+
+
+@pytest.mark.parametrize("place", ["revision", "resolve"])
+@pytest.mark.parametrize("reason", ["Invalid credentials in Authorization header", "User Access Token is expired"])
+def test_a_stale_token_is_named_with_the_hubs_reason(place, reason, files, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_stale")
+    hub.faults = {place: (401, "", reason)}
+    with pytest.raises(LoadError, match=f"refused the token .*HF_TOKEN.*{reason}") as error:
+        HubFiles(Repository(NAME)).fetch(["other.bin"])
+    assert "hf_stale" not in str(error.value)
+
+
+@pytest.mark.parametrize("place", ["revision", "tree", "HEAD.*resolve", "GET.*resolve"])
+def test_a_busy_hub_is_asked_again(place, files, hub):
+    hub.hiccups = {place: [503, 429, 502]}
+    assert HubFiles(Repository(NAME)).fetch(["other.bin"])[0].read_bytes() == b"other"
+    assert not hub.hiccups[place]
+
+
+def test_a_busy_hub_is_asked_again_for_a_header(files, hub):
+    hub.hiccups = {"resolve": [429, 503]}
+    with files.open("a[1].bin") as file:
+        assert file.read(8) == DATA[:8]

@@ -1,0 +1,103 @@
+"""How much memory one rank's share of a model needs."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from moonlet.kernels.platform import Platform
+from moonlet.weights.loader import WeightInfo
+from moonlet.weights.policy import Offload, Placement, Policy
+from moonlet.weights.units import size
+
+_NOTEWORTHY_SHARE = 0.01  # of the weights' memory
+
+
+@dataclass(frozen=True)
+class MemoryNeeds:
+    platform: Platform
+    weights: Sequence[WeightInfo]  # in the order of loading
+    token_bytes: int  # the KV cache of one token, over all of the rank's layers
+    model_length: int  # the longest context that the model has positions for
+    hidden_size: int = 0
+    encoder_bytes: int = 0  # the working memory for encoding the largest image
+    offload: Offload = field(default_factory=Offload)
+
+    @property
+    def home(self) -> Placement:
+        return Placement.on(self.platform)
+
+    def with_offload(self, offload: Offload) -> "MemoryNeeds":
+        policy = Policy(self.platform, offload=offload)
+        weights = [weight._replace(placement=policy.placement(weight.layer)) for weight in self.weights]
+        return replace(self, weights=weights, offload=offload)
+
+    def bytes_at(self, placement: Placement) -> int:
+        return sum(weight.nbytes for weight in self.weights if weight.placement == placement)
+
+    @property
+    def resident_bytes(self) -> int:
+        """What the weights take of the memory that also holds the KV cache."""
+        home = self.home.memory
+        total = sum(weight.nbytes for weight in self.weights if weight.placement.memory == home)
+        return total if self.platform.is_gpu else total + self.offload.cache_bytes
+
+    @property
+    def offloaded_bytes(self) -> int:
+        home = self.home
+        return sum(weight.nbytes for weight in self.weights if weight.placement != home)
+
+    @cached_property
+    def expert_bytes(self) -> list[int]:
+        """The size of each layer's routed experts, up to the last layer that has any."""
+        by_layer = Counter[int]()
+        for weight in self.weights:
+            if weight.layer is not None:
+                by_layer[weight.layer] += weight.nbytes
+        return [by_layer[layer] for layer in range(max(by_layer, default=-1) + 1)]
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the weights, without what widening and duplicates add."""
+        return sum(weight.essential_bytes for weight in self.weights)
+
+    @property
+    def read_bytes(self) -> float:
+        """What one decoded token reads, on average."""
+        return sum(weight.read_bytes for weight in self.weights)
+
+    @property
+    def bytes_by_format(self) -> Counter[str]:
+        by_format = Counter[str]()
+        for weight in self.weights:
+            if weight.format_name:
+                by_format[weight.format_name] += weight.nbytes
+        return by_format
+
+    @property
+    def weight_formats(self) -> str:
+        """The formats that the weights have in memory, by their share of it, as in "int4 (82%), 16-bit (18%)"."""
+        by_format = self.bytes_by_format
+        shares = {name: nbytes / by_format.total() for name, nbytes in by_format.most_common() if nbytes}
+        shares = {name: share for name, share in shares.items() if share >= _NOTEWORTHY_SHARE}
+        if len(shares) == 1:
+            return next(iter(shares))
+        return ", ".join(f"{name} ({share:.0%})" for name, share in shares.items())
+
+    under = with_offload  # OLD
+    held_bytes = resident_bytes  # OLD
+    moved_bytes = offloaded_bytes  # OLD
+    pieces = property(lambda self: self.weights)  # OLD
+
+
+def widening_notices(weights: Sequence[WeightInfo]) -> Iterator[str]:
+    """Yields a line on what widening costs, unless it is slight, as for the matrices that MLA needs transposed."""
+    widened = [weight for weight in weights if weight.widened_from and weight.essential_bytes]
+    in_memory = sum(weight.nbytes for weight in widened)
+    on_disk = sum(weight.essential_bytes for weight in widened)
+    if in_memory - on_disk > _NOTEWORTHY_SHARE * sum(weight.nbytes for weight in weights):
+        names = ", ".join(sorted({name for weight in widened for name in weight.widened_from}))
+        yield (
+            f"Some {names} weights have no kernel as they are stored, so they are widened: "
+            f"{size(on_disk)} on disk take {size(in_memory)} of memory."
+        )
