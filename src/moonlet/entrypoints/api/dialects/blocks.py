@@ -1,4 +1,4 @@
-"""Anthropic's messages and OpenAI's responses both give a reply as blocks that open, grow and close."""
+"""Anthropic's Messages and OpenAI's Responses both give a reply as blocks that open, grow and close."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -9,91 +9,114 @@ from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.transport import Json, event
 from moonlet.inputs.chat.events import CallArguments, CallStart, Event, Finish, Reasoning, Start, Text, Token
 
+BlockKind = Literal["reasoning", "text", "call"]
+
 
 @dataclass
-class Block:
+class ReplyBlock:
+    """A run of reasoning, a run of text, or one tool call with its arguments."""
+
     index: int
-    kind: Literal["reasoning", "text", "call"]
+    kind: BlockKind
     call: CallStart | None = None
     pieces: list[str] = field(default_factory=list)
-    cut: bool = False  # by the limit on tokens
+    # A block is incomplete if the limit on tokens cut it off.
+    status: Literal["in_progress", "completed", "incomplete"] = "in_progress"
 
     @property
     def text(self) -> str:
         return "".join(self.pieces)
 
 
-class Blocks(ABC):
-    """A subclass gives the events for each moment of a reply. Unstreamed, only its `result` is sent."""
+class BlockTranslator(ABC):
+    """A subclass gives the stream's events for each moment of a reply. Without a stream, only `result` is sent."""
 
-    def __init__(self) -> None:
-        self.blocks: list[Block] = []
-
-    @abstractmethod
-    def started(self, start: Start) -> Iterator[Json]: ...
+    def __init__(self, include_reasoning: bool) -> None:
+        self.blocks: list[ReplyBlock] = []
+        self._include_reasoning = include_reasoning
 
     @abstractmethod
-    def opened(self, block: Block) -> Iterator[Json]: ...
+    def on_start(self, start: Start) -> Iterator[Json]: ...
+
+    def on_token(self, token: Token) -> None:  # noqa: B027 (only log-probabilities need it)
+        """This is called before any text that the token completes."""
 
     @abstractmethod
-    def grew(self, block: Block, text: str) -> Iterator[Json]: ...
+    def on_open(self, block: ReplyBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def closed(self, block: Block) -> Iterator[Json]: ...
+    def on_delta(self, block: ReplyBlock, text: str) -> Iterator[Json]: ...
 
     @abstractmethod
-    def finished(self, finish: Finish) -> Iterator[Json]: ...
+    def on_close(self, block: ReplyBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def failed(self, error: ApiError) -> Iterator[Json]: ...
+    def on_finish(self, finish: Finish) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def on_error(self, error: ApiError) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def on_silence(self) -> Iterator[Json]:
+        """Events that keep the stream alive and add nothing to the reply."""
 
     @abstractmethod
     def result(self, finish: Finish) -> Json: ...
-
-    def drew(self, token: Token) -> None:  # noqa: B027 (only log-probabilities need it)
-        """Before any text that the token completes."""
 
     def frame(self, data: Json) -> str:
         return event(data, data["type"])
 
     def step(self, index: int, events: Sequence[Event]) -> Iterator[str]:
-        return map(self.frame, self._follow(events))
+        for data in self._translate(events):
+            yield self.frame(data)
+        if isinstance(finish := events[-1], Finish):
+            yield from map(self.frame, self.on_finish(finish))
+
+    def keep_alive(self) -> str:
+        return "".join(map(self.frame, self.on_silence()))
 
     def end(self, error: ApiError | None) -> Iterator[str]:
-        return map(self.frame, self.failed(error) if error else ())
+        if error:
+            yield from map(self.frame, self.on_error(error))
 
     def whole(self, replies: Sequence[Sequence[Event]]) -> Json:
-        [[*events, finish]] = replies
+        [events] = replies
+        for _ in self._translate(events):
+            pass  # this builds the blocks
+        finish = events[-1]
         assert isinstance(finish, Finish)
-        for _ in self._follow(events):
-            pass
-        self._note_end(finish)
         return self.result(finish)
 
-    def _follow(self, events: Sequence[Event]) -> Iterator[Json]:
+    def _translate(self, events: Sequence[Event]) -> Iterator[Json]:
         for each in events:
-            if isinstance(each, Start):
-                yield from self.started(each)
-            elif isinstance(each, Token):
-                self.drew(each)
-            elif isinstance(each, CallStart):
-                yield from self._open(Block(len(self.blocks), "call", each))
-            elif isinstance(each, Reasoning | Text | CallArguments):
-                kind: Literal["reasoning", "text"] = "text" if isinstance(each, Text) else "reasoning"
-                if not isinstance(each, CallArguments) and (not self.blocks or self.blocks[-1].kind != kind):
-                    yield from self._open(Block(len(self.blocks), kind))
-                self.blocks[-1].pieces.append(each.text)
-                yield from self.grew(self.blocks[-1], each.text)
-            elif isinstance(each, Finish):
-                self._note_end(each)
-                yield from self.closed(self.blocks[-1]) if self.blocks else ()
-                yield from self.finished(each)
+            match each:
+                case Start():
+                    yield from self.on_start(each)
+                case Token():
+                    self.on_token(each)
+                case Reasoning() if self._include_reasoning:
+                    yield from self._extend("reasoning", each.text)
+                case Text():
+                    yield from self._extend("text", each.text)
+                case CallStart():
+                    yield from self._open("call", each)
+                case CallArguments():
+                    yield from self._extend("call", each.text)
+                case Finish():
+                    yield from self._close(cut_off=each.reason == "length")
 
-    def _note_end(self, finish: Finish) -> None:
-        for block in self.blocks[-1:]:
-            block.cut = finish.reason == "length"
+    def _extend(self, kind: BlockKind, text: str) -> Iterator[Json]:
+        if not self.blocks or self.blocks[-1].kind != kind:
+            yield from self._open(kind)
+        self.blocks[-1].pieces.append(text)
+        yield from self.on_delta(self.blocks[-1], text)
 
-    def _open(self, block: Block) -> Iterator[Json]:
-        yield from self.closed(self.blocks[-1]) if self.blocks else ()
-        self.blocks.append(block)
-        yield from self.opened(block)
+    def _open(self, kind: BlockKind, call: CallStart | None = None) -> Iterator[Json]:
+        yield from self._close()
+        self.blocks.append(ReplyBlock(len(self.blocks), kind, call))
+        yield from self.on_open(self.blocks[-1])
+
+    def _close(self, cut_off: bool = False) -> Iterator[Json]:
+        if self.blocks:
+            self.blocks[-1].status = "incomplete" if cut_off else "completed"
+            yield from self.on_close(self.blocks[-1])

@@ -1,71 +1,104 @@
-"""The envelope of OpenAI's chat and plain completions: numbered choices, and usage."""
+"""The envelope that chat completions and completions share: numbered choices, and usage."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from moonlet.entrypoints.api.dialects.fields import OpenAiRequest, prompt_logprobs, usage_of
+from moonlet.entrypoints.api.dialects.fields import OpenAiRequest
+from moonlet.entrypoints.api.dialects.logprobs import LogprobWriter
 from moonlet.entrypoints.api.errors import ApiError
-from moonlet.entrypoints.api.transport import Json, event
+from moonlet.entrypoints.api.transport import Json, event, keep_alive_comment
 from moonlet.inputs.chat.events import Event, Finish, Start, Token, Usage
 from moonlet.inputs.chat.tokenizer import Tokenizer
 
 
-class Choices(ABC):
+class ChoicesTranslator(ABC):
+    """Reply number `index` is choice number `index`. Each prompt has `n` consecutive replies."""
+
     whole_object: str
     chunk_object: str
 
-    def __init__(self, request: OpenAiRequest, tokenizer: Tokenizer, head: Json) -> None:
-        self._request, self.tokenizer, self.head = request, tokenizer, head
+    def __init__(self, request: OpenAiRequest, tokenizer: Tokenizer, head: Json, num_prompts: int = 1) -> None:
+        self._request = request
+        self._head = head
+        self.tokenizer = tokenizer
+        self.logprobs = LogprobWriter(tokenizer, request.return_tokens_as_token_ids)
+        self.num_choices = num_prompts * request.n
         self._usages: dict[int, Usage] = {}
+        self._finished: set[int] = set()
 
     @abstractmethod
     def chunks(self, index: int, events: Sequence[Event]) -> Iterator[Json]:
-        """The bodies of the chunks for one step, each with its one choice."""
+        """The bodies of the chunks for one step of one reply."""
+
+    @abstractmethod
+    def empty_chunks(self, index: int) -> Iterator[Json]:
+        """The bodies of chunks that add nothing to a reply."""
 
     @abstractmethod
     def body(self, replies: Sequence[Sequence[Event]]) -> Json:
-        """The choices of an unstreamed reply, and whatever stands beside them."""
+        """The choices of an unstreamed reply, and the fields that stand beside them."""
 
     def step(self, index: int, events: Sequence[Event]) -> Iterator[str]:
         self._count(index, events)
-        options = self._request.stream_options
-        usage = {"usage": self._usage()} if options.include_usage and options.continuous_usage_stats else {}
         for chunk in self.chunks(index, events):
-            yield event(self.head | {"object": self.chunk_object} | chunk | usage)
+            yield self._frame(chunk)
+
+    def keep_alive(self) -> str:
+        """The chunk has a choice, because many clients read `choices[0]` of every chunk."""
+        unfinished = [index for index in range(self.num_choices) if index not in self._finished]
+        # Clients look for the fields about the prompt in the first chunk, so no chunk may come before those.
+        awaits_prompt = not self._usages and self._reports_prompt
+        if awaits_prompt or not unfinished:
+            return keep_alive_comment()
+        return "".join(self._frame(chunk) for chunk in self.empty_chunks(unfinished[0]))
 
     def end(self, error: ApiError | None) -> Iterator[str]:
         if error:
             yield event(error.openai())
         elif self._request.stream_options.include_usage:
-            yield event(self.head | {"object": self.chunk_object, "choices": [], "usage": self._usage()})
+            yield self._frame({"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
     def whole(self, replies: Sequence[Sequence[Event]]) -> Json:
         for index, events in enumerate(replies):
             self._count(index, events[-1:])
-        return self.head | {"object": self.whole_object} | self.body(replies) | {"usage": self._usage()}
+        return {**self._head, "object": self.whole_object, **self.body(replies), "usage": self._usage()}
 
     def choice(self, index: int, events: Sequence[Event]) -> Json:
+        """The fields of a choice that both routes have."""
         choice: Json = {"index": index, "logprobs": None, "finish_reason": None}
         if self._request.return_token_ids:
             choice["token_ids"] = [each.id for each in events if isinstance(each, Token)]
         if events and isinstance(finish := events[-1], Finish):
-            choice |= {"finish_reason": finish.reason, "stop_reason": finish.stop_reason}
+            choice["finish_reason"] = finish.reason
+            choice["stop_reason"] = finish.stop_reason
         return choice
 
-    def about_prompt(self, events: Sequence[Event]) -> Json:
-        request, fields = self._request, dict[str, object]()
-        if isinstance(start := events[0], Start):
-            if request.return_token_ids:
-                fields["prompt_token_ids"] = start.prompt_token_ids
-            if request.return_prompt_text:
-                fields["prompt_text"] = self.tokenizer.decode(start.prompt_token_ids)
-            if request.prompt_logprobs is not None:
-                fields["prompt_logprobs"] = prompt_logprobs(
-                    self.tokenizer, start.prompt_token_ids, start.prompt_logprobs
-                )
+    def prompt_fields(self, events: Sequence[Event]) -> Json:
+        """What the request wants to know about its prompt, if these are a reply's first events."""
+        fields: Json = {}
+        if not events or not isinstance(start := events[0], Start):
+            return fields
+        if self._request.return_token_ids:
+            fields["prompt_token_ids"] = start.prompt_token_ids
+        if self._request.return_prompt_text:
+            fields["prompt_text"] = self.tokenizer.decode(start.prompt_token_ids)
+        if self._request.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = self.logprobs.of_prompt(start.prompt_token_ids, start.prompt_logprobs)
         return fields
+
+    @property
+    def _reports_prompt(self) -> bool:
+        request = self._request
+        return request.return_token_ids or request.return_prompt_text or request.prompt_logprobs is not None
+
+    def _frame(self, chunk: Json) -> str:
+        data = {**self._head, "object": self.chunk_object, **chunk}
+        options = self._request.stream_options
+        if options.include_usage and options.continuous_usage_stats:
+            data["usage"] = self._usage()
+        return event(data)
 
     def _count(self, index: int, events: Sequence[Event]) -> None:
         for each in events:
@@ -76,7 +109,18 @@ class Choices(ABC):
                 self._usages[index] = replace(usage, completion_tokens=usage.completion_tokens + 1)
             elif isinstance(each, Finish):
                 self._usages[index] = each.usage
+                self._finished.add(index)
 
     def _usage(self) -> Json:
-        usages = [self._usages.get(index, Usage(0, 0, 0, 0)) for index in range(max(self._usages) + 1)]
-        return usage_of(usages, self._request.n)
+        """A prompt is counted once, with the first of its replies."""
+        replies = self._usages.values()
+        prompts = [usage for index, usage in self._usages.items() if index % self._request.n == 0]
+        prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
+        completion_tokens = sum(usage.completion_tokens for usage in replies)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in replies)},
+        }

@@ -1,109 +1,209 @@
-"""OpenAI's Responses API. A client replays the items of earlier turns, or names the stored ones."""
+"""OpenAI's Responses API. A client replays the items of earlier turns, or names a stored response."""
 
 import asyncio
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from starlette.responses import Response
 
 from moonlet.common.errors import RequestError
 from moonlet.engine.request import Request
-from moonlet.entrypoints.api.dialects.fields import GenerationRequest, TemplateFields, output_format
-from moonlet.entrypoints.api.dialects.responses_input import Declared, gathered, read_items, read_tools
-from moonlet.entrypoints.api.dialects.responses_output import Output
-from moonlet.entrypoints.api.dialects.tools import chosen, flat_name
+from moonlet.entrypoints.api.dialects.base import ApiObject, Harmless, Unsupported
+from moonlet.entrypoints.api.dialects.fields import SingleReplyRequest
+from moonlet.entrypoints.api.dialects.prompt_fields import (
+    PromptFields,
+    Verbosity,
+    with_verbosity,
+    without_reasoning_before,
+)
+from moonlet.entrypoints.api.dialects.responses_input import gather_items, read_items
+from moonlet.entrypoints.api.dialects.responses_output import ReasoningOutput, ResponseTranslator
+from moonlet.entrypoints.api.dialects.responses_tools import NAMED_BY_TYPE, SKIPPED_TOOLS, ResponsesToolset
+from moonlet.entrypoints.api.dialects.tools import read_tool_choice
+from moonlet.entrypoints.api.dialects.truncation import truncated
 from moonlet.entrypoints.api.errors import ApiError
-from moonlet.entrypoints.api.response_store import Shelf, size_of
+from moonlet.entrypoints.api.response_store import size_of
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.transport import Json, json_response
 from moonlet.inputs.budget import take_async
 from moonlet.inputs.chat.conversation import Conversation, Message
-from moonlet.inputs.chat.messages import optional
 
-_REFUSED = {
-    "conversation": "conversations are not kept; continue a response with previous_response_id",
-    "prompt": "prompts are not kept; send instructions",
-    "background": "a response is made only while its client waits",
-}
-_ECHOED = {
-    *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id"),
-    *("temperature", "tool_choice", "tools", "top_logprobs", "top_p"),
-}
+_NO_BACKGROUND = "a response is made only while its client waits"
+_NO_CONVERSATIONS = "conversations are not kept; continue a response with previous_response_id"
+_ONE_MODE = "the model has only its standard way of reasoning"
+# A response repeats these fields of its request.
+_ECHOED = (
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "previous_response_id",
+    "temperature",
+    "tool_choice",
+    "top_logprobs",
+    "top_p",
+    "truncation",
+)
 
 
-class ResponsesRequest(GenerationRequest, TemplateFields):
+class ReasoningOptions(ApiObject):
+    effort: str | int | None = None
+    summary: str | None = None
+    generate_summary: str | None = None  # the deprecated name of `summary`
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
+    mode: Annotated[Any, Unsupported(_ONE_MODE, "standard")] = None
+    experimental: Annotated[Any, Unsupported(_ONE_MODE)] = None
+
+
+class TextOptions(ApiObject):
+    format: Json | None = None
+    verbosity: Verbosity = "medium"
+
+
+class PromptCacheOptions(ApiObject):
+    mode: Harmless = None
+    ttl: Harmless = None
+    comparison_response_id: Harmless = None
+    prewarm: Annotated[Any, Unsupported("send the request with max_output_tokens 1 to fill the cache")] = None
+
+
+class ResponseImageOptions(ApiObject):
+    context_compression: Annotated[Any, Unsupported("images are not compressed", "auto", "disabled")] = None
+
+
+class ResponsesRequest(SingleReplyRequest, PromptFields):
     input: str | list[Any] = []
     instructions: str | None = None
-    max_output_tokens: int | None = Field(None, ge=1)
     tools: list[Any] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    reasoning: Json = {}
-    text: Json = {}
+    max_tool_calls: int | None = None
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+    text: TextOptions = Field(default_factory=TextOptions)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: list[str] = []
+    top_logprobs: int = Field(0, ge=0)
     metadata: Json = {}
     previous_response_id: str | None = None
     store: bool = True
-    include: list[Any] = []
-    top_logprobs: int = Field(0, ge=0)
-    background: bool = False
-    conversation: Any = None
-    prompt: Any = None
-    prompt_cache_key: Any = None
-    client_metadata: Any = None
+    prompt_cache_options: PromptCacheOptions | None = None
+    image: ResponseImageOptions | None = None
 
-    def declared(self) -> dict[str, Declared]:
-        return {flat_name(tool.name, tool.namespace): tool for tool in read_tools(self.tools)}
+    access_programs: Harmless = None
+    client_metadata: Harmless = None
+    prompt_cache_key: Harmless = None
+    prompt_cache_retention: Harmless = None
+    safety_identifier: Harmless = None
+    service_tier: Harmless = None
+    storage_routing: Harmless = None
+    stream_options: Harmless = None  # it only pads the events
 
-    def items(self, shelf: Shelf) -> list[tuple[Json, str]]:
-        for name, reason in _REFUSED.items():
-            if getattr(self, name):
-                raise RequestError(reason, name)
-        return gathered(self.input, self.previous_response_id, shelf)
+    background: Annotated[Any, Unsupported(_NO_BACKGROUND)] = None
+    background_options: Annotated[Any, Unsupported(_NO_BACKGROUND)] = None
+    context_management: Annotated[Any, Unsupported('nothing is compacted; truncation "auto" drops old turns')] = None
+    conversation: Annotated[Any, Unsupported(_NO_CONVERSATIONS)] = None
+    moderation: Annotated[Any, Unsupported("this server has no moderation model")] = None
+    personality: Annotated[Any, Unsupported("describe the personality in instructions")] = None
+    prompt: Annotated[Any, Unsupported("prompts are not kept; send instructions")] = None
+    messages: Annotated[Any, Unsupported("on this route, the messages go in input")] = None
+    previous_input_messages: Annotated[Any, Unsupported("send the earlier turns in input")] = None
+    enable_response_messages: Annotated[Any, Unsupported("raw messages are not returned")] = None
 
-    def asked(self, items: Sequence[tuple[Json, str]], tools: Mapping[str, Declared]) -> Conversation:
-        if not (messages := read_items(items)):
-            raise RequestError("must hold at least one message", "input")
-        return Conversation(
-            [Message("system", self.instructions), *messages] if self.instructions else messages,
-            [tool.function for tool in tools.values()],
-            **chosen(self.tool_choice),
-            parallel_calls=self.parallel_tool_calls,
-            **self.template_fields(optional(self.reasoning, "effort", str, "reasoning")),
+    def output_formats(self) -> Json:
+        return super().output_formats() | {"text.format": self.text.format}
+
+    def to_conversation(
+        self, service: Service, items: Sequence[tuple[Json, str]], tools: ResponsesToolset
+    ) -> Conversation:
+        """`tools` starts empty, and gets the tools of the request and of its items."""
+        tools.add(self.tools, "tools")
+        messages = self._messages(items, tools)
+        choice = read_tool_choice(self.tool_choice, self.parallel_tool_calls, NAMED_BY_TYPE, SKIPPED_TOOLS)
+        # OpenAI counts only the calls of built-in tools.
+        if self.max_tool_calls is not None and any(tool.type in NAMED_BY_TYPE for tool in tools.by_name.values()):
+            raise RequestError("calls are not counted; parallel_tool_calls false allows one", "max_tool_calls")
+
+        conversation = self.build_conversation(
+            messages,
+            tools.functions(chosen={choice.only, *choice.allowed}),
+            choice,
+            effort=None if self.reasoning.effort is None else str(self.reasoning.effort),
+            keep_reasoning=self.reasoning.context == "all_turns",
         )
+        if self.truncation == "disabled":
+            return conversation
+        context_length = service.engine.memory.context_length
+        return truncated(conversation, lambda each: len(service.prompt(each).tokens), context_length, self.token_limit)
+
+    def _messages(self, items: Sequence[tuple[Json, str]], tools: ResponsesToolset) -> list[Message]:
+        messages = read_items(items, tools)
+        if not messages:
+            raise RequestError("must hold at least one message", "input")
+        if self.instructions:
+            messages.insert(0, Message("system", self.instructions))
+        if self.reasoning.context == "current_turn":
+            turn_start = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+            messages = without_reasoning_before(messages, turn_start)
+        return with_verbosity(messages, self.text.verbosity)
 
 
 async def create(service: Service, request: ResponsesRequest) -> Response:
-    scores = request.top_logprobs or "message.output_text.logprobs" in request.include
+    wants_logprobs = request.top_logprobs > 0 or "message.output_text.logprobs" in request.include
     params = request.sampling(
-        max_tokens=request.max_output_tokens,
-        structured_outputs=output_format(request.text.get("format"), "text.format"),
-        logprobs=request.top_logprobs if scores else None,
+        max_tokens=request.token_limit,
+        logprobs=request.top_logprobs if wants_logprobs else None,
+        thinking_token_budget=request.thinking.budget_tokens,
     )
-    if request.store and request.request_id:  # the id opens the response, so no client may choose all of it
-        request.request_id += f"-{uuid.uuid4().hex}"
-    head = {"id": request.new_id("resp_"), "object": "response", "created_at": int(time.time()), "store": False}
-    head |= {"model": service.names[0]} | request.model_dump(include=_ECHOED)
-    tools, shelf = request.declared(), service.responses.shelf(request.cache_salt)
-    output = Output(head, tools, service.engine)
+    reasoning = ReasoningOutput(
+        included=request.include_reasoning and request.thinking.display != "omitted",
+        summary=(request.reasoning.summary or request.reasoning.generate_summary) not in (None, "none"),
+        encrypted_content="reasoning.encrypted_content" in request.include,
+    )
+    head = _response_head(request, service.names[0])
+    tools = ResponsesToolset()
+    translator = ResponseTranslator(head, tools, reasoning, service.engine)
+    shelf = service.responses.shelf(request.cache_salt)
 
-    def requests() -> list[Request]:
-        items = request.items(shelf)
-        prepared = service.request(request.asked(items, tools), params, request.cache_salt)
-        input = [item for item, _ in items]
-        if request.store and (size := size_of(input)) + size_of(head) <= shelf.largest:
-            output.store_with(lambda response: shelf.put(response, input, size))
+    def prepare() -> list[Request]:
+        items = gather_items(request.input, request.previous_response_id, shelf)
+        prepared = service.request(request.to_conversation(service, items, tools), params, request.cache_salt)
+        if request.store:
+            input = [item for item, _ in items]
+            size = size_of(input)
+            if size + size_of(head) <= shelf.largest:
+                translator.store_with(lambda response: shelf.put(response, input, size))
         return [prepared]
 
-    return await service.respond(requests, output, request.stream)
+    return await service.respond(prepare, translator, request.stream)
+
+
+def _response_head(request: ResponsesRequest, model: str) -> Json:
+    """The fields of a response that are known before it is made. Its `tools` lack those that are skipped."""
+    if request.store and request.request_id:
+        request.request_id += f"-{uuid.uuid4().hex}"  # the id opens the response, so no client may choose all of it
+    return {
+        "id": request.new_id("resp_"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": model,
+        "store": False,
+        "tools": [tool for tool in request.tools if not (isinstance(tool, dict) and tool.get("type") in SKIPPED_TOOLS)],
+        **{name: getattr(request, name) for name in _ECHOED},
+    }
 
 
 async def count_tokens(service: Service, request: ResponsesRequest) -> Response:
     shelf = service.responses.shelf(request.cache_salt)
-    prompt = await asyncio.to_thread(lambda: service.prompt(request.asked(request.items(shelf), request.declared())))
-    return json_response({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
+
+    def count() -> int:
+        items = gather_items(request.input, request.previous_response_id, shelf)
+        prompt = service.prompt(request.to_conversation(service, items, ResponsesToolset()))
+        return request.counted(len(prompt.tokens), service.engine.memory.context_length)
+
+    return json_response({"object": "response.input_tokens", "input_tokens": await asyncio.to_thread(count)})
 
 
 async def retrieve(service: Service, id: str, query: Mapping[str, str]) -> Response:

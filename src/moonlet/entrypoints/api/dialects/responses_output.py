@@ -1,138 +1,254 @@
-"""Writes a reply as the items and events of OpenAI's Responses API."""
+"""Writes a reply as the items and events of OpenAI's Responses API. Each block of the reply is one output item."""
 
 import itertools
+import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 
 from moonlet.engine.engine import Engine
-from moonlet.entrypoints.api.dialects.blocks import Block, Blocks
-from moonlet.entrypoints.api.dialects.fields import scored
-from moonlet.entrypoints.api.dialects.responses_input import Declared
-from moonlet.entrypoints.api.dialects.tools import free_text
+from moonlet.entrypoints.api.dialects.blocks import BlockTranslator, ReplyBlock
+from moonlet.entrypoints.api.dialects.logprobs import LogprobWriter
+from moonlet.entrypoints.api.dialects.replay import pack_reasoning
+from moonlet.entrypoints.api.dialects.responses_builtins import BUILT_IN_TOOLS
+from moonlet.entrypoints.api.dialects.responses_tools import NAMED_BY_TYPE, DeclaredTool, ResponsesToolset
+from moonlet.entrypoints.api.dialects.tools import custom_input
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.transport import Json
-from moonlet.inputs.chat.events import Finish, Start, Token
+from moonlet.inputs.chat.events import CallStart, Finish, Start, Token, Usage
 
-# For each kind of output item: its id's prefix, the name in its delta events, and the key of its text.
-_ITEMS = {
-    "reasoning": ("rs", "reasoning_text", "text"),
-    "message": ("msg", "output_text", "text"),
-    "function_call": ("fc", "function_call_arguments", "arguments"),
-    "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+_ID_PREFIXES = {
+    "reasoning": "rs",
+    "message": "msg",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "shell_call": "sh",
+    "local_shell_call": "lsh",
+    "apply_patch_call": "apc",
+    "tool_search_call": "tsc",
 }
 
 
-class Output(Blocks):
-    def __init__(self, head: Json, tools: Mapping[str, Declared], engine: Engine) -> None:
-        super().__init__()
-        self._tools, self._numbers, self._id = tools, itertools.count(), head["id"].removeprefix("resp_")
-        self._tokenizer, self._limits = engine.tokenizer, engine.info.limits
-        self._head = head | {"status": "in_progress", "output": []}
-        self._head |= dict.fromkeys(("error", "incomplete_details", "usage"))
-        self._keep: Callable[[Json], None] | None = None
-        self._unplaced: list[Json] = []  # log-probabilities of the tokens since the last text
+@dataclass(frozen=True)
+class ReasoningOutput:
+    """Where a response has the model's reasoning."""
+
+    included: bool  # as the `content` of a reasoning item
+    summary: bool  # also as its summary, which is all that some clients show
+    encrypted_content: bool  # also in the field that some clients need to send the item back
+
+
+class ResponseTranslator(BlockTranslator):
+    def __init__(self, head: Json, tools: ResponsesToolset, reasoning: ReasoningOutput, engine: Engine) -> None:
+        super().__init__(reasoning.included)
+        self._head = head | {"error": None, "incomplete_details": None, "usage": None}
+        self._tools = tools
+        self._reasoning = reasoning
+        self._engine = engine
+        self._sequence_numbers = itertools.count()
+        self._created = False
+        self._store: Callable[[Json], None] | None = None
+        self._logprob_writer = LogprobWriter(engine.tokenizer)
+        self._pending_logprobs: list[Json] = []  # of the tokens since the last piece of text
         self._logprobs = defaultdict[int, list[Json]](list)  # by block
 
-    def store_with(self, keep: Callable[[Json], None]) -> None:
-        """It gets the finished response, before the client does."""
-        self._keep, self._head["store"] = keep, True
-
-    def drew(self, token: Token) -> None:
-        if token.logprobs and token.id not in self._markers:
-            self._unplaced.append(scored(token, self._tokenizer, lambda id: self._tokenizer.decode([id])))
-
-    @cached_property
-    def _markers(self) -> set[int]:
-        return {*self._tokenizer.control.values()}
+    def store_with(self, store: Callable[[Json], None]) -> None:
+        """`store` gets the finished response before the client does."""
+        self._store = store
+        self._head["store"] = True
 
     def frame(self, data: Json) -> str:
-        return super().frame(data | {"type": f"response.{data['type']}", "sequence_number": next(self._numbers)})
+        numbered = {"type": f"response.{data['type']}", "sequence_number": next(self._sequence_numbers)}
+        return super().frame(data | numbered)
 
-    def started(self, start: Start) -> Iterator[Json]:
-        return ({"type": kind, "response": self._head} for kind in ("created", "in_progress"))
+    def on_start(self, start: Start) -> Iterator[Json]:
+        if not self._created:
+            yield from self.on_silence()
 
-    def opened(self, block: Block) -> Iterator[Json]:
-        item = self._item(block) | {"status": "in_progress"}
-        yield {
-            "type": "output_item.added",
-            "output_index": block.index,
-            "item": item | ({} if block.call else {"content": []}),
-        }
-        if not block.call:
-            yield {"type": "content_part.added", **self._place(block), "part": item["content"][0]}
+    def on_silence(self) -> Iterator[Json]:
+        """Some SDKs replace their copy of the response with this event's, so it has all that was streamed so far."""
+        yield from self._create()
+        streamed = [block for block in self.blocks if block.status != "in_progress" or not self._is_sent_whole(block)]
+        output = [self._item(block) for block in streamed]
+        yield {"type": "in_progress", "response": self._head | {"status": "in_progress", "output": output}}
 
-    def grew(self, block: Block, text: str) -> Iterator[Json]:
-        kind, logprobs, self._unplaced = self._kind(block), self._unplaced, []
-        if kind == "message":
+    def on_token(self, token: Token) -> None:
+        if token.logprobs and token.id not in self._control_tokens:
+            self._pending_logprobs.append(self._logprob_writer.entry(token.id, token.logprobs))
+
+    def on_open(self, block: ReplyBlock) -> Iterator[Json]:
+        if self._is_sent_whole(block):
+            return
+        item = self._item(block)
+        if block.call:
+            yield _item_event("added", block, item)
+        else:
+            yield _item_event("added", block, item | {"content": []})
+            yield {"type": "content_part.added", **_place(block, item["id"]), "part": item["content"][0]}
+
+    def on_delta(self, block: ReplyBlock, text: str) -> Iterator[Json]:
+        logprobs = self._pending_logprobs
+        self._pending_logprobs = []
+        if block.kind == "text":
             self._logprobs[block.index] += logprobs
-        # A custom tool's input is inside the JSON being written, and is sent once that is complete.
-        if kind != "custom_tool_call":
-            yield self._text_event(block, "delta", {"delta": text}, logprobs)
+            place = _place(block, self._item_id("message", block))
+            yield {"type": "output_text.delta", **place, "delta": text, "logprobs": logprobs}
+        elif block.kind == "reasoning":
+            yield {"type": "reasoning_text.delta", **_place(block, self._item_id("reasoning", block)), "delta": text}
+        elif self._tool_type(block) == "function":
+            place = _place(block, self._item_id("function_call", block))
+            yield {"type": "function_call_arguments.delta", **place, "delta": text}
 
-    def closed(self, block: Block) -> Iterator[Json]:
-        item, kind = self._item(block), self._kind(block)
-        key = _ITEMS[kind][2]
-        if kind == "custom_tool_call":
-            yield self._text_event(block, "delta", {"delta": item[key]}, [])
-        done = {key: item[key], "name": item["name"]} if block.call else {key: block.text}
-        yield self._text_event(block, "done", done, self._logprobs[block.index])
-        if not block.call:
-            yield {"type": "content_part.done", **self._place(block), "part": item["content"][0]}
-        yield {"type": "output_item.done", "output_index": block.index, "item": item}
+    def on_close(self, block: ReplyBlock) -> Iterator[Json]:
+        item = self._item(block)
+        place = _place(block, item["id"])
+        if self._is_sent_whole(block):
+            yield from _whole_call_events(block, item)
+        elif item["type"] == "function_call":
+            yield {"type": "function_call_arguments.done", **place, "name": item["name"], "arguments": block.text}
+        elif item["type"] == "custom_tool_call":
+            # The input was inside the JSON that was being written, so it is sent only now.
+            yield {"type": "custom_tool_call_input.delta", **place, "delta": item["input"]}
+            yield {"type": "custom_tool_call_input.done", **place, "input": item["input"]}
+        elif item["type"] == "message":
+            yield {"type": "output_text.done", **place, "text": block.text, "logprobs": self._logprobs[block.index]}
+            yield {"type": "content_part.done", **place, "part": item["content"][0]}
+        else:
+            yield {"type": "reasoning_text.done", **place, "text": block.text}
+            yield {"type": "content_part.done", **place, "part": item["content"][0]}
+            yield from _summary_events(block, item)
+        yield _item_event("done", block, item)
 
-    def finished(self, finish: Finish) -> Iterator[Json]:
-        result = self.result(finish)
-        yield {"type": result["status"], "response": result}
+    def on_finish(self, finish: Finish) -> Iterator[Json]:
+        response = self.result(finish)
+        yield {"type": response["status"], "response": response}
 
-    def failed(self, error: ApiError) -> Iterator[Json]:
-        failure = {"status": "failed", "error": {"code": "server_error", "message": error.message}}
-        yield {"type": "failed", "response": self._head | failure}
+    def on_error(self, error: ApiError) -> Iterator[Json]:
+        yield from self._create()
+        failure = {"code": "server_error", "message": error.message}
+        yield {"type": "failed", "response": self._head | {"status": "failed", "output": [], "error": failure}}
 
     def result(self, finish: Finish) -> Json:
-        usage, cut = finish.usage, finish.reason == "length"
-        whole_pages = usage.prompt_tokens - usage.prompt_tokens % self._limits.page_size
-        written = whole_pages - usage.cached_tokens if self._limits.prefix_caching else 0
-        response = self._head | {
-            "status": "incomplete" if cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": [self._item(block) for block in self.blocks],
-            "usage": {
-                "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": written},
-                "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            },
-        }
-        if self._keep:
-            self._keep(response)
+        response = self._head | {"status": "completed", "usage": self._usage(finish.usage)}
+        response["output"] = [self._item(block) for block in self.blocks]
+        if finish.reason == "length":
+            response["status"] = "incomplete"
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if self._store:
+            self._store(response)
         return response
 
-    def _kind(self, block: Block) -> str:
-        if block.call is None:
-            return "message" if block.kind == "text" else "reasoning"
-        tool = self._tools.get(block.call.name)
-        return "custom_tool_call" if tool and tool.custom else "function_call"
+    def _create(self) -> Iterator[Json]:
+        """The SDKs accept no other event before this one."""
+        if not self._created:
+            self._created = True
+            yield {"type": "created", "response": self._head | {"status": "in_progress", "output": []}}
 
-    def _place(self, block: Block) -> Json:
-        place = {"item_id": f"{_ITEMS[self._kind(block)][0]}_{self._id}_{block.index}", "output_index": block.index}
-        return place if block.call else place | {"content_index": 0}
+    def _usage(self, usage: Usage) -> Json:
+        limits = self._engine.info.limits
+        cache_write_tokens = 0
+        if limits.prefix_caching:
+            in_whole_pages = usage.prompt_tokens - usage.prompt_tokens % limits.page_size
+            cache_write_tokens = in_whole_pages - usage.cached_tokens
+        return {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": cache_write_tokens},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }
 
-    def _text_event(self, block: Block, moment: str, fields: Json, logprobs: list[Json]) -> Json:
-        extra: Json = {"logprobs": logprobs} if (kind := self._kind(block)) == "message" else {}
-        return {"type": f"{_ITEMS[kind][1]}.{moment}"} | self._place(block) | fields | extra
+    @cached_property
+    def _control_tokens(self) -> set[int]:
+        return set(self._engine.tokenizer.control.values())
 
-    def _item(self, block: Block) -> Json:
-        kind = self._kind(block)
-        item = {"type": kind, "id": self._place(block)["item_id"], "status": "incomplete" if block.cut else "completed"}
-        if block.call is None:
-            part: Json = {"type": _ITEMS[kind][1], "text": block.text}
-            if kind == "reasoning":
-                return item | {"summary": [], "content": [part]}
-            part |= {"annotations": [], "logprobs": self._logprobs[block.index]}
-            return item | {"role": "assistant", "content": [part]}
-        tool = self._tools.get(block.call.name)
-        item |= {"call_id": block.call.id, "name": tool.name if tool else block.call.name}
-        item |= {"namespace": tool.namespace} if tool and tool.namespace else {}
-        return item | ({"input": free_text(block.text)} if kind == "custom_tool_call" else {"arguments": block.text})
+    def _tool_type(self, block: ReplyBlock) -> str:
+        tool = self._tools.by_name.get(block.call.name) if block.call else None
+        return tool.type if tool else "function"
+
+    def _is_sent_whole(self, block: ReplyBlock) -> bool:
+        """The item of a built-in tool holds parsed arguments, so it cannot be announced before they are complete."""
+        return self._tool_type(block) in NAMED_BY_TYPE
+
+    def _item_id(self, item_type: str, block: ReplyBlock) -> str:
+        """The store finds an item by the response's id inside this one."""
+        return f"{_ID_PREFIXES[item_type]}_{self._head['id'].removeprefix('resp_')}_{block.index}"
+
+    def _item(self, block: ReplyBlock) -> Json:
+        if block.call:
+            item = _call_item(block, block.call, self._tools.by_name.get(block.call.name))
+        elif block.kind == "reasoning":
+            item = self._reasoning_item(block)
+        else:
+            logprobs = self._logprobs[block.index]
+            part = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
+            item = {"type": "message", "role": "assistant", "content": [part]}
+        return item | {"id": self._item_id(item["type"], block), "status": block.status}
+
+    def _reasoning_item(self, block: ReplyBlock) -> Json:
+        item: Json = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": block.text}]}
+        if block.status != "in_progress":
+            if self._reasoning.summary:
+                item["summary"] = [{"type": "summary_text", "text": block.text}]
+            if self._reasoning.encrypted_content:
+                item["encrypted_content"] = pack_reasoning(block.text)
+        return item
+
+
+def _call_item(block: ReplyBlock, call: CallStart, tool: DeclaredTool | None) -> Json:
+    """A built-in tool's call that is cut off or malformed stays a function call, so that no client runs half of it."""
+    if tool and tool.type in NAMED_BY_TYPE and block.status == "completed":
+        fields = _built_in_fields(tool.type, block.text)
+        if fields is not None:
+            return {"type": f"{tool.type}_call", "call_id": call.id, **fields}
+
+    item = {"call_id": call.id, "name": tool.name if tool else call.name}
+    if tool and tool.namespace:
+        item["namespace"] = tool.namespace
+    if tool and tool.type == "custom":
+        text = "" if block.status == "in_progress" else custom_input(block.text)
+        return {"type": "custom_tool_call", **item, "input": text}
+    return {"type": "function_call", **item, "arguments": block.text}
+
+
+def _built_in_fields(tool_type: str, arguments: str) -> Json | None:
+    if tool_type in BUILT_IN_TOOLS:
+        return BUILT_IN_TOOLS[tool_type].read_call(arguments)
+    try:
+        return {"execution": "client", "arguments": json.loads(arguments)}
+    except ValueError:
+        return None
+
+
+def _place(block: ReplyBlock, item_id: str) -> Json:
+    """The fields with which an event says what it belongs to."""
+    place = {"item_id": item_id, "output_index": block.index}
+    return place if block.call else place | {"content_index": 0}
+
+
+def _item_event(moment: str, block: ReplyBlock, item: Json) -> Json:
+    return {"type": f"output_item.{moment}", "output_index": block.index, "item": item}
+
+
+def _whole_call_events(block: ReplyBlock, item: Json) -> Iterator[Json]:
+    opened = item | {"status": "in_progress"}
+    if item["type"] != "shell_call":
+        yield _item_event("added", block, opened)
+        return
+    yield _item_event("added", block, opened | {"action": item["action"] | {"commands": []}})
+    for index, command in enumerate(item["action"]["commands"]):
+        place = {"output_index": block.index, "command_index": index}
+        yield {"type": "shell_call_command.added", **place, "command": ""}
+        yield {"type": "shell_call_command.delta", **place, "delta": command}
+        yield {"type": "shell_call_command.done", **place, "command": command}
+
+
+def _summary_events(block: ReplyBlock, item: Json) -> Iterator[Json]:
+    """The summary follows the reasoning in one piece. A client that shows both would otherwise mix their words."""
+    for index, part in enumerate(item["summary"]):
+        place = {"item_id": item["id"], "output_index": block.index, "summary_index": index}
+        yield {"type": "reasoning_summary_part.added", **place, "part": part | {"text": ""}}
+        yield {"type": "reasoning_summary_text.delta", **place, "delta": part["text"]}
+        yield {"type": "reasoning_summary_text.done", **place, "text": part["text"]}
+        yield {"type": "reasoning_summary_part.done", **place, "part": part}
