@@ -4,6 +4,9 @@ import transformers
 
 from tests.support.oracle import logprobs_from
 
+# The SDK marks its method for this route as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 
 def test_echo_scores_a_prompt_without_generating(server, smolvlm):
     prompts = [[40, 50, 60, 70], [99, 98]]

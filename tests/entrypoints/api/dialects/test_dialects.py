@@ -11,7 +11,6 @@ import pytest
 
 from tests.support.kimi import PAD
 from tests.support.samples import data_url, encoded, image_part, picture, user
-from tests.support.servers import serving_here
 
 SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 FUNCTION = {"name": "run", "description": "Runs it.", "parameters": SCHEMA}
@@ -31,22 +30,6 @@ def calling(*calls):
         for n, (name, text) in enumerate(calls)
     )
     return f"Hm.</think>On it.<|tool_calls_section_begin|>{listed}<|tool_calls_section_end|><|im_end|>"
-
-
-@pytest.fixture(scope="module")
-def k2(kimi_k2):
-    with serving_here(kimi_k2) as server:
-        yield server
-
-
-@pytest.fixture
-def prompts(k2, monkeypatch):
-    """The text of each prompt that the server makes."""
-    seen, make = [], k2.engine.prompter.prompt
-    monkeypatch.setattr(
-        k2.engine.prompter, "prompt", lambda c: (p := make(c), seen.append(k2.engine.tokenizer.decode(p.tokens)))[0]
-    )
-    return seen
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from moonlet.common.errors import RequestError
-from moonlet.common.sampling import SamplingParams
+from moonlet.common.sampling import SamplingParams, StructuredOutputsParams
 from moonlet.entrypoints.api.dialects.base import ApiObject, Harmless, Unsupported
 from moonlet.entrypoints.api.dialects.output_formats import CONSTRAINTS, read_output_format
 from moonlet.entrypoints.api.record import in_hand
@@ -98,8 +98,8 @@ class GenerationRequest(ModelRequest):
         """The fields that hold an output format in OpenAI's shape, by name. A dialect adds its own."""
         return {"response_format": self.response_format}
 
-    def _structured_outputs(self) -> Json | None:
-        """The one constraint on the answer, with its options. Its `field` says how it was spelled, for errors."""
+    def _structured_outputs(self) -> StructuredOutputsParams | None:
+        """The one constraint on the answer, however it is spelled, with the options in `structured_outputs`."""
         options = {key: value for key, value in self.structured_outputs.items() if value is not None}
         if self.guided_whitespace_pattern is not None:
             options["whitespace_pattern"] = self.guided_whitespace_pattern
@@ -119,9 +119,9 @@ class GenerationRequest(ModelRequest):
         if len(given) > 1:
             raise RequestError(f"cannot be combined with {given[0]}", given[1])
         if given:
-            return options | spellings[given[0]] | {"field": given[0]}
+            return StructuredOutputsParams.from_dict(options | spellings[given[0]], param=given[0])
         if any(options.values()):
-            raise RequestError(f"needs one of {', '.join(CONSTRAINTS)}", "structured_outputs")
+            return StructuredOutputsParams.from_dict(options)  # it refuses options that have no constraint
         return None
 
 

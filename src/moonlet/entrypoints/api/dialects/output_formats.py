@@ -1,7 +1,5 @@
 """Reads OpenAI's and Anthropic's output formats as vLLM's `structured_outputs`."""
 
-import json
-
 from pydantic import Field
 
 from moonlet.entrypoints.api.dialects.base import ApiObject, Harmless, parse, parse_by_type
@@ -47,5 +45,5 @@ def read_output_format(given: object, field: str) -> Json:
         case PlainFormat(type="json_object"):
             return {"json_object": True}
         case PlainFormat(type="structural_tag"):
-            return {"structural_tag": json.dumps(given)}
+            return {"structural_tag": given}
     return {}

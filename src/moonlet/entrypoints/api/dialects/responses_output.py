@@ -126,7 +126,7 @@ class ResponseTranslator(BlockTranslator):
 
     def on_error(self, error: ApiError) -> Iterator[Json]:
         yield from self._create()
-        failure = {"code": "server_error", "message": error.message}
+        failure = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": error.message}
         yield {"type": "failed", "response": self._head | {"status": "failed", "output": [], "error": failure}}
 
     def result(self, finish: Finish) -> Json:

@@ -25,9 +25,7 @@ ToolName = Annotated[str, Field(min_length=1)]
 
 def _check_callers(callers: list[str]) -> list[str]:
     if "direct" not in callers:
-        raise PydanticCustomError(
-            "unsupported", 'must include "direct"; the server runs no code'
-        )
+        raise PydanticCustomError("unsupported", 'must include "direct"; the server runs no code')
     return callers
 
 
@@ -78,14 +76,13 @@ class InputGrammar(ApiObject):
 
 
 def custom_tool(name: str, description: str | None, format: Json | None, field: str) -> Json:
-    """A custom tool takes free text. The model sees a function of one string, and the grammar that holds for it."""
+    """A custom tool takes free text. To the model it is a function of one string."""
     parameters = object_schema({"input": STRING}, "input")
     if format is None or format.get("type") == "text":
         return function_tool(name, description, parameters)
     if format.get("type") != "grammar":
         raise RequestError("must be text or grammar", f"{field}.format.type")
     grammar = parse(InputGrammar, *_unnested(format, f"{field}.format"))
-    description = paragraphs(description, f"The input must follow this grammar:\n{grammar.definition}")
     tool = function_tool(name, description, parameters)
     tool["function"]["input_grammar"] = grammar.model_dump()
     return tool
