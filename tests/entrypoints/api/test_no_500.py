@@ -22,6 +22,8 @@ VALID = {
             *user("Hi", image_part(picture(9, 9), detail="low")),
             {"role": "assistant", "content": None, "reasoning": "Hm", "tool_calls": [CALL]},
             {"role": "tool", "tool_call_id": "a", "content": "ok"},
+            {"role": "assistant", "refusal": "No", "function_call": CALL["function"]},
+            {"role": "function", "name": "run", "content": "ok"},
         ],
         "tools": CHAT_TOOLS,
         "tool_choice": {"type": "function", "function": {"name": "run"}},
@@ -31,14 +33,22 @@ VALID = {
         "media_io_kwargs": {"video": {"num_frames": 2}},
         "chat_template_kwargs": {"thinking": True},
     },
+    "/tokenize": {"messages": user("Hi"), "functions": [CHAT_TOOLS[0]["function"]], "function_call": {"name": "run"}},
     "/v1/responses": {
         "input": [
             {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
             {"type": "reasoning", "summary": [{"text": "Hm"}]},
             {"type": "function_call", "call_id": "a", "name": "run", "namespace": "n", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "a", "output": "ok"},
+            {"type": "shell_call", "call_id": "b", "action": {"commands": ["ls"]}},
+            {"type": "shell_call_output", "call_id": "b", "output": [{"outcome": {"type": "timeout"}}]},
         ],
-        "tools": [*RESPONSES_TOOLS, {"type": "custom", "name": "c", "format": {"definition": "x"}}],
+        "tools": [
+            *RESPONSES_TOOLS,
+            {"type": "custom", "name": "c", "format": {"type": "grammar", "syntax": "regex", "definition": "x"}},
+            {"type": "shell"},
+        ],
+        "truncation": "auto",
         "tool_choice": {"type": "function", "name": "run"},
         "reasoning": {"effort": "low"},
         "text": {"format": {"type": "json_object"}},
@@ -67,6 +77,7 @@ VALID = {
         "tools": ANTHROPIC_TOOLS,
         "tool_choice": {"type": "tool", "name": "run"},
         "thinking": {"type": "enabled", "budget_tokens": 2},
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
     },
 }
 ODD_VALUES = [None, True, -1, 1e308, 10**30, "", "x", [], [[]], {}, {"type": []}]
@@ -75,7 +86,7 @@ ODD_VALUES = [None, True, -1, 1e308, 10**30, "", "x", [], [[]], {}, {"type": []}
 @pytest.fixture(scope="module")
 def server(kimi_k2):
     """It may fetch from no real host, whatever URL is made up."""
-    with serving_here(kimi_k2, max_model_len=400, max_n=2, allowed_media_domains=("nowhere.invalid",)) as server:
+    with serving_here(kimi_k2, max_model_len=800, max_n=2, allowed_media_domains=("nowhere.invalid",)) as server:
         yield server
 
 

@@ -26,7 +26,7 @@ def accumulated(server, **request):
 
 @pytest.mark.parametrize("create", [whole, accumulated])
 def test_functions_are_called_in_their_own_shape(k2, script, create):
-    script(k2.engine, calling(("run", "ls")))
+    script(k2.engine, calling(("run", "ls")).replace("On it.", ""))
     [choice] = create(k2, messages=HI, functions=[FUNCTION], function_call={"name": "run"}).choices
     call = choice.message.function_call
     assert (call.name, json.loads(call.arguments)) == ("run", {"input": "ls"})
