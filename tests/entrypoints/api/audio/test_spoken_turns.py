@@ -10,7 +10,11 @@ def test_an_earlier_spoken_turn_by_its_id_until_it_expires(server, script, monke
     script(server.engine, "Good morning.<|im_end|>")
     audio = {"voice": "alloy", "format": "aac"}
     reply = server.client.chat.completions.create(model="m", messages=user("Hi"), audio=audio, stream=stream)
-    audio = [*reply][-1].choices[0].delta.model_dump()["audio"] if stream else dict(reply.choices[0].message.audio)
+    if stream:
+        deltas = [chunk.choices[0].delta.model_dump().get("audio") or {} for chunk in reply]
+        audio = {key: value for delta in deltas for key, value in delta.items() if value}
+    else:
+        audio = dict(reply.choices[0].message.audio)
 
     def follow(turn):
         messages = [*user("Hi"), {"role": "assistant"} | turn, *user("And?")]
