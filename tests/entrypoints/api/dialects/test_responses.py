@@ -122,6 +122,12 @@ def test_reasoning_comes_as_a_summary_and_returns_in_encrypted_content(k2, scrip
     assert "<think>Owls hunt.</think>Yes." in prompts[-2] and "Owls" not in prompts[-1]
 
 
+def test_reasoning_that_is_left_out_adds_no_logprobs_to_the_text(k2, script):
+    script(k2.engine, "Owls hunt.</think>Yes.<|im_end|>")
+    [message] = whole(k2, input="Hi", top_logprobs=1, extra_body={"include_reasoning": False}).output
+    assert "".join(each.token for each in message.content[0].logprobs) == "Yes."
+
+
 def test_truncation_drops_the_oldest_turns_and_keeps_the_instructions(k2, prompts):
     turns = [{"role": role, "content": f"Turn {n}: {'z ' * 150}"} for n in range(20) for role in ("user", "assistant")]
     create = partial(whole, k2, instructions="Be kind.", input=[*turns, *HI], max_output_tokens=1)

@@ -24,6 +24,7 @@ class AnthropicMessage(ApiObject):
     content: Any = None
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: Harmless = None  # it holds only an effort, and the models have one level of that
+    tool_calls: Annotated[Any, Unsupported("on this route, a call is a tool_use block")] = None
 
 
 class ContentBlock(ApiObject):
@@ -110,7 +111,8 @@ PART_BLOCKS: dict[str, type[ContentBlock]] = {
     "search_result": SearchResultBlock,
     "tool_reference": ToolReferenceBlock,
 }
-BLOCKS = PART_BLOCKS | {
+BLOCKS: dict[str, type[ContentBlock]] = {
+    **PART_BLOCKS,
     "thinking": ThinkingBlock,
     "tool_use": ToolUseBlock,
     "tool_result": ToolResultBlock,

@@ -28,6 +28,8 @@ from pydantic_core import CoreSchema, PydanticCustomError, PydanticOmit, core_sc
 from moonlet.common.errors import RequestError
 from moonlet.inputs.chat.messages import expect
 
+_LONGEST_SCALAR = 32
+
 Harmless = Annotated[Any, Field(description="Accepted. It cannot change the reply.")]
 
 
@@ -49,9 +51,10 @@ class Unsupported:
         raise PydanticOmit  # /openapi.json lists only what can be used
 
     def _check(self, value: object) -> object:
-        if isinstance(value, str):
+        # A multipart form sends numbers and booleans as text.
+        if isinstance(value, str) and len(value) <= _LONGEST_SCALAR:
             with suppress(ValueError):
-                value = from_json(value)  # a multipart form sends numbers and booleans as text
+                value = from_json(value)
         is_neutral = value in self.neutral if self.neutral else not value
         if not is_neutral:
             raise PydanticCustomError("unsupported", self.reason)

@@ -41,6 +41,9 @@ class BlockTranslator(ABC):
     def on_token(self, token: Token) -> None:  # noqa: B027 (only log-probabilities need it)
         """This is called before any text that the token completes."""
 
+    def on_hidden_reasoning(self) -> None:  # noqa: B027 (only log-probabilities need it)
+        """This is called in place of `on_delta` for reasoning that the reply leaves out."""
+
     @abstractmethod
     def on_open(self, block: ReplyBlock) -> Iterator[Json]: ...
 
@@ -96,6 +99,8 @@ class BlockTranslator(ABC):
                     self.on_token(each)
                 case Reasoning() if self._include_reasoning:
                     yield from self._extend("reasoning", each.text)
+                case Reasoning():
+                    self.on_hidden_reasoning()
                 case Text():
                     yield from self._extend("text", each.text)
                 case CallStart():

@@ -81,7 +81,7 @@ class ChatPromptFields(PromptFields):
 
 def _in_current_form(messages: list[Any]) -> list[Any]:
     """Turn function calls and their results into tool calls and theirs, and a refusal into what was said."""
-    converted = []
+    converted: list[Json] = []
     call_id = None
     for message, field in with_fields(messages, "messages"):
         if expect(message, dict, field).get("tools"):

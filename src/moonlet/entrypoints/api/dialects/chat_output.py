@@ -44,8 +44,8 @@ class ChatTranslator(ChoicesTranslator):
         self._streaming = request.stream
         self._token_ids = request.return_token_ids
         self._opened = False
-        self._calls: dict[int, _CallWriter] = {}
-        self._speech: dict[int, _SpeechWriter] = {}
+        self._calls: dict[int, _ToolCallDeltas] = {}
+        self._speech: dict[int, _AudioDeltas] = {}
 
     def body(self, replies: Sequence[Sequence[Event]]) -> Json:
         choices = []
@@ -77,7 +77,7 @@ class ChatTranslator(ChoicesTranslator):
 
     def _message(self, index: int, events: Sequence[Event]) -> Json:
         """A whole message is the delta of all its events."""
-        message = {"role": "assistant", "content": ""} | self._delta(index, events)
+        message: Json = {"role": "assistant", "content": ""} | self._delta(index, events)
         for call in message.get("tool_calls", ()):
             del call["index"]
         if not message["content"] and any(isinstance(each, CallStart | Reasoning) for each in events):
@@ -102,7 +102,7 @@ class ChatTranslator(ChoicesTranslator):
             delta["reasoning_content"] = reasoning
 
         if index not in self._calls:
-            self._calls[index] = _CallWriter(options.custom_tools)
+            self._calls[index] = _ToolCallDeltas(options.custom_tools)
         calls = self._calls[index].deltas(events)
         if calls and not options.function_call:
             delta["tool_calls"] = calls
@@ -111,7 +111,7 @@ class ChatTranslator(ChoicesTranslator):
 
         if options.audio_format:
             if index not in self._speech:
-                self._speech[index] = _SpeechWriter(self._service, options.audio_format, self._streaming)
+                self._speech[index] = _AudioDeltas(self._service, options.audio_format, self._streaming)
             if audio := self._speech[index].delta(text, events):
                 delta["audio"] = audio
         return delta
@@ -127,7 +127,7 @@ class ChatTranslator(ChoicesTranslator):
         return choice
 
 
-class _CallWriter:
+class _ToolCallDeltas:
     """Writes the tool calls of one reply."""
 
     def __init__(self, custom_tools: Collection[str]) -> None:
@@ -165,7 +165,7 @@ class _CallWriter:
         return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": text}}
 
 
-class _SpeechWriter:
+class _AudioDeltas:
     """Writes the `audio` of one reply."""
 
     def __init__(self, service: Service, format: Format, streaming: bool) -> None:

@@ -29,6 +29,7 @@ class CompletionRequest(OpenAiRequest):
 
     suffix: Annotated[Any, Unsupported("filling in before a suffix is not supported", "")] = None
     top_logprobs: Annotated[Any, Unsupported("on this route, logprobs is the number of alternatives")] = None
+    thinking_token_budget: Annotated[Any, Unsupported("completions do not tell reasoning from the answer", -1)] = None
     messages: Annotated[Any, Unsupported(_NO_TEMPLATE)] = None
     tools: Annotated[Any, Unsupported(_NO_TEMPLATE)] = None
     documents: Annotated[Any, Unsupported(_NO_TEMPLATE)] = None

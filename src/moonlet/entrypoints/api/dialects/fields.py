@@ -104,7 +104,7 @@ class GenerationRequest(ModelRequest):
         if self.guided_whitespace_pattern is not None:
             options["whitespace_pattern"] = self.guided_whitespace_pattern
 
-        spellings = {
+        spellings: dict[str, Json] = {
             "guided_json": {"json": self.guided_json},
             "guided_regex": {"regex": self.guided_regex},
             "guided_choice": {"choice": self.guided_choice},

@@ -27,9 +27,9 @@ class ThinkingOptions(ApiObject):
     """Anthropic's and Moonshot's `thinking` in one object."""
 
     type: Literal["enabled", "disabled", "adaptive"] | None = None
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0)
     keep: Literal["all"] | None = None
-    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
+    display: str = "summarized"  # any value but "omitted" shows the whole reasoning
     block_binding: Harmless = None  # it says what to do when a signature is wrong, and none is checked
 
 

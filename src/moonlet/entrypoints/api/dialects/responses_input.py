@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from moonlet.common.errors import RequestError
-from moonlet.entrypoints.api.dialects.base import ApiObject, Harmless, parse_by_type, with_fields
+from moonlet.entrypoints.api.dialects.base import ApiObject, Harmless, Unsupported, parse_by_type, with_fields
 from moonlet.entrypoints.api.dialects.replay import unpack_reasoning
 from moonlet.entrypoints.api.dialects.responses_builtins import (
     LocalShellAction,
@@ -35,6 +35,7 @@ class MessageItem(InputItem):
     role: Literal["system", "developer", "user", "assistant"]
     content: Any
     phase: Harmless = None  # it labels an earlier reply for OpenAI's models; no template has a place for it
+    tool_calls: Annotated[Any, Unsupported("on this route, a call is a function_call item")] = None
 
 
 class ReasoningItem(InputItem):

@@ -42,7 +42,7 @@ class ReasoningOutput:
 class ResponseTranslator(BlockTranslator):
     def __init__(self, head: Json, tools: ResponsesToolset, reasoning: ReasoningOutput, engine: Engine) -> None:
         super().__init__(reasoning.included)
-        self._head = head | {"error": None, "incomplete_details": None, "usage": None}
+        self._head: Json = head | {"error": None, "incomplete_details": None, "usage": None}
         self._tools = tools
         self._reasoning = reasoning
         self._engine = engine
@@ -76,6 +76,9 @@ class ResponseTranslator(BlockTranslator):
     def on_token(self, token: Token) -> None:
         if token.logprobs and token.id not in self._control_tokens:
             self._pending_logprobs.append(self._logprob_writer.entry(token.id, token.logprobs))
+
+    def on_hidden_reasoning(self) -> None:
+        self._pending_logprobs = []
 
     def on_open(self, block: ReplyBlock) -> Iterator[Json]:
         if self._is_sent_whole(block):
