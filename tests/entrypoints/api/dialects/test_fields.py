@@ -49,6 +49,7 @@ REFUSED = [
     (COMPLETIONS, {"best_of": 2}, "best_of"),
     (COMPLETIONS, {"suffix": "0"}, "suffix"),
     (COMPLETIONS, {"tools": CHAT_TOOLS}, "tools"),
+    (COMPLETIONS, {"thinking_token_budget": 5}, "thinking_token_budget"),
     (RESPONSES, {"n": 2}, "n"),
     (RESPONSES, {"background": True}, "background"),
     (RESPONSES, {"context_management": [{"type": "compaction"}]}, "context_management"),

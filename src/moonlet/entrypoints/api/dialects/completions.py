@@ -29,7 +29,6 @@ class CompletionRequest(OpenAiRequest):
 
     suffix: Annotated[Any, Unsupported("filling in before a suffix is not supported", "")] = None
     top_logprobs: Annotated[Any, Unsupported("on this route, logprobs is the number of alternatives")] = None
-    thinking_token_budget: Annotated[Any, Unsupported("completions do not tell reasoning from the answer", -1)] = None
     messages: Annotated[Any, Unsupported(_NO_TEMPLATE)] = None
     tools: Annotated[Any, Unsupported(_NO_TEMPLATE)] = None
     documents: Annotated[Any, Unsupported(_NO_TEMPLATE)] = None
@@ -45,6 +44,8 @@ class CompletionRequest(OpenAiRequest):
 
 
 async def create(service: Service, request: CompletionRequest) -> Response:
+    if request.thinking_token_budget not in (None, -1):
+        raise RequestError("completions do not tell reasoning from the answer", "thinking_token_budget")
     prompts = request.prompts
     limit = service.options.max_open_requests
     if len(prompts) > 1 and len(prompts) * request.n > limit:
