@@ -135,3 +135,10 @@ def test_every_system_message_and_part_reaches_the_prompt_in_order(k2, prompts):
     assert len(prompts) == 3
     for prompt in prompts:
         assert sorted(words, key=prompt.index) == words
+
+
+@pytest.mark.parametrize(("path", "key"), [(CHAT, "messages"), (RESPONSES, "input"), (MESSAGES, "messages")])
+def test_too_many_parts_are_refused_before_any_is_read(k2, path, key):
+    response = k2.http.post(path, json={key: [{"role": "user", "content": [{}] * 100_000}]})
+    message = response.json()["error"]["message"]
+    assert response.status_code == 400 and ("too long" in message or "maximum context length" in message)

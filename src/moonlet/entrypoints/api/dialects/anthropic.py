@@ -13,6 +13,7 @@ from moonlet.entrypoints.api.dialects.anthropic_output import MessageTranslator
 from moonlet.entrypoints.api.dialects.anthropic_tools import AnthropicToolset
 from moonlet.entrypoints.api.dialects.base import ApiObject, Harmless, Unsupported, parse, parse_by_type, with_fields
 from moonlet.entrypoints.api.dialects.fields import SingleReplyRequest
+from moonlet.entrypoints.api.dialects.object_count import check_object_count
 from moonlet.entrypoints.api.dialects.prompt_fields import PromptFields, without_reasoning_before
 from moonlet.entrypoints.api.dialects.tools import ToolChoice
 from moonlet.entrypoints.api.service import Service
@@ -55,7 +56,7 @@ CONTEXT_EDITS = {"clear_thinking_20251015": ClearThinking}
 
 
 class ContextManagement(ApiObject):
-    edits: list[Any] = []
+    edits: list[Any] = Field(default=[], max_length=16)  # each one takes a pass over the messages
 
     def apply(self, messages: list[Message]) -> list[Message]:
         """Remove the reasoning of all but the latest turns. A turn is all that follows one user message."""
@@ -112,7 +113,8 @@ class MessagesRequest(SingleReplyRequest, PromptFields):
         own = {"output_config.format": self.output_config.format, "output_format": self.output_format}
         return super().output_formats() | own
 
-    def conversation(self) -> Conversation:
+    def conversation(self, service: Service) -> Conversation:
+        check_object_count(service, [{"content": self.system}, *self.messages, *self.tools], "messages")
         choice = self.tool_choice.read()
         tools = AnthropicToolset(self.tools)
         if choice.only:
@@ -147,12 +149,12 @@ async def create(service: Service, request: MessagesRequest) -> Response:
     )
 
     def prepare() -> list[Request]:
-        return [service.request(request.conversation(), params, request.cache_salt)]
+        return [service.request(request.conversation(service), params, request.cache_salt)]
 
     return await service.respond(prepare, translator, request.stream)
 
 
 async def count_tokens(service: Service, request: MessagesRequest) -> Response:
-    prompt = await asyncio.to_thread(lambda: service.prompt(request.conversation()))
+    prompt = await asyncio.to_thread(lambda: service.prompt(request.conversation(service)))
     count = request.counted(len(prompt.tokens), service.engine.memory.context_length)
     return json_response({"input_tokens": count})

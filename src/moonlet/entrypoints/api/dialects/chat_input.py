@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from moonlet.common.errors import RequestError
 from moonlet.entrypoints.api.audio.spoken_turns import with_transcripts
 from moonlet.entrypoints.api.dialects.base import ApiObject, Unsupported, parse, with_fields
+from moonlet.entrypoints.api.dialects.object_count import check_object_count
 from moonlet.entrypoints.api.dialects.prompt_fields import PromptFields, Verbosity, with_verbosity
 from moonlet.entrypoints.api.dialects.tools import ToolChoice, ToolName, custom_tool, read_tool_choice
 from moonlet.entrypoints.api.service import Service
@@ -45,6 +46,7 @@ class ChatPromptFields(PromptFields):
     web_search_options: Annotated[Any, Unsupported("this server cannot search the web", None)] = None
 
     def conversation(self, service: Service, messages: list[Any]) -> Conversation:
+        check_object_count(service, [*messages, *self.tools, *self.functions], "messages")
         messages = with_transcripts(messages, service.transcripts)
         history = with_verbosity(read_messages(_in_current_form(messages)), self.verbosity)
         return self.build_conversation(history, self._tools(), self._tool_choice())

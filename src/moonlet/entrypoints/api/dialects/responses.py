@@ -13,6 +13,7 @@ from moonlet.common.errors import RequestError
 from moonlet.engine.request import Request
 from moonlet.entrypoints.api.dialects.base import ApiObject, Harmless, Unsupported
 from moonlet.entrypoints.api.dialects.fields import SingleReplyRequest
+from moonlet.entrypoints.api.dialects.object_count import check_object_count
 from moonlet.entrypoints.api.dialects.prompt_fields import (
     PromptFields,
     Verbosity,
@@ -119,6 +120,7 @@ class ResponsesRequest(SingleReplyRequest, PromptFields):
         self, service: Service, items: Sequence[tuple[Json, str]], tools: ResponsesToolset
     ) -> Conversation:
         """`tools` starts empty, and gets the tools of the request and of its items."""
+        check_object_count(service, [*(item for item, _ in items), *self.tools], "input")
         tools.add(self.tools, "tools")
         messages = self._messages(items, tools)
         choice = read_tool_choice(self.tool_choice, self.parallel_tool_calls, NAMED_BY_TYPE, SKIPPED_TOOLS)
