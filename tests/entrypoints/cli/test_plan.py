@@ -48,14 +48,18 @@ def test_the_launch_line_keeps_the_precision_if_it_can_and_the_flags_that_were_g
     assert (settings.parallel.tensor_parallel_size, settings.model.quantization) == (2, None)
     assert (settings.scheduler.max_model_len, settings.model.speech) == (32768, False)
     output = plan(KIMI_VL, "--memory 16GiB")
-    assert launched(output)[0].quantization == "int4" and "lowers its precision" in output
+    assert launched(output)[0].model.quantization == "int4" and "lowers its precision" in output
 
 
 def test_gpus_that_the_heads_or_a_machine_cannot_span_become_stages(plan):
-    assert [(s.tensor_parallel_size, s.pipeline_parallel_size) for s in launched(plan(KIMI_VL, "--devices 6x24"))] == [
-        (2, 3)
-    ]
-    assert [(s.nnodes, s.node_rank, s.ranks) for s in launched(plan(KIMI_VL, "--devices 16xH100"))] == [
+    assert [
+        (s.parallel.tensor_parallel_size, s.parallel.pipeline_parallel_size)
+        for s in launched(plan(KIMI_VL, "--devices 6x24"))
+    ] == [(2, 3)]
+    assert [
+        (s.parallel.nnodes, s.parallel.node_rank, s.parallel.ranks)
+        for s in launched(plan(KIMI_VL, "--devices 16xH100"))
+    ] == [
         (2, 0, 16),
         (2, 1, 16),
     ]
@@ -73,7 +77,7 @@ def test_data_parallel_layouts_hold_a_cache_for_each_engine(plan):
     }
     mlps = 2 * 3 * 2048 * (11264 + 26 * 66 * 1408) / 1e9  # one dense layer, and 64 routed and 2 shared experts
     assert float(rows["-dp 2"][0]) - float(rows["-dp 2 -ep"][0]) == pytest.approx(mlps / 2, abs=0.1)
-    assert launched(output)[0].shares_experts and launched(output)[0].all_ranks == 2
+    assert launched(output)[0].parallel.shares_experts and launched(output)[0].parallel.all_ranks == 2
 
 
 def test_a_model_that_does_not_fit_gets_its_experts_moved(plan):
@@ -81,7 +85,7 @@ def test_a_model_that_does_not_fit_gets_its_experts_moved(plan):
     output = plan(KIMI_K2, "--devices 36GB --memory 768GB --language-model-only")
     assert f"{experts:.1f} GB of experts, those of 60 of 60 layers, run on the CPU: about 3." in output
     output = plan(QWEN3_OMNI, "--memory 8GiB --no-speech")
-    assert "16.3 GB of experts are read from disk" in output and launched(output)[0].quantization == "int4"
+    assert "16.3 GB of experts are read from disk" in output and launched(output)[0].model.quantization == "int4"
 
 
 def test_what_cannot_run_at_all_fails(plan):

@@ -17,47 +17,63 @@ from moonlet.weights.units import size
 
 
 def dry_run(launch: Launch[ServerOptions]) -> None:
-    settings, gpu = launch.settings, uses_gpu(launch.settings)
-    here = Hardware.here(settings)
-    spec, drafts = _with_draft(ModelSpec.of(settings.with_flags(speculative_config=None), update=False), settings, gpu)
-    layout = Layout(spec, here)
-    ranks, length = layout.ranks, settings.scheduler.max_model_len or layout.ranks[0].model_length
+    settings = launch.settings
+    gpu = uses_gpu(settings)
+    hardware = Hardware.here(settings)
+    spec, draft_line = _spec_with_draft(settings, gpu)
+    layout = Layout(spec, hardware)
+    rank_table = _rank_table(layout)  # a model that cannot be split so raises here, before anything is printed
     for notice in settings.without_effect(gpu):
         print(notice, file=sys.stderr)
 
-    print("Settings")
-    values = settings.flags() | vars(launch.options)
-    values |= {
-        "api_key": ["(hidden)"] * len(launch.options.api_key),
-        "chat_template": settings.chat.chat_template and "(given)",
-    }
-    for name, value in values.items():
-        if value not in (None, (), [], {}):
-            print(f"  {flag_name(name):32}{' '.join(value) if isinstance(value, list | tuple) else value}")
-
-    rows = [["Rank", "Weights", "Cache a token", f"For {length:,} tokens"]]
-    for rank, needs in enumerate(ranks):
-        rows.append(
-            [str(rank), size(needs.held_bytes), f"{needs.token_bytes / 1e3:.1f} kB", size(needs.token_bytes * length)]
-        )
-    print(f"\n{table(rows)}\n\n{drafts}")
-    print(f"{size(here.budget(settings))} is available on {'each GPU' if here.gpus else 'this machine'}.")
+    _print_settings(launch)
+    print(f"\n{rank_table}\n")
+    print(draft_line)
+    print(f"{size(hardware.budget(settings))} is available on {'each GPU' if hardware.gpus else 'this machine'}.")
     try:
         device_of(settings, 0, settings.parallel.local_ranks)
         context = layout.check().context_length
-        if notice := layout.notice(layout.placed):
-            print(notice)
-        print(f"It {'fits' if layout.fits else 'runs'}, with a context of {context:,} tokens.")
     except LoadError as error:
         print(f"It would not start on this machine. {error}")
+        return
+    offloading = layout.notice(layout.placed)
+    if offloading:
+        print(offloading)
+    print(f"It {'fits' if layout.fits else 'runs'}, with a context of {context:,} tokens.")
 
 
-def _with_draft(spec: ModelSpec, settings: EngineConfig, gpu: bool) -> tuple[ModelSpec, str]:
-    """Also a line about it. A launch line can be checked where the draft cannot be had."""
-    spec = replace(spec, settings=settings)
-    if not (asked := settings.speculative.speculation(gpu)):
+def _print_settings(launch: Launch[ServerOptions]) -> None:
+    values = launch.settings.flags() | vars(launch.options)
+    values["api_key"] = ["(hidden)"] * len(launch.options.api_key)
+    if values["chat_template"]:
+        values["chat_template"] = "(given)"
+    print("Settings")
+    for name, value in values.items():
+        if value in (None, (), [], {}):
+            continue
+        text = " ".join(value) if isinstance(value, list | tuple) else value
+        print(f"  {flag_name(name):35} {text}")
+
+
+def _rank_table(layout: Layout) -> str:
+    length = layout.spec.settings.scheduler.max_model_len or layout.ranks[0].model_length
+    rows = [["Rank", "Weights", "Cache a token", f"For {length:,} tokens"]]
+    for rank, needs in enumerate(layout.ranks):
+        per_token = f"{needs.token_bytes / 1e3:.1f} kB"
+        rows.append([str(rank), size(needs.held_bytes), per_token, size(needs.token_bytes * length)])
+    return table(rows)
+
+
+def _spec_with_draft(settings: EngineConfig, gpu: bool) -> tuple[ModelSpec, str]:
+    """Also returns a line about drafts. A launch line can be checked even where its draft model cannot be had."""
+    without_draft = ModelSpec.of(settings.with_flags(speculative_config=None), update=False)
+    spec = replace(without_draft, settings=settings)
+    speculation = settings.speculative.speculation(gpu)
+    if not speculation:
         return spec, "No tokens are drafted."
-    line = f"Up to {asked.tokens} tokens are drafted by {asked.method}" + f" with {asked.model}" * bool(asked.model)
+    line = f"Up to {speculation.tokens} tokens are drafted by {speculation.method}"
+    if speculation.model:
+        line += f" with {speculation.model}"
     try:
         return replace(spec, draft=open_draft(settings, update=False)), f"{line}."
     except LoadError as error:

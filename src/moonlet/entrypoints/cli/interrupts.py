@@ -1,4 +1,4 @@
-"""Ctrl-C while there is nothing to save."""
+"""Ends the process at once on Ctrl-C, for the times when there is nothing to save."""
 
 import os
 import signal
@@ -15,11 +15,12 @@ def leaving_on_interrupt() -> Iterator[None]:
 
     def leave(*arguments: object) -> None:
         if os.isatty(2):
-            os.write(2, b"\n\x1b[?25h")  # a progress bar hides the cursor
+            os.write(2, b"\n\x1b[?25h")  # shows the cursor, which a progress bar hides
         os._exit(INTERRUPTED)
 
     before = signal.getsignal(signal.SIGINT)
-    if ours := before is signal.default_int_handler and threading.current_thread() is threading.main_thread():
+    ours = before is signal.default_int_handler and threading.current_thread() is threading.main_thread()
+    if ours:
         signal.signal(signal.SIGINT, leave)
     try:
         yield

@@ -9,33 +9,45 @@ from moonlet.loading.planner import Layout
 from moonlet.weights.units import size
 
 
-def compared(layout: Layout) -> str:
-    """A table of this layout, and of those with the fewest and the most engines."""
-    rows = {_flags(each): _cells(each) for each in (layout, *_data_parallel(layout))}
-    columns = ["Layout", "Held by a rank", "Context that fits", "Tokens cached in all"]
-    return table([columns, *([flags, *cells] for flags, cells in rows.items())])
+def layout_table(layout: Layout) -> str:
+    """Compares this layout with the data-parallel ones that have the fewest and the most engines."""
+    cells_by_flags = {_flags(each): _cells(each) for each in (layout, *_data_parallel_layouts(layout))}
+    rows = [["Layout", "Held by a rank", "Context that fits", "Tokens cached in all"]]
+    rows += [[flags, *cells] for flags, cells in cells_by_flags.items()]
+    return table(rows)
 
 
-def _data_parallel(layout: Layout) -> Iterator[Layout]:
-    settings = layout.spec.settings
-    ranks, here = settings.parallel.all_ranks, settings.parallel.local_ranks
-    for engines in (
-        sorted({max(2, settings.parallel.nnodes), ranks}) if here * settings.parallel.nnodes == ranks else ()
-    ):
-        for shared in (False, True) if ranks % engines == 0 else ():
-            sizes = {"data_parallel_size": engines, "tensor_parallel_size": ranks // engines}
+def _data_parallel_layouts(layout: Layout) -> Iterator[Layout]:
+    parallel = layout.spec.settings.parallel
+    ranks = parallel.all_ranks
+    if parallel.local_ranks * parallel.nnodes != ranks:  # the user has placed the engines by hand
+        return
+    for engines in sorted({max(2, parallel.nnodes), ranks}):
+        if ranks % engines:
+            continue
+        for expert_parallel in False, True:
             with contextlib.suppress(LoadError):  # the heads do not divide so, or there are no experts
-                other = layout.changed(**sizes, pipeline_parallel_size=1, enable_expert_parallel=shared)
+                other = layout.changed(
+                    data_parallel_size=engines,
+                    tensor_parallel_size=ranks // engines,
+                    pipeline_parallel_size=1,
+                    enable_expert_parallel=expert_parallel,
+                )
                 if other.ranks:
                     yield other
 
 
 def _flags(layout: Layout) -> str:
-    settings = layout.spec.settings
-    sizes = {"dp": settings.parallel.data_parallel_size, "tp": settings.parallel.tensor_parallel_size}
-    sizes |= {"pp": settings.parallel.pipeline_parallel_size}
+    parallel = layout.spec.settings.parallel
+    sizes = {
+        "dp": parallel.data_parallel_size,
+        "tp": parallel.tensor_parallel_size,
+        "pp": parallel.pipeline_parallel_size,
+    }
     words = [f"-{name} {count}" for name, count in sizes.items() if count > 1]
-    return " ".join(words + ["-ep"] * settings.parallel.enable_expert_parallel)
+    if parallel.enable_expert_parallel:
+        words.append("-ep")
+    return " ".join(words)
 
 
 def _cells(layout: Layout) -> list[str]:
@@ -43,8 +55,5 @@ def _cells(layout: Layout) -> list[str]:
     if not layout.fits:
         return [held, "does not fit", ""]
     memory = layout.memory()
-    return [
-        held,
-        f"{memory.context_length:,}",
-        f"{memory.cache_tokens * layout.spec.settings.parallel.data_parallel_size:,}",
-    ]
+    cached_tokens = memory.cache_tokens * layout.spec.settings.parallel.data_parallel_size
+    return [held, f"{memory.context_length:,}", f"{cached_tokens:,}"]

@@ -8,7 +8,14 @@ from moonlet.weights.units import size
 
 def run(options: DiskOptions) -> None:
     models = Disk(options.download_dir, options.weight_cache_dir).models()
-    rows = [
-        [each.name, *(size(n) if n else "-" for n in (each.downloaded_bytes, each.packed_bytes))] for each in models
-    ]
-    print(table([["Model", "Downloaded", "Packed weights"], *rows]) if rows else "No model is on this disk yet.")
+    if not models:
+        print("No model is on this disk yet.")
+        return
+    rows = [["Model", "Downloaded", "Packed weights"]]
+    for model in models:
+        rows.append([model.name, _size_or_dash(model.downloaded_bytes), _size_or_dash(model.packed_bytes)])
+    print(table(rows))
+
+
+def _size_or_dash(count: int) -> str:
+    return size(count) if count else "-"

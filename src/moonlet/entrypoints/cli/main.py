@@ -6,6 +6,7 @@ import gc
 import importlib
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -18,39 +19,34 @@ from moonlet.entrypoints.cli.launch import parse
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        "moonlet",
-        "moonlet COMMAND ...",
-        "Run multimodal mixture-of-experts models.\n\n"
-        + "\n".join(f"  {c.name:11}{c.summary}" for c in COMMANDS.values()),
-        "Each command has a --help of its own.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
-    parser.add_argument("--version", action="store_true", help="show the version and exit")
-    first, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if arguments is None:
+        arguments = sys.argv[1:]
+    first, *rest = arguments or ["--help"]
     if first == "--version":
-        print(importlib.import_module("importlib.metadata").version("moonlet"))
+        from importlib.metadata import version  # every other start is spared this import
+
+        print(version("moonlet"))
         return 0
-    command = COMMANDS[parser.parse_args([first]).command]
+    command = COMMANDS[_parser().parse_args([first]).command]
 
     logging.basicConfig(format="%(message)s")
     try:
-        line = parse(rest, os.environ, command)
-        for notice in line.notices if command.takes_model else ():
-            print(notice, file=sys.stderr)
-        return _imported(command.name).run(line) or 0
+        parsed = parse(rest, os.environ, command)
+        if command.takes_model:
+            for notice in parsed.notices:
+                print(notice, file=sys.stderr)
+        return _import_command(command.name).run(parsed) or 0
     except MoonletError as error:
         print(error, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:  # the reader has had enough, as `head` does
-        return 141
+        return 128 + signal.SIGPIPE
 
 
 def program() -> NoReturn:
-    """Leaves without Python's clean-up, in which a thread that is stuck in a step would crash or hang."""
+    """Exits without Python's clean-up, during which a thread that is stuck in a step would crash or hang."""
     status = main()
     for file in sys.stdout, sys.stderr:
         with contextlib.suppress(OSError):
@@ -58,8 +54,25 @@ def program() -> NoReturn:
     os._exit(status)
 
 
-def _imported(command: str) -> ModuleType:
-    """Only now, since torch takes seconds. A fifth of those would go to searching its new objects for garbage."""
+def _parser() -> argparse.ArgumentParser:
+    summaries = "\n".join(f"  {command.name:11}{command.summary}" for command in COMMANDS.values())
+    parser = argparse.ArgumentParser(
+        "moonlet",
+        "moonlet COMMAND ...",
+        f"Run multimodal mixture-of-experts models.\n\n{summaries}",
+        "Each command has a --help of its own.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    return parser
+
+
+def _import_command(command: str) -> ModuleType:
+    """A command is imported only once its line has been read, because importing torch takes seconds.
+
+    The garbage collector is off meanwhile, since it would add a fifth to that time.
+    """
     gc.disable()
     try:
         with leaving_on_interrupt():

@@ -24,19 +24,24 @@ def remote_events(client: Client, conversation: Conversation, params: SamplingPa
     for chunk in client.chunks({key: value for key, value in body.items() if value is not None}):
         for choice in chunk.get("choices") or ():
             delta = choice.get("delta") or {}
-            if text := delta.get("reasoning") or delta.get("reasoning_content"):
-                yield Reasoning(text)
-            if text := delta.get("content"):
-                yield Text(text)
-            if sound := (delta.get("audio") or {}).get("data"):
+            reasoning = delta.get("reasoning") or delta.get("reasoning_content")
+            sound = (delta.get("audio") or {}).get("data")
+            if reasoning:
+                yield Reasoning(reasoning)
+            if delta.get("content"):
+                yield Text(delta["content"])
+            if sound:
                 yield Audio(base64.b64decode(sound), _SAMPLE_RATE)
-            if reason := choice.get("finish_reason"):
-                yield Finish(reason, None, Usage(0, 0, 0, 0))
+            if choice.get("finish_reason"):
+                yield Finish(choice["finish_reason"], None, Usage(0, 0, 0, 0))
 
 
 def _message(message: Message) -> Json:
     content = message.content if isinstance(message.content, str) else [_part(part) for part in message.content]
-    return {"role": message.role, "content": content} | ({"reasoning": message.reasoning} if message.reasoning else {})
+    fields: Json = {"role": message.role, "content": content}
+    if message.reasoning:
+        fields["reasoning"] = message.reasoning
+    return fields
 
 
 def _part(part: str | Media) -> Json:

@@ -12,8 +12,11 @@ def run(options: RemoveOptions) -> int:
     if not options.model:
         raise LoadError("Name the model to remove, as `moonlet list` shows it.")
     model = Disk(options.download_dir, options.weight_cache_dir).named(options.model)
-    parts = [f"{size(model.downloaded_bytes)} in the Hugging Face cache"] if model.download else []
-    parts += [f"{size(model.packed_bytes)} of packed weights"] if model.stores else []
+    parts = []
+    if model.download:
+        parts.append(f"{size(model.downloaded_bytes)} in the Hugging Face cache")
+    if model.stores:
+        parts.append(f"{size(model.packed_bytes)} of packed weights")
     what = f"{' and '.join(parts)} of {model.name}"
     if not (options.yes or _agreed(f"Remove {what}? [y/N] ")):
         print("Nothing was removed.")

@@ -12,6 +12,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     drawn = Table(first, *(Column(title, justify="right") for title in others), box=None, pad_edge=False)
     for row in rows[1:]:
         drawn.add_row(*row)
-    with (console := Console(width=1000, markup=False)).capture() as capture:  # never wrapped, so that it can be piped
+    console = Console(width=1000, markup=False)  # rows are never wrapped, so that the table can be piped
+    with console.capture() as capture:
         console.print(drawn)
     return capture.get().rstrip("\n")
