@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from moonlet.entrypoints.offline.outputs import CompletionOutput, RequestOutput
     from moonlet.entrypoints.offline.prompts import TextPrompt, TokensPrompt
 
-# Importing torch takes seconds, which `moonlet --help` should not pay.
+# These are imported on first use, because importing torch takes seconds, which `moonlet --help` should not pay.
 _LAZY = {
     "arguments": ("AsyncEngineArgs", "EngineArgs"),
     "async_llm": ("AsyncLLM", "AsyncLLMEngine"),

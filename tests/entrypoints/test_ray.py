@@ -37,6 +37,8 @@ def test_rows_get_their_answers_and_a_bad_one_its_error(stage, smolvlm):
     assert [*batch["path"]] == ["a", "b", "c"] and batch["generated_text"] == [first.text, "", last.text]
     assert batch["num_input_tokens"] == [first.usage.prompt_tokens, 0, last.usage.prompt_tokens]
     assert batch["error"][::2] == ["", ""] and "not an image" in batch["error"][1]
+    with pytest.raises(moonlet.MoonletError, match="'reasoning', which the answers would replace"):
+        worker({"bytes": files[:1], "reasoning": ["the data set's own"]})
 
 
 def test_a_worker_takes_what_its_ranks_need(stage):

@@ -11,7 +11,7 @@ from moonlet.config.engine import OPTIONS, EngineConfig
 from moonlet.config.flags import FLAGS
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.cli.commands import COMMANDS
-from moonlet.entrypoints.cli.launch import Launch, parse
+from moonlet.entrypoints.cli.launch import LaunchLine, parse
 from moonlet.entrypoints.cli.main import main
 from moonlet.entrypoints.cli.manual import manual
 
@@ -33,7 +33,7 @@ def test_spellings(line):
     wanted = EngineConfig.from_flags(
         model="M", max_model_len=32768, enable_prefix_caching=False, mm_processor_kwargs={"size": {"longest_edge": 5}}
     )
-    assert launch(line) == Launch(wanted, ServerOptions(), [])
+    assert launch(line) == LaunchLine(wanted, ServerOptions(), [])
 
 
 def test_lengths_and_the_default_address():

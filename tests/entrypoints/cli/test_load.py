@@ -2,12 +2,14 @@ import http.server
 
 import pytest
 
-from moonlet.entrypoints.cli.load import Client, Report, Timing
+from moonlet.entrypoints.cli.load import Client, Report, RequestTiming
 from tests.support.servers import listening
 
 
 def test_figures_from_known_times():
-    figures = Report([Timing("", [1, 1.1, 1.2], 1.2, 10, 3), Timing("", [3, 3.4], 3.5, 20, 2)], ["lost"], 5).figures()
+    figures = Report(
+        [RequestTiming("", [1, 1.1, 1.2], 1.2, 10, 3), RequestTiming("", [3, 3.4], 3.5, 20, 2)], ["lost"], 5
+    ).figures()
     assert (figures["requests"], figures["failed"]) == (2, 1)
     assert (figures["output_tokens_per_second"], figures["total_tokens_per_second"]) == (1, 7)
     assert figures["time_to_first_token_ms"] == pytest.approx({"mean": 2000, "p50": 2000, "p90": 2800, "p99": 2980})

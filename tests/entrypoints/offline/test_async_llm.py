@@ -24,7 +24,7 @@ def test_each_kind_of_output_adds_up_to_what_llm_gives(engine, llama):
     with LLM(llama) as llm:
         [wanted] = llm.generate(["Hello"], SamplingParams(**asked))
     for reply in wanted.outputs:
-        reply.reply, reply.cumulative_logprob = None, pytest.approx(reply.cumulative_logprob)
+        reply.cumulative_logprob = pytest.approx(reply.cumulative_logprob)
 
     async def run():
         params = [SamplingParams(**asked, output_kind=kind) for kind in RequestOutputKind]

@@ -240,6 +240,23 @@ def test_conversations_take_vllms_options(llm):
     assert llm.chat("Hi", greedy())[0].prompt == first.prompt
     with pytest.raises(RequestError, match="lora_request"):
         llm.chat("Hi", lora_request=object())
+    with pytest.raises(RequestError, match="chat_template_content_format"):
+        llm.chat("Hi", chat_template_content_format="string")
+
+
+def test_only_prompts_with_the_same_salt_share_a_prefix(llm):
+    text = "A prompt that fills a few pages of the cache. " * 4
+
+    def from_chat(salt):
+        return llm.chat(text, greedy(1), cache_salt=salt)[0].num_cached_tokens
+
+    def from_generate(salt):
+        return llm.generate({"prompt": text, "cache_salt": salt}, greedy(1))[0].num_cached_tokens
+
+    for cached in from_chat, from_generate:
+        assert [cached(salt) > 0 for salt in ("a", "b", None, "a")] == [False, False, False, True]
+        with pytest.raises(RequestError, match="cache_salt"):
+            cached(0)
 
 
 def test_n_gives_the_replies_of_successive_seeds(llm):

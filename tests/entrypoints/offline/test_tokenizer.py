@@ -1,7 +1,7 @@
 import pytest
 import transformers
 
-from moonlet import LLM
+from moonlet import LLM, RequestError
 from tests.support.samples import user
 
 TEXT = "<|turn|>The assignment, naïve 🙂<|end|>"
@@ -36,3 +36,11 @@ def test_it_agrees_with_transformers(tokenizers, use):
 def test_a_media_part_needs_no_source(llm):
     text = llm.get_tokenizer().apply_chat_template(user({"type": "image"}, "What?"), tokenize=False)
     assert text == "<|turn|>user\n<image>What?<|end|>"
+
+
+def test_options_that_it_lacks_are_refused(tokenizers):
+    ours, _ = tokenizers
+    with pytest.raises(RequestError, match="truncation"):
+        ours.apply_chat_template(TALK, truncation=True, max_length=3)
+    with pytest.raises(RequestError, match="clean_up_tokenization_spaces"):
+        ours.decode([70], clean_up_tokenization_spaces=True)

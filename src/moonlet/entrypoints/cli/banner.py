@@ -46,7 +46,7 @@ def _device(engine: Engine) -> str:
 def _weights(engine: Engine) -> str:
     memory = engine.memory
     model = engine.settings.model
-    parts = [_size_on_a_rank(memory.weight_bytes, engine), model.quantization or "16-bit"]
+    parts = [_size_on_a_rank(memory.weight_bytes, engine), memory.weight_formats]
     if model.load_format == "dummy":
         parts.append("random")
     if memory.expert_cache:

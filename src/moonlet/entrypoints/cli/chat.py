@@ -14,7 +14,7 @@ from moonlet.common.errors import EngineError, MoonletError, RequestError
 from moonlet.common.sampling import SamplingParams
 from moonlet.entrypoints.cli.commands import ChatCommandOptions
 from moonlet.entrypoints.cli.interrupts import leaving_on_interrupt
-from moonlet.entrypoints.cli.launch import Launch
+from moonlet.entrypoints.cli.launch import LaunchLine
 from moonlet.entrypoints.cli.load import Client
 from moonlet.entrypoints.cli.remote import remote_events
 from moonlet.entrypoints.cli.saving import write_atomically
@@ -32,7 +32,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # with these, a reply c
 _SOUND_FORMATS = ("wav", "mp3", "flac", "opus")
 
 
-def run(launch: Launch[ChatCommandOptions]) -> None:
+def run(launch: LaunchLine[ChatCommandOptions]) -> None:
     """Everything that can be wrong with the command line is checked before the model loads."""
     options = launch.options
     paths = list(options.inputs)
@@ -59,7 +59,7 @@ def run(launch: Launch[ChatCommandOptions]) -> None:
 
 
 @contextlib.contextmanager
-def _answering(launch: Launch[ChatCommandOptions], params: SamplingParams) -> Iterator[Answer]:
+def _answering(launch: LaunchLine[ChatCommandOptions], params: SamplingParams) -> Iterator[Answer]:
     url = launch.options.url
     if url:
         client = Client(url, launch.settings.model.model, launch.options.api_key or os.environ.get("OPENAI_API_KEY"))

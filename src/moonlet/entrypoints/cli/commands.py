@@ -159,7 +159,7 @@ class BatchOptions(ServerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Command:
+class Subcommand:
     """A command is carried out by the function `run` in the module of its name."""
 
     name: str
@@ -312,7 +312,7 @@ _DISK = [
 _REMOVE = [*_DISK, Flag("--yes -y", None, "Remove the model without asking first.")]
 
 _COMMANDS = [
-    Command(
+    Subcommand(
         name="serve",
         summary="Start an OpenAI-compatible server and a playground",
         arguments="MODEL",
@@ -322,7 +322,7 @@ _COMMANDS = [
         takes_model=True,
         serves=True,
     ),
-    Command(
+    Subcommand(
         name="chat",
         summary="Talk to a model in the terminal",
         arguments="MODEL [PROMPT] [FILE...]",
@@ -330,7 +330,7 @@ _COMMANDS = [
         flags={"moonlet chat": _CHAT},
         takes_model=True,
     ),
-    Command(
+    Subcommand(
         name="run-batch",
         summary="Answer a file of requests",
         arguments="MODEL -i IN -o OUT",
@@ -340,7 +340,7 @@ _COMMANDS = [
         takes_model=True,
         serves=True,
     ),
-    Command(
+    Subcommand(
         name="plan",
         summary="See what fits, before any download",
         arguments="MODEL",
@@ -349,8 +349,8 @@ _COMMANDS = [
         flags={"moonlet plan": _PLAN},
         takes_model=True,
     ),
-    Command(name="list", summary="Show the models on this disk", options=DiskOptions, flags={"moonlet list": _DISK}),
-    Command(
+    Subcommand(name="list", summary="Show the models on this disk", options=DiskOptions, flags={"moonlet list": _DISK}),
+    Subcommand(
         name="remove",
         summary="Delete a model from this disk",
         arguments="MODEL",
@@ -358,7 +358,7 @@ _COMMANDS = [
         options=RemoveOptions,
         flags={"moonlet remove": _REMOVE},
     ),
-    Command(
+    Subcommand(
         name="bench",
         summary="Measure any OpenAI-compatible server",
         arguments="[serve] [URL]",
@@ -366,6 +366,8 @@ _COMMANDS = [
         options=BenchOptions,
         flags={"moonlet bench": _BENCH},
     ),
-    Command(name="doctor", summary="Test this installation, and describe it for a bug report", options=None, flags={}),
+    Subcommand(
+        name="doctor", summary="Test this installation, and describe it for a bug report", options=None, flags={}
+    ),
 ]
 COMMANDS = {command.name: command for command in _COMMANDS}

@@ -7,7 +7,7 @@ from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.config.options import flag_name
 from moonlet.entrypoints.api.options import ServerOptions
-from moonlet.entrypoints.cli.launch import Launch
+from moonlet.entrypoints.cli.launch import LaunchLine
 from moonlet.entrypoints.cli.table import table
 from moonlet.loading.draft import open_draft
 from moonlet.loading.hardware import Hardware, device_of, uses_gpu
@@ -16,7 +16,7 @@ from moonlet.loading.planner import Layout
 from moonlet.weights.units import size
 
 
-def dry_run(launch: Launch[ServerOptions]) -> None:
+def dry_run(launch: LaunchLine[ServerOptions]) -> None:
     settings = launch.settings
     gpu = uses_gpu(settings)
     hardware = Hardware.here(settings)
@@ -28,6 +28,7 @@ def dry_run(launch: Launch[ServerOptions]) -> None:
 
     _print_settings(launch)
     print(f"\n{rank_table}\n")
+    print(f"The weights are held as {layout.whole.weight_formats}.")
     print(draft_line)
     print(f"{size(hardware.budget(settings))} is available on {'each GPU' if hardware.gpus else 'this machine'}.")
     try:
@@ -42,7 +43,7 @@ def dry_run(launch: Launch[ServerOptions]) -> None:
     print(f"It {'fits' if layout.fits else 'runs'}, with a context of {context:,} tokens.")
 
 
-def _print_settings(launch: Launch[ServerOptions]) -> None:
+def _print_settings(launch: LaunchLine[ServerOptions]) -> None:
     values = launch.settings.flags() | vars(launch.options)
     values["api_key"] = ["(hidden)"] * len(launch.options.api_key)
     if values["chat_template"]:
@@ -60,7 +61,7 @@ def _rank_table(layout: Layout) -> str:
     rows = [["Rank", "Weights", "Cache a token", f"For {length:,} tokens"]]
     for rank, needs in enumerate(layout.ranks):
         per_token = f"{needs.token_bytes / 1e3:.1f} kB"
-        rows.append([str(rank), size(needs.held_bytes), per_token, size(needs.token_bytes * length)])
+        rows.append([str(rank), size(needs.resident_bytes), per_token, size(needs.token_bytes * length)])
     return table(rows)
 
 

@@ -15,7 +15,7 @@ from moonlet.config.flag_resolution import no_effect_notice, resolve_flags, take
 from moonlet.config.flag_values import json_or_text
 from moonlet.config.options import flag_name
 from moonlet.config.parallel import ParallelConfig
-from moonlet.entrypoints.cli.commands import COMMANDS, Command
+from moonlet.entrypoints.cli.commands import COMMANDS, Subcommand
 from moonlet.entrypoints.cli.config_file import read_config_file
 from moonlet.entrypoints.cli.manual import describe
 from moonlet.entrypoints.cli.spelling import find_flag
@@ -28,7 +28,7 @@ _FLAG_LIKE = re.compile(r"--?[A-Za-z][^ =]*(=.*)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Launch(Generic[CommandOptions]):
+class LaunchLine(Generic[CommandOptions]):
     """The command line of a command that takes a model."""
 
     settings: EngineConfig
@@ -36,8 +36,8 @@ class Launch(Generic[CommandOptions]):
     notices: Sequence[str]
 
 
-def parse(arguments: Sequence[str], environment: Mapping[str, str], command: Command = COMMANDS["serve"]) -> Any:
-    """Returns a `Launch`, or only the options if the command takes no model."""
+def parse(arguments: Sequence[str], environment: Mapping[str, str], command: Subcommand = COMMANDS["serve"]) -> Any:
+    """Returns a `LaunchLine`, or only the options if the command takes no model."""
     parser = _parser(command)
     values = _read_flags(arguments, command, parser)
     _take_positional(values, command, parser)
@@ -59,10 +59,10 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str], command: Com
     settings, without_effect = take_engine_config(values, command.all_flags, environment, own_fields)
     _check_headless(settings.parallel, values.get("headless", False))
     notices = [no_effect_notice(without_effect)] if without_effect else []
-    return Launch(settings, command.options(**values), notices)
+    return LaunchLine(settings, command.options(**values), notices)
 
 
-def _read_flags(arguments: Sequence[str], command: Command, parser: argparse.ArgumentParser) -> FlagValues:
+def _read_flags(arguments: Sequence[str], command: Subcommand, parser: argparse.ArgumentParser) -> FlagValues:
     """Each --config file is read first, so that the command line wins."""
     flags = {name: flag for flag in command.all_flags for name in flag.names.split()}
     plain, dotted = _respell(arguments, flags)
@@ -101,7 +101,7 @@ def _respell(arguments: Sequence[str], flags: Mapping[str, Flag]) -> tuple[list[
     return plain, dotted
 
 
-def _take_positional(values: FlagValues, command: Command, parser: argparse.ArgumentParser) -> None:
+def _take_positional(values: FlagValues, command: Subcommand, parser: argparse.ArgumentParser) -> None:
     """Gives the arguments that are not flags to their fields."""
     words = values.pop("words", [])
     if command.name == "chat":
@@ -136,7 +136,7 @@ def _check_headless(parallel: ParallelConfig, headless: bool) -> None:
         raise LoadError("--data-parallel-start-rank needs --headless: only the first machine serves.")
 
 
-def _parser(command: Command) -> argparse.ArgumentParser:
+def _parser(command: Subcommand) -> argparse.ArgumentParser:
     if command.borrowed_flags:
         epilog = "It also takes the flags of `moonlet serve --help` for the model and the engine."
     else:

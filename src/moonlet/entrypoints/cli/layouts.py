@@ -51,7 +51,7 @@ def _flags(layout: Layout) -> str:
 
 
 def _cells(layout: Layout) -> list[str]:
-    held = size(max(needs.held_bytes for needs in layout.ranks))
+    held = size(max(needs.resident_bytes for needs in layout.ranks))
     if not layout.fits:
         return [held, "does not fit", ""]
     memory = layout.memory()

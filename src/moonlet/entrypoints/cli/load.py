@@ -31,7 +31,7 @@ time tree turn under want water well word work world write year"""
 
 
 @dataclass(frozen=True)
-class Timing:
+class RequestTiming:
     text: str
     arrivals: Sequence[float]  # when each chunk with tokens came, in seconds after the request
     ended: float
@@ -41,7 +41,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Report:
-    timings: Sequence[Timing]
+    timings: Sequence[RequestTiming]
     failures: Sequence[str]
     seconds: float
 
@@ -136,7 +136,7 @@ class Client:
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
             raise MoonletError(f"{self.url} did not answer as an OpenAI-compatible server does ({error}).") from None
 
-    def chat(self, messages: Sequence[Json], tokens: int) -> Timing:
+    def chat(self, messages: Sequence[Json], tokens: int) -> RequestTiming:
         body = {"messages": messages, "max_tokens": tokens, "temperature": 0, "stream_options": {"include_usage": True}}
         text = ""
         arrivals: list[float] = []
@@ -151,7 +151,7 @@ class Client:
                 if has_token or (choice.get("finish_reason") and not arrivals):
                     arrivals.append(time.perf_counter() - start)
         ended = time.perf_counter() - start
-        return Timing(
+        return RequestTiming(
             text, arrivals, ended, usage.get("prompt_tokens", 0), usage.get("completion_tokens", len(arrivals))
         )
 
@@ -175,7 +175,7 @@ class Client:
                 time.sleep(self._random.expovariate(rate))
                 yield messages
 
-        def attempt(messages: Sequence[Json], length: int) -> Timing | str:
+        def attempt(messages: Sequence[Json], length: int) -> RequestTiming | str:
             try:
                 return self.chat(messages, length)
             except MoonletError as error:
@@ -188,7 +188,7 @@ class Client:
             results = list(pool.map(attempt, arriving(), lengths))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        timings = [each for each in results if isinstance(each, Timing)]
+        timings = [each for each in results if isinstance(each, RequestTiming)]
         failures = [each for each in results if isinstance(each, str)]
         return Report(timings, failures, time.perf_counter() - start)
 

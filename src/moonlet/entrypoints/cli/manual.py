@@ -8,10 +8,10 @@ from moonlet.config.engine import OPTIONS
 from moonlet.config.flag import Flag
 from moonlet.config.flag_variables import HONOURED_VARIABLES, REFUSED_VARIABLES
 from moonlet.config.options import flag_name
-from moonlet.entrypoints.cli.commands import COMMANDS, Command
+from moonlet.entrypoints.cli.commands import COMMANDS, Subcommand
 
 
-def describe(flag: Flag, command: Command) -> str:
+def describe(flag: Flag, command: Subcommand) -> str:
     if flag.treatment == "noticed":
         return f"It has no effect. {flag.help}"
     if flag.treatment == "refused":
@@ -43,14 +43,14 @@ def _heading(title: str, first_column: str) -> list[str]:
     return ["", f"## {title}", "", f"| {first_column} | Meaning |", "|---|---|"]
 
 
-def _meaning(flag: Flag, command: Command) -> str:
+def _meaning(flag: Flag, command: Subcommand) -> str:
     meaning = describe(flag, command)
     if flag.choices:
         meaning += f" The choices are {', '.join(f'`{choice}`' for choice in flag.choices)}."
     return meaning
 
 
-def _default(flag: Flag, command: Command) -> str | None:
+def _default(flag: Flag, command: Subcommand) -> str | None:
     """Returns None if the default is to do nothing, or if the help explains it."""
     engine_default = OPTIONS[flag.field].default if flag.field in OPTIONS else None
     default = getattr(command.options, flag.field, engine_default)

@@ -10,12 +10,13 @@ from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.config.options import flag_name
 from moonlet.entrypoints.cli.commands import GPUS, PlanOptions
-from moonlet.entrypoints.cli.launch import Launch
+from moonlet.entrypoints.cli.launch import LaunchLine
 from moonlet.entrypoints.cli.layouts import layout_table
 from moonlet.entrypoints.cli.table import table
 from moonlet.loading.hardware import Hardware
-from moonlet.loading.model_spec import ModelSpec, widening
-from moonlet.loading.placement import ASSUMED_BANDWIDTH, described, token_seconds
+from moonlet.loading.model_spec import ModelSpec
+from moonlet.loading.needs import widening_notices
+from moonlet.loading.placement import ASSUMED_BANDWIDTH, describe_offload, token_seconds
 from moonlet.loading.planner import Layout
 from moonlet.weights.policy import QUANTIZED
 from moonlet.weights.units import size
@@ -26,19 +27,19 @@ _USEFUL_CONTEXT = 8192
 _SPEEDUP_WORTH_PRECISION = 1.5  # where nothing fits, a coarser precision is advised only if it is this much faster
 
 
-def run(launch: Launch[PlanOptions]) -> None:
+def run(launch: LaunchLine[PlanOptions]) -> None:
     settings = launch.settings
     hardware = _hardware(launch.options, settings)
     bandwidth, bandwidth_source = _bandwidth(launch.options, hardware)
     asked = _over_all_gpus(Layout(ModelSpec.of(settings, update=False), hardware))
     layouts = _at_each_precision(asked)
-    rows = [["Precision", "Weights", "Held by a rank", "Context that fits", "Decode ceiling", "Experts"]]
+    rows = [["Precision", "Weights", "Held by a rank", "Context that fits", "Decode ceiling", "Experts", "Held as"]]
     rows += [_row(layout, bandwidth) for layout in layouts]
 
     print(f"{settings.model.model} on {_hardware_name(launch.options, hardware)}\n")
     print(table(rows), end="\n\n")
     whole = asked.whole
-    for notice in *asked.spec.checkpoint.notices, *widening(whole.pieces):
+    for notice in *asked.spec.checkpoint.notices, *widening_notices(whole.weights):
         print(notice)
     print(f"The cache takes {whole.token_bytes / 1e3:.1f} kB a token; the model has {whole.model_length:,} positions.")
     print(f"The ceiling is one stream reading its weights at {bandwidth / 1e9:,.0f} GB/s ({bandwidth_source}).\n")
@@ -46,7 +47,7 @@ def run(launch: Launch[PlanOptions]) -> None:
     best = _best(layouts, bandwidth)
     if best.spec.settings.parallel.all_ranks > 1:
         print(layout_table(best), end="\n\n")
-    offloading = described(best.spec.settings, best.placed, bandwidth)
+    offloading = describe_offload(best.spec.settings, best.placed, bandwidth)
     if offloading:
         print(offloading)
     if best is not asked:
@@ -100,10 +101,12 @@ def _over_all_gpus(layout: Layout) -> Layout:
 
 
 def _at_each_precision(asked: Layout) -> list[Layout]:
-    """The finest comes first."""
+    """The finest comes first. A precision that would change no weight is left out."""
+    asked.check_quantization()
     if asked.spec.settings.model.quantization in QUANTIZED:
         return [asked]
-    return [asked, *(asked.changed(quantization=name) for name in QUANTIZED)]
+    coarser = [asked.changed(quantization=name) for name in QUANTIZED]
+    return [asked, *(layout for layout in coarser if not layout.ignores_quantization)]
 
 
 def _best(layouts: Sequence[Layout], bandwidth: float) -> Layout:
@@ -126,20 +129,22 @@ def _token_seconds(layout: Layout, bandwidth: float) -> float:
 
 def _row(layout: Layout, bandwidth: float) -> list[str]:
     speed = 1 / _token_seconds(layout, bandwidth)
+    model = layout.spec.settings.model
     return [
-        layout.spec.settings.model.quantization or "as stored",
+        model.quantization or ("as stored" if model.dtype == "auto" else model.dtype),
         size(layout.whole.weight_bytes),
-        size(max(needs.held_bytes for needs in layout.placed)),
+        size(max(needs.resident_bytes for needs in layout.placed)),
         f"{layout.memory().context_length:,}" if layout.runs else "does not fit",
         f"{speed:,.1f} tok/s" if speed < 10 else f"{speed:,.0f} tok/s",
         _place_of_experts(layout),
+        layout.whole.weight_formats,
     ]
 
 
 def _place_of_experts(layout: Layout) -> str:
     if not layout.runs or not layout.whole.expert_bytes:
         return ""
-    if not any(needs.moved_bytes for needs in layout.placed):
+    if not any(needs.offloaded_bytes for needs in layout.placed):
         return "in memory"
     return "on disk" if any(needs.offload.cache_bytes for needs in layout.placed) else "on the CPU"
 

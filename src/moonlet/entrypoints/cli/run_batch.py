@@ -26,7 +26,7 @@ from moonlet.entrypoints.cli.batch_input import BadLine, BatchLine, http_request
 from moonlet.entrypoints.cli.batch_output import BatchOutput, opened_output, result_line
 from moonlet.entrypoints.cli.commands import BatchOptions
 from moonlet.entrypoints.cli.interrupts import leaving_on_interrupt
-from moonlet.entrypoints.cli.launch import Launch
+from moonlet.entrypoints.cli.launch import LaunchLine
 from moonlet.entrypoints.cli.serve import for_serving
 from moonlet.loading.progress import shown_progress
 
@@ -35,7 +35,7 @@ _MAX_HELD_BYTES = 2**28
 _BYTES_PER_TASK = 2048
 
 
-def run(launch: Launch[BatchOptions]) -> None:
+def run(launch: LaunchLine[BatchOptions]) -> None:
     source = launch.options.input_file
     target = launch.options.output_file
     if not (source and target):
@@ -66,7 +66,7 @@ def _same_place(source: str, target: str) -> bool:
     return stat.S_ISREG(first.st_mode) and os.path.samestat(first, second)
 
 
-def _answer(launch: Launch[BatchOptions], requests: IO[str], output: BatchOutput) -> None:
+def _answer(launch: LaunchLine[BatchOptions], requests: IO[str], output: BatchOutput) -> None:
     settings = launch.settings
     options = launch.options
     ids = ResultIds(settings, options)

@@ -24,7 +24,7 @@ from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.traces import exporter_module
 from moonlet.entrypoints.cli.banner import banner
 from moonlet.entrypoints.cli.interrupts import leaving_on_interrupt
-from moonlet.entrypoints.cli.launch import Launch
+from moonlet.entrypoints.cli.launch import LaunchLine
 from moonlet.loading.follower import follow
 from moonlet.loading.hardware import device_of
 
@@ -32,7 +32,7 @@ from moonlet.loading.hardware import device_of
 _FAILING_SECONDS = 3
 
 
-def run(launch: Launch[ServerOptions]) -> None:
+def run(launch: LaunchLine[ServerOptions]) -> None:
     if launch.options.dry_run:
         from moonlet.entrypoints.cli.dry_run import dry_run  # a real start need not wait for its imports
 
@@ -42,7 +42,7 @@ def run(launch: Launch[ServerOptions]) -> None:
             _serve(launch)
 
 
-def _serve(launch: Launch[ServerOptions]) -> None:
+def _serve(launch: LaunchLine[ServerOptions]) -> None:
     options = launch.options
     process = ProcessRank.of(launch.settings, os.environ)
     logs.configure(options)

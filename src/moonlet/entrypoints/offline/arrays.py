@@ -1,6 +1,5 @@
-"""Media that a script holds as arrays or tensors, as sources that the engine reads. Other sources stay as they are."""
+"""Turns media that a script holds as arrays or tensors into sources for the engine. Other sources stay as they are."""
 
-import struct
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,11 @@ from PIL import Image
 from moonlet.common.errors import RequestError
 from moonlet.inputs.media.frame_list import TIMING_KEYS, Frames
 from moonlet.inputs.media.reader import MediaReader
+from moonlet.inputs.media.sound_files import float_wav_file
 
-# For arrays that do not say. Qwen's tools hand over sound and frames at these rates.
-_SAMPLE_RATE, _FPS = 16000, 2
+# These are assumed for arrays that come without a rate, because Qwen's tools hand over sound and frames so.
+_SAMPLE_RATE = 16000
+_FPS = 2
 
 _FILES = str | bytes | Path
 
@@ -33,25 +34,25 @@ def image_source(image: object) -> object:
 
 
 def audio_source(audio: Any) -> object:
-    """Samples, or (samples, rate), as a WAV file of floats. Channels lie along the shorter axis."""
+    """Turns samples, or (samples, rate), into a WAV file. Channels lie along the shorter axis."""
     if isinstance(audio, _FILES):
         return audio
     given, rate = audio if isinstance(audio, tuple) and len(audio) == 2 else (audio, None)
-    samples, rate = _numbers(given), round(_SAMPLE_RATE if rate is None else rate)
+    samples = _numbers(given)
+    rate = _SAMPLE_RATE if rate is None else round(rate)
     if samples.ndim not in (1, 2) or not samples.size or not 0 < rate < 2**20:
         raise RequestError(f"an array of shape {samples.shape} at {rate} Hz is not a sound")
     if samples.dtype.kind in "iu":
-        half = 2.0 ** (8 * samples.itemsize - 1)
-        samples = samples / half - (samples.dtype.kind == "u")
+        full_scale = 2.0 ** (8 * samples.itemsize - 1)
+        silence = full_scale if samples.dtype.kind == "u" else 0.0
+        samples = (samples - silence) / full_scale
     if samples.ndim == 2:
         samples = samples.mean(axis=int(np.argmin(samples.shape)))
-    data = samples.astype("<f4").tobytes()
-    form = struct.pack("<4sIHHIIHH", b"fmt ", 16, 3, 1, rate, 4 * rate, 4, 32)
-    return struct.pack("<4sI4s24s4sI", b"RIFF", len(data) + 36, b"WAVE", form, b"data", len(data)) + data
+    return float_wav_file(samples, rate)
 
 
 def video_source(video: Any, reader: MediaReader, fps: object = None, sound: object = None) -> object:
-    """Frames, or (frames, metadata). All are used, unless the metadata asks for sampling or the context is short."""
+    """Takes frames, or (frames, metadata). All are used, unless the metadata or a short context calls for sampling."""
     if isinstance(video, _FILES):
         return video
     frames, about = video if isinstance(video, tuple) and video and isinstance(video[-1], Mapping) else (video, {})

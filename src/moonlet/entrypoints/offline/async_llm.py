@@ -11,13 +11,14 @@ from typing import Any
 from moonlet.common.errors import RequestError
 from moonlet.common.sampling import RequestOutputKind, SamplingParams
 from moonlet.engine.replies import Replies
+from moonlet.engine.request import Request
 from moonlet.entrypoints.offline.llm import LoadedModel, refuse_lora
-from moonlet.entrypoints.offline.outputs import CompletionOutput, RequestOutput, positions, prompt_positions
-from moonlet.entrypoints.offline.prompts import Completions, PromptType, prompt_fields
-from moonlet.inputs.chat.events import Event, Finish, Start, Text, Token
-from moonlet.inputs.chat.tokenizer import Tokenizer
+from moonlet.entrypoints.offline.outputs import OutputBuilder, RequestOutput
+from moonlet.entrypoints.offline.prompts import PromptReader, PromptType, prompt_text
+from moonlet.inputs.chat.events import Event
 
-_Steps = Sequence[tuple[int, list[Event]]]
+# A request with the steps that have become ready. Each step is a completion's index and its events.
+_Arrival = tuple[Request, Sequence[tuple[int, list[Event]]]]
 
 
 class AsyncLLM(LoadedModel):
@@ -26,7 +27,7 @@ class AsyncLLM(LoadedModel):
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         super().__init__(model, **settings)
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        # One thread, since requests often share a Pillow image, and two threads cannot load it at once.
+        # There is one thread, because requests often share a Pillow image, and two threads cannot load it at once.
         self._preparing = ThreadPoolExecutor(1, "moonlet-prepare")
 
     async def generate(
@@ -37,107 +38,58 @@ class AsyncLLM(LoadedModel):
         *,
         lora_request: None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Outputs as `sampling_params.output_kind` says. Closing the generator cancels the request."""
+        """Yields outputs as `sampling_params.output_kind` says. Closing the generator cancels the request."""
         refuse_lora(lora_request)
-        engine, params = self._engine, replace(sampling_params or SamplingParams())
-        if (id := f"unnamed-{next(self._ids)}" if request_id is None else request_id) in self._tasks:
-            raise RequestError(f"{id!r} is still running", "request_id")
-        reader, arrived = Completions(engine), asyncio.Queue[_Steps | None]()
-        transcript = _Transcript(id, prompt_fields(prompt).get("prompt"), params, engine.tokenizer)
+        params = replace(sampling_params or SamplingParams())
+        if request_id is None:
+            request_id = f"unnamed-{next(self._ids)}"
+        if request_id in self._tasks:
+            raise RequestError(f"{request_id!r} is still running", "request_id")
+        builder = OutputBuilder(request_id, prompt_text(prompt), params, self._engine.tokenizer)
+        take_output = builder.delta if params.output_kind is RequestOutputKind.DELTA else builder.cumulative
+        arrivals: asyncio.Queue[_Arrival | None] = asyncio.Queue()
 
-        def prepare() -> Replies:
-            return engine.replies([reader.request(prompt, params)])
+        def on_end(task: object) -> None:
+            del self._tasks[request_id]
+            arrivals.put_nowait(None)
 
-        async def run() -> None:
-            replies = await asyncio.get_running_loop().run_in_executor(self._preparing, prepare)
-            async with aclosing(replies.steps()) as steps:
-                async for ready in steps:
-                    arrived.put_nowait(ready)
-
-        def ended(task: object) -> None:
-            del self._tasks[id]
-            arrived.put_nowait(None)
-
-        self._tasks[id] = task = asyncio.create_task(run())
-        task.add_done_callback(ended)
+        # The request runs in a task of its own, so that `abort` can cancel it while the caller is not iterating.
+        task = asyncio.create_task(self._run(prompt, params, arrivals))
+        self._tasks[request_id] = task
+        task.add_done_callback(on_end)
         try:
-            while (ready := await arrived.get()) is not None:
-                transcript.add(ready)
-                if ready and not transcript.finished and params.output_kind is not RequestOutputKind.FINAL_ONLY:
-                    yield transcript.output()
+            while (arrival := await arrivals.get()) is not None:
+                request, steps = arrival
+                for index, events in steps:
+                    builder.add(request, index, events)
+                if steps and not builder.finished and params.output_kind is not RequestOutputKind.FINAL_ONLY:
+                    yield take_output()
             if task.cancelled():
-                transcript.abort()
+                builder.abort()
             else:
-                task.result()
-            yield transcript.output()
+                task.result()  # raises the request's error
+            yield take_output()
         finally:
             if task.cancel():
                 await asyncio.wait([task])  # so that the id is free again
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Their last outputs have the `finish_reason` "abort"."""
-        for id in [request_id] if isinstance(request_id, str) else request_id:
-            if task := self._tasks.get(id):
-                task.cancel()
+        """The last output of each request has the `finish_reason` "abort"."""
+        for each in [request_id] if isinstance(request_id, str) else request_id:
+            if each in self._tasks:
+                self._tasks[each].cancel()
 
     def shutdown(self) -> None:
         self.close()
 
+    async def _run(self, prompt: PromptType, params: SamplingParams, arrivals: asyncio.Queue[_Arrival | None]) -> None:
+        replies = await asyncio.get_running_loop().run_in_executor(self._preparing, self._prepare, prompt, params)
+        async with aclosing(replies.steps()) as stream:
+            async for steps in stream:
+                arrivals.put_nowait((replies.requests[0], steps))
+
+    def _prepare(self, prompt: PromptType, params: SamplingParams) -> Replies:
+        return self._engine.replies([PromptReader(self._engine).request(prompt, params)])
+
 
 AsyncLLMEngine = AsyncLLM
-
-
-class _Transcript:
-    """A request's events, added up to outputs."""
-
-    def __init__(self, id: str, prompt: str | None, params: SamplingParams, tokenizer: Tokenizer) -> None:
-        self._params, self._tokenizer, scored = params, tokenizer, params.logprobs is not None
-        replies = [CompletionOutput(n, "", [], 0 if scored else None, [] if scored else None) for n in range(params.n)]
-        self._whole = RequestOutput(id, prompt, [], None, replies)
-        self._changed: set[int] = set()
-
-    @property
-    def finished(self) -> bool:
-        return all(reply.finished() for reply in self._whole.outputs)
-
-    def add(self, steps: _Steps) -> None:
-        for index, events in steps:
-            self._changed.add(index)
-            for event in events:
-                self._add(self._whole.outputs[index], event)
-
-    def abort(self) -> None:
-        for reply in self._whole.outputs:
-            if not reply.finished():
-                reply.finish_reason = "abort"
-                self._changed.add(reply.index)
-
-    def output(self) -> RequestOutput:
-        whole, delta = self._whole, self._params.output_kind is RequestOutputKind.DELTA
-        replies = [
-            replace(reply, token_ids=[*reply.token_ids], logprobs=None if reply.logprobs is None else [*reply.logprobs])
-            for reply in whole.outputs
-            if reply.index in self._changed or not delta
-        ]
-        output = replace(whole, outputs=replies, finished=self.finished)
-        if delta:
-            self._changed, whole.prompt_logprobs = set(), None
-            for reply in whole.outputs:
-                reply.text, reply.token_ids, reply.logprobs = "", [], None if reply.logprobs is None else []
-        return output
-
-    def _add(self, reply: CompletionOutput, event: Event) -> None:
-        whole = self._whole
-        match event:
-            case Start(tokens, cached, scores) if not whole.prompt_token_ids:
-                whole.prompt_token_ids, whole.num_cached_tokens = list(tokens), cached
-                whole.prompt_logprobs = prompt_positions(tokens, scores, self._params, self._tokenizer)
-            case Token(id, score):
-                reply.token_ids.append(id)
-                if score and reply.logprobs is not None:
-                    reply.logprobs += positions([id], [score], self._tokenizer)
-                    reply.cumulative_logprob = (reply.cumulative_logprob or 0) + score.value
-            case Text(text) if self._params.detokenize:
-                reply.text += text
-            case Finish(reason, stop_reason):
-                reply.finish_reason, reply.stop_reason = reason, stop_reason

@@ -11,24 +11,27 @@ from moonlet.common.errors import EngineError, MoonletError, RequestError
 from moonlet.common.sampling import SamplingParams
 from moonlet.engine.engine import Engine
 from moonlet.entrypoints.offline.arguments import settings_of
-from moonlet.entrypoints.offline.outputs import RequestOutput, finished_output
-from moonlet.entrypoints.offline.prompts import ChatOptions, Chats, Completions, Messages, PromptType
+from moonlet.entrypoints.offline.conversations import ChatOptions, ConversationReader, Messages
+from moonlet.entrypoints.offline.outputs import OutputBuilder, RequestOutput
+from moonlet.entrypoints.offline.prompts import PromptReader, PromptType
 from moonlet.entrypoints.offline.tokenizer import TokenizerLike
 from moonlet.entrypoints.offline.window import run_all
 from moonlet.inputs.chat.events import Event
 from moonlet.loading.progress import shown_progress
 
-Params = SamplingParams | Sequence[SamplingParams] | None  # for all prompts, or for each
+Params = SamplingParams | Sequence[SamplingParams] | None  # one for all prompts, or one for each
+_Reader = PromptReader | ConversationReader
+_Result = RequestOutput | MoonletError
 
 
 class LoadedModel:
-    """A model loaded in this process, from a Hub name or a folder.
+    """A model that is loaded in this process, from a Hub name or a folder.
 
     `settings` are the engine's `moonlet serve` flags with underscores, such as `max_model_len=4096`.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._open: Engine | None = Engine(settings_of({"model": model, **settings}), trusted=True)
+        self._open_engine: Engine | None = Engine(settings_of({"model": model, **settings}), trusted=True)
         self._ids = map(str, itertools.count())
 
     @classmethod
@@ -37,18 +40,18 @@ class LoadedModel:
 
     @property
     def _engine(self) -> Engine:
-        if self._open is None:
+        if self._open_engine is None:
             raise EngineError("The model has been closed.")
-        return self._open
+        return self._open_engine
 
     def get_tokenizer(self) -> TokenizerLike:
         return TokenizerLike(self._engine.prompter, self._engine.info.vocabulary)
 
     def close(self) -> None:
-        """Stop the engine and let go of its memory. Requests that are still running fail."""
-        if self._open:
-            self._open.close()
-        self._open = None
+        """Stops the engine and frees its memory. Requests that are still running fail."""
+        if self._open_engine:
+            self._open_engine.close()
+        self._open_engine = None
         gc.collect()  # captured steps and their buffers refer to each other
 
     def __enter__(self) -> Self:
@@ -73,16 +76,16 @@ class LLM(LoadedModel):
         use_tqdm: object = True,
         lora_request: None = None,
         return_exceptions: bool = False,
-    ) -> list[Any]:
-        """Continue text or token ids, with no chat template. Names of control tokens in the text are those tokens."""
+    ) -> list[RequestOutput]:
+        """Continues text or token ids, with no chat template. Names of control tokens in the text are those tokens."""
         refuse_lora(lora_request)
-        reader = Completions(self._engine)
-        given: Any = prompts
-        if not isinstance(given, str | Mapping):
-            given = list(given)
-            if not given or isinstance(given[0], Mapping | Sequence) or getattr(given[0], "shape", None):
-                return self._many(reader, given, sampling_params, use_tqdm, return_exceptions)
-        return self._one(reader, given, sampling_params, return_exceptions)
+        reader = PromptReader(self._engine)
+        if isinstance(prompts, str | Mapping):
+            return self._run_one(reader, prompts, sampling_params, return_exceptions)
+        items = list(prompts)
+        if items and _is_token_id(items[0]):
+            return self._run_one(reader, items, sampling_params, return_exceptions)
+        return self._run_list(reader, items, sampling_params, bool(use_tqdm), return_exceptions)
 
     def chat(
         self,
@@ -93,76 +96,95 @@ class LLM(LoadedModel):
         *,
         return_exceptions: bool = False,
         **options: Unpack[ChatOptions],
-    ) -> list[Any]:
-        """Answer conversations. Messages are OpenAI's; media may also be paths, bytes, Pillow images or arrays."""
+    ) -> list[RequestOutput]:
+        """Answers conversations. Messages are OpenAI's, and media may also be paths, bytes, Pillow images or arrays."""
         refuse_lora(lora_request)
-        reader = Chats(self._engine, options)
+        reader = ConversationReader(self._engine, options)
         if isinstance(messages, list | tuple) and messages and isinstance(messages[0], Sequence):
-            return self._many(reader, messages, sampling_params, use_tqdm, return_exceptions)
-        return self._one(reader, messages, sampling_params, return_exceptions)
+            return self._run_list(reader, messages, sampling_params, bool(use_tqdm), return_exceptions)
+        return self._run_one(reader, messages, sampling_params, return_exceptions)
 
     def stream(
         self, messages: Messages, sampling_params: SamplingParams | None = None, **options: Unpack[ChatOptions]
     ) -> Generator[Event, None, None]:
-        """The events of `chat` as they happen. Closing or dropping the generator cancels the request."""
-        if sampling_params and sampling_params.n > 1:
+        """Yields the events of one `chat` as they happen. Closing or dropping the generator cancels the request."""
+        params = sampling_params or SamplingParams()
+        if params.n > 1:
             raise RequestError("a stream has one reply", "n")
-        request = Chats(self._engine, options).request(messages, sampling_params or SamplingParams())
+        request = ConversationReader(self._engine, options).request(messages, params)
         yield from self._engine.replies([request]).events()
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """Fields that are None take the checkpoint's advice."""
+        """The fields that are None take the checkpoint's defaults when a request is made."""
         return SamplingParams()
 
-    def _one(
-        self, reader: Completions | Chats, prompt: Any, params: Params, lenient: bool
-    ) -> list[RequestOutput | MoonletError]:
-        [(_, output)] = self._outputs(reader, [prompt], _for_each(params, 1))
-        if isinstance(output, MoonletError) and (not lenient or self._engine.stopped):
-            raise output
-        return [output]
+    def _run_one(self, reader: _Reader, prompt: Any, params: Params, return_exceptions: bool) -> list[Any]:
+        """A single prompt has no progress bar, and its error has no index."""
+        [(_, result)] = self._results(reader, [prompt], _for_each(params, 1))
+        if isinstance(result, MoonletError) and (self._engine.stopped or not return_exceptions):
+            raise result
+        return [result]
 
-    def _many(
-        self, reader: Completions | Chats, prompts: Sequence[Any], params: Params, bar: object, lenient: bool
-    ) -> list[RequestOutput | MoonletError]:
-        def placed(error: MoonletError, number: int) -> MoonletError:
-            return RequestError(str(error), f"{reader.field}[{number}]") if isinstance(error, RequestError) else error
-
-        each = _for_each(params, len(prompts))
-        # A fault far down the list must not come out hours from now. Media would be too dear to read twice.
-        for number in range(len(prompts) if lenient else 2 * self._engine.settings.all_seqs, len(prompts)):
-            try:
-                if not reader.has_media(prompts[number]):
-                    reader.request(prompts[number], each[number])
-            except RequestError as error:
-                raise placed(error, number) from None
-
-        results: dict[int, RequestOutput | MoonletError] = {}
-        progress = shown_progress("Prompts", "{:,}".format) if bar else nullcontext(lambda done, total: None)
-        with progress as report, closing(self._outputs(reader, prompts, each)) as outputs:
-            for number, output in outputs:
-                if isinstance(output, MoonletError) and (not lenient or self._engine.stopped):
-                    raise placed(output, number)
-                results[number] = output
+    def _run_list(
+        self, reader: _Reader, prompts: Sequence[Any], params: Params, show_progress: bool, return_exceptions: bool
+    ) -> list[Any]:
+        all_params = _for_each(params, len(prompts))
+        if not return_exceptions:
+            self._check_ahead(reader, prompts, all_params)
+        results: dict[int, _Result] = {}
+        progress = shown_progress("Prompts", "{:,}".format) if show_progress else nullcontext(lambda done, total: None)
+        with progress as report, closing(self._results(reader, prompts, all_params)) as stream:
+            for number, result in stream:
+                if isinstance(result, MoonletError) and (self._engine.stopped or not return_exceptions):
+                    raise _with_index(result, reader, number)
+                results[number] = result
                 report(len(results), len(prompts))
         return [results[number] for number in range(len(prompts))]
 
-    def _outputs(
-        self, reader: Completions | Chats, prompts: Sequence[Any], params: Sequence[SamplingParams]
-    ) -> Generator[tuple[int, RequestOutput | MoonletError], None, None]:
-        engine, ids = self._engine, [next(self._ids) for _ in prompts]
-        with closing(run_all(engine, len(prompts), lambda n: reader.request(prompts[n], params[n]))) as outcomes:
+    def _check_ahead(self, reader: _Reader, prompts: Sequence[Any], params: Sequence[SamplingParams]) -> None:
+        """A fault far down the list must not come out hours from now.
+
+        The first prompts are about to be read anyway, and media would cost too much to read twice.
+        """
+        for number in range(2 * self._engine.settings.all_seqs, len(prompts)):
+            try:
+                if not reader.has_media(prompts[number]):
+                    reader.request(prompts[number], params[number])
+            except RequestError as error:
+                raise _with_index(error, reader, number) from None
+
+    def _results(
+        self, reader: _Reader, prompts: Sequence[Any], params: Sequence[SamplingParams]
+    ) -> Generator[tuple[int, _Result], None, None]:
+        """Yields each prompt's number and result, in the order in which they end."""
+        engine = self._engine
+        request_ids = [next(self._ids) for _ in prompts]
+        outcomes = run_all(engine, len(prompts), lambda number: reader.request(prompts[number], params[number]))
+        with closing(outcomes):
             for number, outcome in outcomes:
                 if isinstance(outcome, MoonletError):
                     yield number, outcome
-                else:
-                    text = reader.text(prompts[number], outcome[0])
-                    yield number, finished_output(ids[number], text, *outcome, engine.tokenizer)
+                    continue
+                request, completions = outcome
+                text = reader.text(prompts[number], request)
+                builder = OutputBuilder(request_ids[number], text, request.params, engine.tokenizer)
+                for index, events in enumerate(completions):
+                    builder.add(request, index, events)
+                yield number, builder.cumulative()
 
 
 def refuse_lora(lora_request: object) -> None:
     if lora_request is not None:
         raise RequestError("adapters are not supported; merge one into the checkpoint", "lora_request")
+
+
+def _is_token_id(item: object) -> bool:
+    """An element of a flat array or tensor has an empty shape, and a row of token ids does not."""
+    return not isinstance(item, Mapping | Sequence) and not getattr(item, "shape", None)
+
+
+def _with_index(error: MoonletError, reader: _Reader, number: int) -> MoonletError:
+    return RequestError(str(error), f"{reader.field}[{number}]") if isinstance(error, RequestError) else error
 
 
 def _for_each(params: Params, count: int) -> Sequence[SamplingParams]:

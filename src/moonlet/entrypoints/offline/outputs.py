@@ -1,11 +1,11 @@
-"""Results in vLLM's shape."""
+"""Results in vLLM's shape, and the one place where the engine's events become them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from moonlet.common.sampling import Logprobs, SamplingParams
 from moonlet.engine.request import Request
-from moonlet.inputs.chat.events import Event, Reply, fold
+from moonlet.inputs.chat.events import Event, Finish, Reply, Start, Text, Token, fold
 from moonlet.inputs.chat.tokenizer import Tokenizer
 
 
@@ -16,21 +16,22 @@ class Logprob:
     decoded_token: str
 
 
-Position = dict[int, Logprob]  # by token id: the token that stands there, and then the likeliest
+# The log-probabilities at one position, by token id. The token that stands there is first, and the likeliest follow.
+PositionLogprobs = dict[int, Logprob]
 
 
 @dataclass
 class CompletionOutput:
-    """One of the `n` replies to a prompt."""
+    """One of the `n` completions of a prompt."""
 
     index: int
-    text: str  # as the model wrote it, with any reasoning and tool calls
+    text: str  # as the model wrote it, with the markers of reasoning and tool calls
     token_ids: list[int]
     cumulative_logprob: float | None
-    logprobs: list[Position] | None
+    logprobs: list[PositionLogprobs] | None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
-    reply: Reply | None = field(default=None, repr=False)  # from `LLM`: answer, reasoning, calls and speech apart
+    reply: Reply | None = field(default=None, repr=False)  # the parsed completion, once it has ended by itself
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -41,58 +42,117 @@ class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: list[Position | None] | None  # nothing predicts the first token
+    prompt_logprobs: list[PositionLogprobs | None] | None  # the first is None, since nothing predicts that token
     outputs: list[CompletionOutput]
     finished: bool = True
     num_cached_tokens: int = 0
     metrics: None = None
 
 
-def finished_output(
-    id: str, prompt: str | None, request: Request, replies: Sequence[Sequence[Event]], tokenizer: Tokenizer
-) -> RequestOutput:
-    params, folded = request.params, [*map(fold, replies)]
-    first, outputs = folded[0], []
-    for index, reply in enumerate(folded):
-        text = _as_written(reply, request, tokenizer) if request.conversation else reply.text
-        scored = params.logprobs is not None
-        output = CompletionOutput(
-            index,
-            text if params.detokenize else "",
-            reply.token_ids,
-            sum(score.value for score in reply.logprobs) if scored else None,
-            positions(reply.token_ids, reply.logprobs, tokenizer) if scored else None,
-            "stop" if reply.finish_reason == "tool_calls" else reply.finish_reason,
-            reply.stop_reason,
-            reply,
-        )
-        outputs.append(output)
-    scores = prompt_positions(first.prompt_token_ids, first.prompt_logprobs, params, tokenizer)
-    return RequestOutput(id, prompt, first.prompt_token_ids, scores, outputs, True, first.usage.cached_tokens)
+class OutputBuilder:
+    """Adds up the events of one request's completions."""
 
+    def __init__(self, request_id: str, prompt: str | None, params: SamplingParams, tokenizer: Tokenizer) -> None:
+        self._params = params
+        self._tokenizer = tokenizer
+        self._output = RequestOutput(request_id, prompt, [], None, [self._empty(index) for index in range(params.n)])
+        self._events: list[list[Event]] = [[] for _ in range(params.n)]
+        self._changed: set[int] = set()  # the completions with news since the last delta
 
-def positions(tokens: Sequence[int], scores: Sequence[Logprobs], tokenizer: Tokenizer) -> list[Position]:
-    def position(token: int, score: Logprobs) -> Position:
-        ranked = [(token, score.value, score.rank), *((*pair, rank) for rank, pair in enumerate(score.top, 1))]
-        return {id: Logprob(value, rank, tokenizer.decode([id])) for id, value, rank in ranked}
+    @property
+    def finished(self) -> bool:
+        return all(completion.finished() for completion in self._output.outputs)
 
-    return [*map(position, tokens, scores)]
+    def add(self, request: Request, index: int, events: Iterable[Event]) -> None:
+        completion = self._output.outputs[index]
+        self._changed.add(index)
+        for event in events:
+            self._events[index].append(event)
+            match event:
+                case Start() if not self._output.prompt_token_ids:
+                    self._start(event)
+                case Token():
+                    self._add_token(completion, event)
+                case Text() if self._params.detokenize:
+                    completion.text += event.text
+                case Finish():
+                    self._finish(completion, request)
 
+    def abort(self) -> None:
+        for completion in self._output.outputs:
+            if not completion.finished():
+                completion.finish_reason = "abort"
+                self._changed.add(completion.index)
 
-def prompt_positions(
-    tokens: Sequence[int], scores: Sequence[Logprobs], params: SamplingParams, tokenizer: Tokenizer
-) -> list[Position | None] | None:
-    return None if params.prompt_logprobs is None else [None, *positions(tokens[1:], scores, tokenizer)]
+    def cumulative(self) -> RequestOutput:
+        """Returns all that has come so far. Later events do not change it."""
+        completions = []
+        for completion in self._output.outputs:
+            logprobs = None if completion.logprobs is None else list(completion.logprobs)
+            completions.append(replace(completion, token_ids=list(completion.token_ids), logprobs=logprobs))
+        return replace(self._output, outputs=completions, finished=self.finished)
+
+    def delta(self) -> RequestOutput:
+        """Returns what has come since the last call."""
+        output = self.cumulative()
+        output.outputs = [completion for completion in output.outputs if completion.index in self._changed]
+        self._changed.clear()
+        self._output.prompt_logprobs = None
+        for completion in self._output.outputs:
+            completion.text = ""
+            completion.token_ids.clear()
+            if completion.logprobs:
+                completion.logprobs.clear()
+        return output
+
+    def _empty(self, index: int) -> CompletionOutput:
+        if self._params.logprobs is None:
+            return CompletionOutput(index, "", [], cumulative_logprob=None, logprobs=None)
+        return CompletionOutput(index, "", [], cumulative_logprob=0.0, logprobs=[])
+
+    def _start(self, start: Start) -> None:
+        self._output.prompt_token_ids = list(start.prompt_token_ids)
+        self._output.num_cached_tokens = start.cached_tokens
+        if self._params.prompt_logprobs is not None:
+            scored = map(self._position, start.prompt_token_ids[1:], start.prompt_logprobs)
+            self._output.prompt_logprobs = [None, *scored]
+
+    def _add_token(self, completion: CompletionOutput, token: Token) -> None:
+        completion.token_ids.append(token.id)
+        if token.logprobs and completion.logprobs is not None:
+            completion.logprobs.append(self._position(token.id, token.logprobs))
+            completion.cumulative_logprob = (completion.cumulative_logprob or 0) + token.logprobs.value
+
+    def _finish(self, completion: CompletionOutput, request: Request) -> None:
+        reply = fold(self._events[completion.index])
+        completion.reply = reply
+        completion.finish_reason = "stop" if reply.finish_reason == "tool_calls" else reply.finish_reason
+        completion.stop_reason = reply.stop_reason
+        if request.conversation and self._params.detokenize:
+            completion.text = _as_written(reply, request, self._tokenizer)
+
+    def _position(self, token: int, logprobs: Logprobs) -> PositionLogprobs:
+        position = {token: Logprob(logprobs.value, logprobs.rank, self._tokenizer.decode([token]))}
+        for rank, (other, value) in enumerate(logprobs.top, 1):
+            position[other] = Logprob(value, rank, self._tokenizer.decode([other]))
+        return position
 
 
 def _as_written(reply: Reply, request: Request, tokenizer: Tokenizer) -> str:
-    """vLLM parses nothing offline, so its scripts look for the markers of reasoning and calls themselves."""
-    params, tokens, stop = request.params, reply.token_ids, reply.stop_reason
+    """vLLM parses nothing offline, so its scripts look for the markers of reasoning and tool calls themselves."""
+    params = request.params
+    tokens: Sequence[int] = reply.token_ids
     if tokens and tokens[-1] in request.stop_tokens and not params.include_stop_str_in_output:
         tokens = tokens[:-1]
-    shown = [token for token in tokens if not (params.skip_special_tokens and token in tokenizer.special)]
-    text = tokenizer.decode(shown)
-    # The string that stopped it ends within the last token.
-    if isinstance(stop, str) and (at := text.find(stop, max(0, len(tokenizer.decode(shown[:-1])) - len(stop)))) >= 0:
-        return text[: at + len(stop) * params.include_stop_str_in_output]
-    return text
+    if params.skip_special_tokens:
+        tokens = [token for token in tokens if token not in tokenizer.special]
+    text = tokenizer.decode(tokens)
+    stop = reply.stop_reason
+    if not isinstance(stop, str):
+        return text
+    # The string that stopped the completion ends within its last token.
+    earliest = max(0, len(tokenizer.decode(tokens[:-1])) - len(stop))
+    start = text.find(stop, earliest)
+    if start < 0:
+        return text
+    return text[: start + len(stop)] if params.include_stop_str_in_output else text[:start]

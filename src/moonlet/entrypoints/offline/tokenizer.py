@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
-from moonlet.entrypoints.offline.prompts import ChatOptions, empty_conversation, with_template
+from moonlet.common.errors import RequestError
+from moonlet.entrypoints.offline.conversations import ChatOptions, empty_conversation, with_template
 from moonlet.inputs.chat.markup import unescape, well_formed
 from moonlet.inputs.chat.messages import read_messages
 from moonlet.inputs.chat.tokenizer import spelled_bytes
@@ -15,8 +16,18 @@ from moonlet.models.prompter import Prompter
 # The characters in which a byte-level vocabulary spells its bytes.
 _LETTERS = {spelled_bytes(chr(n))[0]: chr(n) for n in [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x144)]}
 
+# In transformers these are options of `apply_chat_template`. They must not be taken for the template's variables.
+_UNSUPPORTED_OPTIONS = (
+    "padding",
+    "truncation",
+    "max_length",
+    "return_tensors",
+    "return_assistant_tokens_mask",
+    "tokenizer_kwargs",
+)
 
-class Encoding(dict[str, Any]):
+
+class BatchEncoding(dict[str, Any]):
     @property
     def input_ids(self) -> Any:
         return self["input_ids"]
@@ -30,9 +41,13 @@ class TokenizerLike:
     """It also has `eos_token`, `eos_token_id` and their like, which are None if the checkpoint names no such token."""
 
     def __init__(self, prompter: Prompter, vocabulary: int) -> None:
-        self._prompter, self._tokenizer, self._vocabulary = prompter, prompter.tokenizer, vocabulary
-        for key, name in (dict.fromkeys(("bos_token", "eos_token", "pad_token")) | prompter.token_names).items():
-            vars(self).update({key: name, f"{key}_id": self._tokenizer.control.get(name or "")})
+        self._prompter = prompter
+        self._tokenizer = prompter.tokenizer
+        self._vocabulary = vocabulary
+        special_tokens = dict.fromkeys(("bos_token", "eos_token", "pad_token")) | prompter.token_names
+        for key, name in special_tokens.items():
+            setattr(self, key, name)
+            setattr(self, f"{key}_id", self._tokenizer.control.get(name or ""))
         self.all_special_ids = sorted(self._tokenizer.special)
 
     def __len__(self) -> int:
@@ -43,19 +58,24 @@ class TokenizerLike:
         yield
         return self
 
-    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> Encoding:
+    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> BatchEncoding:
         rows = [self.encode(each, add_special_tokens) for each in ([text] if isinstance(text, str) else text)]
         columns = {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
-        return Encoding({key: column[0] if isinstance(text, str) else column for key, column in columns.items()})
+        return BatchEncoding({key: column[0] if isinstance(text, str) else column for key, column in columns.items()})
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return [*(self._tokenizer.opening if add_special_tokens else ()), *self._tokenizer.encode(well_formed(text))]
+        opening = self._tokenizer.opening if add_special_tokens else ()
+        return [*opening, *self._tokenizer.encode(well_formed(text))]
 
     def decode(
         self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool = False
     ) -> str:
-        ids = map(operator.index, token_ids if isinstance(token_ids, Iterable) else [token_ids])
-        return self._tokenizer.decode(id for id in ids if not (skip_special_tokens and id in self._tokenizer.special))
+        if clean_up_tokenization_spaces:
+            raise RequestError("is not supported; text is decoded as it was written", "clean_up_tokenization_spaces")
+        ids = [operator.index(token) for token in (token_ids if isinstance(token_ids, Iterable) else [token_ids])]
+        if skip_special_tokens:
+            ids = [token for token in ids if token not in self._tokenizer.special]
+        return self._tokenizer.decode(ids)
 
     def batch_decode(self, sequences: Iterable[Any], *args: bool, **options: bool) -> list[str]:
         return [self.decode(each, *args, **options) for each in sequences]
@@ -85,17 +105,22 @@ class TokenizerLike:
         return_dict: bool = False,
         **variables: Any,
     ) -> Any:
-        """Of one conversation or a list of them. Each media part leaves one placeholder."""
+        """Takes one conversation or a list of them. Each media part leaves one placeholder."""
+        for name in _UNSUPPORTED_OPTIONS:
+            if variables.pop(name, None):
+                raise RequestError("is not supported; this tokenizer returns whole, plain lists", name)
         options = ChatOptions(
             tools=tools,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             chat_template_kwargs=variables,
         )
-        prompter, shared = with_template(self._prompter, chat_template), empty_conversation(options)
+        prompter = with_template(self._prompter, chat_template)
+        shared = empty_conversation(options)
 
         def render(messages: Sequence[Any]) -> str:
-            return unescape(prompter.render(replace(shared, messages=read_messages([*map(_with_sources, messages)]))))
+            read = read_messages([_with_sources(message) for message in messages])
+            return unescape(prompter.render(replace(shared, messages=read)))
 
         many = conversation and not isinstance(conversation[0], Mapping)
         text = [*map(render, conversation)] if many else render(conversation)
@@ -106,11 +131,13 @@ class TokenizerLike:
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        return {token: id for id in range(self._vocabulary) if (token := self.convert_ids_to_tokens(id))}
+        tokens = self.convert_ids_to_tokens(range(self._vocabulary))
+        return {token: id for id, token in enumerate(tokens) if token}
 
 
 def _with_sources(message: Mapping[str, Any]) -> Mapping[str, Any]:
     """A template needs only a part's type, so scripts write {"type": "image"} alone."""
-    if not isinstance(content := message.get("content"), list):
+    content = message.get("content")
+    if not isinstance(content, list):
         return message
     return {**message, "content": [{"url": ""} | part if isinstance(part, dict) else part for part in content]}

@@ -1,4 +1,4 @@
-"""Runs a list of any length from the caller's thread, with only a window of it in the engine."""
+"""Runs a list of any length from the caller's thread, with only a window of its requests in the engine."""
 
 import queue
 from collections.abc import Callable, Generator
@@ -10,16 +10,17 @@ from moonlet.engine.outputs import Output
 from moonlet.engine.request import Request
 from moonlet.inputs.chat.events import Event, Finish
 
-_MEDIA_BYTES = 2**30  # prepared, in the window
+_MEDIA_BYTES = 2**30  # the most prepared media that the window holds
 
-Outcome = tuple[Request, list[list[Event]]] | MoonletError  # with the events of each reply
+# A request with the events of each of its completions, or else its error.
+Outcome = tuple[Request, list[list[Event]]] | MoonletError
 
 
 def run_all(
     engine: Engine, count: int, prepare: Callable[[int], Request]
 ) -> Generator[tuple[int, Outcome], None, None]:
-    """Each request's number and outcome, as they end. Closing the generator cancels the rest, as does Ctrl-C."""
-    window = _Window(engine)
+    """Yields each request's number and outcome as it ends. Closing the generator cancels the rest, as does Ctrl-C."""
+    window = _RequestWindow(engine)
     try:
         for number in range(count):
             while window.is_full or not window.ended.empty():
@@ -31,46 +32,58 @@ def run_all(
         while window.running:
             yield from window.take()
     finally:
-        for _, stack in reversed(window.running.values()):  # those that wait go first, or they would start meanwhile
-            stack.close()
+        # The latest are cancelled first, or they would start when the earlier ones make room.
+        for _, cancellation in reversed(window.running.values()):
+            cancellation.close()
 
 
-class _Window:
+class _RequestWindow:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._replies, self._media_bytes = engine, 0, 0
+        self._engine = engine
+        self._num_completions = 0
+        self._media_bytes = 0
         self.running: dict[int, tuple[Request, ExitStack]] = {}
         self.ended: queue.SimpleQueue[tuple[int, Outcome]] = queue.SimpleQueue()
 
     @property
     def is_full(self) -> bool:
-        return self._replies >= self._engine.settings.all_seqs * 2 or self._media_bytes >= _MEDIA_BYTES
+        return self._num_completions >= self._engine.settings.all_seqs * 2 or self._media_bytes >= _MEDIA_BYTES
 
     def start(self, number: int, request: Request) -> None:
-        gathered, left = [list[Event]() for _ in range(request.n)], request.n
+        gathered: list[list[Event]] = [[] for _ in range(request.n)]
+        unfinished = request.n
 
         def put(output: Output) -> None:
             """Waking the caller would take a core from a CPU's kernels, so it is told only of the end."""
-            nonlocal left
+            nonlocal unfinished
             if isinstance(output, MoonletError):
-                return self.ended.put((number, output))
+                self.ended.put((number, output))
+                return
             index, events = output
             gathered[index] += events
-            left -= any(isinstance(event, Finish) for event in events)
-            return None if left else self.ended.put((number, (request, gathered)))
+            if any(isinstance(event, Finish) for event in events):
+                unfinished -= 1
+                if not unfinished:
+                    self.ended.put((number, (request, gathered)))
 
         replies = self._engine.replies([request])
-        self.running[number] = request, (stack := ExitStack())
-        stack.enter_context(replies.running(put))
-        self._count(request, 1)
+        cancellation = ExitStack()
+        self.running[number] = request, cancellation
+        cancellation.enter_context(replies.running(put))
+        self._num_completions += request.n
+        self._media_bytes += _media_bytes(request)
 
     def take(self) -> Generator[tuple[int, Outcome], None, None]:
         number, outcome = self.ended.get()
-        if number in self.running:  # or else another of its replies has failed already
-            request, stack = self.running.pop(number)
-            stack.close()
-            self._count(request, -1)
-            yield number, outcome
+        if number not in self.running:  # another of its completions has already failed
+            return
+        request, cancellation = self.running.pop(number)
+        cancellation.close()
+        self._num_completions -= request.n
+        self._media_bytes -= _media_bytes(request)
+        yield number, outcome
 
-    def _count(self, request: Request, sign: int) -> None:
-        self._replies += sign * request.n
-        self._media_bytes += sign * sum(span.item.data.nbytes for span in request.prompt.spans if not span.row)
+
+def _media_bytes(request: Request) -> int:
+    """An item with several spans is counted at its first."""
+    return sum(span.item.data.nbytes for span in request.prompt.spans if not span.row)
