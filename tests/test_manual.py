@@ -61,11 +61,14 @@ def test_the_other_commands(run):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_parse_and_links_lead_somewhere(page):
-    for line in re.findall(r"\bmoonlet (\w.*?)(?: > .*)?$", "".join(blocks(page, "sh")), re.MULTILINE):
+    script = "".join(blocks(page, "sh")).replace("\\\n", " ")
+    for line in re.findall(r"(?:^|\| |--no-python )moonlet (\w.*?)(?: [<>] .*)?$", script, re.MULTILINE):
         command, *arguments = shlex.split(line, comments=True)
         parse(arguments, {}, COMMANDS[command])
     for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         target = page.parent / name if name else page
         assert target.is_file()
         headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE) if anchor else []
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+        ]

@@ -103,7 +103,7 @@ def test_serving_names_the_flags_that_would_fit_before_any_download(kimi_vl, tmp
     for name in "tiktoken.model", "tokenizer_config.json":
         (tmp_path / name).write_bytes((kimi_vl / name).read_bytes())
     monkeypatch.setattr("moonlet.loading.hardware.available_memory", lambda: 4 * 10**9)
-    monkeypatch.setattr(Checkpoint, "lacks_download", True)
+    monkeypatch.setattr(Checkpoint, "needs_download", True)
     with pytest.raises(LoadError, match=r"4\.0 GB is available\. It would fit with --quantization int4\.$"):
         LLM(written(KIMI_VL, tmp_path))
 

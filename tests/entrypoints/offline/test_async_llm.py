@@ -54,7 +54,7 @@ def test_aborting_or_leaving_cancels_and_frees_the_id(engine):
 
         await anext(outputs := engine.generate("Hello", ENDLESS, "a"))
         await outputs.aclose()
-        assert not engine._engine.outputs._replies
+        assert not engine._engine.outputs._completions
         with pytest.raises(RequestError, match="token ids must be"):
             await anext(engine.generate({"prompt_token_ids": [10**6]}, ENDLESS, "a"))
         assert (await engine.get_tokenizer()).encode("Hi") == engine.get_tokenizer().encode("Hi")

@@ -17,7 +17,7 @@ def open_replies(monkeypatch):
     counts, submit = [], OutputProcessor.submit
 
     def counted(processor, request, replies):
-        counts.append(len(processor._replies) + len(replies))
+        counts.append(len(processor._completions) + len(replies))
         return submit(processor, request, replies)
 
     monkeypatch.setattr(OutputProcessor, "submit", counted)
@@ -46,4 +46,4 @@ def test_ctrl_c_cancels_the_list_and_leaves_the_model_usable(llama, request):
             llm.generate(["Hello"] * 200, SamplingParams(ignore_eos=True))
         assert len(generate_reply(llm, "Hello", greedy(3)).token_ids) == 3
         pool = llm._engine.client.core.text.scheduler.pool
-        assert not llm._engine.outputs._replies and pool.available == pool.count
+        assert not llm._engine.outputs._completions and pool.available == pool.count
