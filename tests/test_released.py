@@ -108,6 +108,9 @@ def localized(miniatures, server, tmp_path, monkeypatch):
         return next(folder for word, folder in miniatures.items() if word in name[0])
 
     def localize(example):
+        if not example.code.startswith("moonlet serve"):  # those lines are not started
+            hosts = re.findall(r"(?<!Origin: )\b(?:https?|wss?)://([\w.:-]+)", example.code)
+            assert all(map(ADDRESS.fullmatch, hosts)), "an example that calls another host must be marked as not run"
         for written, name in re.findall(r"(--speak |--output |-o |> )?([\w-]+\.\w+)", example.code):
             if not written:
                 make_input(Path(name), example.page)
@@ -142,11 +145,9 @@ def test_python(example, localized, namespaces):
 
 
 @pytest.mark.parametrize("example", examples("sh"))
-def test_command(example, localized, server, monkeypatch):
+def test_command(example, localized, monkeypatch):
     command = localized(example)
     program, *arguments = shlex.split(command, comments=True)
-    if program == "curl":
-        assert server.url in command, "an example may call only the local server"
     if program != "moonlet" or {"|", "<", ">"} & set(arguments):
         run_in_shell(command, example.surroundings)
         return
