@@ -139,7 +139,6 @@ def test_nothing_is_overwritten_until_a_request_is_answered(batch, out, capsys):
         ("--override-generation-config.top_k 2", "sampling defaults"),
         ("--seed 1", "seed"),
         ("--mm-processor-kwargs.fps 1", "media"),
-        ("--max-model-len 99", "--max-model-len"),
     ],
 )
 def test_results_of_other_settings_are_not_continued(batch, out, capsys, flags, complaint):
@@ -166,6 +165,24 @@ def test_a_model_is_known_by_its_files_and_not_by_its_place(batch, out, llama, t
     shard.write_bytes(weights)
     assert batch([line("a"), line("b")], "--model", copy) == 1
     assert "other weights" in capsys.readouterr().err
+
+
+def test_the_context_matters_only_to_a_reply_that_filled_it(batch, capsys):
+    routes = [line("a"), line("b", "/v1/completions"), line("c", "/v1/messages")]
+    routes.append(line("d", "/v1/responses", messages=None, input="Hi", max_output_tokens=3))
+    assert batch(routes) == 0
+    assert "4 requests were answered" in capsys.readouterr().err
+    lines = [*routes, line("long", "/v1/messages", max_tokens=500)]
+    assert batch(lines, "--max-model-len", "64") == 0
+    assert batch(lines, "--max-model-len", "65") == 1
+    assert "line 5 that was made with another --max-model-len" in capsys.readouterr().err
+
+
+def test_the_shell_cannot_make_the_input_the_output(out):
+    out.write_text(line("a"))
+    with out.open() as requests:
+        command = [MOONLET, "run-batch", "nowhere", "-i", "-", "-o", out, "--overwrite"]
+        assert b"another file" in subprocess.run(command, stdin=requests, capture_output=True).stderr
 
 
 def test_a_refusal_is_not_kept_once_the_limits_change(batch, capsys):

@@ -6,7 +6,7 @@ job that decides the answer. The output file thus describes itself, and a refusa
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from moonlet.weights.opening import open_checkpoint
 ID_PREFIX = "batch_req_"
 _LINE_DIGITS = 16
 _ASPECT_DIGITS = 5
+_IRRELEVANT = "x" * _ASPECT_DIGITS  # stands for an aspect that had no part in a result
 
 # A weight file is known by this many blocks, spread evenly. They cover all of a file of up to 64 MiB.
 _WEIGHT_BLOCKS = 4096
@@ -64,9 +65,13 @@ _LIMIT_OPTIONS = (
     "max_video_frames",
     "max_audio_seconds",
     "max_media_bytes",
+    "max_media_memory_bytes",
+    "media_decode_timeout",
+    "media_fetch_timeout",
     "allowed_local_media_path",
     "allowed_media_domains",
 )
+_CONTEXT = "another --max-model-len"
 _LIMITS = "other limits or model names, under which that line was refused"
 
 
@@ -77,14 +82,24 @@ class ResultIds:
         self._settings = settings
         self._options = options
 
-    def for_line(self, line: BatchLine) -> str:
-        return _line_id(line) + "".join(self._aspects.values())
+    def read_checkpoint(self) -> None:
+        """Call this once the model has loaded, so that the ids describe the files as they were then."""
+        self._aspects  # noqa: B018, since it is cached
+
+    def for_result(self, line: BatchLine, usage: Mapping[str, Any] | None, context_length: int) -> str:
+        """`usage` is that of the line's response, or None if the line was refused."""
+        digests = dict(self._aspects)
+        if usage is not None:
+            digests[_LIMITS] = _IRRELEVANT
+            if not _depends_on_context(line, usage, context_length):
+                digests[_CONTEXT] = _IRRELEVANT
+        return _line_id(line) + "".join(digests.values())
 
     def could_begin(self, start: str, line: BatchLine) -> bool:
         """Whether the id of a result for this line can begin so."""
         return any(known.startswith(start[: len(known)]) for known in (_line_id(line), self._version_1_id(line)))
 
-    def difference(self, result_id: str, line: BatchLine, refused: bool) -> str | None:
+    def difference(self, result_id: str, line: BatchLine) -> str | None:
         """Says how the job that made a result differs from this one. Returns None if the result can be kept."""
         if result_id.startswith(f"{ID_PREFIX}1"):
             return None if result_id == self._version_1_id(line) else "another input or another model"
@@ -94,7 +109,7 @@ class ResultIds:
             return "another input"
         digests = result_id.removeprefix(_line_id(line))
         for index, (aspect, digest) in enumerate(self._aspects.items()):
-            if not digests.startswith(digest, index * _ASPECT_DIGITS) and (refused or aspect != _LIMITS):
+            if not digests.startswith((digest, _IRRELEVANT), index * _ASPECT_DIGITS):
                 return aspect
         return None
 
@@ -125,12 +140,21 @@ class ResultIds:
             "another chat template or other parsers": [given(_TEMPLATE_OPTIONS), files(_TEMPLATE_FILES)],
             "other sampling defaults or another seed": [given(_SAMPLING_OPTIONS), files(["generation_config.json"])],
             "other options for media": [given(_MEDIA_OPTIONS), files(_PROCESSOR_FILES)],
-            "another --max-model-len": given(["max_model_len"]),
+            _CONTEXT: given(["max_model_len"]),
             _LIMITS: [given(_LIMIT_OPTIONS), server_limits],
         }
         return {
             aspect: _text_digest(json.dumps(fact, sort_keys=True))[:_ASPECT_DIGITS] for aspect, fact in facts.items()
         }
+
+
+def _depends_on_context(line: BatchLine, usage: Mapping[str, Any], context_length: int) -> bool:
+    """The context cuts off a reply that fills it. It also decides how a video is sampled and a prompt is truncated."""
+    if "video" in line.text or "truncat" in line.text:
+        return True
+    # Anthropic's usage has no total, and counts cached tokens apart.
+    tokens = usage.get("total_tokens") or sum(count for count in usage.values() if isinstance(count, int))
+    return tokens >= context_length
 
 
 def _changed_options(settings: EngineConfig, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -140,7 +164,7 @@ def _changed_options(settings: EngineConfig, checkpoint: Checkpoint) -> dict[str
     if settings.model.quantization not in ("int8", "int4"):
         changed.pop("quantization", None)
     stored_dtype = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    if settings.model.dtype == "bfloat16" and stored_dtype == "bfloat16":
+    if settings.model.dtype == "bfloat16" and stored_dtype in ("bfloat16", "float32"):  # as "auto" holds them
         del changed["dtype"]
     if settings.parallel.all_ranks == 1:
         changed.pop("all_reduce_quantization", None)

@@ -102,7 +102,7 @@ class _ContinuedFile(BatchOutput):
     def _check(self, result: bytes, number: int, torn: bool, line: BatchLine, ids: ResultIds) -> None:
         whole_id = _WHOLE_ID.match(result)
         if whole_id and b"\0" not in result and (torn or result.rstrip().endswith(b"}")):
-            difference = ids.difference(whole_id[1].decode(), line, refused=not torn and has_failed(result))
+            difference = ids.difference(whole_id[1].decode(), line)
             if difference:
                 raise self._refusal(f"has a result for line {line.number} that was made with {difference}")
         elif not (torn and self._ends_within_id(result, line, ids)):

@@ -35,7 +35,8 @@ def read_config_file(path: str, flags: Mapping[str, Flag]) -> FlagValues:
     except yaml.MarkedYAMLError as error:
         # PyYAML's whole message quotes the line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise LoadError(f"Line {line} of {path} is not valid YAML. Does a value need quotes?") from None
+        hint = "Look for a tab, a no-break space, or a value that needs quotes."
+        raise LoadError(f"Line {line} of {path} is not valid YAML. {hint}") from None
     except (yaml.YAMLError, RecursionError):
         raise LoadError(f"--config cannot read {path}: it is not valid YAML.") from None
     return values

@@ -80,6 +80,7 @@ def _answer(launch: LaunchLine[BatchOptions], requests: IO[str], output: BatchOu
 
     engine = Engine(for_serving(settings, ProcessRank.of(settings, os.environ)))
     with closing(engine), shown_progress("Requests", "{:,}".format) as report:
+        ids.read_checkpoint()
         runner = _BatchRunner(Service(engine, options), ids, output, lambda done: report(done, total - earlier))
         gc.freeze()  # so that collections skip all that was loaded
         asyncio.run(runner.run(read_lines(requests, options.max_body_bytes), earlier))
@@ -115,7 +116,7 @@ class _BatchRunner:
                         await self._write_finished()
                     self._free_slots -= 1
                     self._held_bytes += _BYTES_PER_TASK + len(line.text)
-                    self._unwritten.append(asyncio.create_task(self._result(line, self._ids.for_line(line))))
+                    self._unwritten.append(asyncio.create_task(self._result(line)))
                 while self._unwritten:
                     await self._write_finished()
 
@@ -131,16 +132,24 @@ class _BatchRunner:
             self._held_bytes -= _BYTES_PER_TASK + len(result)
         self._report(self._num_finished)
 
-    async def _result(self, line: BatchLine, result_id: str) -> bytes:
+    async def _result(self, line: BatchLine) -> bytes:
         try:
             custom_id, request = self._parse(line)
+            response = None
+            usage = None
+            error = None
             if isinstance(request, BadLine):
                 error = {"code": request.code, "message": f"Line {line.number}: {request}."}
-                result = result_line(result_id, custom_id, None, error)
             else:
                 response = await self._transport.handle_async_request(request)
-                await response.aread()
-                result = result_line(result_id, custom_id, response, _error_of(response))
+                body = json.loads(await response.aread())
+                if response.is_success:
+                    usage = body["usage"]
+                else:
+                    # OpenAI reports a refusal only in the response. vLLM's users look for it in `error` too.
+                    error = {"code": body["error"]["type"], "message": body["error"]["message"]}
+            result_id = self._ids.for_result(line, usage, self._engine.memory.context_length)
+            result = result_line(result_id, custom_id, response, error)
             self._held_bytes += len(result) - len(line.text)
             return result
         finally:
@@ -166,11 +175,3 @@ class _BatchRunner:
         if not self._custom_ids.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (key, line_number)).rowcount:
             [first] = self._custom_ids.execute("SELECT line FROM ids WHERE id = ?", (key,)).fetchone()
             raise BadLine("duplicate_custom_id", f"line {first} has the same custom_id")
-
-
-def _error_of(response: httpx.Response) -> dict[str, str] | None:
-    """OpenAI reports a refusal only in the response. vLLM's users look for it in `error` too."""
-    if response.is_success:
-        return None
-    error = response.json()["error"]
-    return {"code": error["type"], "message": error["message"]}
