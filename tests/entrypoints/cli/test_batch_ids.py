@@ -2,7 +2,18 @@ from moonlet.config.engine import EngineConfig
 from moonlet.entrypoints.cli import batch_ids
 
 # These say where the model is, or how to fetch and cache it. Its files and the context are covered by themselves.
-COVERED_OTHERWISE = ["model", "revision", "tokenizer", "tokenizer_revision", "download_dir", "mmproj", "load_format", "weight_cache", "weight_cache_dir", "mm_processor_cache_gb"]
+COVERED_OTHERWISE = [
+    "model",
+    "revision",
+    "tokenizer",
+    "tokenizer_revision",
+    "download_dir",
+    "mmproj",
+    "load_format",
+    "weight_cache",
+    "weight_cache_dir",
+    "mm_processor_cache_gb",
+]
 
 
 def test_each_option_that_could_change_an_answer_is_part_of_the_ids():
