@@ -7,7 +7,8 @@ import av
 import numpy as np
 from PIL import Image
 
-from moonlet.inputs.media.video import Sampling, decode_video
+from moonlet.inputs.media.clip import Sampling
+from moonlet.inputs.media.video import VideoFile
 
 
 def numbered(count):
@@ -15,24 +16,35 @@ def numbered(count):
     return [Image.new("RGB", (32, 16), (8 * n,) * 3) for n in range(count)]
 
 
+def number_of(frame):
+    return round(np.mean(frame) / 8)
+
+
+def sampled(data, indices):
+    """The clip and its frames, decoded in this process. `indices` chooses them from the clip."""
+    video = VideoFile(data)
+    frames = None
+    while frames is None:
+        frames = video.sample(Sampling(indices(video.clip)))
+    return video.clip, frames
+
+
 def numbers(data, seconds):
     """The clip, and which of the `numbered` frames it shows at these times."""
-
-    def plan(clip):
-        return Sampling([int(time * clip.rate) for time in seconds], lambda frame: round(np.mean(frame) / 8))
-
-    video = decode_video(data, plan)
-    return video.clip, video.frames
+    clip, frames = sampled(data, lambda clip: [int(time * clip.rate) for time in seconds])
+    return clip, [number_of(frame) for frame in frames]
 
 
 def first_frame(data):
-    return decode_video(data, lambda clip: Sampling([0], lambda frame: frame)).frames[0]
+    _, [frame] = sampled(data, lambda clip: [0])
+    return Image.fromarray(frame)
 
 
 def film(frames, times=None, format="mp4", codec="libx264rgb", pixels="rgb24", rate=1, **more):
     """Without loss. `sounds` has a track's samples by their start for each track; `adjust` gets the open file."""
     frames = [av.VideoFrame.from_image(each) if isinstance(each, Image.Image) else each for each in frames]
-    options, layout = {"qp": "0", "preset": "ultrafast"} | more.get("options", {}), more.get("layout", "mono")
+    options = ({"qp": "0", "preset": "ultrafast"} if codec.startswith("libx26") else {}) | more.get("options", {})
+    layout = more.get("layout", "mono")
     with av.open(file := io.BytesIO(), "w", format) as out:
         stream = out.add_stream(codec, rate, options, width=frames[0].width, height=frames[0].height, pix_fmt=pixels)
         tracks = [(out.add_stream("pcm_s16le", 16000, layout=layout), each) for each in more.get("sounds", ())]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from moonlet.common.errors import LoadError, RequestError, prompt_too_long
-from moonlet.inputs.budget import scratch
+from moonlet.inputs.account import UNLIMITED, Account
 from moonlet.inputs.chat.conversation import THINKING_SWITCHES, Conversation, Media, Message, ToolCall
 from moonlet.inputs.chat.history import in_call_order, without_billing_line
 from moonlet.inputs.chat.markers import Markers
@@ -48,7 +48,7 @@ class Prompter:
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
         self.reader, self._lacks = reader, checkpoint.lacks
-        self.expansions = Expansions(reader.fetch)
+        self.expansions = Expansions(reader)
         self.tokenizer = self.load_tokenizer(checkpoint)
         control = self.tokenizer.control
         self.escape = Escaper({*control, *self.slots.values()} - {*self.typeable})
@@ -107,21 +107,21 @@ class Prompter:
         count = 0
         for index, part in enumerate(media):
             try:
-                expansion = self.expansions.get(part, conversation.media_options, self.expand, self.budget.tokens)
+                expansion = self.expansions.get(part, conversation, self.expand, self.budget.tokens)
             except RequestError as error:
                 raise error.at(part.field) from None
             pieces[2 * index + 1] = expansion.markup
             runs += expansion.runs
-            count += sum(run.count for run in expansion.runs)
+            count += expansion.tokens
             if count > self.budget.tokens:  # before the rest is decoded
                 raise prompt_too_long(self.budget.tokens, f"at least {count} tokens of media", "messages")
         opening = self.tokenizer.opening if conversation.add_special_tokens else ()
-        return self.assemble([*opening, *self._encode("".join(pieces))], runs)
+        return self.assemble([*opening, *self._encode("".join(pieces), conversation.account)], runs)
 
-    def encode_plain(self, text: str, opened: bool = True) -> list[int]:
+    def encode_plain(self, text: str, opened: bool = True, account: Account = UNLIMITED) -> list[int]:
         """A prompt that no template has seen. Its author writes the control tokens."""
         self._check_length(len(text), "prompt")
-        return [*(self.tokenizer.opening if opened else ()), *self._encode(well_formed(text))]
+        return [*(self.tokenizer.opening if opened else ()), *self._encode(well_formed(text), account)]
 
     def render(self, conversation: Conversation) -> str:
         if self._template is None:
@@ -190,7 +190,7 @@ class Prompter:
         arguments = self._template.call_arguments(call.arguments)
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
-    def expand(self, media: Media, options: Options) -> Expansion:
+    def expand(self, media: Media, options: Options, reader: MediaReader) -> Expansion:
         """Decode and preprocess a part whose kind is in `slots`."""
         raise NotImplementedError
 
@@ -207,9 +207,10 @@ class Prompter:
             done = place + 1
         return Prompt([*expanded, *tokens[done:]], spans)
 
-    def _encode(self, markup: str) -> list[int]:
-        with scratch(_TOKENIZER_BYTES * len(markup)) as keep:
-            keep(_TOKEN_BYTES * len(tokens := self.tokenizer.encode(markup)))
+    def _encode(self, markup: str, account: Account) -> list[int]:
+        with account.scratch(_TOKENIZER_BYTES * len(markup)) as keep:
+            tokens = self.tokenizer.encode(markup)
+            keep(_TOKEN_BYTES * len(tokens))
         return tokens
 
     def _check_length(self, characters: int, field: str) -> None:

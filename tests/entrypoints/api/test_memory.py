@@ -2,7 +2,6 @@
 
 import json
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,14 +9,14 @@ import pytest
 from PIL import Image
 
 from moonlet.entrypoints.api import service
-from moonlet.inputs.budget import MemoryBudget, stop_if_abandoned
-from moonlet.inputs.media import reader
+from moonlet.entrypoints.api.memory import MemoryBudget
 from tests.support.budgets import MIB, until
+from tests.support.readers import stopping_workers
 from tests.support.samples import image_part, picture, sound_file, tone, user
 from tests.support.servers import serving_here
 
 HI = {"messages": user("Hi"), "max_tokens": 1}
-LARGE = image_part(Image.new("RGB", (1500, 1500)))
+LARGE = image_part(Image.new("1", (8000, 8000)))  # a small file, which takes 256 MB to decode
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +78,7 @@ def test_uploads_are_read_whole_and_charged(tight):
 
     long, short = transcribe(14, 96000), transcribe(14, 16000)  # 2.6 MiB, which the parser gets in three pieces
     assert long.json()["usage"] == short.json()["usage"]
-    assert "--request-memory-bytes" in transcribe(200, 16000).text
+    assert "--request-memory-bytes" in transcribe(300, 16000).text
 
 
 def test_a_burst_that_needs_many_times_the_budget_is_served(tight):
@@ -94,26 +93,16 @@ def test_a_burst_that_needs_many_times_the_budget_is_served(tight):
 
 
 def test_clients_that_leave_stop_decoding_and_waiting_and_text_waits_for_neither(tight, budget, monkeypatch):
-    decoding, stopped = threading.Event(), threading.Event()
-
-    def decode_for_ever(*arguments, decode=reader.decode_image):
-        decode(*arguments)
-        decoding.set()
-        try:
-            until(stop_if_abandoned)
-        finally:
-            stopped.set()
-
-    monkeypatch.setattr(reader, "decode_image", decode_for_ever)
-    body = json.dumps({"messages": user(image_part(Image.new("RGB", (1200, 1200))))}).encode()
+    stopped = stopping_workers(monkeypatch)
+    body = json.dumps({"messages": user(image_part(picture(64, 64, 99))), "user": "x" * 10 * MIB}).encode()
     with begun(tight, body):
-        assert decoding.wait(30)
-        with begun(tight, body):
+        until(lambda: stopped)
+        with begun(tight, json.dumps(HI | {"user": "x" * 5 * MIB}).encode()):  # It is read, and waits to be parsed.
             until(lambda: budget.waiting)
             assert tight.chat(**HI).status_code == 200
         until(lambda: not budget.waiting)
-        assert not stopped.is_set()
-    assert stopped.wait(20)
+        assert stopped[0].is_running()
+    until(lambda: not stopped[0].is_running())
 
 
 def test_an_upload_that_stalls_is_ended(llama):

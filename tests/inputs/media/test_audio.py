@@ -1,3 +1,7 @@
+import io
+import struct
+
+import av
 import numpy as np
 import pytest
 
@@ -77,3 +81,56 @@ def test_surround_sound_is_mixed_down_as_in_itu_bs_775(channel, gain):
     samples = np.outer(SECOND, np.arange(6) == channel).astype(np.int16)  # left, right, centre, bass, two behind
     data = film([picture(16, 16)], format="mov", sounds=[{0: samples}], layout="5.1")
     np.testing.assert_allclose(decode_audio(data, 16000) * 32768, SECOND * gain, atol=1)
+
+
+@pytest.mark.parametrize("rate", [1, 999, 1_056_980_608])
+@pytest.mark.parametrize(("format", "codec", "field"), [("wav", "pcm_s16le", "<I"), ("au", "pcm_s16be", ">I")])
+def test_an_absurd_sample_rate_is_refused(rate, format, codec, field):
+    data = sound_file(SECOND[:4000], 16000, format, codec).replace(
+        struct.pack(field, 16000), struct.pack(field, rate), 1
+    )
+    with pytest.raises(RequestError, match=f"sample rate is {rate:,}"):
+        decode_audio(data, 16000)
+
+
+@pytest.mark.parametrize("channels", [0, 65, 500, 65535])
+def test_an_absurd_number_of_channels_is_refused(channels):
+    data = bytearray(sound_file(SECOND))
+    struct.pack_into("<H", data, 22, channels)
+    with pytest.raises(RequestError):
+        decode_audio(bytes(data), 16000)
+
+
+def packet_places(data):
+    with av.open(io.BytesIO(data)) as container:
+        return [(data.index(bytes(packet)), packet.size) for packet in container.demux() if packet.size]
+
+
+@pytest.mark.parametrize(("format", "codec"), [("ipod", "aac"), ("adts", "aac"), ("ipod", "alac"), ("ac3", "ac3")])
+def test_a_damaged_packet_costs_its_own_sound_and_moves_nothing_else(format, codec):
+    clean = sound_file(tone(1, 48000), 48000, format, codec)
+    wanted = decode_audio(clean, 48000)
+    start, size = packet_places(clean)[5]
+    for seed in range(60):
+        random = np.random.default_rng(seed)
+        damaged = bytearray(clean)
+        at = start + int(random.integers(7, size // 2))  # past the header of an ADTS frame
+        damaged[at : at + 16] = random.bytes(16)
+        got = decode_audio(bytes(damaged), 48000)
+        assert len(got) == len(wanted)
+        assert np.abs(got - wanted)[-12000:].mean() < 0.01
+
+
+def test_a_damaged_header_of_a_packet_does_not_end_the_recording():
+    data = bytearray(sound_file(tone(2, 48000), 48000, "adts", "aac"))
+    start, _ = packet_places(bytes(data))[60]
+    data[start + 3 : start + 6] = bytes(3)  # the frame's length
+    assert len(decode_audio(bytes(data), 48000)) == pytest.approx(96000, abs=2048)
+
+
+def test_a_recording_of_which_nothing_decodes_is_refused():
+    data = bytearray(sound_file(tone(1, 48000), 48000, "ipod", "aac"))
+    for start, size in packet_places(bytes(data)):
+        data[start : start + size] = bytes(size)
+    with pytest.raises(RequestError, match="all of it is damaged"):
+        decode_audio(bytes(data), 16000)

@@ -1,27 +1,31 @@
 import base64
+from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from moonlet import RequestError
-from moonlet.inputs.media.fetch import Fetcher
-from moonlet.inputs.media.frame_list import with_timing
-from moonlet.inputs.media.reader import MediaReader
-from moonlet.inputs.media.video import Clip, Sampling
-from tests.support.films import film, numbered
+from moonlet.inputs.media.clip import Clip, Sampling
+from moonlet.inputs.media.frame_list import parse_frame_list
+from tests.support.films import film, number_of, numbered
+from tests.support.readers import reader  # noqa: F401
 from tests.support.samples import data_url, encoded
 
 URL = "data:video/jpeg;base64," + ",".join(base64.b64encode(encoded(each, "JPEG")).decode() for each in numbered(4))
-READER = MediaReader(Fetcher(), max_pixels=10**6, max_frames=4, max_seconds=1)
 
 
-def read(url=URL, **options):
+@pytest.fixture
+def read(reader):  # noqa: F811
     """For a model that wants a frame every two seconds."""
 
     def plan(clip):
-        return Sampling(range(0, clip.frames, max(1, round(2 * clip.rate))), lambda frame: round(np.mean(frame) / 8))
+        return Sampling(list(range(0, clip.frames, max(1, round(2 * clip.rate)))))
 
-    return READER.video(with_timing(url, options), plan)
+    def read(url=URL, **options):
+        frames = parse_frame_list(url, max_frames=4)
+        video = reader.video(replace(frames, timing=options) if frames else url, plan)
+        return replace(video, frames=[number_of(frame) for frame in video.frames])
+
+    return read
 
 
 @pytest.mark.parametrize(
@@ -33,20 +37,20 @@ def read(url=URL, **options):
         ({"fps": 30, "frames_indices": [0, 10, 200, 899], "total_num_frames": 900}, 900, 30, [0, 10, 200, 899]),
     ],
 )
-def test_every_frame_is_used_at_its_time_in_the_clients_video(options, frames, rate, indices):
+def test_every_frame_is_used_at_its_time_in_the_clients_video(read, options, frames, rate, indices):
     video = read(**options)
     assert (video.clip, video.indices, video.frames) == (Clip(frames, rate, (32, 16)), indices, [0, 1, 2, 3])
 
 
-def test_sampling_on_request():
+def test_sampling_on_request(read):
     assert read(do_sample_frames=True).frames == [0, 2]
 
 
-def test_a_list_has_no_sound():
-    assert READER.audio(with_timing(URL, {}), 16000) is None
+def test_a_list_has_no_sound(reader):  # noqa: F811
+    assert reader.audio(parse_frame_list(URL, 4), 16000) is None
 
 
-def test_a_film_under_this_label_is_still_a_film():
+def test_a_film_under_this_label_is_still_a_film(read):
     assert read(data_url(film(numbered(3)), "video/jpeg")).frames == [0, 2]
 
 
@@ -63,6 +67,6 @@ def test_a_film_under_this_label_is_still_a_film():
     ],
     ids=range(7),
 )
-def test_refusals(url, options, cause):
+def test_refusals(read, url, options, cause):
     with pytest.raises(RequestError, match=cause):
         read(url, **options)

@@ -1,4 +1,5 @@
 import io
+import struct
 from fractions import Fraction
 
 import av
@@ -6,15 +7,18 @@ import numpy as np
 import pytest
 
 from moonlet import RequestError
-from moonlet.inputs.media.video import Clip, Sampling, decode_video
-from tests.support.films import film, first_frame, numbered, numbers, tagged
+from moonlet.inputs.media.clip import Clip, Sampling, Video
+from moonlet.inputs.media.resize import Resize
+from moonlet.inputs.media.video import VideoFile
+from tests.support.films import film, first_frame, number_of, numbered, numbers, sampled, tagged
 from tests.support.samples import sound_file, tone, video_file
 
 FRAMES = numbered(32)
 
 
 def first_and_last(data):
-    return decode_video(data, lambda clip: Sampling([0, clip.frames - 1], lambda frame: round(np.mean(frame) / 8)))
+    clip, frames = sampled(data, lambda clip: [0, clip.frames - 1])
+    return Video(clip, [], [number_of(frame) for frame in frames])
 
 
 @pytest.mark.parametrize(
@@ -25,10 +29,28 @@ def test_containers(format, codec):
     assert (video.clip, video.frames) == (Clip(32, pytest.approx(29.97, abs=0.001), (32, 16)), [0, 31])
 
 
-def test_only_sampled_frames_are_prepared():
-    prepared = []
-    decode_video(video_file(FRAMES, 8), lambda clip: Sampling([3, 9], prepared.append))
-    assert [frame.getpixel((0, 0))[0] for frame in prepared] == [24, 72]
+def test_the_sampled_frames_come_resized():
+    frames = VideoFile(video_file(FRAMES, 8)).sample(Sampling([3, 9], [Resize((4, 2))]))
+    assert np.array_equal(frames, [np.full((2, 4, 3), 24), np.full((2, 4, 3), 72)])
+
+
+def test_timestamps_that_claim_years_are_refused():
+    with pytest.raises(RequestError, match="claims to last"):
+        VideoFile(film(FRAMES[:3], [0, 1, 10**8], "matroska"))
+
+
+@pytest.mark.parametrize(("rate", "cause"), [(b"1000000000:1", "frames a second"), (b"1:1000000000", "claims to last")])
+def test_an_absurd_frame_rate_is_refused(rate, cause):
+    with pytest.raises(RequestError, match=cause):
+        VideoFile(b"YUV4MPEG2 W16 H16 F%s Cmono\n" % rate + 3 * (b"FRAME\n" + bytes(256)))
+
+
+@pytest.mark.parametrize("format", ["mov", "avi", "nut"])
+def test_frames_that_claim_an_absurd_size_are_refused(format):
+    data = video_file(FRAMES[:1], 1, format=format)
+    assert struct.pack(">II", 32, 16) in data
+    with pytest.raises(RequestError, match="--max-image-pixels"):
+        VideoFile(data.replace(b"IHDR" + struct.pack(">II", 32, 16), b"IHDR" + struct.pack(">II", 16000, 16000)), 10**6)
 
 
 def test_a_header_that_promises_more_frames_than_decode():
@@ -86,7 +108,7 @@ def test_pixels_are_made_square(ratio, turn, size):
 
 def test_the_limit_on_pixels_holds_for_the_stretched_picture():
     with pytest.raises(RequestError, match="128 by 16"):
-        decode_video(film(FRAMES[:1], adjust=tagged(sample_aspect_ratio=Fraction(4))), None, max_pixels=1000)
+        VideoFile(film(FRAMES[:1], adjust=tagged(sample_aspect_ratio=Fraction(4))), max_pixels=1000)
 
 
 def test_a_list_of_other_files_is_not_followed(tmp_path, monkeypatch):

@@ -16,8 +16,8 @@ from starlette.types import Message
 
 from moonlet.common.errors import RequestError
 from moonlet.entrypoints.api.errors import ApiError
+from moonlet.entrypoints.api.memory import ALLOWANCE, scratch, take, take_async
 from moonlet.entrypoints.api.options import ServerOptions
-from moonlet.inputs.budget import ALLOWANCE, scratch, take, take_async
 from moonlet.inputs.chat.markup import well_formed
 
 Body = TypeVar("Body", bound=BaseModel)

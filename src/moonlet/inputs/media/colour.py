@@ -1,7 +1,6 @@
 """Brings colours to sRGB: by LittleCMS where a file has an ICC profile, and by FFmpeg where it names a standard."""
 
 import io
-import threading
 from fractions import Fraction
 from functools import cache
 
@@ -9,10 +8,11 @@ import numpy as np
 from PIL import Image, ImageCms, ImageFilter
 
 # The code points of ITU-T H.273, which videos, HEIC and AVIF share.
-_BT709, _WIDE_PRIMARIES = 1, (9, 11, 12)  # BT.2020, DCI-P3, Display P3
-_SRGB, _HDR_TRANSFERS = 13, (16, 18)  # PQ, HLG
+_BT709 = 1
+_WIDE_PRIMARIES = (9, 11, 12)  # BT.2020, DCI-P3, Display P3
+_SRGB = 13
+_HDR_TRANSFERS = (16, 18)  # PQ, HLG
 _GRID = 52  # points on each axis of a table: every fifth level
-_MAPPING = threading.Lock()  # so that a burst of files makes their table once
 
 
 def from_profile(image: Image.Image, profile: bytes, mode: str) -> Image.Image:
@@ -29,19 +29,20 @@ def from_profile(image: Image.Image, profile: bytes, mode: str) -> Image.Image:
 
 
 def from_gamma(image: Image.Image, gamma: float) -> Image.Image:
-    """A PNG's own exponent. Nearly all state 1 / 2.2, by which they mean sRGB."""
+    """Applies a PNG's own exponent. Nearly all state 1 / 2.2, by which they mean sRGB."""
     power = 1 / (2.2 * gamma)
     return image if abs(power - 1) < 0.05 else image.point(lambda level: round(255 * (level / 255) ** power))
 
 
 def from_signal(image: Image.Image, primaries: int, transfer: int) -> Image.Image:
     """Maps HDR and wide gamuts. Players show the other standards as they are, since those are all close to sRGB."""
-    space = primaries if primaries in _WIDE_PRIMARIES else _BT709, transfer if transfer in _HDR_TRANSFERS else _SRGB
-    if space == (_BT709, _SRGB):
+    if primaries not in _WIDE_PRIMARIES:
+        primaries = _BT709
+    if transfer not in _HDR_TRANSFERS:
+        transfer = _SRGB
+    if primaries == _BT709 and transfer == _SRGB:
         return image
-    with _MAPPING:
-        table = _table(*space)
-    return image.filter(table)
+    return image.filter(_table(primaries, transfer))
 
 
 @cache
@@ -50,7 +51,8 @@ def _table(primaries: int, transfer: int) -> ImageFilter.Color3DLUT:
     import av
 
     grid = av.VideoFrame.from_ndarray(_grid(_GRID), "rgb24")
-    grid.color_primaries, grid.color_trc = primaries, transfer
+    grid.color_primaries = primaries
+    grid.color_trc = transfer
 
     def mapped(intent: str) -> np.ndarray:
         graph = av.filter.Graph()
@@ -63,13 +65,15 @@ def _table(primaries: int, transfer: int) -> ImageFilter.Color3DLUT:
         graph.vpush(grid)
         return graph.vpull().to_ndarray()
 
-    # Of HDR, the first alone clips all that is brighter than paper, and the second alone leaves paper grey.
-    intents = ["relative_colorimetric", *["perceptual"] * (transfer in _HDR_TRANSFERS)]
+    intents = ["relative_colorimetric"]
+    if transfer in _HDR_TRANSFERS:
+        # The first intent clips all that is brighter than paper, and this one leaves paper grey. We take the mean.
+        intents.append("perceptual")
     colours = np.mean([mapped(intent) for intent in intents], axis=0, dtype=np.float32) / 255
     return ImageFilter.Color3DLUT(_GRID, colours.reshape(-1))
 
 
 def _grid(points: int) -> np.ndarray:
-    """A picture of evenly spaced colours, `[points, points², 3]`, in which red changes fastest and blue slowest."""
+    """Returns evenly spaced colours, `[points, points², 3]`, in which red changes fastest and blue slowest."""
     steps = np.indices((points,) * 3)[::-1].reshape(3, points, -1).transpose(1, 2, 0)
     return np.ascontiguousarray(steps * 255 // (points - 1), np.uint8)

@@ -16,7 +16,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
 
 from moonlet.common.errors import RequestError
-from moonlet.inputs.budget import stop_if_abandoned, take
+from moonlet.inputs.account import UNLIMITED, Account
 
 if TYPE_CHECKING:
     import httpx
@@ -34,7 +34,8 @@ class Fetcher:
     max_bytes: int = 256 * 2**20
     seconds: float = 30.0
 
-    def __call__(self, source: object) -> bytes:
+    def __call__(self, source: object, account: Account = UNLIMITED) -> bytes:
+        """The bytes that this allocates are charged to the account."""
         if isinstance(source, bytes):
             return source
         if not isinstance(source, str | Path):
@@ -42,14 +43,14 @@ class Fetcher:
         url = str(source).strip()
         scheme = url[:6].partition(":")[0].lower() if ":" in url[:6] else ""
         if scheme == "data":
-            return _decode_data(url)
+            return _decode_data_url(url, account)
         if scheme in ("http", "https"):
-            return self._download(url)
+            return self._download(url, account)
         if scheme == "file" or self.trusted:
-            return self._read(url, scheme)
+            return self._read(url, scheme, account)
         raise RequestError("the url must start with data:, http:, https: or file:")
 
-    def _read(self, url: str, scheme: str) -> bytes:
+    def _read(self, url: str, scheme: str, account: Account) -> bytes:
         if not self.trusted and self.allowed_folder is None:
             raise RequestError("file: URLs need the server to be started with --allowed-local-media-path")
         try:
@@ -58,19 +59,20 @@ class Fetcher:
                 raise RequestError("the file is outside --allowed-local-media-path")
             if not path.is_file():
                 raise RequestError("there is no such file")
-            self._check_size(size := path.stat().st_size)
-            take(size)
+            size = path.stat().st_size
+            self._check_size(size)
+            account.take(size)
             return path.read_bytes()
         except RequestError:
             raise
         except (OSError, ValueError, RuntimeError) as error:
             raise RequestError(f"the file cannot be read: {error}") from None
 
-    def _download(self, url: str) -> bytes:
+    def _download(self, url: str, account: Account) -> bytes:
         import httpx
 
         deadline = time.monotonic() + self.seconds
-        # No proxy from the environment: it would resolve the name again, out of our sight.
+        # A proxy from the environment would resolve the name again, out of our sight.
         client = httpx.Client(trust_env=False, verify=_tls())
         # The library's timeout starts anew with every byte, so a host could drip them for ever.
         watchdog = threading.Timer(self.seconds, client.close)
@@ -78,7 +80,8 @@ class Fetcher:
         try:
             target = httpx.URL(url)
             for _ in range(_MAX_REDIRECTS + 1):
-                if isinstance(found := self._get(client, target, deadline - time.monotonic()), bytes):
+                found = self._get(client, target, deadline - time.monotonic(), account)
+                if isinstance(found, bytes):
                     return found
                 target = found
         except RequestError:
@@ -92,13 +95,15 @@ class Fetcher:
             client.close()
         raise RequestError(f"the url redirects more than {_MAX_REDIRECTS} times")
 
-    def _get(self, client: "httpx.Client", url: "httpx.URL", seconds: float) -> "bytes | httpx.URL":
-        """The body, or where a redirect leads. Connecting to the checked address leaves a name no time to change."""
+    def _get(self, client: "httpx.Client", url: "httpx.URL", seconds: float, account: Account) -> "bytes | httpx.URL":
+        """Returns the body, or the URL that a redirect leads to."""
         if url.scheme not in ("http", "https"):
             raise RequestError("the url redirects to something other than http or https")
         host = url.raw_host.decode()
         headers = {"Host": url.netloc.decode(), "User-Agent": "moonlet", "Accept-Encoding": "identity"}
-        pinned, tls = url.copy_with(host=self._address_of(host)), {"sni_hostname": host}
+        # We connect to the address that was checked, so the name has no time to change its meaning.
+        pinned = url.copy_with(host=self._address_of(host))
+        tls = {"sni_hostname": host}
         with client.stream("GET", pinned, headers=headers, extensions=tls, timeout=max(seconds, 0.001)) as response:
             if response.has_redirect_location:
                 return url.join(response.headers["Location"])
@@ -108,7 +113,7 @@ class Fetcher:
             body = io.BytesIO()
             for piece in response.iter_raw():
                 self._check_size(body.tell() + len(piece))
-                take(len(piece))
+                account.take(len(piece))
                 body.write(piece)
             return body.getvalue()
 
@@ -116,7 +121,7 @@ class Fetcher:
         named = host.lower() in {domain.lower().strip("[]") for domain in self.allowed_domains}
         if self.allowed_domains and not named:
             raise RequestError(f"the host {host} is not among --allowed-media-domains")
-        # IPv4 first: many machines resolve IPv6 addresses that they have no route to.
+        # IPv4 comes first, since many machines resolve IPv6 addresses that they have no route to.
         found = sorted(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM), key=lambda entry: entry[0])
         address = str(found[0][4][0])
         if not (named or self.trusted or _is_public(address)):
@@ -144,36 +149,39 @@ def _is_public(address: str) -> bool:
     return ip.is_global and not ip.is_multicast
 
 
-def _decode_data(url: str) -> bytes:
-    if (comma := url.find(",")) < 0:
+def _decode_data_url(url: str, account: Account) -> bytes:
+    comma = url.find(",")
+    if comma < 0:
         raise RequestError("a data: URL needs a comma before its data")
+    pieces = _unquote_in_pieces(url, comma + 1, account)
     if url[:comma].lower().endswith("base64"):
-        return decode_base64(url, comma + 1)
-    take(len(url))
-    return b"".join(_unquoted(url, comma + 1))
+        account.take(len(url) * 3 // 4)
+        return _decode_base64(pieces)
+    account.take(len(url))
+    return b"".join(pieces)
 
 
-def decode_base64(text: str, start: int = 0) -> bytes:
-    """Base64 as clients send it: wrapped, unpadded, percent-encoded or in the URL-safe alphabet."""
-    take(len(text) * 3 // 4)
-    data, rest = io.BytesIO(), b""
+def _decode_base64(pieces: Iterator[bytes]) -> bytes:
+    """Clients send base64 wrapped, unpadded, or in the URL-safe alphabet."""
+    data = io.BytesIO()
+    leftover = b""  # less than a group of four characters
     try:
-        for piece in _unquoted(text, start):
-            piece = rest + piece.translate(_URL_SAFE, b" \t\r\n=")
-            whole = len(piece) - len(piece) % 4
-            data.write(binascii.a2b_base64(piece[:whole], strict_mode=True))
-            rest = piece[whole:]
-        data.write(binascii.a2b_base64(rest + b"=" * (-len(rest) % 4), strict_mode=True))
+        for piece in pieces:
+            characters = leftover + piece.translate(_URL_SAFE, b" \t\r\n=")
+            whole = len(characters) - len(characters) % 4
+            data.write(binascii.a2b_base64(characters[:whole], strict_mode=True))
+            leftover = characters[whole:]
+        data.write(binascii.a2b_base64(leftover + b"=" * (-len(leftover) % 4), strict_mode=True))
     except binascii.Error:
         raise RequestError("the data is not valid base64") from None
     return data.getvalue()
 
 
-def _unquoted(text: str, start: int) -> Iterator[bytes]:
-    """In pieces, since each step over the whole would copy it, and hold the interpreter meanwhile."""
+def _unquote_in_pieces(text: str, start: int, account: Account) -> Iterator[bytes]:
+    """Each step over the whole text would copy it, and hold the interpreter meanwhile."""
     while start < len(text):
-        stop_if_abandoned()
-        escape = text.find("%", start + _PIECE - 2, start + _PIECE)
-        stop = start + _PIECE if escape < 0 else escape
+        account.stop_if_abandoned()
+        split_escape = text.find("%", start + _PIECE - 2, start + _PIECE)
+        stop = start + _PIECE if split_escape < 0 else split_escape
         yield unquote_to_bytes(text[start:stop].encode(errors="replace"))
         start = stop

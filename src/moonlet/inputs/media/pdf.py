@@ -1,8 +1,7 @@
-"""Renders a PDF's pages as images, each when it is needed, and in slices between which other requests have a turn."""
+"""Renders a PDF's pages as images. PDFium is not thread-safe, but a worker process has only one thread that decodes."""
 
-import hashlib
-import math
-import threading
+import ctypes
+import unicodedata
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -11,88 +10,117 @@ from typing import Any
 from PIL import Image
 
 from moonlet.common.errors import RequestError
-from moonlet.inputs.budget import stop_if_abandoned, take
 
 _LONGEST_SIDE = 1568  # enough for small print on A4, at about 135 dots per inch
-_RENDER_BYTES = 64 * 2**20  # the bitmap, its copies, and a scan that the page may hold
-_PDFIUM = threading.Lock()  # the library is not thread-safe, even across documents
-_NEXT = threading.Lock()
+_MIN_TEXT_WIDTH = 0.01  # in points
 
 
 @dataclass(frozen=True)
 class Page:
+    """The source of an image. A page is rendered only when it is needed."""
+
     document: bytes
     digest: bytes  # of the document
-    number: int
+    number: int  # from 0
 
 
 def is_pdf(data: bytes) -> bool:
     return b"%PDF-" in data[:1024]
 
 
-def pages_of(data: bytes, max_pages: int) -> list[Page]:
-    if not is_pdf(data):
-        raise RequestError("the file is not a PDF, the only kind that a file part may hold")
-    with _opened(data) as document:
-        if (count := len(document)) > max_pages:
-            raise RequestError(f"the PDF has {count} pages, and the limit is {max_pages} (--max-pdf-pages)")
-    digest = hashlib.sha256(data).digest()
-    return [Page(data, digest, number) for number in range(count)]
+def count_pages(data: bytes) -> int:
+    with _open_document(data) as document:
+        return len(document)
 
 
-def render(page: Page) -> Image.Image:
-    take(_RENDER_BYTES)
-    with _opened(page.document) as document:
+def render_page(data: bytes, number: int) -> Image.Image:
+    with _open_document(data) as document:
         document.init_forms()
-        return _draw(document[page.number])
-
-
-def _draw(page: Any) -> Image.Image:
-    """As pypdfium2's `render` does, but through PDFium's progressive interface."""
-    from pypdfium2 import PdfBitmap, PdfiumError, internal, raw
-
-    scale = _LONGEST_SIDE / max(*page.get_size(), 1)
-    width, height = (max(1, math.ceil(side * scale)) for side in page.get_size())
-    pause = raw.IFSDK_PAUSE(version=1)
-    internal.set_callback(pause, "NeedToPauseNow", lambda _: True)  # asked after every hundred objects
-
-    # Closed here, and not whenever the garbage collector gets to it on some other thread.
-    with closing(PdfBitmap.new_native(width, height, raw.FPDFBitmap_BGR)) as bitmap:
-        raw.FPDFBitmap_FillRect(bitmap, 0, 0, width, height, 0xFFFFFFFF)
-        target = bitmap, page, 0, 0, width, height, 0, raw.FPDF_ANNOT
-        try:
-            status = raw.FPDF_RenderPageBitmap_Start(*target, pause)
-            while status == raw.FPDF_RENDER_TOBECONTINUED:
-                _PDFIUM.release()
-                _await_turn()
-                stop_if_abandoned()
-                status = raw.FPDF_RenderPage_Continue(page, pause)
-        finally:
-            raw.FPDF_RenderPage_Close(page)
-        if status != raw.FPDF_RENDER_DONE:
-            raise PdfiumError("a page cannot be drawn")
-        if page.formenv:
-            raw.FPDF_FFLDraw(page.formenv, *target)
-        image: Image.Image = bitmap.to_pil()  # a copy, since Pillow has no BGR
+        page = document[number]
+        with closing(page.render(scale=_LONGEST_SIDE / max(*page.get_size(), 1))) as bitmap:
+            image: Image.Image = bitmap.to_pil().convert("RGB")  # This copies, so the bitmap can be closed.
+        _check_fonts(page, number)
         return image
 
 
 @contextmanager
-def _opened(data: bytes) -> Iterator[Any]:
+def _open_document(data: bytes) -> Iterator[Any]:
     import pypdfium2
 
-    _await_turn()
     try:
-        stop_if_abandoned()
         with closing(pypdfium2.PdfDocument(data)) as document:
             yield document
     except pypdfium2.PdfiumError as error:
         raise RequestError(f"the PDF cannot be read: {error}") from None
-    finally:
-        _PDFIUM.release()
 
 
-def _await_turn() -> None:
-    """With one lock alone, the thread that lets go would take it again before another had woken."""
-    with _NEXT:
-        _PDFIUM.acquire()
+def _check_fonts(page: Any, number: int) -> None:
+    """PDFium replaces a font that is not embedded by one of the machine's, and leaves out the glyphs that this lacks.
+
+    A missing letter or digit would change what the page says. A missing bullet does not. Characters without a known
+    meaning are usually such symbols, unless they make up most of the page.
+    """
+    from pypdfium2 import raw
+
+    _outline_empty_text(page)
+    with closing(page.get_textpage()) as text:
+        count = text.count_chars()
+        unknown = 0
+        for index, character, font in _characters_without_glyphs(text):
+            if raw.FPDFText_HasUnicodeMapError(text, index):
+                unknown += 1
+                if unknown > count / 2:
+                    raise _missing_font(font, number)
+            elif unicodedata.category(character)[0] in "LN":
+                raise _missing_font(font, number, character)
+
+
+def _outline_empty_text(page: Any) -> None:
+    """A lone character without a glyph has no width, and PDFium leaves such objects out of a page's text.
+
+    An outline gives it a width. This changes the page, so it must already have been drawn.
+    """
+    from pypdfium2 import raw
+
+    for each in page.get_objects([raw.FPDF_PAGEOBJ_TEXT]):
+        left, _, right, _ = each.get_bounds()
+        if right - left < _MIN_TEXT_WIDTH and _is_visible(each):
+            raw.FPDFTextObj_SetTextRenderMode(each, raw.FPDF_TEXTRENDERMODE_STROKE)
+            raw.FPDFPageObj_SetStrokeWidth(each, 1)
+            raw.FPDFPageObj_Transform(each, 1, 0, 0, 1, 0, 0)  # This makes PDFium measure it again.
+
+
+def _is_visible(text_object: Any) -> bool:
+    """The text that OCR lays over a scan is invisible."""
+    from pypdfium2 import raw
+
+    return raw.FPDFTextObj_GetTextRenderMode(text_object) != raw.FPDF_TEXTRENDERMODE_INVISIBLE
+
+
+def _characters_without_glyphs(text: Any) -> Iterator[tuple[int, str, Any]]:
+    """Yields the index, the character and the font of each visible one that no font can draw."""
+    from pypdfium2 import raw
+
+    for index in range(text.count_chars()):
+        text_object = raw.FPDFText_GetTextObject(text, index)
+        if not text_object or not _is_visible(text_object):
+            continue
+        font = raw.FPDFTextObj_GetFont(text_object)
+        code_point = raw.FPDFText_GetUnicode(text, index)
+        if raw.FPDFFont_GetIsEmbedded(font) or raw.FPDFFont_GetGlyphPath(font, code_point, 1):
+            continue
+        yield index, chr(min(code_point, 0x10FFFF)), font
+
+
+def _missing_font(font: Any, page_number: int, character: str = "") -> RequestError:
+    from pypdfium2 import raw
+
+    name = ctypes.create_string_buffer(128)
+    raw.FPDFFont_GetBaseFontName(font, name, len(name))
+    font_name = name.value.decode(errors="replace")
+    return RequestError(
+        f"page {page_number + 1} of the PDF uses the font {font_name!r} without embedding it, "
+        "and no installed font can draw its text. Save the PDF with its fonts embedded, or install "
+        "a font for this script on the server (for Chinese, Japanese and Korean, Debian has fonts-wqy-zenhei)",
+        detail=f"the first missing character is {character!r}" if character else "",
+    )

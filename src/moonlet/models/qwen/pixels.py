@@ -3,38 +3,34 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
-
-from moonlet.inputs.media.image import resized
-
-Size = tuple[int, int]
-Pixels = NDArray[np.uint8]
+from moonlet.inputs.media.resize import Resize, Size
 
 MAX_PIXELS = 12_845_056  # of an image by default, and of a frame at most
 
 
 @dataclass(frozen=True)
-class Sizing:
+class QwenSizing:
     unit: int  # pixels on a token's side
     min_pixels: float
     max_pixels: float
 
     def fitted(self, size: Size) -> Size:
-        """Whole tokens on both sides, with the area in bounds and the shape kept as far as that allows."""
-        unit, area = self.unit, size[0] * size[1]
-        units = [round(side / unit) for side in size]
-        if math.prod(units) * unit**2 > self.max_pixels:
-            units = [math.floor(side / math.sqrt(area / self.max_pixels) / unit) for side in size]
-        elif math.prod(units) * unit**2 < self.min_pixels:
-            units = [math.ceil(side * math.sqrt(self.min_pixels / area) / unit) for side in size]
-        # The vendor refuses an image so thin that one token's width takes it past the limit. We squeeze it.
-        longest = max(1, int(self.max_pixels // unit**2)) if min(units) <= 1 else max(units)
-        return unit * min(max(1, units[0]), longest), unit * min(max(1, units[1]), longest)
+        """Returns a size of whole tokens whose area is in bounds, with the shape kept as far as that allows."""
+        unit = self.unit
+        area = size[0] * size[1]
+        sides = [round(side / unit) for side in size]  # in tokens
+        if math.prod(sides) * unit**2 > self.max_pixels:
+            sides = [math.floor(side / math.sqrt(area / self.max_pixels) / unit) for side in size]
+        elif math.prod(sides) * unit**2 < self.min_pixels:
+            sides = [math.ceil(side * math.sqrt(self.min_pixels / area) / unit) for side in size]
+        if min(sides) <= 1:
+            # Qwen's processor refuses an image so thin that one token's width takes it past the limit. We squeeze it.
+            longest = max(1, int(self.max_pixels // unit**2))
+            sides = [min(max(1, side), longest) for side in sides]
+        return unit * sides[0], unit * sides[1]
 
     def tokens(self, size: Size) -> int:
         return math.prod(self.fitted(size)) // self.unit**2
 
-    def pixels(self, image: Image.Image) -> Pixels:
-        return np.asarray(resized(image, self.fitted(image.size), Image.Resampling.BICUBIC))
+    def resizes(self, size: Size) -> list[Resize]:
+        return [Resize(self.fitted(size))]

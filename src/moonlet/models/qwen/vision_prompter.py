@@ -1,4 +1,4 @@
-"""What the prompts of Qwen3-VL and Qwen3-Omni share: pictures, and their places in time and space."""
+"""What the prompts of Qwen3-VL and Qwen3-Omni share: pictures, and the positions of their tokens."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,61 +9,76 @@ import numpy as np
 
 from moonlet.inputs.chat.conversation import Conversation, Media, Message
 from moonlet.inputs.media.reader import MediaReader
+from moonlet.inputs.media.resize import Pixels
 from moonlet.inputs.prompt import MediaItem, Prompt
 from moonlet.models.expansion import Expansion, Run
 from moonlet.models.options import Options, number
 from moonlet.models.qwen import timeline
 from moonlet.models.qwen.config import image_config
-from moonlet.models.qwen.pixels import MAX_PIXELS, Pixels, Sizing
+from moonlet.models.qwen.pixels import MAX_PIXELS, QwenSizing
 from moonlet.models.qwen.prompter import QwenPrompter
-from moonlet.models.qwen.timeline import Placed
+from moonlet.models.qwen.timeline import PositionedRun
 from moonlet.weights.checkpoint import Checkpoint, Config
 
-IMAGE_PAD, VIDEO_PAD = "<|image_pad|>", "<|video_pad|>"
+IMAGE_PAD = "<|image_pad|>"
+VIDEO_PAD = "<|video_pad|>"
 _LOW_DETAIL_PIXELS = 512 * 512
 
 
-class VisionPrompter(QwenPrompter):
+class QwenVisionPrompter(QwenPrompter):
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader, vision: Config) -> None:
         super().__init__(checkpoint, reader)
         images = image_config(checkpoint)
-        self._merge, self.pair = vision["spatial_merge_size"], vision["temporal_patch_size"]
-        self.unit = vision["patch_size"] * self._merge
-        self._image_sizing = Sizing(self.unit, images["min_pixels"], images["max_pixels"])
+        self._merge = vision["spatial_merge_size"]
+        self.frames_per_item = vision["temporal_patch_size"]
+        self.unit = vision["patch_size"] * self._merge  # pixels on a token's side
+        self._image_sizing = QwenSizing(self.unit, images["min_pixels"], images["max_pixels"])
 
     def variables(self, conversation: Conversation) -> dict[str, Any]:
         first, *rest = conversation.messages
         texts = [part for part in first.parts if isinstance(part, str)]
         if conversation.tools and first.role == "system" and len(texts) == len(first.parts):
-            first = replace(first, content="".join(texts))  # the template of Omni Thinking fails on parts here
-        messages = [first if first.role == "system" else _joined(first), *map(_joined, rest)]
+            first = replace(first, content="".join(texts))  # Omni Thinking's template fails on parts here.
+        messages = [first if first.role == "system" else _with_texts_joined(first), *map(_with_texts_joined, rest)]
         return super().variables(replace(conversation, messages=messages))
 
     def assemble(self, tokens: Sequence[int], runs: Sequence[Run]) -> Prompt:
-        prompt, placed = super().assemble(tokens, runs), [run for run in runs if isinstance(run, Placed)]
-        return replace(prompt, positions=timeline.positions(prompt, placed)) if runs else prompt
+        prompt = super().assemble(tokens, runs)
+        if not runs:
+            return prompt
+        positioned = [run for run in runs if isinstance(run, PositionedRun)]
+        return replace(prompt, positions=timeline.prompt_positions(prompt, positioned))
 
-    def expand_image(self, media: Media, options: Options) -> Expansion:
-        pixels = limited(self._image_sizing, media, options).pixels(self.reader.image(media.source))
-        return Expansion(IMAGE_PAD, [replace(self.picture([pixels]), first=True)])
+    def expand_image(self, media: Media, options: Options, reader: MediaReader) -> Expansion:
+        sizing = requested_sizing(self._image_sizing, media, options)
+        pixels = reader.image(media.source, sizing.resizes)
+        return Expansion(IMAGE_PAD, [replace(self.picture_run([pixels]), starts_part=True)])
 
-    def picture(self, frames: Sequence[Pixels], time: float = 0) -> Placed:
-        rows, columns = (side // self.unit for side in frames[0].shape[:2])
+    def picture_run(self, frames: Sequence[Pixels], time: float = 0) -> PositionedRun:
+        """`frames` is one image, or the frames of a video that are encoded together."""
+        height, width, _ = frames[0].shape
+        rows = height // self.unit
+        columns = width // self.unit
         item = MediaItem.of("image", np.stack(frames), rows * columns * self._merge**2)
-        return Placed(item, rows * columns, places=timeline.grid(time, rows, columns))
+        return PositionedRun(item, rows * columns, positions=timeline.grid_positions(time, rows, columns))
 
 
-def limited(sizing: Sizing, media: Media, options: Options) -> Sizing:
-    """With the bounds that the request sets on an image or a frame."""
+def requested_sizing(sizing: QwenSizing, media: Media, options: Options) -> QwenSizing:
+    """Applies the bounds that the request sets on an image or a frame. Where they clash, the upper one holds."""
     limit = MAX_PIXELS if media.kind == "video" else sizing.max_pixels
-    most = min(number(options, "max_pixels", sizing.max_pixels), _LOW_DETAIL_PIXELS if media.low_detail else limit)
-    return replace(sizing, min_pixels=min(number(options, "min_pixels", sizing.min_pixels), most), max_pixels=most)
+    if media.low_detail:
+        limit = _LOW_DETAIL_PIXELS
+    max_pixels = min(number(options, "max_pixels", sizing.max_pixels), limit)
+    min_pixels = min(number(options, "min_pixels", sizing.min_pixels), max_pixels)
+    return replace(sizing, min_pixels=min_pixels, max_pixels=max_pixels)
 
 
-def _joined(message: Message) -> Message:
-    """Adjacent texts as one. The template would join them too, but in quadratic time."""
+def _with_texts_joined(message: Message) -> Message:
+    """The template would join adjacent texts too, but in quadratic time."""
     if isinstance(message.content, str):
         return message
-    groups = groupby(message.content, lambda part: isinstance(part, str))
-    parts = [part for is_text, group in groups for part in (["".join(map(str, group))] if is_text else group)]
+    parts: list[str | Media] = []
+    for is_text, group in groupby(message.content, lambda part: isinstance(part, str)):
+        adjacent = list(group)
+        parts += ["".join(map(str, adjacent))] if is_text else adjacent
     return replace(message, content=parts)

@@ -6,53 +6,61 @@ from dataclasses import replace
 import numpy as np
 
 from moonlet.inputs.chat.conversation import Media
+from moonlet.inputs.media.clip import Clip, Sampling
 from moonlet.inputs.media.reader import MediaReader
-from moonlet.inputs.media.video import Clip, Sampling, Video
 from moonlet.models.expansion import Expansion
-from moonlet.models.options import Options, count, number
+from moonlet.models.options import VIDEO_OPTIONS, Options, VideoOptions
 from moonlet.models.qwen.config import video_config
-from moonlet.models.qwen.pixels import Pixels, Sizing
-from moonlet.models.qwen.vision_prompter import IMAGE_PAD, VIDEO_PAD, VisionPrompter, limited
+from moonlet.models.qwen.pixels import QwenSizing
+from moonlet.models.qwen.vision_prompter import IMAGE_PAD, VIDEO_PAD, QwenVisionPrompter, requested_sizing
 from moonlet.weights.checkpoint import Checkpoint
 
 _FRAMES = f"<|vision_start|>{VIDEO_PAD}<|vision_end|>"
-_FEWEST_TOKENS = 32  # of a pair of frames: what the published limits leave to the longest video
+_MIN_ITEM_TOKENS = 32  # The published limits leave this many to each pair of frames of the longest video.
 
 
-class VlPrompter(VisionPrompter):
+class Qwen3VlPrompter(QwenVisionPrompter):
     slots = {"image": IMAGE_PAD, "video": _FRAMES}
     pads = (IMAGE_PAD, VIDEO_PAD)
-    media_options = ("min_pixels", "max_pixels", "fps", "num_frames")
+    media_options = ("min_pixels", "max_pixels", *VIDEO_OPTIONS)
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
         super().__init__(checkpoint, reader, checkpoint.config["vision_config"])
         self._video = video_config(checkpoint)
 
-    def expand(self, media: Media, options: Options) -> Expansion:
+    def expand(self, media: Media, options: Options, reader: MediaReader) -> Expansion:
         if media.kind == "image":
-            return self.expand_image(media, options)
-        video = self._sample(media, options)
-        pairs = [slice(start, start + self.pair) for start in range(0, len(video.frames), self.pair)]
+            return self.expand_image(media, options, reader)
+        video = reader.video(media.source, lambda clip: self._plan_sampling(clip, media, options))
         times = np.array(video.indices) / video.clip.rate
-        markup = "".join(_markup(times[pair].mean()) for pair in pairs)
-        return Expansion(markup, [replace(self.picture(video.frames[pair]), first=True) for pair in pairs])
+        markup = ""
+        runs = []
+        for start in range(0, len(video.frames), self.frames_per_item):
+            item = slice(start, start + self.frames_per_item)
+            markup += _markup(times[item].mean())
+            runs.append(replace(self.picture_run(video.frames[item]), starts_part=True))
+        return Expansion(markup, runs)
 
-    def _sample(self, media: Media, options: Options) -> Video[Pixels]:
+    def _plan_sampling(self, clip: Clip, media: Media, options: Options) -> Sampling:
         """Past the token budget, frames first get smaller and then fewer."""
-        config, budget = self._video, self.budget.video_tokens
-        fps, most = number(options, "fps", config["fps"]), count(options, "num_frames", config["max_frames"])
+        config = self._video
+        asked = VideoOptions.of(options, config["fps"], config["max_frames"])
+        wanted = min(max(int(clip.seconds * asked.fps), config["min_frames"]), asked.max_frames, clip.frames)
+        items = math.ceil(wanted / self.frames_per_item)
 
-        def plan(clip: Clip) -> Sampling[Pixels]:
-            wanted = min(max(int(clip.seconds * fps), config["min_frames"]), config["max_frames"], most, clip.frames)
-            pairs, marks = math.ceil(wanted / self.pair), len(self.tokenizer.encode(_markup(clip.seconds))) - 1
-            bounds = (config[bound] / (pairs * self.pair) for bound in ("min_pixels", "max_pixels"))
-            sizing = limited(Sizing(self.unit, *bounds), media, options)
-            share = min(sizing.max_pixels, max(budget / pairs - marks, _FEWEST_TOKENS) * self.unit**2)
-            sizing = Sizing(self.unit, min(sizing.min_pixels, share), share)
-            taken = min(wanted, self.pair * max(1, budget // (sizing.tokens(clip.size) + marks)))
-            return Sampling(np.linspace(0, clip.frames - 1, taken).round().astype(int).tolist(), sizing.pixels)
+        # The checkpoint's bounds are for the pixels of all frames together.
+        frames = items * self.frames_per_item
+        sizing = QwenSizing(self.unit, config["min_pixels"] / frames, config["max_pixels"] / frames)
+        sizing = requested_sizing(sizing, media, options)
 
-        return self.reader.video(media.source, plan)
+        budget = self.budget.video_tokens
+        text_tokens = len(self.tokenizer.encode(_markup(clip.seconds))) - 1  # around each item
+        max_pixels = min(sizing.max_pixels, max(budget / items - text_tokens, _MIN_ITEM_TOKENS) * self.unit**2)
+        sizing = QwenSizing(self.unit, min(sizing.min_pixels, max_pixels), max_pixels)
+        affordable_items = max(1, budget // (sizing.tokens(clip.size) + text_tokens))
+        taken = min(wanted, affordable_items * self.frames_per_item)
+        indices = np.linspace(0, clip.frames - 1, taken).round().astype(int).tolist()
+        return Sampling(indices, sizing.resizes(clip.size))
 
 
 def _markup(seconds: float) -> str:

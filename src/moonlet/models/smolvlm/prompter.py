@@ -4,36 +4,39 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 import numpy as np
-from PIL import Image
 
 from moonlet.common.errors import RequestError
 from moonlet.inputs.chat.conversation import Media
+from moonlet.inputs.media.clip import Clip, Sampling
 from moonlet.inputs.media.reader import MediaReader
-from moonlet.inputs.media.video import Clip, Sampling
+from moonlet.inputs.media.resize import Pixels
 from moonlet.inputs.prompt import MediaItem
 from moonlet.models.expansion import Expansion, Run
-from moonlet.models.options import Options, count, number, switch
+from moonlet.models.options import VIDEO_OPTIONS, Options, VideoOptions, switch
 from moonlet.models.processor_files import processor_config
 from moonlet.models.prompter import Prompter
 from moonlet.models.smolvlm import tiles
 from moonlet.models.smolvlm.config import image_config, vision_config
 from moonlet.weights.checkpoint import Checkpoint
 
-_PAD, _EDGE = "<image>", "<fake_token_around_image>"
+_PAD = "<image>"
+_EDGE = "<fake_token_around_image>"
 _WHOLE = f"{_EDGE}<global-img>{_PAD}{_EDGE}"
 _SMALL_NUMBERS = """zero one two three four five six seven eight nine ten
 eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"""
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 
 
 class SmolVlmPrompter(Prompter):
     slots = {"image": _PAD, "video": "<video>"}
     foreign_kinds = ("video",)
     pads = (_PAD,)
-    media_options = ("size", "do_image_splitting", "fps", "num_frames")
+    media_options = ("size", "do_image_splitting", *VIDEO_OPTIONS)
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
         super().__init__(checkpoint, reader)
-        config, images = vision_config(checkpoint), image_config(checkpoint)
+        config = vision_config(checkpoint)
+        images = image_config(checkpoint)
         self._tile = config["image_size"]
         self._patches = (self._tile // config["patch_size"]) ** 2
         self._tokens = self._patches // config["scale_factor"] ** 2
@@ -42,43 +45,45 @@ class SmolVlmPrompter(Prompter):
         sampling = {"fps": video.get("fps", 1), "max_frames": video.get("num_frames", 64)}
         self._video = sampling | video.get("video_sampling", {})
 
-    def expand(self, media: Media, options: Options) -> Expansion:
-        return self._expand_video(media, options) if media.kind == "video" else self._expand_image(media, options)
+    def expand(self, media: Media, options: Options, reader: MediaReader) -> Expansion:
+        if media.kind == "video":
+            return self._expand_video(media, options, reader)
+        return self._expand_image(media, options, reader)
 
-    def _expand_image(self, media: Media, options: Options) -> Expansion:
-        longest_edge = _longest_edge(options.get("size") or self._defaults["size"])
+    def _expand_image(self, media: Media, options: Options, reader: MediaReader) -> Expansion:
+        longest_edge = _longest_edge(self._defaults["size"] if options.get("size") is None else options["size"])
         if media.low_detail:
             longest_edge = min(longest_edge, self._tile)
-        image = self.reader.image(media.source)
-        if not switch(options, "do_image_splitting", self._defaults["do_image_splitting"]):
-            return self._expansion(_WHOLE, [tiles.whole(image, longest_edge, self._tile)])
+        splits = switch(options, "do_image_splitting", self._defaults["do_image_splitting"])
+        resizes = tiles.resizes_to_tiles if splits else tiles.resizes_to_one_tile
+        pixels = reader.image(media.source, lambda size: resizes(size, longest_edge, self._tile))
 
-        rows, whole = tiles.split(image, longest_edge, self._tile)
-        lines = [
-            "".join(f"{_EDGE}<row_{r}_col_{c + 1}>{_PAD}" for c in range(len(row))) for r, row in enumerate(rows, 1)
-        ]
-        markup = "\n".join([*lines, "", _WHOLE]) if rows else _WHOLE
+        rows, whole = tiles.split(pixels, self._tile)
+        markup = ""
+        for number, row in enumerate(rows, 1):
+            markup += "".join(f"{_EDGE}<row_{number}_col_{column + 1}>{_PAD}" for column in range(len(row))) + "\n"
+        markup += f"\n{_WHOLE}" if rows else _WHOLE
         return self._expansion(markup, [*(tile for row in rows for tile in row), whole])
 
-    def _expand_video(self, media: Media, options: Options) -> Expansion:
-        """One tile for each frame, introduced in the words that the model was trained with."""
-        fps, most = number(options, "fps", self._video["fps"]), self._video["max_frames"]
-        per_frame = self._tokens + len(self.tokenizer.encode(_frame_markup(0))) - 1
-        limit = min(count(options, "num_frames", most), most, self.budget.video_tokens // per_frame)
-
-        def plan(clip: Clip) -> Sampling[Image.Image]:
-            taken = max(1, min(round(fps * clip.seconds), limit, clip.frames))
-            indices = np.linspace(0, clip.frames - 1, taken, dtype=int).tolist()
-            return Sampling(indices, lambda frame: tiles.whole(frame, self._tile, self._tile))
-
-        video = self.reader.video(media.source, plan)
-        frames, length = _in_words(len(video.frames)), timedelta(seconds=int(video.clip.seconds))
+    def _expand_video(self, media: Media, options: Options, reader: MediaReader) -> Expansion:
+        """Each frame is one tile, introduced in the words that the model was trained with."""
+        video = reader.video(media.source, lambda clip: self._plan_sampling(clip, options))
+        frames = _in_words(len(video.frames))
+        length = timedelta(seconds=int(video.clip.seconds))
         opening = f"You are provided the following series of {frames} frames from a {length} [H:MM:SS] video.\n"
         body = "".join(_frame_markup(int(index / video.clip.rate)) for index in video.indices)
         return self._expansion(f"{opening}{body}\n\n", video.frames)
 
-    def _expansion(self, markup: str, images: Sequence[Image.Image]) -> Expansion:
-        items = (MediaItem.of("image", np.asarray(image), self._patches) for image in images)
+    def _plan_sampling(self, clip: Clip, options: Options) -> Sampling:
+        asked = VideoOptions.of(options, self._video["fps"], self._video["max_frames"])
+        tokens_per_frame = self._tokens + len(self.tokenizer.encode(_frame_markup(0))) - 1
+        affordable = self.budget.video_tokens // tokens_per_frame
+        taken = max(1, min(round(asked.fps * clip.seconds), asked.max_frames, affordable, clip.frames))
+        indices = np.linspace(0, clip.frames - 1, taken, dtype=int).tolist()
+        return Sampling(indices, tiles.resizes_to_one_tile(clip.size, self._tile, self._tile))
+
+    def _expansion(self, markup: str, images: Sequence[Pixels]) -> Expansion:
+        items = [MediaItem.of("image", pixels, self._patches) for pixels in images]
         return Expansion(markup, [Run(item, self._tokens) for item in items])
 
 
@@ -98,5 +103,5 @@ def _in_words(number: int) -> str:
         return _SMALL_NUMBERS.split()[number]
     if number >= 100:
         return str(number)
-    tens = "twenty thirty forty fifty sixty seventy eighty ninety".split()[number // 10 - 2]  # noqa: SIM905
+    tens = _TENS.split()[number // 10 - 2]
     return f"{tens}-{_in_words(number % 10)}" if number % 10 else tens

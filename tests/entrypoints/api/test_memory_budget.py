@@ -3,19 +3,23 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 
 from moonlet import RequestError
-from moonlet.inputs.budget import Abandoned, MemoryBudget, give_back, scratch, take
+from moonlet.entrypoints.api.memory import MemoryBudget, give_back, scratch, take
+from moonlet.inputs.account import Abandoned
 from tests.support.budgets import MIB, until
 
 
 class Client:
     """A request that takes memory on a thread, as the server's do."""
 
-    def __init__(self, budget, pool):
-        self._context, self._pool, self._request = contextvars.Context(), pool, budget.request()
+    def __init__(self, budget, pool, tenant=""):
+        self._context = contextvars.Context()
+        self._pool = pool
+        self._request = budget.request(tenant)
         self.account = self._context.run(self._request.__enter__)
 
     def run(self, work, *arguments):
@@ -80,6 +84,21 @@ def test_large_requests_go_by_age_and_a_smaller_one_passes_them(budget, clients)
     assert not late.done()
     older.end()
     late.result(5)
+
+
+def test_tenants_take_turns(budget):
+    with ThreadPoolExecutor(5) as pool:
+        clients = [Client(budget, pool, tenant) for tenant in "aaabb"]
+        clients[0].take(150).result(5)
+        taking = [None, *(client.take(150) for client in clients[1:])]
+        until(lambda: budget.waiting == 4)
+        try:
+            for holder, successor in pairwise([0, 3, 1, 4, 2]):
+                clients[holder].end()
+                taking[successor].result(5)
+        finally:
+            for client in clients:
+                client.end()
 
 
 def test_a_request_that_ends_stops_waiting(budget, clients):
