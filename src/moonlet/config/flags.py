@@ -410,6 +410,8 @@ _LIMITS = [
     Flag("--max-schema-bytes", amount, "The size of the largest output schema, and of a request's tools together."),
     Flag("--max-media-bytes", amount, "The size of the largest file that is fetched from a URL."),
     Flag("--media-fetch-timeout", float, "How many seconds fetching one URL may take, redirects included."),
+    Flag("--media-decode-timeout", float, "How many seconds decoding one file may take. A large video gets more."),
+    Flag("--max-media-memory-bytes", amount, "The most memory that decoding one file may take."),
     Flag("--max-image-pixels", amount, "The most pixels in an image or in a frame of a video."),
     Flag("--max-video-frames", amount, "The most frames in a video file, whether they are used or not."),
     Flag("--max-audio-seconds", int, "The length of the longest recording, in seconds."),

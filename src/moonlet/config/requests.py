@@ -57,13 +57,17 @@ class MediaConfig(Options):
     max_video_frames: int = option(216_000, minimum=1)
     max_audio_seconds: int = option(3600, minimum=1)
     max_media_bytes: int = option(256 * 2**20, minimum=1)
+    max_media_memory_bytes: int = option(4 * 2**30, minimum=1)
     media_fetch_timeout: float = 30
+    media_decode_timeout: float = option(120, minimum=1)
     allowed_local_media_path: str | None = None
     allowed_media_domains: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for kind, limit in self.limit_mm_per_prompt.items():
+            if kind not in ("image", "video", "audio", "vision_chunk"):
+                raise LoadError(f"--limit-mm-per-prompt limits image, video, audio and vision_chunk, not {kind!r}.")
             count = limit.get("count", 0) if isinstance(limit, dict) else limit
             if not isinstance(count, int):
                 raise LoadError(f"--limit-mm-per-prompt needs a whole number for {kind}.")

@@ -20,7 +20,6 @@ from moonlet.engine.replies import Replies
 from moonlet.engine.request import Request
 from moonlet.inputs.chat.conversation import Conversation, Message
 from moonlet.inputs.chat.markers import CALLS, THINKING
-from moonlet.inputs.media.fetch import Fetcher
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.prompt import Prompt
 from moonlet.loading.model_spec import ModelSpec
@@ -54,7 +53,7 @@ class Engine:
         self.outputs.send = self.client.send
         self.abort = self.client.abort
         self.info = self.client.info
-        self.close = weakref.finalize(self, self.client.close)
+        self.close = weakref.finalize(self, _close, self.client, self.prompter.reader)
         self.memory = self.info.memory
         self.intake = Intake(settings, self.info, self.prompter)
         _engines.add(self)
@@ -119,17 +118,16 @@ def _start_core(spec: ModelSpec, front: OutputProcessor, process: ProcessRank) -
     return EngineLoop(spec, front, process)
 
 
+def _close(client: CoreClient, reader: MediaReader) -> None:
+    reader.close()
+    client.close()
+
+
 def _prompter(spec: ModelSpec, trusted: bool) -> Prompter:
     settings = spec.settings
-    fetch_limits = settings.media.max_media_bytes, settings.media.media_fetch_timeout
-    fetcher = Fetcher(
-        settings.media.allowed_media_domains, settings.media.allowed_local_media_path, trusted, *fetch_limits
-    )
-    reader = MediaReader(
-        fetcher, settings.media.max_image_pixels, settings.media.max_video_frames, settings.media.max_audio_seconds
-    )
+    reader = MediaReader(settings.media, trusted)
     prompter = spec.prompter(reader)
-    prompter.expansions = Expansions(reader.fetch, settings.media.mm_processor_cache_gb * 2**30)
+    prompter.expansions = Expansions(reader, settings.media.mm_processor_cache_gb * 2**30)
     try:
         prompter.check_options(default_options(settings) if prompter.slots else {})
     except RequestError as error:  # or else every request with media would get it

@@ -4,8 +4,8 @@ import json
 import pytest
 from starlette.requests import ClientDisconnect
 
+from moonlet.entrypoints.api.memory import MemoryBudget, take
 from moonlet.entrypoints.api.transport import EventStream, json_response, send_paced
-from moonlet.inputs.budget import MemoryBudget, take
 from tests.support.budgets import MIB
 
 

@@ -11,8 +11,8 @@ from prometheus_client.registry import Collector
 
 from moonlet.engine.engine import Engine
 from moonlet.engine.messages import CoreInfo, Stats
+from moonlet.entrypoints.api.memory import MemoryBudget
 from moonlet.entrypoints.api.record import RequestRecord
-from moonlet.inputs.budget import MemoryBudget
 
 _SECOND_BUCKETS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
 _TOKEN_BUCKETS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]

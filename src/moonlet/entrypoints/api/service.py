@@ -16,6 +16,7 @@ from moonlet.engine.engine import Engine
 from moonlet.engine.replies import Replies
 from moonlet.engine.request import Request
 from moonlet.entrypoints.api.errors import ApiError
+from moonlet.entrypoints.api.memory import ALLOWANCE, MemoryBudget, current_account, give_back, take, take_async
 from moonlet.entrypoints.api.metrics import Metrics
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.record import in_hand
@@ -24,9 +25,9 @@ from moonlet.entrypoints.api.request_tracker import RequestTracker
 from moonlet.entrypoints.api.response_store import ResponseStore
 from moonlet.entrypoints.api.tenants import FairLimit, Tenants, current_tenant
 from moonlet.entrypoints.api.transport import EventStream, Json, json_response, keep_alive_comment
-from moonlet.inputs.budget import ALLOWANCE, MemoryBudget, give_back, take, take_async
 from moonlet.inputs.chat.conversation import Conversation
 from moonlet.inputs.chat.events import Event, Start
+from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.prompt import Prompt
 from moonlet.loading.machine import available_memory
 
@@ -84,6 +85,14 @@ class Service:
         """The transcripts of the current tenant's spoken replies, by the id of their audio."""
         return self._transcripts[current_tenant()]
 
+    @property
+    def media_reader(self) -> MediaReader:
+        """It charges the current request for its memory, and stops when that request's client leaves."""
+        return self.engine.prompter.reader.for_account(current_account())
+
+    def encode_plain(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self.engine.prompter.encode_plain(text, add_special_tokens, current_account())
+
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
             message = f"The model {name[:200]!r} does not exist; this server has {', '.join(self.names)}."
@@ -91,9 +100,11 @@ class Service:
 
     def prompt(self, conversation: Conversation) -> Prompt:
         """Endpoints call this and the next two methods, not the engine's, so that all work carries its tenant."""
-        return self.engine.prompt(conversation, current_tenant())
+        return self.engine.prompt(replace(conversation, account=current_account()), current_tenant())
 
     def request(self, asked: Conversation | Prompt, params: SamplingParams, cache_salt: str = "") -> Request:
+        if isinstance(asked, Conversation):
+            asked = replace(asked, account=current_account())
         return self._after_reset(self.engine.request(asked, params, cache_salt, current_tenant()))
 
     def recital(self, text: str, voice: str, cue: str, params: SamplingParams) -> Request:

@@ -14,9 +14,9 @@ from starlette.types import Message, Receive, Scope, Send
 
 from moonlet.entrypoints.api.body import Body, parse_body, read_body
 from moonlet.entrypoints.api.errors import ApiError
+from moonlet.entrypoints.api.memory import is_small, stop_if_abandoned
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.record import CLIENT_LEFT, in_hand
-from moonlet.inputs.budget import is_small, stop_if_abandoned
 
 Json = dict[str, Any]
 Handler = Callable[[Body], Awaitable[Response]]

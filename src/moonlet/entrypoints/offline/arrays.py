@@ -64,7 +64,7 @@ def video_source(video: Any, reader: MediaReader, fps: object = None, sound: obj
     if "duration" not in timing:
         timing.setdefault("fps", fps or _FPS)
 
-    return Frames(len(frames), lambda index: reader.image(image_source(frames[index])), timing, sound)
+    return Frames(len(frames), lambda index: image_source(frames[index]), timing, sound)
 
 
 def is_array(value: object) -> bool:

@@ -4,9 +4,9 @@ from moonlet.models.family import Family
 from moonlet.models.kimi.k2_prompter import K2Prompter, K25Prompter
 from moonlet.models.kimi.network import network
 from moonlet.models.kimi.prompter import has_kimi_vocabulary
-from moonlet.models.kimi.vision_prompter import VlPrompter
+from moonlet.models.kimi.vision_prompter import KimiVlPrompter
 
 __all__ = ["K25", "VL", "K2Prompter", "has_kimi_vocabulary"]
 
-VL = Family(network, VlPrompter)
+VL = Family(network, KimiVlPrompter)
 K25 = Family(network, K25Prompter)

@@ -10,7 +10,7 @@ from moonlet.inputs.chat.markers import CALLS, THINKING, Markers
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.models.kimi.prompter import KimiPrompter
 from moonlet.models.kimi.typescript import declare
-from moonlet.models.kimi.vision_prompter import PAD, VisionPrompter, VlPrompter
+from moonlet.models.kimi.vision_prompter import PAD, KimiVlPrompter, VisionPrompter
 from moonlet.weights.checkpoint import Checkpoint
 
 
@@ -22,7 +22,7 @@ class K2Prompter(KimiPrompter):
         self.markers = Markers(THINKING["kimi_k2"], CALLS["kimi_k2"]).among(self.tokenizer.control)
         if "<|media_start|>" in self.tokenizer.control and not self.markers.calls:
             # This is Kimi-VL's language model, saved without the vision encoder.
-            self.markers = VlPrompter.markers
+            self.markers = KimiVlPrompter.markers
 
     def makers_sampling(self, thinking: bool) -> Mapping[str, Any]:
         if not self.markers.calls:

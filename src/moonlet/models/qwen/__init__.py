@@ -5,8 +5,8 @@ from moonlet.models.qwen.network import text_network, vl_network
 from moonlet.models.qwen.omni_network import omni_network
 from moonlet.models.qwen.omni_prompter import OmniPrompter
 from moonlet.models.qwen.prompter import QwenPrompter
-from moonlet.models.qwen.vl_prompter import VlPrompter
+from moonlet.models.qwen.vl_prompter import Qwen3VlPrompter
 
 TEXT = Family(text_network, QwenPrompter)
-VL = Family(vl_network, VlPrompter)
+VL = Family(vl_network, Qwen3VlPrompter)
 OMNI = Family(omni_network, OmniPrompter)

@@ -60,7 +60,7 @@ async def create(service: Service, request: CompletionRequest) -> Response:
 
     def prepare(prompt: str | Sequence[int]) -> Request:
         if isinstance(prompt, str):
-            prompt = service.engine.prompter.encode_plain(prompt, request.add_special_tokens)
+            prompt = service.encode_plain(prompt, request.add_special_tokens)
         return service.request(Prompt(prompt), params, request.cache_salt)
 
     translator = CompletionTranslator(service, request, len(prompts))

@@ -26,10 +26,10 @@ from moonlet.entrypoints.api.dialects.responses_tools import NAMED_BY_TYPE, SKIP
 from moonlet.entrypoints.api.dialects.tools import read_tool_choice
 from moonlet.entrypoints.api.dialects.truncation import truncated
 from moonlet.entrypoints.api.errors import ApiError
+from moonlet.entrypoints.api.memory import take_async
 from moonlet.entrypoints.api.response_store import size_of
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.transport import Json, json_response
-from moonlet.inputs.budget import take_async
 from moonlet.inputs.chat.conversation import Conversation, Message
 
 _NO_BACKGROUND = "a response is made only while its client waits"

@@ -19,9 +19,9 @@ from moonlet.entrypoints.api.dialects.responses_builtins import (
 from moonlet.entrypoints.api.dialects.responses_parts import read_content, read_part
 from moonlet.entrypoints.api.dialects.responses_tools import ResponsesToolset
 from moonlet.entrypoints.api.dialects.tools import flat_name
+from moonlet.entrypoints.api.memory import take
 from moonlet.entrypoints.api.response_store import Shelf, size_of
 from moonlet.entrypoints.api.transport import Json
-from moonlet.inputs.budget import take
 from moonlet.inputs.chat.conversation import Media, Message, ToolCall
 from moonlet.inputs.chat.messages import compact, expect, is_reasoning, reasoning_text
 

@@ -10,9 +10,9 @@ from moonlet.common.errors import RequestError
 from moonlet.entrypoints.api.dialects.base import Unsupported
 from moonlet.entrypoints.api.dialects.chat_input import ChatPromptFields
 from moonlet.entrypoints.api.dialects.fields import ModelRequest
+from moonlet.entrypoints.api.memory import take
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.transport import json_response
-from moonlet.inputs.budget import take
 
 _TEXT_BYTES = 256  # a long token's text, with its copies on the way out
 _NEED_A_TEMPLATE = ("messages", "tools", "functions", "documents")
@@ -53,7 +53,7 @@ def _encode(service: Service, request: TokenizeRequest) -> Sequence[int]:
     for name in _NEED_A_TEMPLATE:
         if getattr(request, name):
             raise RequestError("cannot be combined with prompt", name)
-    return service.engine.prompter.encode_plain(request.prompt, request.add_special_tokens is not False)
+    return service.encode_plain(request.prompt, request.add_special_tokens is not False)
 
 
 async def detokenize(service: Service, request: DetokenizeRequest) -> Response:

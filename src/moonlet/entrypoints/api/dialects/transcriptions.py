@@ -21,9 +21,9 @@ from moonlet.entrypoints.api.audio.names import AnyModel
 from moonlet.entrypoints.api.audio.questions import bounded, language_name, question, token_usage
 from moonlet.entrypoints.api.dialects.fields import GenerationRequest, finite
 from moonlet.entrypoints.api.errors import ApiError
+from moonlet.entrypoints.api.memory import scratch, stop_if_abandoned
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.transport import Json, event
-from moonlet.inputs.budget import scratch, stop_if_abandoned
 from moonlet.inputs.chat.conversation import Media
 from moonlet.inputs.chat.events import Event, Finish, Reply, Text, fold
 from moonlet.inputs.media.pauses import cut_at_pauses
@@ -75,7 +75,7 @@ async def create(service: Service, request: TranscriptionRequest) -> Response:
     def requests() -> list[Request]:
         if "audio" not in engine.prompter.slots:
             raise RequestError("this model cannot hear", "file")
-        transcript.duration, transcript.segments = _cut(engine.prompter.reader, request)
+        transcript.duration, transcript.segments = _cut(service.media_reader, request)
         return [ask(segment) for segment in transcript.segments]
 
     return await service.respond(requests, transcript, request.stream)

@@ -6,11 +6,11 @@ from typing import Protocol
 from moonlet.common.errors import RequestError
 from moonlet.engine.engine import Engine
 from moonlet.entrypoints.api.errors import ApiError
+from moonlet.entrypoints.api.memory import take_async
 from moonlet.entrypoints.api.realtime.items import Item, Part, new_id
 from moonlet.entrypoints.api.realtime.microphone import Microphone, TurnFinder
 from moonlet.entrypoints.api.realtime.outbox import Send
 from moonlet.entrypoints.api.realtime.session import AudioInput, TurnDetection
-from moonlet.inputs.budget import take_async
 
 MAX_SECONDS = 600  # in the buffer
 _SHORTEST_MS = 100  # of a turn, as at OpenAI

@@ -6,9 +6,9 @@ from dataclasses import replace
 from moonlet.common.errors import PromptTooLarge
 from moonlet.engine.engine import Engine
 from moonlet.engine.request import Request
+from moonlet.entrypoints.api.memory import scratch
 from moonlet.entrypoints.api.realtime.items import Item, messages_of, oldest_turns
 from moonlet.entrypoints.api.realtime.session import Setup
-from moonlet.inputs.budget import scratch
 from moonlet.inputs.chat.conversation import Message
 
 _REPLY_TOKENS = 1024  # of the context are kept free for a reply, but at most a quarter

@@ -13,13 +13,13 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from moonlet.entrypoints.api.audio.names import unless_openais
 from moonlet.entrypoints.api.body import parse_json
 from moonlet.entrypoints.api.errors import ApiError
+from moonlet.entrypoints.api.memory import ALLOWANCE, take_async
 from moonlet.entrypoints.api.realtime.line import Line
 from moonlet.entrypoints.api.realtime.outbox import Hold, Outbox
 from moonlet.entrypoints.api.realtime.response import error_fields
 from moonlet.entrypoints.api.realtime.session import Session
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.transport import Json, error_response
-from moonlet.inputs.budget import ALLOWANCE, take_async
 
 _INLINE_BYTES = ALLOWANCE // 256  # less never waits for memory
 _CLOSING_SECONDS = 1
