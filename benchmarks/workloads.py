@@ -2,10 +2,10 @@
 
 import statistics
 
-from moonlet.entrypoints.cli.load import Client, Timing
+from moonlet.entrypoints.cli.load import Client, RequestTiming
 
 
-def _complete(timing: Timing, tokens: int) -> Timing:
+def _complete(timing: RequestTiming, tokens: int) -> RequestTiming:
     if timing.output_tokens != tokens:
         raise RuntimeError(f"asked for {tokens} tokens, got {timing.output_tokens}")
     return timing
