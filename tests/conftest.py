@@ -3,7 +3,6 @@ import os
 os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported, which transformers may do
 
 import random
-from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +11,8 @@ from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
 from moonlet import LLM
-from moonlet.worker.sampler import Sampler, adjust
+from moonlet.worker.logits import process_logits
+from moonlet.worker.sampler import Sampler
 from tests.support import kimi, miniatures, qwen
 from tests.support.hub import hub  # noqa: F401
 
@@ -31,7 +31,7 @@ SLOW = [
     "layers/test_exchange.py",
     "models/qwen/test_omni_network.py",
     "models/qwen/test_talker.py",
-    "worker/tiers/test_mover.py",
+    "worker/tiers/test_offload.py",
     "weights/gguf/test_types.py",
 ]
 
@@ -106,18 +106,21 @@ def script(monkeypatch):
     """`script(engine, text)` makes this process's models want to write that. Grammars can still overrule them."""
 
     def write(engine, text):
-        tokens, done = engine.tokenizer.encode(text), Counter()
+        tokens = engine.tokenizer.encode(text)
 
+        # The place in the text is kept on the sampler, so that the copies that verify a draft have it too.
         def scripted(logits, samplers):
             for row, sampler in zip(logits, samplers, strict=True):
-                row[tokens[done[sampler]]] = 1000
-            adjust(logits, samplers)
+                row[tokens[getattr(sampler, "script_place", 0)]] = 1000
+            process_logits(logits, samplers)
 
         def followed(sampler, token):
-            done[sampler] += token == tokens[done[sampler]] and done[sampler] + 1 < len(tokens)
+            place = getattr(sampler, "script_place", 0)
+            if place + 1 < len(tokens) and token == tokens[place]:
+                sampler.script_place = place + 1
             accept(sampler, token)
 
-        monkeypatch.setattr("moonlet.worker.runner.adjust", scripted)
+        monkeypatch.setattr("moonlet.worker.batch_sampler.process_logits", scripted)
         monkeypatch.setattr(Sampler, "accept", followed)
 
     accept = Sampler.accept

@@ -2,14 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
 from moonlet.distributed.group import COMPRESSED_FROM, Group
-from moonlet.distributed.messages import Message
-from moonlet.worker.step import Step
 
 
 def summed(parts, bits):
@@ -45,16 +42,3 @@ def test_a_large_channel_does_not_wipe_out_its_neighbours():
 def test_a_small_sum_is_never_compressed():
     parts = torch.randn(2, COMPRESSED_FROM - 1)
     assert torch.equal(summed(parts, 4)[0], parts.sum(0))
-
-
-def test_a_step_survives_the_journey_as_plain_data():
-    positions = np.arange(15, dtype=np.float32).reshape(5, 3) / 2
-    step = Step([1, 0], [30, 0], [33, 2], [1, 0], [[1, 2, 9], [0, 0, 4]], positions, [7, 8, -1, 2, 3], [3, 4], [])
-    arrived = Step.from_arrays(Message.decode(Message("start", ["é\n"], step.arrays()).encode()).arrays)
-    assert arrived._replace(positions=None) == step._replace(positions=None)
-    assert np.array_equal(arrived.positions, positions)
-
-
-def test_a_message_cannot_bring_objects():
-    with pytest.raises(ValueError, match="OBJECT"):
-        Message.decode(bytearray(b'["start", [], [["x", "|O", [1]]]]\n' + bytes(8)))

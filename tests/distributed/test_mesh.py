@@ -115,7 +115,7 @@ def test_ranks_that_go_silent(llama):
 def test_a_step_that_stalls_while_every_process_lives(llama, monkeypatch):
     monkeypatch.setattr("moonlet.distributed.watch.STALLED_SECONDS", 1)
     with LLM(llama, tensor_parallel_size=2) as llm:
-        monkeypatch.setattr("moonlet.distributed.messages.Mail.post", lambda *args: None)  # so rank 1 never joins in
+        monkeypatch.setattr("moonlet.distributed.channel.RankChannel.send", lambda *args: None)  # rank 1 never joins in
         with pytest.raises(EngineError, match="no progress"):
             llm.chat("Hello")
 

@@ -31,8 +31,8 @@ def target(tmp_path_factory):
     ],
 )
 def test_each_guess_has_the_plain_drafts_logits(target, options, ids, taps, tmp_path, monkeypatch):
-    draft, seen, scores = eagle.Draft(target[1], **options), [], Eagle3.scores
-    monkeypatch.setattr(Eagle3, "scores", lambda *args: seen.append(scores(*args)) or seen[-1])
+    draft, seen, scores = eagle.Draft(target[1], **options), [], Eagle3.logits
+    monkeypatch.setattr(Eagle3, "logits", lambda *args: seen.append(scores(*args)) or seen[-1])
     config = draft.save(tmp_path, eagle_config={"eagle_aux_hidden_state_layer_ids": ids})
     with LLM(target[0], dtype="float32", speculative_config=config, max_num_batched_tokens=24) as llm:
         reply = generate_reply(llm, PROMPT, greedy(12))

@@ -1,205 +1,277 @@
+import random
 from collections import Counter, deque
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import pytest
 
-from moonlet.scheduler.offloading import OffloadingScheduler
-from moonlet.scheduler.scheduler import Limits, Scheduler
-from moonlet.scheduler.sequence import MediaSpan, Sequence
+from moonlet.cache.hashing import MediaSpan
+from moonlet.scheduler.output import LAST_SAMPLED, ModelOutput
+from moonlet.scheduler.speculation import DraftPlanner
+from tests.support.scheduling import PAGE_SIZE, run_step, scheduler_of, sequence_of
 from tests.support.tiers import SlowTiers
-
-
-def scheduler(**limits):
-    return Scheduler(
-        Limits(**{"pages": 20, "page_size": 4, "sequences": 8, "tokens": 100, "encoder_cost": 10} | limits)
-    )
-
-
-def step(scheduler):
-    chunks = scheduler.schedule()
-    for chunk in chunks:
-        if chunk.samples:
-            chunk.sequence.append(9)
-        scheduler.complete(chunk)
-    return [(chunk.sequence.id, chunk.start, chunk.stop) for chunk in chunks]
 
 
 def cached_tokens(scheduler, sequence):
     scheduler.add(sequence)
-    step(scheduler)
-    scheduler.remove(sequence)
-    return sequence.cached
+    run_step(scheduler)
+    scheduler.remove(sequence.id)
+    return sequence.num_cached_tokens
 
 
 def test_decoding_goes_first_and_a_long_prompt_takes_the_rest_of_the_budget():
-    s = scheduler(tokens=8)
-    s.add(Sequence(0, [1, 2, 3]))
-    s.add(Sequence(1, list(range(15))))
-    assert [step(s) for _ in range(3)] == [[(0, 0, 3), (1, 0, 5)], [(0, 3, 4), (1, 5, 12)], [(0, 4, 5), (1, 12, 15)]]
+    scheduler = scheduler_of(tokens=8)
+    scheduler.add(sequence_of(0, [1, 2, 3]))
+    scheduler.add(sequence_of(1, range(15)))
+    steps = [run_step(scheduler) for _ in range(3)]
+    assert steps == [[(0, 0, 3), (1, 0, 5)], [(0, 3, 4), (1, 5, 12)], [(0, 4, 5), (1, 12, 15)]]
 
 
 def test_whole_pages_are_reused_but_never_the_last_token():
-    s = scheduler()
-    assert cached_tokens(s, Sequence(0, list(range(12)))) == 0
-    assert cached_tokens(s, Sequence(1, list(range(12)))) == 8
-    assert cached_tokens(s, Sequence(2, list(range(13)))) == 12
-    assert cached_tokens(s, Sequence(3, [*range(6), 99, 99, 8, 9])) == 4
-    assert cached_tokens(s, Sequence(4, list(range(13)), salt="other")) == 0
-    assert cached_tokens(s, Sequence(5, list(range(13)), reusable=0)) == 0
+    scheduler = scheduler_of()
+    assert cached_tokens(scheduler, sequence_of(0, range(12))) == 0
+    assert cached_tokens(scheduler, sequence_of(1, range(12))) == 8
+    assert cached_tokens(scheduler, sequence_of(2, range(13))) == 12
+    assert cached_tokens(scheduler, sequence_of(3, [*range(6), 99, 99, 8, 9])) == 4
+    assert cached_tokens(scheduler, sequence_of(4, range(13), salt="other")) == 0
+    assert cached_tokens(scheduler, sequence_of(5, range(13), tenant="other")) == 0
+    assert cached_tokens(scheduler, sequence_of(6, range(13), reuses_prefix=False)) == 0
 
 
 def test_the_same_tokens_around_another_picture_share_only_what_comes_before_it():
-    s = scheduler()
-    hits = [cached_tokens(s, Sequence(0, [7] * 17, [MediaSpan(5, 10, digest, 1)])) for digest in (b"a", b"b", b"a")]
-    assert hits == [0, 4, 16]
+    scheduler = scheduler_of()
+    sequences = [sequence_of(0, [7] * 17, [MediaSpan(5, 10, digest, 1)]) for digest in (b"a", b"b", b"a")]
+    assert [cached_tokens(scheduler, sequence) for sequence in sequences] == [0, 4, 16]
 
 
 def test_eviction_takes_the_end_of_the_oldest_prefix():
-    s = scheduler(pages=4)
-    cached_tokens(s, Sequence(0, list(range(12))))
-    cached_tokens(s, Sequence(1, [50] * 8))
-    assert cached_tokens(s, Sequence(2, list(range(13)))) == 8
+    scheduler = scheduler_of(pages=4)
+    cached_tokens(scheduler, sequence_of(0, range(12)))
+    cached_tokens(scheduler, sequence_of(1, [50] * 8))
+    assert cached_tokens(scheduler, sequence_of(2, range(13))) == 8
 
 
 def test_the_newest_sequence_is_preempted_and_later_resumes():
-    s = scheduler(pages=2, prefix_caching=False)
-    s.add(first := Sequence(0, [1] * 4))
-    s.add(Sequence(1, [2] * 4))
-    assert [step(s), step(s)] == [[(0, 0, 4), (1, 0, 4)], [(0, 4, 5)]]
-    s.remove(first)
-    assert step(s) == [(1, 0, 5)] and s.preemptions == 1
+    scheduler = scheduler_of(pages=2, prefix_caching=False)
+    scheduler.add(sequence_of(0, [1] * 4))
+    scheduler.add(sequence_of(1, [2] * 4))
+    assert [run_step(scheduler), run_step(scheduler)] == [[(0, 0, 4), (1, 0, 4)], [(0, 4, 5)]]
+    scheduler.remove(0)
+    assert run_step(scheduler) == [(1, 0, 5)] and scheduler.preemptions == 1
 
 
 def test_a_chunk_stops_before_an_item_that_the_encoder_budget_cannot_cover():
-    s = scheduler()
-    s.add(Sequence(0, [7] * 20, [MediaSpan(at, at + 4, b"%d" % at, cost) for at, cost in [(1, 50), (6, 6), (11, 4)]]))
-    assert [step(s), step(s)] == [[(0, 0, 6)], [(0, 6, 20)]]
+    scheduler = scheduler_of()
+    media = [MediaSpan(start, start + 4, b"%d" % start, cost) for start, cost in [(1, 50), (6, 6), (11, 4)]]
+    scheduler.add(sequence_of(0, [7] * 20, media))
+    assert [run_step(scheduler), run_step(scheduler)] == [[(0, 0, 6)], [(0, 6, 20)]]
 
 
 def test_a_pipeline_decodes_its_sequences_in_as_many_groups_as_it_has_stages():
-    s = scheduler(pp_size=2)
+    scheduler = scheduler_of(pp_size=2)
     for id in range(4):
-        s.add(Sequence(id, [1, 2]))
-    step(s)
-    assert [[chunk.sequence.id for chunk in s.schedule()] for _ in range(3)] == [[0, 1], [2, 3], []]
-
-
-REQUESTS = st.fixed_dictionaries(
-    {
-        "prompt": st.lists(st.integers(0, 1), min_size=1, max_size=20),
-        "picture": st.none() | st.sampled_from([b"a", b"b"]),
-        "reply": st.integers(1, 12),
-        "arrives": st.integers(0, 15),
-        "held": st.sets(st.integers(0, 30)),
-        "cancelled": st.none() | st.integers(0, 30),
-    }
-)
-LIMITS = st.builds(
-    Limits,
-    pages=st.integers(8, 16),  # the longest request needs 8
-    page_size=st.just(4),
-    sequences=st.integers(1, 6),
-    tokens=st.integers(1, 24),
-    encoder_cost=st.integers(0, 8),
-    prefix_caching=st.booleans(),
-    pp_size=st.integers(1, 3),
-)
-
-
-@settings(max_examples=500)
-@given(LIMITS, st.booleans(), st.lists(REQUESTS, min_size=1, max_size=10), st.sampled_from([None, 1, 3]))
-def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind(limits, overlap, requests, lag):
-    memory = {}  # page -> place -> what the real cache would depend on
-    tiers = SlowTiers(memory)  # they do a job of each kind every `lag` steps
-    s, size = OffloadingScheduler(limits, tiers) if lag else Scheduler(limits), limits.page_size
-    sequences, table, ended, started, unread = {}, {}, set(), deque(), []
-    truth = [list(request["prompt"]) for request in requests]  # with the tokens that the scheduler has yet to learn
-
-    def history(sequence, position):
-        digests = [span.digest for span in sequence.media_in(0, position + 1)]
-        return truth[sequence.id][: position + 1], digests
-
-    def end(id):
-        s.remove(sequences.pop(id))
-        ended.add(id)
-
-    def read():
-        while unread:
-            chunk, drawn = unread.pop(0)
-            if (id := chunk.sequence.id) not in ended:
-                s.complete(chunk)
-                if drawn:
-                    chunk.sequence.tokens[chunk.stop] = truth[id][chunk.stop]
-                if len(truth[id]) == len(requests[id]["prompt"]) + requests[id]["reply"] == chunk.stop + drawn:
-                    end(id)
-
-    for now in range(3000):
-        for id, request in enumerate(requests):
-            if now == request["arrives"]:
-                length = len(request["prompt"])
-                media = [MediaSpan(length // 2, length, request["picture"], 5)] if request["picture"] else []
-                s.add(sequences.setdefault(id, Sequence(id, list(request["prompt"]), media)))
-            if id in sequences:
-                sequences[id].held = now in request["held"]
-            if now == request["cancelled"] and id in sequences:
-                end(id)
-
-        chunks = s.schedule()
-        waits = any(each.held for each in sequences.values()) or (lag and s.awaited)
-        assert chunks or started or unread or not sequences or waits
-        assert sum(chunk.stop - chunk.start for chunk in chunks) <= limits.tokens and len(s.running) <= limits.sequences
-        owners = Counter(page for sequence in sequences.values() for page in sequence.pages)
-        assert [owners[page] for page in range(limits.pages)] == s.pool.owners
-        assert len(owners) + s.pool.available == limits.pages
-
-        for chunk in chunks:
-            sequence = chunk.sequence
-            table[sequence.row] = table.get(sequence.row, [])[: chunk.listed] + chunk.pages[chunk.listed :]
-            for position in range(chunk.stop):
-                page = table[sequence.row][position // size]
-                if position >= chunk.start:
-                    assert owners[page] == 1
-                    memory[page] = memory.get(page, {}) | {position % size: history(sequence, position)}
-                assert memory[page][position % size] == history(sequence, position)
-
-        started += [chunks] if chunks else []
-        read()
-        if started and (not chunks or len(started) == limits.pp_size):
-            for chunk in started.popleft():
-                if drawn := chunk.samples and not chunk.sequence.ended:
-                    if chunk.sequence.held:
-                        chunk.sequence.rewind()
-                    drawn = not chunk.sequence.held
-                unread.append((chunk, drawn))
-                if drawn:
-                    assert chunk.stop == len(truth[chunk.sequence.id])  # each position is sampled once
-                    truth[chunk.sequence.id].append(sum(truth[chunk.sequence.id]) % 2)
-                    chunk.sequence.append(-1)
-        if not overlap:
-            read()
-        if lag:
-            tiers.work(now % lag == 0, now % lag == 0)
-            s.transfer()
-            if now == 20:
-                s.forget()
-        if len(ended) == len(requests):
-            break
-
-    assert len(ended) == len(requests)
-    assert sorted(s.pool.claim(limits.pages)) == list(range(limits.pages))
+        scheduler.add(sequence_of(id, [1, 2]))
+    run_step(scheduler)
+    assert [[chunk.sequence_id for chunk in scheduler.schedule().chunks] for _ in range(3)] == [[0, 1], [2, 3], []]
 
 
 def test_the_urgent_start_first_and_equals_keep_their_order():
-    s = scheduler(sequences=3)
+    scheduler = scheduler_of(sequences=3)
     for id, priority in enumerate([5, 0, -1, 0]):
-        s.add(Sequence(id, [id, 1], priority=priority))
-    assert [id for id, _, _ in step(s)] == [2, 1, 3]
+        scheduler.add(sequence_of(id, [id, 1], priority=priority))
+    assert [id for id, _, _ in run_step(scheduler)] == [2, 1, 3]
 
 
 def test_the_least_urgent_is_preempted_though_it_came_first():
-    s = scheduler(pages=2)
-    s.add(idle := Sequence(0, [1, 2], priority=1))
-    step(s)
-    s.add(Sequence(1, [3, 4, 5, 6]))
-    step(s)
-    assert step(s) == [(1, 4, 5)] and [*s.waiting] == [idle]
+    scheduler = scheduler_of(pages=2)
+    scheduler.add(sequence_of(0, [1, 2], priority=1))
+    run_step(scheduler)
+    scheduler.add(sequence_of(1, [3, 4, 5, 6]))
+    run_step(scheduler)
+    assert run_step(scheduler) == [(1, 4, 5)] and scheduler.sequences[0].preempted
+
+
+def test_tokens_after_a_stop_token_are_dropped():
+    scheduler = scheduler_of()
+    scheduler.add(sequence_of(0, [1, 2], stop_tokens={5}))
+    result = ModelOutput({0: [4, 5, 6]}, errors={0: ValueError()})
+    assert scheduler.update(scheduler.schedule(), result) == {0: [4, 5]}
+    assert not scheduler.sequences and not result.errors and scheduler.cache.usage == 0
+
+
+@pytest.mark.parametrize("priority", [-1, 0, 1])
+def test_a_short_prompt_starts_at_once_behind_several_long_ones(priority):
+    scheduler = scheduler_of(pages=400, tokens=20)
+    for id in range(3):
+        scheduler.add(sequence_of(id, [id] * 300))
+    run_step(scheduler)
+    scheduler.add(sequence_of(3, [7] * 3, priority=priority))
+    assert sorted(run_step(scheduler)) == [(0, 20, 37), (3, 0, 3)]
+
+
+def test_a_long_history_with_a_short_new_turn_counts_as_short():
+    scheduler = scheduler_of(pages=400)
+    cached_tokens(scheduler, sequence_of(0, [1] * 100))
+    scheduler.add(sequence_of(1, [2] * 1000))
+    scheduler.add(sequence_of(2, [1] * 103))
+    assert run_step(scheduler) == [(2, 100, 103), (1, 0, 97)]
+
+
+def test_a_stream_of_short_prompts_leaves_a_long_one_half_of_each_step():
+    scheduler = scheduler_of(pages=400, tokens=20)
+    scheduler.add(long := sequence_of(0, [1] * 300, priority=0))
+    for id in range(1, 200):
+        scheduler.add(sequence_of(id, [id] * 5, max_length=6))
+    for _ in range(10):
+        run_step(scheduler)
+    assert long.num_computed_tokens == 100
+
+
+def test_a_crowd_with_one_long_prompt_computes_it_once():
+    scheduler = scheduler_of(tokens=20)
+    for id in range(4):
+        scheduler.add(sequence_of(id, range(101), max_length=102))
+    computed = sum(stop - start for _ in range(10) for _, start, stop in run_step(scheduler))
+    assert computed == 101 + 3 and not scheduler.sequences
+
+
+class NoisyProposer:
+    def probabilities(self, sequence):
+        return [1] * 3
+
+    def propose(self, sequence, count):
+        return [random.randint(0, 1) for _ in range(count)]
+
+    def observe(self, outcomes):
+        pass
+
+    def forget(self, sequence_id):
+        pass
+
+
+class PretendEngine:
+    """It drives a scheduler as the text stage does, and checks what each chunk would read from the cache."""
+
+    def __init__(self, scheduler, memory, overlaps):
+        self.scheduler = scheduler
+        self.memory = memory  # For each page and place in it, all that the real cache would depend on.
+        self.overlaps = overlaps
+        self.sequences = {}
+        self.texts = {}  # They include the tokens that the scheduler has yet to learn.
+        self.table = {}
+        self.executed = deque()
+        self.sampled = None
+
+    def add(self, sequence):
+        self.sequences[sequence.id] = sequence
+        self.texts[sequence.id] = list(sequence.tokens)
+        self.scheduler.add(sequence)
+
+    def step(self):
+        scheduled = self.scheduler.schedule()
+        busy = bool(scheduled.chunks or self.executed or self.sampled)
+        assert sum(chunk.stop - chunk.start for chunk in scheduled.chunks) <= self.scheduler.limits.tokens
+        for chunk in scheduled.chunks:
+            self.execute(chunk)
+        if scheduled.chunks:
+            self.executed.append(scheduled)
+        if self.sampled:
+            self.scheduler.update(*self.sampled)
+            self.sampled = None
+        if self.executed and (not scheduled.chunks or len(self.executed) == self.scheduler.limits.pp_size):
+            oldest = self.executed.popleft()
+            result = self.sample(oldest)
+            if self.overlaps:
+                self.scheduler.add_placeholders(oldest, result.tokens)
+                self.sampled = oldest, result
+            else:
+                self.scheduler.update(oldest, result)
+        return busy
+
+    def execute(self, chunk):
+        text = self.texts[chunk.sequence_id]
+        start, tokens = chunk.start, list(chunk.tokens)
+        if tokens[0] == LAST_SAMPLED:
+            start -= self.sampled[1].num_rejected.get(chunk.sequence_id, 0)
+            tokens[0] = text[-1]
+        assert tokens[0] == text[start]
+        assert not chunk.num_logits or start + len(tokens) - chunk.num_logits == len(text) - 1
+        pages = self.table[chunk.row] = self.table.get(chunk.row, [])[: chunk.first_new_page] + chunk.new_pages
+        inputs = text[:start] + tokens
+        sequence = self.sequences[chunk.sequence_id]
+        for position in range(len(inputs)):
+            page, place = pages[position // PAGE_SIZE], position % PAGE_SIZE
+            media = [span.digest for span in sequence.media if span.start <= position]
+            history = inputs[: position + 1], media, sequence.tenant
+            if position >= start:
+                assert self.scheduler.cache.pool.ref_counts[page] == 1
+                self.memory[page] = self.memory.get(page, {}) | {place: history}
+            assert self.memory[page][place] == history
+
+    def sample(self, scheduled):
+        result = ModelOutput()
+        for chunk in scheduled.chunks:
+            sequence, text = self.sequences[chunk.sequence_id], self.texts[chunk.sequence_id]
+            if not chunk.num_logits or sequence.finished:
+                continue
+            new = []
+            draft = chunk.tokens[1:] if chunk.num_logits > 1 else []
+            while not sequence.paused and len(new) < chunk.num_logits and new == draft[: len(new)]:
+                new.append(sum(text + new) % 2)
+            text += new
+            result.num_rejected[sequence.id] = chunk.num_logits - len(new)
+            if new:
+                result.tokens[sequence.id] = new
+        return result
+
+
+def random_sequence(id):
+    prompt = random.choices([0, 1], [9, 1], k=random.randint(1, 20))
+    media = [MediaSpan(len(prompt) // 2, len(prompt), random.choice([b"a", b"b"]), 5)] if random.random() < 0.3 else []
+    max_length = len(prompt) + random.randint(1, 12)
+    return sequence_of(id, prompt, media, random.choice("aab"), priority=random.randint(0, 1), max_length=max_length)
+
+
+def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind(monkeypatch):
+    monkeypatch.setattr("moonlet.scheduler.tuner.Tuner.widths", lambda _, drafts, *rest: [*map(len, drafts)])
+    for seed in range(400):
+        random.seed(seed)
+        memory = {}
+        lag = random.choice([None, 1, 3])  # The tiers do a job of each kind every so many steps.
+        tiers = SlowTiers(memory)
+        scheduler = scheduler_of(
+            tiers if lag else None,
+            pages=random.randint(8, 16),  # The longest request needs 8.
+            sequences=random.randint(1, 6),
+            tokens=random.randint(1, 24),
+            encoder_cost=random.randint(0, 8),
+            prefix_caching=random.random() < 0.8,
+            pp_size=random.choice([1, 1, 2, 3]),
+        )
+        scheduler.draft_planner = random.choice([None, DraftPlanner(NoisyProposer(), 3, 24)])
+        engine = PretendEngine(scheduler, memory, overlaps=random.random() < 0.5)
+        arrivals = {sequence: random.randint(0, 15) for sequence in map(random_sequence, range(random.randint(1, 10)))}
+        cancelled = set()
+
+        for now in range(3000):
+            for sequence, arrival in arrivals.items():
+                if now == arrival:
+                    engine.add(sequence)
+                scheduler.steer(sequence.id, paused=now < 30 and random.random() < 0.1)
+                if arrival <= now < 30 and random.random() < 0.01:
+                    scheduler.remove(sequence.id)
+                    cancelled.add(sequence)
+            paused = any(sequence.paused for sequence in scheduler.sequences.values())
+            busy = engine.step()
+            assert busy or paused or not scheduler.sequences or (lag and scheduler.cache.connector.pending), seed
+            owners = Counter(page for sequence in scheduler.running for page in sequence.allocation.pages)
+            assert scheduler.cache.pool.ref_counts == [owners[page] for page in range(scheduler.limits.pages)]
+            if lag:
+                tiers.work(now % lag == 0, now % lag == 0)
+                scheduler.cache.connector.transfer()
+            if now == 20:
+                scheduler.cache.reset()
+            if now > 15 and not scheduler.sequences:
+                break
+
+        assert not scheduler.sequences and scheduler.cache.usage == 0, seed
+        for sequence in arrivals.keys() - cancelled:
+            assert sequence.tokens == engine.texts[sequence.id] and len(sequence.tokens) == sequence.max_length

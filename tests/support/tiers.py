@@ -8,7 +8,7 @@ from itertools import takewhile
 class SlowTiers:
     """`cache` has the contents of each page by its number, and `held` by its key."""
 
-    batch = 2
+    batch_size = 2
 
     def __init__(self, cache=None):
         self.cache, self.held, self.stamps = {} if cache is None else cache, {}, {}

@@ -37,7 +37,7 @@ class Group:
 
         if self._codec:
             codec = self._codec = ops.codec(self._codec.bits)
-            with ops.rehearsal():
+            with ops.warm_up():
                 codec.expand(codec.add(codec.compress(values := ops.empty((512,)).zero_(), 2))[None], values[:256])
         if self._backend and store and ops.platform.is_gpu:
             place = store, self._backend.rank(), self._backend.size()

@@ -1,7 +1,7 @@
 """Keeps the engines that share experts in step. Each step starts with a round, in which their first ranks vote.
 
-Rounds follow each other for as long as any engine has rows. After one without, all rest, until an engine that has work
-rings the others' bells. Such a run of rounds is a wave, and every engine counts the same waves.
+Rounds follow each other for as long as any engine has rows. After a round without rows all engines are idle, until one
+that has work wakes the others. Such a run of rounds is a wave, and every engine counts the same waves.
 """
 
 import contextlib
@@ -21,31 +21,40 @@ class Vote(NamedTuple):
 
 
 class Lockstep:
-    def __init__(self, votes: Group, bells: Group, others: Sequence[int]) -> None:
-        self._votes, self._bells, self._others = votes, bells, others
-        self._resting, self._wave, self._rung = True, 0, 0
+    def __init__(self, votes: Group, wake_ups: Group, other_engines: Sequence[int]) -> None:
+        self._votes = votes
+        self._wake_ups = wake_ups
+        self._other_engines = other_engines
+        self._idle = True
+        self._wave = 0
+        self._requested_wave = 0  # The latest that another engine has asked for.
 
     def listen(self, wake: Callable[[], object]) -> None:
-        """`wake` is called on another thread, once this engine is `awaited`."""
+        """`wake` is called on another thread whenever this engine becomes `awaited`."""
 
         def run() -> None:
-            with contextlib.suppress(RuntimeError):  # an engine is gone, which others report
+            with contextlib.suppress(RuntimeError):  # An engine is gone, which the watch reports.
                 while True:
-                    self._bells.receive(wave := torch.zeros(1, dtype=torch.int64), None)()
-                    self._rung = max(self._rung, int(wave))
+                    wave = torch.zeros(1, dtype=torch.int64)
+                    self._wake_ups.receive(wave, None)()
+                    self._requested_wave = max(self._requested_wave, int(wave))
                     wake()
 
-        threading.Thread(target=run, name="moonlet-bell", daemon=True).start()
+        threading.Thread(target=run, name="moonlet-wake-up", daemon=True).start()
 
     @property
     def awaited(self) -> bool:
         """Whether the others need this engine's vote, even if it has no rows."""
-        return not self._resting or self._rung > self._wave
+        return not self._idle or self._requested_wave > self._wave
 
     def round(self, vote: Vote) -> list[Vote]:
-        for other in () if self.awaited else self._others:
-            self._bells.send(torch.tensor([self._wave + 1]), other)
-        self._wave += self._resting
-        votes = [Vote(*each) for each in self._votes.gather(torch.tensor(vote, dtype=torch.int64)).tolist()]
-        self._resting = not any(each.rows for each in votes)
+        """Returns the votes of all engines."""
+        if not self.awaited:
+            for engine in self._other_engines:
+                self._wake_ups.send(torch.tensor([self._wave + 1]), engine)
+        if self._idle:
+            self._wave += 1
+        gathered = self._votes.gather(torch.tensor(vote, dtype=torch.int64)).tolist()
+        votes = [Vote(rows, bool(replayable), bool(leaving)) for rows, replayable, leaving in gathered]
+        self._idle = not any(each.rows for each in votes)
         return votes

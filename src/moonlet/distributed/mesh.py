@@ -15,14 +15,15 @@ import torch
 
 from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
+from moonlet.distributed.channel import RankChannel
 from moonlet.distributed.group import Group
 from moonlet.distributed.lockstep import Lockstep, Vote
-from moonlet.distributed.messages import Mail, Message
 from moonlet.distributed.process_rank import LOOPBACK, ProcessRank
 from moonlet.distributed.rendezvous import JOIN_SECONDS, dist, find_store, open_store
 from moonlet.distributed.watch import Watch
 from moonlet.ipc.codec import decode, encode
 from moonlet.ipc.process import ChildProcess
+from moonlet.ipc.rpc import Connection
 from moonlet.kernels.interface import CPU, Ops
 from moonlet.kernels.platform import Platform
 
@@ -36,6 +37,10 @@ class _ChildRank(Protocol):
     def run_rank(self, settings: EngineConfig, process: ProcessRank) -> None: ...
 
 
+class _Stoppable(Protocol):
+    def stop(self) -> None: ...
+
+
 class _Introduction(NamedTuple):
     settings: EngineConfig
     checkpoint_config: str
@@ -47,7 +52,7 @@ class Mesh:
     peers: Group  # the tensor-parallel ranks, which split the same layers
     onward: Group  # the first rank of each pipeline stage
     back: Group  # the same ranks, for the way from the last to the first. NCCL would queue it behind the onward traffic
-    mail: Mail
+    connections: dict[int, Connection]  # rank 0 has one to each other rank, and each of those has one to rank 0
     across: Group | None = None  # the ranks that have this one's place in each engine
     lockstep: Lockstep | None = None  # between the engines' first ranks
 
@@ -97,7 +102,9 @@ class Mesh:
         parallel = settings.parallel
         tp_size = parallel.tensor_parallel_size
         window = 2 * parallel.pipeline_parallel_size + 2  # two tensors for each step in flight, and one step more
-        self.mail = Mail(Group(self._backend(f"mail{self._engine.start}", self._engine, CPU), window=4 * window))
+        self._calls = Group(self._backend(f"calls{self._engine.start}", self._engine, CPU), window=4 * window)
+        other_ends = range(1, len(self._engine)) if self.process.rank == self._engine.start else [0]
+        self.connections = {rank: Connection(RankChannel(self._calls, rank)) for rank in other_ends}
 
         first_peer = self.process.rank // tp_size * tp_size
         peers = range(first_peer, first_peer + tp_size)
@@ -127,20 +134,18 @@ class Mesh:
         return Group(self._backend(f"{name}{self._engine.start}", self._engine, CPU))
 
     def close(self) -> None:
-        """The orderly end, from the thread that runs the model. An engine's first rank says when, and ends last."""
-        others, leads = range(1, len(self._engine)), self.process.rank == self._engine.start
-        if self.lockstep:  # or an engine that is still saving its cache would miss this one's heartbeat
+        """Ends in order, on the thread that runs the model. An engine's first rank says when, and ends last."""
+        if self.lockstep:  # otherwise an engine that is still saving its cache would miss this one's heartbeat
             self.lockstep.round(Vote(leaving=True))
-        if leads:
+        if self.process.rank == self._engine.start:
             self.watch.busy = lambda: True
-            self.mail.post(Message("stop"), others)
-            for rank in others:
-                self.mail.take(rank)
-        self.watch.stop()
-        if not leads:
-            self.mail.post(Message("stopped"), [0])
-            with contextlib.suppress(RuntimeError):  # rank 0 may be gone before the receipt is
-                self.mail.group.flush()
+            replies = [connection.call(_Stoppable.stop) for connection in self.connections.values()]
+            for connection, reply in zip(self.connections.values(), replies, strict=True):
+                connection.wait(reply)
+            self.watch.stop()
+        else:
+            with contextlib.suppress(RuntimeError):  # rank 0 may be gone before it has confirmed the reply
+                self._calls.flush()
         for child in self._children:
             child.close(grace_seconds=10)
 

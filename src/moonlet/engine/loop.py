@@ -10,7 +10,6 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 
 import torch
@@ -25,7 +24,6 @@ from moonlet.loading.load import load
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.preflight import preflight
 from moonlet.loading.progress import shown_progress
-from moonlet.worker.split import SplitExecutor
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +31,13 @@ log = logging.getLogger(__name__)
 class EngineLoop:
     def __init__(self, spec: ModelSpec, front: Front, process: ProcessRank) -> None:
         """Returns once the model is loaded, or raises what loading raised."""
-        self._front, self._process, self._stats = front, process, Stats()
+        self._front = front
+        self._process = process
+        self._stats = Stats()
         self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self.send = self._inbox.put
-        self._closing, self._waiting = False, True
+        self._closing = False
+        self._waiting = True  # for a command, as opposed to working on a step
         self._built: Future[Core] = Future()
         self._done = threading.Event()  # the thread has ended, or is given up on
         self._thread = threading.Thread(target=self._run, args=(spec,), name="moonlet-engine", daemon=True)
@@ -47,9 +48,8 @@ class EngineLoop:
             try:
                 self.core = self._built.result()
             except BaseException as error:
-                self.abort(
-                    str(error) if isinstance(error, LoadError) else f"Rank {process.rank} did not finish loading."
-                )
+                reason = str(error) if isinstance(error, LoadError) else f"Rank {process.rank} did not finish loading."
+                self.abort(reason)
                 self.close()
                 raise
         self.info = self.core.info
@@ -64,20 +64,26 @@ class EngineLoop:
         return time.clock_gettime(self._cpu_clock)
 
     def abort(self, reason: str) -> None:
-        (self._mesh.watch.fail if self._mesh else self._abandon)(reason)
+        if self._mesh:
+            self._mesh.watch.fail(reason)
+        else:
+            self._abandon(reason)
 
     def close(self) -> None:
         self._closing = True
-        self.send(Abort(()))  # wakes an idle loop
+        self._wake()
         if self._thread.is_alive() and self._thread is not threading.current_thread():  # a fork has no such thread
             self._done.wait()
             self._thread.join(1)
 
+    def _wake(self) -> None:
+        self.send(Abort(()))
+
     def _abandon(self, reason: str) -> None:
-        """Fail every request now, from any thread. The engine's own may be stuck in a step for good."""
+        """Fails every request now, from any thread. The engine's own may be stuck in a step for good."""
         self._front.stop(EngineError(reason))
         self._closing = True
-        self.send(Abort(()))
+        self._wake()
         with contextlib.suppress(InvalidStateError):
             self._built.set_exception(LoadError(reason))
         self._done.set()
@@ -87,7 +93,8 @@ class EngineLoop:
         self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident()) if sys.platform == "linux" else None
         try:
             with torch.inference_mode():
-                self._built.set_result(core := self._build(spec))
+                core = self._build(spec)
+                self._built.set_result(core)
                 self._loop(core)
             self._front.stop(EngineError("The engine has been shut down."))
         except BaseException as error:
@@ -98,7 +105,7 @@ class EngineLoop:
             if not isinstance(error, RankError):
                 with contextlib.suppress(InvalidStateError):
                     self._built.set_exception(error)
-            if mesh:  # before the requests are told, since it may know the cause of a RankError
+            if mesh:  # the watch is asked before the requests are told, since it may know the cause of a RankError
                 mesh.watch.fail(fault, isinstance(error, RankError))
                 fault = mesh.watch.failure or fault
             self._front.stop(EngineError(fault))
@@ -117,53 +124,45 @@ class EngineLoop:
             def progress(done: int, total: int) -> None:
                 if self._closing:
                     raise LoadError("Loading was interrupted.")
-                if not self._process.slot:  # one bar for the machine
+                if not self._process.slot:  # a machine shows one bar
                     show(done, total)
 
             return Core(spec.settings, load(spec, progress, self._process, self._mesh))
 
     def _loop(self, core: Core) -> None:
-        split = executor if isinstance(executor := core.loaded.executor, SplitExecutor) else None
         if self._mesh and self._mesh.lockstep:
-            self._mesh.lockstep.listen(lambda: self.send(Abort(())))
-
-        def step() -> Iterator[Outputs]:
-            yield from core.step()
-            if split and split.keep_step():
-                yield Outputs()
-
+            self._mesh.lockstep.listen(self._wake)
         while not self._closing:
             idle = True
-            for outputs in step():
+            for outputs in core.step():
                 idle = False
                 self._deliver(core, outputs)
-                while (core.text.unsteered or not self._inbox.empty()) and not self._closing:
-                    self._obey(core)
+                # The next token of a sequence with a grammar cannot be sampled until the front has answered this one.
+                while (core.text.awaiting_grammar or not self._inbox.empty()) and not self._closing:
+                    self._handle_next_command(core)
             if idle:
                 self._deliver(core, Outputs())
-                self._obey(core)
+                self._handle_next_command(core)
                 while not self._inbox.empty():
-                    self._obey(core)
-        if self._done.is_set():
-            return
-        if split:
-            split.leave()
-        core.close()
-        self._deliver(core, Outputs())
+                    self._handle_next_command(core)
+        if not self._done.is_set():
+            core.close()
+            self._deliver(core, Outputs())
 
-    def _obey(self, core: Core) -> None:
+    def _handle_next_command(self, core: Core) -> None:
         self._waiting = True
         command = self._inbox.get()
         self._waiting = False
         try:
-            core.obey(command)
+            core.handle(command)
         except Exception as error:
             if not isinstance(command, Add):
                 raise
             self._deliver(core, Outputs(failures=dict.fromkeys(command.ids, failure(error))))
 
     def _deliver(self, core: Core, outputs: Outputs) -> None:
-        if (stats := core.stats) != self._stats:
+        stats = core.stats
+        if stats != self._stats:
             outputs.stats = self._stats = stats
         if outputs.tokens or outputs.sounds or outputs.failures or outputs.stats:
             self._front.deliver(outputs)

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.codec import Codec
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.matrix import Matrix, MatrixSpec
@@ -23,7 +24,7 @@ from moonlet.kernels.platform import Platform
 
 PAGE_SIZE = 16  # tokens in a page of the cache
 RUN_LENGTH = 64  # consecutive outputs that `refine` takes together
-NOT_FINITE = -1  # drawn in place of a token, from a row whose best score is NaN or infinite
+NOT_FINITE = -1  # sampled in place of a token, from a row whose best score is NaN or infinite
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -43,20 +44,6 @@ class Precision(NamedTuple):
 
 EXACT = Precision(torch.float32, torch.float32)  # no lossy shortcut
 CPU_DEFAULT = Precision(torch.float32, torch.float16)
-
-
-@dataclass(frozen=True)
-class CacheShape:
-    """What one attention layer keeps for each token."""
-
-    heads: int
-    key_width: int
-    value_width: int
-    latent: bool = False  # the values are the first `value_width` of the keys, and take no room
-
-    @property
-    def elements(self) -> int:
-        return self.heads * (self.key_width + (0 if self.latent else self.value_width))
 
 
 class Heads(NamedTuple):
@@ -139,7 +126,7 @@ class Backend(ABC, Generic[Weight, Cache]):
 
     name: str
     invariant = False  # layers must not pick a form of their arithmetic by the size of the batch
-    compiles = False  # an op may stall the first time that it meets a shape or a format, unless that was rehearsed
+    compiles = False  # an op may stall the first time that it meets a shape or a format, unless a warm-up has met it
     packer: Packer | None = None
     scratch_bytes = 2**26  # what a layer that works in pieces may take for one
 
@@ -242,7 +229,7 @@ class Backend(ABC, Generic[Weight, Cache]):
         """
 
     @abstractmethod
-    def new_cache(self, shape: CacheShape, pages: int) -> Cache:
+    def new_cache(self, shape: PagedSpec, pages: int) -> Cache:
         """One layer's cache, with undefined contents."""
 
     @abstractmethod
@@ -266,13 +253,13 @@ class Backend(ABC, Generic[Weight, Cache]):
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
         """Attention without a cache, in memory linear in the tokens. Query i sees keys [begins[i], ends[i])."""
 
-    def draw(self, scores: Tensor, rules: Tensor) -> Tensor:
+    def sample(self, scores: Tensor, rules: Tensor) -> Tensor:
         """An int64 token for each row. A rule is five float64: temperature, min-p, top-k, top-p and a random number.
 
         They apply in that order, as in vLLM, and of equal tokens the first are kept. The random number then picks
         along the vocabulary. A temperature of 0 gives the best token.
         """
-        (peaks, best), (temperature, min_p, top_k, top_p, chance) = scores.max(1), rules.split(1, dim=1)
+        (peaks, best), (temperature, min_p, top_k, top_p, uniform) = scores.max(1), rules.split(1, dim=1)
         weights = ((scores - peaks[:, None]) / temperature.float()).exp()
         weights = weights.where(weights >= min_p.float(), 0)
         ranked, order = weights.sort(dim=1, descending=True, stable=True)
@@ -280,7 +267,7 @@ class Backend(ABC, Generic[Weight, Cache]):
         running = (ranked * (ranks < top_k)).cumsum(1, dtype=torch.float64)
         kept = (ranks <= (running < top_p * running[:, -1:]).sum(1, keepdim=True)) & (ranks < top_k)
         running = (weights * kept.scatter(1, order, kept)).cumsum(1, dtype=torch.float64)
-        picked = (running <= chance * running[:, -1:]).sum(1)
+        picked = (running <= uniform * running[:, -1:]).sum(1)
         return picked.where(temperature[:, 0] > 0, best).masked_fill(~peaks.isfinite(), NOT_FINITE)
 
     def codec(self, bits: int) -> Codec:
@@ -299,10 +286,10 @@ class Backend(ABC, Generic[Weight, Cache]):
         self.host(partial(work, *tensors))
 
     @property
-    def rehearsing(self) -> bool:
+    def warming_up(self) -> bool:
         return False
 
-    def rehearsal(self) -> AbstractContextManager[None]:
+    def warm_up(self) -> AbstractContextManager[None]:
         """Ops called in here get ready for any number of tokens, and their results are undefined."""
         return nullcontext()
 

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.formats import GROUP_SIZE, PEAK_LEVELS, WeightFormat
 from moonlet.kernels.interface import (
     ACTIVATIONS,
     PAGE_SIZE,
     Activation,
     Backend,
-    CacheShape,
     Heads,
     Paging,
     Routing,
@@ -164,7 +164,7 @@ class Reference(Backend[Stack, Slots]):
         a, b = (x[..., 0::2], x[..., 1::2]) if adjacent else x.chunk(2, dim=-1)
         a[:], b[:] = a * cos - b * sin, a * sin + b * cos
 
-    def new_cache(self, shape: CacheShape, pages: int) -> Slots:
+    def new_cache(self, shape: PagedSpec, pages: int) -> Slots:
         def rows(width: int) -> Tensor:
             return self.empty((pages * PAGE_SIZE, shape.heads, width), self.cache_dtype)
 

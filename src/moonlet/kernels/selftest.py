@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.formats import E2M1, INT4, INT8, ROW, Scatter, WeightFormat
-from moonlet.kernels.interface import CPU_DEFAULT, CacheShape, Heads, Ops, Paging, Routing
+from moonlet.kernels.interface import CPU_DEFAULT, Heads, Ops, Paging, Routing
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.reference import Reference
 
@@ -112,7 +113,7 @@ def _cos_sin(ops: Ops, random: Random) -> Tensor:
 
 
 def _store(ops: Ops, random: Random) -> Tensor:
-    cache, q = ops.new_cache(CacheShape(1, 24, 24), 1), random(3, 2, 24)
+    cache, q = ops.new_cache(PagedSpec(1, 24, 24), 1), random(3, 2, 24)
     heads = Heads(random(3, 1, 24), random(3, 1, 24), q, random(24), random(24), 1e-5)
     ops.store(cache, heads, _indices(ops, [2, 0, 1]), random(3, 24))
     return torch.cat((q, ops.cached_keys(cache, _indices(ops, [0]), 3)), dim=1)
@@ -126,7 +127,7 @@ def _attention(ops: Ops, random: Random) -> Tensor:
 
 def _paged_attention(latent: bool, ops: Ops, random: Random) -> Tensor:
     """A decoding sequence and a prompt, which share their pages."""
-    slots, cache = _indices(ops, range(70)), ops.new_cache(CacheShape(1, 88, 64, latent), 5)
+    slots, cache = _indices(ops, range(70)), ops.new_cache(PagedSpec(1, 88, 64, latent), 5)
     ops.store(cache, Heads(random(70, 1, 88), None if latent else random(70, 1, 64)), slots)
     paging = Paging(
         slots, _indices(ops, [70, *range(50, 70)]), _indices(ops, [0, 1, 21]), _indices(ops, [range(5)] * 2), 1
@@ -139,9 +140,9 @@ def _add_norm(ops: Ops, random: Random) -> Tensor:
     return torch.cat((ops.add_norm(x, branch, random(40), 1e-5), x, branch))
 
 
-def _draw(ops: Ops, random: Random) -> Tensor:
+def _sample(ops: Ops, random: Random) -> Tensor:
     rules = [[0, 0, 1, 1, 0], [1, 0, 9, 1, 0.5], [0.7, 0.01, torch.inf, 0.8, 0.5], [1, 0, torch.inf, 1, 0.5]]
-    return ops.draw(random(4, 5000) * 4, torch.tensor(rules, dtype=torch.float64).to(ops.device)).sin()
+    return ops.sample(random(4, 5000) * 4, torch.tensor(rules, dtype=torch.float64).to(ops.device)).sin()
 
 
 def _codec(ops: Ops, random: Random) -> Tensor:
@@ -190,7 +191,7 @@ _CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
     "tower attention": ("attention", _attention),
     "paged attention": ("paged_attention", partial(_paged_attention, False)),
     "latent attention": ("paged_attention", partial(_paged_attention, True)),
-    "sampling": ("draw", _draw),
+    "sampling": ("sample", _sample),
 }
 _CPU_CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {  # a GPU leaves these to torch
     "convolution": ("convolve", _convolve),

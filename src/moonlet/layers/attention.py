@@ -1,33 +1,16 @@
 """Grouped-query attention over the paged cache."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-from moonlet.kernels.interface import CacheShape, Heads, Paging
+from moonlet.cache.spec import PagedSpec
+from moonlet.kernels.interface import Heads
 from moonlet.layers.basic import Linear, Projections
+from moonlet.layers.batch import ForwardBatch
 from moonlet.weights.loader import Loader, Part
 from moonlet.weights.policy import Role
-
-
-class Extent(NamedTuple):
-    """A sequence's tokens in the step, and how many keys the last of them sees."""
-
-    start: int
-    stop: int
-    keys: int
-
-
-@dataclass(frozen=True)
-class Batch:
-    """What every attention layer needs to know about a step's tokens."""
-
-    cos_sin: Tensor  # [tokens, rotary width]
-    paging: Paging
-    partial_sums: Tensor | None = None  # zeros [tokens, hidden], where a rank gathers its part of a branch
-    extents: Sequence[Extent] = ()  # left out of captured steps, whose lengths change between replays
 
 
 @dataclass(frozen=True)
@@ -64,14 +47,14 @@ class GQA:
             [Part(f"{name}_proj", (heads.cached * heads.width, q.shape[1]), outputs=o) for o in outputs]
             for name in "kv"
         )
-        values = load.playing(Role.VALUES) if load.policy.quantization else load
+        values = load.with_role(Role.VALUES) if load.policy.quantization else load
         self.project = Projections((load, [q]), (load, k), (values, v), bias=bias)
         self.output = Linear.fuse(load, Part("o_proj", (hidden, q.shape[0]), inputs=queries), bias=bias)
-        self.cache_shape = CacheShape(len(cached), heads.width, heads.width)
+        self.cache_spec = PagedSpec(len(cached), heads.width, heads.width)
         self.eps = head_norm_eps or 0.0
         self.k_gain, self.q_gain = (load.tensor(f"{n}_norm.weight", heads.width) if self.eps else None for n in "kq")
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Any, residual: Tensor) -> None:
+    def __call__(self, x: Tensor, batch: ForwardBatch, cache: Any, residual: Tensor) -> None:
         q, k, v = (rows.unflatten(1, (-1, self.width)) for rows in self.project(x))
         self.ops.store(cache, Heads(k, v, q, self.k_gain, self.q_gain, self.eps), batch.paging.slots, batch.cos_sin)
         attended = self.ops.paged_attention(q, cache, batch.paging, self.scale)

@@ -7,20 +7,22 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from moonlet.kernels.interface import CacheShape, move_into
-from moonlet.layers.attention import Batch
+from moonlet.cache.spec import PagedSpec
+from moonlet.kernels.interface import Ops, move_into
 from moonlet.layers.basic import Norm
+from moonlet.layers.batch import ForwardBatch
 from moonlet.layers.rotary import Rotary
 from moonlet.layers.vocabulary import Embedding, Head, is_quantized
 from moonlet.weights.loader import Loader
+from moonlet.weights.rank import Rank
 
 
 class Attention(Protocol):
-    """Like an MLP, it adds its result to the residual in place."""
+    """A mixer. It declares what it keeps between steps, and adds its result to the residual in place."""
 
-    cache_shape: CacheShape
+    cache_spec: PagedSpec
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Any, residual: Tensor, /) -> None: ...
+    def __call__(self, x: Tensor, batch: ForwardBatch, cache: Any, residual: Tensor, /) -> None: ...
 
 
 MLP = Callable[[Tensor, Tensor], None]
@@ -44,30 +46,49 @@ class DecoderConfig:
     deepstack: int = 0  # after each of this many layers, more of the encoder's features are added to media tokens
 
 
+class LayerStack(Protocol):
+    """What the model runner needs of a decoder or of a draft model."""
+
+    ops: Ops
+    rank: Rank
+    rotary: Rotary
+    cos_sin: Callable[[Tensor], Tensor]
+    row_width: int
+
+    @property
+    def cache_specs(self) -> list[PagedSpec]: ...
+
+    def forward(self, hidden: Tensor, batch: ForwardBatch, caches: Sequence[Any]) -> None:
+        """Takes `[rows, row_width]` through this rank's layers in place. `caches` has one for each cache spec."""
+
+
 class Block:
     def __init__(self, load: Loader, config: DecoderConfig, attention: Attention, mlp: MLP) -> None:
-        self.ops, self.peers, self.attention = load.ops, load.rank.peers, attention
+        self.ops = load.ops
+        self.peers = load.rank.peers
+        self.attention = attention
         self.mlp: MLP = partial(load.rank.engines, mlp) if load.rank.engines else mlp
         self.attention_norm = Norm.rms(load, "input_layernorm", config.hidden, config.eps)
         self.mlp_norm = Norm.rms(load, "post_attention_layernorm", config.hidden, config.eps)
 
-    def __call__(self, hidden: Tensor, batch: Batch, cache: Any, wanted: Tensor | None = None) -> None:
-        """If only some rows are `wanted`, the others stop once attention has cached them.
+    def __call__(self, hidden: Tensor, batch: ForwardBatch, cache: Any, output_rows: Tensor | None = None) -> None:
+        """With `output_rows`, the other rows stop once attention has cached them.
 
-        With several ranks, the last branch is left in the batch's `partial_sums` for the next norm to add.
+        With tensor parallelism, the last branch is left in the batch's `partial_sums` for the next norm to add.
         """
         sums = batch.partial_sums
-        self._add(lambda x, out: self.attention(x, batch, cache, out), self.attention_norm, hidden, sums)
-        if wanted is None:
-            self._add(self.mlp, self.mlp_norm, hidden, sums)
-        elif len(wanted):
-            some, own = hidden[wanted], None if sums is None else sums[wanted]
-            self._add(self.mlp, self.mlp_norm, some, own)
-            hidden[wanted] = some
-            if sums is not None and own is not None:
-                sums[wanted] = own
+        self._add_branch(lambda x, out: self.attention(x, batch, cache, out), self.attention_norm, hidden, sums)
+        if output_rows is None:
+            self._add_branch(self.mlp, self.mlp_norm, hidden, sums)
+        elif len(output_rows):
+            own_hidden = hidden[output_rows]
+            own_sums = None if sums is None else sums[output_rows]
+            self._add_branch(self.mlp, self.mlp_norm, own_hidden, own_sums)
+            hidden[output_rows] = own_hidden
+            if sums is not None and own_sums is not None:
+                sums[output_rows] = own_sums
 
-    def _add(self, branch: MLP, norm: Norm, hidden: Tensor, sums: Tensor | None) -> None:
+    def _add_branch(self, branch: MLP, norm: Norm, hidden: Tensor, sums: Tensor | None) -> None:
         """Only the branch is summed over ranks, so that the residual is never rounded on the way."""
         if self.peers is None or sums is None:
             branch(norm(hidden), hidden)
@@ -81,24 +102,22 @@ class Decoder:
         self, load: Loader, config: DecoderConfig, layer: Callable[[Loader, int], tuple[Attention, MLP]]
     ) -> None:
         """`layer` builds the two halves of the numbered block, from a loader at that block's names."""
-        self.ops, self.rank, self.config, self.cos_sin = load.ops, load.rank, config, config.rotary.on(load.ops)
+        self.ops = load.ops
+        self.rank = load.rank
+        self.config = config
+        self.rotary = config.rotary
+        self.cos_sin = config.rotary.on(load.ops)
+        self.row_width = config.hidden
         self.prefix = load.prefix
-        body, shape = load.at(config.body), (config.vocabulary, config.hidden)
-        tied = config.tied and not (config.head and load.has(config.head))  # a head that was saved may have been tuned
-        if config.head and load.rank.pp_rank:
-            load.ignore(config.head)
-        if load.rank.pp_rank:
-            body.ignore("norm.", f"{config.embedding}.")
+
+        # The first stage of a pipeline holds both ends of the model.
+        body = load.at(config.body)
+        if load.rank.pp_rank == 0:
+            self._load_ends(load, body)
         else:
-            # The head is the largest matrix, so it is converted first, while there is memory to spare.
-            place, name = (body, config.embedding) if tied else (load, config.head)
-            if tied and name and not is_quantized(body, name, *shape, tied):
-                place = body.copied()
-            self.head = Head(place, name, *shape, config.logit_scale) if name else None
-            self.norm = Norm.rms(body, "norm", config.hidden, config.eps)
-            if config.embedding:
-                head = self.head if tied else None
-                self.embed = Embedding(body, config.embedding, *shape, config.embedding_scale, head)
+            body.ignore("norm.", f"{config.embedding}.")
+            if config.head:
+                load.ignore(config.head)
 
         self.layers = load.rank.layers(config.layers)
         self.blocks = []
@@ -110,35 +129,50 @@ class Decoder:
                 block.ignore("")
 
     @property
-    def cache_shapes(self) -> list[CacheShape]:
-        return [block.attention.cache_shape for block in self.blocks]
+    def cache_specs(self) -> list[PagedSpec]:
+        return [block.attention.cache_spec for block in self.blocks]
 
-    def partial_sums(self, tokens: int) -> Tensor | None:
-        if not self.rank.peers:
-            return None
-        room = self.rank.peers.room(shape := (tokens, self.config.hidden))
-        return (self.ops.empty(shape) if room is None else room).zero_()
-
-    def forward(
-        self,
-        hidden: Tensor,
-        batch: Batch,
-        caches: Sequence[Any],
-        after: Callable[[int], None] | None = None,
-        wanted: Tensor | None = None,
-    ) -> None:
-        """Take `[tokens, hidden]` through this rank's blocks in place, calling `after` with each layer's number.
-
-        If the final states of only some rows are `wanted`, the others are left unfinished.
-        """
-        last = self.config.layers - 1 if self.config.aux_layer != self.config.layers else None
-        wanted = None if self.rank.engines else wanted  # the other engines count on the same rows in every layer
+    def forward(self, hidden: Tensor, batch: ForwardBatch, caches: Sequence[Any]) -> None:
+        """Takes `[rows, hidden]` through this rank's blocks in place."""
+        num_deepstack = 0 if batch.deepstack is None else batch.deepstack.shape[1]
+        # The last MLP skips the rows that nobody reads. Engines that share experts count on all rows in every layer.
+        may_skip_rows = not self.rank.engines and self.config.layers not in batch.captured_layers
+        if self.rank.pp_rank == 0:
+            self._capture(0, hidden, batch)
         for layer, block, cache in zip(self.layers, self.blocks, caches, strict=True):
-            block(hidden, batch, cache, wanted if layer == last else None)
-            if batch.partial_sums is not None and (after or layer == self.layers[-1]):
+            skips_rows = may_skip_rows and layer == self.config.layers - 1
+            block(hidden, batch, cache, batch.output_rows if skips_rows else None)
+            is_read = layer == self.layers[-1] or layer + 1 in batch.captured_layers or layer < num_deepstack
+            if is_read and batch.partial_sums is not None:
                 self.ops.host(partial(move_into, hidden, batch.partial_sums))
-            if after:
-                after(layer)
+            self._capture(layer + 1, hidden, batch)
+            if batch.deepstack is not None and layer < num_deepstack:
+                hidden[batch.media_rows] += batch.deepstack[:, layer]
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        """Under int4 these are estimates, except around the likeliest tokens. `Head` says why."""
         return self.head(self.norm(hidden), out) if self.head else self.norm(hidden, out)
+
+    def exact_logits(self, hidden: Tensor) -> Tensor:
+        assert self.head
+        return self.head(self.norm(hidden), exact=True)
+
+    def _capture(self, layer: int, hidden: Tensor, batch: ForwardBatch) -> None:
+        for index, captured in enumerate(batch.captured_layers):
+            if captured == layer:
+                self.ops.host(partial(Tensor.copy_, batch.aux_hidden_states[:, index], hidden))
+
+    def _load_ends(self, load: Loader, body: Loader) -> None:
+        config = self.config
+        shape = config.vocabulary, config.hidden
+        # A head that was saved beside a tied embedding may have been tuned apart from it.
+        tied = config.tied and not (config.head and load.has(config.head))
+        head_load = body if tied else load
+        head_name = config.embedding if tied else config.head
+        if tied and head_name and not is_quantized(body, head_name, *shape, tied):
+            head_load = body.as_duplicate()
+        # The head is the largest matrix, so it is converted first, while there is memory to spare.
+        self.head = Head(head_load, head_name, *shape, config.logit_scale) if head_name else None
+        self.norm = Norm.rms(body, "norm", config.hidden, config.eps)
+        if config.embedding:
+            self.embed = Embedding(body, config.embedding, *shape, config.embedding_scale, self.head if tied else None)

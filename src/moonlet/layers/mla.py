@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from moonlet.kernels.interface import CacheShape, Heads, Paging
-from moonlet.layers.attention import Batch
+from moonlet.cache.spec import PagedSpec
+from moonlet.kernels.interface import Heads, Paging
 from moonlet.layers.basic import Linear, Norm, Projections
+from moonlet.layers.batch import ForwardBatch
 from moonlet.weights.loader import Loader, Part
 from moonlet.weights.policy import Role
 
@@ -41,7 +42,7 @@ class MLA:
     def __init__(self, load: Loader, config: MLAConfig, inputs: int | None = None) -> None:
         self.ops, self.config = load.ops, config
         c, inputs = config, inputs or config.hidden
-        self.cache_shape = CacheShape(1, c.kv_lora_rank + c.qk_rope_dim, c.kv_lora_rank, latent=True)
+        self.cache_spec = PagedSpec(1, c.kv_lora_rank + c.qk_rope_dim, c.kv_lora_rank, latent=True)
 
         outputs, width = (
             load.rank.heads(c.heads, c.qk_nope_dim + c.qk_rope_dim),
@@ -67,14 +68,14 @@ class MLA:
             return [Part("kv_b_proj", shape, outputs=slice(first + start, first + stop), transposed=transposed)]
 
         # The two forms round this matrix along different axes, and agree only if it is rounded finely.
-        fine, heads = load.playing(Role.SENSITIVE), range(c.heads)[load.rank.heads(c.heads)]
+        fine, heads = load.with_role(Role.SENSITIVE), range(c.heads)[load.rank.heads(c.heads)]
         self.absorb = fine.pack(*(of_head(head, 0, c.qk_nope_dim, transposed=True) for head in heads))
         self.values = fine.pack(*(of_head(head, c.qk_nope_dim, c.qk_nope_dim + c.v_head_dim) for head in heads))
-        self.keys = fine.copied().used(0).pack(*(of_head(head, 0, c.qk_nope_dim) for head in heads))
+        self.keys = fine.as_duplicate().with_read_share(0).pack(*(of_head(head, 0, c.qk_nope_dim) for head in heads))
         own = load.rank.heads(c.heads, c.v_head_dim)
         self.output = Linear.fuse(load, Part("o_proj", (c.hidden, c.heads * c.v_head_dim), inputs=own))
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Any, residual: Tensor) -> None:
+    def __call__(self, x: Tensor, batch: ForwardBatch, cache: Any, residual: Tensor) -> None:
         c, ops = self.config, self.ops
         q, latent = self.project(x)
         if self.widen_query:
@@ -93,7 +94,7 @@ class MLA:
                 self._absorbed(*operands)
         self.output.add_to(residual, out.flatten(1))
 
-    def _pieces(self, batch: Batch) -> list[tuple[slice, slice, bool]]:
+    def _pieces(self, batch: ForwardBatch) -> list[tuple[slice, slice, bool]]:
         """Runs of sequences that take the absorbed form, and one by one those that take the expanded."""
         if not batch.extents or self.ops.invariant:
             return [(slice(None), slice(None), False)]

@@ -48,7 +48,7 @@ class MoE:
     ) -> None:
         """`expert` gives a share of the width of the numbered expert."""
         self.ops, self.routing, self.bias, self.count = load.ops, routing, bias, router.shape[0]
-        self.router = Linear.fuse(load.playing(Role.ROUTER), router)
+        self.router = Linear.fuse(load.with_role(Role.ROUTER), router)
         share = slice(0, width) if load.rank.expert_parallel else load.rank.share(width)
         self.own = load.rank.experts(self.count) if share.stop > share.start else range(0)
         others = () if load.estimating else (index for index in range(self.count) if index not in self.own)
@@ -76,7 +76,7 @@ class MoE:
 
 def _placed(home: Loader, experts: Sequence[GatedParts], own: range, share: float) -> Experts:
     """Each is chosen by a `share` of the tokens. One that all choose is a shared expert, and is never moved."""
-    load = home.playing(Role.EXPERT).used(share).in_layer(home.layer if share < 1 else None)
+    load = home.with_role(Role.EXPERT).with_read_share(share).in_layer(home.layer if share < 1 else None)
     stacks: list[Stack] = [[parts[:2] for parts in experts], [parts[2:] for parts in experts]]
     gated = True, False
     placed: Experts

@@ -16,7 +16,7 @@ _REFINED_RUNS = 16
 def is_quantized(load: Loader, module: str, vocabulary: int, hidden: int, tied: bool) -> bool:
     """A table that is `tied` to the head has the head's format, and any other stays as it is stored."""
     role = Role.SENSITIVE if tied else Role.UNQUANTIZED
-    return load.playing(role).spec_of([[Part(module, (vocabulary, hidden))]]).format.quantized
+    return load.with_role(role).spec_of([[Part(module, (vocabulary, hidden))]]).format.quantized
 
 
 class Embedding:
@@ -28,7 +28,7 @@ class Embedding:
         self.tokens = load.rank.vocabulary(vocabulary)
         if is_quantized(load, module, vocabulary, hidden, tied=head is not None):
             part = Part(module, (vocabulary, hidden), outputs=self.tokens)
-            self.table = head.weight if head else load.used(0).pack([part])
+            self.table = head.weight if head else load.with_read_share(0).pack([part])
         else:
             self.table = load.table(f"{module}.weight", vocabulary, hidden, tokens=self.tokens)
 
@@ -45,28 +45,33 @@ class Embedding:
 
 
 class Head:
-    """Its errors land on the logits with no later layer to average them out, so it is never coarser than int8.
+    """The LM head. Its errors land on the logits with no later layer to average them out, so it is at least int8.
 
-    A CPU would spend a fifth of an int4 token on reading that, so it reads an int4 copy first, and then
-    only the weights around the likeliest tokens.
+    A CPU would spend a fifth of an int4 token's time on reading that. So it estimates the logits from an int4 copy, and
+    then refines only the runs of tokens around the likeliest. Whoever needs an unlikely token's logit asks for `exact`.
     """
 
     def __init__(self, load: Loader, module: str, vocabulary: int, hidden: int, scale: float = 1.0) -> None:
-        self.ops, self.rank, self.vocabulary, self.scale = load.ops, load.rank, vocabulary, scale
+        self.ops = load.ops
+        self.rank = load.rank
+        self.vocabulary = vocabulary
+        self.scale = scale
         self.tokens = load.rank.vocabulary(vocabulary)
         part = Part(module, (vocabulary, hidden), outputs=self.tokens)
-        fine, rough = load.playing(Role.SENSITIVE), load.playing(Role.ESTIMATE).copied()
-        share = _REFINED_RUNS * RUN_LENGTH / max(1, part.size[0])
-        self.refines = share < 1 / 8 and rough.spec_of([[part]]) != fine.spec_of([[part]])
-        self.weight = fine.used(share if self.refines else 1).pack([part])
+        fine = load.with_role(Role.SENSITIVE)
+        rough = load.with_role(Role.ESTIMATE).as_duplicate()
+        refined_share = _REFINED_RUNS * RUN_LENGTH / max(1, part.size[0])
+        self.refines = refined_share < 1 / 8 and rough.spec_of([[part]]) != fine.spec_of([[part]])
+        self.weight = fine.with_read_share(refined_share if self.refines else 1).pack([part])
         self.rough = rough.pack([part]) if self.refines else self.weight
 
-    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, out: Tensor | None = None, exact: bool = False) -> Tensor:
         if out is None:
             out = self.ops.empty((len(x), self.vocabulary), torch.float32)
-        self.ops.linear(x, self.rough, scale=self.scale, out=out[:, self.tokens])
-        if self.refines:
-            self.ops.refine(x, self.weight, out[:, self.tokens], _REFINED_RUNS, self.scale)
+        own = out[:, self.tokens]
+        self.ops.linear(x, self.weight if exact else self.rough, scale=self.scale, out=own)
+        if self.refines and not exact:
+            self.ops.refine(x, self.weight, own, _REFINED_RUNS, self.scale)
         if self.rank.peers:
             self.ops.host(partial(self._gather, out))
         return out

@@ -1,4 +1,4 @@
-"""The life of every rank but an engine's first: load a share of the model, and compute what the first announces."""
+"""The program of every rank but an engine's first: it loads a share of the model, and serves the first's calls."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from moonlet.distributed.process_rank import ProcessRank
 from moonlet.ipc.rpc import Connection, remote
 from moonlet.loading.load import load
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.worker.split import SplitExecutor
+from moonlet.worker.ranks import in_step
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class RankServer:
 
 
 def follow(settings: EngineConfig, process: ProcessRank) -> NoReturn:
-    """It ends the process, without the clean-up in which a broken collective would hang."""
+    """Ends the process when it is done, without the clean-up in which a broken collective would hang."""
 
     def leave(reason: str) -> NoReturn:
         if process.local_rank == 0:  # the first rank of each machine speaks for it
@@ -47,9 +47,11 @@ def follow(settings: EngineConfig, process: ProcessRank) -> NoReturn:
     mesh.watch.start(leave)
     try:
         with torch.inference_mode():
-            executor = load(ModelSpec.of(settings), lambda *done: None, mesh.process, mesh).executor
-            assert isinstance(executor, SplitExecutor)
-            executor.follow()
+            loaded = load(ModelSpec.of(settings), lambda *done: None, mesh.process, mesh)
+            first_rank = mesh.connections[0]
+            first_rank.target = loaded.workers.worker
+            with in_step(mesh):
+                first_rank.serve()
             mesh.close()
     except MoonletError as error:
         mesh.watch.fail(f"Rank {process.rank}: {error}", isinstance(error, RankError))
@@ -58,5 +60,5 @@ def follow(settings: EngineConfig, process: ProcessRank) -> NoReturn:
         mesh.watch.fail(f"Rank {process.rank} failed ({type(error).__name__}); its log has the cause.")
     else:
         os._exit(0)
-    time.sleep(5)  # the watch was first, and is leaving on another thread
+    time.sleep(5)  # the watch has found the failure first, and is ending the process on another thread
     os._exit(1)

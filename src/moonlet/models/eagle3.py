@@ -1,16 +1,17 @@
 """EAGLE-3 drafts: one decoder layer, with grouped or latent attention, that reads a few of its target's states."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moonlet.cache.spec import PagedSpec
 from moonlet.common.errors import LoadError
-from moonlet.kernels.interface import CacheShape
-from moonlet.layers.attention import GQA, Batch
+from moonlet.layers.attention import GQA
 from moonlet.layers.basic import Linear, Norm
+from moonlet.layers.batch import ForwardBatch
 from moonlet.layers.decoder import Attention, Decoder, DecoderConfig
 from moonlet.layers.mla import MLA
 from moonlet.layers.mlp import GatedMLP
@@ -20,14 +21,15 @@ from moonlet.models.decoders.config import heads_of, require
 from moonlet.models.decoders.mla import mla_config
 from moonlet.weights.checkpoint import Checkpoint, Config
 from moonlet.weights.loader import Loader
-from moonlet.weights.source import Stored
+from moonlet.weights.source import FileSource
 
 
 def draft_config(draft: Checkpoint, target: DecoderConfig) -> Config:
-    """In one spelling, with its `taps`. A draft that does not fit the target is refused."""
+    """Returns the config in one spelling, with its `target_layers`. A draft that does not fit the target is refused."""
     given = draft.config
     config = given | (given.get("transformer_layer_config") or {}) | (given.get("eagle_config") or {})
-    if "eagle3" not in (kind := str(given.get("architectures") or given.get("speculators_model_type"))).lower():
+    kind = str(given.get("architectures") or given.get("speculators_model_type"))
+    if "eagle3" not in kind.lower():
         raise LoadError(f"{draft.name} is {kind}, and not an EAGLE-3 draft.")
     require(config, num_hidden_layers=1, hidden_act="silu", mlp_bias=False)
     sizes = {
@@ -38,47 +40,62 @@ def draft_config(draft: Checkpoint, target: DecoderConfig) -> Config:
         if own != theirs:
             raise LoadError(f"The draft {draft.name} has a {name} of {own:,}, and the model one of {theirs:,}.")
 
-    # A tap is the residual stream as it enters a layer. A list that starts at 1 numbers the layers that it leaves.
-    taps = config.get("eagle_aux_hidden_state_layer_ids") or [2, target.layers // 2, target.layers - 3]
-    taps = [tap + 1 for tap in taps] if config.get("eagle_aux_hidden_state_layer_ids") and taps[0] == 1 else taps
-    if not all(0 <= tap <= target.layers for tap in taps):
-        raise LoadError(f"The draft {draft.name} reads layers {taps}, and the model has {target.layers}.")
-    return config | {"taps": tuple(taps)}
+    # The draft reads the residual stream as it enters some layers. A list that starts at 1 numbers those it leaves.
+    layers = config.get("eagle_aux_hidden_state_layer_ids")
+    if not layers:
+        layers = [2, target.layers // 2, target.layers - 3]
+    elif layers[0] == 1:
+        layers = [layer + 1 for layer in layers]
+    if not all(0 <= layer <= target.layers for layer in layers):
+        raise LoadError(f"The draft {draft.name} reads layers {layers}, and the model has {target.layers}.")
+    return config | {"target_layers": tuple(layers)}
 
 
-class Eagle3(Decoder):
+class Eagle3:
     """A row is a token's embedding beside a state of the position before it, and the layer works on that state.
 
-    The state is fused from the target's taps. Where the target has not been yet, it is the draft's own last output.
+    The state is fused from the target's auxiliary hidden states. At a position that the target has not computed yet,
+    it is the draft model's own last output.
     """
 
     def __init__(self, config: Config, load: Loader, target: Decoder, target_load: Loader) -> None:
-        hidden, eps, taps = config["hidden_size"], config.get("rms_norm_eps", 1e-6), len(config["taps"])
+        hidden = config["hidden_size"]
+        eps = config.get("rms_norm_eps", 1e-6)
+        num_inputs = len(config["target_layers"])
+        self.ops = load.ops
+        self.rank = load.rank
+        self.row_width = 2 * hidden
+        self._hidden = hidden
+
         layer = load.at("midlayer" if load.has("midlayer.mlp.up_proj") else "layers.0")
-        self.attention, rotary = _attention(config, layer.at("self_attn"))
-        self.ops, self.rank, self.cos_sin, self._hidden = load.ops, load.rank, rotary.on(load.ops), hidden
-        self.config = DecoderConfig(hidden, 2 * hidden, 1, eps, target.config.context_length, rotary)
+        self._attention, self.rotary = _attention(config, layer.at("self_attn"))
+        self.cos_sin = self.rotary.on(load.ops)
         self._mlp = GatedMLP(layer.at("mlp"), hidden, config["intermediate_size"])
-        self._embed_norm, self._state_norm, self._mlp_norm = (
-            Norm.rms(layer, name, hidden, eps)
-            for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
-        )
-        self.norm, self._fc = Norm.rms(load, "norm", hidden, eps), Linear.load(load, "fc", hidden, taps * hidden)
-        self._tap_norms = [Norm.rms(load, f"fc_norm.{n}", hidden, eps) for n in range(taps) if config.get("fc_norm")]
+        self._embed_norm = Norm.rms(layer, "input_layernorm", hidden, eps)
+        self._state_norm = Norm.rms(layer, "hidden_norm", hidden, eps)
+        self._mlp_norm = Norm.rms(layer, "post_attention_layernorm", hidden, eps)
+        self._final_norm = Norm.rms(load, "norm", hidden, eps)
+        self._norm_before_residual = config.get("norm_before_residual")
+        self._norm_output = config.get("norm_output")
+
+        self._fc = Linear.load(load, "fc", hidden, num_inputs * hidden)
+        self._fc_norms = []
+        if config.get("fc_norm"):
+            self._fc_norms = [Norm.rms(load, f"fc_norm.{index}", hidden, eps) for index in range(num_inputs)]
         if config.get("norm_before_fc"):
-            self._tap_norms = [Norm.rms(load, "input_norm", taps * hidden, eps)]
-        self._norm_before_residual, self._norm_output = config.get("norm_before_residual"), config.get("norm_output")
+            self._fc_norms = [Norm.rms(load, "input_norm", num_inputs * hidden, eps)]
         self._load_vocabulary(config, load, target, target_load)
 
     @property
-    def cache_shapes(self) -> list[CacheShape]:
-        return [self.attention.cache_shape]
+    def cache_specs(self) -> list[PagedSpec]:
+        return [self._attention.cache_spec]
 
-    def fuse(self, taps: Tensor) -> Tensor:
-        """From `[rows, taps, hidden]`."""
-        x = taps.flatten(1)
-        if norms := self._tap_norms:
-            x = torch.cat([norm(part) for norm, part in zip(norms, x.chunk(len(norms), 1), strict=True)], 1)
+    def fuse(self, aux_hidden_states: Tensor) -> Tensor:
+        """Turns the target's `[rows, layers, hidden]` into one state for each row."""
+        x = aux_hidden_states.flatten(1)
+        if self._fc_norms:
+            parts = x.chunk(len(self._fc_norms), 1)
+            x = torch.cat([norm(part) for norm, part in zip(self._fc_norms, parts, strict=True)], 1)
         return self._fc(x).float()
 
     def inputs(self, tokens: Tensor, states: Tensor) -> Tensor:
@@ -87,48 +104,43 @@ class Eagle3(Decoder):
     def states(self, rows: Tensor) -> Tensor:
         return rows[:, self._hidden :]
 
-    def forward(
-        self,
-        hidden: Tensor,
-        batch: Batch,
-        caches: Sequence[Any],
-        after: Callable[[int], None] | None = None,
-        wanted: Tensor | None = None,
-    ) -> None:
-        x, state, width = self.ops.empty((len(hidden), 2 * self._hidden)), self.states(hidden), self._hidden
+    def forward(self, hidden: Tensor, batch: ForwardBatch, caches: Sequence[Any]) -> None:
+        width = self._hidden
+        states = self.states(hidden)
+        x = self.ops.empty((len(hidden), self.row_width))
         self._embed_norm(hidden[:, :width], x[:, :width])
-        self._state_norm(state, x[:, width:])
+        self._state_norm(states, x[:, width:])
         if self._norm_before_residual:
-            self._state_norm(state, state)
-        self.attention(x, batch, caches[0], state)
-        self._mlp(self._mlp_norm(state), state)
+            self._state_norm(states, states)
+        self._attention(x, batch, caches[0], states)
+        self._mlp(self._mlp_norm(states), states)
 
-    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        """None worth the name: most rows only fill the cache, and `guess` takes the few that count."""
-        return self.states(hidden)
-
-    def scores(self, states: Tensor) -> Tensor:
-        """Over the draft's own vocabulary."""
+    def logits(self, states: Tensor) -> Tensor:
+        """They are over the draft model's own vocabulary, which may be smaller than the target's."""
         assert self.head
-        return self.head(self.norm(states))
+        return self.head(self._final_norm(states))
 
-    def guess(self, states: Tensor) -> Tensor:
-        """The likeliest tokens, as the target numbers them."""
-        best = self.scores(states).argmax(1)
+    def propose(self, states: Tensor) -> Tensor:
+        """Returns the likeliest token after each state, as the target numbers it."""
+        best = self.logits(states).argmax(1)
         return best if self._offsets is None else best + self._offsets[best]
 
-    def fed_back(self, states: Tensor) -> Tensor:
-        return self.norm(states).float() if self._norm_output else states
+    def feed_back(self, states: Tensor) -> Tensor:
+        """Turns the output at one position into the input state of the next."""
+        return self._final_norm(states).float() if self._norm_output else states
 
     def _load_vocabulary(self, config: Config, load: Loader, target: Decoder, target_load: Loader) -> None:
         """What the draft lacks is the target's. Where ranks have split that, the draft reads a whole copy."""
-        theirs, own = target.config, config.get("draft_vocab_size") or config["vocab_size"]
-        whole = replace(target_load.copied(), prefix=target.prefix) if target.rank.tp_size > 1 else None
-        table, shape = f"{theirs.body}.{theirs.embedding}", (theirs.vocabulary, theirs.hidden)
+        theirs = target.config
+        own = config.get("draft_vocab_size") or config["vocab_size"]
+        whole = replace(target_load.as_duplicate(), prefix=target.prefix) if target.rank.tp_size > 1 else None
+        table = f"{theirs.body}.{theirs.embedding}"
+        shape = theirs.vocabulary, theirs.hidden
         if load.has("embed_tokens"):
             self.embed = Embedding(load, "embed_tokens", *shape)
         else:
             self.embed = Embedding(whole, table, *shape) if whole else target.embed
+        self.head: Head | None
         if load.has("lm_head") or own != theirs.vocabulary:
             self.head = Head(load, "lm_head", own, theirs.hidden)
         else:
@@ -136,7 +148,7 @@ class Eagle3(Decoder):
 
         self._offsets = None  # draft id i is target id i + offsets[i]
         load.ignore("t2d", "d2t", "verifier_")
-        if own != theirs.vocabulary and isinstance(load.source, Stored):
+        if own != theirs.vocabulary and isinstance(load.source, FileSource):
             stored = load.source.tensor("d2t", (own,), [torch.int64, torch.int32])
             if not load.surveying:
                 tokens = torch.arange(own) + stored.read()
@@ -150,7 +162,8 @@ def _attention(config: Config, load: Loader) -> tuple[Attention, Rotary]:
     if config.get("kv_lora_rank"):
         sizes, rotary = mla_config(config)
         return MLA(load, sizes, inputs=2 * hidden), rotary
-    heads, bias = heads_of(config), config.get("attention_bias", False)
+    heads = heads_of(config)
+    bias = config.get("attention_bias", False)
     head_norm_eps = config.get("rms_norm_eps", 1e-6) if config.get("model_type") == "qwen3" else None
     attention = GQA(load, hidden, heads, inputs=2 * hidden, bias=bias, head_norm_eps=head_norm_eps)
     return attention, replace(Rotary.from_config(config, heads.width), axes=())

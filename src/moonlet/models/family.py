@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from moonlet.cache.spec import CacheSpec, HiddenStateSpec
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.prompt import MediaItem
 from moonlet.layers.decoder import Decoder
@@ -36,7 +37,7 @@ class Wanted:
         if not self.media or load.rank.pp_rank:
             load.ignore(*names)
             return None
-        return load.alone().playing(Role.TOWER)
+        return load.unsharded().with_role(Role.ENCODER)
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,24 @@ class Network:
     encoders: Mapping[str, Encoder] = field(default_factory=dict)  # by the kind of item
     speech: Speech | None = None  # on rank 0 alone
     encoder_bytes: int = 0  # of working memory, for the largest item
-    blanks: Mapping[str, Tensor] = field(default_factory=dict)  # a small item of each kind, to rehearse with
-    taps: tuple[int, ...] = ()  # the layers whose inputs a draft reads
+    blanks: Mapping[str, Tensor] = field(default_factory=dict)  # a small item of each kind, for the warm-up
+    draft_layers: tuple[int, ...] = ()  # the layers whose input states a draft model reads
     draft: Eagle3 | None = None  # on rank 0 alone
+
+    @property
+    def media_state_specs(self) -> list[HiddenStateSpec]:
+        """The talker reads the decoder's hidden states at media tokens, so a network that speaks caches those too."""
+        return [HiddenStateSpec(self.decoder.config.hidden)] if self.speech else []
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        """All that this rank caches for each token of a sequence."""
+        specs: list[CacheSpec] = [*self.decoder.cache_specs, *self.media_state_specs]
+        if self.draft:
+            specs += self.draft.cache_specs
+        if self.speech:
+            specs += self.speech.talker.cache_specs
+        return specs
 
     def encode(self, item: MediaItem) -> Tensor:
         return self.encoders[item.kind](torch.tensor(item.data).to(self.decoder.ops.device)).float()

@@ -1,177 +1,360 @@
-"""Decides what each step computes. It works on integers alone."""
+"""Decides what each step computes, and records what came of it. It works on integers alone."""
 
-from bisect import insort_left, insort_right
-from collections import deque
+import heapq
+import itertools
+import time
+from collections import abc
 from dataclasses import dataclass
-from operator import attrgetter
-from typing import Generic, NamedTuple, TypeVar
 
-from moonlet.scheduler.pages import PagePool
-from moonlet.scheduler.sequence import Sequence
+from moonlet.cache.connector import PageTransfers
+from moonlet.cache.manager import CacheManager
+from moonlet.scheduler import tenants
+from moonlet.scheduler.budget import StepBudget
+from moonlet.scheduler.output import LAST_SAMPLED, Chunk, ModelOutput, SchedulerOutput
+from moonlet.scheduler.sequence import Sequence, queue_order
+from moonlet.scheduler.speculation import DraftPlanner
+from moonlet.scheduler.tenants import TenantQueue
 
-S = TypeVar("S", bound=Sequence)
-
-_PRIORITY = attrgetter("priority")
+# A prompt may pass the one at the head of its queue if that one has this many times as much left to compute.
+_SHORT_PROMPT_RATIO = 4
 
 
 @dataclass(frozen=True)
 class Limits:
     pages: int
     page_size: int
-    sequences: int  # running at once
-    tokens: int  # in a step
-    encoder_cost: int  # in a step, though one item always gets through
+    sequences: int  # The most that run at once.
+    tokens: int  # The most in a step.
+    encoder_cost: int  # The most in a step, though one media item always gets through.
     prefix_caching: bool = True
-    pp_size: int = 1  # a pipeline is kept full by decoding the sequences in this many groups
+    pp_size: int = 1  # The sequences decode in this many groups, which keeps every stage of a pipeline busy.
 
 
-class Chunk(NamedTuple, Generic[S]):
-    """Compute tokens [start, stop) of a sequence. It can be made before the last of them has been read back."""
+class Scheduler:
+    """Each step decodes first, and shares the rest of its budget equally among the tenants that have prompts.
 
-    sequence: S
-    start: int
-    stop: int
-    samples: int  # rows with logits: one if it reaches the last known token, and one for each draft after that
-    pages: list[int]
-    listed: int  # of those, so many came with earlier chunks, and stand in the sequence's row of the page table
-
-
-@dataclass
-class Budget:
-    tokens: int
-    encoder_cost: int
-    encoding: bool = False
-
-
-class Scheduler(Generic[S]):
-    """By priority, and then first come, first served. When pages run out, the last in that order gives up its own.
-
-    A sequence must fit in the pool by itself. The first then always advances, so every request ends.
+    A sequence must fit in the cache by itself. Some sequence can then always advance, so every request ends.
     """
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(
+        self, limits: Limits, transfers: PageTransfers | None = None, draft_planner: DraftPlanner | None = None
+    ) -> None:
         self.limits = limits
-        self.pool = PagePool(limits.pages)
-        self.waiting: deque[S] = deque()
-        self.running: list[S] = []  # in that order, as are those that wait
+        self.cache = CacheManager(limits.pages, limits.page_size, limits.prefix_caching, transfers)
+        self.draft_planner = draft_planner
+        self.sequences: dict[int, Sequence] = {}
+        self.running: list[Sequence] = []
         self.preemptions = 0
+        self._queues: dict[str, TenantQueue] = {}
+        self._loading: list[Sequence] = []  # These are running, but wait for pages from a slower tier.
         self._free_rows = list(reversed(range(limits.sequences)))
+        self._clock = itertools.count(1)
+        # These two belong to the call of `schedule` that is under way.
+        self._prompt_stops: dict[Sequence, int] = {}
+        self._admitting = True
 
-    def add(self, sequence: S) -> None:
-        insort_right(self.waiting, sequence, key=_PRIORITY)
+    @property
+    def num_waiting(self) -> int:
+        return len(self.sequences) - len(self.running)
 
-    def remove(self, sequence: S) -> None:
-        """Forget a sequence that has finished, failed or been cancelled. Harmless if it is not here."""
-        sequence.ended = True
-        if sequence.pages:
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._clock)
+        self.sequences[sequence.id] = sequence
+        self._enqueue(sequence)
+
+    def remove(self, sequence_id: int) -> None:
+        """Forgets a sequence that has failed or been cancelled. It does nothing if the sequence is not here."""
+        sequence = self.sequences.pop(sequence_id, None)
+        if sequence is None:
+            return
+        sequence.finished = True
+        queue = self._queues[sequence.tenant]
+        if sequence.allocation:
             self._release(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+        else:
+            queue.waiting.remove(sequence)
+        if not queue.waiting and not queue.running:
+            del self._queues[sequence.tenant]
+        if self.draft_planner:
+            self.draft_planner.forget(sequence_id)
 
-    def schedule(self) -> list[Chunk[S]]:
-        """The next step. Earlier ones need not be complete, as long as steps run in order."""
-        self._grow()
-        budget = Budget(self.limits.tokens, self.limits.encoder_cost)
-        # Decoding goes first, so that a long prompt delays a stream by one step at most.
-        decoding, prefilling = [], []
+    def steer(self, sequence_id: int, paused: bool, forced_tokens: abc.Sequence[int] = ()) -> None:
+        """Records what a sequence's grammar has said about its next tokens."""
+        if sequence := self.sequences.get(sequence_id):
+            sequence.paused = paused
+            sequence.forced_tokens = forced_tokens
+
+    def add_embedding(self, sequence_id: int) -> None:
+        """Records that a sequence whose inputs are embeddings has been given one more."""
+        self.sequences[sequence_id].num_tokens += 1
+
+    def schedule(self) -> SchedulerOutput:
+        """Plans the next step. Earlier steps may still be under way, as long as steps run in order."""
+        created_at = time.perf_counter()
+        if self._loading:
+            self._start_loaded()
+        self._extend_running()
+        if len(self._queues) > 1:
+            self._admit_by_preemption()
+
+        decoding = []
+        has_prompts = bool(self.num_waiting or self._loading)
         for sequence in self.running:
-            if (left := len(sequence.tokens) - sequence.computed) > 1:
-                prefilling.append(sequence)
-            elif left == 1 and not sequence.held:
+            if sequence.is_prefilling:
+                has_prompts = True
+            elif sequence.num_uncomputed_tokens == 1 and not sequence.paused:
                 decoding.append(sequence)
-        group = -(-len(self.running) // self.limits.pp_size)
-        chunks = [self._cut(sequence, budget) for sequence in decoding[:group] + prefilling]
-        while budget.tokens and self.waiting and self._admit(self.waiting[0]):
-            insort_right(self.running, admitted := self.waiting.popleft(), key=_PRIORITY)
-            chunks.append(self._cut(admitted, budget))
-        return [chunk for chunk in chunks if chunk]
+        group_size = -(-len(self.running) // self.limits.pp_size)
+        del decoding[min(group_size, self.limits.tokens) :]
 
-    def complete(self, chunk: Chunk[S]) -> None:
-        """Record that a chunk was computed. The values of its tokens must be known by now."""
-        sequence, size = chunk.sequence, self.limits.page_size
-        first = (chunk.start - sequence.lookahead) // size
-        if first < chunk.stop // size and self.limits.prefix_caching and chunk.pages is sequence.pages:
-            for page in range(max(first, 0), (min(chunk.stop, sequence.computed) - sequence.lookahead) // size):
-                self._publish(sequence, page)
+        drafts: dict[int, list[int]] = {}
+        if self.draft_planner and decoding and not has_prompts:
+            drafts = self.draft_planner.propose(decoding, len(self.running), group_size)
+        spare_tokens = self.limits.tokens - len(decoding)
+        num_draft_tokens = 0
+        chunks = []
+        for sequence in decoding:
+            draft = drafts.get(sequence.id)
+            draft = self._fit_draft(sequence, draft[: spare_tokens - num_draft_tokens]) if draft else []
+            num_draft_tokens += len(draft)
+            chunks.append(self._make_chunk(sequence, sequence.num_tokens, draft))
+        if has_prompts:
+            chunks += self._schedule_prompts(StepBudget(spare_tokens, self.limits.encoder_cost))
+        return SchedulerOutput(chunks, num_draft_tokens, created_at)
 
-    def forget(self, external: bool = False) -> None:
-        """Empty the prefix cache, and if `external`, any tiers beyond it too."""
-        self.pool.forget()
+    def add_placeholders(self, output: SchedulerOutput, sampled_ids: abc.Container[int]) -> None:
+        """Records that the device is sampling these sequences, so their next step can be planned before `update`."""
+        for chunk in output.chunks:
+            sequence = self.sequences.get(chunk.sequence_id)
+            # A sequence that may be about to reach its last token waits for `update`.
+            if sequence and sequence.id in sampled_ids and sequence.num_tokens + chunk.num_logits < sequence.max_length:
+                sequence.num_placeholders = chunk.num_logits
+                sequence.num_tokens += chunk.num_logits
 
-    def _publish(self, sequence: S, page: int) -> None:
-        self.pool.publish(sequence.pages[page], sequence.page_key(page, self.limits.page_size))
+    def update(self, output: SchedulerOutput, result: ModelOutput) -> dict[int, list[int]]:
+        """Applies the result of the oldest step under way. This is the only code that adds tokens to a sequence.
 
-    def _reusable_pages(self, sequence: S) -> int:
-        """The last token is always computed: its logits are needed, and the cache does not hold them."""
-        return (len(sequence.tokens) - 1 if sequence.reusable is None else sequence.reusable) // self.limits.page_size
+        It returns the new tokens of each sequence, up to any stop token. Sequences that end or fail are removed.
+        """
+        new_tokens = {}
+        for chunk in output.chunks:
+            sequence = self.sequences.get(chunk.sequence_id)
+            if sequence is None:
+                continue
+            if not result.partial:
+                sequence.num_steps_in_flight -= 1
+            if chunk.num_logits:
+                sequence.num_tokens -= sequence.num_placeholders
+                sequence.num_placeholders = 0
+            if tokens := result.tokens.get(sequence.id):
+                new_tokens[sequence.id] = self._append(sequence, tokens)
+            if sequence.finished:
+                result.errors.pop(sequence.id, None)  # It came from a row after the sequence's end.
+            elif sequence.id in result.errors:
+                self.remove(sequence.id)
+            if sequence.allocation:  # Otherwise it has failed or been preempted, and has lost what was computed.
+                sequence.num_computed_tokens -= result.num_rejected.get(sequence.id, 0)
+                num_final = sequence.num_tokens - 1 if chunk.num_logits else chunk.stop
+                self.cache.commit(sequence.allocation, num_final, flush=chunk.start < sequence.prefill_stop)
+            if sequence.finished:
+                self.remove(sequence.id)
+        if self.draft_planner:
+            self.draft_planner.observe(output, result)
+        return new_tokens
 
-    def _missing_pages(self, sequence: S) -> int:
-        return -(-len(sequence.tokens) // self.limits.page_size) - len(sequence.pages)
+    def _append(self, sequence: Sequence, tokens: list[int]) -> list[int]:
+        sequence.forced_tokens = ()
+        for count, token in enumerate(tokens, 1):
+            sequence.tokens.append(token)
+            sequence.num_tokens += 1
+            if token in sequence.stop_tokens or sequence.num_tokens >= sequence.max_length:
+                sequence.finished = True
+                return tokens[:count]
+        return tokens
 
-    def _grow(self) -> None:
-        """Give every running sequence room for its known tokens."""
-        size = self.limits.page_size
-        for sequence in [each for each in self.running if len(each.tokens) > len(each.pages) * size]:
-            while sequence.pages and (pages := self.pool.claim(self._missing_pages(sequence))) is None:
-                self._preempt(self.running[-1])
-            if sequence.pages:
-                sequence.pages += pages or ()
+    def _make_chunk(self, sequence: Sequence, stop: int, draft: abc.Sequence[int] = ()) -> Chunk:
+        assert sequence.allocation
+        start = sequence.num_computed_tokens
+        tokens = [LAST_SAMPLED] if sequence.num_placeholders else list(sequence.tokens[start:stop])
+        tokens += draft
+        num_logits = 1 + len(draft) if stop == sequence.num_tokens else 0
+        next_token = sequence.tokens[stop] if stop < len(sequence.tokens) else None
+        pages = sequence.allocation.pages
+        first_new_page = sequence.num_pages_sent
 
-    def _release(self, sequence: S) -> None:
-        self.running.remove(sequence)
-        self.pool.release(sequence.pages)
-        self._free_rows.append(sequence.row)
-        sequence.pages, sequence.listed, sequence.computed, sequence.drafts = [], 0, 0, []
+        stop += len(draft)
+        sequence.num_computed_tokens = stop
+        sequence.num_pages_sent = len(pages)
+        sequence.num_steps_in_flight += 1
+        sequence.scheduled_at = sequence.scheduled_at or time.monotonic()
+        new_pages = pages[first_new_page:]
+        return Chunk(sequence.id, start, stop, num_logits, tokens, next_token, sequence.row, first_new_page, new_pages)
 
-    def _preempt(self, sequence: S) -> None:
-        self._release(sequence)
-        insort_left(self.waiting, sequence, key=_PRIORITY)
-        self.preemptions += 1
+    def _fit_draft(self, sequence: Sequence, draft: list[int]) -> list[int]:
+        """Cuts a draft to the pages that can be had, since no sequence is preempted for draft tokens."""
+        assert sequence.allocation
+        self.cache.extend(sequence.allocation, sequence.num_tokens + len(draft))
+        return draft[: len(sequence.allocation.pages) * self.limits.page_size - sequence.num_tokens]
 
-    def _admit(self, sequence: S) -> bool:
-        """Claim pages for the whole prompt at once, so that half-read prompts never starve each other."""
-        if not self._free_rows or sequence.sampling:
+    def _schedule_prompts(self, budget: StepBudget) -> list[Chunk]:
+        self._prompt_stops = {}
+        self._admitting = True
+        queues = [
+            queue
+            for queue in tenants.in_turn(self._queues.values())
+            if queue.waiting or any(sequence.is_prefilling for sequence in queue.running)
+        ]
+        for index, queue in enumerate(queues):
+            share = budget.split_off(len(queues) - index)
+            self._serve_tenant(queue, share)
+            budget.give_back(share)
+        # What the later tenants have left over goes to the earlier ones.
+        budget.has_encoded = True
+        for queue in queues[:-1]:
+            self._serve_in_order(queue, budget)
+        return [self._make_chunk(sequence, stop) for sequence, stop in self._prompt_stops.items()]
+
+    def _serve_tenant(self, queue: TenantQueue, budget: StepBudget) -> None:
+        """Short prompts get up to half of the budget, so they never wait for a long one and never starve it."""
+        first = next(self._prompts_in_order(queue), None)
+        if first is None or not budget.tokens:
+            return
+        if not first.allocation and not self._admit(first):
+            self._serve_in_order(queue, budget)
+            return
+        short = min(self.limits.tokens, first.num_uncomputed_tokens // _SHORT_PROMPT_RATIO)
+        if short and budget.tokens > 1:
+            half = budget.split_off(2)
+            self._serve_short_prompts(queue, half, short)
+            budget.give_back(half)
+        self._serve_in_order(queue, budget)
+
+    def _serve_short_prompts(self, queue: TenantQueue, budget: StepBudget, max_tokens: int) -> None:
+        for sequence in queue.running:
+            if sequence.is_prefilling and sequence.num_uncomputed_tokens <= max_tokens:
+                self._grant(sequence, budget)
+        for sequence in [each for each in queue.waiting if each.num_uncached_tokens <= max_tokens]:
+            if not budget.tokens or not self._try_to_admit(sequence):
+                break
+            self._grant(sequence, budget)
+
+    def _serve_in_order(self, queue: TenantQueue, budget: StepBudget) -> None:
+        # Loading counts like computing. Otherwise many requests with one new prefix would all start and all miss.
+        loading_tokens = 0
+        for sequence in self._prompts_in_order(queue):
+            if not budget.tokens:
+                break
+            if not sequence.allocation and (loading_tokens >= self.limits.tokens or not self._admit(sequence)):
+                break
+            self._grant(sequence, budget)
+            if sequence in self._loading:
+                loading_tokens += sequence.num_uncomputed_tokens
+        # A sequence that could not be admitted must not hold up the running ones behind it.
+        for sequence in queue.running:
+            if budget.tokens and sequence.is_prefilling:
+                self._grant(sequence, budget)
+
+    def _prompts_in_order(self, queue: TenantQueue) -> abc.Iterator[Sequence]:
+        prefilling = [sequence for sequence in queue.running if sequence.is_prefilling]
+        return iter(heapq.merge(prefilling, queue.waiting[: len(self._free_rows) + 1], key=queue_order))
+
+    def _grant(self, sequence: Sequence, budget: StepBudget) -> None:
+        """Adds as much of the sequence's prompt to the step as the budget allows."""
+        if sequence.paused or sequence in self._loading:
+            return
+        start = self._prompt_stops.get(sequence, sequence.num_computed_tokens)
+        stop = budget.spend(sequence, start)
+        if stop > start:
+            self._prompt_stops[sequence] = stop
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Once a sequence whose turn it is does not fit, none after it is admitted, or a large one could starve."""
+        self._admitting = self._try_to_admit(sequence)
+        return self._admitting
+
+    def _try_to_admit(self, sequence: Sequence) -> bool:
+        return self._admitting and self._allocate(sequence)
+
+    def _allocate(self, sequence: Sequence) -> bool:
+        """Claims pages for the whole prompt at once, so that half-computed prompts never starve each other."""
+        if not self._free_rows or sequence.num_steps_in_flight:
             return False
-        size = self.limits.page_size
-        shared = self.pool.find(sequence.page_key(page, size) for page in range(self._reusable_pages(sequence)))
-        if (pages := self.pool.claim(self._missing_pages(sequence) - len(shared), shared)) is None:
+        sequence.allocation = self.cache.allocate(sequence.page_keys, sequence.num_tokens, sequence.max_reused_tokens)
+        if sequence.allocation is None:
             return False
-        sequence.pages, sequence.row, sequence.computed = pages, self._free_rows.pop(), len(shared) * size
-        if sequence.cached is None:
-            sequence.cached = sequence.computed
+        sequence.row = self._free_rows.pop()
+        sequence.prefill_stop = sequence.num_tokens
+        self._queues[sequence.tenant].start(sequence, next(self._clock))
+        self.running.append(sequence)
+        self._count_hits(sequence)
+        if sequence.allocation.loading:
+            self._loading.append(sequence)
         return True
 
-    def _cut(self, sequence: S, budget: Budget) -> Chunk[S] | None:
-        """As much of the sequence as the budget allows, which may be nothing."""
-        start, known = sequence.computed, len(sequence.tokens)
-        stop = min(known, start + budget.tokens)
-        if sequence.media and start < sequence.media[-1].stop:
-            stop = _within_encoder_budget(sequence, start, stop, budget)
-        if stop == start:
-            return None
-        if sequence.drafts:
-            stop += self._room_for_drafts(sequence, budget.tokens - 1)
-        budget.tokens -= stop - start
-        listed, sequence.listed = sequence.listed, len(sequence.pages)
-        sequence.computed, sequence.sampling = stop, stop >= known
-        return Chunk(sequence, start, stop, max(0, stop - known + 1), sequence.pages, listed)
+    def _count_hits(self, sequence: Sequence) -> None:
+        assert sequence.allocation
+        page_size = self.limits.page_size
+        sequence.num_computed_tokens = sequence.allocation.num_hit_pages * page_size
+        if not sequence.scheduled_at:
+            sequence.num_cached_tokens = sequence.num_computed_tokens
+            sequence.loaded_tokens = {tier: n * page_size for tier, n in sequence.allocation.loaded_pages.items()}
 
-    def _room_for_drafts(self, sequence: S, most: int) -> int:
-        """Nobody is preempted for a guess."""
-        size, known = self.limits.page_size, len(sequence.tokens)
-        del sequence.drafts[most:]
-        sequence.pages += (
-            self.pool.claim(max(0, -(-(known + len(sequence.drafts)) // size) - len(sequence.pages))) or ()
-        )
-        del sequence.drafts[len(sequence.pages) * size - known :]
-        return len(sequence.drafts)
+    def _start_loaded(self) -> None:
+        for sequence in list(self._loading):
+            if sequence.allocation and not sequence.allocation.loading:
+                self._loading.remove(sequence)
+                self._count_hits(sequence)
 
+    def _admit_by_preemption(self) -> None:
+        """Lets each tenant's next sequence take the place of one from a tenant that has more than its share."""
+        queues = self._queues.values()
+        for queue in tenants.in_turn(queues):
+            # A sequence that was itself preempted displaces no other, so two tenants cannot trade places for ever.
+            if not queue.waiting or queue.waiting[0].preempted:
+                continue
+            sequence = queue.waiting[0]
+            needed = self.cache.pages_for(sequence.num_uncached_tokens)
+            if self._free_rows and needed <= self.cache.pool.available:
+                continue
+            while True:
+                if self._free_rows:
+                    victim = tenants.victim_for_pages(queues, queue, needed)
+                else:
+                    victim = tenants.victim_for_a_row(queues, queue)
+                if victim is None:
+                    break
+                self._preempt(victim)
+                if self._allocate(sequence):
+                    break
 
-def _within_encoder_budget(sequence: Sequence, start: int, stop: int, budget: Budget) -> int:
-    for span in sequence.media_in(start, stop):
-        if span.cost and span.start >= start:
-            if budget.encoding and span.cost > budget.encoder_cost:
-                return span.start
-            budget.encoder_cost -= span.cost
-            budget.encoding = True
-    return stop
+    def _extend_running(self) -> None:
+        """Gives every running sequence room for its known tokens, and preempts sequences if pages run out."""
+        page_size = self.limits.page_size
+        for sequence in self.running.copy():
+            while sequence.allocation and sequence.num_tokens > len(sequence.allocation.pages) * page_size:
+                if not self.cache.extend(sequence.allocation, sequence.num_tokens):
+                    self._preempt(tenants.victim_when_out_of_pages(self._queues.values()))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self._enqueue(sequence)
+        sequence.preempted = True
+        self.preemptions += 1
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        num_known = sequence.num_tokens - sequence.num_placeholders
+        hits = self.cache.match(sequence.page_keys, min(sequence.max_reused_tokens, num_known - 1))
+        sequence.num_uncached_tokens = sequence.num_tokens - len(hits) * self.limits.page_size
+        self._queues.setdefault(sequence.tenant, TenantQueue()).enqueue(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        assert sequence.allocation
+        self.cache.free(sequence.allocation)
+        self.running.remove(sequence)
+        self._queues[sequence.tenant].running.remove(sequence)
+        if sequence in self._loading:
+            self._loading.remove(sequence)
+        self._free_rows.append(sequence.row)
+        sequence.allocation = None
+        sequence.num_pages_sent = 0
+        sequence.num_computed_tokens = 0

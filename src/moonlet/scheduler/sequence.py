@@ -1,63 +1,66 @@
-"""A reply as the scheduler sees it: a count of tokens known and a count computed."""
+"""One completion as the scheduler sees it: a count of tokens known and a count computed."""
 
-import hashlib
-from array import array
-from collections.abc import Iterator, MutableSequence
+import sys
+from collections import abc
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from moonlet.cache.hashing import MediaSpan, PageKeys
+from moonlet.cache.pool import Allocation
 
 
-class MediaSpan(NamedTuple):
-    start: int
-    stop: int
-    digest: bytes
-    cost: int  # of encoding its item; 0 for an item's later spans
-
-
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
+    """Others may read a sequence that has been added to a scheduler, but only the scheduler changes it."""
+
     id: int
-    tokens: MutableSequence[int]  # the prompt, then the reply so far. Nothing else in the core holds them
-    media: list[MediaSpan] = field(default_factory=list)
-    salt: str = ""  # only sequences with the same salt share pages
-    reusable: int | None = None  # at most this many tokens may come from the prefix cache
-    lookahead: int = 0  # what is cached for a token also depends on so many after it
-    priority: int = 0  # lower goes first
+    num_tokens: int  # The positions whose inputs are known. This counts the placeholders too.
+    page_keys: PageKeys
+    # The prompt and then the output so far. It stays empty if the sequence's inputs are embeddings.
+    tokens: abc.MutableSequence[int] = field(default_factory=list)
+    media: abc.Sequence[MediaSpan] = ()
+    tenant: str = ""
+    priority: int = 0  # Within a tenant, the lowest goes first.
+    max_length: int = sys.maxsize
+    stop_tokens: abc.Set[int] = frozenset()
+    reuses_prefix: bool = True  # Prompt logprobs need the logits of every token, and the cache holds none.
 
-    computed: int = 0  # tokens whose keys and values are in `pages`, or will be once the scheduled steps have run
-    sampling: bool = False  # a scheduled step is to draw its next token
-    drafts: list[int] = field(default_factory=list)  # guesses at the next tokens, which its next step also computes
-    held: bool = False  # its next token cannot be drawn yet
-    ended: bool = False
-    pages: list[int] = field(default_factory=list)  # none unless it is running
-    row: int = -1  # of the page table
-    listed: int = 0  # pages that chunks have carried there
-    cached: int | None = None  # prompt tokens that the prefix cache supplied at first admission
-    fetched: dict[str, int] = field(default_factory=dict)  # of those, so many came from each slower tier
-    page_keys: list[bytes] = field(default_factory=list)
+    arrival: int = 0
+    prefill_stop: int = 0  # The tokens that it had when it was last admitted. After those it decodes.
+    num_uncached_tokens: int = 0  # What the prefix cache lacked when the sequence last joined the queue.
+    finished: bool = False
+    preempted: bool = False  # It has been preempted at least once.
+    paused: bool = False  # Its grammar has not said yet what the next token may be.
+    forced_tokens: abc.Sequence[int] = ()  # The next tokens, where its grammar allows only one way on.
 
-    def append(self, token: int) -> None:
-        """Record that a token has been drawn. A stand-in will do, until the chunk that computes it is complete."""
-        self.tokens.append(token)
-        self.sampling = False
+    # The tokens whose keys and values are cached, or will be once the scheduled steps have run.
+    num_computed_tokens: int = 0
+    # The tokens that a step is sampling on the device, if all its draft tokens are accepted.
+    num_placeholders: int = 0
+    num_steps_in_flight: int = 0
 
-    def rewind(self) -> None:
-        """Record that no more tokens are drawn from its last step. The next starts at the last token."""
-        self.computed, self.sampling, self.drafts = min(self.computed, len(self.tokens) - 1), False, []
+    allocation: Allocation | None = None  # It is None unless the sequence is running.
+    row: int = -1  # The sequence's row in the worker's page table.
+    num_pages_sent: int = 0  # The pages that are already in that row.
 
-    def media_in(self, start: int, stop: int) -> Iterator[MediaSpan]:
-        return (span for span in self.media if span.start < stop and span.stop > start)
+    # These describe the first admission only, since a hit after a preemption saves the caller nothing.
+    num_cached_tokens: int = 0
+    loaded_tokens: dict[str, int] = field(default_factory=dict)  # The cached tokens from each slower tier.
+    scheduled_at: float = 0  # When it was first part of a step, by `time.monotonic`.
 
-    def page_key(self, page: int, page_size: int) -> bytes:
-        """A digest of everything that determines a full page's contents.
+    @property
+    def num_uncomputed_tokens(self) -> int:
+        return self.num_tokens - self.num_computed_tokens
 
-        Placeholder tokens look alike for every picture, so media count by their own digests.
-        """
-        while len(self.page_keys) <= page:
-            start = len(self.page_keys) * page_size
-            key = hashlib.sha256(self.page_keys[-1] if start else hashlib.sha256(ascii(self.salt).encode()).digest())
-            key.update(array("q", self.tokens[start : start + page_size + self.lookahead]))
-            for span in self.media_in(start, start + page_size):
-                key.update(array("q", (span.start, span.stop)).tobytes() + span.digest)
-            self.page_keys.append(key.digest())
-        return self.page_keys[page]
+    @property
+    def is_prefilling(self) -> bool:
+        return self.num_computed_tokens < self.prefill_stop and not self.paused
+
+    @property
+    def max_reused_tokens(self) -> int:
+        """The last token is always computed, because its logits are needed."""
+        return self.num_tokens - 1 if self.reuses_prefix else 0
+
+
+def queue_order(sequence: Sequence) -> tuple[int, int]:
+    """Within a tenant, sequences go by priority, and then first come, first served."""
+    return sequence.priority, sequence.arrival

@@ -1,95 +1,168 @@
-"""The network and its caches, as the runner sees them. It knows steps, and nothing of requests."""
+"""Carries out the scheduler's steps on the workers, and turns their logits into a `ModelOutput`. It runs on rank 0.
 
-from collections import deque
-from collections.abc import Callable, Sequence
+A step takes three calls: `execute` queues the model, `sample` queues the sampling, and `read` waits for the tokens. A
+GPU executes the next step before it reads this one. A pipeline executes several steps before it samples the first.
+"""
+
+from collections.abc import Set
 from functools import partial
-from typing import NamedTuple
+from itertools import islice
 
-import torch
-from torch import Tensor
-
-from moonlet.distributed.messages import Message
-from moonlet.inputs.prompt import MediaItem
-from moonlet.kernels.interface import PAGE_SIZE
+from moonlet.common.errors import EngineError
+from moonlet.inputs.chat.guide import Allowed
 from moonlet.kernels.transfer import upload
-from moonlet.models.family import Network
-from moonlet.worker.forward import Capacity, Forward
-from moonlet.worker.rehearsal import rehearse_rest
-from moonlet.worker.step import Step
-from moonlet.worker.tiers.mover import Mover
+from moonlet.scheduler.output import PROPOSED, ModelOutput, SchedulerOutput
+from moonlet.worker.batch_sampler import BatchSampler, LogitRun, SampledBatch
+from moonlet.worker.logprobs import PendingLogprobs
+from moonlet.worker.ranks import WorkerGroup
+from moonlet.worker.sequence_state import SequenceState
+from moonlet.worker.step_builder import PendingStep, StepBuilder
+from moonlet.worker.worker import Worker
 
-
-class Finished(NamedTuple):
-    logits: Tensor  # of the sampled rows
-    scored: Tensor | None  # the final states of the scored rows
-    media: Tensor | None  # `[media rows, 1 + deepstack, hidden]`, with the auxiliary states first
-    taps: Tensor
+_SCORED_AT_ONCE = 64  # The logits of this many prompt positions are held together.
 
 
 class Executor:
-    """Up to `depth` steps may have been started and not finished. They finish in order."""
+    def __init__(self, workers: WorkerGroup) -> None:
+        self.workers = workers
+        self.worker = workers.worker
+        self.sequences: dict[int, SequenceState] = {}
+        self.builder = StepBuilder(workers, self.sequences)
+        self.max_steps_in_flight = self.worker.rank.pp_size
+        self.overlaps = self.worker.ops.platform.gpu_kernels
 
-    depth = 1
-    mover: Mover | None = None  # if the prefix cache has slower tiers
+        self._exact_logits = partial(workers.on_first_stage, Worker.exact_logits)
+        head = self.worker.network.decoder.head
+        self._sampler = BatchSampler(self.worker.ops, self._exact_logits if head and head.refines else None)
+        self._last_sampled: SampledBatch | None = None
 
-    def __init__(self, network: Network, capacity: Capacity, replay: bool) -> None:
-        self.decoder, self.device, self._network = network.decoder, network.decoder.ops.device, network
-        rehearse_rest(network)
-        self._forward = Forward(self.decoder, capacity, replay, self.decoder.rank.pp_rank == 0, network.taps)
-        self.tapped, self.taps = len(network.taps), torch.empty(0)  # the latter of the step last finished
-        # Auxiliary states lie in the slots of their tokens, so that they come with a prefix hit.
-        slots = capacity.pages * PAGE_SIZE if network.speech else 0
-        self._aux_states = self.decoder.ops.empty((slots, self.decoder.config.hidden), torch.float32)
-        self._started: deque[tuple[list[int], Callable[[], Finished]]] = deque()  # with the media's slots
-        self._scored: Tensor | None = None
+    def add_sequence(self, sequence_id: int, state: SequenceState) -> None:
+        self.sequences[sequence_id] = state
 
-    @property
-    def page_views(self) -> list[Tensor]:
-        """All that a prefix hit brings."""
-        states = self._aux_states.view(-1, PAGE_SIZE * self.decoder.config.hidden)
-        return self._forward.page_views + [states] * (len(states) > 0 and self.decoder.rank.leads)
+    def remove_sequence(self, sequence_id: int) -> None:
+        self.sequences.pop(sequence_id, None)
 
-    def announce(self, message: Message) -> None:
-        """To the other ranks, if this is the first of several."""
+    def steer(self, sequence_id: int, allowed: Allowed | None) -> None:
+        """Sets what a sequence's grammar allows next. None pauses the sequence until the grammar has an answer."""
+        if state := self.sequences.get(sequence_id):
+            state.paused = allowed is None
+            state.sampler.allowed = allowed
 
-    def encode(self, items: Sequence[MediaItem]) -> list[Tensor | Exception]:
-        results: list[Tensor | Exception] = []
-        for item in items:
-            try:
-                results.append(self._network.encode(item))
-            except Exception as error:
-                results.append(error)
-        return results
+    def execute(self, scheduled: SchedulerOutput) -> PendingStep:
+        step = self.builder.build(scheduled, self._last_sampled)
+        model_input = step.model_input
+        if model_input is None:
+            return step
+        if self.worker.rank.engines:
+            self.workers.announce_step(model_input.num_rows, self.worker.runner.can_replay(model_input))
+        self.worker.device_inputs = step.device_inputs
+        self.workers.broadcast(Worker.execute, model_input)
+        if self.worker.expert_tiers:
+            step.wait_for_read_failures = self.workers.gather_later(Worker.read_failures)
+        if self.worker.network.speech:
+            self._note_media_slots(step)
+        return step
 
-    def start(self, step: Step, media: Tensor | None, drawn: Tensor | None) -> None:
-        """`drawn` is the last draw, if the step refers to it."""
-        self._compute(step, media, None if drawn is None else partial(fill_in, drawn))
+    def sample(self, step: PendingStep) -> None:
+        """Steps are sampled in order, each after the one before has been read.
 
-    def finish(self) -> Tensor:
-        """The logits of the oldest step's sampled rows. They, and `score`, are valid until the next step starts."""
-        slots, result = self._started.popleft()
-        logits, self._scored, media, self.taps = result()
-        if media is not None and self._network.speech:
-            self._aux_states[upload(slots, self.device)] = media[:, 0]
-        return logits
+        If `read` has given a partial output, another call samples the rows that are left.
+        """
+        if step.model_input is None:
+            return
+        if step.forward_output is None:
+            self._finish_forward(step)
+        assert step.forward_output
+        runs = []
+        for run in step.unsampled:
+            if run.state.paused:
+                step.output.num_rejected[run.sequence_id] = 1 + len(run.draft)
+            elif run.sequence_id in self.sequences:
+                runs.append(run)
+        step.unsampled = []
+        if runs:
+            step.unread = self._last_sampled = self._sampler.sample(step.forward_output.logits, runs)
+            step.sampled.append(step.unread)
+        if self.worker.draft and not _may_go_on(step):
+            self._run_draft_model(step)
 
-    def score(self, start: int, stop: int) -> Tensor:
-        """The logits of some of the scored rows of the step last finished."""
-        assert self._scored is not None
-        return self.decoder.logits(self._scored[start:stop])
+    def sampled_ids(self, step: PendingStep) -> Set[int]:
+        """Returns the sequences that the last call of `sample` gives a token to."""
+        return {run.sequence_id for run in step.unread.runs} if step.unread else frozenset()
 
-    def aux_states(self, slots: Sequence[int]) -> Tensor:
-        return self._aux_states[upload(slots, self.device)]
+    def can_overlap(self, step: PendingStep) -> bool:
+        """Whether the next step may be executed before this sampled one is read."""
+        if not self.overlaps or _may_go_on(step):
+            return False
+        # The later stages of a pipeline do not learn how many draft tokens were rejected.
+        return self.max_steps_in_flight == 1 or not (step.unread and any(run.draft for run in step.unread.runs))
 
-    def _compute(self, step: Step, media: Tensor | None, complete: Callable[[Tensor], None] | None) -> None:
-        hidden, logits, taps = self._forward(step, None, media, complete)
-        finished = Finished(logits, hidden[upload(step.scored, self.device)] if step.scored else None, media, taps)
-        self._expect(step, lambda: finished)
+    def read(self, step: PendingStep) -> ModelOutput:
+        output = step.output
+        if step.unread:
+            draft_model_waits = self.worker.draft and _may_go_on(step)
+            step.unsampled = step.unread.read(output)
+            step.unread = None
+            if step.unsampled:
+                output.partial = True
+                step.output = ModelOutput()
+            elif draft_model_waits:
+                self._run_draft_model(step)
+        return output
 
-    def _expect(self, step: Step, result: Callable[[], Finished]) -> None:
-        slots = self._forward.page_table.slots(step) if step.media else []
-        self._started.append(([slots[row] for row in step.media], result))
+    def _finish_forward(self, step: PendingStep) -> None:
+        step.forward_output = self.workers.on_first_stage(Worker.finish)
+        if step.wait_for_read_failures:
+            for failures in step.wait_for_read_failures():
+                if failures:
+                    raise EngineError(failures[0])
+        if step.scoring:
+            self._score_prompts(step)
+        for sequence_id, slots in step.media_slots.items():
+            step.output.media_states[sequence_id] = self.worker.media_states(slots)
+
+        proposed = iter(step.proposed.lists()[0] if step.proposed else ())
+        row = 0
+        for chunk in step.chunks:
+            draft = chunk.tokens[1:] if chunk.num_logits > 1 else ()
+            if draft and draft[0] == PROPOSED:
+                draft = list(islice(proposed, len(draft)))
+            state = self.sequences.get(chunk.sequence_id)
+            if chunk.num_logits and state and not state.failed:
+                step.unsampled.append(LogitRun(chunk.sequence_id, state, row, draft))
+            row += chunk.num_logits
+
+    def _score_prompts(self, step: PendingStep) -> None:
+        assert step.model_input
+        num_logits = sum(step.model_input.num_logits)
+        for sequence_id, first_index, all_tokens in step.scoring:
+            state = self.sequences.get(sequence_id)
+            if state is None:
+                continue
+            results = step.output.prompt_logprobs[sequence_id] = []
+            for start in range(0, len(all_tokens), _SCORED_AT_ONCE):
+                tokens = all_tokens[start : start + _SCORED_AT_ONCE]
+                first = num_logits + first_index + start
+                logprobs = self._exact_logits(list(range(first, first + len(tokens)))).log_softmax(1)
+                num_alternatives = [state.prompt_logprobs or 0] * len(tokens)
+                results += PendingLogprobs(logprobs, upload(tokens, logprobs.device), num_alternatives).read()
+
+    def _note_media_slots(self, step: PendingStep) -> None:
+        """The page table may have changed by the time that the step is sampled, so the slots are looked up now."""
+        for chunk in step.chunks:
+            state = self.sequences[chunk.sequence_id]
+            if state.wants_media_states and chunk.stop == state.num_prompt_tokens:
+                # Where only the start of a prompt is computed, the talker keeps no more than that part either.
+                spans = state.media.spans
+                positions = [min(index, chunk.stop - 1) for span in spans for index in range(span.start, span.stop)]
+                step.media_slots[chunk.sequence_id] = self.worker.runner.page_table.sequence_slots(chunk.row, positions)
+
+    def _run_draft_model(self, step: PendingStep) -> None:
+        assert self.worker.draft and step.model_input and step.forward_output
+        aux_hidden_states = step.forward_output.aux_hidden_states
+        self.worker.draft.follow(step.chunks, step.model_input, step.device_inputs, aux_hidden_states, step.sampled)
 
 
-def fill_in(drawn: Tensor, tokens: Tensor) -> None:
-    tokens.copy_(torch.where(tokens < 0, drawn[(-1 - tokens).clamp(min=0)], tokens))
+def _may_go_on(step: PendingStep) -> bool:
+    """Whether a sequence with a grammar has draft tokens that the last call of `sample` has not reached."""
+    return step.unread is not None and any(run.draft and not run.sampled_draft for run in step.unread.runs)

@@ -1,47 +1,59 @@
 """The pages of every running sequence. They stay on the device, and a step brings only those that are new."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.kernels.transfer import upload
-from moonlet.worker.step import Step
+from moonlet.worker.model_input import ModelInput
 
 
 class PageTable:
-    def __init__(self, rows: int, width: int, spare_page: int, device: torch.device) -> None:
-        """One more row holds the spare page, where a padded step's extra rows write and read."""
-        table = np.zeros((rows + 1, width), np.int32)
-        table[rows, 0] = spare_page
-        self._table, self._padding = upload(table, device), rows
-        self._pages: list[list[int]] = [*([] for _ in range(rows)), [spare_page]]  # the host's copy
-        self._order: list[int] = []
-        self.of_step = upload(np.zeros((rows, width), np.int32), device)  # a row for each chunk, as kernels want it
+    """A slot is a token's place in the cache: its page times `PAGE_SIZE`, plus its place in that page."""
 
-    def update(self, step: Step, size: int, by_token: bool = False) -> None:
-        """Make `of_step` that of this step, padded to `size`. If `by_token`, each token counts as a chunk."""
-        device, own = self._table.device, step.table_row_of_each if by_token else step.table_rows
-        order = [*own, *[self._padding] * (size - len(own))]
+    def __init__(self, num_rows: int, max_pages: int, spare_page: int, device: torch.device) -> None:
+        # One more row holds the spare page, for the rows that pad a batch.
+        table = np.zeros((num_rows + 1, max_pages), np.int32)
+        table[num_rows, 0] = spare_page
+        self._device = device
+        self._padding_row = num_rows
+        self._table = upload(table, device)
+        self._host_table: list[list[int]] = [[] for _ in range(num_rows)] + [[spare_page]]
+        self._step_rows: list[int] = []
+        self.of_step = upload(np.zeros((num_rows, max_pages), np.int32), device)  # The kernels read a row per chunk.
+
+    def update(self, step: ModelInput, size: int, row_per_token: bool = False) -> None:
+        """Takes in the step's new pages, and fills the first `size` rows of `of_step`."""
+        own_rows = step.for_each_row(step.table_rows) if row_per_token else step.table_rows
+        step_rows = [*own_rows, *[self._padding_row] * (size - len(own_rows))]
         if step.new_pages:
             for row, column, page in step.new_pages:
-                self._pages[row][column:] = [page]
-            rows, columns, pages = upload(np.array(step.new_pages, np.int32), device).unbind(1)
+                self._host_table[row][column:] = [page]
+            rows, columns, pages = upload(np.array(step.new_pages, np.int32), self._device).unbind(1)
             self._table[rows, columns] = pages
-        elif order == self._order:
+        elif step_rows == self._step_rows:
             return
-        self._order, widest = order, max(len(self._pages[row]) for row in order)
-        self.of_step[:size, :widest] = self._table[:, :widest].index_select(0, upload(order, device))
+        self._step_rows = step_rows
+        width = max(len(self._host_table[row]) for row in step_rows)
+        self.of_step[:size, :width] = self._table[:, :width].index_select(0, upload(step_rows, self._device))
 
-    def slots(self, step: Step) -> list[int]:
-        """Where in the cache the rows of the step last given to `update` go."""
-        table = self._pages
+    def slots(self, step: ModelInput) -> list[int]:
+        """Returns the slot of each row of the step that was last given to `update`."""
+        table = self._host_table
         return [
             table[row][(length - 1) // PAGE_SIZE] * PAGE_SIZE + (length - 1) % PAGE_SIZE
-            for row, length in zip(step.table_row_of_each, step.lengths, strict=True)
+            for row, length in zip(step.for_each_row(step.table_rows), step.lengths, strict=True)
         ]
 
+    def device_slots(self, step: ModelInput, lengths: Tensor) -> Tensor:
+        """Returns the same for rows whose lengths only the device knows."""
+        rows = upload(step.for_each_row(step.table_rows), self._device)
+        positions = lengths - 1
+        return self._table[rows, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
 
-def slot(pages: Sequence[int], position: int) -> int:
-    return pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+    def sequence_slots(self, row: int, positions: Iterable[int]) -> list[int]:
+        pages = self._host_table[row]
+        return [pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE for position in positions]

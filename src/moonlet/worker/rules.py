@@ -1,5 +1,6 @@
 """The tokens that a request favours or rules out, in a form whose cost in a step does not grow with their number."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,66 +12,77 @@ from torch import Tensor
 from moonlet.common.sampling import SamplingParams
 from moonlet.kernels.transfer import upload
 
-RULED_OUT = 1e30  # finite, so that rules which leave no token between them give way to a grammar
-
 
 @dataclass
-class Node:
-    """Of a trie of forbidden runs of tokens."""
+class BadWordNode:
+    """A state in the search for bad words: some tokens that could be the start of one have been written."""
 
-    children: dict[int, int] = field(default_factory=dict)  # by token, the node's number
-    endings: list[int] = field(default_factory=list)  # the tokens that would complete a run here
+    children: dict[int, int] = field(default_factory=dict)  # The index of the node that each token leads to.
+    endings: list[int] = field(default_factory=list)  # The tokens that would complete a bad word here.
 
 
 @dataclass(init=False, eq=False)
 class TokenRules:
-    """It is made on the caller's thread, and shared by a request's replies."""
+    """It is made on the caller's thread, may be sent to another process, and is shared by a request's sequences."""
 
-    _biased: NDArray[np.int32]
-    _biases: NDArray[np.float32]
-    _allowed: NDArray[np.int32]
-    _stop_tokens: NDArray[np.int32]
-    trie: list[Node]
-    always_biased: bool
-    _vectors: dict[bool, Any]
-    _distinct: bytes
+    biased_tokens: NDArray[np.int32]
+    biases: NDArray[np.float32]
+    allowed_tokens: NDArray[np.int32]  # If it is empty, all are allowed.
+    early_stop_tokens: NDArray[np.int32]  # These are ruled out until `min_tokens` have been written.
+    bad_word_nodes: list[BadWordNode]  # The first is the root.
+    biases_every_token: bool  # Whether `bias` has an effect even after `min_tokens`.
+    _bias_vectors: dict[bool, Any]
+    _distinct_prompt_tokens: bytes
 
     def __init__(
         self, params: SamplingParams, stop_tokens: Collection[int] = (), forbidden: Iterable[Sequence[int]] = ()
     ) -> None:
         """No run of tokens in `forbidden` is ever completed."""
-        self._biased, self._biases = _array(params.logit_bias), np.fromiter(params.logit_bias.values(), np.float32)
-        self._allowed = np.unique(_array(params.allowed_token_ids or ()))
-        self._stop_tokens = _array(stop_tokens if params.min_tokens else ())
-        self.trie = [Node()]
-        for *start, last in filter(None, forbidden):
-            node = self.trie[0]
-            for token in start:
-                if node.children.setdefault(token, len(self.trie)) == len(self.trie):
-                    self.trie.append(Node())
-                node = self.trie[node.children[token]]
-            node.endings.append(last)
-        self.always_biased = bool(len(self._biased) or len(self._allowed) or self.trie[0].endings)
-        self._vectors = {}
-        self._distinct = b""
+        self.biased_tokens = _int32(params.logit_bias)
+        self.biases = np.fromiter(params.logit_bias.values(), np.float32)
+        self.allowed_tokens = np.unique(_int32(params.allowed_token_ids or ()))
+        self.early_stop_tokens = _int32(stop_tokens if params.min_tokens else ())
+        self.bad_word_nodes = [BadWordNode()]
+        for run in forbidden:
+            if run:
+                self._forbid(run)
+        self.biases_every_token = bool(len(self.biases) or len(self.allowed_tokens) or self.bad_word_nodes[0].endings)
+        self._bias_vectors = {}
+        self._distinct_prompt_tokens = b""
 
-    def distinct(self, prompt: Sequence[int]) -> bytes:
-        """The tokens of the request's prompt, each once and in order, as int32."""
-        self._distinct = self._distinct or np.unique(_array(prompt)).tobytes()
-        return self._distinct
+    @property
+    def selects_tokens(self) -> bool:
+        """Whether the request can make a token likely that the model finds unlikely."""
+        return bool(len(self.allowed_tokens) or (self.biases > 0).any())
+
+    def distinct_tokens(self, prompt: Sequence[int]) -> bytes:
+        """Returns the tokens of the request's prompt as int32, sorted and each once."""
+        if not self._distinct_prompt_tokens:
+            self._distinct_prompt_tokens = np.unique(_int32(prompt)).tobytes()
+        return self._distinct_prompt_tokens
 
     def bias(self, logits: Tensor, too_short: bool) -> Tensor:
-        """What to add to a row of logits. A reply that is `too_short` may not stop."""
-        if too_short not in self._vectors:
-            bias = np.full(len(logits), -RULED_OUT if len(self._allowed) else 0, np.float32)
-            bias[self._allowed] = 0
-            bias[self._biased] += self._biases
-            bias[self.trie[0].endings] -= RULED_OUT
+        """Returns what to add to a row of logits. A sequence that is `too_short` may not stop."""
+        if too_short not in self._bias_vectors:
+            bias = np.full(len(logits), -math.inf if len(self.allowed_tokens) else 0, np.float32)
+            bias[self.allowed_tokens] = 0
+            bias[self.biased_tokens] += self.biases
+            bias[self.bad_word_nodes[0].endings] = -math.inf
             if too_short:
-                bias[self._stop_tokens] -= RULED_OUT
-            self._vectors[too_short] = upload(bias, logits.device)
-        return self._vectors[too_short]
+                bias[self.early_stop_tokens] = -math.inf
+            self._bias_vectors[too_short] = upload(bias, logits.device)
+        vector: Tensor = self._bias_vectors[too_short]
+        return vector
+
+    def _forbid(self, run: Sequence[int]) -> None:
+        node = self.bad_word_nodes[0]
+        for token in run[:-1]:
+            if token not in node.children:
+                node.children[token] = len(self.bad_word_nodes)
+                self.bad_word_nodes.append(BadWordNode())
+            node = self.bad_word_nodes[node.children[token]]
+        node.endings.append(run[-1])
 
 
-def _array(tokens: Iterable[int]) -> NDArray[np.int32]:
+def _int32(tokens: Iterable[int]) -> NDArray[np.int32]:
     return np.fromiter(tokens, np.int32)

@@ -1,124 +1,144 @@
-"""What a reply does to its logits before a token is drawn: bias, then penalties, then its grammar."""
+"""What one sequence needs for sampling: its settings, its random numbers, and what it has written so far."""
 
+import copy
 import math
 import random
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 import numpy as np
-import torch.nn.functional as F
-from torch import Tensor
 
-from moonlet.common.errors import EngineError
+from moonlet.common.errors import EngineError, MoonletError, RequestError
 from moonlet.common.sampling import SamplingParams
 from moonlet.inputs.chat.guide import Allowed
-from moonlet.kernels.transfer import upload
-from moonlet.worker.draw import NOT_FINITE, Rule
-from moonlet.worker.rules import RULED_OUT, Node, TokenRules
+from moonlet.worker.rules import BadWordNode, TokenRules
+from moonlet.worker.sample import SamplingRow
 
-_GREEDY_BELOW = 1e-5  # a lower temperature would overflow, and picks the best token anyway
-# For each byte of a grammar's mask, what to add to the logits of its eight tokens.
-_MASKS = np.array([[0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)], np.float32)
+_GREEDY_BELOW = 1e-5  # A lower temperature would overflow, and picks the best token anyway.
+NUM_LIKELY_TOKENS = 8  # Even a head that estimates its logits gets this many of the best ones exactly.
+
+
+class TokenCounts:
+    """The tokens that a sequence has met, each once, and how often each stands in its output."""
+
+    def __init__(self, sorted_prompt_tokens: bytes) -> None:
+        self.tokens = array("i", sorted_prompt_tokens)
+        self.counts = array("f", [0]) * len(self.tokens)
+        self._num_from_prompt = len(self.tokens)
+        self._later_indices: dict[int, int] = {}
+
+    def add(self, token: int) -> None:
+        index = bisect_left(self.tokens, token, hi=self._num_from_prompt)
+        if index == self._num_from_prompt or self.tokens[index] != token:
+            index = self._later_indices.setdefault(token, len(self.tokens))
+        if index == len(self.tokens):
+            self.tokens.append(token)
+            self.counts.append(0)
+        self.counts[index] += 1
+
+    def copy(self) -> "TokenCounts":
+        other = copy.copy(self)
+        other.tokens = self.tokens[:]
+        other.counts = self.counts[:]
+        other._later_indices = self._later_indices.copy()
+        return other
 
 
 class Sampler:
-    """It has its own random numbers, so a seed means the same in any batch."""
+    """Each position of the output has its own random number, so a seed means the same in any batch or draft."""
 
     def __init__(self, params: SamplingParams, rules: TokenRules, seed: int, prompt: Sequence[int] = ()) -> None:
-        self.allowed: Allowed | None = None  # the guide's word on the next token
-        self.preferred = False  # whether the last token was taken as one of `Allowed.preferred`
-        self.rules, self._min_tokens, self._length = rules, params.min_tokens, 0
-        self.seed, self._chance = seed, random.Random(seed).random
-        temperature = 1.0 if params.temperature is None else params.temperature
-        self._filters = (
-            temperature if temperature >= _GREEDY_BELOW else 0,
-            params.min_p or 0,
-            min(params.top_k, 2**31) if params.top_k and params.top_k > 0 else math.inf,
-            1 if params.top_p is None else params.top_p,
-        )
-        self._greedy = None if self._filters[0] else Rule(*self._filters, 0)
+        self.rules = rules
+        self.length = 0  # The tokens accepted so far.
+        self.allowed: Allowed | None = None  # What the sequence's grammar allows next, if it has one.
+        self.took_preferred = False  # Whether the last token was taken as one of `Allowed.preferred`.
+        self.open_bad_words: list[BadWordNode] = []  # The bad words whose start the output ends with.
+        self._min_tokens = params.min_tokens
 
-        self.penalties = params.repetition_penalty or 1, params.frequency_penalty, params.presence_penalty
-        self._penalized = self.penalties != (1, 0, 0)
-        # The tokens met so far, each once, and how often each stands in the reply. The prompt's come first, in order.
-        self.seen = array("i", rules.distinct(prompt) if self.penalties[0] != 1 else b"")
-        self.counts = array("f", bytes(4 * len(self.seen)))
-        self._of_prompt, self._later = len(self.seen), dict[int, int]()
-        self.begun: list[Node] = []  # the forbidden runs whose start the reply ends with
-        self.adjusts = bool(self._penalized or rules.always_biased or self._min_tokens or rules.trie[0].children)
+        temperature = 1.0 if params.temperature is None else params.temperature
+        self._row = SamplingRow(
+            temperature=temperature if temperature >= _GREEDY_BELOW else 0,
+            min_p=params.min_p or 0,
+            top_k=min(params.top_k, 2**31) if params.top_k and params.top_k > 0 else math.inf,
+            top_p=1 if params.top_p is None else params.top_p,
+            uniform=0,
+        )
+        self._random = random.Random(seed)
+        self._uniforms = array("d")
+
+        repetition_penalty = params.repetition_penalty or 1
+        self.penalties = repetition_penalty, params.frequency_penalty, params.presence_penalty
+        self.token_counts: TokenCounts | None = None
+        if self.penalties != (1, 0, 0):
+            # Only the repetition penalty counts the prompt.
+            self.token_counts = TokenCounts(rules.distinct_tokens(prompt) if repetition_penalty != 1 else b"")
+
+        has_long_bad_words = bool(rules.bad_word_nodes[0].children)
+        self.has_rules = bool(self.token_counts or rules.biases_every_token or self._min_tokens or has_long_bad_words)
+        flattens = temperature > 1 and self._row.top_k > NUM_LIKELY_TOKENS
+        self.favours_unlikely_tokens = flattens or rules.selects_tokens
 
     @property
     def too_short(self) -> bool:
-        return self._length < self._min_tokens
+        return self.length < self._min_tokens
 
-    def rule(self) -> Rule:
-        return self._greedy or Rule(*self._filters, self._chance())
+    def sampling_row(self, ahead: int = 0) -> SamplingRow:
+        """Returns the settings for the next token, or for the one that is so many further `ahead`."""
+        row = self._row
+        if not row.temperature:
+            return row
+        position = self.length + ahead
+        while len(self._uniforms) <= position:
+            self._uniforms.append(self._random.random())
+        return SamplingRow(row.temperature, row.min_p, row.top_k, row.top_p, self._uniforms[position])
 
     def accept(self, token: int) -> None:
-        if token == NOT_FINITE:
-            raise EngineError("The model produced logits that are not finite numbers.")
-        if not self.adjusts:
+        self.length += 1
+        if not self.has_rules:
             return
-        self._length += 1
-        trie = self.rules.trie
-        self.begun = [trie[node.children[token]] for node in (trie[0], *self.begun) if token in node.children]
-        if self._penalized:
-            place = bisect_left(self.seen, token, hi=self._of_prompt)
-            if place == self._of_prompt or self.seen[place] != token:
-                place = self._later.setdefault(token, len(self.seen))
-            if place == len(self.seen):
-                self.seen.append(token)
-                self.counts.append(0)
-            self.counts[place] += 1
+        nodes = self.rules.bad_word_nodes
+        self.open_bad_words = [
+            nodes[node.children[token]] for node in (nodes[0], *self.open_bad_words) if token in node.children
+        ]
+        if self.token_counts:
+            self.token_counts.add(token)
 
+    def after(self, token: int) -> "Sampler":
+        """Returns the sampler that this one would be if it accepted a draft token. The two share random numbers."""
+        other = copy.copy(self)
+        if self.token_counts:
+            other.token_counts = self.token_counts.copy()
+        other.accept(token)
+        return other
 
-def adjust(logits: Tensor, samplers: Sequence[Sampler]) -> None:
-    """Turn `[samplers, vocabulary]` logits into the scores to draw from, in place. Rows share most calls."""
-    if ruled := {row: sampler for row, sampler in enumerate(samplers) if sampler.adjusts}:
-        for row, sampler in ruled.items():
-            if sampler.too_short or sampler.rules.always_biased:
-                (own := logits[row]).add_(sampler.rules.bias(own, sampler.too_short))
-        _penalize(logits, {row: sampler for row, sampler in ruled.items() if sampler.seen})
-        endings = [(row, token) for row, each in ruled.items() for node in each.begun for token in node.endings]
-        _fill(logits, endings, -RULED_OUT)
-    if guided := {row: _resolved(logits, row, s, s.allowed) for row, s in enumerate(samplers) if s.allowed}:
-        _restrict(logits, guided)
+    def explain_failure(self, vocabulary: int) -> MoonletError:
+        """Says why no next token could be sampled: either the request has left none, or the model has failed."""
+        possible = np.ones(vocabulary, bool)
+        others = []
+        if self.allowed:
+            others.append("the grammar")
+            possible[list(self.allowed.banned)] = False
+            if self.allowed.only is not None:
+                possible &= np.arange(vocabulary) == self.allowed.only
+            if self.allowed.mask:
+                bits = np.unpackbits(np.frombuffer(self.allowed.mask, np.uint8), count=vocabulary, bitorder="little")
+                possible &= bits.astype(bool)
 
-
-def _penalize(logits: Tensor, samplers: dict[int, Sampler]) -> None:
-    if not samplers:
-        return
-    send, sizes = partial(upload, device=logits.device), [len(sampler.seen) for sampler in samplers.values()]
-    places = send(np.repeat([*samplers], sizes)), send(np.concatenate([s.seen for s in samplers.values()]))
-    counts = send(np.concatenate([sampler.counts for sampler in samplers.values()]))
-    penalties = np.array([sampler.penalties for sampler in samplers.values()], np.float32)
-    repetition, frequency, presence = send(penalties.T.repeat(sizes, 1))
-    values = logits[places]
-    values = (values / repetition).where(values > 0, values * repetition)
-    logits[places] = values - (counts * frequency + counts.sign() * presence)
-
-
-def _resolved(logits: Tensor, row: int, sampler: Sampler, allowed: Allowed) -> Allowed:
-    """Asking for the best token stalls a GPU, but only once or twice in a reply."""
-    best = int(logits[row].argmax()) if allowed.preferred else None
-    sampler.preferred = best in allowed.preferred
-    return Allowed(only=best) if sampler.preferred else allowed
-
-
-def _restrict(logits: Tensor, guided: dict[int, Allowed]) -> None:
-    send = partial(upload, device=logits.device)
-    _fill(logits, [(row, token) for row, allowed in guided.items() for token in allowed.banned], -math.inf)
-    if forced := [(row, allowed.only) for row, allowed in guided.items() if allowed.only is not None]:
-        logits.index_fill_(0, send([row for row, _ in forced]), -math.inf)
-        _fill(logits, forced, 0)
-    if masks := {row: np.frombuffer(allowed.mask, np.uint8) for row, allowed in guided.items() if allowed.mask}:
-        additions = F.embedding(send(np.stack([*masks.values()])).int(), send(_MASKS)).flatten(1)
-        logits.index_add_(0, send([*masks]), additions[:, : logits.shape[1]])
-
-
-def _fill(logits: Tensor, places: Sequence[tuple[int, int]], value: float) -> None:
-    if places:
-        width = logits.shape[1]
-        logits.view(-1).index_fill_(0, upload([row * width + token for row, token in places], logits.device), value)
+        rules = self.rules
+        not_allowed = np.setdiff1d(range(vocabulary), rules.allowed_tokens) if len(rules.allowed_tokens) else []
+        ruled_out: dict[str, Any] = {
+            "allowed_token_ids": not_allowed,
+            "bad_words": [token for node in (rules.bad_word_nodes[0], *self.open_bad_words) for token in node.endings],
+            "min_tokens": rules.early_stop_tokens if self.too_short else [],
+        }
+        for name, tokens in ruled_out.items():
+            if not possible[tokens].any():
+                continue
+            possible[tokens] = False
+            if not possible.any():
+                together = f"together with {' and '.join(others)}, " if others else ""
+                return RequestError(f"{together}it leaves no choice for token {self.length + 1} of the output", name)
+            others.append(name)
+        return EngineError("The model produced logits that are not finite numbers.")

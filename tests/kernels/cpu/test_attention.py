@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from moonlet.kernels.interface import EXACT, PAGE_SIZE, CacheShape, Heads, Paging
+from moonlet.cache.spec import PagedSpec
+from moonlet.kernels.interface import EXACT, PAGE_SIZE, Heads, Paging
 from moonlet.kernels.reference import Reference
 
 
@@ -42,13 +43,13 @@ def sequences(shape, heads, sizes):
 
 
 SHAPES = [
-    (CacheShape(3, 64, 64), 9),
-    (CacheShape(2, 72, 72), 2),
-    (CacheShape(1, 10, 6), 5),
-    (CacheShape(1, 576, 512, latent=True), 16),
-    (CacheShape(1, 27, 21, latent=True), 3),
-    (CacheShape(1, 256, 256), 2),
-    (CacheShape(1, 257, 128), 2),
+    (PagedSpec(3, 64, 64), 9),
+    (PagedSpec(2, 72, 72), 2),
+    (PagedSpec(1, 10, 6), 5),
+    (PagedSpec(1, 576, 512, latent=True), 16),
+    (PagedSpec(1, 27, 21, latent=True), 3),
+    (PagedSpec(1, 256, 256), 2),
+    (PagedSpec(1, 257, 128), 2),
 ]
 
 
@@ -131,14 +132,14 @@ def test_the_e4m3_cache_rounds_ties_to_even_and_saturates(native):
     ties = (levels[1:] + levels[:-1]) / 2
     keys = torch.cat([levels, -ties, ties * 1.001, ties * 0.999, torch.tensor([470, -1e9, torch.inf])])[None, None]
     ops = native(exact=False, cache=torch.float8_e4m3fn)
-    ops.store(cache := ops.new_cache(CacheShape(1, keys.numel(), 8, latent=True), 1), Heads(keys), indices([0]))
+    ops.store(cache := ops.new_cache(PagedSpec(1, keys.numel(), 8, latent=True), 1), Heads(keys), indices([0]))
     assert torch.equal(ops.cached_keys(cache, indices([0]), 1), keys.clamp(-448, 448).to(torch.float8_e4m3fn).float())
 
 
 def test_the_float16_cache_rounds_and_saturates_as_the_reference_does(native):
     v = torch.tensor([0, 3e-8, 6e-8, 1e-6, 6.1e-5, 1 + 2**-11, 1 + 3 * 2**-11, -2.7, 65504, 1e9, -1e9])[None, None]
     data = [torch.zeros(1, 1, 11)], [v], [v]
-    shape = CacheShape(1, 11, 11, latent=True)
+    shape = PagedSpec(1, 11, 11, latent=True)
     assert torch.equal(attend(native(exact=False), shape, *data), v.clamp(-65504, 65504).half().float())
 
 
@@ -168,7 +169,7 @@ def test_the_reference_is_the_same_when_it_works_in_pieces(monkeypatch):
 def test_cached_keys_come_back_in_order(native):
     keys, pages = torch.randn(21, 2, 10), indices([3, 1, 0])
     for ops in native(), Reference(EXACT):
-        cache = ops.new_cache(CacheShape(2, 10, 6, latent=True), 4)
+        cache = ops.new_cache(PagedSpec(2, 10, 6, latent=True), 4)
         ops.store(cache, Heads(keys), indices([*range(48, 64), *range(16, 21)]))
         assert torch.equal(ops.cached_keys(cache, pages, 21), keys)
 
@@ -176,5 +177,5 @@ def test_cached_keys_come_back_in_order(native):
 @pytest.mark.parametrize("width", [5, 72])
 def test_rounded_keys_come_back_too(native, width):
     ops, keys = native(exact=False), torch.randn(21, 2, width)
-    ops.store(cache := ops.new_cache(CacheShape(2, width, width), 2), Heads(keys, keys), indices(range(21)))
+    ops.store(cache := ops.new_cache(PagedSpec(2, width, width), 2), Heads(keys, keys), indices(range(21)))
     assert_close(ops.cached_keys(cache, indices([0, 1]), 21), keys, atol=2e-4, rtol=5e-4)

@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from moonlet.kernels.interface import EXACT, NOT_FINITE, CacheShape, Heads
+from moonlet.cache.spec import PagedSpec
+from moonlet.kernels.interface import EXACT, NOT_FINITE, Heads
 from moonlet.kernels.reference import Reference
 
 REFERENCE = Reference(EXACT)
@@ -44,7 +45,7 @@ def test_the_cache_write_normalizes_and_rotates(native, width, normed, rotary, a
     )
     slots, results = torch.tensor([4, 0, 3, 1, 2]).int(), []
     for ops in native(), REFERENCE:
-        cache, (q, k, v) = ops.new_cache(CacheShape(3, width, width), 1), rows.clone().split([6, 3, 3], dim=1)
+        cache, (q, k, v) = ops.new_cache(PagedSpec(3, width, width), 1), rows.clone().split([6, 3, 3], dim=1)
         ops.store(cache, Heads(k, v, q, *gains, 1e-3), slots, cos_sin, adjacent)
         results.append((q, ops.cached_keys(cache, slots[1:2], 5)))
     assert_close(*results)
@@ -62,13 +63,13 @@ def test_cos_sin(native):
     assert_close(native().cos_sin(*arguments), REFERENCE.cos_sin(*arguments))
 
 
-def test_draws_are_those_of_the_reference(native):
+def test_sampled_tokens_are_those_of_the_reference(native):
     options = itertools.product([0, 0.6, 1.5], [0, 0.2], [1, 7, math.inf], [0, 0.8, 1], range(6))
     rules = torch.tensor([(*rule, torch.rand(()).item()) for *rule, _ in options], dtype=torch.float64)
     scores = torch.randn(len(rules), 301) * 2
     scores[::4, ::3] = scores[200] = -math.inf
     scores[5, 0], scores[150, 7], scores[151, 300] = math.nan, math.nan, math.inf
     scores[1::2] = scores[1::2].round()  # with ties
-    tokens = native().draw(scores, rules)
-    assert torch.equal(tokens, REFERENCE.draw(scores, rules))
+    tokens = native().sample(scores, rules)
+    assert torch.equal(tokens, REFERENCE.sample(scores, rules))
     assert (tokens == NOT_FINITE).nonzero()[:, 0].tolist() == [5, 150, 151, 200]

@@ -129,7 +129,7 @@ def test_experts_on_the_cpu_give_the_reference_tokens(name, dtype, flags, tiers,
 
 def falling_back(precision):
     ops = Pretend(precision)
-    for op in "linear", "embed", "experts", "paged_attention", "add_norm", "draw":
+    for op in "linear", "embed", "experts", "paged_attention", "add_norm", "sample":
         ops.fall_back(op)
     return ops
 

@@ -16,7 +16,7 @@ from benchmarks.gpu_offline import CARDS
 pytestmark = pytest.mark.slow
 
 NVIDIA = [name for name, card in CARDS.items() if not card.amd]
-KERNELS = "by_choice by_expert combine cos_sin decode draw embed fused linear merge norm prefill recode rope route"
+KERNELS = "by_choice by_expert combine cos_sin decode embed fused linear merge norm prefill recode rope route sample"
 KERNELS += " sort store"
 
 

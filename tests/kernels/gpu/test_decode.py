@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from moonlet.kernels.interface import EXACT, PAGE_SIZE, CacheShape, Paging
+from moonlet.cache.spec import PagedSpec
+from moonlet.kernels.interface import EXACT, PAGE_SIZE, Paging
 from moonlet.kernels.reference import Reference
 from tests.kernels.cpu.test_attention import SHAPES
 from tests.kernels.gpu.common import backend, close
@@ -18,7 +19,7 @@ def parts_of(ops, lengths):
     lengths, tasks, run = torch.tensor(lengths).int(), [], ops.stream.run
     ops.stream.run = lambda task: (tasks.append(task), run(task))
     count, pages = len(lengths), -(-int(lengths.max()) // PAGE_SIZE)
-    cache, q = ops.new_cache(CacheShape(1, 16, 16), pages), torch.randn(count, 2, 16)
+    cache, q = ops.new_cache(PagedSpec(1, 16, 16), pages), torch.randn(count, 2, 16)
     cache.keys.normal_(), cache.values.normal_()
     table = torch.stack([torch.randperm(pages) for _ in range(count)]).int()
     paging = Paging(lengths, lengths, torch.arange(count + 1).int(), table, count)

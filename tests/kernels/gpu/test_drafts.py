@@ -5,7 +5,7 @@ import transformers
 from moonlet import LLM
 from tests.kernels.gpu.test_backend import assert_same, on_card  # noqa: F401
 from tests.support import eagle
-from tests.support.drafts import speculator_of, widest  # noqa: F401
+from tests.support.drafts import draft_planner_of, widest  # noqa: F401
 from tests.support.oracle import greedy
 from tests.support.replies import generate_reply
 
@@ -19,4 +19,4 @@ def test_drafts_are_made_and_verified_in_graphs(llama, on_card, tmp_path):  # no
     llm, driver = on_card(llama, dtype="float32", speculative_config=config | {"num_speculative_tokens": 2})
     with llm, LLM(llama, dtype="float32") as cpu:
         assert_same(generate_reply(llm, prompt, params), generate_reply(cpu, prompt, params))
-        assert speculator_of(llm).stats.verified[1] and driver.replays >= 2
+        assert draft_planner_of(llm).stats.verified[1] and driver.replays >= 2

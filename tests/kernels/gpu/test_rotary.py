@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from moonlet.kernels.interface import CacheShape, Heads
+from moonlet.cache.spec import PagedSpec
+from moonlet.kernels.interface import Heads
 from tests.kernels.cpu import test_rowwise as cpu_tests
 from tests.kernels.gpu.common import FP8, backend
 
@@ -23,7 +24,7 @@ def test_the_fused_cache_write(gpu, sizes):
 
 def test_an_fp8_cache_takes_a_byte_a_value_and_saturates():
     ops, values = backend(FP8), [0, 0.5, -1.125, 1.06, 1.07, 0.015625, 448, 1e4, -1e4]
-    cache, slot = ops.new_cache(CacheShape(1, 9, 9, latent=True), 1), torch.zeros(1).int()
+    cache, slot = ops.new_cache(PagedSpec(1, 9, 9, latent=True), 1), torch.zeros(1).int()
     ops.store(cache, Heads(torch.tensor([[values]])), slot)
     assert ops.cached_keys(cache, slot, 1)[0, 0].tolist() == [0, 0.5, -1.125, 1, 1.125, 0.015625, 448, 448, -448]
     assert cache.keys.itemsize == 1

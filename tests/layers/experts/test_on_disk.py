@@ -17,7 +17,7 @@ from moonlet.kernels.formats import INT8
 from moonlet.kernels.interface import CPU, CPU_DEFAULT
 from moonlet.layers.experts.on_disk import OnDisk
 from moonlet.weights.records import Records
-from moonlet.weights.store import Entry, WeightStore
+from moonlet.weights.store import StoreEntry, WeightStore
 from moonlet.weights.store_files import read_index
 from moonlet.weights.tiers import Tiers
 from tests.support.formats import random_matrix
@@ -34,7 +34,7 @@ def layer(tmp_path):
     ops = choose_backend("auto", CPU_DEFAULT, CPU, 2)
     records = [(random_matrix(INT8, 64, 64), random_matrix(INT8, 64, 32)) for _ in OWN]
     specs = records[0][0].spec(True), records[0][1].spec()
-    entries = [Entry(name, specs, len(OWN)) for name in ("first", "second", "third")]
+    entries = [StoreEntry(name, specs, len(OWN)) for name in ("first", "second", "third")]
     in_memory = [ops.pack([pair[n] for pair in records], len(OWN), specs[n].gated) for n in range(2)]
 
     def make(slots, guess=()):

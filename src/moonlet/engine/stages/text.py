@@ -1,124 +1,241 @@
-"""The first stage: prompts in, tokens out."""
+"""The first stage: prompts go in and tokens come out. It drives the scheduler and the executor."""
 
+import hashlib
+from array import array
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from moonlet.cache.hashing import MediaSpan, TokenPageKeys, cache_namespace
+from moonlet.common.sampling import Logprobs
 from moonlet.engine.messages import Add, Outputs, Prefilled, Steer
+from moonlet.engine.request import EngineCoreRequest
+from moonlet.engine.stages.speech import SpeechStage
 from moonlet.engine.stages.stage import failure
-from moonlet.engine.stages.talker import TalkerStage
+from moonlet.inputs.chat.guide import Allowed
+from moonlet.inputs.prompt import Prompt
+from moonlet.scheduler.output import ModelOutput, SchedulerOutput
 from moonlet.scheduler.scheduler import Scheduler
-from moonlet.worker.runner import InFlightStep, Runner
+from moonlet.scheduler.sequence import Sequence
+from moonlet.worker.executor import Executor
 from moonlet.worker.sampler import Sampler
-from moonlet.worker.text_sequence import TextSequence
+from moonlet.worker.sequence_state import SequenceState
+from moonlet.worker.step_builder import PendingStep
+
+
+@dataclass(eq=False)
+class _Completion:
+    """One of a request's `n` completions."""
+
+    request: EngineCoreRequest
+    index: int
+    sequence: Sequence
+    page_keys: TokenPageKeys
+    first_allowed: Allowed | None  # It is None if the completion has no grammar.
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    siblings: list["_Completion"] = field(default_factory=list)  # They wait for this one to compute their prompt.
+    has_output: bool = False
+
+
+class _Step(NamedTuple):
+    scheduled: SchedulerOutput
+    pending: PendingStep
 
 
 class TextStage:
-    def __init__(self, scheduler: Scheduler[TextSequence], runner: Runner, talker: TalkerStage | None) -> None:
-        self.scheduler, self.runner, self._talker = scheduler, runner, talker
-        self._lookahead = min(1, runner.executor.tapped)  # a draft's cache pairs each state with the next token
-        self.sequences: dict[int, TextSequence] = {}
-        self.unsteered: set[int] = set()  # the guided replies whose last token the front has yet to answer
-        self._siblings: dict[int, list[TextSequence]] = {}  # they wait for this sequence to read their prompt
-        self._started: deque[InFlightStep] = deque()
-        self._sampled: InFlightStep | None = None
+    def __init__(self, scheduler: Scheduler, executor: Executor, speech: SpeechStage | None) -> None:
+        self.scheduler = scheduler
+        self.executor = executor
+        self.sequences: dict[int, _Completion] = {}
+        self.awaiting_grammar: set[int] = set()  # The front has yet to answer their last token with a `Steer`.
+        self._speech = speech
+        self._executed: deque[_Step] = deque()  # These are not sampled yet.
+        self._sampled: _Step | None = None  # It is not read yet.
 
     @property
-    def settled(self) -> bool:
-        """Whether the steps under way have kept their pages. A draft, and the states of media, write to them late."""
-        return all(chunk.pages is chunk.sequence.pages for flight in self._started for chunk in flight.chunks)
+    def holds_its_pages(self) -> bool:
+        """Whether the steps under way have kept their pages. Draft models and media states write to them late."""
+        ids = (chunk.sequence_id for step in self._executed for chunk in step.scheduled.chunks)
+        return all(id in self.sequences and self.sequences[id].sequence.allocation for id in ids)
 
     def add(self, command: Add) -> None:
-        request, sequences = command.request, []
-        prompt, tokens, params = request.prompt, request.prompt.tokens[: request.read_until], request.params
-        for index, (id, allowed) in enumerate(zip(command.ids, command.allowed, strict=True)):
-            sampler = Sampler(params, request.rules, request.seed(index), prompt.tokens)
-            sequence = TextSequence(id, prompt, tokens, params, sampler, request.stop_tokens, request.cache_salt)
-            sampler.allowed, sequence.voice, sequence.lookahead = allowed, request.voice, self._lookahead
-            sequences.append(sequence)
-        first, *siblings = sequences
-        if params.prompt_logprobs is not None:
-            first.score_prompt()
-        self.sequences |= {sequence.id: sequence for sequence in sequences}
-        self._siblings[first.id] = siblings
-        self.scheduler.add(first)
+        """Only the first completion starts now. The others then find the prompt in the prefix cache."""
+        request = command.request
+        media = _media_spans(request.prompt)
+        completions = [
+            self._new_completion(request, index, id, allowed, media)
+            for index, (id, allowed) in enumerate(zip(command.ids, command.allowed, strict=True))
+        ]
+        completions[0].siblings = completions[1:]
+        self._start(completions[0])
+        self.sequences.update(zip(command.ids, completions, strict=True))
 
     def steer(self, command: Steer) -> None:
-        self.unsteered.discard(command.id)
-        if sequence := self.sequences.get(command.id):
-            sequence.sampler.allowed, sequence.held = command.allowed, command.allowed is None
+        allowed = command.allowed
+        self.awaiting_grammar.discard(command.id)
+        self.scheduler.steer(command.id, paused=allowed is None, forced_tokens=allowed.forced if allowed else ())
+        self.executor.steer(command.id, allowed)
 
     def remove(self, id: int) -> None:
-        self.unsteered.discard(id)
-        self._siblings.pop(id, None)  # the front ends them too
-        if sequence := self.sequences.pop(id, None):
-            self.scheduler.remove(sequence)
+        """If the sequence has siblings that wait for it, the front ends those too."""
+        self.awaiting_grammar.discard(id)
+        self.sequences.pop(id, None)
+        self.scheduler.remove(id)
+        self.executor.remove_sequence(id)
 
     def step(self) -> Iterator[Outputs]:
-        """A GPU works on this step while the last is read and steered. Its draw must wait for that, since
-        penalties and grammars depend on the last token. A reply that turns out to have ended wastes one row.
+        """A CPU schedules, executes, samples and reads a step, in that order.
+
+        A GPU executes this step while the last is read. Its sampling must wait for that, because penalties and
+        grammars depend on the last token. A sequence that turns out to have ended wastes its rows of one step.
         """
-        if self.runner.speculator:
-            self.runner.speculator.plan(self.scheduler)
-        if chunks := self.scheduler.schedule():
-            self._started.append(_tried(self.runner.start, InFlightStep(chunks)))
+        scheduled = self.scheduler.schedule()
+        if scheduled.chunks:
+            self._executed.append(self._execute(scheduled))
         if self._sampled:
-            flight, self._sampled = self._sampled, None
-            yield self._read(flight)
-        if self._started and (not chunks or len(self._started) == self.runner.executor.depth):
-            flight = _tried(self.runner.sample, self._started.popleft())
-            if not self.runner.overlaps:
-                yield self._read(flight)
-                while flight.unconcluded:
-                    yield self._read(_tried(self.runner.verify, flight))
+            step = self._sampled
+            self._sampled = None
+            yield from self._read(step)
+
+        pipeline_is_full = len(self._executed) == self.executor.max_steps_in_flight
+        if self._executed and (pipeline_is_full or not scheduled.chunks):
+            step = self._sample(self._executed.popleft())
+            if not self.executor.can_overlap(step.pending):
+                yield from self._read(step)
                 return
-            self._sampled = flight
-        if self._started or self._sampled:
+            self.scheduler.add_placeholders(step.scheduled, self.executor.sampled_ids(step.pending))
+            self._sampled = step
+        if self._executed or self._sampled:
             yield Outputs()
 
-    def _read(self, flight: InFlightStep) -> Outputs:
-        tokens, logprobs = self.runner.read(flight)
-        outputs = Outputs(logprobs=logprobs)
-        for chunk in flight.chunks:
-            if chunk.sequence not in flight.failures:
-                self.scheduler.complete(chunk)
-        for (sequence, _, stop, _, _, _), token in zip(flight.drawn, tokens, strict=False):
-            if not sequence.ended:
+    def _execute(self, scheduled: SchedulerOutput) -> _Step:
+        try:
+            return _Step(scheduled, self.executor.execute(scheduled))
+        except Exception as error:
+            return _failed(scheduled, error)
+
+    def _sample(self, step: _Step) -> _Step:
+        try:
+            self.executor.sample(step.pending)
+        except Exception as error:
+            return _failed(step.scheduled, error)
+        return step
+
+    def _read(self, step: _Step) -> Iterator[Outputs]:
+        while True:
+            try:
+                result = self.executor.read(step.pending)
+            except Exception as error:
+                result = _failed(step.scheduled, error).pending.output
+            new_tokens = self.scheduler.update(step.scheduled, result)
+            yield from self._outputs(new_tokens, result)
+            if not result.partial:
+                return
+            step = self._sample(step)
+
+    def _outputs(self, new_tokens: dict[int, list[int]], result: ModelOutput) -> list[Outputs]:
+        """An `Outputs` has at most one token for a sequence, so accepted draft tokens make several."""
+        for id, logprobs in result.prompt_logprobs.items():
+            if id in self.sequences:
+                self.sequences[id].prompt_logprobs += logprobs
+
+        outputs = [Outputs(preferred=result.preferred)]
+        for id, tokens in new_tokens.items():
+            completion = self.sequences[id]
+            if not completion.has_output:
                 try:
-                    self._accept(sequence, stop, token, outputs)
+                    outputs[0].prefilled[id] = self._end_prefill(completion, result)
                 except Exception as error:
-                    flight.failures[sequence] = error
-        outputs.failures = {sequence.id: failure(error) for sequence, error in flight.failures.items()}
+                    result.errors[id] = error
+                    continue
+            for index, token in enumerate(tokens):
+                if index == len(outputs):
+                    outputs.append(Outputs())
+                outputs[index].tokens[id] = token
+                if id in result.logprobs:
+                    outputs[index].logprobs[id] = result.logprobs[id][index]
+            if completion.sequence.finished and id not in result.errors:
+                self.remove(id)
+            elif completion.first_allowed:
+                self.awaiting_grammar.add(id)
+        for id, cause in result.errors.items():
+            if id in self.sequences:
+                outputs[-1].failures[id] = failure(cause)
+                self.remove(id)
         return outputs
 
-    def _accept(self, sequence: TextSequence, position: int, token: int, outputs: Outputs) -> None:
-        id, sampler = sequence.id, sequence.sampler
-        sampler.accept(token)
-        sequence.tokens[position] = token
-        if position == sequence.prompt_length:
-            outputs.prefilled[id] = self._prefilled(sequence)
-        outputs.tokens[id] = token
-        if token in sequence.stop_tokens or position + 1 >= sequence.max_length:
-            self.remove(id)
-        elif sampler.allowed:
-            self.unsteered.add(id)
-            if sampler.preferred:
-                outputs.preferred.add(id)
+    def _end_prefill(self, completion: _Completion, result: ModelOutput) -> Prefilled:
+        request = completion.request
+        sequence = completion.sequence
+        completion.has_output = True
+        for sibling in completion.siblings:
+            if sibling.sequence.id in self.sequences:
+                sibling.page_keys.copy_from(completion.page_keys, sibling.sequence.num_tokens)
+                sibling.prompt_logprobs = completion.prompt_logprobs
+                self._start(sibling)
+        completion.siblings = []
+        if self._speech and request.voice:
+            media_states = result.media_states[sequence.id]
+            self._speech.add(sequence.id, request, completion.index, media_states, completion.page_keys)
+        return Prefilled(
+            sequence.num_cached_tokens, completion.prompt_logprobs, sequence.scheduled_at, sequence.loaded_tokens
+        )
 
-    def _prefilled(self, sequence: TextSequence) -> Prefilled:
-        for sibling in self._siblings.pop(sequence.id, ()):
-            if not sibling.ended:  # it finds the prompt in the prefix cache
-                sibling.page_keys, sibling.prompt_logprobs = [*sequence.page_keys], sequence.prompt_logprobs
-                self.scheduler.add(sibling)
-        if self._talker and sequence.voice:
-            self._talker.add(sequence)
-            sequence.aux_states = None
-        return Prefilled(sequence.cached or 0, sequence.prompt_logprobs, sequence.scheduled_at or 0, sequence.fetched)
+    def _new_completion(
+        self, request: EngineCoreRequest, index: int, id: int, allowed: Allowed | None, media: list[MediaSpan]
+    ) -> _Completion:
+        params = request.params
+        tokens = array("i", request.prompt.tokens[: request.read_until])
+        page_keys = TokenPageKeys(
+            tokens,
+            self.scheduler.limits.page_size,
+            cache_namespace(request.tenant, request.cache_salt),
+            media,
+            lookahead=1 if self.executor.worker.draft else 0,  # A draft model caches each state with the next token.
+        )
+        sequence = Sequence(
+            id,
+            len(tokens),
+            page_keys,
+            tokens,
+            media,
+            tenant=request.tenant,
+            priority=params.priority,
+            max_length=len(tokens) + (params.max_tokens or 0),
+            stop_tokens=request.stop_tokens,
+            reuses_prefix=index > 0 or params.prompt_logprobs is None,
+        )
+        return _Completion(request, index, sequence, page_keys, allowed)
+
+    def _start(self, completion: _Completion) -> None:
+        request = completion.request
+        sampler = Sampler(request.params, request.rules, request.seed(completion.index), request.prompt.tokens)
+        sampler.allowed = completion.first_allowed
+        state = SequenceState(
+            request.prompt,
+            completion.sequence.num_tokens,
+            sampler,
+            cache_namespace(request.tenant, request.cache_salt),
+            logprobs=request.params.logprobs,
+            prompt_logprobs=request.params.prompt_logprobs if completion.index == 0 else None,
+            wants_media_states=bool(request.voice),
+        )
+        self.scheduler.add(completion.sequence)
+        self.executor.add_sequence(completion.sequence.id, state)
 
 
-def _tried(move: Callable[[InFlightStep], None], flight: InFlightStep) -> InFlightStep:
-    try:
-        move(flight)
-    except Exception as error:  # not one request's fault, but the next step may well work
-        flight.failures |= dict.fromkeys((chunk.sequence for chunk in flight.chunks), failure(error))
-        flight.chunks, flight.drawn, flight.unconcluded = (), (), None
-    return flight
+def _failed(scheduled: SchedulerOutput, error: Exception) -> _Step:
+    """The error is no one request's fault, so it ends all of the step's sequences. The next step may well work."""
+    errors: dict[int, Exception] = dict.fromkeys((chunk.sequence_id for chunk in scheduled.chunks), failure(error))
+    return _Step(scheduled, PendingStep(ModelOutput(errors=errors)))
+
+
+def _media_spans(prompt: Prompt) -> list[MediaSpan]:
+    spans = []
+    for span in prompt.spans:
+        digest = span.item.digest
+        if prompt.positions is not None:  # The same frames at another pace have other positions, and so other keys.
+            digest = hashlib.sha256(digest + prompt.positions[span.start : span.stop].tobytes()).digest()
+        spans.append(MediaSpan(span.start, span.stop, digest, cost=0 if span.row else span.item.cost))
+    return spans

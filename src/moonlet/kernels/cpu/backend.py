@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.cpu.library import VARIANTS, Field, Library, Tuning
 from moonlet.kernels.cpu.memory import Arena, untouched
 from moonlet.kernels.cpu.pages import Pages, suits_integers
@@ -19,7 +20,6 @@ from moonlet.kernels.interface import (
     RUN_LENGTH,
     Activation,
     Backend,
-    CacheShape,
     Heads,
     Paging,
     Precision,
@@ -153,7 +153,7 @@ class Native(Backend[Panels, Pages]):
         assert cos_sin.shape == (len(x), x.shape[-1])
         self._call("rope", *_rows(x), *_rows(x if out is None else out), *_rows(cos_sin), adjacent)
 
-    def new_cache(self, shape: CacheShape, pages: int) -> Pages:
+    def new_cache(self, shape: PagedSpec, pages: int) -> Pages:
         return Pages.allocate(shape, pages, self._cache_type(shape, self.cache_dtype), untouched)
 
     def store(
@@ -172,14 +172,14 @@ class Native(Backend[Panels, Pages]):
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
         """The paged kernel, on a cache that lasts for this call."""
-        count, shape = -(-len(k) // PAGE_SIZE), CacheShape(k.shape[1], k.shape[2], v.shape[2])
+        count, shape = -(-len(k) // PAGE_SIZE), PagedSpec(k.shape[1], k.shape[2], v.shape[2])
         cache = Pages.allocate(shape, count, self._cache_type(shape, torch.float32), self.empty)
         in_order = torch.arange(len(k), dtype=torch.int32)
         self.store(cache, Heads(k, v), in_order)
         query_starts = torch.tensor([0, len(q)], dtype=torch.int32)
         return self._attend(q, cache, query_starts, in_order[None, :count], _indices(begins), ends, scale)
 
-    def draw(self, scores: Tensor, rules: Tensor) -> Tensor:
+    def sample(self, scores: Tensor, rules: Tensor) -> Tensor:
         assert rules.dtype == torch.float64 and rules.shape == (len(scores), 5) and rules.is_contiguous()
         self._call("draw", *_rows(scores), rules, tokens := self.empty((len(scores),), torch.int64))
         return tokens
@@ -209,7 +209,7 @@ class Native(Backend[Panels, Pages]):
         self._call("tune", tuning.near_vectors, tuning.streams, VARIANTS.index(tuning.variant), adopted)
         return bool(adopted)
 
-    def _cache_type(self, shape: CacheShape, floats: torch.dtype) -> torch.dtype:
+    def _cache_type(self, shape: PagedSpec, floats: torch.dtype) -> torch.dtype:
         """Integers with a scale for each token and head are both faster and finer than floats of their size."""
         if not (self.packer.shortens and suits_integers(shape)):
             return floats

@@ -6,21 +6,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.cpu.library import Field
 from moonlet.kernels.cpu.memory import untouched
 from moonlet.kernels.cpu.panels import SHORT_GROUP_SIZE, TYPES
-from moonlet.kernels.interface import PAGE_SIZE, CacheShape
+from moonlet.kernels.interface import PAGE_SIZE
 
 
 @dataclass(frozen=True)
 class Pages:
-    shape: CacheShape
+    shape: PagedSpec
     keys: Tensor
     values: Tensor | None
     scales: Tensor | None
 
     @classmethod
-    def allocate(cls, shape: CacheShape, count: int, dtype: torch.dtype, empty: Callable[..., Tensor]) -> "Pages":
+    def allocate(cls, shape: PagedSpec, count: int, dtype: torch.dtype, empty: Callable[..., Tensor]) -> "Pages":
         pages, stride = (shape.heads, count), shape.value_width + -shape.value_width % 16
         keys = empty((*pages, shape.key_width + -shape.key_width % 8, PAGE_SIZE), dtype)
         values = None if shape.latent else empty((*pages, PAGE_SIZE, stride), dtype)
@@ -46,6 +47,6 @@ class Pages:
         return keys[:, :, : self.shape.key_width].permute(1, 3, 0, 2).flatten(0, 1).float()
 
 
-def suits_integers(shape: CacheShape) -> bool:
+def suits_integers(shape: PagedSpec) -> bool:
     """One scale must serve a whole key. A latent one has two parts, which may differ in size a hundredfold."""
     return not shape.latent and max(shape.key_width, shape.value_width) <= SHORT_GROUP_SIZE

@@ -15,8 +15,8 @@ from moonlet.kernels.gpu.attention import Attention
 from moonlet.kernels.gpu.card import Card
 from moonlet.kernels.gpu.codec import TritonCodec
 from moonlet.kernels.gpu.decode import decode
-from moonlet.kernels.gpu.draw import draw
 from moonlet.kernels.gpu.routing import route
+from moonlet.kernels.gpu.sample import sample
 from moonlet.kernels.gpu.stream import Stream
 from moonlet.kernels.interface import Activation, Heads, Paging, Precision, Routing
 from moonlet.kernels.matrix import Matrix
@@ -114,8 +114,8 @@ class Triton(Reference):
         (attention := Attention(self.stream, self._narrow(q), k, v, scale)).over(begins, ends)
         return attention.out
 
-    def draw(self, scores: Tensor, rules: Tensor) -> Tensor:
-        return draw(self.stream, scores, rules)
+    def sample(self, scores: Tensor, rules: Tensor) -> Tensor:
+        return sample(self.stream, scores, rules)
 
     def codec(self, bits: int) -> Codec:
         return TritonCodec(self.stream, bits)
@@ -138,11 +138,11 @@ class Triton(Reference):
                 self._segments += [partial(work, *map(borrowed, tensors)), self._open_graph.enter_context(self.graph())]
 
     @property
-    def rehearsing(self) -> bool:
-        return self.stream.in_rehearsal
+    def warming_up(self) -> bool:
+        return self.stream.warming_up
 
-    def rehearsal(self) -> AbstractContextManager[None]:
-        return self.stream.rehearsing()
+    def warm_up(self) -> AbstractContextManager[None]:
+        return self.stream.warm_up()
 
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
         def fused() -> None:

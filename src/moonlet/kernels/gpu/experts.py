@@ -156,7 +156,7 @@ def experts(
 def _unsorted(
     stream: Stream, x: Tensor, gate_up: Packed, down: Packed, chosen: Tensor, weights: Tensor, out: Tensor, first: int
 ) -> None:
-    chosen = chosen[:UNSORTED_CHOICES]  # a rehearsal may bring more, and there are only so many counters
+    chosen = chosen[:UNSORTED_CHOICES]  # a warm-up may bring more, and there are only so many counters
     top_k = chosen.shape[1]
 
     def product(x: Tensor, weight: Packed, out: Tensor, rows: int, weights: Tensor | None) -> None:

@@ -25,15 +25,15 @@ class Stream:
         self._counters, self._next_counter = torch.zeros(_COUNTERS, dtype=torch.int32, device=device), 0
         self._stages: dict[Hashable, int] = {}  # where fewer fitted than were asked for
         self._held: list[Task] | None = None
-        self._rehearsed: dict[Hashable, Task] | None = None
+        self._warm_up_tasks: dict[Hashable, Task] | None = None
 
     @property
-    def in_rehearsal(self) -> bool:
-        return self._rehearsed is not None
+    def warming_up(self) -> bool:
+        return self._warm_up_tasks is not None
 
     def launch(self, task: Task) -> None:
-        if self._rehearsed is not None:
-            self._rehearsed.setdefault(_variant(task), task)
+        if self._warm_up_tasks is not None:
+            self._warm_up_tasks.setdefault(_variant(task), task)
         elif self._held is not None:
             self._held.append(task)
         else:
@@ -53,8 +53,8 @@ class Stream:
         return self._counters[start : start + count]
 
     def variants(self, every: Sequence[T], best: T) -> Sequence[T]:
-        """An op launches the best of its variants. In a rehearsal it launches them all, whatever its size."""
-        return (best,) if self._rehearsed is None else every
+        """An op launches the best of its variants. In a warm-up it launches them all, whatever its size."""
+        return (best,) if self._warm_up_tasks is None else every
 
     @contextmanager
     def fusing(self, on: bool = True) -> Iterator[None]:
@@ -67,13 +67,13 @@ class Stream:
             self._held = before
 
     @contextmanager
-    def rehearsing(self) -> Iterator[None]:
+    def warm_up(self) -> Iterator[None]:
         """Nothing is launched. At the end, all that would have been is compiled, several at a time, and loaded."""
-        tasks = self._rehearsed = dict[Hashable, Task]()
+        tasks = self._warm_up_tasks = dict[Hashable, Task]()
         try:
             yield
         finally:
-            self._rehearsed = None
+            self._warm_up_tasks = None
         if self.device.type == "cuda":
             with ThreadPoolExecutor(_COMPILERS, initializer=torch.cuda.set_device, initargs=(self.device,)) as pool:
                 list(pool.map(self.compile, tasks.values()))

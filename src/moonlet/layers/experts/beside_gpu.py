@@ -46,7 +46,7 @@ class BesideGpu:
 
     def _start(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
         experts, known, self._sent = self._in_ram, self._tiers.break_even, None
-        if self._gpu.rehearsing:
+        if self._gpu.warming_up:
             if experts and self._kind and self._kind not in known:
                 self._group(experts, next(self._groups(experts)))(x, chosen, weights, out)
                 known[self._kind] = self._break_even(experts)

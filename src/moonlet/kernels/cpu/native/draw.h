@@ -1,4 +1,4 @@
-// From scores to tokens, as `Backend.draw` defines it, so that a recorded step can go on from what it has drawn.
+// From scores to tokens, as `Backend.sample` defines it, so that a recorded step can go on from what it has drawn.
 #pragma once
 
 #include <cmath>

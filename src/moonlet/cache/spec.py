@@ -1,0 +1,44 @@
+"""What a layer keeps between steps. The memory plan counts these specs, and the worker allocates them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+_FLOAT32_BYTES = 4
+
+
+@dataclass(frozen=True)
+class PagedSpec:
+    """The keys and values that one attention layer keeps for each token."""
+
+    heads: int
+    key_width: int
+    value_width: int
+    latent: bool = False  # The values are the first `value_width` elements of the keys, so they take no room.
+
+    def bytes_per_token(self, element_bytes: int, scaled: bool) -> int:
+        if self.latent:
+            return self.heads * self.key_width * element_bytes
+        scale_bytes = 2 * _FLOAT32_BYTES if scaled else 0
+        return self.heads * ((self.key_width + self.value_width) * element_bytes + scale_bytes)
+
+
+@dataclass(frozen=True)
+class HiddenStateSpec:
+    """A float32 hidden state for each token. It lies in the token's page, so a prefix hit brings it too."""
+
+    width: int
+
+    def bytes_per_token(self, element_bytes: int, scaled: bool) -> int:
+        return self.width * _FLOAT32_BYTES
+
+
+CacheSpec = PagedSpec | HiddenStateSpec
+
+
+def bytes_per_token(specs: Iterable[CacheSpec], element_bytes: int, scaled: bool = False) -> int:
+    """Returns the size of one token in all these caches.
+
+    `element_bytes` is the size of the KV cache's dtype. In a `scaled` cache, the key and the value of each head also
+    have a float32 scale.
+    """
+    return sum(spec.bytes_per_token(element_bytes, scaled) for spec in specs)

@@ -1,0 +1,37 @@
+"""What the layers know about a step. `worker/batch.py` builds it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from moonlet.kernels.interface import Paging
+
+
+class Extent(NamedTuple):
+    """The rows [start, stop) of one sequence, and how many keys the last of them sees."""
+
+    start: int
+    stop: int
+    keys: int
+
+
+@dataclass(frozen=True)
+class ForwardBatch:
+    """A row is one token of the step. The rows of a sequence are consecutive."""
+
+    cos_sin: Tensor  # [rows, rotary width]
+    paging: Paging
+    # Zeros [rows, hidden]. A tensor-parallel rank adds its part of a branch here, and the ranks then sum it.
+    partial_sums: Tensor | None
+    # The hidden states that enter these layers are copied to `aux_hidden_states`, which is [rows, layers, hidden].
+    # The number after the last layer stands for the decoder's output.
+    captured_layers: Sequence[int]
+    aux_hidden_states: Tensor
+
+    # A replayed step has none of the rest, because they change between replays.
+    extents: Sequence[Extent] = ()
+    output_rows: Tensor | None = None  # If given, only these rows need their final states.
+    media_rows: Tensor | None = None  # The rows that an encoder has filled.
+    deepstack: Tensor | None = None  # [media rows, n, hidden]. Part i is added to those rows after layer i.

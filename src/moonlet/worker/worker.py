@@ -1,0 +1,221 @@
+"""One rank's share of the network, with its caches. It knows steps, and nothing of requests or sequences.
+
+The executor calls the `@remote` methods on every rank that they concern, in the same order.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from moonlet.cache.connector import PageRef
+from moonlet.distributed.mesh import Mesh
+from moonlet.inputs.prompt import MediaItem
+from moonlet.ipc.rpc import remote
+from moonlet.kernels.transfer import upload
+from moonlet.models.family import Network
+from moonlet.weights.tiers import Tiers
+from moonlet.worker.cache import StateCache
+from moonlet.worker.eagle import EagleRunner
+from moonlet.worker.model_input import DeviceInputs, ModelInput
+from moonlet.worker.model_runner import Capacity, ForwardOutput, ModelRunner
+from moonlet.worker.pipeline import PipelineLink
+from moonlet.worker.tiers.offload import OffloadWorker
+from moonlet.worker.warm_up import warm_up_network
+
+_NO_DEVICE_INPUTS = DeviceInputs()
+
+
+class Worker:
+    offload: OffloadWorker | None = None  # Loading sets it if the prefix cache has slower tiers.
+
+    def __init__(
+        self,
+        network: Network,
+        capacity: Capacity,
+        replay: bool,
+        mesh: Mesh | None = None,
+        expert_tiers: Tiers | None = None,
+    ) -> None:
+        """`expert_tiers` is given if some rank of a split model reads experts from disk, where a read may fail."""
+        decoder = network.decoder
+        self.network = network
+        self.ops = decoder.ops
+        self.rank = decoder.rank
+        self.expert_tiers = expert_tiers
+        self.device_inputs = _NO_DEVICE_INPUTS  # Rank 0 sets them before `execute`, since a call carries no tensors.
+        self._mesh = mesh
+        self._pipeline = PipelineLink(decoder, mesh) if mesh and self.rank.pp_size > 1 else None
+
+        warm_up_network(network)
+        self.cache = StateCache(self.ops, capacity.pages)
+        self.runner = ModelRunner(
+            decoder,
+            self.cache,
+            capacity,
+            replay,
+            embed=decoder.embed if self.rank.pp_rank == 0 else None,
+            head=None if self._pipeline else decoder,
+            captured_layers=network.draft_layers,
+        )
+        self.draft = EagleRunner(network, self.cache, capacity, replay) if network.draft else None
+        self._media_states = self.cache.allocate(network.media_state_specs)
+
+        self._unfinished: deque[tuple[Callable[[], ForwardOutput], ModelInput, list[int]]] = deque()
+        self._final_states = torch.empty(0)
+        self._read_failures: list[str] = []
+        self._encoded: list[Tensor] = []
+
+    @remote
+    def execute(self, step: ModelInput) -> None:
+        """Starts a step. A pipeline may have as many under way as it has stages, and they finish in order."""
+        # A rank that cannot read an expert goes on without it, so as to keep in step with the others.
+        with self.expert_tiers.noting_failures() if self.expert_tiers else nullcontext([]) as self._read_failures:
+            if self._pipeline and self.rank.pp_rank:
+                inputs, earlier_states = self._pipeline.receive(step)
+                output = self.runner.run(step, inputs)
+                self._pipeline.send(step, output.hidden, output.aux_hidden_states + earlier_states, inputs.media)
+            else:
+                self._execute_first_stage(step)
+
+    @remote
+    def finish(self) -> ForwardOutput:
+        """Returns the output of the oldest step, on the first stage. It is valid until the next step starts."""
+        get_output, step, media_slots = self._unfinished.popleft()
+        output = get_output()
+        self._final_states = output.hidden
+        if media_slots:
+            # The talker's layer is the last in the list.
+            states = output.aux_hidden_states[upload(step.media_rows, self.ops.device), -1]
+            self._media_states[0].states[upload(media_slots, self.ops.device)] = states
+        return output
+
+    @remote
+    def exact_logits(self, indices: list[int]) -> Tensor:
+        """Returns the logits of some `output_rows` of the step last finished, from the whole head."""
+        return self.network.decoder.exact_logits(self._final_states[upload(indices, self.ops.device)])
+
+    def media_states(self, slots: list[int]) -> Tensor:
+        """Returns the hidden states that were kept for the talker, for the media tokens in these slots."""
+        return self._media_states[0].states[upload(slots, self.ops.device)]
+
+    @remote
+    def read_failures(self) -> list[str]:
+        """Returns the errors of the experts that the last step could not read from disk."""
+        return self._read_failures
+
+    @remote
+    def align(self, rows_by_engine: list[int], all_can_replay: bool) -> None:
+        """Prepares for a step of the engines that share experts. If this one has no rows, it does its part now."""
+        assert self.rank.engines
+        # A CUDA graph fixes the sizes of the all-to-all, so all engines pad to one batch size or all run eagerly.
+        # A CPU's replay has no such limit.
+        pads = all_can_replay and self.runner.uses_graphs
+        if pads:
+            self.rank.engines.rows = None
+            self.runner.constrain(min_rows=max(rows_by_engine), eager=False)
+        else:
+            self.rank.engines.rows = rows_by_engine
+            self.runner.constrain(min_rows=0, eager=self.runner.uses_graphs)
+        if rows_by_engine[self.rank.dp_rank]:
+            return
+        if pads:
+            self.runner.run(self.runner.empty_step, _NO_DEVICE_INPUTS)
+            return
+        no_rows = 0, self.network.decoder.config.hidden
+        for block in self.network.decoder.blocks:
+            block.mlp(self.ops.empty(no_rows), self.ops.empty(no_rows, torch.float32))
+
+    def encode(self, items: list[MediaItem]) -> list[Tensor | Exception]:
+        results: list[Tensor | Exception] = []
+        for item in items:
+            try:
+                results.append(self.network.encode(item))
+            except Exception as error:  # It fails only the requests that have this item.
+                results.append(error)
+        return results
+
+    @remote
+    def encode_for_first_rank(self, kinds: list[str], arrays: list[NDArray[Any]]) -> list[tuple[int, int] | str]:
+        """Returns the shape of each item's rows, or the name of its error. `send_encoded` then sends the rows."""
+        results = self.encode([MediaItem(kind, data, 0, b"") for kind, data in zip(kinds, arrays, strict=True)])
+        self._encoded = [rows for rows in results if isinstance(rows, Tensor)]
+        return [(len(rows), rows.shape[1]) if isinstance(rows, Tensor) else type(rows).__name__ for rows in results]
+
+    @remote
+    def send_encoded(self) -> None:
+        assert self._mesh
+        while self._encoded:
+            self._mesh.peers.send(self._encoded.pop(0), 0)
+
+    # `cache.connector.PageTransfers` describes the next five.
+
+    @remote
+    def fetch_pages(self, refs: list[PageRef]) -> Future[list[str]]:
+        assert self.offload
+        return self.offload.fetch(refs)
+
+    @remote
+    def place_pages(self, pages: list[int]) -> None:
+        assert self.offload
+        self.offload.place(pages)
+
+    @remote
+    def store_pages(self, refs: list[PageRef], pages: list[int]) -> Future[list[PageRef]]:
+        assert self.offload
+        return self.offload.store(refs, pages)
+
+    @remote
+    def touch_pages(self, refs: list[PageRef]) -> Future[list[PageRef]]:
+        assert self.offload
+        return self.offload.touch(refs)
+
+    @remote
+    def clear_pages(self) -> Future[list[PageRef]]:
+        assert self.offload
+        return self.offload.clear()
+
+    @remote
+    def stop(self) -> None:
+        """Rank 0 calls this last, from `Mesh.close`."""
+        assert self._mesh
+        self._mesh.watch.stop()
+        self._mesh.connections[0].stop_serving()
+
+    def _execute_first_stage(self, step: ModelInput) -> None:
+        inputs = self.device_inputs
+        self.device_inputs = _NO_DEVICE_INPUTS
+        if self.rank.tp_size > 1:
+            inputs = self._share_with_peers(step, inputs)
+        output = self.runner.run(step, inputs)
+
+        media_slots = []
+        if step.media_rows and self._media_states:
+            slots = self.runner.page_table.slots(step)
+            media_slots = [slots[row] for row in step.media_rows]
+        if self._pipeline:
+            self._pipeline.send(step, output.hidden, output.aux_hidden_states, inputs.media)
+            self._unfinished.append((self._pipeline.expect_return(step), step, media_slots))
+        else:
+            self._unfinished.append((lambda: output, step, media_slots))
+
+    def _share_with_peers(self, step: ModelInput, inputs: DeviceInputs) -> DeviceInputs:
+        def share(tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+            assert self._mesh
+            if tensor is None:
+                tensor = self.ops.empty(shape, dtype)
+            self._mesh.peers.broadcast(tensor)
+            return tensor
+
+        config = self.network.decoder.config
+        media_shape = len(step.media_rows), 1 + config.deepstack, config.hidden
+        return DeviceInputs(
+            media=share(inputs.media, media_shape, torch.float32) if step.media_rows else None,
+            tokens=share(inputs.tokens, (step.num_rows,), torch.int32) if step.has_device_tokens else None,
+            rewind=share(inputs.rewind, (step.num_rows,), torch.int32) if step.has_rewind else None,
+        )

@@ -1,0 +1,77 @@
+"""A wrong tap, offset or page only lowers acceptance. So a draft is trained, and its acceptance is counted twice."""
+
+from itertools import takewhile
+from operator import eq
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from moonlet import LLM
+from tests.support import eagle
+from tests.support.drafts import draft_planner_of, widest  # noqa: F401
+from tests.support.oracle import greedy
+from tests.support.replies import generate_reply
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("widest")]
+
+# They share a page and more, and then part exactly at the border of the second, whose last state meets the next token.
+PROMPTS, REPLY = [[*range(30, 62), *range(100 + 9 * n, 104 + 9 * n)] for n in range(4)], 24
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = eagle.target(tmp_path_factory.mktemp("target"))
+    model = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    texts = torch.tensor(PROMPTS)
+    for _ in range(REPLY):
+        texts = torch.cat((texts, model(texts).logits[:, -1:].argmax(-1)), 1)
+    draft, taps = eagle.Draft(model, latent=True), eagle.tapped(model, texts[:, :-2])
+    optimizer, start = torch.optim.Adam(draft.parameters(), 3e-3), len(PROMPTS[0]) - 1
+    for _ in range(6):  # too few to learn the texts by heart
+        logits, _ = draft(draft.fuse(taps), texts[:, 1:-1])
+        optimizer.zero_grad()
+        F.cross_entropy(logits[:, start:].mT, texts[:, start + 2 :]).backward()
+        optimizer.step()
+    return folder, draft, texts.tolist()
+
+
+def counted_outside(draft, texts, taps=(2, 3, 4)):
+    verified, accepted = [0] * 3, [0] * 3
+    for text in texts:
+        known = len(PROMPTS[0]) + 1
+        while known < len(text):
+            width = min(3, len(text) - known - 1)
+            hits = len([*takewhile(bool, map(eq, draft.chain(text[:known], width, taps)[1], text[known:]))])
+            verified = [count + (position < width) for position, count in enumerate(verified)]
+            accepted = [count + (position < hits) for position, count in enumerate(accepted)]
+            known += hits + 1
+    return tuple(verified), tuple(accepted)
+
+
+@pytest.fixture(scope="module")
+def outside(trained):
+    return counted_outside(*trained[1:])
+
+
+def test_the_count_would_show_a_wrong_tap(trained, outside):
+    verified, accepted = counted_outside(*trained[1:], taps=(1, 2, 3))
+    assert outside[1][0] / outside[0][0] > max(0.5, accepted[0] / verified[0]) and outside[1][1] > 0
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"max_num_batched_tokens": 16},
+        {"enforce_eager": True, "kernels": "reference"},
+        {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
+    ],
+)
+def test_acceptance_through_the_engine_equals_that_outside(trained, outside, settings, tmp_path):
+    folder, draft, texts = trained
+    with LLM(folder, dtype="float32", speculative_config=draft.save(tmp_path), **settings) as llm:
+        replies = [generate_reply(llm, prompt, greedy(REPLY)) for prompt in PROMPTS]
+        assert draft_planner_of(llm).stats == outside
+    assert [reply.prompt_token_ids + reply.token_ids for reply in replies] == texts
+    assert [reply.usage.cached_tokens for reply in replies] == [0, 16, 16, 16]
