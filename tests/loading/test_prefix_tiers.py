@@ -1,7 +1,8 @@
+import os
 import shutil
 
 import pytest
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
 from moonlet import LLM, LoadError
 from moonlet.config.engine import EngineConfig
@@ -46,3 +47,18 @@ def test_flags_that_cannot_work_say_so(llama, tmp_path, caplog):
     assert not (tmp_path / "unused").exists()
     with pytest.raises(LoadError, match=r"--kv-offloading-size needs .* of RAM"):
         open_tiers(EngineConfig.from_flags(model="m", kv_offloading_size=10**6), gpu=True, local_ranks=1)
+
+
+def test_weights_that_are_saved_through_a_snapshots_link_get_no_old_pages(granite, tmp_path):
+    snapshot = shutil.copytree(granite, tmp_path / "snapshot")
+    link, blob = snapshot / "model.safetensors", tmp_path / "blobs" / ("a" * 64)
+    blob.parent.mkdir()
+    link.rename(blob)
+    link.symlink_to(blob)
+    assert cached(snapshot, tmp_path / "cache") == 0
+
+    before = blob.stat()
+    blob.write_bytes(save({name: -tensor for name, tensor in load_file(blob).items()}, {"format": "pt"}))
+    os.utime(blob, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert blob.stat().st_size == before.st_size
+    assert [cached(snapshot, tmp_path / "cache") for _ in range(2)] == [0, 32]

@@ -1,4 +1,4 @@
-"""A wrong tap, offset or page only lowers acceptance. So a draft is trained, and its acceptance is counted twice."""
+"""A wrong layer, offset or page only lowers acceptance. So a draft is trained, and its acceptance is counted twice."""
 
 from itertools import takewhile
 from operator import eq
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 from moonlet import LLM
+from moonlet.worker.batch_sampler import BatchSampler
 from tests.support import eagle
 from tests.support.drafts import draft_planner_of, widest  # noqa: F401
 from tests.support.oracle import greedy
@@ -55,7 +56,7 @@ def outside(trained):
     return counted_outside(*trained[1:])
 
 
-def test_the_count_would_show_a_wrong_tap(trained, outside):
+def test_the_count_would_show_a_wrong_layer(trained, outside):
     verified, accepted = counted_outside(*trained[1:], taps=(1, 2, 3))
     assert outside[1][0] / outside[0][0] > max(0.5, accepted[0] / verified[0]) and outside[1][1] > 0
 
@@ -75,3 +76,21 @@ def test_acceptance_through_the_engine_equals_that_outside(trained, outside, set
         assert draft_planner_of(llm).stats == outside
     assert [reply.prompt_token_ids + reply.token_ids for reply in replies] == texts
     assert [reply.usage.cached_tokens for reply in replies] == [0, 16, 16, 16]
+
+
+def test_drafts_of_overlapped_steps_start_from_what_was_really_accepted(trained, tmp_path, monkeypatch):
+    """Such a step is scheduled before the host knows how many tokens the last one has accepted."""
+    folder, draft, texts = trained
+    drafts, sample = {}, BatchSampler.sample
+
+    def noting(self, logits, runs):
+        drafts.update({len(PROMPTS[0]) + run.state.sampler.length: run.draft for run in runs if run.draft})
+        return sample(self, logits, runs)
+
+    monkeypatch.setattr(BatchSampler, "sample", noting)
+    with LLM(folder, dtype="float32", speculative_config=draft.save(tmp_path)) as llm:
+        llm._engine.client.core.text.executor.overlaps = True
+        reply = generate_reply(llm, PROMPTS[0], greedy(REPLY))
+        verified, accepted = draft_planner_of(llm).stats
+    assert PROMPTS[0] + reply.token_ids == texts[0] and 0 < sum(accepted) < sum(verified)
+    assert drafts == {known: draft.chain(texts[0][:known], len(own), (2, 3, 4))[1] for known, own in drafts.items()}

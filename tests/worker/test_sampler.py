@@ -7,17 +7,19 @@ import transformers
 from moonlet import EngineError, RequestError, SamplingParams
 from moonlet.inputs.chat.guide import Allowed
 from moonlet.kernels.interface import NOT_FINITE
+from moonlet.worker.bad_words import BadWordCompiler
 from moonlet.worker.logits import process_logits
 from moonlet.worker.rules import TokenRules
 from moonlet.worker.sample import sample_on_host
 from moonlet.worker.sampler import Sampler
 
+ONE_BYTE_EACH = BadWordCompiler(lambda token: bytes([token]), 256)
 LOGITS = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15]).log()
 
 
 def sampler_of(prompt=(), stop=(), forbidden=(), seed=0, **params):
     params = SamplingParams(**params)
-    return Sampler(params, TokenRules(params, stop, forbidden), seed, prompt)
+    return Sampler(params, TokenRules(params, stop, ONE_BYTE_EACH.compile(forbidden)), seed, prompt)
 
 
 def samples(count, logits=LOGITS, prompt=(), stop=(), allowed=None, **params):

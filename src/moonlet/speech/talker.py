@@ -14,6 +14,7 @@ from moonlet.scheduler.output import Chunk, ModelOutput
 from moonlet.scheduler.scheduler import Limits, Scheduler
 from moonlet.scheduler.sequence import Sequence
 from moonlet.speech.predictor import PredictorRunner
+from moonlet.worker.bad_words import BadWordNode
 from moonlet.worker.cache import StateCache
 from moonlet.worker.logits import process_logits
 from moonlet.worker.model_input import DeviceInputs, ModelInput
@@ -72,7 +73,7 @@ class Talker:
         self.scheduler = Scheduler(limits, offload.for_cache(cache) if offload else None)
 
         self._speech = speech
-        self._first_code_rules = TokenRules(speech.sampling, forbidden=[[code] for code in speech.forbidden])
+        self._first_code_rules = TokenRules(speech.sampling, (), [BadWordNode(endings=list(speech.forbidden))])
         self._later_code_rules = TokenRules(speech.predictor.sampling)
         self._padding = speech.text_rows([speech.padding])[0]  # Most frames take it, as speech outlasts its text.
         self._utterances: dict[int, Utterance] = {}

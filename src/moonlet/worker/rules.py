@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,7 @@ from torch import Tensor
 
 from moonlet.common.sampling import SamplingParams
 from moonlet.kernels.transfer import upload
-
-
-@dataclass
-class BadWordNode:
-    """A state in the search for bad words: some tokens that could be the start of one have been written."""
-
-    children: dict[int, int] = field(default_factory=dict)  # The index of the node that each token leads to.
-    endings: list[int] = field(default_factory=list)  # The tokens that would complete a bad word here.
+from moonlet.worker.bad_words import BadWordNode
 
 
 @dataclass(init=False, eq=False)
@@ -35,17 +28,13 @@ class TokenRules:
     _distinct_prompt_tokens: bytes
 
     def __init__(
-        self, params: SamplingParams, stop_tokens: Collection[int] = (), forbidden: Iterable[Sequence[int]] = ()
+        self, params: SamplingParams, stop_tokens: Collection[int] = (), bad_word_nodes: Sequence[BadWordNode] = ()
     ) -> None:
-        """No run of tokens in `forbidden` is ever completed."""
         self.biased_tokens = _int32(params.logit_bias)
         self.biases = np.fromiter(params.logit_bias.values(), np.float32)
         self.allowed_tokens = np.unique(_int32(params.allowed_token_ids or ()))
         self.early_stop_tokens = _int32(stop_tokens if params.min_tokens else ())
-        self.bad_word_nodes = [BadWordNode()]
-        for run in forbidden:
-            if run:
-                self._forbid(run)
+        self.bad_word_nodes = list(bad_word_nodes) or [BadWordNode()]
         self.biases_every_token = bool(len(self.biases) or len(self.allowed_tokens) or self.bad_word_nodes[0].endings)
         self._bias_vectors = {}
         self._distinct_prompt_tokens = b""
@@ -73,15 +62,6 @@ class TokenRules:
             self._bias_vectors[too_short] = upload(bias, logits.device)
         vector: Tensor = self._bias_vectors[too_short]
         return vector
-
-    def _forbid(self, run: Sequence[int]) -> None:
-        node = self.bad_word_nodes[0]
-        for token in run[:-1]:
-            if token not in node.children:
-                node.children[token] = len(self.bad_word_nodes)
-                self.bad_word_nodes.append(BadWordNode())
-            node = self.bad_word_nodes[node.children[token]]
-        node.endings.append(run[-1])
 
 
 def _int32(tokens: Iterable[int]) -> NDArray[np.int32]:

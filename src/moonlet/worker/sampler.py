@@ -13,7 +13,8 @@ import numpy as np
 from moonlet.common.errors import EngineError, MoonletError, RequestError
 from moonlet.common.sampling import SamplingParams
 from moonlet.inputs.chat.guide import Allowed
-from moonlet.worker.rules import BadWordNode, TokenRules
+from moonlet.worker.bad_words import BadWordNode
+from moonlet.worker.rules import TokenRules
 from moonlet.worker.sample import SamplingRow
 
 _GREEDY_BELOW = 1e-5  # A lower temperature would overflow, and picks the best token anyway.
