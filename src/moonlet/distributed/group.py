@@ -23,38 +23,43 @@ class Group:
 
         Up to `window` sends to a rank may be under way.
         """
-        self._backend, self._window = backend, window
+        self._backend = backend
+        self._window = window
         self._codec = Codec(bits) if bits else None
         self._multicast: Multicast | None = None
         self._sending: dict[int, deque[tuple[Any, Tensor]]] = {}
 
     def accelerate(self, ops: Ops, store: Any | None) -> None:
-        """Compress with the backend's kernels. Given a store, ranks of one machine look for a fused all-reduce too."""
+        """Compresses with the backend's kernels. Given a store, ranks of one machine look for a fused all-reduce too."""
 
         def everyone(vote: bool) -> bool:
-            self._backend.allreduce([against := torch.tensor([float(not vote)]).to(ops.device)]).wait()
+            against = torch.tensor([float(not vote)]).to(ops.device)
+            self._backend.allreduce([against]).wait()
             return not against.item()
 
         if self._codec:
             codec = self._codec = ops.codec(self._codec.bits)
             with ops.warm_up():
-                codec.expand(codec.add(codec.compress(values := ops.empty((512,)).zero_(), 2))[None], values[:256])
+                values = ops.empty((512,)).zero_()
+                summed = codec.add(codec.compress(values, 2))
+                codec.expand(summed[None], values[:256])
         if self._backend and store and ops.platform.is_gpu:
             place = store, self._backend.rank(), self._backend.size()
             self._multicast = Multicast.agreed(everyone, *place, ops.dtype, ops.device)
 
     def room(self, shape: tuple[int, ...]) -> Tensor | None:
-        """The one place where a tensor is summed faster than elsewhere, if there is one and it is large enough."""
+        """Returns the one place where a tensor is summed faster than elsewhere, if there is one and it is large enough."""
         return self._multicast.room(shape) if self._multicast else None
 
     def sum(self, tensor: Tensor, compressible: bool = False) -> None:
-        """In place. Every rank ends with the same bits, or they would go on to choose different experts."""
+        """Sums in place. Every rank ends with the same bits, or they would go on to choose different experts."""
         if self._multicast and self._multicast.holds(tensor):
             self._multicast.sum(tensor)
         elif self._codec and compressible and tensor.numel() >= COMPRESSED_FROM:
             # Each rank adds up one slice, and hands it to all. A value is rounded once on each way.
             sent = self._codec.compress(tensor.view(-1), self._backend.size())
-            self._backend.alltoall_base(received := torch.empty_like(sent), sent, [], []).wait()
+            received = torch.empty_like(sent)
+            self._backend.alltoall_base(received, sent, [], []).wait()
             self._codec.expand(self.gather(self._codec.add(received)), tensor.view(-1))
         else:
             self._backend.allreduce([tensor]).wait()
@@ -65,13 +70,13 @@ class Group:
         return whole
 
     def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        """So many rows go to each rank in turn, and so many come from each."""
+        """`sent` has the number of rows that go to each rank in turn, and `received` the number that come from each."""
         arrived = tensor.new_empty((sum(received), *tensor.shape[1:]))
         self._backend.alltoall_base(arrived, tensor, [*received], [*sent]).wait()
         return arrived
 
     def broadcast(self, tensor: Tensor) -> None:
-        """From the group's first rank."""
+        """Copies the tensor from the group's first rank to the others."""
         if self._backend:
             self._backend.broadcast([tensor]).wait()
 
@@ -89,6 +94,7 @@ class Group:
                 work.wait()
 
     def receive(self, tensor: Tensor, rank: int | None) -> Callable[[], object]:
-        """Returns the way to wait for it. Gloo can take it from whichever rank sends first."""
-        backend = self._backend
-        return (backend.recv_anysource([tensor], 0) if rank is None else backend.recv([tensor], rank, 0)).wait
+        """Returns the way to wait for it. With no `rank`, Gloo takes it from whichever rank sends first."""
+        work = self._backend.recv_anysource([tensor], 0) if rank is None else self._backend.recv([tensor], rank, 0)
+        wait: Callable[[], object] = work.wait
+        return wait

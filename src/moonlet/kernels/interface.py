@@ -131,7 +131,8 @@ class Backend(ABC, Generic[Weight, Cache]):
     scratch_bytes = 2**26  # what a layer that works in pieces may take for one
 
     def __init__(self, precision: Precision, device: torch.device = CPU) -> None:
-        self.precision, self.device = precision, device
+        self.precision = precision
+        self.device = device
         self.platform = Platform.of(device)
         self.dtype, self.cache_dtype = precision
 
@@ -253,13 +254,15 @@ class Backend(ABC, Generic[Weight, Cache]):
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
         """Attention without a cache, in memory linear in the tokens. Query i sees keys [begins[i], ends[i])."""
 
-    def sample(self, scores: Tensor, rules: Tensor) -> Tensor:
-        """An int64 token for each row. A rule is five float64: temperature, min-p, top-k, top-p and a random number.
+    def sample(self, scores: Tensor, settings: Tensor) -> Tensor:
+        """Returns an int64 token for each row, whose float64 `settings` are temperature, min-p, top-k, top-p and a
+        random number.
 
         They apply in that order, as in vLLM, and of equal tokens the first are kept. The random number then picks
         along the vocabulary. A temperature of 0 gives the best token.
         """
-        (peaks, best), (temperature, min_p, top_k, top_p, uniform) = scores.max(1), rules.split(1, dim=1)
+        peaks, best = scores.max(1)
+        temperature, min_p, top_k, top_p, uniform = settings.split(1, dim=1)
         weights = ((scores - peaks[:, None]) / temperature.float()).exp()
         weights = weights.where(weights >= min_p.float(), 0)
         ranked, order = weights.sort(dim=1, descending=True, stable=True)

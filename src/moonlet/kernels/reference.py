@@ -50,7 +50,7 @@ class Stack:
 
 
 @dataclass(frozen=True)
-class Slots:
+class SlotCache:
     keys: Tensor  # [slots, heads, width]
     values: Tensor  # a view of `keys` in a latent cache
     latent: bool
@@ -61,7 +61,7 @@ class Slots:
         return [tensor.view(len(tensor) // PAGE_SIZE, -1) for tensor in tensors]
 
 
-class Reference(Backend[Stack, Slots]):
+class Reference(Backend[Stack, SlotCache]):
     name = "reference"
 
     def quantize(self, weights: Tensor, format: WeightFormat) -> Matrix:
@@ -164,15 +164,17 @@ class Reference(Backend[Stack, Slots]):
         a, b = (x[..., 0::2], x[..., 1::2]) if adjacent else x.chunk(2, dim=-1)
         a[:], b[:] = a * cos - b * sin, a * sin + b * cos
 
-    def new_cache(self, shape: PagedSpec, pages: int) -> Slots:
+    def new_cache(self, shape: PagedSpec, pages: int) -> SlotCache:
         def rows(width: int) -> Tensor:
             return self.empty((pages * PAGE_SIZE, shape.heads, width), self.cache_dtype)
 
         keys = rows(shape.key_width)
-        return Slots(keys, keys[..., : shape.value_width] if shape.latent else rows(shape.value_width), shape.latent)
+        return SlotCache(
+            keys, keys[..., : shape.value_width] if shape.latent else rows(shape.value_width), shape.latent
+        )
 
     def store(
-        self, cache: Slots, heads: Heads, slots: Tensor, cos_sin: Tensor | None = None, adjacent: bool = False
+        self, cache: SlotCache, heads: Heads, slots: Tensor, cos_sin: Tensor | None = None, adjacent: bool = False
     ) -> None:
         for x, gain in (heads.q, heads.q_gain), (heads.k, heads.k_gain):
             if x is not None and gain is not None:
@@ -184,10 +186,10 @@ class Reference(Backend[Stack, Slots]):
             if x is not None:  # as bytes, since not every device can index fp8
                 stored.view(torch.uint8)[slots] = x.float().clamp(-limit, limit).to(self.cache_dtype).view(torch.uint8)
 
-    def cached_keys(self, cache: Slots, pages: Tensor, length: int) -> Tensor:
+    def cached_keys(self, cache: SlotCache, pages: Tensor, length: int) -> Tensor:
         return _sequence(cache.keys, pages, length).to(self.dtype)
 
-    def paged_attention(self, q: Tensor, cache: Slots, paging: Paging, scale: float) -> Tensor:
+    def paged_attention(self, q: Tensor, cache: SlotCache, paging: Paging, scale: float) -> Tensor:
         results = []
         for pages, (start, stop) in zip(paging.page_table, pairwise(paging.query_starts.tolist()), strict=True):
             if not len(ends := paging.lengths[start:stop]):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def upload(values: NDArray[Any] | Sequence[int], device: torch.device) -> Tensor:
-    """On a CPU the result shares an array's memory. A list is of indices."""
+    """On a CPU the result shares an array's memory. A list is taken for int64 indices."""
     tensor = torch.from_numpy(values if isinstance(values, np.ndarray) else np.array(values, np.int64))
     if device.type == "cpu":
         return tensor
@@ -19,14 +19,16 @@ def upload(values: NDArray[Any] | Sequence[int], device: torch.device) -> Tensor
 
 
 def as_array(tensor: Tensor) -> NDArray[Any]:
-    """A CPU tensor's memory. The view stays with the tensor: just after a step, making one takes 40 µs."""
-    kept = vars(tensor)
-    array: NDArray[Any] = kept["array"] if "array" in kept else kept.setdefault("array", tensor.numpy())
+    """Returns a CPU tensor's memory. The view is kept on the tensor, since just after a step making one takes 40 µs."""
+    attributes = vars(tensor)
+    if "array" not in attributes:
+        attributes["array"] = tensor.numpy()
+    array: NDArray[Any] = attributes["array"]
     return array
 
 
 def borrowed(tensor: Tensor) -> Tensor:
-    """The same memory, with no claim on it. A captured step that kept its tensors could not reuse their room."""
+    """Returns the same memory, with no claim on it. A captured step that kept its tensors could not reuse their room."""
     storage = tensor.untyped_storage()
     unowned = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
     return tensor.new_empty(0).set_(unowned, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -33,26 +33,27 @@ class GQA:
         residual_scale: float = 1.0,
         head_norm_eps: float | None = None,
     ) -> None:
-        self.ops, self.width = load.ops, heads.width
+        self.ops = load.ops
+        self.width = heads.width
         self.scale = scale or heads.width**-0.5
         self.residual_scale = residual_scale
 
-        queries, cached = (
-            load.rank.heads(heads.queries, heads.width),
-            load.rank.cached_heads(heads.queries, heads.cached),
-        )
-        q = Part("q_proj", (heads.queries * heads.width, inputs or hidden), outputs=queries)
-        outputs = [slice(head * heads.width, (head + 1) * heads.width) for head in cached]
-        k, v = (
-            [Part(f"{name}_proj", (heads.cached * heads.width, q.shape[1]), outputs=o) for o in outputs]
-            for name in "kv"
-        )
-        values = load.with_role(Role.VALUES) if load.policy.quantization else load
-        self.project = Projections((load, [q]), (load, k), (values, v), bias=bias)
-        self.output = Linear.fuse(load, Part("o_proj", (hidden, q.shape[0]), inputs=queries), bias=bias)
-        self.cache_spec = PagedSpec(len(cached), heads.width, heads.width)
+        query_rows = load.rank.heads(heads.queries, heads.width)
+        kv_heads = load.rank.cached_heads(heads.queries, heads.cached)
+        kv_rows = [slice(head * heads.width, (head + 1) * heads.width) for head in kv_heads]
+        query_shape = heads.queries * heads.width, inputs or hidden
+        kv_shape = heads.cached * heads.width, inputs or hidden
+        q = [Part("q_proj", query_shape, outputs=query_rows)]
+        k = [Part("k_proj", kv_shape, outputs=rows) for rows in kv_rows]
+        v = [Part("v_proj", kv_shape, outputs=rows) for rows in kv_rows]
+        value_load = load.with_role(Role.VALUES) if load.policy.quantization else load
+        self.project = Projections((load, q), (load, k), (value_load, v), bias=bias)
+        self.output = Linear.fuse(load, Part("o_proj", (hidden, query_shape[0]), inputs=query_rows), bias=bias)
+        self.cache_spec = PagedSpec(len(kv_heads), heads.width, heads.width)
+
         self.eps = head_norm_eps or 0.0
-        self.k_gain, self.q_gain = (load.tensor(f"{n}_norm.weight", heads.width) if self.eps else None for n in "kq")
+        self.k_gain = load.tensor("k_norm.weight", heads.width) if self.eps else None
+        self.q_gain = load.tensor("q_norm.weight", heads.width) if self.eps else None
 
     def __call__(self, x: Tensor, batch: ForwardBatch, cache: Any, residual: Tensor) -> None:
         q, k, v = (rows.unflatten(1, (-1, self.width)) for rows in self.project(x))

@@ -14,10 +14,13 @@ Layer = Callable[[Tensor, Sequence[Tails]], Tensor]
 
 
 class Convolution:
-    """Without padding, and with the channels last."""
+    """It has no padding, and takes its channels last."""
 
     def __init__(self, load: Loader, weight: Tensor, bias: Tensor, stride: int = 1, dilation: int = 1) -> None:
-        self.ops, self.bias, self.stride, self.dilation = load.ops, bias, stride, dilation
+        self.ops = load.ops
+        self.bias = bias
+        self.stride = stride
+        self.dilation = dilation
         self.filter = None if load.surveying else load.ops.pack_filter(weight)
 
     def __call__(self, x: Tensor, activation: Activation | None = None) -> Tensor:
@@ -31,7 +34,7 @@ def chain(layers: Sequence[Layer], x: Tensor, tails: Sequence[Tails]) -> Tensor:
 
 
 def _continued(layer: object, x: Tensor, tails: Sequence[Tails], keep: int, silence: int) -> Tensor:
-    """`x` after the `keep` steps that came before it, or at the start after `silence` zeros."""
+    """Puts the `keep` earlier steps of each stream before `x`. A stream that has just begun gets `silence` zeros."""
     if not keep:
         return x
     start = x.new_zeros(silence, x.shape[2])
@@ -43,23 +46,25 @@ def _continued(layer: object, x: Tensor, tails: Sequence[Tails], keep: int, sile
 
 class CausalConvolution:
     def __init__(self, load: Loader, inputs: int, outputs: int, size: int, dilation: int = 1) -> None:
-        weight, bias = load.tensor("weight", outputs, inputs, size), load.tensor("bias", outputs)
-        self.convolve, self.reach = Convolution(load, weight, bias, dilation=dilation), (size - 1) * dilation
+        weight = load.tensor("weight", outputs, inputs, size)
+        self.convolve = Convolution(load, weight, load.tensor("bias", outputs), dilation=dilation)
+        self.reach = (size - 1) * dilation  # the earlier inputs that an output reads
 
     def __call__(self, x: Tensor, tails: Sequence[Tails]) -> Tensor:
         return self.convolve(_continued(self, x, tails, self.reach, self.reach))
 
 
 class DepthwiseConvolution:
-    """Causal, and within each channel."""
+    """It is causal, and mixes no channels."""
 
     def __init__(self, load: Loader, width: int, size: int) -> None:
-        self.weight, self.bias = load.tensor("weight", width, 1, size)[:, 0], load.tensor("bias", width)
+        self.weight = load.tensor("weight", width, 1, size)[:, 0]
+        self.bias = load.tensor("bias", width)
         self.size = size
 
     def __call__(self, x: Tensor, tails: Sequence[Tails]) -> Tensor:
         windows = _continued(self, x, tails, self.size - 1, self.size - 1).unfold(1, self.size, 1)
-        return sum((windows * self.weight).unbind(3), self.bias)  # in one order, whatever the shape
+        return sum((windows * self.weight).unbind(3), self.bias)  # this adds in one order, whatever the shape
 
 
 class Upsampling:
@@ -70,8 +75,10 @@ class Upsampling:
     """
 
     def __init__(self, load: Loader, inputs: int, outputs: int, size: int, stride: int) -> None:
-        self.stride, self.reach = stride, size // stride - 1
-        weight, bias = load.tensor("weight", inputs, outputs, size), load.tensor("bias", outputs)
+        self.stride = stride
+        self.reach = size // stride - 1
+        weight = load.tensor("weight", inputs, outputs, size)
+        bias = load.tensor("bias", outputs)
         if not load.surveying:
             weight = weight.unflatten(2, (-1, stride)).flip(2).permute(3, 1, 0, 2).flatten(0, 1)
         self.convolve = Convolution(load, weight, bias.repeat(stride))
@@ -82,7 +89,8 @@ class Upsampling:
 
 class Snake:
     def __init__(self, load: Loader, width: int) -> None:
-        self.ops, self.frequencies = load.ops, load.tensor("alpha", width).exp()
+        self.ops = load.ops
+        self.frequencies = load.tensor("alpha", width).exp()
         self.heights = 1 / (load.tensor("beta", width).exp() + 1e-9)
 
     def __call__(self, x: Tensor, tails: Sequence[Tails]) -> Tensor:

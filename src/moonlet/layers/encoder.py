@@ -1,4 +1,4 @@
-"""The bidirectional transformer block of the vision and audio towers."""
+"""The bidirectional transformer block of the vision and audio encoders."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class EncoderConfig:
     activation: Activation
     adjacent_pairs: bool = False  # how rope pairs values, if it is used
 
-    # Every tower names the same tensors differently.
+    # Every encoder names the same tensors differently.
     norms: tuple[str, str]
     qkv: Sequence[str]  # three modules, or one that holds all three
     output: str
@@ -34,7 +34,8 @@ class EncoderConfig:
 
 class EncoderBlock:
     def __init__(self, load: Loader, config: EncoderConfig) -> None:
-        self.ops, self.config = load.ops, config
+        self.ops = load.ops
+        self.config = config
         width = config.width
         self.attention_norm, self.mlp_norm = (Norm.layer(load, name, width, config.eps) for name in config.norms)
         qkv = (Part(name, (3 * width // len(config.qkv), width)) for name in config.qkv)
@@ -44,7 +45,7 @@ class EncoderBlock:
         self.down = Linear.load(load, config.mlp[1], width, config.mlp_width, bias=True)
 
     def __call__(self, x: Tensor, cos_sin: Tensor | None = None, window: int | None = None) -> None:
-        """Update `[positions, width]` in place. Attention stays within consecutive windows, if given."""
+        """Updates `[positions, width]` in place. Attention stays within consecutive windows, if given."""
         self._attend(x, cos_sin, window or len(x))
         self.down.add_to(x, self.up(self.mlp_norm(x), self.config.activation))
 
@@ -60,11 +61,11 @@ class EncoderBlock:
 
 
 def patches(pixels: Tensor, size: int, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    """uint8 `[frames, height, width, 3]` to normalized `[frames, rows, columns, 3, size, size]`."""
+    """Cuts uint8 `[frames, height, width, 3]` into normalized `[frames, rows, columns, 3, size, size]`."""
     values = (pixels / 255 - torch.tensor(mean).to(pixels.device)) / torch.tensor(std).to(pixels.device)
     return values.unflatten(2, (-1, size)).unflatten(1, (-1, size)).permute(0, 1, 3, 5, 2, 4)
 
 
 def merge_blocks(grid: Tensor, size: int) -> Tensor:
-    """`[rows, columns, ...]` to `[blocks, size * size, ...]`; blocks and their contents are row-major."""
+    """Groups `[rows, columns, ...]` into `[blocks, size * size, ...]`. Blocks and their contents are row-major."""
     return grid.unflatten(1, (-1, size)).unflatten(0, (-1, size)).transpose(1, 2).flatten(2, 3).flatten(0, 1)

@@ -11,7 +11,7 @@ from moonlet.kernels.interface import Ops
 
 
 class Across(Protocol):
-    """One rank of each engine."""
+    """The group that has one rank of each engine."""
 
     def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor: ...
 
@@ -19,10 +19,14 @@ class Across(Protocol):
 class Exchange:
     """A rank takes every engine's rows through its part of an MLP, and each engine adds up the parts of its own."""
 
-    def __init__(self, ops: Ops, across: Across, engines: int, most_rows: int) -> None:
-        """An MLP is given up to `most_rows` at a time, which bounds its working memory."""
-        self._ops, self._across, self._engines, self._most_rows = ops, across, engines, most_rows
-        self.rows: Sequence[int] | None = None  # of each engine in this step. None if all have as many, as in a graph
+    def __init__(self, ops: Ops, across: Across, engines: int, max_rows: int) -> None:
+        """An MLP is given up to `max_rows` at a time, which bounds its working memory."""
+        self._ops = ops
+        self._across = across
+        self._engines = engines
+        self._max_rows = max_rows
+        # The rows of each engine in this step. It is None if all have as many as this one, as they do in a graph.
+        self.rows: Sequence[int] | None = None
 
     def __call__(self, mlp: Callable[[Tensor, Tensor], None], x: Tensor, residual: Tensor) -> None:
         """A graph holds all of it. A CPU's recording pauses for it, and so suits any number of the others' rows."""
@@ -36,7 +40,7 @@ class Exchange:
         rows = self.rows or own
         gathered = self._across.all_to_all(x.repeat(self._engines, 1), own, rows)
         out = torch.zeros_like(gathered)
-        for piece in zip(gathered.split(self._most_rows), out.split(self._most_rows), strict=True):
+        for piece in zip(gathered.split(self._max_rows), out.split(self._max_rows), strict=True):
             mlp(*piece)
 
         def add_parts() -> None:

@@ -40,43 +40,45 @@ class MLA:
     """
 
     def __init__(self, load: Loader, config: MLAConfig, inputs: int | None = None) -> None:
-        self.ops, self.config = load.ops, config
-        c, inputs = config, inputs or config.hidden
+        self.ops = load.ops
+        self.config = c = config
+        inputs = inputs or config.hidden
         self.cache_spec = PagedSpec(1, c.kv_lora_rank + c.qk_rope_dim, c.kv_lora_rank, latent=True)
 
-        outputs, width = (
-            load.rank.heads(c.heads, c.qk_nope_dim + c.qk_rope_dim),
-            c.heads * (c.qk_nope_dim + c.qk_rope_dim),
-        )
+        query_rows = load.rank.heads(c.heads, c.qk_nope_dim + c.qk_rope_dim)
+        query_width = c.heads * (c.qk_nope_dim + c.qk_rope_dim)
         self.widen_query: tuple[Norm, Linear] | None = None
         if c.q_lora_rank:
             query = Part("q_a_proj", (c.q_lora_rank, inputs))
             norm = Norm.rms(load, "q_a_layernorm", c.q_lora_rank, _INNER_EPS)
-            self.widen_query = norm, Linear.fuse(load, Part("q_b_proj", (width, c.q_lora_rank), outputs=outputs))
+            widen = Linear.fuse(load, Part("q_b_proj", (query_width, c.q_lora_rank), outputs=query_rows))
+            self.widen_query = norm, widen
         else:
-            query = Part("q_proj", (width, inputs), outputs=outputs)
+            query = Part("q_proj", (query_width, inputs), outputs=query_rows)
         latent = Part("kv_a_proj_with_mqa", (c.kv_lora_rank + c.qk_rope_dim, inputs))
         self.project = Projections((load, [query]), (load, [latent]))
         self.latent_gain = load.tensor("kv_a_layernorm.weight", c.kv_lora_rank)
 
-        def of_head(head: int, start: int, stop: int, transposed: bool = False) -> list[Part]:
-            """A head's outputs of `kv_b_proj` make its key and then its value."""
-            first, shape = (
-                head * (c.qk_nope_dim + c.v_head_dim),
-                (c.heads * (c.qk_nope_dim + c.v_head_dim), c.kv_lora_rank),
-            )
-            return [Part("kv_b_proj", shape, outputs=slice(first + start, first + stop), transposed=transposed)]
+        # Each head has this many outputs of `kv_b_proj`, which make its key and then its value.
+        head_width = c.qk_nope_dim + c.v_head_dim
+
+        def head_rows(head: int, start: int, stop: int, transposed: bool = False) -> list[Part]:
+            rows = slice(head * head_width + start, head * head_width + stop)
+            return [Part("kv_b_proj", (c.heads * head_width, c.kv_lora_rank), outputs=rows, transposed=transposed)]
 
         # The two forms round this matrix along different axes, and agree only if it is rounded finely.
-        fine, heads = load.with_role(Role.SENSITIVE), range(c.heads)[load.rank.heads(c.heads)]
-        self.absorb = fine.pack(*(of_head(head, 0, c.qk_nope_dim, transposed=True) for head in heads))
-        self.values = fine.pack(*(of_head(head, c.qk_nope_dim, c.qk_nope_dim + c.v_head_dim) for head in heads))
-        self.keys = fine.as_duplicate().with_read_share(0).pack(*(of_head(head, 0, c.qk_nope_dim) for head in heads))
-        own = load.rank.heads(c.heads, c.v_head_dim)
-        self.output = Linear.fuse(load, Part("o_proj", (c.hidden, c.heads * c.v_head_dim), inputs=own))
+        fine = load.with_role(Role.SENSITIVE)
+        heads = range(c.heads)[load.rank.heads(c.heads)]
+        self.absorb = fine.pack(*(head_rows(head, 0, c.qk_nope_dim, transposed=True) for head in heads))
+        self.values = fine.pack(*(head_rows(head, c.qk_nope_dim, head_width) for head in heads))
+        prefill_only = fine.as_duplicate().with_read_share(0)
+        self.keys = prefill_only.pack(*(head_rows(head, 0, c.qk_nope_dim) for head in heads))
+        value_columns = load.rank.heads(c.heads, c.v_head_dim)
+        self.output = Linear.fuse(load, Part("o_proj", (c.hidden, c.heads * c.v_head_dim), inputs=value_columns))
 
     def __call__(self, x: Tensor, batch: ForwardBatch, cache: Any, residual: Tensor) -> None:
-        c, ops = self.config, self.ops
+        c = self.config
+        ops = self.ops
         q, latent = self.project(x)
         if self.widen_query:
             norm, widen = self.widen_query
@@ -95,7 +97,10 @@ class MLA:
         self.output.add_to(residual, out.flatten(1))
 
     def _pieces(self, batch: ForwardBatch) -> list[tuple[slice, slice, bool]]:
-        """Runs of sequences that take the absorbed form, and one by one those that take the expanded."""
+        """Cuts the batch into runs of sequences for the absorbed form, and single ones for the expanded form.
+
+        Each piece has its sequences, its rows, and whether it is expanded.
+        """
         if not batch.extents or self.ops.invariant:
             return [(slice(None), slice(None), False)]
 
@@ -111,27 +116,28 @@ class MLA:
         return pieces
 
     def _absorbed(self, q: Tensor, cos_sin: Tensor, cache: Any, paging: Paging, out: Tensor) -> None:
-        c, ops = self.config, self.ops
+        c = self.config
+        ops = self.ops
         query = ops.empty((*q.shape[:2], c.kv_lora_rank + c.qk_rope_dim))
         ops.linear(q[..., : c.qk_nope_dim], self.absorb, out=query[..., : c.kv_lora_rank])
         ops.rope(q[..., c.qk_nope_dim :], cos_sin, adjacent=True, out=query[..., c.kv_lora_rank :])
         ops.linear(ops.paged_attention(query, cache, paging, c.scale), self.values, out=out)
 
     def _expanded(self, q: Tensor, cos_sin: Tensor, cache: Any, paging: Paging, out: Tensor, length: int) -> None:
-        """As many heads at a time as the backend has room for."""
-        c, ops = self.config, self.ops
+        """It expands as many heads at a time as the backend has room for."""
+        c = self.config
+        ops = self.ops
         ops.rope(q[..., c.qk_nope_dim :], cos_sin, adjacent=True)
-        latent, rotary_key = ops.cached_keys(cache, paging.page_table[0], length).split(
-            [c.kv_lora_rank, c.qk_rope_dim], dim=2
-        )
+        cached = ops.cached_keys(cache, paging.page_table[0], length)
+        latent, rotary_key = cached.split([c.kv_lora_rank, c.qk_rope_dim], dim=2)
         begins = paging.lengths.new_zeros(len(q))
-        size = max(
-            1, ops.scratch_bytes // (length * (c.qk_nope_dim + c.qk_rope_dim + c.v_head_dim) * ops.dtype.itemsize)
-        )
-        for first in range(0, q.shape[1], size):
-            queries = q[:, first : first + size]
-            k, latents = ops.empty((length, *queries.shape[1:])), latent.expand(-1, queries.shape[1], -1)
+        head_bytes = length * (c.qk_nope_dim + c.qk_rope_dim + c.v_head_dim) * ops.dtype.itemsize
+        group_size = max(1, ops.scratch_bytes // head_bytes)
+        for first in range(0, q.shape[1], group_size):
+            queries = q[:, first : first + group_size]
+            latents = latent.expand(-1, queries.shape[1], -1)
+            k = ops.empty((length, *queries.shape[1:]))
             ops.linear(latents, self.keys, out=k[..., : c.qk_nope_dim], first=first)
             k[..., c.qk_nope_dim :] = rotary_key
             v = ops.linear(latents, self.values, first=first)
-            out[:, first : first + size] = ops.attention(queries, k, v, begins, paging.lengths, c.scale)
+            out[:, first : first + group_size] = ops.attention(queries, k, v, begins, paging.lengths, c.scale)

@@ -16,15 +16,16 @@ from moonlet.weights.policy import ON_DISK, Role
 
 
 def named_experts(hidden: int, width: int, prefix: str = "experts.{}.") -> Callable[[int, slice], GatedParts]:
-    """For experts that each have tensors of their own."""
+    """Names the parts of experts that each have tensors of their own."""
     return lambda index, share: gated_parts(prefix.format(index), hidden, width, share)
 
 
 def stacked_experts(hidden: int, width: int, count: int, gate_up: str, down: str) -> Callable[[int, slice], GatedParts]:
-    """For experts that are stacked in two tensors. In the first, each has its gate and then its up projection."""
+    """Names the parts of experts that are stacked in two tensors. The first has each one's gate, then its up rows."""
 
     def expert(index: int, share: slice) -> GatedParts:
-        shape, (start, stop, _) = (count, 2 * width, hidden), share.indices(width)
+        shape = count, 2 * width, hidden
+        start, stop, _ = share.indices(width)
         return (
             Part(gate_up, shape, outputs=slice(start, stop), index=index),
             Part(gate_up, shape, outputs=slice(width + start, width + stop), index=index),
@@ -47,19 +48,24 @@ class MoE:
         bias: Tensor | None = None,
     ) -> None:
         """`expert` gives a share of the width of the numbered expert."""
-        self.ops, self.routing, self.bias, self.count = load.ops, routing, bias, router.shape[0]
+        self.ops = load.ops
+        self.routing = routing
+        self.bias = bias
+        self.count = router.shape[0]
         self.router = Linear.fuse(load.with_role(Role.ROUTER), router)
         share = slice(0, width) if load.rank.expert_parallel else load.rank.share(width)
         self.own = load.rank.experts(self.count) if share.stop > share.start else range(0)
         others = () if load.estimating else (index for index in range(self.count) if index not in self.own)
         load.skip(*(part for index in others for part in expert(index, ALL)))
-        if experts := [expert(index, share) for index in (self.own[:1] if load.estimating else self.own)]:
+        loaded = self.own[:1] if load.estimating else self.own  # an estimate multiplies the first expert's size
+        experts = [expert(index, share) for index in loaded]
+        if experts:
             self.experts = _placed(load, experts, self.own, routing.top_k / self.count)
             if isinstance(self.experts, OnDisk) and load.layer is not None:
                 self.experts.read_ahead(load.layer, self._choose)
 
     def beside(self, shared: Callable[[Tensor, Tensor], None]) -> Callable[[Tensor, Tensor], None]:
-        """With a shared expert, which a GPU computes while the CPU is at the routed ones."""
+        """Adds a shared expert. If the routed ones are on the CPU, a GPU computes it in the meantime."""
         if self.own and isinstance(self.experts, BesideGpu):
             self.experts.shared = shared
             return self
@@ -75,7 +81,7 @@ class MoE:
 
 
 def _placed(home: Loader, experts: Sequence[GatedParts], own: range, share: float) -> Experts:
-    """Each is chosen by a `share` of the tokens. One that all choose is a shared expert, and is never moved."""
+    """Loads experts that are each chosen by a `share` of the tokens. A shared expert is never offloaded."""
     load = home.with_role(Role.EXPERT).with_read_share(share).in_layer(home.layer if share < 1 else None)
     stacks: list[Stack] = [[parts[:2] for parts in experts], [parts[2:] for parts in experts]]
     gated = True, False

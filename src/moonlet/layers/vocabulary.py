@@ -1,4 +1,4 @@
-"""The two ends of a decoder. Ranks split both by token."""
+"""The embedding and the LM head. Tensor-parallel ranks split both by token."""
 
 from functools import partial
 
@@ -24,7 +24,10 @@ class Embedding:
         self, load: Loader, module: str, vocabulary: int, hidden: int, scale: float = 1.0, head: "Head | None" = None
     ) -> None:
         """A quantized table that is also the `head` is held once."""
-        self.ops, self.peers, self.scale, self.hidden = load.ops, load.rank.peers, scale, hidden
+        self.ops = load.ops
+        self.peers = load.rank.peers
+        self.scale = scale
+        self.hidden = hidden
         self.tokens = load.rank.vocabulary(vocabulary)
         if is_quantized(load, module, vocabulary, hidden, tied=head is not None):
             part = Part(module, (vocabulary, hidden), outputs=self.tokens)

@@ -59,6 +59,6 @@ class Speech(Protocol):
     padding: int  # and the one for ever after that
 
     def opening(self, prompt: Prompt, aux_states: Tensor, voice: str) -> Opening:
-        """`aux_states` holds the text decoder's auxiliary states, one for each media token of the prompt."""
+        """`aux_states` holds the text decoder's hidden states, one for each media token of the prompt."""
 
     def text_rows(self, tokens: Sequence[int]) -> Tensor: ...

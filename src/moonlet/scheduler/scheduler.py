@@ -256,7 +256,8 @@ class Scheduler:
 
     def _prompts_in_order(self, queue: TenantQueue) -> abc.Iterator[Sequence]:
         prefilling = [sequence for sequence in queue.running if sequence.is_prefilling]
-        return iter(heapq.merge(prefilling, queue.waiting[: len(self._free_rows) + 1], key=queue_order))
+        admissible = queue.waiting[: len(self._free_rows) + 1]  # The last of these is the first to find no row.
+        return iter(heapq.merge(prefilling, admissible, key=queue_order))
 
     def _grant(self, sequence: Sequence, budget: StepBudget) -> None:
         """Adds as much of the sequence's prompt to the step as the budget allows."""

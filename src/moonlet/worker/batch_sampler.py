@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -84,7 +84,7 @@ class SampledBatch:
 
     def read(self, output: ModelOutput) -> list[LogitRun]:
         """Waits for the tokens and adds them to `output`. Returns what is left to sample of the runs with a grammar."""
-        tokens = self._download.lists()[0] if self._download else self._tokens
+        tokens: Any = self._download.lists()[0] if self._download else self._tokens
         logprobs = self._logprobs.read() if self._logprobs else []
         remaining = []
         offset = logprobs_offset = 0

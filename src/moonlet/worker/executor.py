@@ -5,7 +5,6 @@ GPU executes the next step before it reads this one. A pipeline executes several
 """
 
 from collections.abc import Set
-from functools import partial
 from itertools import islice
 
 from moonlet.common.errors import EngineError
@@ -31,9 +30,8 @@ class Executor:
         self.max_steps_in_flight = self.worker.rank.pp_size
         self.overlaps = self.worker.ops.platform.gpu_kernels
 
-        self._exact_logits = partial(workers.on_first_stage, Worker.exact_logits)
         head = self.worker.network.decoder.head
-        self._sampler = BatchSampler(self.worker.ops, self._exact_logits if head and head.refines else None)
+        self._sampler = BatchSampler(self.worker.ops, workers.exact_logits if head and head.refines else None)
         self._last_sampled: SampledBatch | None = None
 
     def add_sequence(self, sequence_id: int, state: SequenceState) -> None:
@@ -102,7 +100,7 @@ class Executor:
         if step.unread:
             draft_model_waits = self.worker.draft and _may_go_on(step)
             step.unsampled = step.unread.read(output)
-            step.unread = None
+            step.unread = self._last_sampled = None
             if step.unsampled:
                 output.partial = True
                 step.output = ModelOutput()
@@ -143,7 +141,7 @@ class Executor:
             for start in range(0, len(all_tokens), _SCORED_AT_ONCE):
                 tokens = all_tokens[start : start + _SCORED_AT_ONCE]
                 first = num_logits + first_index + start
-                logprobs = self._exact_logits(list(range(first, first + len(tokens)))).log_softmax(1)
+                logprobs = self.workers.exact_logits(list(range(first, first + len(tokens)))).log_softmax(1)
                 num_alternatives = [state.prompt_logprobs or 0] * len(tokens)
                 results += PendingLogprobs(logprobs, upload(tokens, logprobs.device), num_alternatives).read()
 

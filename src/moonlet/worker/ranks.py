@@ -47,6 +47,9 @@ class WorkerGroup:
         """Does the same on the ranks that hold the embedding, the encoders and the head."""
         return self._call(self._peers, method, *arguments)
 
+    def exact_logits(self, indices: list[int]) -> Tensor:
+        return self.on_first_stage(Worker.exact_logits, indices)
+
     def gather_later(self, method: Callable[[Worker], Result]) -> Callable[[], list[Result]]:
         """Calls the method on every rank, and returns the way to wait for all their results."""
         mesh = self._mesh

@@ -128,7 +128,7 @@ class Sampler:
                 possible &= bits.astype(bool)
 
         rules = self.rules
-        not_allowed = np.setdiff1d(range(vocabulary), rules.allowed_tokens) if len(rules.allowed_tokens) else []
+        not_allowed: Any = np.setdiff1d(range(vocabulary), rules.allowed_tokens) if len(rules.allowed_tokens) else []
         ruled_out: dict[str, Any] = {
             "allowed_token_ids": not_allowed,
             "bad_words": [token for node in (rules.bad_word_nodes[0], *self.open_bad_words) for token in node.endings],

@@ -6,7 +6,6 @@ The executor calls the `@remote` methods on every rank that they concern, in the
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -74,14 +73,12 @@ class Worker:
     @remote
     def execute(self, step: ModelInput) -> None:
         """Starts a step. A pipeline may have as many under way as it has stages, and they finish in order."""
+        if self.expert_tiers is None:
+            self._execute(step)
+            return
         # A rank that cannot read an expert goes on without it, so as to keep in step with the others.
-        with self.expert_tiers.noting_failures() if self.expert_tiers else nullcontext([]) as self._read_failures:
-            if self._pipeline and self.rank.pp_rank:
-                inputs, earlier_states = self._pipeline.receive(step)
-                output = self.runner.run(step, inputs)
-                self._pipeline.send(step, output.hidden, output.aux_hidden_states + earlier_states, inputs.media)
-            else:
-                self._execute_first_stage(step)
+        with self.expert_tiers.noting_failures() as self._read_failures:
+            self._execute(step)
 
     @remote
     def finish(self) -> ForwardOutput:
@@ -186,6 +183,14 @@ class Worker:
         assert self._mesh
         self._mesh.watch.stop()
         self._mesh.connections[0].stop_serving()
+
+    def _execute(self, step: ModelInput) -> None:
+        if self._pipeline and self.rank.pp_rank:
+            inputs, earlier_states = self._pipeline.receive(step)
+            output = self.runner.run(step, inputs)
+            self._pipeline.send(step, output.hidden, output.aux_hidden_states + earlier_states, inputs.media)
+        else:
+            self._execute_first_stage(step)
 
     def _execute_first_stage(self, step: ModelInput) -> None:
         inputs = self.device_inputs

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from moonlet.kernels.cpu.backend import Native
-from moonlet.kernels.cpu.library import Library, Tuning, usable_instruction_sets
+from moonlet.kernels.cpu.library import CpuTuning, Library, usable_instruction_sets
 from moonlet.kernels.interface import CPU_DEFAULT, EXACT
 
 
@@ -18,4 +18,4 @@ def native(request):
     """Makes a backend for each instruction set that this processor has. Three threads share work unevenly."""
     torch.manual_seed(0)
     yield backends(library := Library(request.param))
-    Native(library, EXACT, 1).tune(Tuning())
+    Native(library, EXACT, 1).tune(CpuTuning())

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from moonlet.kernels.cpu.library import Tuning
+from moonlet.kernels.cpu.library import CpuTuning
 from moonlet.kernels.selftest import self_test
 from tests.kernels.cpu import test_attention, test_matmul, test_panels, test_rowwise, test_tuning
 from tests.kernels.cpu.conftest import backends
@@ -102,7 +102,7 @@ def test_large_tiles_and_matrix_units_give_the_same_bits(build):
 
 def test_a_matrix_unit_that_is_missing_or_refuses_its_shapes_is_passed_over(build):
     with started(*build, AMX_MOST_ROWS="8") as make:
-        assert [make().tune(Tuning(variant=variant)) for variant in ("matrix", "large")] == [False, True]
+        assert [make().tune(CpuTuning(variant=variant)) for variant in ("matrix", "large")] == [False, True]
 
 
 def test_the_self_test(emulated):

@@ -5,7 +5,7 @@ import torch
 
 from moonlet.kernels.cpu import tuning
 from moonlet.kernels.cpu.backend import Native
-from moonlet.kernels.cpu.library import VARIANTS, Tuning
+from moonlet.kernels.cpu.library import VARIANTS, CpuTuning
 from moonlet.kernels.formats import INT4, INT8, WeightFormat
 from moonlet.kernels.matrix import Matrix
 from tests.support.formats import FORMATS, random_matrix
@@ -19,10 +19,10 @@ def variants_with_the_same_bits(ops):
     matrices = [random_matrix(format.divisible(16, 96), 70, 96) for format in formats]
     weights = [ops.pack([matrix], 1) for matrix in (*matrices, Matrix.of(torch.randn(70, 96).half()))]
     x, found = torch.randn(SIZES[-1], 96), []
-    ops.tune(Tuning())
+    ops.tune(CpuTuning())
     wanted = [ops.linear(x, weight) for weight in weights]
     for variant in VARIANTS:
-        if ops.tune(Tuning(16, 2, variant)):
+        if ops.tune(CpuTuning(16, 2, variant)):
             found.append(variant)
             for weight, whole in zip(weights, wanted, strict=True):
                 assert all(torch.equal(ops.linear(x[:tokens], weight), whole[:tokens]) for tokens in SIZES)
@@ -65,7 +65,7 @@ def test_a_folder_that_cannot_be_written_costs_only_the_measurement(native, meas
 
 @pytest.mark.parametrize(("seconds", "winner"), [([100, 98, 99], 0), ([100, 98, 90], 2)])
 def test_the_usual_tuning_stays_unless_another_is_clearly_faster(native, monkeypatch, seconds, winner):
-    candidates, clock, current = [Tuning(near) for near in (8, 16, 32)], [0], []
+    candidates, clock, current = [CpuTuning(near) for near in (8, 16, 32)], [0], []
     monkeypatch.setattr(Native, "tune", lambda ops, each: current.append(candidates.index(each)))
     monkeypatch.setattr(tuning.time, "perf_counter", lambda: sum(clock))
     assert tuning._fastest(native(), candidates, lambda: clock.append(seconds[current[-1]])) == candidates[winner]
@@ -74,6 +74,6 @@ def test_the_usual_tuning_stays_unless_another_is_clearly_faster(native, monkeyp
 def test_tiles_that_give_other_bits_are_not_used(native, monkeypatch, caplog):
     applied, linear = [], Native.linear
     monkeypatch.setattr(Native, "tune", lambda ops, each: not applied.append(each))
-    monkeypatch.setattr(Native, "linear", lambda *arguments: linear(*arguments) + (applied[-1] != Tuning()) * 1e-4)
-    assert not tuning.adopt(native(exact=False), Tuning(variant="matrix"))
-    assert applied[-1] == Tuning() and "The matrix tiles" in caplog.text
+    monkeypatch.setattr(Native, "linear", lambda *arguments: linear(*arguments) + (applied[-1] != CpuTuning()) * 1e-4)
+    assert not tuning.adopt(native(exact=False), CpuTuning(variant="matrix"))
+    assert applied[-1] == CpuTuning() and "The matrix tiles" in caplog.text

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moonlet.cache.spec import PagedSpec
-from moonlet.kernels.cpu.library import VARIANTS, Field, Library, Tuning
+from moonlet.kernels.cpu.library import VARIANTS, CpuTuning, Field, Library
 from moonlet.kernels.cpu.memory import Arena, untouched
 from moonlet.kernels.cpu.pages import Pages, suits_integers
 from moonlet.kernels.cpu.panels import TYPES, PanelPacker, Panels
@@ -179,9 +179,9 @@ class Native(Backend[Panels, Pages]):
         query_starts = torch.tensor([0, len(q)], dtype=torch.int32)
         return self._attend(q, cache, query_starts, in_order[None, :count], _indices(begins), ends, scale)
 
-    def sample(self, scores: Tensor, rules: Tensor) -> Tensor:
-        assert rules.dtype == torch.float64 and rules.shape == (len(scores), 5) and rules.is_contiguous()
-        self._call("draw", *_rows(scores), rules, tokens := self.empty((len(scores),), torch.int64))
+    def sample(self, scores: Tensor, settings: Tensor) -> Tensor:
+        assert settings.dtype == torch.float64 and settings.shape == (len(scores), 5) and settings.is_contiguous()
+        self._call("draw", *_rows(scores), settings, tokens := self.empty((len(scores),), torch.int64))
         return tokens
 
     def host(self, work: Callable[[], object]) -> None:
@@ -203,7 +203,7 @@ class Native(Backend[Panels, Pages]):
             self._recording = None
         return recording.replay(partial(self._library.run, threads=self.threads))
 
-    def tune(self, tuning: Tuning) -> bool:
+    def tune(self, tuning: CpuTuning) -> bool:
         """For all users of this library, since no result changes. False if the processor lacks the variant."""
         adopted = torch.zeros(1, dtype=torch.int64)
         self._call("tune", tuning.near_vectors, tuning.streams, VARIANTS.index(tuning.variant), adopted)

@@ -16,7 +16,7 @@ Field = int | float | Tensor | None
 VARIANTS = "small", "large", "matrix"
 
 
-class Tuning(NamedTuple):
+class CpuTuning(NamedTuple):
     """As in tuning.h."""
 
     near_vectors: int = 8

@@ -34,7 +34,7 @@ class Panels:
     places: Tensor | None
 
 
-class _Layout(NamedTuple):
+class _PanelLayout(NamedTuple):
     """Of one matrix: its values, a record for each strip, and its `g_idx`."""
 
     dtype: torch.dtype  # uint8 for all codes
@@ -131,7 +131,7 @@ class PanelPacker:
         count, outputs = len(data if places is None else places), spec.outputs // (2 if spec.gated else 1)
         return Panels(count, outputs, spec.inputs, spec.gated, fields, spec, data, places)
 
-    def _layout(self, spec: MatrixSpec) -> _Layout:
+    def _layout(self, spec: MatrixSpec) -> _PanelLayout:
         format, inputs, strip = spec.format, spec.inputs, STRIP_PANELS * self._library.lanes
         dtype, size, tensors = format.values_dtype, inputs * format.bits // 8, format.tensors(spec.outputs, inputs)
         row_bytes = {name: shape[1] * kind.itemsize for name, (shape, kind) in tensors.items()}
@@ -150,16 +150,16 @@ class PanelPacker:
         borders, strips = list(accumulate(parts.values(), initial=0)), math.ceil(spec.outputs / strip)
         places = dict(zip(parts, map(slice, borders, borders[1:]), strict=True))
         ends = accumulate([strips * strip * size, strips * borders[-1], g_idx_bytes])
-        return _Layout(dtype, strips, size, places, borders[-1], *ends)
+        return _PanelLayout(dtype, strips, size, places, borders[-1], *ends)
 
-    def _shorten(self, matrix: Matrix, layout: _Layout) -> dict[str, Tensor]:
+    def _shorten(self, matrix: Matrix, layout: _PanelLayout) -> dict[str, Tensor]:
         outputs, inputs = matrix.values.shape
         values = torch.empty((outputs, layout.value_bytes // 2), dtype=torch.int16)
         scales = torch.empty((outputs, math.ceil(inputs / SHORT_GROUP_SIZE)), dtype=torch.float32)
         self._call("shorten", matrix.values.contiguous(), TYPES[matrix.values.dtype], outputs, inputs, values, scales)
         return {"values": values, "scales": scales}
 
-    def _g_idx_distances(self, spec: MatrixSpec, layout: _Layout) -> Tensor:
+    def _g_idx_distances(self, spec: MatrixSpec, layout: _PanelLayout) -> Tensor:
         """`[strips, panels]`: the bytes from a strip's record to the `g_idx` of each of its panels."""
         assert spec.format.scatter
         panels, lanes = torch.arange(layout.strips * STRIP_PANELS).view(-1, STRIP_PANELS), self._library.lanes
@@ -189,7 +189,7 @@ def _codes(words: Tensor, bits: int) -> Tensor:
     return pack_codes(unpack_codes(words, bits).unflatten(1, (-1, 4, 8 // bits)).transpose(2, 3).flatten(1), bits)
 
 
-def _coding(spec: MatrixSpec, layout: _Layout) -> tuple[Field, ...]:
+def _coding(spec: MatrixSpec, layout: _PanelLayout) -> tuple[Field, ...]:
     """`Coding` in weight.h."""
     format, step = spec.format, spec.format.level_step
     assert (not format.table or format.bits in (3, 4)) and format.nibble_scales == (format.dtype == torch.uint8)

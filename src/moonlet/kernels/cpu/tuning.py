@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from moonlet.kernels.cpu.backend import Native
-from moonlet.kernels.cpu.library import VARIANTS, Tuning
+from moonlet.kernels.cpu.library import VARIANTS, CpuTuning
 from moonlet.kernels.formats import INT4, INT8
 from moonlet.kernels.matrix import Matrix, MatrixSpec
 
@@ -26,10 +26,10 @@ STREAMED_BYTES = 2**28  # more than the processor's caches hold
 
 _SIDE, _ROUNDS = 1024, 5
 _MARGIN = 0.97  # a smaller gain may be noise
-_FETCHING = [Tuning(near, streams) for streams in (4, 2) for near in (8, 16, 32)]
+_FETCHING = [CpuTuning(near, streams) for streams in (4, 2) for near in (8, 16, 32)]
 
 
-def tune(ops: Native, folder: Path | None) -> Tuning:
+def tune(ops: Native, folder: Path | None) -> CpuTuning:
     """Measures, unless the folder has the result for this processor, these kernels and this many threads."""
     machine = hashlib.sha256(ascii((_processor(), ops.name, ops.threads)).encode()).hexdigest()[:32]
     path = folder and folder / f"{machine}.tuning"
@@ -39,23 +39,23 @@ def tune(ops: Native, folder: Path | None) -> Tuning:
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(json.dumps({ops.packer.version: tuning}))
-    return tuning if adopt(ops, tuning) else Tuning()
+    return tuning if adopt(ops, tuning) else CpuTuning()
 
 
-def adopt(ops: Native, tuning: Tuning) -> bool:
+def adopt(ops: Native, tuning: CpuTuning) -> bool:
     """Only if the processor has the variant, and it gives the bits of the tiles that have passed the self-test."""
-    ops.tune(Tuning())
+    ops.tune(CpuTuning())
     wanted = _products(ops)
     if not ops.tune(tuning):
         return False
     if torch.equal(_products(ops), wanted):
         return True
     log.warning(f"The {tuning.variant} tiles of the {ops.name} kernels failed their self-test, and are not used.")
-    ops.tune(Tuning())
+    ops.tune(CpuTuning())
     return False
 
 
-def measure(ops: Native) -> Tuning:
+def measure(ops: Native) -> CpuTuning:
     """A decoded token decides how to fetch, and a prompt decides the tiles."""
     spec = MatrixSpec(INT4, _SIDE, _SIDE)
     size = ops.packer.nbytes(spec)
@@ -71,9 +71,9 @@ def measure(ops: Native) -> Tuning:
     return _fastest(ops, candidates, partial(ops.linear, x, weight, out=out))
 
 
-def _fastest(ops: Native, candidates: Sequence[Tuning], work: Callable[[], object]) -> Tuning:
+def _fastest(ops: Native, candidates: Sequence[CpuTuning], work: Callable[[], object]) -> CpuTuning:
     """They take turns. The first stays unless another is clearly faster."""
-    seconds: dict[Tuning, list[float]] = {each: [] for each in candidates}
+    seconds: dict[CpuTuning, list[float]] = {each: [] for each in candidates}
     for each in [*candidates] * _ROUNDS:
         ops.tune(each)
         start = time.perf_counter()
@@ -89,9 +89,9 @@ def _products(ops: Native) -> Tensor:
     return torch.cat([ops.linear(x[:tokens], stack) for stack in stacks for tokens in (1, 12, 41)])
 
 
-def _kept(path: Path, version: str) -> Tuning | None:
+def _kept(path: Path, version: str) -> CpuTuning | None:
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        kept = Tuning(*json.loads(path.read_bytes())[version])
+        kept = CpuTuning(*json.loads(path.read_bytes())[version])
         known = (each._replace(variant=variant) for each in _FETCHING for variant in VARIANTS)
         return next((each for each in known if each == kept), None)
     return None

@@ -143,7 +143,7 @@ def _prefill(
         attend(operands, head, token, member, live, table, begin, end, tl.min(begin), tl.max(end), out_at, C)
 
 
-class Attention:
+class AttentionCall:
     """One call's operands. `k` and `v` are `[slots, heads, width]`; in a latent cache `v` is a view of `k`."""
 
     def __init__(self, stream: Stream, q: Tensor, k: Tensor, v: Tensor, scale: float, latent: bool = False) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moonlet.kernels.codec import Codec
 from moonlet.kernels.gpu import experts, matmul, packing, rotary, rowwise
-from moonlet.kernels.gpu.attention import Attention
+from moonlet.kernels.gpu.attention import AttentionCall
 from moonlet.kernels.gpu.card import Card
 from moonlet.kernels.gpu.codec import TritonCodec
 from moonlet.kernels.gpu.decode import decode
@@ -21,7 +21,7 @@ from moonlet.kernels.gpu.stream import Stream
 from moonlet.kernels.interface import Activation, Heads, Paging, Precision, Routing
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.platform import Platform
-from moonlet.kernels.reference import Reference, Slots
+from moonlet.kernels.reference import Reference, SlotCache
 from moonlet.kernels.transfer import borrowed
 
 _UNRECORDABLE = ("experts", "paged_attention", "capture")  # in the reference, the first two read tensors on the host
@@ -98,12 +98,12 @@ class Triton(Reference):
         rotary.rope(self.stream, x, cos_sin, adjacent, x if out is None else out)
 
     def store(
-        self, cache: Slots, heads: Heads, slots: Tensor, cos_sin: Tensor | None = None, adjacent: bool = False
+        self, cache: SlotCache, heads: Heads, slots: Tensor, cos_sin: Tensor | None = None, adjacent: bool = False
     ) -> None:
         rotary.store(self.stream, cache, heads, slots, cos_sin, adjacent)
 
-    def paged_attention(self, q: Tensor, cache: Slots, paging: Paging, scale: float) -> Tensor:
-        attention = Attention(self.stream, self._narrow(q), cache.keys, cache.values, scale, cache.latent)
+    def paged_attention(self, q: Tensor, cache: SlotCache, paging: Paging, scale: float) -> Tensor:
+        attention = AttentionCall(self.stream, self._narrow(q), cache.keys, cache.values, scale, cache.latent)
         if paging.decoding:
             decode(attention, paging)
         if paging.decoding < len(paging.page_table):
@@ -111,11 +111,11 @@ class Triton(Reference):
         return attention.out
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
-        (attention := Attention(self.stream, self._narrow(q), k, v, scale)).over(begins, ends)
+        (attention := AttentionCall(self.stream, self._narrow(q), k, v, scale)).over(begins, ends)
         return attention.out
 
-    def sample(self, scores: Tensor, rules: Tensor) -> Tensor:
-        return sample(self.stream, scores, rules)
+    def sample(self, scores: Tensor, settings: Tensor) -> Tensor:
+        return sample(self.stream, scores, settings)
 
     def codec(self, bits: int) -> Codec:
         return TritonCodec(self.stream, bits)

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from moonlet.kernels.gpu.attention import Attention, attend
+from moonlet.kernels.gpu.attention import AttentionCall, attend
 from moonlet.kernels.gpu.card import blocks
 from moonlet.kernels.gpu.task import Constants, Task
 from moonlet.kernels.interface import Paging
@@ -96,7 +96,7 @@ def _merge(
     tl.store(out + row * C.WIDTH + columns, sums / mass, columns < C.WIDTH)
 
 
-def decode(attention: Attention, paging: Paging) -> None:
+def decode(attention: AttentionCall, paging: Paging) -> None:
     stream, out, table, sequences = attention.stream, attention.out, paging.page_table, paging.decoding
     (_, rows, width), sharing = out.shape, attention.sharing
     least = _KEYS_FOR_EACH_ROW * max(16, sharing)

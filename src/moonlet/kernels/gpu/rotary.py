@@ -10,7 +10,7 @@ from moonlet.kernels.gpu.rowwise import head_strides
 from moonlet.kernels.gpu.stream import Stream
 from moonlet.kernels.gpu.task import Task
 from moonlet.kernels.interface import Heads
-from moonlet.kernels.reference import Slots
+from moonlet.kernels.reference import SlotCache
 
 
 @triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=["positions"])
@@ -142,7 +142,9 @@ def _store(
         _move(v, C.V_HEAD, values, C.VALUE_WIDTH, None, eps, None, C.HEADS, C.VALUE_WIDTH, 0, 0, False, C.LIMIT)
 
 
-def store(stream: Stream, cache: Slots, heads: Heads, slots: Tensor, cos_sin: Tensor | None, adjacent: bool) -> None:
+def store(
+    stream: Stream, cache: SlotCache, heads: Heads, slots: Tensor, cos_sin: Tensor | None, adjacent: bool
+) -> None:
     task = Task.light(
         _store,
         len(slots),

@@ -25,7 +25,11 @@ class BesideGpu:
 
     def __init__(self, gpu: Ops, tiers: Tiers, experts: Experts, size: int, share: float) -> None:
         """Each expert takes `size` bytes, and is chosen by a `share` of the tokens."""
-        self._gpu, self._tiers, self._experts, self._size, self._share = gpu, tiers, experts, size, share
+        self._gpu = gpu
+        self._tiers = tiers
+        self._experts = experts
+        self._size = size
+        self._share = share
         self._in_ram = experts if isinstance(experts, InMemory) else None
         self._kind = None  # all of a kind are streamed from the same number of tokens on
         if self._in_ram and self._in_ram.ops.packer:
@@ -45,7 +49,9 @@ class BesideGpu:
         self._finish(out)
 
     def _start(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
-        experts, known, self._sent = self._in_ram, self._tiers.break_even, None
+        experts = self._in_ram
+        known = self._tiers.break_even
+        self._sent = None
         if self._gpu.warming_up:
             if experts and self._kind and self._kind not in known:
                 self._group(experts, next(self._groups(experts)))(x, chosen, weights, out)
@@ -59,21 +65,25 @@ class BesideGpu:
 
     def _finish(self, out: Tensor) -> None:
         if self._sent:
-            (x, chosen, weights), self._sent = self._sent.tensors(), None
-            self._experts(x.float(), chosen, weights.float(), result := torch.zeros(out.shape))
+            x, chosen, weights = self._sent.tensors()
+            self._sent = None
+            result = torch.zeros(out.shape)
+            self._experts(x.float(), chosen, weights.float(), result)
             out.add_(upload(result.numpy(), out.device))
             if self._in_ram:
                 self._tiers.count("ram", int(np.count_nonzero(choices_of(chosen, self._in_ram.own))), self._size)
 
     def _groups(self, experts: InMemory) -> Iterator[slice]:
-        """All of one size, for which the kernels are compiled."""
-        count, most = len(experts.own), max(1, self._gpu.scratch_bytes // self._size)
+        """The groups are all of one size, so that the kernels are compiled only once."""
+        count = len(experts.own)
+        most = max(1, self._gpu.scratch_bytes // self._size)
         size = next(size for size in range(min(most, count), 0, -1) if count % size == 0)
         return (slice(start, start + size) for start in range(0, count, size))
 
     def _group(self, experts: InMemory, group: slice) -> InMemory:
         """RAM holds the CPU's layout alone, so the GPU gets those bytes and rearranges them itself."""
-        packer, own = experts.ops.packer, experts.own[group]
+        packer = experts.ops.packer
+        own = experts.own[group]
 
         def repacked(weight: Any) -> Any:
             assert packer
@@ -83,14 +93,15 @@ class BesideGpu:
         return InMemory(self._gpu, repacked(experts.gate_up), repacked(experts.down), own)
 
     def _break_even(self, experts: InMemory) -> float:
-        """The tokens that the CPU takes through an expert in the time that it takes to stream one."""
+        """Returns the tokens that the CPU takes through an expert in the time that it takes to stream one."""
         group = next(self._groups(experts))
-        x, ones = torch.ones(_TRIAL_TOKENS, experts.gate_up.inputs), torch.ones(_TRIAL_TOKENS, 1)
+        x = torch.ones(_TRIAL_TOKENS, experts.gate_up.inputs)
+        ones = torch.ones(_TRIAL_TOKENS, 1)
         multiply = partial(experts, x, ones.int() * experts.own.start, ones, torch.zeros_like(x))
 
         def stream() -> None:
             self._group(experts, group)
-            Download(self._gpu.empty((1,))).tensors()  # waits for it
+            Download(self._gpu.empty((1,))).tensors()  # this waits for the GPU
 
         return _seconds(stream) / group.stop / (_seconds(multiply) / _TRIAL_TOKENS)
 

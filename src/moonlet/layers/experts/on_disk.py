@@ -17,8 +17,8 @@ from moonlet.weights.store import stacks
 from moonlet.weights.tiers import READERS, Tiers
 
 _HALF_LIFE = 16  # tokens, after which a choice counts half. On Granite's routing 4 to 32 do about as well
-_GUESSED = 0.75  # of a token's experts. On Granite 3% of the reads are then in vain, and with all of them 11%
-_SLOTS_TO_GUESS = 64  # with fewer, guesses could take the room that a step needs
+_PREFETCHED = 0.75  # the share of a token's experts. On Granite 3% of reads are then wasted, and with all 11%
+_SLOTS_TO_PREFETCH = 64  # with fewer, prefetches could take the room that a step needs
 
 Choose = Callable[[Tensor], tuple[Tensor, Tensor]]  # a layer's routing, with each token's best expert first
 Claim = tuple[int, Future[None] | None]  # an expert whose slot is in use, and its read if it was not there
@@ -31,36 +31,43 @@ class OnDisk:
 
     def __init__(self, ops: Ops, tiers: Tiers, records: Records, own: range) -> None:
         assert ops.packer
-        self._ops, self._tiers, self._records, self._own = ops, tiers, records, own
+        self._ops = ops
+        self._tiers = tiers
+        self._records = records
+        self._own = own
         self._slots = tiers.slots[records.stride]
         self._places = np.full(len(own), -1, np.int32)  # each expert's slot
         self._run = self._places.copy()  # the same, for those alone that are being multiplied
         self._use = np.zeros(len(own))  # the share of recent tokens that chose each
         self._gate_up, self._down = stacks(ops.packer, records.specs, self._slots.data, torch.from_numpy(self._run))
-        self._early: dict[int, Future[None]] = {}  # reads that were begun on a guess
+        self._early: dict[int, Future[None]] = {}  # reads that were begun as a prefetch
         self._next: OnDisk | None = None
 
     def read_ahead(self, layer: int, choose: Choose) -> None:
         """A token changes little in one layer, so the layer before can ask this one's router what it will want."""
-        self._choose, self._tiers.layers[layer] = choose, self
-        if (before := self._tiers.layers.get(layer - 1)) and len(self._slots.worth) >= _SLOTS_TO_GUESS:
+        self._choose = choose
+        self._tiers.layers[layer] = self
+        before = self._tiers.layers.get(layer - 1)
+        if before and len(self._slots.worth) >= _SLOTS_TO_PREFETCH:
             before._next = self
 
     def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
         self._ops.pause(self._step, x, chosen, weights, out)
 
     def _step(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
-        choices, kept = choices_of(chosen, self._own), 0.5 ** (len(x) / _HALF_LIFE)
+        choices = choices_of(chosen, self._own)
+        kept = 0.5 ** (len(x) / _HALF_LIFE)
         self._use = kept * self._use + (1 - kept) / len(x) * choices
-        self._appraise(self._use + (choices > 0))  # those to come leave last
-        wanted, claims = deque(np.flatnonzero(choices).tolist()), deque[Claim]()
+        self._appraise(self._use + (choices > 0))  # the experts that this step needs are evicted last
+        wanted = deque(np.flatnonzero(choices).tolist())
+        claims: deque[Claim] = deque()
         try:
             self._claim(wanted, claims)
             likely = self._next._likely(x[-1:]) if self._next else []
             while claims:
                 run = _arrived(claims)
                 self._claim(wanted, claims)  # the disk goes on meanwhile
-                if self._next and not (wanted or claims):  # any sooner, guesses would delay what is needed
+                if self._next and not (wanted or claims):  # any sooner, prefetches would delay what is needed
                     self._next._begin(likely)
                 self._run.fill(-1)
                 self._run[run] = self._places[run]
@@ -75,12 +82,15 @@ class OnDisk:
             self._settle(claims)
 
     def _claim(self, wanted: deque[int], claims: deque[Claim]) -> None:
-        """The next experts, until enough are being read or no slot is left."""
+        """Claims the next experts, until enough are being read or no slot is left."""
         reading = sum(read is not None for _, read in claims)
         while wanted and reading < 2 * READERS:
-            read = self._early.pop(expert := wanted[0], None)
-            if self._places[expert] < 0 and not (read := self._fetch(expert)):
-                return
+            expert = wanted[0]
+            read = self._early.pop(expert, None)
+            if self._places[expert] < 0:
+                read = self._fetch(expert)
+                if read is None:
+                    return
             self._slots.worth[self._places[expert]] = np.inf
             claims.append((wanted.popleft(), read))
             reading += read is not None
@@ -88,7 +98,7 @@ class OnDisk:
 
     def _likely(self, token: Tensor) -> list[int]:
         [best] = self._choose(token)[0].tolist()
-        return [expert - self._own.start for expert in best[: round(_GUESSED * len(best))] if expert in self._own]
+        return [expert - self._own.start for expert in best[: round(_PREFETCHED * len(best))] if expert in self._own]
 
     def _begin(self, experts: list[int]) -> None:
         if not self._early:  # else this layer was left out of the last step
@@ -103,7 +113,8 @@ class OnDisk:
     def _settle(self, claims: deque[Claim]) -> None:
         """No slot may stay in use, or be taken for holding what never arrived."""
         self._tiers.count("unused", len(self._early), self._records.stride)
-        reads, self._early = self._early | {expert: read for expert, read in claims if read}, {}
+        reads = self._early | {expert: read for expert, read in claims if read}
+        self._early = {}
         for expert, read in reads.items():
             if read.exception():  # which waits for it
                 self._slots.empty(self._places[expert])
@@ -117,10 +128,14 @@ class OnDisk:
 
 
 def _arrived(claims: deque[Claim]) -> list[int]:
-    """Takes the first, once it is there, and all that follow it without a wait."""
+    """Takes the first expert, once it has been read, and all that follow it without a wait."""
     run: list[int] = []
-    while claims and not (run and (read := claims[0][1]) and not read.done()):
-        if read := claims[0][1]:
+    while claims:
+        expert, read = claims[0]
+        if read:
+            if run and not read.done():
+                break
             read.result()
-        run.append(claims.popleft()[0])
+        run.append(expert)
+        claims.popleft()
     return run
