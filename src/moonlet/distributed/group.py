@@ -30,7 +30,7 @@ class Group:
         self._sending: dict[int, deque[tuple[Any, Tensor]]] = {}
 
     def accelerate(self, ops: Ops, store: Any | None) -> None:
-        """Compresses with the backend's kernels. Given a store, ranks of one machine look for a fused all-reduce too."""
+        """Compresses with the backend's kernels. With a store, a machine's ranks also look for a fused all-reduce."""
 
         def everyone(vote: bool) -> bool:
             against = torch.tensor([float(not vote)]).to(ops.device)
@@ -48,7 +48,7 @@ class Group:
             self._multicast = Multicast.agreed(everyone, *place, ops.dtype, ops.device)
 
     def room(self, shape: tuple[int, ...]) -> Tensor | None:
-        """Returns the one place where a tensor is summed faster than elsewhere, if there is one and it is large enough."""
+        """Returns the memory in which a tensor is summed fastest, if there is such and it is large enough."""
         return self._multicast.room(shape) if self._multicast else None
 
     def sum(self, tensor: Tensor, compressible: bool = False) -> None:

@@ -28,7 +28,7 @@ def as_array(tensor: Tensor) -> NDArray[Any]:
 
 
 def borrowed(tensor: Tensor) -> Tensor:
-    """Returns the same memory, with no claim on it. A captured step that kept its tensors could not reuse their room."""
+    """Returns the same memory without owning it. A captured step that kept its tensors could not reuse their room."""
     storage = tensor.untyped_storage()
     unowned = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
     return tensor.new_empty(0).set_(unowned, tensor.storage_offset(), tensor.shape, tensor.stride())
