@@ -10,7 +10,7 @@ from moonlet.config.options import Options
 
 MAX_DRAFT_TOKENS = 63
 
-_METHODS = {"ngram": "ngram", "ngram_gpu": "ngram", "suffix": "ngram", "eagle3": "eagle3"}
+_METHODS = {"ngram": "ngram", "[ngram]": "ngram", "ngram_gpu": "ngram", "suffix": "ngram", "eagle3": "eagle3"}
 _KEYS = {"method", "model", "revision", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max"}
 _MAX_NGRAM = 1024
 
