@@ -112,7 +112,7 @@ def test_on_gpus_all_replay_the_same_graph_or_none(tmp_path, monkeypatch):
 
     def card(kernels, precision, *_):
         ops = cards[threading.get_ident()] = Pretend(precision)
-        for op in "embed", "linear", "route", "norm", "cos_sin", "store", "draw":
+        for op in "embed", "linear", "route", "norm", "cos_sin", "store", "sample":
             ops.fall_back(op)
         return ops
 
