@@ -27,10 +27,11 @@ from moonlet.loading.model_spec import ModelSpec
 from moonlet.models.family import Network
 from moonlet.weights.loader import Loader
 from moonlet.weights.policy import Policy
-from moonlet.worker.draw import Rule, draw
-from moonlet.worker.executor import Executor
-from moonlet.worker.forward import Capacity, Forward
-from moonlet.worker.step import Step
+from moonlet.worker.cache import StateCache
+from moonlet.worker.model_input import DeviceInputs, ModelInput
+from moonlet.worker.model_runner import Capacity, ModelRunner
+from moonlet.worker.sample import SamplingRow, sample
+from moonlet.worker.worker import Worker
 
 META = torch.device("meta")
 CARDS = {
@@ -133,20 +134,22 @@ class Served:
             loader = Loader(spec.source(META), policy, {"gpu": self.ops}, rank, estimating=True)
             self.network: Network = spec.build(loader)
         self.stream, capacity, speech = stream, Capacity(2**12, sequences, _LENGTH), self.network.speech
-        self.forwards = [Executor(self.network, capacity, replay=True)._forward]
+        self.forwards = [Worker(self.network, capacity, replay=True).runner]
         if speech:
-            self.forwards += [Forward(each, capacity, True) for each in (speech.talker, speech.predictor.decoder)]
+            for decoder in speech.talker, speech.predictor.decoder:
+                cache = StateCache(self.ops, capacity.pages)
+                self.forwards.append(ModelRunner(decoder, cache, capacity, True, head=decoder))
 
-    def step(self, sizes: list[int], length: int = _LENGTH, forward: Forward | None = None) -> torch.Tensor:
+    def step(self, sizes: list[int], length: int = _LENGTH, forward: ModelRunner | None = None) -> torch.Tensor:
         """Sequences that bring so many tokens, each up to this length."""
         forward, rows = forward or self.forwards[0], range(len(sizes))
-        config = forward.decoder.config
+        config = forward.model.config
         pages = [(row, column, column) for row in rows for column in range(-(-length // PAGE_SIZE))]
         positions = np.zeros((sum(sizes), config.rotary.axis_count), np.float32)
         ends = [length - size for size in sizes], [length] * len(sizes), [1] * len(sizes)
-        step = Step(rows, *ends, pages, positions, [0] * sum(sizes))
+        step = ModelInput(rows, *ends, pages, positions, [0] * sum(sizes))
         given = None if forward is self.forwards[0] else self.ops.empty((sum(sizes), config.hidden), torch.float32)
-        return forward(step, given).logits
+        return forward.run(step, DeviceInputs(embeds=given)).logits
 
     def serve(self) -> None:
         """Steps and media of many sizes."""
@@ -156,7 +159,7 @@ class Served:
         for forward in self.forwards:
             for sizes in steps:
                 logits = self.step(sizes, min(_LENGTH, max(sizes) + 600 * (len(sizes) > 1)), forward)
-                draw(logits, [Rule(1, 0, 9, 0.9, 0.5)] * len(logits), self.ops)
+                sample(logits, [SamplingRow(1, 0, 9, 0.9, 0.5)] * len(logits), self.ops)
         for kind, data in _items():
             if kind in self.network.encoders:
                 self.network.encode(MediaItem(kind, data, 0, b""))

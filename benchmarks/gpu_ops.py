@@ -8,9 +8,10 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.gpu.backend import Triton
-from moonlet.kernels.interface import CPU, PAGE_SIZE, CacheShape, Heads, Paging, Precision, Routing
+from moonlet.kernels.interface import CPU, PAGE_SIZE, Heads, Paging, Precision, Routing
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.reference import Reference
 from moonlet.kernels.selftest import self_test
@@ -57,7 +58,7 @@ class Bench:
         matrices = [Matrix.of(each) if bits == 16 else self.ops.quantize(each, WeightFormat(bits)) for each in weights]
         return self.ops.pack((matrices[n % 4] for n in range(count)), count, gated)
 
-    def paged(self, ops: Reference, shape: CacheShape, heads: int, queries: list[int], length: int) -> Callable:
+    def paged(self, ops: Reference, shape: PagedSpec, heads: int, queries: list[int], length: int) -> Callable:
         """Attention over sequences of `length` tokens, each with pages of its own."""
         pages = length // PAGE_SIZE
         cache, slots = ops.new_cache(shape, len(queries) * pages), self.indices(range(len(queries) * length))
@@ -89,7 +90,7 @@ def checks(bench: Bench) -> Rows:
         ops.experts(bench.random(tokens, hidden), *stacks, *choice, out)
         return out
 
-    def paged(shape: CacheShape, heads: int, cache: torch.dtype, ops: Reference) -> torch.Tensor:
+    def paged(shape: PagedSpec, heads: int, cache: torch.dtype, ops: Reference) -> torch.Tensor:
         ops = type(ops)(Precision(bench.dtype, cache), bench.device)
         return bench.paged(ops, shape, size(heads, 4), [1, 1, size(300, 3)], size(4096, 16))()
 
@@ -104,8 +105,8 @@ def checks(bench: Bench) -> Rows:
         cases[f"{name}, {tokens} tokens"] = partial(stored, name, tokens)
     has_fp8 = not bench.rehearsal and bench.ops.stream.card.architecture not in ("sm_80", "sm_86", "sm_87")
     for cache in [bench.dtype] + [torch.float8_e4m3fn] * has_fp8:
-        cases[f"grouped attention, {cache}"] = partial(paged, CacheShape(4, 128, 128), 32, cache)
-        cases[f"latent attention, {cache}"] = partial(paged, CacheShape(1, 576, 512, latent=True), 16, cache)
+        cases[f"grouped attention, {cache}"] = partial(paged, PagedSpec(4, 128, 128), 32, cache)
+        cases[f"latent attention, {cache}"] = partial(paged, PagedSpec(1, 576, 512, latent=True), 16, cache)
 
     faults = [f"{verdict.check} ({verdict.fault})" for verdict in self_test(bench.ops) if verdict.fault]
     yield "Start-up self-test", f"FAILED: {', '.join(faults)}" if faults else "passed"
@@ -162,7 +163,7 @@ def attention(bench: Bench) -> Rows:
     heads, length = bench.size(32, 4), bench.size(8192, 16)
     for name, sequences, queries in ("prefill", 1, length), ("decode", bench.size(64, 2), 1):
         seconds = bench.seconds(
-            bench.ops.capture(bench.paged(bench.ops, CacheShape(4, 128, 128), heads, [queries] * sequences, length))
+            bench.ops.capture(bench.paged(bench.ops, PagedSpec(4, 128, 128), heads, [queries] * sequences, length))
         )
         q, kv = bench.random(sequences, heads, queries, 128), bench.random(2, sequences, 4, length, 128)
         theirs = bench.seconds(partial(F.scaled_dot_product_attention, q, *kv, is_causal=queries > 1, enable_gqa=True))

@@ -7,10 +7,11 @@ import torch
 import triton
 
 from benchmarks.gpu_ops import Bench, Rows
+from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.gpu.backend import Triton
 from moonlet.kernels.gpu.card import Tuning
 from moonlet.kernels.gpu.stream import Stream
-from moonlet.kernels.interface import CacheShape, Routing
+from moonlet.kernels.interface import Routing
 
 CHOICES = {
     "decode_rows": (64, 128),
@@ -28,7 +29,7 @@ def _layers(bench: Bench, ops: Triton) -> Callable[[], list[torch.Tensor]]:
     hidden, width, count, layers = bench.size(7168), bench.size(256), bench.size(384, 8), bench.size(8, 1)
     dense = [bench.stack(1, bench.size(2112), hidden, 16) for _ in range(layers)]
     stacks = bench.stack(count, 2 * width, hidden, 4, gated=True), bench.stack(count, hidden, width, 4)
-    shape, work = CacheShape(1, bench.size(576), bench.size(512, 16), latent=True), []
+    shape, work = PagedSpec(1, bench.size(576), bench.size(512, 16), latent=True), []
     for tokens in [1] if bench.rehearsal else [1, 16]:
         attend = bench.paged(ops, shape, 8, [1] * tokens, bench.size(8192, 16))
         work += [(bench.random(tokens, hidden), bench.random(tokens, count).float(), each, attend) for each in dense]

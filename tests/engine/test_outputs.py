@@ -19,7 +19,7 @@ def test_a_slow_guide_holds_up_only_its_own_reply_and_changes_no_token(llama, ov
     advance, stuck, release = Guide.advance, threading.Event(), threading.Event()
     with LLM(llama, enable_prefix_caching=False) as llm:
         wanted = generate_reply(llm, [40], GUIDED)
-        llm._engine.client.core.text.runner.overlaps = overlaps
+        llm._engine.client.core.text.executor.overlaps = overlaps
         monkeypatch.setattr("moonlet.engine.outputs._GUIDE_MAX_OVERRUN", -1)
         monkeypatch.setattr(Guide, "advance", lambda *args: (stuck.set(), release.wait(30), advance(*args)))
         stream = llm.stream("Hi", GUIDED)

@@ -12,7 +12,7 @@ from moonlet.loading.model_spec import ModelSpec
 from moonlet.weights.loader import ALL, Loader
 from moonlet.weights.policy import Policy
 from moonlet.weights.rank import Rank
-from moonlet.worker.split import share_out
+from moonlet.worker.ranks import share_out
 
 WHOLE_ON_EVERY_RANK = ("vision_tower", "mm_projector", ".gate", "q_a_proj", "kv_a_proj_with_mqa")
 

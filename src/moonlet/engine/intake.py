@@ -20,6 +20,7 @@ from moonlet.inputs.chat.parser import Parser
 from moonlet.inputs.chat.writer import ReplyWriter
 from moonlet.inputs.prompt import Prompt
 from moonlet.models.prompter import Budget, Prompter
+from moonlet.worker.bad_words import BadWordCompiler
 from moonlet.worker.rules import TokenRules
 
 
@@ -40,6 +41,7 @@ class Intake:
         self._overrides = operators_sampling(settings)
         self._seeds = random.Random(settings.sampling.seed)
         self._end_tokens = [token for token in prompter.stop_tokens if token < self._vocabulary]
+        self._bad_words = BadWordCompiler(prompter.tokenizer.bytes_of, self._vocabulary)
         self.grammars = Grammars(prompter.tokenizer, self._vocabulary, self._end_tokens, settings.chat.max_schema_bytes)
         prompter.budget = Budget(
             tokens=self._context,
@@ -73,7 +75,7 @@ class Intake:
         stop_tokens = requested.union(() if params.ignore_eos else self._end_tokens)
         encode = self._prompter.tokenizer.encode_text
         bad = [encode(space + word.strip()) for word in params.bad_words if word.strip() for space in ("", " ")]
-        rules = TokenRules(params, stop_tokens, bad)
+        rules = TokenRules(params, stop_tokens, self._bad_words.compile(bad))
 
         defaults: dict[str, Any] = {"seed": self._seeds.getrandbits(64)}
         if self._settings.sampling.generation_config == "auto":

@@ -17,8 +17,8 @@ from moonlet.inputs.chat.events import Audio
 from moonlet.inputs.chat.guide import Allowed
 from moonlet.loading.memory_plan import MemoryPlan
 from moonlet.scheduler.scheduler import Limits
+from moonlet.scheduler.speculation import DraftStats
 from moonlet.weights.tiers import Tier, Traffic
-from moonlet.worker.spec_decode.speculator import DraftStats
 
 
 class _Command(msgspec.Struct, frozen=True, tag=True, array_like=True):

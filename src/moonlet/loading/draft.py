@@ -24,7 +24,7 @@ def open_draft(settings: EngineConfig, update: bool = True) -> Checkpoint | None
 def with_draft(network: Network, draft: Checkpoint, load: Loader, dummy: bool) -> Network:
     """Every rank captures the hidden states that the draft reads, and the first rank holds the whole draft."""
     config = draft_config(draft, network.decoder.config)
-    network = replace(network, taps=config["taps"])
+    network = replace(network, draft_layers=config["target_layers"])
     if not load.rank.leads:
         return network
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from moonlet.cache.spec import bytes_per_token
 from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.inputs.media.reader import MediaReader
@@ -145,13 +146,9 @@ class ModelSpec:
 
 
 def _cache_bytes_per_token(network: Network, policy: Policy) -> int:
-    speech = network.speech
-    decoders = network.decoder, network.draft, speech.talker if speech else None
-    shapes = [shape for decoder in decoders if decoder for shape in decoder.cache_shapes]
-    token_bytes = sum(shape.elements for shape in shapes) * policy.precision.cache.itemsize
-    if not policy.platform.gpu_kernels and policy.precision.cache.itemsize == 1:
-        token_bytes += sum(8 * shape.heads for shape in shapes if not shape.latent)  # two float32 scales
-    return token_bytes + (4 * network.decoder.config.hidden if speech else 0)
+    element_bytes = policy.precision.cache.itemsize
+    scaled = not policy.platform.gpu_kernels and element_bytes == 1  # a CPU's 8-bit cache holds scaled integers
+    return bytes_per_token(network.cache_specs, element_bytes, scaled)
 
 
 widening = widening_notices  # OLD

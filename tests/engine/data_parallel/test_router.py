@@ -24,7 +24,7 @@ from tests.support.replies import chat_reply
 from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
 from tests.support.servers import MOONLET, serving_here
 from tests.support.waiting import eventually
-from tests.worker.test_split import assert_same
+from tests.worker.test_ranks import assert_same
 
 pytestmark = pytest.mark.slow
 

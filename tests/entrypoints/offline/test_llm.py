@@ -40,7 +40,7 @@ PROMPTS = [list(range(30 + n, 60 + 7 * n)) for n in range(8)]
 def idle_pool(llm):
     """The page pool, once the engine has dealt with everything sent so far."""
     llm.generate([40], greedy(1))
-    return llm._engine.client.core.text.scheduler.pool
+    return llm._engine.client.core.text.scheduler.cache.pool
 
 
 def test_a_stream_adds_up_to_the_reply(llm):
@@ -76,7 +76,7 @@ def test_caches_tell_pictures_apart(smolvlm):
         first, other, again = (
             chat_reply(llm, user(image_part(picture(64, 64, n)), "What?"), greedy()) for n in (1, 2, 1)
         )
-        encodings = llm._engine.client.core.text.runner.encodings.cache
+        encodings = llm._engine.client.core.text.executor.builder.encoder_cache.cache
         encoded_before = encodings.queries - encodings.hits
         llm.chat(user("Look.", image_part(picture(64, 64, 1))), greedy())
         assert encodings.queries - encodings.hits == encoded_before

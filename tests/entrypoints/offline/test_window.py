@@ -45,5 +45,5 @@ def test_ctrl_c_cancels_the_list_and_leaves_the_model_usable(llama, request):
             threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
             llm.generate(["Hello"] * 200, SamplingParams(ignore_eos=True))
         assert len(generate_reply(llm, "Hello", greedy(3)).token_ids) == 3
-        pool = llm._engine.client.core.text.scheduler.pool
+        pool = llm._engine.client.core.text.scheduler.cache.pool
         assert not llm._engine.outputs._completions and pool.available == pool.count

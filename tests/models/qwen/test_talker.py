@@ -62,10 +62,10 @@ def test_batching_and_preemption_do_not_change_speech(omni):
 
     with LLM(omni) as llm, ThreadPoolExecutor(6) as pool:
         alone = [speak(llm, n) for n in range(6)]
-        talker = llm._engine.client.core.talker.scheduler
-        talker.pool.claim(talker.pool.count - 9)
+        talker = llm._engine.client.core.speech.talker.scheduler
+        talker.cache.pool.claim(talker.cache.pool.count - 9)
         together = list(pool.map(lambda n: speak(llm, n), range(6)))
-        assert talker.preemptions > 0 and talker.pool.available == 9
+        assert talker.preemptions > 0 and talker.cache.pool.available == 9
     for got, wanted in zip(together, alone, strict=True):
         np.testing.assert_array_equal(got, wanted)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from moonlet.inputs.media.sound_files import SoundWriter, from_g711
-from moonlet.worker.executor import Executor
+from moonlet.worker.worker import Worker
 from tests.support.samples import media_part, sound_file, user
 from tests.support.voice import MANUAL, calling, of_type, said, silence, sound_of, spoken, turn
 
@@ -44,8 +44,8 @@ def wait_for_reading(server, call):
 def test_sound_in_pieces_is_read_early_and_gives_what_one_chat_request_gives(server, louder_at_the_end, monkeypatch):
     """A spectrogram's floor follows the whole sound's peak, so a later peak changes what was read before it."""
     samples = np.concatenate([spoken(LONG)[: 24000 * 4] // 2, spoken()[:20000] // (1 if louder_at_the_end else 8)])
-    stops, start = [], Executor.start
-    monkeypatch.setattr(Executor, "start", lambda *args: (stops.extend(args[1].stops), start(*args))[1])
+    stops, start = [], Worker.execute
+    monkeypatch.setattr(Worker, "execute", lambda *args: (stops.extend(args[1].stops), start(*args))[1])
     with calling(server, audio=MANUAL, temperature=0, max_output_tokens=8, cache_salt=uuid.uuid4().hex) as call:
         call.play(samples, piece=4801)  # every other piece ends inside a sample
         wait_for_reading(server, call)
