@@ -7,6 +7,9 @@ COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheel /source
 
 FROM python:3.12-slim-bookworm AS base
+# A PDF need not embed its fonts. These stand in for the usual Western ones, and for Chinese, Japanese and Korean.
+RUN apt-get update && apt-get install -y --no-install-recommends fonts-liberation fonts-wqy-zenhei \
+    && rm -rf /var/lib/apt/lists/*
 ENV PIP_NO_CACHE_DIR=1
 EXPOSE 8000
 ENTRYPOINT ["moonlet"]

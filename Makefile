@@ -1,8 +1,9 @@
 MODEL ?= HuggingFaceTB/SmolVLM2-256M-Video-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
+NEWEST ?= build/newest
 
-.PHONY: serve test test-quick test-install lint docs
+.PHONY: serve test test-quick test-install install-newest test-newest lint docs
 
 serve: .venv/installed
 	$(BIN)/moonlet serve $(MODEL) $(FLAGS)
@@ -15,6 +16,26 @@ test-quick: .venv/installed
 
 test-install: .venv/installed
 	$(BIN)/pytest -m install
+
+# Users get the newest Python and the newest release of every dependency, and the development environment has neither.
+# The Python comes from the first of conda-forge, uv's downloads and pyenv that works. Only the tests' oracle is pinned.
+# Its optional `kernels` package, which loads GPU code from the Hub, cannot be imported on Python 3.15.
+install-newest: .venv/installed
+	$(BIN)/pip install --quiet --upgrade uv
+	rm -rf $(NEWEST)
+	micromamba create --yes --quiet --prefix $(abspath $(NEWEST)) --channel conda-forge python \
+	  || $(BIN)/uv venv --no-project --managed-python $(NEWEST) \
+	  || $(BIN)/uv venv --no-project --python "$$(pyenv prefix $$(pyenv latest 3))" $(NEWEST)
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir $(NEWEST)/wheel .
+	$(BIN)/uv pip install --python $(NEWEST)/bin/python "$$(ls $(NEWEST)/wheel/*.whl)[dev]" \
+	  $$(grep ^transformers constraints.txt)
+	$(BIN)/uv pip uninstall --python $(NEWEST)/bin/python kernels
+
+# The variable makes deprecation warnings errors in servers and workers too.
+test-newest: install-newest
+	PYTHONWARNINGS=error::DeprecationWarning $(NEWEST)/bin/pytest -W error::DeprecationWarning -W error::FutureWarning \
+	  --numprocesses 2 --dist loadfile -m 'not slow and not install' \
+	  tests/inputs/media tests/entrypoints/api tests/models $(FLAGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
