@@ -74,3 +74,12 @@ def test_a_streamed_wav_states_no_length():
 def test_floats_are_written_without_loss():
     samples = np.random.default_rng(0).normal(0, 0.1, 500).astype(np.float32)
     assert np.array_equal(decode_audio(float_wav_file(samples, 96000), 96000), samples)
+
+
+@pytest.mark.parametrize("format", ["wav", "mp3", "flac", "opus", "aac"])
+def test_a_writer_that_is_dropped_is_closed_before_it_is_collected(format):
+    writer = SoundWriter(format, 24000)
+    writer.write(tone(0.5, 24000).tobytes())
+    container = writer._container
+    del writer
+    assert not container.streams

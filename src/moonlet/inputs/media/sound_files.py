@@ -3,6 +3,7 @@
 import io
 import struct
 import wave
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
@@ -114,6 +115,9 @@ class SoundWriter:
         assert isinstance(stream, av.AudioStream)
         self._stream = stream
         self._container.start_encoding()
+        # A writer is dropped when its client leaves. If the garbage collector finds the container still open, PyAV 17
+        # writes the trailer to a file that it has already freed, and the process crashes.
+        self._close_container = weakref.finalize(self, self._container.close)
 
     def write(self, pcm: bytes) -> bytes:
         if pcm:
@@ -124,7 +128,7 @@ class SoundWriter:
 
     def close(self) -> bytes:
         self._encode(None)
-        self._container.close()
+        self._close_container()
         return self._drain()
 
     def _encode(self, frame: "av.AudioFrame | None") -> None:
