@@ -1,4 +1,4 @@
-"""From a conversation to a prompt. A family overrides the steps in which it differs."""
+"""Turns a conversation into a prompt. A family overrides the steps in which it differs."""
 
 import uuid
 from collections.abc import Collection, Mapping, Sequence
@@ -22,53 +22,71 @@ from moonlet.models.options import Options
 from moonlet.models.processor_files import chat_template, token_names
 from moonlet.weights.checkpoint import Checkpoint
 
-_ADVISED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_TOKENIZER_BYTES, _TOKEN_BYTES = 160, 40  # for each character while it works, and for each token in a list
-_MESSAGE_CHARACTERS = 12  # templates write at least this around each, and take long over a million
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")  # of generation_config.json
+_TOKENIZER_BYTES_PER_CHARACTER = 160
+_BYTES_PER_TOKEN = 40  # in a list
+# Templates write at least this many characters around each message. Counting them refuses a million empty messages,
+# which would take long to render.
+_CHARACTERS_PER_MESSAGE = 12
 
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
+    """How large a prompt may be."""
+
     tokens: int
     characters: int  # of text, checked before it is tokenized
-    video_tokens: int  # a video is sampled more sparsely to stay within this
+    video_tokens: int  # A video is sampled more sparsely to stay within this.
 
 
 class Prompter:
-    slots: ClassVar[Mapping[str, str]] = {}  # by kind of media: what the template writes for a part
-    foreign_kinds: ClassVar[Collection[str]] = ()  # unknown to the template, so we write their slots as text
-    pads: ClassVar[Collection[str]] = ()  # tokens whose embeddings the encoders replace
+    # What the template writes for a media part, by the part's kind.
+    slots: ClassVar[Mapping[str, str]] = {}
+    # The kinds that the template does not know. We write their slots as text.
+    foreign_kinds: ClassVar[Collection[str]] = ()
+    # The placeholder tokens, whose embeddings the encoders replace.
+    pads: ClassVar[Collection[str]] = ()
+    # The keys that `mm_processor_kwargs` may have.
     media_options: ClassVar[Collection[str]] = ()
-    end_tokens: ClassVar[Collection[str]] = ()  # beyond those that the checkpoint names
-    typeable: ClassVar[Collection[str]] = ()  # control tokens that clients may write, as they make no role or slot
-    splits_reasoning: ClassVar[bool] = False  # the template takes a think block out of a past turn's text
-    audio_window = 0.0  # seconds. If sound is encoded in windows of this length, each can be read once it is whole
+    # Tokens that end a reply, beyond those that the checkpoint names.
+    end_tokens: ClassVar[Collection[str]] = ()
+    # Control tokens that clients may write, because they make no role or slot.
+    typeable: ClassVar[Collection[str]] = ()
+    # Whether the template takes a think block out of a past turn's text.
+    splits_reasoning: ClassVar[bool] = False
+    # If sound is encoded in windows of this many seconds, each window can be read as soon as it is whole.
+    audio_window = 0.0
     markers = Markers()
-    budget: Budget  # set by the engine, once it knows how long the context is
+    budget: Budget  # The engine sets it, once it knows how long the context is.
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
-        self.reader, self._lacks = reader, checkpoint.lacks
+        self.reader = reader
+        self._lacks = checkpoint.lacks
         self.expansions = Expansions(reader)
         self.tokenizer = self.load_tokenizer(checkpoint)
         control = self.tokenizer.control
         self.escape = Escaper({*control, *self.slots.values()} - {*self.typeable})
 
-        self.token_names = names = token_names(checkpoint)
+        self.token_names = token_names(checkpoint)
         self._template: Template | None = None
         self.template_source: str | None = None
-        if source := chat_template(checkpoint):
+        source = chat_template(checkpoint)
+        if source:
             self.use_template(source)
 
         generation = checkpoint.json("generation_config.json")
-        self._advice = {name: generation[name] for name in _ADVISED if generation.get(name) is not None}
-        ends = [generation.get("eos_token_id"), checkpoint.config.get("eos_token_id")]
-        self.stop_tokens = frozenset(
-            [token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])]
-            + [control[name] for name in (names.get("eos_token", ""), *self.end_tokens) if name in control]
-        )
+        self._generation_defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
+        end_names = self.token_names.get("eos_token", ""), *self.end_tokens
+        stop_tokens = [control[name] for name in end_names if name in control]
+        for config in generation, checkpoint.config:
+            given = config.get("eos_token_id")
+            if given is not None:
+                stop_tokens += given if isinstance(given, list) else [given]
+        self.stop_tokens = frozenset(stop_tokens)
 
     def use_template(self, source: str) -> None:
-        self._template, self.template_source = Template(source, self.token_names), source
+        self._template = Template(source, self.token_names)
+        self.template_source = source
 
     @property
     def takes_tools(self) -> bool:
@@ -80,31 +98,33 @@ class Prompter:
         return JsonTokenizer.from_json(checkpoint.text("tokenizer.json"))
 
     def sampling_defaults(self, conversation: Conversation | None) -> Mapping[str, Any]:
-        """By the names of `SamplingParams`. The checkpoint's own advice comes before its maker's."""
-        return {**self.makers_sampling(thinking=not conversation or conversation.thinking is not False), **self._advice}
+        """The keys are fields of `SamplingParams`. The checkpoint's own values come before its model card's."""
+        thinking = conversation is None or conversation.thinking is not False
+        return {**self.makers_sampling(thinking), **self._generation_defaults}
 
     def makers_sampling(self, thinking: bool) -> Mapping[str, Any]:
-        """What the family's model cards advise."""
+        """Returns what the family's model cards advise."""
         return {}
 
     def prompt(self, conversation: Conversation) -> Prompt:
         conversation = replace(conversation, messages=in_call_order(conversation.messages))
         self._check_media(conversation)
         texts = (text for message in conversation.messages for text in (*message.parts, message.reasoning))
-        frames = _MESSAGE_CHARACTERS * len(conversation.messages)
-        self._check_length(frames + sum(len(text) for text in texts if isinstance(text, str)), "messages")
-        self._check_length(len(markup := self.render(conversation)), "messages")
+        characters = sum(len(text) for text in texts if isinstance(text, str))
+        self._check_length(characters + _CHARACTERS_PER_MESSAGE * len(conversation.messages), "messages")
+        markup = self.render(conversation)
+        self._check_length(len(markup), "messages")
         return self.filled(markup, conversation)
 
     def filled(self, markup: str, conversation: Conversation) -> Prompt:
-        """The conversation's media put into the slots of `markup`, in order."""
-        pieces = alternatives(self.slots.values()).split(markup)
+        """Puts the conversation's media into the slots of `markup`, in order, and tokenizes the result."""
+        pieces = alternatives(self.slots.values()).split(markup)  # Text and slots alternate.
         media = list(conversation.media)
         if pieces[1::2] != [self.slots[part.kind] for part in media]:
             raise RequestError("the model's chat template has no place for media in one of these messages", "messages")
 
         runs: list[Run] = []
-        count = 0
+        media_tokens = 0
         for index, part in enumerate(media):
             try:
                 expansion = self.expansions.get(part, conversation, self.expand, self.budget.tokens)
@@ -112,14 +132,18 @@ class Prompter:
                 raise error.at(part.field) from None
             pieces[2 * index + 1] = expansion.markup
             runs += expansion.runs
-            count += expansion.tokens
-            if count > self.budget.tokens:  # before the rest is decoded
-                raise prompt_too_long(self.budget.tokens, f"at least {count} tokens of media", "messages")
+            media_tokens += expansion.tokens
+            if media_tokens > self.budget.tokens:  # The remaining media need not be decoded.
+                amount = f"at least {media_tokens} tokens of media"
+                raise prompt_too_long(self.budget.tokens, amount, "messages", tokens=media_tokens)
         opening = self.tokenizer.opening if conversation.add_special_tokens else ()
         return self.assemble([*opening, *self._encode("".join(pieces), conversation.account)], runs)
 
     def encode_plain(self, text: str, opened: bool = True, account: Account = UNLIMITED) -> list[int]:
-        """A prompt that no template has seen. Its author writes the control tokens."""
+        """Tokenizes a prompt that no template has seen, whose author writes the control tokens.
+
+        If `opened`, it starts with the tokens that the tokenizer adds, such as BOS.
+        """
         self._check_length(len(text), "prompt")
         return [*(self.tokenizer.opening if opened else ()), *self._encode(well_formed(text), account)]
 
@@ -130,7 +154,7 @@ class Prompter:
             raise RequestError("this model's chat template has no place for tools", "tools")
         messages = without_billing_line(conversation.messages)
         conversation = replace(conversation, messages=messages, tools=conversation.shown_tools)
-        if "messages" in self._template.variables:  # or else it builds the prompt from its own variables
+        if "messages" in self._template.variables:  # Otherwise it builds the prompt from its own variables.
             conversation = fit_to_template(conversation, self._apply_template)
         if not conversation.continue_final_message or not conversation.messages:
             return self._apply_template(conversation)
@@ -139,7 +163,9 @@ class Prompter:
         mark = uuid.uuid4().hex
         last = replace(last, content=last.content + mark if isinstance(last.content, str) else [*last.content, mark])
         whole = self._apply_template(replace(conversation, messages=[*earlier, last]))
-        return whole.partition("\n" + mark if not isinstance(last.content, str) and not self.slots else mark)[0]
+        if not isinstance(last.content, str) and not self.slots:
+            mark = "\n" + mark  # For a text model, `content` joins the parts with line breaks.
+        return whole.partition(mark)[0]
 
     def _apply_template(self, conversation: Conversation) -> str:
         assert self._template is not None
@@ -157,7 +183,7 @@ class Prompter:
         }
 
     def message(self, message: Message) -> dict[str, Any]:
-        """A message as templates expect it. Absent fields are left out, because many would print None."""
+        """Returns a message as templates expect it. Absent fields are left out, because many would print None."""
         message = _reasoning_split_off(message) if self.splits_reasoning else message
         fields = {
             "name": message.name,
@@ -191,15 +217,16 @@ class Prompter:
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
     def expand(self, media: Media, options: Options, reader: MediaReader) -> Expansion:
-        """Decode and preprocess a part whose kind is in `slots`."""
+        """Decodes and preprocesses a part whose kind is in `slots`."""
         raise NotImplementedError
 
     def assemble(self, tokens: Sequence[int], runs: Sequence[Run]) -> Prompt:
-        """Repeat each pad token to the length of its run."""
+        """Repeats each pad token to the length of its run."""
         pads = {self.tokenizer.control[name] for name in self.pads}
         places = [index for index, token in enumerate(tokens) if token in pads]
         expanded: list[int] = []
-        spans, done = [], 0
+        spans = []
+        done = 0
         for place, run in zip(places, runs, strict=True):
             expanded += tokens[done:place]
             spans.append(Span(len(expanded), len(expanded) + run.count, run.item, run.row))
@@ -208,15 +235,15 @@ class Prompter:
         return Prompt([*expanded, *tokens[done:]], spans)
 
     def _encode(self, markup: str, account: Account) -> list[int]:
-        with account.scratch(_TOKENIZER_BYTES * len(markup)) as keep:
+        with account.scratch(_TOKENIZER_BYTES_PER_CHARACTER * len(markup)) as keep:
             tokens = self.tokenizer.encode(markup)
-            keep(_TOKEN_BYTES * len(tokens))
+            keep(_BYTES_PER_TOKEN * len(tokens))
         return tokens
 
     def _check_length(self, characters: int, field: str) -> None:
         if characters > self.budget.characters:
             amount = f"{characters:,} characters, and at most {self.budget.characters:,} are read (--max-prompt-chars)"
-            raise prompt_too_long(self.budget.tokens, amount, field)
+            raise prompt_too_long(self.budget.tokens, amount, field, characters=characters)
 
     def _check_media(self, conversation: Conversation) -> None:
         for part in conversation.media:
@@ -233,7 +260,7 @@ class Prompter:
 
 
 def _reasoning_split_off(message: Message) -> Message:
-    """The template would do this, but it cannot see markers that are escaped."""
+    """Moves a think block from the text to `reasoning`. The template cannot, since the markers are escaped."""
     text = compact(message.parts)
     if message.role != "assistant" or message.reasoning or not isinstance(text, str) or "</think>" not in text:
         return message
