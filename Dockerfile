@@ -19,13 +19,13 @@ FROM base AS gpu
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 
 FROM gpu AS cuda
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install /wheel/*.whl
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$(ls /wheel/*.whl)[vad]"
 
 FROM gpu AS rocm
 ARG ROCM=7.2
 RUN pip install "torch>=2.11" --index-url https://download.pytorch.org/whl/rocm${ROCM}
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install /wheel/*.whl
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$(ls /wheel/*.whl)[vad]"
 
 FROM base AS cpu
 RUN pip install "torch>=2.11" --index-url https://download.pytorch.org/whl/cpu
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install /wheel/*.whl
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$(ls /wheel/*.whl)[vad]"

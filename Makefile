@@ -19,7 +19,6 @@ test-install: .venv/installed
 
 # Users get the newest Python and the newest release of every dependency, and the development environment has neither.
 # The Python comes from the first of conda-forge, uv's downloads and pyenv that works. Only the tests' oracle is pinned.
-# Its optional `kernels` package, which loads GPU code from the Hub, cannot be imported on Python 3.15.
 install-newest: .venv/installed
 	$(BIN)/pip install --quiet --upgrade uv
 	rm -rf $(NEWEST)
@@ -29,11 +28,12 @@ install-newest: .venv/installed
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir $(NEWEST)/wheel .
 	$(BIN)/uv pip install --python $(NEWEST)/bin/python "$$(ls $(NEWEST)/wheel/*.whl)[dev]" \
 	  $$(grep ^transformers constraints.txt)
-	$(BIN)/uv pip uninstall --python $(NEWEST)/bin/python kernels
 
-# The variable makes deprecation warnings errors in servers and workers too.
+# PYTHONWARNINGS reaches servers and media workers. The warning that is ignored is about the C types of a package that
+# transformers imports.
 test-newest: install-newest
-	PYTHONWARNINGS=error::DeprecationWarning $(NEWEST)/bin/pytest -W error::DeprecationWarning -W error::FutureWarning \
+	PYTHONWARNINGS=error::DeprecationWarning $(NEWEST)/bin/pytest \
+	  -W error::DeprecationWarning -W error::FutureWarning -W 'ignore:type builtins.:DeprecationWarning' \
 	  --numprocesses 2 --dist loadfile -m 'not slow and not install' \
 	  tests/inputs/media tests/entrypoints/api tests/models $(FLAGS)
 

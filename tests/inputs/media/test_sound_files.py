@@ -62,7 +62,7 @@ def test_a_wav_file_is_what_pythons_own_writer_makes(pcm):
     with wave.open(wanted := io.BytesIO(), "w") as writer:
         writer.setparams((1, 2, 24000, 0, "NONE", ""))
         writer.writeframes(pcm)
-    assert wav_file(pcm, 24000) == wanted.getvalue()
+    assert wav_file(pcm, 24000) == wav_file(pcm + b"\4", 24000) == wanted.getvalue()
     assert wav_samples(wanted.getvalue()) == pcm
 
 

@@ -37,9 +37,9 @@ _CONTAINER_OPTIONS = {
 
 
 def wav_file(pcm: bytes | bytearray, rate: int) -> bytes:
-    """Returns a WAV file of these 16-bit samples."""
+    """Returns a WAV file of these 16-bit samples. Half a sample at the end is dropped."""
     writer = SoundWriter("wav", rate, streaming=False)
-    writer.write(bytes(pcm))
+    writer.write(bytes(pcm[: len(pcm) - len(pcm) % 2]))
     return writer.close()
 
 
