@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.samples import image_part, picture, user
+from tests.support.samples import data_url, encoded, image_part, media_part, picture, user, video_file
 from tests.support.servers import serving
 
 pytestmark = pytest.mark.install
@@ -67,7 +67,7 @@ def test_the_sdist_without_a_compiler_says_what_was_lost(place, granite):
     assert "reinstall moonlet with a C++ compiler" in (place / "log").read_text()
 
 
-def test_the_lowest_versions_that_are_admitted_serve_a_picture_under_a_grammar(place, kimi_vl):
+def test_the_lowest_versions_that_are_admitted_serve_media_under_a_grammar(place, kimi_vl):
     """All but torch's, whose older releases come only with gigabytes of CUDA."""
     installed(place, *place.glob("*.whl"))
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
@@ -76,4 +76,7 @@ def test_the_lowest_versions_that_are_admitted_serve_a_picture_under_a_grammar(p
     with serving(kimi_vl, program=place / "venv" / "bin" / "moonlet", cwd=place) as server:
         asked = {"messages": user(image_part(picture(56, 56)), "Is it?"), "structured_outputs": {"choice": ["yes"]}}
         assert server.chat(**asked, temperature=0).json()["choices"][0]["message"]["content"] == "yes"
+        video = media_part("video", video_file([picture(56, 56)] * 2, 1))
+        document = {"type": "file", "file": {"file_data": data_url(encoded(picture(56, 56), "PDF"))}}
+        assert server.chat(messages=user(video, document), max_tokens=1).status_code == 200
         assert all(server.http.get(path).is_success for path in ("/", "/metrics", "/v1/models"))

@@ -41,7 +41,8 @@ def decode_audio(data: bytes, rate: int, max_seconds: float = math.inf) -> NDArr
             frames = decode_packet(packet)
             if frames is None:
                 has_damage = True
-                track.add_silence(to_seconds(stream, packet.duration or 0))
+                if not packet.is_discard:  # Such a packet only primes the decoder, and is never played.
+                    track.add_silence(to_seconds(stream, packet.duration or 0))
                 continue
             for frame in frames:
                 assert isinstance(frame, av.AudioFrame)

@@ -42,7 +42,7 @@ class _NoRoom(Exception):
         self.needed = needed
 
 
-class _Worker(ChildProcess):
+class _MediaProcess(ChildProcess):
     def __init__(self) -> None:
         super().__init__(_PROGRAM, environment=os.environ | _ONE_THREAD)
         self._handle = psutil.Process(self.pid)
@@ -61,7 +61,9 @@ class _Worker(ChildProcess):
 class MediaJob:
     """One file's use of a worker."""
 
-    def __init__(self, worker: _Worker, account: Account, prepaid: int, max_memory: int, max_seconds: float) -> None:
+    def __init__(
+        self, worker: _MediaProcess, account: Account, prepaid: int, max_memory: int, max_seconds: float
+    ) -> None:
         self.result_bytes = 0
         self._worker = worker
         self._account = account
@@ -157,6 +159,14 @@ class MediaWorkerPool:
         self._reset()
         _pools.add(self)
 
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: list[_Slot] = []  # oldest first
+        self._running: list[_Slot] = []
+        self._idle: list[_MediaProcess] = []  # The last one was used last, and is used next.
+        self._busy: set[_MediaProcess] = set()
+        self._reaper: threading.Timer | None = None
+
     def run(self, work: Callable[[MediaJob], Result], account: Account) -> Result:
         """Runs `work` with a worker. It may be run again from its start.
 
@@ -186,14 +196,6 @@ class MediaWorkerPool:
             worker.close()
         for worker in busy:
             worker.kill()
-
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._waiting: list[_Slot] = []  # oldest first
-        self._running: list[_Slot] = []
-        self._idle: list[_Worker] = []  # The last one was used last, and is used next.
-        self._busy: set[_Worker] = set()
-        self._reaper: threading.Timer | None = None
 
     @contextmanager
     def _slot(self, account: Account) -> Iterator[_Slot]:
@@ -243,20 +245,20 @@ class MediaWorkerPool:
         finally:
             self._return_worker(worker, reusable)
 
-    def _take_worker(self) -> _Worker:
+    def _take_worker(self) -> _MediaProcess:
         with self._lock:
             if self._closed:
                 raise EngineError("The engine has been closed.")
             while self._idle and self._idle[-1].poll() is not None:
                 self._idle.pop().close()
             try:
-                worker = self._idle.pop() if self._idle else _Worker()
+                worker = self._idle.pop() if self._idle else _MediaProcess()
             except OSError as error:
                 raise EngineError(f"A process to decode media cannot be started: {error}") from None
             self._busy.add(worker)
             return worker
 
-    def _return_worker(self, worker: _Worker, reusable: bool) -> None:
+    def _return_worker(self, worker: _MediaProcess, reusable: bool) -> None:
         with self._lock:
             self._busy.remove(worker)
             if reusable and not self._closed:

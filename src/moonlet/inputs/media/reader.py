@@ -87,8 +87,10 @@ class MediaReader:
             return self._sample_frames(source, plan)
 
         def work(job: MediaJob) -> Video:
-            limits = self._config.max_image_pixels, self._config.max_video_frames
-            clip, coded_pixels = job.call(MediaWorker.open_video, data, *limits)
+            config = self._config
+            clip, coded_pixels = job.call(
+                MediaWorker.open_video, data, config.max_image_pixels, config.max_video_frames
+            )
             job.allow_more_time(coded_pixels / _SLOWEST_PIXELS_PER_SECOND)
             frames = None
             while frames is None:

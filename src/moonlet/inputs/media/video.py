@@ -82,12 +82,14 @@ class VideoFile:
             stream = _video_track(container)
             codec = stream.codec_context
             check_pixels(codec.width, codec.height, self._max_pixels)
+            failure = "no frame of the video can be decoded"
             if not codec.width and self._max_pixels < 2**31:
                 # The probe found no size, perhaps because it is too large. The decoder must then stop at the header.
                 codec.options = {"max_pixels": str(int(self._max_pixels))}
+                failure += ": its frames are damaged, or larger than --max-image-pixels"
             first = next(self._decode(container, stream), None)
             if first is None:
-                raise RequestError("no frame of the video can be decoded within the limit of --max-image-pixels")
+                raise RequestError(failure)
             width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
             check_pixels(width, first.height, self._max_pixels)
             size = (first.height, width) if first.rotation % 180 else (width, first.height)
