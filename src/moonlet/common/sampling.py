@@ -156,9 +156,7 @@ class SamplingParams:
             self.stop_token_ids = ()
         structured: object = self.structured_outputs
         if isinstance(structured, Mapping):
-            structured = dict(structured)
-            param = structured.pop("field", "structured_outputs")
-            self.structured_outputs = StructuredOutputsParams.from_dict(structured, param) if structured else None
+            self.structured_outputs = StructuredOutputsParams.from_dict(structured) if structured else None
         elif structured is not None and not isinstance(structured, StructuredOutputsParams):
             raise RequestError("must be a StructuredOutputsParams or a dictionary", "structured_outputs")
         self._validate()

@@ -7,12 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
-from benchmarks.tool_calls import SCHEMAS
 from moonlet import LLM, RequestError, SamplingParams
+from tests.support.grammars import TOOL_SCHEMAS
 from tests.support.oracle import greedy
 from tests.support.replies import chat_reply, generate_reply
 
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in TOOL_SCHEMAS.items()
+]
 NO_THINKING = {"thinking": False}
 OPENERS = {"granite": "<tool_call>", "kimi_k2": "<|tool_calls_section_begin|>", "omni": "<tool_call>"}
 
@@ -24,7 +26,7 @@ def hot(seed, **params):
 def assert_valid(reply):
     assert reply.finish_reason == "tool_calls" and reply.tool_calls
     for call in reply.tool_calls:
-        jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name] or {"maxProperties": 0})
+        jsonschema.validate(json.loads(call.arguments), TOOL_SCHEMAS[call.name] or {"maxProperties": 0})
 
 
 @pytest.fixture(scope="module", params=list(OPENERS))
@@ -45,7 +47,7 @@ def test_a_named_tool_is_called_once_with_valid_arguments(model):
         return chat_reply(model, "Go", hot(0), tools=[tool], tool_choice=tool, chat_template_kwargs=NO_THINKING)
 
     with ThreadPoolExecutor(8) as pool:
-        for name, reply in zip(SCHEMAS, pool.map(call, TOOLS), strict=True):
+        for name, reply in zip(TOOL_SCHEMAS, pool.map(call, TOOLS), strict=True):
             assert_valid(reply)
             assert [call.name for call in reply.tool_calls] == [name] and reply.text == ""
 
@@ -139,3 +141,16 @@ def test_bad_words_are_never_completed(k2):
     tokens = k2._engine.tokenizer.encode_text("QZ")
     reply = generate_reply(k2, "Go", hot(0, max_tokens=200, allowed_token_ids=[*tokens, 30], bad_words=["QZ"]))
     assert "Q" in reply.text and "Z" in reply.text and "QZ" not in reply.text
+
+
+def test_an_answer_that_breaks_its_schema_is_never_a_success(k2, script):
+    schema = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    script(k2._engine, '["a","a"]<|im_end|>')
+    with pytest.raises(RequestError, match=r"^structured_outputs: .*uniqueItems"):
+        k2.chat("Go", hot(0, structured_outputs={"json": schema}), chat_template_kwargs=NO_THINKING)
+
+
+def test_text_that_spells_a_marker_stays_in_a_structured_answer(kimi_vl):
+    with LLM(kimi_vl) as llm:
+        reply = chat_reply(llm, "Go", hot(0, structured_outputs={"choice": ["a ◁think▷ b"]}))
+    assert (reply.reasoning, reply.text) == ("", "a ◁think▷ b")

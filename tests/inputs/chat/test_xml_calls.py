@@ -4,14 +4,14 @@ import pytest
 
 from moonlet.inputs.chat.calls import CallWriter
 from moonlet.inputs.chat.xml_calls import XmlCallReader
-from tests.support.grammars import tool
+from tests.support.grammars import calls_grammar, tool
 
 STRING, NULL = {"type": "string"}, {"type": "null"}
 
 
 def read(schema, text, step):
     parameters = {"properties": {"x": schema}, "$defs": {"N": {"type": "integer"}}}
-    reader, events = XmlCallReader(CallWriter(), [tool(parameters)]), []
+    reader, events = XmlCallReader(CallWriter(), calls_grammar("qwen3_coder", tool(parameters)).parameter_types), []
     for start in range(0, len(text), step):
         events += reader.feed(text[start : start + step])[0]
     return events

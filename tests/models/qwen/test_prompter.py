@@ -55,3 +55,14 @@ def test_a_think_block_in_a_past_turns_text_is_its_reasoning(qwen3):
             for fields in ({"content": "<think>\nHm.\n</think>\n\nYes."}, {"content": "Yes.", "reasoning": "Hm."})
         )
     assert inline == apart
+
+
+@pytest.mark.parametrize("closer", ["", "\n</tool_call>"])
+def test_a_bare_function_tag_after_prose_is_a_call_under_the_grammar(qwen3, script, closer):
+    tools = [tool({"properties": {"n": {"const": 5}}, "required": ["n"]})]
+    with LLM(qwen3, chat_template=CODER_TEMPLATE) as llm:
+        for rest in (f"f>\n<parameter=n>\n5\n</parameter>\n</function>{closer}<|im_end|>", "☃"):
+            script(llm._engine, f"<think>\n<function=g\n</think>\n\nI will look.\n\n<function={rest}")
+            reply = chat_reply(llm, "Go", SamplingParams(max_tokens=300, seed=0), tools=tools, tool_choice="auto")
+            assert (reply.reasoning, reply.text) == ("<function=g", "I will look.")
+            assert (reply.tool_calls[0].name, reply.tool_calls[0].arguments) == ("f", '{"n": 5}')

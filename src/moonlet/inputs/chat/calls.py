@@ -14,31 +14,41 @@ class CallWriter:
 
     def __init__(self) -> None:
         self.count = 0
-        self._open = self._written = False
-        self._spaces = ""
+        self._is_open = False
+        self._has_arguments = False
+        self._trailing_space = ""  # held back until more text shows that it is not the end
 
     def start(self, name: str) -> list[CallEvent]:
-        # A random id, because agents that trim their history discard a call whose id they have seen.
+        # The id is random, because agents that trim their history discard a call whose id they have seen.
         events = [*self.end(), CallStart(self.count, f"call_{uuid.uuid4().hex[:24]}", name)]
         self.count += 1
-        self._open, self._written, self._spaces = True, False, ""
+        self._is_open = True
+        self._has_arguments = False
+        self._trailing_space = ""
         return events
 
     def arguments(self, text: str) -> list[CallEvent]:
-        text = text if self._written else text.lstrip()
-        if not (body := text.rstrip()):
-            self._spaces += text
+        if not self._has_arguments:
+            text = text.lstrip()
+        body = text.rstrip()
+        if not body:
+            self._trailing_space += text
             return []
-        piece, self._spaces, self._written = self._spaces + body, text[len(body) :], True
-        return [CallArguments(self.count - 1, piece)]
+        event = CallArguments(self.count - 1, self._trailing_space + body)
+        self._trailing_space = text[len(body) :]
+        self._has_arguments = True
+        return [event]
 
     def end(self) -> list[CallEvent]:
-        empty, self._open = self._open and not self._written, False
-        return [CallArguments(self.count - 1, "{}")] if empty else []
+        """A call that had no arguments gets an empty object."""
+        is_empty = self._is_open and not self._has_arguments
+        self._is_open = False
+        return [CallArguments(self.count - 1, "{}")] if is_empty else []
 
 
-def tagged_name(id: str) -> str:
-    return re.sub(r":\d+$", "", id.strip().removeprefix("functions."))
+def tagged_name(call_id: str) -> str:
+    """The function's name in an id such as Kimi's `functions.NAME:3`. DeepSeek writes the bare name."""
+    return re.sub(r":\d+$", "", call_id.strip().removeprefix("functions."))
 
 
 class JsonCallReader:
@@ -46,64 +56,78 @@ class JsonCallReader:
 
     def __init__(self, writer: CallWriter) -> None:
         self._writer = writer
-        self._depth = self._call_depth = 0
-        self._in_string = self._escaped = False
+        self._depth = 0
+        self._call_depth = 0  # the depth of a call's own keys: 1, or 2 in a list
+        self._in_string = False
+        self._after_backslash = False
         self._begin_call()
 
     def feed(self, text: str) -> tuple[list[CallEvent], str | None]:
-        """The events, and once the value is complete, the text after it. The value starts with `{` or `[`."""
+        """Returns the events, and once the value is complete, the text after it. The value starts with `{` or `[`."""
         events: list[CallEvent] = []
-        self._call_depth = self._call_depth or (2 if text.startswith("[") else 1)
+        if not self._call_depth:
+            self._call_depth = 2 if text.startswith("[") else 1
         for index, character in enumerate(text):
             if self._depth == self._call_depth and not self._in_string and character in ":,}":
-                events += self._punctuation(character)
+                events += self._end_key_or_value(character)
             elif self._depth >= self._call_depth:
-                self._piece.append(character)
-            self._track(character)
+                self._characters.append(character)
+            self._track_nesting(character)
             if not self._depth:
                 return events, text[index + 1 :]
-        if self._named and self._key == "arguments":
-            events += self._writer.arguments(self._take())
+        if self._has_name and self._key == "arguments":
+            events += self._writer.arguments(self._take_text())
         return events, None
 
     def _begin_call(self) -> None:
-        self._piece: list[str] = []  # the key or value being read
-        self._key: object = None
-        self._named, self._early_arguments = False, ""
+        self._characters: list[str] = []  # of the key or value being read
+        self._key: str | None = None
+        self._has_name = False
+        self._early_arguments = ""  # those that came before the name
 
-    def _punctuation(self, character: str) -> list[CallEvent]:
-        piece, events = self._take(), []
-        if character == ":":
-            self._key = {"parameters": "arguments"}.get(key := _string(piece), key)
+    def _end_key_or_value(self, punctuation: str) -> list[CallEvent]:
+        text = self._take_text()
+        if punctuation == ":":
+            key = _string_value(text)
+            self._key = "arguments" if key == "parameters" else key
             return []
-        if self._key == "name" and not self._named and (name := _string(piece)):
-            self._named = True
-            events += self._writer.start(name) + self._writer.arguments(self._early_arguments)
-        elif self._key == "arguments" and self._named:
-            events += self._writer.arguments(piece)
+
+        events = []
+        if self._key == "name" and not self._has_name and _string_value(text):
+            self._has_name = True
+            events += self._writer.start(_string_value(text))
+            events += self._writer.arguments(self._early_arguments)
+        elif self._key == "arguments" and self._has_name:
+            events += self._writer.arguments(text)
         elif self._key == "arguments":
-            self._early_arguments = piece
+            self._early_arguments = text
         self._key = None
-        if character == "}":
+        if punctuation == "}":
             events += self._writer.end()
             self._begin_call()
         return events
 
-    def _take(self) -> str:
-        piece, self._piece = "".join(self._piece), []
-        return piece
+    def _take_text(self) -> str:
+        text = "".join(self._characters)
+        self._characters = []
+        return text
 
-    def _track(self, character: str) -> None:
-        if self._in_string:
-            self._in_string = self._escaped or character != '"'
-            self._escaped = not self._escaped and character == "\\"
+    def _track_nesting(self, character: str) -> None:
+        if self._after_backslash:
+            self._after_backslash = False
+        elif self._in_string:
+            self._in_string = character != '"'
+            self._after_backslash = character == "\\"
         elif character == '"':
             self._in_string = True
-        else:
-            self._depth += (character in "{[") - (character in "}]")
+        elif character in "{[":
+            self._depth += 1
+        elif character in "}]":
+            self._depth -= 1
 
 
-def _string(text: str) -> str:
+def _string_value(text: str) -> str:
+    """Empty unless the text is a JSON string."""
     try:
         return str(json.loads(text)) if text.lstrip().startswith('"') else ""
     except ValueError:

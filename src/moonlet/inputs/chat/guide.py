@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from moonlet.common.errors import RequestError
-from moonlet.inputs.chat.markers import TaggedCalls
-from moonlet.inputs.chat.parser import Parser, State
+from moonlet.inputs.chat.markers import TaggedCalls, XmlCalls
+from moonlet.inputs.chat.parser import Parser, ParserState
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+    from moonlet.inputs.chat.structured.compiler import CompiledGrammar
 
 
 class Allowed(NamedTuple):
@@ -34,72 +36,105 @@ class Guide:
         stop_tokens: Sequence[int],
         *,
         budget: int | None = None,
-        answer: "LLMatcher | None" = None,
-        calls: "LLMatcher | None" = None,
+        answer: "CompiledGrammar | None" = None,
+        calls: "CompiledGrammar | None" = None,
         must_call: bool = False,
     ) -> None:
-        self._parser, self._budget = parser, budget
-        self._answer, self._calls, self._must_call = answer, calls, must_call
-        self._encode, markers = parser.tokenizer.encode, parser.markers
+        """`budget` is the most tokens of reasoning."""
+        self._parser = parser
         self._stop_tokens = list(stop_tokens)
-        self._forced: deque[int] = deque()
-        self._active: LLMatcher | None = None
-        self._openers: dict[int, list[int]] = {}  # the markers that the model may prefer, by their first token
-        self._may_think = markers.thinking is not None and not parser.thought
-        self._reasoning_tokens = 0
+        self._budget = budget
+        self._answer = answer
+        self._calls = calls
+        self._must_call = must_call
+        self._answer_matcher = answer.new_matcher() if answer else None
+        self._calls_matcher = calls.new_matcher() if calls else None
 
-        # Markers that belong inside a section would begin a call that no grammar sees.
-        form = markers.calls if calls else None
-        inner = (form.call, form.arguments, form.end_call, form.end_section) if isinstance(form, TaggedCalls) else ()
-        self._banned = [parser.tokenizer.control[marker] for marker in inner if marker in parser.tokenizer.control]
+        self._matcher: LLMatcher | None = None  # the one in force
+        self._forced: deque[int] = deque()
+        self._openers: dict[int, list[int]] = {}  # the markers that the model may prefer, by their first token
+        self._may_think = parser.markers.thinking is not None and not parser.prompt_has_thinking
+        self._reasoning_tokens = 0
+        self._banned = self._banned_in_free_text()
 
     def allowed(self) -> Allowed:
         self._openers = {}
-        if not self._forced and not self._active:
-            self._decide()
+        if not self._forced and not self._matcher:
+            self._choose_constraint()
         if self._forced:
-            return Allowed(only=self._forced[0], preferred=[*self._openers], forced=[*self._forced])
-        if self._active:
-            mask = self._active.compute_bitmask()
-            if self._active.is_error():
-                cause = self._active.get_error().splitlines()[0]
-                field = "tools" if self._active is self._calls else "structured_outputs"
-                raise RequestError(f"the grammar is too complex to follow any further ({cause})", field)
-            return Allowed(mask=mask, preferred=[*self._openers], forced=self._active.compute_ff_tokens())
-        # A reply that owes an answer or a call cannot end while it is still thinking.
-        return Allowed(banned=self._banned + self._stop_tokens * bool(self._answer or self._must_call))
+            return Allowed(only=self._forced[0], preferred=list(self._openers), forced=list(self._forced))
+        if self._matcher:
+            mask = self._matcher.compute_bitmask()
+            if self._matcher.is_error():
+                raise self._too_complex(self._matcher)
+            return Allowed(mask=mask, preferred=list(self._openers), forced=self._matcher.compute_ff_tokens())
+        if self._calls and self._parser.undecided_text == XmlCalls.bare_opener[:-1]:
+            return Allowed(banned=[*self._banned, *self._calls.bad_opener_endings])
+        return Allowed(banned=self._banned)
 
     def advance(self, token: int, preferred: bool = False) -> None:
+        parser = self._parser
         if preferred:
-            self._forced, self._active = deque(self._openers[token]), None
-        parser, forced = self._parser, bool(self._forced)
-        self._reasoning_tokens += parser.state is State.REASONING and parser.previous_state is State.REASONING
-        if forced:
+            self._forced = deque(self._openers[token])
+            self._matcher = None
+        if parser.state is ParserState.REASONING and parser.previous_state is ParserState.REASONING:
+            self._reasoning_tokens += 1
+        if self._forced:
             self._forced.popleft()
-        if self._active:
-            if token not in self._stop_tokens:  # with `ignore_eos`, the end is simply repeated
-                self._active.consume_token(token)
-        elif self._calls and parser.state not in (State.REASONING, State.ANSWER):
-            # A token that ends an opener written as text may hold the start of the call as well.
-            begun = parser.tokenizer.encode_text(parser.after_marker)
-            self._calls.try_consume_tokens(begun)
-            self._active = self._calls
 
-    def _decide(self) -> None:
-        thinking, form = self._parser.markers.thinking, self._parser.markers.calls
-        if thinking and self._parser.state is State.REASONING:
+        if self._matcher:
+            if self._matcher is self._answer_matcher:
+                parser.stop_looking_for_markers()
+            if token not in self._stop_tokens:  # with `ignore_eos`, the end is simply repeated
+                self._matcher.consume_token(token)
+        elif self._calls_matcher and parser.state not in (ParserState.REASONING, ParserState.ANSWER):
+            # A token that ends an opener written as text may hold the start of the call as well.
+            self._calls_matcher.try_consume_tokens(parser.tokenizer.encode_text(parser.after_marker))
+            self._matcher = self._calls_matcher
+
+    def _choose_constraint(self) -> None:
+        """Called while the text is free. It may force tokens, or put the answer's grammar in force."""
+        encode = self._parser.tokenizer.encode
+        thinking = self._parser.markers.thinking
+        if thinking and self._parser.state is ParserState.REASONING:
             self._may_think = False
             if self._budget is not None and self._reasoning_tokens >= self._budget:
-                self._forced += self._encode(thinking.close)
-        elif self._answer or self._must_call:
-            openers = [thinking.open] if thinking and self._may_think else []
-            if thinking and thinking.padded and self._reasoning_tokens:
-                self._forced += self._encode("\n\n")
-                self._reasoning_tokens = 0
-            elif form and self._calls and self._must_call:
-                self._forced += self._encode(form.openers[0])
-            else:
-                self._active = self._answer
-                openers += form.openers[:1] if form and self._calls else ()
-            self._openers = {tokens[0]: tokens for tokens in map(self._encode, reversed(openers))}
-            self._may_think = False
+                self._forced += encode(thinking.close)
+            return
+        if not self._answer and not self._must_call:
+            return
+
+        call_format = self._parser.markers.calls if self._calls else None
+        openers = [thinking.open] if thinking and self._may_think else []
+        if thinking and thinking.padded and self._reasoning_tokens:
+            self._forced += encode("\n\n")
+            self._reasoning_tokens = 0
+        elif call_format and self._must_call:
+            self._forced += encode(call_format.openers[0])
+        else:
+            self._matcher = self._answer_matcher
+            if call_format:
+                openers.append(call_format.openers[0])
+        for opener in openers:
+            tokens = encode(opener)
+            self._openers.setdefault(tokens[0], tokens)
+        self._may_think = False
+
+    def _banned_in_free_text(self) -> list[int]:
+        banned = []
+        call_format = self._parser.markers.calls
+        if self._calls and isinstance(call_format, TaggedCalls):
+            # Markers that belong inside a section would begin a call that no grammar sees.
+            control = self._parser.tokenizer.control
+            inner = (call_format.call, call_format.arguments, call_format.end_call, call_format.end_section)
+            banned += [control[marker] for marker in inner if marker in control]
+        if self._answer or self._must_call:
+            # A reply that owes an answer or a call cannot end while it is still thinking.
+            banned += self._stop_tokens
+        return banned
+
+    def _too_complex(self, matcher: "LLMatcher") -> RequestError:
+        grammar = self._calls if matcher is self._calls_matcher else self._answer
+        assert grammar is not None
+        cause = matcher.get_error().splitlines()[0]
+        return RequestError("the grammar is too complex to follow any further", grammar.param, detail=cause)

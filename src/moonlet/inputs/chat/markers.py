@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
+from typing import ClassVar
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,7 @@ class Thinking:
 
 @dataclass(frozen=True)
 class TaggedCalls:
-    """section, then for each call: call, its name, arguments, the JSON, end_call; then end_section."""
+    """The calls stand between `section` and `end_section`. Each is `call`, a name, `arguments`, JSON and `end_call`."""
 
     section: str
     call: str
@@ -41,6 +42,7 @@ class XmlCalls:
 
     openers: tuple[str, ...]
     closer: str
+    bare_opener: ClassVar[str] = "<function="  # Qwen3-Coder often starts a call with this, and no opener
 
 
 Calls = TaggedCalls | JsonCalls | XmlCalls
@@ -52,7 +54,7 @@ class Markers:
     calls: Calls | None = None
 
     def among(self, tokens: Container[str]) -> "Markers":
-        """Those that a vocabulary has tokens for."""
+        """Keeps only the markers that a vocabulary has tokens for."""
         return Markers(
             self.thinking if self.thinking and self.thinking.open in tokens else None,
             self.calls if self.calls and self.calls.openers[0] in tokens else None,

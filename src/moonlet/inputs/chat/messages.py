@@ -157,6 +157,8 @@ def _part(given: object, field: str) -> str | Media:
         return Media("audio", inline(data), field)
     if type == "file":
         file = expect(part.get(type), dict, f"{field}.file")
+        if file.get("file_id") and not file.get("file_data"):
+            raise RequestError("the server keeps no files; send file_data", f"{field}.file.file_id")
         return Media("file", inline(expect(file.get("file_data"), str, f"{field}.file.file_data")), field)
 
     kind = "image" if type == "image_pil" else type.removesuffix("_url")

@@ -1,55 +1,64 @@
 """Splits a model's output into reasoning, answer and tool calls as it is written."""
 
 import codecs
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import IntEnum, auto
-from typing import Any
 
 from moonlet.inputs.chat.calls import CallEvent, CallWriter, JsonCallReader, tagged_name
 from moonlet.inputs.chat.events import Reasoning, Text
-from moonlet.inputs.chat.markers import JsonCalls, Markers, TaggedCalls, Thinking, XmlCalls
+from moonlet.inputs.chat.markers import JsonCalls, Markers, TaggedCalls, XmlCalls
 from moonlet.inputs.chat.scanner import Scanner
 from moonlet.inputs.chat.tokenizer import Tokenizer
-from moonlet.inputs.chat.xml_calls import XmlCallReader
+from moonlet.inputs.chat.xml_calls import ParameterTypes, XmlCallReader
 
 Piece = Reasoning | Text | CallEvent
 
+_WHITESPACE = " \n\r\t"
+_PROMPT_ENDING_TOKENS = 16  # enough for any marker, even one that is spelled out
 
-class State(IntEnum):
+
+class ParserState(IntEnum):
     REASONING = auto()
     ANSWER = auto()
     SECTION = auto()  # between tagged calls
-    NAME = auto()
-    ARGUMENTS = auto()
+    NAME = auto()  # in a tagged call's name
+    ARGUMENTS = auto()  # in a tagged call's arguments
     OPENED = auto()  # after the opener of a call in JSON or XML
-    CALL = auto()
+    CALL = auto()  # in a call in JSON or XML
 
 
-def _transitions(markers: Markers) -> dict[State, dict[str, State]]:
-    """The markers that each state listens for. One that leads to the same state is just dropped."""
-    prose: dict[str, State] = {}
-    table = {State.REASONING: prose, State.ANSWER: prose}
-    if thinking := markers.thinking:
-        prose |= {thinking.open: State.REASONING, thinking.close: State.ANSWER}
-    match markers.calls:
-        case TaggedCalls() as calls:
-            inside = {calls.section: State.SECTION, calls.call: State.NAME, calls.end_section: State.ANSWER}
-            prose |= inside | {calls.arguments: State.ANSWER, calls.end_call: State.ANSWER}
-            inside |= {calls.end_call: State.SECTION, calls.arguments: State.SECTION}
-            table |= dict.fromkeys([State.SECTION, State.ARGUMENTS], inside)
-            table[State.NAME] = inside | {calls.arguments: State.ARGUMENTS}
-        case JsonCalls() | XmlCalls() as calls:
-            prose |= dict.fromkeys(calls.openers, State.OPENED)
-            prose |= {calls.closer: State.ANSWER} if calls.closer else {}
+def _transitions(markers: Markers) -> dict[ParserState, dict[str, ParserState]]:
+    """The markers that each state listens for, and where they lead. One that leads to the same state is dropped."""
+    in_prose: dict[str, ParserState] = {}
+    only_in_answer: dict[str, ParserState] = {}
+    table = {}
+    if markers.thinking:
+        in_prose[markers.thinking.open] = ParserState.REASONING
+        in_prose[markers.thinking.close] = ParserState.ANSWER
+
+    calls = markers.calls
+    if isinstance(calls, TaggedCalls):
+        anywhere = {
+            calls.section: ParserState.SECTION,
+            calls.call: ParserState.NAME,
+            calls.end_section: ParserState.ANSWER,
+        }
+        in_prose |= anywhere | {calls.arguments: ParserState.ANSWER, calls.end_call: ParserState.ANSWER}
+        in_section = anywhere | {calls.arguments: ParserState.SECTION, calls.end_call: ParserState.SECTION}
+        table[ParserState.SECTION] = in_section
+        table[ParserState.ARGUMENTS] = in_section
+        table[ParserState.NAME] = in_section | {calls.arguments: ParserState.ARGUMENTS}
+    elif isinstance(calls, JsonCalls | XmlCalls):
+        in_prose |= dict.fromkeys(calls.openers, ParserState.OPENED)
+        if calls.closer:
+            in_prose[calls.closer] = ParserState.ANSWER
+        if isinstance(calls, XmlCalls):
+            # In its reasoning, a model may write out a call that it is only considering.
+            only_in_answer[calls.bare_opener] = ParserState.OPENED
+
+    table[ParserState.REASONING] = in_prose
+    table[ParserState.ANSWER] = in_prose | only_in_answer
     return table
-
-
-def _prompt_ends_with(thinking: Thinking | None, tokenizer: Tokenizer, prompt: Sequence[int]) -> tuple[bool, bool]:
-    """Whether it ends with the marker that opens reasoning, and whether with the one that closes it."""
-    if thinking is None:
-        return False, False
-    ending = tokenizer.decode(prompt[-16:]).rstrip("\n")
-    return ending.endswith(thinking.open), ending.endswith(thinking.close)
 
 
 class Parser:
@@ -63,105 +72,158 @@ class Parser:
         markers: Markers,
         tokenizer: Tokenizer,
         prompt: Sequence[int] = (),
-        tools: Sequence[Mapping[str, Any]] = (),
+        parameter_types: ParameterTypes | None = None,
     ) -> None:
         """The end of the `prompt` tells where the reply starts, since a template may ignore the thinking switch."""
-        reasoning, closed = _prompt_ends_with(markers.thinking, tokenizer, prompt)
-        self.markers, self.thought = markers, reasoning or closed
-        self.state = self.previous_state = State.REASONING if reasoning else State.ANSWER
-        self.after_marker = ""  # what followed the last marker within its token
+        self.markers = markers
+        self.tokenizer = tokenizer
+        self._parameter_types = parameter_types
+
+        thinking = markers.thinking
+        ending = tokenizer.decode(prompt[-_PROMPT_ENDING_TOKENS:]).rstrip("\n") if thinking else ""
+        starts_in_reasoning = thinking is not None and ending.endswith(thinking.open)
+        self.prompt_has_thinking = thinking is not None and ending.endswith((thinking.open, thinking.close))
+        self.state = ParserState.REASONING if starts_in_reasoning else ParserState.ANSWER
+        self.previous_state = self.state  # before the latest token
+        self.after_marker = ""  # the part of a call that came in the same token as its opener
         self.calls = CallWriter()
-        self.tokenizer, self._table = tokenizer, _transitions(markers)
-        self._spelled = {
-            state: [m for m in moves if m not in tokenizer.control] for state, moves in self._table.items()
+
+        self._transitions = _transitions(markers)
+        control = tokenizer.control
+        self._marker_tokens = {control[each]: each for each in self._transitions[ParserState.ANSWER] if each in control}
+        self._text_markers = {
+            state: [marker for marker in moves if marker not in control] for state, moves in self._transitions.items()
         }
-        self._tokens = {tokenizer.control[m]: m for m in self._table[State.ANSWER] if m in tokenizer.control}
-        self._padding = "\n" if markers.thinking and markers.thinking.padded else ""
+        self._padding = "\n" if thinking and thinking.padded else ""  # layout around markers, which is not text
 
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # a token may end inside a character
         self._scanner = Scanner()
-        self._tools = tools
         self._reader: JsonCallReader | XmlCallReader = JsonCallReader(self.calls)
         self._held = ""  # a call's name, or text that the next marker decides about
-        self._skip = self._padding if reasoning else ""  # characters to drop until other text comes
+        self._skipped = self._padding if starts_in_reasoning else ""  # characters to drop until other text comes
+
+    @property
+    def undecided_text(self) -> str:
+        """The end of the text so far, if it may be the start of a marker."""
+        return self._scanner.held
+
+    def stop_looking_for_markers(self) -> None:
+        """From now on the answer follows a grammar, so text that spells a marker is part of it."""
+        self._text_markers[ParserState.ANSWER] = []
 
     def feed(self, token: int, hidden: bool = False) -> list[Piece]:
         """A `hidden` token has no text, but is still a marker if it is one."""
-        self.previous_state, self.after_marker = self.state, ""
-        if marker := self._tokens.get(token):
-            return self._flush() + self._switch(marker)
+        self.previous_state = self.state
+        self.after_marker = ""
+        if token in self._marker_tokens:
+            return self._flush() + self._follow(self._marker_tokens[token])
         return self._read(self._utf8.decode(b"" if hidden else self.tokenizer.bytes_of(token)))
 
     def finish(self, complete: bool) -> list[Piece]:
-        """Release what was held back. A reply that is not `complete` was cut off."""
+        """Releases what was held back. A reply that is not `complete` was cut off."""
         pieces = self._flush()
-        if self.state is State.ANSWER and self._held:
+        if self.state is ParserState.ANSWER and self._held:
             pieces.append(Text(self._held))
-        elif self.state is State.OPENED:
-            pieces += self._not_a_call() if complete else []
-        return pieces + (self.calls.end() if complete else [])
+        if complete:
+            if self.state is ParserState.OPENED:
+                pieces += self._return_to_answer()
+            pieces += self.calls.end()
+        return pieces
 
     def _flush(self) -> list[Piece]:
         return self._read(self._utf8.decode(b"", final=True)) + self._write(self._scanner.flush())
 
     def _read(self, text: str) -> list[Piece]:
+        """Each of the three readers takes some of the text, and returns its pieces and the rest."""
         pieces: list[Piece] = []
         while text:
-            if self.state is State.OPENED:
-                body = text.lstrip()
-                self._held += text[: len(text) - len(body)]
-                if text := body:
-                    if reader := self._reader_of(body[0]):
-                        self.state, self._reader, self._held = State.CALL, reader, ""
-                    else:
-                        pieces += self._not_a_call()
-            elif self.state is State.CALL:
-                events, rest = self._reader.feed(text)
-                pieces += events
-                text = rest or ""
-                if rest is not None:
-                    self.state, self._skip = State.ANSWER, " \n\r\t"
+            if self.state is ParserState.OPENED:
+                new_pieces, text = self._read_after_opener(text)
+            elif self.state is ParserState.CALL:
+                new_pieces, text = self._read_call(text)
             else:
-                before, marker, text = self._scanner.feed(text, self._spelled[self.state])
-                self.after_marker = text
-                pieces += self._write(before) + (self._switch(marker) if marker else [])
+                new_pieces, text = self._read_until_marker(text)
+            pieces += new_pieces
         return pieces
 
-    def _reader_of(self, first: str) -> JsonCallReader | XmlCallReader | None:
-        """For a call that begins with this character, if one can."""
-        if isinstance(self.markers.calls, XmlCalls) and first == "<":
-            return XmlCallReader(self.calls, self._tools)
-        return JsonCallReader(self.calls) if first in "{[" else None
+    def _read_until_marker(self, text: str) -> tuple[list[Piece], str]:
+        before, marker, rest = self._scanner.feed(text, self._text_markers[self.state])
+        pieces = self._write(before)
+        if marker:
+            pieces += self._follow(marker)
+        if marker == XmlCalls.bare_opener:
+            rest = marker + rest  # it is also the start of the call
+        self.after_marker = rest
+        return pieces, rest
 
-    def _not_a_call(self) -> list[Piece]:
-        held, self._held, self.state = self._held, "", State.ANSWER
+    def _read_after_opener(self, text: str) -> tuple[list[Piece], str]:
+        """The first character after the whitespace tells whether a call follows."""
+        body = text.lstrip()
+        self._held += text.removesuffix(body)
+        if not body:
+            return [], ""
+        if body[0] == "<" and isinstance(self.markers.calls, XmlCalls):
+            self._reader = XmlCallReader(self.calls, self._parameter_types)
+        elif body[0] in "{[":
+            self._reader = JsonCallReader(self.calls)
+        else:
+            return self._return_to_answer(), body
+        self.state = ParserState.CALL
+        self._held = ""
+        return [], body
+
+    def _read_call(self, text: str) -> tuple[list[Piece], str]:
+        events, rest = self._reader.feed(text)
+        if rest is not None:
+            self.state = ParserState.ANSWER
+            self._skipped = _WHITESPACE
+        return list(events), rest or ""
+
+    def _return_to_answer(self) -> list[Piece]:
+        """No call followed the opener, so what was held back is part of the answer after all."""
+        held = self._held
+        self._held = ""
+        self.state = ParserState.ANSWER
         return self._write(held)
 
     def _write(self, text: str) -> list[Piece]:
-        if self.state is State.NAME:
+        if self.state is ParserState.NAME:
             self._held += text
-        elif self.state is State.ARGUMENTS:
-            return [*self.calls.arguments(text)]
-        elif self.state in (State.REASONING, State.ANSWER) and (text := text.lstrip(self._skip)):
-            self._skip = ""
-            body = text.rstrip(self._padding)
-            text, self._held = (self._held + body, text[len(body) :]) if body else ("", self._held + text)
-            return [Reasoning(text) if self.state is State.REASONING else Text(text)] if text else []
+        elif self.state is ParserState.ARGUMENTS:
+            return list(self.calls.arguments(text))
+        elif self.state in (ParserState.REASONING, ParserState.ANSWER):
+            return self._write_prose(text)
         return []
 
-    def _switch(self, marker: str) -> list[Piece]:
-        # Inside a call in JSON or XML only a control token gets here, and it ends the call.
-        state = self._table.get(self.state, self._table[State.ANSWER]).get(marker, self.state)
-        if state is self.state and state is not State.NAME:
+    def _write_prose(self, text: str) -> list[Piece]:
+        text = text.lstrip(self._skipped)
+        if text:
+            self._skipped = ""
+        # Trailing newlines are held back, since a marker may follow and make them padding.
+        body = text.rstrip(self._padding)
+        if not body:
+            self._held += text
             return []
-        named = self.state is State.NAME and tagged_name(self._held)
-        events = self.calls.start(named) if named else []
-        if state is not State.ARGUMENTS:
+        ready = self._held + body
+        self._held = text[len(body) :]
+        return [Reasoning(ready) if self.state is ParserState.REASONING else Text(ready)]
+
+    def _follow(self, marker: str) -> list[Piece]:
+        # Inside a call in JSON or XML only a control token gets here, and it ends the call.
+        moves = self._transitions.get(self.state, self._transitions[ParserState.ANSWER])
+        state = moves.get(marker, self.state)
+        if state is self.state and state is not ParserState.NAME:
+            return []
+
+        name = tagged_name(self._held) if self.state is ParserState.NAME else ""
+        events = self.calls.start(name) if name else []
+        if state is not ParserState.ARGUMENTS:
             events += self.calls.end()
-        elif not named:
-            state = State.SECTION
-        self._skip = " \n\r\t" if self.calls.count else self._padding
-        # If no call follows an opener that was only text, it was part of the answer after all.
-        self._held = marker if state is State.OPENED and marker not in self.tokenizer.control else ""
+        elif not name:
+            state = ParserState.SECTION
+
+        self._skipped = _WHITESPACE if self.calls.count else self._padding
+        is_spelled_opener = state is ParserState.OPENED and marker not in self.tokenizer.control
+        self._held = marker if is_spelled_opener else ""
         self.state = state
-        return [*events]
+        return list(events)

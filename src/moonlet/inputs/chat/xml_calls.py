@@ -1,73 +1,90 @@
-"""Reads a call of Qwen3-Coder's out of streaming text, and passes its arguments on as JSON."""
+"""Reads one of Qwen3-Coder's XML calls out of streaming text, and passes its arguments on as JSON."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import NoReturn
 
-from moonlet.inputs.chat import schemas
 from moonlet.inputs.chat.calls import CallEvent, CallWriter
+from moonlet.inputs.chat.markers import XmlCalls
 from moonlet.inputs.chat.scanner import Scanner
+from moonlet.inputs.chat.structured.schemas import type_of
+
+# From a function's name and a key, the JSON types that the value may have. Empty if nothing is known.
+ParameterTypes = Callable[[str, str], set[str]]
 
 # By what is being read: the texts that can end it, and what each leads to.
 _STEPS = {
-    "start": {"<function=": "name"},
+    "start": {XmlCalls.bare_opener: "name"},
     "name": {">": "between"},
     "between": {"<parameter=": "key", "</function>": "end"},
     "key": {">\n": "value"},
     "value": {"\n</parameter>\n": "between"},
 }
+# The template writes past values as Python prints them, and the model imitates that.
+_PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
 
 
 class XmlCallReader:
     """Values have no quotes, so only the tool's schema tells the number 5 from the string "5"."""
 
-    def __init__(self, writer: CallWriter, tools: Sequence[Mapping[str, Any]]) -> None:
-        self._writer, self._scanner = writer, Scanner()
-        self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
-        self._schema: schemas.Schema = {}
-        self._step, self._separator = "start", "{"
-        self._pieces: list[str] = []
-        self._types: set[str] = set()  # that the value being read may have
+    def __init__(self, writer: CallWriter, parameter_types: ParameterTypes | None) -> None:
+        self._writer = writer
+        self._parameter_types = parameter_types
+        self._scanner = Scanner()
+        self._step = "start"
+        self._pieces: list[str] = []  # of what is being read
+        self._name = ""
+        self._has_parameters = False
+        self._value_types: set[str] = set()
 
     def feed(self, text: str) -> tuple[list[CallEvent], str | None]:
-        """The events, and once the call is complete, the text after it."""
+        """Returns the events, and once the call is complete, the text after it."""
         events: list[CallEvent] = []
         while text and self._step != "end":
-            before, found, text = self._scanner.feed(text, _STEPS[self._step])
-            if self._step == "value" and self._types == {"string"}:  # a whole file may be on its way
-                events += self._writer.arguments(_json(before)[1:-1])
+            before, ending, text = self._scanner.feed(text, _STEPS[self._step])
+            if self._step == "value" and self._value_types == {"string"}:
+                # A string is passed on as it comes, since it may be a whole file.
+                events += self._writer.arguments(_json_string(before)[1:-1])
             else:
                 self._pieces.append(before)
-            if found:
-                piece, self._pieces, self._step = "".join(self._pieces), [], _STEPS[self._step][found]
-                events += self._complete(piece, found)
+            if ending:
+                next_step = _STEPS[self._step][ending]
+                events += self._end_step("".join(self._pieces), next_step)
+                self._pieces = []
+                self._step = next_step
         return events, text if self._step == "end" else None
 
-    def _complete(self, piece: str, found: str) -> list[CallEvent]:
-        match found:
-            case ">":
-                self._schema = self._schemas.get(piece, {})
-                return self._writer.start(piece)
-            case ">\n":
-                self._types = schemas.types(schemas.members(self._schema)[0].get(piece), self._schema)
-                separator, self._separator = self._separator, ", "
-                return self._writer.arguments(f"{separator}{_json(piece)}: " + '"' * (self._types == {"string"}))
-            case "\n</parameter>\n":
-                return self._writer.arguments('"' if self._types == {"string"} else _typed(piece, self._types))
-            case "</function>":
-                return self._writer.arguments("{}" if self._separator == "{" else "}") + self._writer.end()
+    def _end_step(self, text: str, next_step: str) -> list[CallEvent]:
+        if self._step == "name":
+            self._name = text
+            return self._writer.start(text)
+        if self._step == "key":
+            self._value_types = self._parameter_types(self._name, text) if self._parameter_types else set()
+            separator = ", " if self._has_parameters else "{"
+            quote = '"' if self._value_types == {"string"} else ""
+            self._has_parameters = True
+            return self._writer.arguments(f"{separator}{_json_string(text)}: {quote}")
+        if self._step == "value":
+            return self._writer.arguments('"' if self._value_types == {"string"} else _typed(text, self._value_types))
+        if next_step == "end":
+            return self._writer.arguments("}" if self._has_parameters else "{}") + self._writer.end()
         return []
 
 
 def _typed(text: str, types: set[str]) -> str:
-    """As JSON. The template writes past values as Python prints them, and the model imitates that."""
+    """The text itself if it is JSON of one of the types, and otherwise the JSON string that holds it."""
+    spelled = _PYTHON_SPELLINGS.get(text, text)
     try:
-        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-        spelled = _json(value)
+        value_type = type_of(json.loads(spelled, parse_constant=_refuse_constant))
     except (ValueError, RecursionError):
-        return _json(text)
-    return spelled if schemas.type_of(value) in types - {"string"} else _json(text)
+        return _json_string(text)
+    is_allowed = value_type in types or not types
+    return spelled if is_allowed and value_type != "string" else _json_string(text)
 
 
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
+
+
+def _json_string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -5,9 +5,17 @@ import json
 import jsonschema
 import pytest
 
-from benchmarks.tool_calls import SCHEMAS, record, text, whole
-from moonlet.inputs.chat.markers import CALLS
-from tests.support.grammars import GRAMMARS, accepts, answer_matcher, tool, written
+from tests.support.grammars import (
+    TOOL_SCHEMAS,
+    accepts,
+    answer_grammar,
+    calls_grammar,
+    record,
+    text,
+    tool,
+    whole,
+    written,
+)
 
 PAIR = record([], a=whole(0, 9), b=whole(0, 9))
 SWAPPED = {"b": 1, "a": 2}
@@ -42,8 +50,8 @@ def call(arguments):
 
 @pytest.mark.parametrize(("schema", "value"), NESTED.values(), ids=NESTED)
 def test_optional_keys_come_in_any_order_at_any_depth(schema, value):
-    answer = answer_matcher({"json": holding(schema)})
-    calls = GRAMMARS.calls(CALLS["hermes"], [tool(holding(schema))], True, True)
+    answer = answer_grammar(json=holding(schema))
+    calls = calls_grammar("hermes", tool(holding(schema)))
     for whole_value in {"z": "", "x": value}, {"x": value, "z": ""}:
         assert accepts(calls, call(whole_value))
         assert all(accepts(answer, json.dumps(whole_value, indent=n, ensure_ascii=False)) for n in (None, 2))
@@ -51,18 +59,18 @@ def test_optional_keys_come_in_any_order_at_any_depth(schema, value):
 
 
 def test_an_open_object_may_have_any_number_of_keys():
-    matcher = answer_matcher({"json": PAIR | {"additionalProperties": True}})
+    matcher = answer_grammar(json=PAIR | {"additionalProperties": True})
     assert accepts(matcher, json.dumps({"b": 1} | dict.fromkeys(range(9000), 0) | {"a": 2}))
 
 
 def test_an_answers_required_keys_keep_their_order_and_a_calls_do_not():
     schema = PAIR | {"required": ["b", "a"]}
-    answer = answer_matcher({"json": schema})
+    answer = answer_grammar(json=schema)
     assert accepts(answer, '{"a": 2, "b": 1}') and not accepts(answer, json.dumps(SWAPPED))
-    assert accepts(GRAMMARS.calls(CALLS["hermes"], [tool(schema)], True, True), call(SWAPPED))
+    assert accepts(calls_grammar("hermes", tool(schema)), call(SWAPPED))
 
 
-ALL = {name: holding(schema) for name, (schema, _) in NESTED.items()} | OTHERS | SCHEMAS
+ALL = {name: holding(schema) for name, (schema, _) in NESTED.items()} | OTHERS | TOOL_SCHEMAS
 
 
 @pytest.mark.parametrize("name", [name for name in ALL if ALL[name]])
@@ -72,6 +80,6 @@ def test_whatever_is_written_is_valid_and_repeats_no_listed_key(name):
         assert len(set(listed)) == len(listed) or name in ("map", "open", "unlisted", "merged")  # which take any key
         return dict(pairs)
 
-    matcher = answer_matcher({"json": ALL[name]})
+    matcher = answer_grammar(json=ALL[name])
     for seed in range(8):
         jsonschema.validate(json.loads(written(matcher, seed), object_pairs_hook=unique), ALL[name])

@@ -1,9 +1,13 @@
 import pytest
 
-from benchmarks.tool_calls import record, whole
-from moonlet.inputs.chat.json_rules import MAX_KEYS
-from moonlet.inputs.chat.markers import CALLS
-from tests.support.grammars import GRAMMARS, accepts, tool
+from moonlet.inputs.chat.structured.shapes import MAX_KEYS
+from tests.support.grammars import (
+    accepts,
+    calls_grammar,
+    record,
+    tool,
+    whole,
+)
 
 EDIT = record(
     ["path"],
@@ -25,6 +29,7 @@ def xml(*pairs, name="f"):
         (xml(("path", 'a "b"\n<c>\n')), True),
         (xml(("mode", "cut"), ("at", '{"x": 1}'), ("path", ""), ("line", 7)), True),
         (xml(("path", "a")) + "\n<tool_call>" + xml(name="g"), True),
+        (xml(("path", "a")).removeprefix("\n").removesuffix("\n</tool_call>") + xml(name="g"), True),
         (xml(("line", 7)), False),
         (xml(("path", "a"), ("path", "b")), False),
         (xml(("path", "a"), ("line", 100)), False),
@@ -34,20 +39,20 @@ def xml(*pairs, name="f"):
     ],
 )
 def test_calls_in_xml(text, valid):
-    assert accepts(GRAMMARS.calls(CALLS["qwen3_coder"], [tool(EDIT), tool(None, "g")], False, True), text) == valid
+    assert accepts(calls_grammar("qwen3_coder", tool(EDIT), tool(None, "g"), single=False), text) == valid
 
 
 def test_calls_in_xml_take_any_parameters_unless_strict():
-    assert accepts(GRAMMARS.calls(CALLS["qwen3_coder"], [tool(EDIT)], True, False), xml(("other", 1), ("line", "x")))
+    assert accepts(calls_grammar("qwen3_coder", tool(EDIT), hold_arguments=False), xml(("other", 1), ("line", "x")))
 
 
 def test_deepseek_writes_bare_names():
-    matcher = GRAMMARS.calls(CALLS["deepseek_v31"], [tool(EDIT)], True, True)
+    matcher = calls_grammar("deepseek_v31", tool(EDIT))
     call = '<｜tool▁call▁begin｜>%s<｜tool▁sep｜>{"path": "a"}<｜tool▁call▁end｜><｜tool▁calls▁end｜>'
     assert accepts(matcher, call % "f") and not accepts(matcher, call % "functions.f:0")
 
 
 def test_a_tool_that_is_too_wide_takes_any_arguments():
     wide = record([], **{f"k{n}": {} for n in range(MAX_KEYS + 1)})
-    matcher = GRAMMARS.calls(CALLS["hermes"], [tool(wide)], True, True)
+    matcher = calls_grammar("hermes", tool(wide))
     assert accepts(matcher, '{"name": "f", "arguments": {"other": 1}}</tool_call>')

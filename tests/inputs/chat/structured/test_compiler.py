@@ -2,10 +2,15 @@ import json
 
 import pytest
 
-from benchmarks.tool_calls import record
-from moonlet import LLM, RequestError, SamplingParams
-from moonlet.inputs.chat.json_rules import MAX_KEYS
-from tests.support.grammars import accepts, answer_matcher, written
+from moonlet import LLM, RequestError, SamplingParams, StructuredOutputsParams
+from moonlet.inputs.chat.structured.shapes import MAX_KEYS
+from tests.support.grammars import (
+    GRAMMARS,
+    accepts,
+    answer_grammar,
+    record,
+    written,
+)
 from tests.support.replies import chat_reply
 
 ACCENTED = "cafe\u0301 noir"  # which NFC, and so Qwen's tokenizer, would write with one letter fewer
@@ -17,18 +22,24 @@ def optional(count):
 
 @pytest.mark.parametrize("count", [520, pytest.param(MAX_KEYS, marks=pytest.mark.slow)])
 def test_a_wide_object_is_followed_to_its_end(count):
-    matcher = answer_matcher({"json": optional(count)})
+    matcher = answer_grammar(json=optional(count))
     assert accepts(matcher, '{"field_300": true, "field_2": false}')
     assert json.loads(written(matcher, 0)).keys() <= optional(count)["properties"].keys()
 
 
+def test_tenants_share_no_compiled_grammar():
+    params = StructuredOutputsParams(choice=["yes"])
+    assert GRAMMARS.answer(params, "a") is GRAMMARS.answer(params, "a")
+    assert GRAMMARS.answer(params, "a") is not GRAMMARS.answer(params, "b")
+
+
 def test_a_long_list_of_choices():
-    assert written(answer_matcher({"choice": [f"v{n}" for n in range(5000)]}), 0).startswith("v")
+    assert written(answer_grammar(choice=[f"v{n}" for n in range(5000)]), 0).startswith("v")
 
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack():
     links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(5000)} | {"d5000": {"type": "null"}}
-    assert accepts(answer_matcher({"json": {"$ref": "#/$defs/d0", "$defs": links}}), "null")
+    assert accepts(answer_grammar(json={"$ref": "#/$defs/d0", "$defs": links}), "null")
 
 
 @pytest.mark.parametrize(
@@ -36,14 +47,14 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack():
     [
         ({"json": optional(MAX_KEYS + 1)}, "at most 5,000 properties"),
         ({"json": '{"items": ' * 5000 + "{}" + "}" * 5000}, "nested too deeply"),
-        ({"json": {"const": "\ud800"}}, "cannot be compiled"),
+        ({"json": {"const": float("nan")}}, "`const` cannot be used"),
         ({"regex": "a" * 2**21}, "--max-schema-bytes"),
     ],
     ids=range(4),
 )
 def test_what_cannot_be_followed_is_refused_by_its_cause(wanted, cause):
     with pytest.raises(RequestError, match=f"^format: .*{cause}"):
-        answer_matcher(wanted)
+        answer_grammar(**wanted)
 
 
 @pytest.mark.parametrize(
