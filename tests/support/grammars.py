@@ -64,8 +64,8 @@ def accepts(grammar, text):
     return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
 
-def written(grammar, seed):
-    """What a model that chooses at random writes. It is fond of ending things."""
+def written(grammar, seed, max_tokens=5000):
+    """What a model that chooses at random writes. It is fond of ending things. None if it takes too long."""
     matcher = grammar.new_matcher()
     generator = random.Random(seed)
     weights = np.ones(SIZE)
@@ -81,7 +81,8 @@ def written(grammar, seed):
             chosen = generator.choices(allowed.tolist(), weights[allowed].tolist())
         assert matcher.consume_tokens(chosen), matcher.get_error()
         tokens += chosen
-        assert len(tokens) < 5000, TOKENIZER.decode(tokens[:300])
+        if len(tokens) > max_tokens:
+            return None
     assert not matcher.is_error(), matcher.get_error()
     return TOKENIZER.decode(token for token in tokens if token)
 

@@ -1,4 +1,4 @@
-"""What a reply is made of as it is written. A whole reply is these, folded."""
+"""The events that a reply is made of as it is written. `fold` collects them into a whole `Reply`."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

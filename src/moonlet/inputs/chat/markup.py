@@ -9,17 +9,20 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-_FIRST_SURROGATE, _SURROGATES = 0xD800, 0x800
+_FIRST_SURROGATE = 0xD800
+_NUM_SURROGATES = 0x800
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def alternatives(names: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of `names` as its one group, so that `split` keeps them."""
-    return re.compile("(" + ("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)") + ")")
+    choices = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    never_matches = "(?!)"
+    return re.compile(f"({choices or never_matches})")
 
 
 def well_formed(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which has no UTF-8 form."""
+    """Replaces halves of surrogate pairs, which JSON can spell but UTF-8 cannot."""
     return _SURROGATE.sub("\ufffd", text)
 
 
@@ -38,7 +41,7 @@ class Escaper:
         self._longest = max(map(len, names), default=0)
 
     def __call__(self, value: Any) -> Any:
-        """`value` with every string in it escaped, keys included."""
+        """Returns `value` with every string in it escaped, keys included."""
         if isinstance(value, str):
             return value if isinstance(value, Markup) else self._escape(value)
         if isinstance(value, Mapping):
@@ -48,9 +51,10 @@ class Escaper:
         return value
 
     def _escape(self, text: str) -> str:
-        text, found = well_formed(text), 1
-        while found:  # names can overlap
-            text, found = self._names.subn(lambda match: _hide(match[0]), text)
+        text = well_formed(text)
+        num_hidden = 1
+        while num_hidden:  # one pass is not enough, since names can overlap
+            text, num_hidden = self._names.subn(lambda match: _hide(match[0]), text)
         # A template may trim this string and join it to another that supplies the rest of a name.
         end = len(text.rstrip())
         for start in range(max(0, end - self._longest), end):
@@ -61,7 +65,7 @@ class Escaper:
 
 def _hide(text: str) -> str:
     # A character that has no surrogate to stand for it is left alone, and a later one is swapped.
-    index = next((i for i, character in enumerate(text) if ord(character) < _SURROGATES), None)
+    index = next((i for i, character in enumerate(text) if ord(character) < _NUM_SURROGATES), None)
     if index is None:
         return "\ufffd" + text[1:]
     return text[:index] + chr(_FIRST_SURROGATE + ord(text[index])) + text[index + 1 :]

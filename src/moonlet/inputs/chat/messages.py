@@ -10,7 +10,8 @@ from moonlet.inputs.chat.conversation import Media, Message, ToolCall
 T = TypeVar("T")
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # and the key of each
+# The types of part that hold text, each with the key that it is under.
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_PARTS = ("thinking", "think", "redacted_thinking", "reasoning", "reasoning_content", "reasoning_text")
 # Where clients keep the text, in a message or in a part, the fullest first.
 _REASONING_FIELDS = (
@@ -39,19 +40,20 @@ def optional(owner: Mapping[str, Any], key: str, kind: type[T], field: str) -> T
 
 def objects(values: object, field: str) -> list[tuple[dict[str, Any], str]]:
     """The objects in a list, each with the name of its field."""
-    listed = enumerate(expect(list(values) if isinstance(values, tuple) else values, list, field))
-    return [(expect(value, dict, f"{field}[{index}]"), f"{field}[{index}]") for index, value in listed]
+    listed = values if isinstance(values, tuple) else expect(values, list, field)
+    return [(expect(value, dict, f"{field}[{index}]"), f"{field}[{index}]") for index, value in enumerate(listed)]
 
 
 def read_messages(messages: object) -> list[Message]:
-    if not (listed := objects(messages, "messages")):
+    listed = objects(messages, "messages")
+    if not listed:
         raise RequestError("must hold at least one message", "messages")
-    return [_message(*pair) for pair in listed]
+    return [_message(message, field) for message, field in listed]
 
 
 def read_tools(tools: object) -> list[dict[str, Any]]:
-    listed = objects(tools or [], "tools")
-    for tool, field in listed:
+    result = []
+    for tool, field in objects(tools or [], "tools"):
         if tool.get("type", "function") != "function":
             raise RequestError('must be "function"', f"{field}.type")
         function = expect(tool.get("function"), dict, f"{field}.function")
@@ -63,14 +65,12 @@ def read_tools(tools: object) -> list[dict[str, Any]]:
             expect(grammar.get("definition"), str, f"{field}.function.input_grammar.definition")
             if grammar.get("syntax") not in ("lark", "regex"):
                 raise RequestError("must be lark or regex", f"{field}.function.input_grammar.syntax")
-    return [
-        tool | {"function": {key: value for key, value in tool["function"].items() if value is not None}}
-        for tool, _ in listed
-    ]
+        result.append(tool | {"function": _without_nulls(function)})
+    return result
 
 
 def read_tool_choice(choice: object) -> tuple[str, str | None]:
-    """The mode, and the name of the one tool to call."""
+    """Returns the mode, and the name of the one tool to call if there is one."""
     if choice in (None, "auto", "none", "required"):
         return str(choice or "auto"), None
     if not isinstance(choice, dict) or choice.get("type") != "function":
@@ -80,14 +80,14 @@ def read_tool_choice(choice: object) -> tuple[str, str | None]:
 
 
 def function_tool(tool: Mapping[str, Any], schema_key: str, field: str) -> dict[str, Any]:
-    """In the shape of chat completions, from the flat shape of the other dialects."""
+    """Converts a tool from the flat shape of the other dialects to that of chat completions."""
     function = {
         "name": expect(tool.get("name") or None, str, f"{field}.name"),
         "description": optional(tool, "description", str, field),
         "parameters": optional(tool, schema_key, dict, field),
         "strict": optional(tool, "strict", bool, field) or None,
     }
-    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+    return {"type": "function", "function": _without_nulls(function)}
 
 
 def is_reasoning(part: object) -> bool:
@@ -104,13 +104,20 @@ def reasoning_text(value: object, field: str, keys: Sequence[str] = _REASONING_K
 
 
 def compact(parts: Sequence[str | Media]) -> str | Sequence[str | Media]:
-    """One piece of text as a plain string, which some templates treat differently from a list."""
-    return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts or ""
+    """Makes a single piece of text a plain string, which some templates treat differently from a list."""
+    if len(parts) == 1 and isinstance(parts[0], str):
+        return parts[0]
+    return parts or ""
 
 
 def inline(data: str) -> str:
-    """Base64 as a URL. Some clients send a URL in its place."""
+    """Makes base64 data a URL. Some clients already send a URL in its place."""
     return data if data.startswith(("data:", "http:", "https:")) else f"data:;base64,{data}"
+
+
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A template would print a null as though the tool's author had written it."""
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 def _message(message: dict[str, Any], field: str) -> Message:
@@ -121,35 +128,40 @@ def _message(message: dict[str, Any], field: str) -> Message:
     if content is None and role in ("user", "system", "developer"):
         raise RequestError("is required", f"{field}.content")
     content, reasoning = _content("" if content is None else content, f"{field}.content", role)
+    calls = objects(message.get("tool_calls") or [], f"{field}.tool_calls")
     return Message(
         role=_ROLES[role],
         content=content,
         name=optional(message, "name", str, field),
         reasoning=reasoning_text(message, field, _REASONING_FIELDS) or reasoning or None,
-        tool_calls=[_tool_call(*pair) for pair in objects(message.get("tool_calls") or [], f"{field}.tool_calls")],
+        tool_calls=[_tool_call(call, call_field) for call, call_field in calls],
         tool_call_id=optional(message, "tool_call_id", str, field),
     )
 
 
 def _content(content: object, field: str, role: str) -> tuple[str | Sequence[str | Media], str]:
-    """What is said, and the reasoning that an assistant's turn may hold among its parts."""
+    """Returns what is said, and the reasoning that an assistant's turn may hold among its parts."""
     if isinstance(content, str):
         return content, ""
     if not isinstance(content, list | tuple):
         raise RequestError("must be a string or a list of parts", field)
-    parts, thoughts = list[str | Media](), []
+    parts: list[str | Media] = []
+    thoughts = []
     for index, part in enumerate(content):
         if role == "assistant" and is_reasoning(part):
             thoughts.append(reasoning_text(part, f"{field}[{index}]"))
         else:
             parts.append(part if isinstance(part, str) else _part(part, f"{field}[{index}]"))
-    return compact(parts) if thoughts else parts or "", "".join(thoughts)
+    if thoughts:
+        return compact(parts), "".join(thoughts)
+    return parts or "", ""
 
 
 def _part(given: object, field: str) -> str | Media:
     part = expect(given, dict, field)
     type = expect(part.get("type"), str, f"{field}.type")
-    if key := _TEXT_PARTS.get(type):
+    if type in _TEXT_PARTS:
+        key = _TEXT_PARTS[type]
         return expect(part.get(key), str, f"{field}.{key}")
 
     if type == "input_audio":
@@ -175,7 +187,8 @@ def _part(given: object, field: str) -> str | Media:
 
 
 def _tool_call(call: dict[str, Any], field: str) -> ToolCall:
-    if call.get("type") == "custom":  # to the model, a function of one string
+    if call.get("type") == "custom":
+        # To the model, a custom tool is a function of one string.
         custom = expect(call.get("custom"), dict, f"{field}.custom")
         name = expect(custom.get("name"), str, f"{field}.custom.name")
         call = call | {"function": {"name": name, "arguments": {"input": custom.get("input")}}}

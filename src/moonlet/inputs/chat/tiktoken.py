@@ -14,13 +14,14 @@ _RESERVED = 256  # control ids after the ordinary ones
 
 # The regex engine gives up on very long input. Moonshot's tokenizer cuts text at these lengths, and
 # the cuts decide token borders, so ours are the same.
-_SLICE, _RUN = 400_000, 25_000
+_MAX_SLICE = 400_000
+_MAX_RUN = 25_000  # of characters that are all whitespace, or all not
 
 
 class Tiktoken(Tokenizer):
     @classmethod
     def from_model(cls, model: str, pattern: str, added: AddedTokens) -> "Tiktoken":
-        """From `tiktoken.model`: one line for each ordinary token, with its bytes in base64 and its rank."""
+        """Reads `tiktoken.model`, which has one line for each ordinary token, with its bytes in base64 and its rank."""
         try:
             pairs = (line.split() for line in model.splitlines() if line.strip())
             ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in pairs}
@@ -30,7 +31,7 @@ class Tiktoken(Tokenizer):
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any], pattern: str, added: AddedTokens) -> "Tiktoken":
-        """From the `tokenizer.json` that `transformers` converts it to, which has another model's pattern."""
+        """Reads the `tokenizer.json` that `transformers` converts it to. That file has another model's pattern."""
         try:
             ranks = {spelled_bytes(token): rank for token, rank in saved["model"]["vocab"].items() if rank not in added}
         except (AttributeError, LookupError, UnicodeError):
@@ -48,15 +49,20 @@ class Tiktoken(Tokenizer):
         self._ordinary = {*ranks.values(), *words.values()}
 
     def encode_text(self, text: str) -> list[int]:
-        pieces = (piece for start in range(0, len(text), _SLICE) for piece in _cut_runs(text[start : start + _SLICE]))
-        return [token for piece in pieces for token in self._encoding.encode(piece, allowed_special="all")]
+        tokens = []
+        for start in range(0, len(text), _MAX_SLICE):
+            for piece in _cut_runs(text[start : start + _MAX_SLICE]):
+                tokens += self._encoding.encode(piece, allowed_special="all")
+        return tokens
 
     def _ordinary_bytes(self, token: int) -> bytes:
         return self._encoding.decode_single_token_bytes(token) if token in self._ordinary else b""
 
 
 def _cut_runs(text: str) -> list[str]:
-    if len(text) <= _RUN:
+    if len(text) <= _MAX_RUN:
         return [text]
-    cuts = [cut for run in re.finditer(r"\s+|\S+", text) for cut in range(run.start() + _RUN, run.end(), _RUN)]
+    cuts: list[int] = []
+    for run in re.finditer(r"\s+|\S+", text):
+        cuts += range(run.start() + _MAX_RUN, run.end(), _MAX_RUN)
     return [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(text)], strict=True)]

@@ -26,41 +26,44 @@ class Tokenizer(ABC):
     opening: Sequence[int] = ()  # what goes before a plain prompt, such as a BOS token
 
     def __init__(self, control: Mapping[str, int], special: Collection[int]) -> None:
-        self.control, self.special = control, frozenset(special)
+        self.control = control
+        self.special = frozenset(special)
         self._bytes = {id: name.encode() for name, id in control.items()}  # other tokens join as they are met
         self._split = alternatives(control).split
 
     @abstractmethod
     def encode_text(self, text: str) -> list[int]:
-        """Ordinary tokens only, whatever the text spells."""
+        """Encodes to ordinary tokens only, whatever the text spells."""
 
     def encode_verbatim(self, text: str) -> list[int]:
-        """The same, without normalizing: the tokens spell exactly this text."""
+        """Like `encode_text`, but without normalizing, so that the tokens spell exactly this text."""
         return self.encode_text(text)
 
     @abstractmethod
     def _ordinary_bytes(self, token: int) -> bytes: ...
 
     def encode(self, markup: str) -> list[int]:
-        """Text in which the names of control tokens mean those tokens, unless they were escaped."""
+        """Encodes text in which the names of control tokens mean those tokens, unless they were escaped."""
         tokens = []
         for index, piece in enumerate(self._split(markup)):
-            if piece:
-                tokens += [self.control[piece]] if index % 2 else self.encode_text(unescape(piece))
+            if index % 2:  # `split` puts the names between the pieces of text
+                tokens.append(self.control[piece])
+            elif piece:
+                tokens += self.encode_text(unescape(piece))
         return tokens
 
     def bytes_of(self, token: int) -> bytes:
-        """Part of a character, possibly. Empty for the unused ids that pad a model's vocabulary."""
-        if (known := self._bytes.get(token)) is None:
-            known = self._bytes[token] = self._ordinary_bytes(token)
-        return known
+        """The bytes may be only part of a character. They are empty for the unused ids that pad a vocabulary."""
+        if token not in self._bytes:
+            self._bytes[token] = self._ordinary_bytes(token)
+        return self._bytes[token]
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
 
 
 class JsonTokenizer(Tokenizer):
-    """One run by the `tokenizers` library."""
+    """A tokenizer that the `tokenizers` library runs."""
 
     @classmethod
     def from_json(cls, text: str) -> "JsonTokenizer":
@@ -74,7 +77,7 @@ class JsonTokenizer(Tokenizer):
 
     @classmethod
     def from_merges(cls, vocabulary: str, merges: str, pattern: str, added: AddedTokens) -> "JsonTokenizer":
-        """From `vocab.json` and `merges.txt`. Text becomes NFC, split at `pattern`."""
+        """Builds one from `vocab.json` and `merges.txt`. It normalizes text to NFC and splits it at `pattern`."""
         try:
             # A merge may begin with "#", and the version line is optional.
             lines = [line for line in merges.split("\n") if line and not line.startswith("#version")]

@@ -8,7 +8,8 @@ from moonlet.weights.checkpoint import Checkpoint
 # How text is split before BPE. It is in no data file of the checkpoints.
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _PATTERN = "|".join(
     [
         r"[\p{Han}]+",
@@ -34,6 +35,7 @@ class KimiPrompter(Prompter):
     def load_tokenizer(self, checkpoint: Checkpoint) -> Tokenizer:
         from moonlet.inputs.chat.tiktoken import Tiktoken
 
-        if saved := checkpoint.json("tokenizer.json"):
+        saved = checkpoint.json("tokenizer.json")
+        if saved:
             return Tiktoken.from_json(saved, _PATTERN, added_tokens(checkpoint, saved))
         return Tiktoken.from_model(checkpoint.text("tiktoken.model"), _PATTERN, added_tokens(checkpoint))

@@ -18,7 +18,7 @@ _BOUNDS = {
 
 
 def declare(tools: Sequence[Mapping[str, Any]]) -> str | None:
-    """None if any schema has no such form; all the tools are then declared as JSON."""
+    """Returns None if any schema has no such form. All the tools are then declared as JSON."""
     try:
         functions = "\n".join(_Function(tool["function"]).text() for tool in tools)
     except (AttributeError, LookupError, TypeError, ValueError):
@@ -28,7 +28,8 @@ def declare(tools: Sequence[Mapping[str, Any]]) -> str | None:
 
 class _Function:
     def __init__(self, function: Mapping[str, Any]) -> None:
-        self._function, self._parameters = function, function.get("parameters") or {}
+        self._function = function
+        self._parameters = function.get("parameters") or {}
         self._recursive = False
 
     def text(self) -> str:
@@ -55,8 +56,10 @@ class _Function:
         if isinstance(schema["type"], list):
             return " | ".join(_NAMES_IN_LISTS[name] for name in schema["type"])
         if schema["type"] == "array":
-            item, inner = schema.get("items") or {}, indent + "  "
-            if notes := _notes(item, inner):
+            item = schema.get("items") or {}
+            inner = indent + "  "
+            notes = _notes(item, inner)
+            if notes:
                 return f"Array<\n{notes}{inner}{self._type(item, inner)}\n{indent}>"
             return f"Array<{self._type(item, indent)}>"
         return self._object(schema, indent) if schema["type"] == "object" else _NAMES[schema["type"]]
@@ -70,13 +73,18 @@ class _Function:
         return reference.split("/")[-1]
 
     def _object(self, schema: Schema, indent: str, required_first: bool = True) -> str:
-        properties, required, inner = schema.get("properties", {}), set(schema.get("required", ())), indent + "  "
+        required = set(schema.get("required", ()))
+        properties = list(schema.get("properties", {}).items())
+        if required_first:
+            properties.sort(key=lambda item: item[0] not in required)
+        inner = indent + "  "
         fields = [
             f"{_notes(field, inner)}{_default(field, inner)}"
             f"{inner}{name}{'' if name in required else '?'}: {self._type(field, inner)}"
-            for name, field in sorted(properties.items(), key=lambda item: required_first and item[0] not in required)
+            for name, field in properties
         ]
-        if (others := schema.get("additionalProperties")) is not None:
+        others = schema.get("additionalProperties")
+        if others is not None:
             fields.append(f"{inner}[k: string]: {'never' if others is False else self._type(others, inner)}")
         return "{\n" + ",\n".join(fields) + f"\n{indent}}}" if fields else "{}"
 
@@ -108,6 +116,7 @@ def _notes(schema: Schema, indent: str) -> str:
 
 
 def _default(schema: Schema, indent: str) -> str:
-    if not isinstance(schema, dict) or (value := schema.get("default")) is None:
+    value = schema.get("default") if isinstance(schema, dict) else None
+    if value is None:
         return ""
     return f"{indent}// Default: {value if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)}\n"

@@ -30,9 +30,11 @@ class QwenPrompter(Prompter):
     def load_tokenizer(self, checkpoint: Checkpoint) -> Tokenizer:
         if checkpoint.has("tokenizer.json"):
             return super().load_tokenizer(checkpoint)
-        vocabulary, merges = checkpoint.text("vocab.json"), checkpoint.text("merges.txt")
+        vocabulary = checkpoint.text("vocab.json")
+        merges = checkpoint.text("merges.txt")
         return JsonTokenizer.from_merges(vocabulary, merges, _PATTERN, added_tokens(checkpoint))
 
     def makers_sampling(self, thinking: bool) -> Mapping[str, Any]:
-        temperature, top_p = (0.6, 0.95) if thinking else (0.7, 0.8)
-        return {"temperature": temperature, "top_p": top_p, "top_k": 20}
+        if thinking:
+            return {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
+        return {"temperature": 0.7, "top_p": 0.8, "top_k": 20}

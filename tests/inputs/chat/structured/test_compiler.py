@@ -3,6 +3,7 @@ import json
 import pytest
 
 from moonlet import LLM, RequestError, SamplingParams, StructuredOutputsParams
+from moonlet.inputs.chat.structured import compiler
 from moonlet.inputs.chat.structured.shapes import MAX_KEYS
 from tests.support.grammars import (
     GRAMMARS,
@@ -31,6 +32,13 @@ def test_tenants_share_no_compiled_grammar():
     params = StructuredOutputsParams(choice=["yes"])
     assert GRAMMARS.answer(params, "a") is GRAMMARS.answer(params, "a")
     assert GRAMMARS.answer(params, "a") is not GRAMMARS.answer(params, "b")
+
+
+def test_a_reply_that_exhausts_a_cached_grammar_does_not_fail_the_next(monkeypatch):
+    monkeypatch.setitem(compiler._SCHEMA_LIMITS, "max_lexer_states", 1500)
+    schema = {"type": "string", "pattern": "^a{0,4000}$"}
+    assert not accepts(answer_grammar(json=schema), json.dumps("a" * 4000))
+    assert accepts(answer_grammar(json=schema), '"a"')
 
 
 def test_a_long_list_of_choices():

@@ -5,7 +5,9 @@ import enum
 import ipaddress
 import json
 import pathlib
+import random
 import uuid
+from contextlib import nullcontext
 from typing import Annotated, Literal
 
 import jsonschema
@@ -29,6 +31,7 @@ from tests.support.grammars import (
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 BIG = 2**53 + 1
+SEEDS = 100
 FLAG = {"type": "boolean"}
 FLAGS = record([], a=FLAG, b=FLAG, c=FLAG)
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
@@ -84,6 +87,9 @@ SCHEMAS = {name: record(v=schema) | DEFINITIONS for name, (schema, *_) in VALUES
     | {"$schema": DRAFT_4},
     "draft 7": record(["t"], t={"items": [FLAG, FLAG], "additionalItems": False}, a=FLAG, b=FLAG)
     | {"$schema": DRAFT_7, "dependencies": {"a": ["b"]}},
+    "identified": record(a={"$ref": "#/definitions/A"}, b={"$ref": "flag.json"})
+    | {"$id": "https://example.com/root.json", "$schema": DRAFT_7}
+    | {"definitions": {"A": {"items": [FLAG], "maxItems": 1}, "B": FLAG | {"$id": "flag.json"}}},
     "union at the root": {"anyOf": [record(a=whole(0, 9)), record(b=text(2))]},
     "reference at the root": {"$ref": "#/$defs/N", "$defs": {"N": record(["n"], n=text(2), next={"$ref": "#"})}},
 }
@@ -190,3 +196,51 @@ def test_unions_that_multiply_are_refused_and_never_expanded():
     schema = {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]}
     with pytest.raises(RequestError, match="too many combinations"):
         answer_grammar(json=schema)
+
+
+def random_schema(generator, depth):
+    def inner():
+        return random_schema(generator, depth - 1)
+
+    choose = generator.choice
+    keywords = {
+        "type": lambda: generator.sample(["null", "boolean", "integer", "number", "string", "array", "object"], 2),
+        "enum": lambda: generator.sample([None, True, 0, 1, 2.5, "", "a", "1", [], [1], {"a": 1}], 4),
+        "pattern": lambda: choose(["^[ab]{0,3}$", "^.?1$"]),
+        "multipleOf": lambda: choose([1, 2, 0.5]),
+        "uniqueItems": lambda: True,
+        "required": lambda: [choose("ab")],
+        "dependentRequired": lambda: {"a": ["b"]},
+        "$ref": lambda: "#/$defs/Digit",
+    }
+    for name in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"):
+        keywords[name] = lambda: choose([-1.5, 0, 1, 100])
+    for name in ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"):
+        keywords[name] = lambda: choose([0, 1, 2])
+    if depth:
+        keywords |= dict.fromkeys(["items", "additionalProperties", "propertyNames", "not"], inner)
+        keywords |= dict.fromkeys(["anyOf", "oneOf", "allOf", "prefixItems"], lambda: [inner(), inner()])
+        keywords["properties"] = lambda: {"a": inner(), "b": inner()}
+        keywords["patternProperties"] = lambda: {"^[bc]$": inner()}
+    return {name: keywords[name]() for name in generator.sample(sorted(keywords), choose([1, 2, 3, 4]))}
+
+
+@pytest.mark.parametrize("call_format", ["hermes", "qwen3_coder"])
+def test_no_call_for_a_random_schema_passes_unless_it_fits(call_format):
+    outcomes = []
+    for seed in range(SEEDS):
+        schema = record(v=random_schema(random.Random(seed), 2)) | DEFINITIONS
+        calls_grammar(call_format, tool(schema))
+        try:
+            grammar = calls_grammar(call_format, tool(schema, strict=True))
+        except RequestError as refusal:
+            assert "the schema's `" in str(refusal), schema
+            continue
+        output = written(grammar, seed, max_tokens=300)
+        if output is not None:
+            arguments = parsed_arguments(call_format, grammar, output)
+            fits = jsonschema.Draft202012Validator(schema).is_valid(json.loads(arguments))
+            with nullcontext() if fits else pytest.raises(RequestError):
+                grammar.functions["f"].check(arguments)
+            outcomes.append(fits)
+    assert sum(outcomes) > SEEDS / 2

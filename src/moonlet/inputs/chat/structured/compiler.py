@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from moonlet.common.errors import RequestError
 from moonlet.common.lru import LruCache
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _CACHED_GRAMMARS = 64  # agents send the same tools every turn
-_LIMITS_FOR_KEYS = {"max_items_in_row": 5 * MAX_KEYS, "step_max_items": 50 * MAX_KEYS}  # a few parser items for each
+# Each key of an object takes a few parser items, and a password's pattern with four look-aheads takes this much fuel.
+_SCHEMA_LIMITS = {"max_items_in_row": 5 * MAX_KEYS, "step_max_items": 50 * MAX_KEYS, "step_lexer_fuel": 2_000_000}
 _BASE_WORK_STEPS = 200_000  # and one more for each byte of the schemas
 _TRIAL_TOKENS = 16
 _BASE_STACK_MIB = 128  # for the rules that `_BASE_WORK_STEPS` can add. Only the pages that are used take memory
@@ -50,6 +52,14 @@ class CompiledGrammar:
 
     def new_matcher(self) -> "LLMatcher":
         return self.matcher.deep_copy()
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Copies of a matcher share its lexer, so after one reply has run that into a limit, later ones fail too."""
+        matcher = self.new_matcher()
+        matcher.consume_token(int(_allowed_tokens(matcher)[0]))  # the first mask is remembered, and shows nothing
+        matcher.compute_bitmask()
+        return matcher.is_error()
 
     def parameter_types(self, name: str, key: str) -> set[str]:
         return self.functions[name].parameter_types(key) if name in self.functions else set()
@@ -83,7 +93,7 @@ class GrammarCompiler:
 
         def compile(limit: WorkLimit) -> CompiledGrammar:
             grammar, check = answer_grammar(params, self._tokenizer, limit)
-            matcher = self._matcher(grammar, _LIMITS_FOR_KEYS if check else {})
+            matcher = self._matcher(grammar, _SCHEMA_LIMITS if check else {})
             _try_random_tokens(matcher.deep_copy())
             return CompiledGrammar(matcher, params.param, check)
 
@@ -99,11 +109,11 @@ class GrammarCompiler:
             functions = [_function_spec(tool, limit) for tool in tools]
             try:
                 grammar = call_grammar(call_format, functions, self._spell_marker, single, hold_arguments)
-                matcher = self._matcher(grammar, _LIMITS_FOR_KEYS)
+                matcher = self._matcher(grammar, _SCHEMA_LIMITS)
             except ValueError:
                 # llguidance cannot take all the schemas, but tools that are not strict are never refused.
                 grammar = call_grammar(call_format, functions, self._spell_marker, single, hold_arguments=False)
-                matcher = self._matcher(grammar, _LIMITS_FOR_KEYS)
+                matcher = self._matcher(grammar, _SCHEMA_LIMITS)
             return CompiledGrammar(
                 matcher,
                 "tools",
@@ -150,7 +160,12 @@ class GrammarCompiler:
                 raise RequestError(f"is larger than the limit of {self._max_bytes:,} bytes (--max-schema-bytes)", param)
             limit = WorkLimit(_BASE_WORK_STEPS + len(text))
             key = (tenant, hashlib.sha256(text.encode()).digest())
-            return self._cache.get(key, lambda: _on_deep_stack(lambda: compile(limit), len(text)))
+            grammar = self._cache.find(key)
+            if grammar is None or grammar.is_exhausted:
+                grammar = _on_deep_stack(lambda: compile(limit), len(text))
+                self._cache.discard(key)
+                self._cache.put(key, grammar)
+            return grammar
         except RequestError:
             raise
         except (TypeError, ValueError, RecursionError) as error:
@@ -196,6 +211,10 @@ class _GrammarVocabulary:
         return self._encode(text.decode())
 
 
+def _allowed_tokens(matcher: "LLMatcher") -> NDArray[np.intp]:
+    return np.flatnonzero(np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little"))
+
+
 def _try_random_tokens(matcher: "LLMatcher") -> None:
     """A pattern's states are built as they are met, so one with too many compiles, and fails in mid-reply.
 
@@ -203,12 +222,12 @@ def _try_random_tokens(matcher: "LLMatcher") -> None:
     """
     random = np.random.default_rng(0)
     for _ in range(_TRIAL_TOKENS):
-        mask = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+        allowed = _allowed_tokens(matcher)
         if matcher.is_error():
             raise ValueError(f"it is too complex to follow: {matcher.get_error()}")
         if matcher.is_stopped():
             return
-        matcher.consume_token(int(random.choice(np.flatnonzero(mask))))
+        matcher.consume_token(int(random.choice(allowed)))
 
 
 def _on_deep_stack(compile: Callable[[], CompiledGrammar], source_bytes: int) -> CompiledGrammar:

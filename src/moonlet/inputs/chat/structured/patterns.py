@@ -45,7 +45,7 @@ class Pattern:
     """
 
     def __init__(self, source: str) -> None:
-        self.source = source
+        self.has_lookahead = "(?=" in source or "(?!" in source
         self.terminal = _Translator(source).terminal()
         self._matcher = TextMatcher.of_terminal(self.terminal)
 
