@@ -81,12 +81,14 @@ def read_tool_choice(choice: object) -> tuple[str, str | None]:
 
 def function_tool(tool: Mapping[str, Any], schema_key: str, field: str) -> dict[str, Any]:
     """Converts a tool from the flat shape of the other dialects to that of chat completions."""
-    function = {
+    function: dict[str, Any] = {
         "name": expect(tool.get("name") or None, str, f"{field}.name"),
         "description": optional(tool, "description", str, field),
         "parameters": optional(tool, schema_key, dict, field),
-        "strict": optional(tool, "strict", bool, field) or None,
     }
+    is_strict = optional(tool, "strict", bool, field)
+    if is_strict:
+        function["strict"] = True
     return {"type": "function", "function": _without_nulls(function)}
 
 

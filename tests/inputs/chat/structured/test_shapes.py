@@ -109,11 +109,11 @@ def test_an_answer_fits_its_schema(schema):
         grammar.check(output)
 
 
-@pytest.mark.parametrize("call_format", ["hermes", "qwen3_coder"])
+@pytest.mark.parametrize("call_format", ["hermes", "granite", "deepseek_v31", "qwen3_coder"])
 @pytest.mark.parametrize("schema", SCHEMAS.values(), ids=SCHEMAS)
 def test_a_strict_call_fits_its_schema(schema, call_format):
     grammar = calls_grammar(call_format, tool(schema, strict=True))
-    for seed in range(4):
+    for seed in range(3):
         arguments = parsed_arguments(call_format, grammar, written(grammar, seed))
         assert_fits(arguments, schema)
         grammar.functions["f"].check(arguments)

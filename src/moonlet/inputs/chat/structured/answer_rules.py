@@ -9,8 +9,8 @@ from moonlet.inputs.chat.markup import alternatives
 from moonlet.inputs.chat.structured.checks import Check, check_json, parse_json
 from moonlet.inputs.chat.structured.json_rules import JsonRules, JsonStyle
 from moonlet.inputs.chat.structured.lark import ANY_TEXT, RuleSet, TextMatcher, all_of, any_of, literal, regex_literal
-from moonlet.inputs.chat.structured.schemas import Schema, standardize
-from moonlet.inputs.chat.structured.shapes import WorkLimit, find_shapes
+from moonlet.inputs.chat.structured.schemas import Schema, WorkLimit, standardize
+from moonlet.inputs.chat.structured.shapes import find_shapes
 from moonlet.inputs.chat.tokenizer import Tokenizer
 
 # Whitespace is bounded, so that a model at a high temperature cannot loop on it.
@@ -41,7 +41,7 @@ def answer_grammar(params: StructuredOutputsParams, tokenizer: Tokenizer, limit:
 
 def _json_grammar(params: StructuredOutputsParams, limit: WorkLimit) -> tuple[str, Check | None]:
     given = {"type": "object"} if params.json is None else _json_object(params.json, "a schema")
-    schema = standardize(given, strict=True)
+    schema = standardize(given, strict=True, limit=limit)
     root = find_shapes([schema], strict=True, limit=limit, close_all=params.disable_additional_properties)
 
     whitespace = _whitespace(params, _WHITESPACE)
@@ -77,7 +77,7 @@ def _whitespace(params: StructuredOutputsParams, default: str) -> str | None:
 
 def _tags_grammar(params: StructuredOutputsParams, tokenizer: Tokenizer, limit: WorkLimit) -> tuple[str, Check]:
     """The text is free, but wherever a trigger appears in it, one of the tags must follow."""
-    tags, triggers = _read_tags(_json_object(params.structural_tag, "structural_tag"))
+    tags, triggers = _read_tags(_json_object(params.structural_tag, "structural_tag"), limit)
     whitespace = _whitespace(params, " ")
     gap = f"({whitespace})?" if whitespace else ""
     rules = RuleSet()
@@ -116,14 +116,14 @@ def _tags_grammar(params: StructuredOutputsParams, tokenizer: Tokenizer, limit: 
     return rules.grammar(f"{any_of(choices)}* {free_text}"), check
 
 
-def _read_tags(given: dict[str, Any]) -> tuple[list[_Tag], list[str]]:
+def _read_tags(given: dict[str, Any], limit: WorkLimit) -> tuple[list[_Tag], list[str]]:
     """Reads either of vLLM's forms: `structures` with `triggers`, or a `format` of the type `triggered_tags`."""
     match given:
         case {"structures": list(entries), "triggers": list(triggers)}:
             pass
         case {"format": {"type": "triggered_tags", "tags": list(entries), "triggers": list(triggers), **options}}:
             if any(options.values()):
-                raise ValueError(f"structural_tag does not support {', '.join(options)}")
+                raise ValueError(f"structural_tag does not support {', '.join(map(str, options))}")
         case _:
             raise ValueError("structural_tag needs `structures` and `triggers`, or a `format` of type triggered_tags")
 
@@ -131,13 +131,13 @@ def _read_tags(given: dict[str, Any]) -> tuple[list[_Tag], list[str]]:
     for entry in entries:
         match entry:
             case {"begin": str(begin), "end": str(end), "schema": dict() | bool() as schema}:
-                tags.append(_Tag(begin, standardize(schema, strict=True), end))
+                tags.append(_Tag(begin, standardize(schema, strict=True, limit=limit), end))
             case {
                 "begin": str(begin),
                 "end": str(end),
                 "content": {"type": "json_schema", "json_schema": dict() | bool() as schema, **options},
             } if options.get("style", "json") == "json":
-                tags.append(_Tag(begin, standardize(schema, strict=True), end))
+                tags.append(_Tag(begin, standardize(schema, strict=True, limit=limit), end))
             case _:
                 raise ValueError("each tag of structural_tag needs a `begin`, a JSON schema and an `end`")
     if not tags or not all(isinstance(trigger, str) and trigger for trigger in triggers):

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from moonlet.inputs.chat.markers import Calls, JsonCalls, TaggedCalls, XmlCalls
 from moonlet.inputs.chat.structured.any_order import any_order
 from moonlet.inputs.chat.structured.functions import FunctionSpec, any_arguments
-from moonlet.inputs.chat.structured.input_grammar import InputGrammar
+from moonlet.inputs.chat.structured.input_grammar import CustomToolGrammar
 from moonlet.inputs.chat.structured.json_rules import JsonRules, JsonStyle, json_text
 from moonlet.inputs.chat.structured.lark import ANY_TEXT, RuleSet, all_of, any_of, literal
-from moonlet.inputs.chat.structured.shapes import Constants, Leaf, ObjectShape, Shape, ValueNode
+from moonlet.inputs.chat.structured.shapes import ConstantsShape, Leaf, ObjectShape, Shape, ValueNode
 
 SpellMarker = Callable[[str], str]  # gives a marker in Lark, as its control token or as text
 
@@ -79,7 +79,7 @@ class _JsonArguments:
     def arguments(self, node: ValueNode) -> str:
         return self._json.rule(node.shapes)
 
-    def custom_input(self, grammar: InputGrammar) -> str:
+    def custom_input(self, grammar: CustomToolGrammar) -> str:
         string = rf'"\"" {grammar.write(self._rules, in_json=True)} "\""'
         if grammar.is_terminal:
             string = self._rules.terminal(string)
@@ -96,11 +96,11 @@ class _XmlArguments:
     def arguments(self, node: ValueNode) -> str:
         choices = [self._parameters(shape) for shape in node.shapes if isinstance(shape, ObjectShape)]
         for shape in node.shapes:
-            if isinstance(shape, Constants):
+            if isinstance(shape, ConstantsShape):
                 choices += [self._parameters(_as_object_shape(value)) for value in shape.values]
         return any_of(choices)
 
-    def custom_input(self, grammar: InputGrammar) -> str:
+    def custom_input(self, grammar: CustomToolGrammar) -> str:
         text = grammar.write(self._rules, in_json=False)
         value = self._bare_value(text) if grammar.is_terminal else f"{text} {_END_OF_VALUE}"
         return self._rules.rule(f'{_parameter_tag("input")} {value} "</function>"')
@@ -128,7 +128,7 @@ class _XmlArguments:
         texts = []
         in_json: list[Shape] = []
         for shape in node.shapes:
-            if isinstance(shape, Constants):
+            if isinstance(shape, ConstantsShape):
                 texts += [literal(value if isinstance(value, str) else json_text(value)) for value in shape.values]
             elif isinstance(shape, Leaf) and shape.terminal:
                 texts.append(shape.terminal)
@@ -151,5 +151,5 @@ def _parameter_tag(key: str) -> str:
 
 
 def _as_object_shape(constant: dict[str, object]) -> ObjectShape:
-    values = {key: ValueNode([Constants([value])]) for key, value in constant.items()}
+    values = {key: ValueNode([ConstantsShape([value])]) for key, value in constant.items()}
     return ObjectShape(values, {}, [], list(values), 0, None)

@@ -22,8 +22,8 @@ from moonlet.inputs.chat.structured.call_rules import call_grammar
 from moonlet.inputs.chat.structured.checks import Check
 from moonlet.inputs.chat.structured.functions import FunctionSpec, InputGrammarError
 from moonlet.inputs.chat.structured.lark import literal
-from moonlet.inputs.chat.structured.schemas import SchemaError
-from moonlet.inputs.chat.structured.shapes import MAX_KEYS, WorkLimit
+from moonlet.inputs.chat.structured.schemas import SchemaError, WorkLimit
+from moonlet.inputs.chat.structured.shapes import MAX_KEYS
 from moonlet.inputs.chat.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from typing import Any
 
 from moonlet.common.errors import RequestError
 from moonlet.inputs.chat.structured.checks import check_json, parse_json
-from moonlet.inputs.chat.structured.input_grammar import InputGrammar
-from moonlet.inputs.chat.structured.schemas import Keywords, Schema, standardize
-from moonlet.inputs.chat.structured.shapes import ObjectShape, ValueNode, WorkLimit, find_shapes
+from moonlet.inputs.chat.structured.input_grammar import CustomToolGrammar
+from moonlet.inputs.chat.structured.schemas import Keywords, Schema, WorkLimit, standardize
+from moonlet.inputs.chat.structured.shapes import ObjectShape, ValueNode, find_shapes
 
 _ANY_OBJECT: Keywords = {"type": ["object"]}
 
@@ -26,11 +26,11 @@ class FunctionSpec:
         self.input_grammar = None
         if function.get("input_grammar"):
             try:
-                self.input_grammar = InputGrammar(function["input_grammar"])
+                self.input_grammar = CustomToolGrammar(function["input_grammar"])
             except ValueError as error:
                 raise InputGrammarError(str(error)) from None
         try:
-            self._schema = _parameters_schema(function.get("parameters"), self.strict)
+            self._schema = _parameters_schema(function.get("parameters"), self.strict, limit)
             self.arguments = find_shapes([_ANY_OBJECT, self._schema], self.strict, limit)
         except (ValueError, RecursionError):
             if self.strict:
@@ -72,8 +72,8 @@ def any_arguments() -> ValueNode:
     return find_shapes([_ANY_OBJECT], strict=False, limit=WorkLimit(100))
 
 
-def _parameters_schema(parameters: Mapping[str, Any] | None, strict: bool) -> Schema:
-    schema = standardize(dict(parameters or {"properties": {}}), strict)
+def _parameters_schema(parameters: Mapping[str, Any] | None, strict: bool, limit: WorkLimit) -> Schema:
+    schema = standardize(dict(parameters or {"properties": {}}), strict, limit)
     if not isinstance(schema, dict):
         return schema
     if not strict:

@@ -37,7 +37,7 @@ _COMMON = {
 }
 
 
-class InputGrammar:
+class CustomToolGrammar:
     """A Lark grammar or a regex. One that is faulty, or uses llguidance's extensions to Lark, raises `ValueError`.
 
     A grammar without recursion, such as that of Codex's `apply_patch`, becomes one terminal. That matters because the

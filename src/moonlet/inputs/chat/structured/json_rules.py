@@ -12,7 +12,15 @@ from moonlet.inputs.chat.markup import well_formed
 from moonlet.inputs.chat.structured.any_order import any_order
 from moonlet.inputs.chat.structured.json_strings import quoted
 from moonlet.inputs.chat.structured.lark import ANY_TEXT, RuleSet, all_of, any_of, literal, regex_literal, repeated
-from moonlet.inputs.chat.structured.shapes import ANY_VALUE, ArrayShape, Constants, Leaf, ObjectShape, Shape, ValueNode
+from moonlet.inputs.chat.structured.shapes import (
+    ANY_VALUE,
+    ArrayShape,
+    ConstantsShape,
+    Leaf,
+    ObjectShape,
+    Shape,
+    ValueNode,
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ class JsonRules:
 
     def _name(self, node: ValueNode) -> str:
         if node not in self._names:
-            if len(node.shapes) == 1 and isinstance(node.shapes[0], Constants | Leaf):
+            if len(node.shapes) == 1 and isinstance(node.shapes[0], ConstantsShape | Leaf):
                 self._names[node] = self._shape(node.shapes[0])
             else:
                 self._names[node] = self._rules.new_name()
@@ -60,7 +68,7 @@ class JsonRules:
 
     def _shape(self, shape: Shape) -> str:
         match shape:
-            case Constants():
+            case ConstantsShape():
                 return self._rules.terminal(" | ".join(literal(json_text(value)) for value in shape.values))
             case ArrayShape():
                 return self._array(shape)

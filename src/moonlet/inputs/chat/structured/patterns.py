@@ -29,14 +29,14 @@ _CONTROL_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "0": 
 
 
 @dataclass
-class _Group:
+class _RegexGroup:
     opener: str  # `(?:`, the same with flags, `(?=` or `(?!`
     branches: list[list["_Item"]]
     quantifier: str = ""
 
 
 # A string is an anchor, `^` or `$`, or else a piece of a Rust regex that has no assertion in it.
-_Item = str | _Group
+_Item = str | _RegexGroup
 
 
 class Pattern:
@@ -46,20 +46,20 @@ class Pattern:
 
     def __init__(self, source: str) -> None:
         self.has_lookahead = "(?=" in source or "(?!" in source
-        self.terminal = _Translator(source).terminal()
+        self.terminal = _PatternTranslator(source).terminal()
         self._matcher = TextMatcher.of_terminal(self.terminal)
 
     def search(self, text: str) -> bool:
         return self._matcher.matches(text)
 
 
-class _Translator:
+class _PatternTranslator:
     def __init__(self, source: str) -> None:
         flags = re.match(r"\(\?([ims]+)\)", source)
         self._flags = flags[1].replace("m", "") if flags else ""
         self._dot = "." if re.search(r"\(\?[im]*s", source) else r"[^\n\r]"
         tokens = _TOKEN.finditer(source, flags.end() if flags else 0)
-        self._root = _Group("(?:", self._parse_branches(tokens, is_nested=False))
+        self._root = _RegexGroup("(?:", self._parse_branches(tokens, is_nested=False))
 
     def terminal(self) -> str:
         root = _flattened(self._root)
@@ -86,7 +86,7 @@ class _Translator:
                 if text in ("(?<=", "(?<!"):
                     raise ValueError("a look-behind is not supported")
                 opener = text if text.endswith((":", "=", "!")) else "(?:"
-                items.append(_flattened(_Group(opener, self._parse_branches(tokens, is_nested=True))))
+                items.append(_flattened(_RegexGroup(opener, self._parse_branches(tokens, is_nested=True))))
             elif token["quantifier"]:
                 items[-1:] = [_repeated(items, text)]
             elif token["set"]:
@@ -113,7 +113,7 @@ class _Translator:
         item, others = items[0], items[1:]
         if item == "^":
             return self._sequence(others, following, at_start) if at_start else None
-        is_group = isinstance(item, _Group) and item.opener == "(?:"
+        is_group = isinstance(item, _RegexGroup) and item.opener == "(?:"
         rest = self._sequence(others, following, at_start and not is_group)
         if rest is None:
             return None
@@ -142,7 +142,7 @@ def _is_plain(item: _Item) -> bool:
     return isinstance(item, str) and item not in ("^", "$")
 
 
-def _flattened(group: _Group) -> _Item:
+def _flattened(group: _RegexGroup) -> _Item:
     """A group without assertions is just a piece of a regex."""
     if group.opener in ("(?=", "(?!") or not all(_is_plain(item) for branch in group.branches for item in branch):
         return group
@@ -155,7 +155,7 @@ def _repeated(items: list[_Item], quantifier: str) -> _Item:
         raise ValueError(f"{quantifier} has nothing to repeat")
     quantifier = (quantifier[0] + quantifier[1:].removesuffix("?")).replace("{,", "{0,")
     last = items[-1]
-    return last + quantifier if isinstance(last, str) else _Group(last.opener, last.branches, quantifier)
+    return last + quantifier if isinstance(last, str) else _RegexGroup(last.opener, last.branches, quantifier)
 
 
 def _character_class(text: str) -> str:

@@ -1,7 +1,7 @@
 """Reads a JSON schema of any draft from 4 to 2020-12 into one standard form.
 
 The standard form has only the keywords of 2020-12 that constrain a value, each known to be well formed. A `$ref` holds
-a `Reference` to its target and a pattern is a compiled `Pattern`, so every subschema stands on its own.
+a `SchemaReference` to its target and a pattern is a compiled `Pattern`, so every subschema stands on its own.
 """
 
 import json
@@ -26,6 +26,7 @@ _SCHEMAS_BY_NAME = ("properties", "dependentSchemas")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _COUNTS = tuple(end + what for what in ("Length", "Items", "Contains", "Properties") for end in ("min", "max"))
 _UNSUPPORTED = ("$dynamicRef", "$recursiveRef", "unevaluatedItems", "unevaluatedProperties")
+_STEPS_PER_PATTERN = 200
 _LARGEST_BOUND = 10**309  # above any float
 
 
@@ -37,15 +38,27 @@ class SchemaError(ValueError):
         self.detail = detail
 
 
-class Reference:
+class SchemaReference:
     """The target of a `$ref`. It is filled in later, since references may form cycles."""
 
     target: Schema = True
 
 
-def standardize(schema: object, strict: bool) -> Schema:
+class WorkLimit:
+    """Bounds the work for one request's schemas, since nested unions multiply."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+
+    def spend(self, steps: int) -> None:
+        self._steps -= steps
+        if self._steps < 0:
+            raise ValueError("it has too many patterns, or its `anyOf`, `oneOf` and `allOf` make too many combinations")
+
+
+def standardize(schema: object, strict: bool, limit: WorkLimit) -> Schema:
     """A keyword that is malformed or unsupported raises `SchemaError` if `strict`, and is otherwise left out."""
-    return _SchemaReader(schema, strict).read()
+    return _SchemaReader(schema, strict, limit).read()
 
 
 def type_of(value: object) -> str:
@@ -54,16 +67,17 @@ def type_of(value: object) -> str:
 
 
 class _SchemaReader:
-    def __init__(self, root: Any, strict: bool) -> None:
+    def __init__(self, root: Any, strict: bool, limit: WorkLimit) -> None:
         from referencing import Registry
         from referencing.jsonschema import DRAFT202012, specification_with
 
         dialect = root.get("$schema") if isinstance(root, dict) else None
         self._specification = specification_with(str(dialect), default=DRAFT202012)
         self._strict = strict
+        self._limit = limit
         self._patterns: dict[str, Pattern] = {}
-        self._references: dict[int, Reference] = {}  # by the id of the target, as it was given
-        self._unread: list[tuple[Reference, Any, Resolver[Any]]] = []
+        self._references: dict[int, SchemaReference] = {}  # by the id of the target, as it was given
+        self._unread: list[tuple[SchemaReference, Any, Resolver[Any]]] = []
 
         # An empty registry retrieves nothing, so a reference cannot reach a file or the network.
         resource = self._specification.create_resource(root)
@@ -76,9 +90,9 @@ class _SchemaReader:
             reference.target = self._schema(schema, resolver)
         return self._root.target
 
-    def _reference_to(self, schema: Any, resolver: "Resolver[Any]") -> Reference:
+    def _reference_to(self, schema: Any, resolver: "Resolver[Any]") -> SchemaReference:
         if id(schema) not in self._references:
-            self._references[id(schema)] = Reference()
+            self._references[id(schema)] = SchemaReference()
             self._unread.append((self._references[id(schema)], schema, resolver))
         return self._references[id(schema)]
 
@@ -135,10 +149,11 @@ class _SchemaReader:
 
     def _pattern(self, source: str) -> Pattern:
         if source not in self._patterns:
+            self._limit.spend(_STEPS_PER_PATTERN)
             self._patterns[source] = Pattern(source)
         return self._patterns[source]
 
-    def _resolve(self, uri: str, resolver: "Resolver[Any]") -> Reference:
+    def _resolve(self, uri: str, resolver: "Resolver[Any]") -> SchemaReference:
         try:
             resolved = resolver.lookup(uri)
         except Exception:  # the library assumes a well-formed schema, and fails in many ways on others
@@ -158,7 +173,7 @@ def _upgraded(given: dict[str, Any]) -> dict[str, Any]:
     if isinstance(schema.get("required"), bool):  # draft 3's form, which hand-written tools still have
         del schema["required"]
 
-    extra = []
+    extra: list[Keywords] = []
     if isinstance(schema.get("dependencies"), dict):
         for name, dependency in schema["dependencies"].items():
             extra.append(
@@ -200,13 +215,13 @@ def _expect(value: Any, kind: Any, description: str) -> Any:
 def _bound(value: Any) -> int | float:
     if type_of(value) != "number" or not abs(value) < _LARGEST_BOUND:
         raise ValueError("it must be a finite number")
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def _positive(value: Any) -> int | float:
     if _bound(value) <= 0:
         raise ValueError("it must be above 0")
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def _count(value: Any) -> int:

@@ -16,7 +16,7 @@ from moonlet.inputs.chat.structured.formats import FORMATS
 from moonlet.inputs.chat.structured.lark import ANY_TEXT, TextMatcher, all_of, regex_literal
 from moonlet.inputs.chat.structured.numbers import NumberRange, plain
 from moonlet.inputs.chat.structured.patterns import Pattern
-from moonlet.inputs.chat.structured.schemas import TYPES, Keywords, Schema, SchemaError, type_of
+from moonlet.inputs.chat.structured.schemas import TYPES, Keywords, Schema, SchemaError, WorkLimit, type_of
 from moonlet.inputs.chat.structured.validation import find_violation
 
 MAX_KEYS = 5000  # of one object; llguidance compiles them in quadratic time
@@ -48,7 +48,7 @@ class ValueNode:
         """The JSON types of its values. An integer is a number."""
         found: set[str] = set()
         for shape in self.shapes:
-            if isinstance(shape, Constants):
+            if isinstance(shape, ConstantsShape):
                 found.update(map(type_of, shape.values))
             else:
                 found.update(TYPES if shape.type is None else [shape.type])
@@ -56,7 +56,7 @@ class ValueNode:
 
 
 @dataclass
-class Constants:
+class ConstantsShape:
     values: list[Any]
 
 
@@ -84,7 +84,7 @@ class ArrayShape:
     @property
     def distinct_choices(self) -> list[Any] | None:
         """The values from which the items of a set are drawn, if they are few enough for a rule to track."""
-        constants = [shape for shape in self.item.shapes if isinstance(shape, Constants)]
+        constants = [shape for shape in self.item.shapes if isinstance(shape, ConstantsShape)]
         if not self.unique or self.prefix or len(constants) < len(self.item.shapes):
             return None
         values = {json.dumps(value, sort_keys=True): value for shape in constants for value in shape.values}
@@ -102,20 +102,8 @@ class ObjectShape:
     type = "object"
 
 
-Shape = Constants | Leaf | ArrayShape | ObjectShape
+Shape = ConstantsShape | Leaf | ArrayShape | ObjectShape
 ANY_VALUE = Leaf(None, ANY_TEXT, {})
-
-
-class WorkLimit:
-    """Bounds the work for one request's schemas, since nested unions multiply."""
-
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
-
-    def spend(self, steps: int) -> None:
-        self._steps -= steps
-        if self._steps < 0:
-            raise ValueError("its `anyOf`, `oneOf` and `allOf` make too many combinations")
 
 
 def find_shapes(schemas: Sequence[Schema], strict: bool, limit: WorkLimit, close_all: bool = False) -> ValueNode:
@@ -221,7 +209,7 @@ class _ShapeFinder:
         checks = [check for check in checks if check]
         self._limit.spend(len(values) * sum(1 + len(check.get("oneOf", ())) for check in checks) // 4)
         fitting = [value for value in values if not any(find_violation(value, check) for check in checks)]
-        return [Constants(fitting)] if fitting else []
+        return [ConstantsShape(fitting)] if fitting else []
 
     def _numbers(self, branch: list[Keywords], name: str) -> list[Shape]:
         numbers = NumberRange.of(branch, is_integer=name == "integer")
@@ -317,7 +305,7 @@ class _ShapeFinder:
         name_schemas = _values(branch, "propertyNames")
         name_terminals = []
         for shape in self._shapes([{"type": ["string"]}, *name_schemas]):
-            if isinstance(shape, Constants):
+            if isinstance(shape, ConstantsShape):
                 names |= dict.fromkeys(shape.values)
             elif isinstance(shape, Leaf) and shape.terminal:
                 name_terminals.append(shape.terminal)
@@ -330,7 +318,7 @@ class _ShapeFinder:
             if any(find_violation(name, schema) for schema in name_schemas):
                 values[name] = self._node([False])
             else:
-                matching = [pattern for pattern in patterns if pattern.search(name)]
+                matching = tuple(pattern for pattern in patterns if pattern.search(name))
                 values[name] = self._node(_value_schemas(branch, name, matching))
 
         others = []

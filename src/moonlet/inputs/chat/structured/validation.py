@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moonlet.inputs.chat.structured.numbers import exact
 from moonlet.inputs.chat.structured.patterns import Pattern
-from moonlet.inputs.chat.structured.schemas import Keywords, Reference, Schema, type_of
+from moonlet.inputs.chat.structured.schemas import Keywords, Schema, SchemaReference, type_of
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError
@@ -24,7 +24,7 @@ class Violation(NamedTuple):
 
 
 # The results of the validation under way, by the reference and the id of the value.
-_known_results: ContextVar[dict[tuple[Reference, int], Violation | None]] = ContextVar("known_results")
+_known_results: ContextVar[dict[tuple[SchemaReference, int], Violation | None]] = ContextVar("known_results")
 
 
 def find_violation(value: object, schema: Schema) -> Violation | None:
@@ -46,7 +46,7 @@ def _validator_class() -> Any:
         "additionalProperties": _additional_properties,
         "multipleOf": _multiple_of,
     }
-    return validators.extend(Draft202012Validator, replaced)
+    return validators.extend(Draft202012Validator, replaced)  # type: ignore[no-untyped-call]
 
 
 def _first(errors: Iterator["ValidationError"]) -> Violation | None:
@@ -62,7 +62,9 @@ def _error(**fields: Any) -> "ValidationError":
     return ValidationError("", **fields)
 
 
-def _reference(validator: Any, reference: Reference, value: object, schema: Keywords) -> Iterator["ValidationError"]:
+def _reference(
+    validator: Any, reference: SchemaReference, value: object, schema: Keywords
+) -> Iterator["ValidationError"]:
     # A long chain of bare references would exhaust Python's stack.
     passed = set()
     while reference not in passed and isinstance(reference.target, dict) and reference.target.keys() == {"$ref"}:
