@@ -1,5 +1,6 @@
 """The routes read their bodies themselves, so FastAPI does not know their schemas. This adds them to /openapi.json."""
 
+import json
 from collections.abc import Mapping
 from functools import cache
 
@@ -7,7 +8,6 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 
 from moonlet.entrypoints.api.transport import Json
-from moonlet.inputs.chat.schemas import rewritten
 
 
 def describe_bodies(app: FastAPI, schemas: Mapping[str, type[BaseModel]]) -> None:
@@ -33,4 +33,5 @@ def _inlined(schema: Json) -> Json:
     def resolved(part: Json) -> Json:
         return definitions[part["$ref"].split("/")[-1]] if "$ref" in part else part
 
-    return rewritten(schema, resolved)
+    inlined: Json = json.loads(json.dumps(schema), object_hook=resolved)
+    return inlined
