@@ -22,6 +22,7 @@ from moonlet.inputs.chat.structured.functions import is_always_held
 from moonlet.inputs.chat.writer import ReplyWriter
 from moonlet.inputs.prompt import Prompt
 from moonlet.models.prompter import Budget, Prompter
+from moonlet.worker.bad_words import BadWordCompiler
 from moonlet.worker.rules import TokenRules
 
 
@@ -45,6 +46,7 @@ class Intake:
         self._overrides = operators_sampling(config)
         self._seeds = random.Random(config.sampling.seed)
         self._end_tokens = [token for token in prompter.stop_tokens if token < self._vocab_size]
+        self._bad_words = BadWordCompiler(prompter.tokenizer.bytes_of, self._vocab_size)
         self.grammars = GrammarCompiler(
             prompter.tokenizer, self._vocab_size, self._end_tokens, config.chat.max_schema_bytes
         )
@@ -84,7 +86,7 @@ class Intake:
         # A word has other tokens after a space than at the start of a line.
         words = [word.strip() for word in params.bad_words if word.strip()]
         bad_words = [self._prompter.tokenizer.encode_text(space + word) for word in words for space in ("", " ")]
-        rules = TokenRules(params, stop_tokens, bad_words)
+        rules = TokenRules(params, stop_tokens, self._bad_words.compile(bad_words))
 
         params = self._with_defaults(params, len(prompt.tokens), conversation)
         params = replace(params, logit_bias={}, allowed_token_ids=None, stop_token_ids=())  # these are now in `rules`
