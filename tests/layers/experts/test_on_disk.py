@@ -99,7 +99,7 @@ def test_a_read_that_fails_leaves_no_slot_taken_or_wrong(layer, monkeypatch):
 
 
 @pytest.mark.parametrize(("slots", "wrong"), [(63, 0), (64, 4)])
-def test_guesses_are_read_early_and_one_that_fails_in_vain_harms_nothing(layer, slots, wrong, monkeypatch):
+def test_prefetches_are_read_early_and_one_that_fails_in_vain_harms_nothing(layer, slots, wrong, monkeypatch):
     step, read = layer(slots, guess=[10, 11, 12, 13, 14, 15, 16, 17]), Records.read
 
     def flaky(records, number, out):
@@ -125,7 +125,7 @@ def answers(llm):
 
 @pytest.mark.parametrize(("name", "quantization"), [("granite", "int4"), ("kimi_k2", None)])
 def test_a_first_start_and_a_second_give_the_same_bits(name, quantization, request, tmp_path, monkeypatch):
-    monkeypatch.setattr("moonlet.layers.experts.on_disk._SLOTS_TO_GUESS", 4)
+    monkeypatch.setattr("moonlet.layers.experts.on_disk._SLOTS_TO_PREFETCH", 4)
     settings = {"quantization": quantization, "weight_cache_dir": str(tmp_path), "max_num_batched_tokens": 24}
     got, files = [], []
     for cache in 1, 150_000, None:
