@@ -181,7 +181,7 @@ def test_damage_on_any_rank_ends_the_request_and_the_next_start_mends_it(granite
         ({"weight_cache": False}, "with --no-weight-cache"),
         ({"kernels": "reference"}, "with --kernels reference"),
         ({"weight_cache_dir": "/dev/null/folder"}, "could not be written .* --weight-cache-dir"),
-        ({"expert_cache": 0}, "must be a number"),
+        ({"expert_cache": 0}, "must be at least 1"),
     ],
 )
 def test_what_cannot_work_is_refused(granite, settings, message):
