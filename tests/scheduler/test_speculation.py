@@ -44,7 +44,7 @@ class Peeking:
         pass
 
 
-def assert_drafts_change_nothing(model, questions, **settings):
+def assert_drafts_change_nothing(model, questions, min_accepted=1, **settings):
     def ask(llm):
         with ThreadPoolExecutor(len(questions)) as pool:
             replies = list(pool.map(lambda each: chat_reply(llm, each[0], each[1], **each[2]), questions))
@@ -66,7 +66,7 @@ def assert_drafts_change_nothing(model, questions, **settings):
             before = planner.stats
             assert ask(llm) == wanted
             accepted = sum(planner.stats.accepted) - sum(before.accepted)
-            assert 0 < accepted < sum(planner.stats.verified) - sum(before.verified)
+            assert min_accepted <= accepted < sum(planner.stats.verified) - sum(before.verified)
         return wanted, stage.scheduler
 
 
@@ -89,15 +89,16 @@ def test_sampling_penalties_and_stops_under_preemption_and_with_prefix_hits(gran
     assert scheduler.preemptions and scheduler.cache.pool.available == scheduler.cache.pool.count
 
 
-@pytest.mark.parametrize("held", [False, True])
-def test_grammars_and_reasoning_budgets(kimi_k2, held, monkeypatch):
-    if held:
+@pytest.mark.parametrize("paused", [False, True])
+def test_grammars_and_reasoning_budgets(kimi_k2, paused, monkeypatch):
+    if paused:
         monkeypatch.setattr("moonlet.engine.outputs._GUIDE_MAX_OVERRUN", -1)
     questions = [
         ("Go", sampled(0, thinking_token_budget=9, structured_outputs={"regex": "[ab]{9} is the name"}), {}),
         ("Go", sampled(1, thinking_token_budget=4, max_tokens=80), {"tools": [TOOL], "tool_choice": TOOL}),
     ]
-    (answer, call), _ = assert_drafts_change_nothing(kimi_k2, questions)
+    # A sequence that pauses after each token for its grammar may lose all the other rows of its drafts.
+    (answer, call), _ = assert_drafts_change_nothing(kimi_k2, questions, min_accepted=0 if paused else 1)
     assert answer.text.endswith(" is the name") and call.tool_calls
 
 

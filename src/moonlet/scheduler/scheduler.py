@@ -1,6 +1,5 @@
 """Decides what each step computes, and records what came of it. It works on integers alone."""
 
-import heapq
 import itertools
 import time
 from collections import abc
@@ -11,12 +10,10 @@ from moonlet.cache.manager import CacheManager
 from moonlet.scheduler import tenants
 from moonlet.scheduler.budget import StepBudget
 from moonlet.scheduler.output import LAST_SAMPLED, Chunk, ModelOutput, SchedulerOutput
-from moonlet.scheduler.sequence import Sequence, queue_order
+from moonlet.scheduler.prefill import PrefillPlanner
+from moonlet.scheduler.sequence import Sequence
 from moonlet.scheduler.speculation import DraftPlanner
 from moonlet.scheduler.tenants import TenantQueue
-
-# A prompt may pass the one at the head of its queue if that one has this many times as much left to compute.
-_SHORT_PROMPT_RATIO = 4
 
 
 @dataclass(frozen=True)
@@ -49,9 +46,6 @@ class Scheduler:
         self._loading: list[Sequence] = []  # These are running, but wait for pages from a slower tier.
         self._free_rows = list(reversed(range(limits.sequences)))
         self._clock = itertools.count(1)
-        # These two belong to the call of `schedule` that is under way.
-        self._prompt_stops: dict[Sequence, int] = {}
-        self._admitting = True
 
     @property
     def num_waiting(self) -> int:
@@ -98,7 +92,7 @@ class Scheduler:
             self._admit_by_preemption()
 
         decoding = []
-        has_prompts = bool(self.num_waiting or self._loading)
+        has_prompts = bool(self.num_waiting)
         for sequence in self.running:
             if sequence.is_prefilling:
                 has_prompts = True
@@ -119,7 +113,9 @@ class Scheduler:
             num_draft_tokens += len(draft)
             chunks.append(self._make_chunk(sequence, sequence.num_tokens, draft))
         if has_prompts:
-            chunks += self._schedule_prompts(StepBudget(spare_tokens, self.limits.encoder_cost))
+            planner = PrefillPlanner(self._admit, self.limits.tokens, len(self._free_rows))
+            stops = planner.plan(self._queues.values(), StepBudget(spare_tokens, self.limits.encoder_cost))
+            chunks += [self._make_chunk(sequence, stop) for sequence, stop in stops.items()]
         return SchedulerOutput(chunks, num_draft_tokens, created_at)
 
     def add_placeholders(self, output: SchedulerOutput, sampled_ids: abc.Container[int]) -> None:
@@ -196,87 +192,7 @@ class Scheduler:
         self.cache.extend(sequence.allocation, sequence.num_tokens + len(draft))
         return draft[: len(sequence.allocation.pages) * self.limits.page_size - sequence.num_tokens]
 
-    def _schedule_prompts(self, budget: StepBudget) -> list[Chunk]:
-        self._prompt_stops = {}
-        self._admitting = True
-        queues = [
-            queue
-            for queue in tenants.in_turn(self._queues.values())
-            if queue.waiting or any(sequence.is_prefilling for sequence in queue.running)
-        ]
-        for index, queue in enumerate(queues):
-            share = budget.split_off(len(queues) - index)
-            self._serve_tenant(queue, share)
-            budget.give_back(share)
-        # What the later tenants have left over goes to the earlier ones.
-        budget.has_encoded = True
-        for queue in queues[:-1]:
-            self._serve_in_order(queue, budget)
-        return [self._make_chunk(sequence, stop) for sequence, stop in self._prompt_stops.items()]
-
-    def _serve_tenant(self, queue: TenantQueue, budget: StepBudget) -> None:
-        """Short prompts get up to half of the budget, so they never wait for a long one and never starve it."""
-        first = next(self._prompts_in_order(queue), None)
-        if first is None or not budget.tokens:
-            return
-        if not first.allocation and not self._admit(first):
-            self._serve_in_order(queue, budget)
-            return
-        short = min(self.limits.tokens, first.num_uncomputed_tokens // _SHORT_PROMPT_RATIO)
-        if short and budget.tokens > 1:
-            half = budget.split_off(2)
-            self._serve_short_prompts(queue, half, short)
-            budget.give_back(half)
-        self._serve_in_order(queue, budget)
-
-    def _serve_short_prompts(self, queue: TenantQueue, budget: StepBudget, max_tokens: int) -> None:
-        for sequence in queue.running:
-            if sequence.is_prefilling and sequence.num_uncomputed_tokens <= max_tokens:
-                self._grant(sequence, budget)
-        for sequence in [each for each in queue.waiting if each.num_uncached_tokens <= max_tokens]:
-            if not budget.tokens or not self._try_to_admit(sequence):
-                break
-            self._grant(sequence, budget)
-
-    def _serve_in_order(self, queue: TenantQueue, budget: StepBudget) -> None:
-        # Loading counts like computing. Otherwise many requests with one new prefix would all start and all miss.
-        loading_tokens = 0
-        for sequence in self._prompts_in_order(queue):
-            if not budget.tokens:
-                break
-            if not sequence.allocation and (loading_tokens >= self.limits.tokens or not self._admit(sequence)):
-                break
-            self._grant(sequence, budget)
-            if sequence in self._loading:
-                loading_tokens += sequence.num_uncomputed_tokens
-        # A sequence that could not be admitted must not hold up the running ones behind it.
-        for sequence in queue.running:
-            if budget.tokens and sequence.is_prefilling:
-                self._grant(sequence, budget)
-
-    def _prompts_in_order(self, queue: TenantQueue) -> abc.Iterator[Sequence]:
-        prefilling = [sequence for sequence in queue.running if sequence.is_prefilling]
-        admissible = queue.waiting[: len(self._free_rows) + 1]  # The last of these is the first to find no row.
-        return iter(heapq.merge(prefilling, admissible, key=queue_order))
-
-    def _grant(self, sequence: Sequence, budget: StepBudget) -> None:
-        """Adds as much of the sequence's prompt to the step as the budget allows."""
-        if sequence.paused or sequence in self._loading:
-            return
-        start = self._prompt_stops.get(sequence, sequence.num_computed_tokens)
-        stop = budget.spend(sequence, start)
-        if stop > start:
-            self._prompt_stops[sequence] = stop
-
     def _admit(self, sequence: Sequence) -> bool:
-        """Once a sequence whose turn it is does not fit, none after it is admitted, or a large one could starve."""
-        self._admitting = self._try_to_admit(sequence)
-        return self._admitting
-
-    def _try_to_admit(self, sequence: Sequence) -> bool:
-        return self._admitting and self._allocate(sequence)
-
-    def _allocate(self, sequence: Sequence) -> bool:
         """Claims pages for the whole prompt at once, so that half-computed prompts never starve each other."""
         if not self._free_rows or sequence.num_steps_in_flight:
             return False
@@ -325,7 +241,7 @@ class Scheduler:
                 if victim is None:
                     break
                 self._preempt(victim)
-                if self._allocate(sequence):
+                if self._admit(sequence):
                     break
 
     def _extend_running(self) -> None:
