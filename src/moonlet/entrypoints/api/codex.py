@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from moonlet.entrypoints.api.errors import ApiError
-from moonlet.entrypoints.api.record import in_hand
+from moonlet.entrypoints.api.record import current_record
 from moonlet.entrypoints.api.transport import Json, event
 
 
@@ -22,7 +22,7 @@ def is_streaming(request: Request, body: BaseModel) -> bool:
 
 
 def failed_stream(error: ApiError, response_id: str, model: str) -> Response:
-    in_hand().error = error.log_message
+    current_record().error = error.log_message
     response = {"id": response_id, "object": "response", "created_at": int(time.time()), "model": model, "output": []}
     failure = {"code": error.code, "message": error.message}
     states: dict[str, Json] = {

@@ -6,7 +6,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from moonlet.common.errors import ContextLengthError, EngineError, RequestError
-from moonlet.entrypoints.api.record import in_hand
+from moonlet.entrypoints.api.record import current_record
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class ApiError(Exception):
 
 def _bad_request(error: RequestError) -> ApiError:
     if error.field == "messages":
-        error = error.with_field(_PROMPT_PARAMS.get(in_hand().path, "messages"))
+        error = error.with_field(_PROMPT_PARAMS.get(current_record().path, "messages"))
     failure = ApiError(400, str(error), error.field)
     failure.log_message = str(RequestError(error.reason, error.field))
     if isinstance(error, ContextLengthError):

@@ -13,7 +13,7 @@ from moonlet.entrypoints.api import playground
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.origins import OriginPolicy
-from moonlet.entrypoints.api.record import in_hand
+from moonlet.entrypoints.api.record import current_record
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.tenants import NO_KEY, acting_for
 from moonlet.entrypoints.api.transport import error_response, send_paced
@@ -51,7 +51,7 @@ class _Cors(CORSMiddleware):
         """A browser does not show why a preflight failed, so the log must."""
         response = super().preflight_response(request_headers)
         if response.status_code >= 400:
-            in_hand().error = bytes(response.body).decode()
+            current_record().error = bytes(response.body).decode()
         return response
 
 

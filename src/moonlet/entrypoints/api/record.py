@@ -61,6 +61,6 @@ def without_response_ids(text: str) -> str:
 current: ContextVar[RequestRecord] = ContextVar("record")
 
 
-def in_hand() -> RequestRecord:
+def current_record() -> RequestRecord:
     """Return the record of the request being served. Outside a request it is a new one that nobody reads."""
     return current.get(None) or RequestRecord()

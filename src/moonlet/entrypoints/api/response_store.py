@@ -16,7 +16,7 @@ class StoredResponse(NamedTuple):
     size: int
 
 
-class Shelf:
+class ScopedStore:
     """The responses that one API key has stored under one `cache_salt`. No others can be reached through it."""
 
     def __init__(self, cache: LruCache[StoredResponse], salt: str, largest: int) -> None:
@@ -59,9 +59,9 @@ class ResponseStore:
             name: LruCache[StoredResponse](self._share, lambda stored: stored.size) for name in tenants.names
         }
 
-    def shelf(self, salt: str) -> Shelf:
+    def scoped(self, salt: str) -> ScopedStore:
         """Return the current tenant's responses under this salt."""
-        return Shelf(self._caches[current_tenant()], salt, largest=self._share // 4)
+        return ScopedStore(self._caches[current_tenant()], salt, largest=self._share // 4)
 
 
 def size_of(value: object) -> int:

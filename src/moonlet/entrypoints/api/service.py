@@ -19,7 +19,7 @@ from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.memory import ALLOWANCE, MemoryBudget, current_account, give_back, take, take_async
 from moonlet.entrypoints.api.metrics import Metrics
 from moonlet.entrypoints.api.options import ServerOptions
-from moonlet.entrypoints.api.record import in_hand
+from moonlet.entrypoints.api.record import current_record
 from moonlet.entrypoints.api.reply_memory import event_bytes, prompt_bytes
 from moonlet.entrypoints.api.request_tracker import RequestTracker
 from moonlet.entrypoints.api.response_store import ResponseStore
@@ -136,7 +136,7 @@ class Service:
             length = self.options.max_log_len
             if prepared and self.options.enable_log_requests and length > 0:
                 first_tokens = prepared[0].prompt.tokens[:length]
-                in_hand().prompt = self.engine.tokenizer.decode(first_tokens)[:length]
+                current_record().prompt = self.engine.tokenizer.decode(first_tokens)[:length]
             return self.engine.replies(prepared)
 
         return await asyncio.to_thread(work)
@@ -156,7 +156,7 @@ class Service:
 
     async def steps(self, replies: Replies) -> AsyncGenerator[list[_Step], None]:
         """Run the replies, and yield the steps that are ready together. Closing this cancels them."""
-        tracker = RequestTracker(self.metrics, replies, in_hand())
+        tracker = RequestTracker(self.metrics, replies, current_record())
         outcome = "abort"
         try:
             async with aclosing(replies.steps()) as steps:
@@ -211,7 +211,7 @@ class _TranslatedStream:
                         yield text
         except Exception as error:  # the status line has already gone out, so the stream must carry the error
             failure = ApiError.of(error)
-            in_hand().error = failure.log_message
+            current_record().error = failure.log_message
         self._may_keep_alive = False
         yield "".join(self._translator.end(failure))
 

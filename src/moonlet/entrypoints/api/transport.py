@@ -16,7 +16,7 @@ from moonlet.entrypoints.api.body import Body, parse_body, read_body
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.memory import is_small, stop_if_abandoned
 from moonlet.entrypoints.api.options import ServerOptions
-from moonlet.entrypoints.api.record import CLIENT_LEFT, in_hand
+from moonlet.entrypoints.api.record import CLIENT_LEFT, current_record
 
 Json = dict[str, Any]
 Handler = Callable[[Body], Awaitable[Response]]
@@ -65,7 +65,7 @@ def _json_pieces(value: object, depth: int = 5) -> Iterator[str]:
 def error_response(path: str, error: Exception) -> Response:
     """Return the error in the shape that clients of this path expect, and note its reason for the log."""
     failure = ApiError.of(error)
-    in_hand().error = failure.log_message
+    current_record().error = failure.log_message
     body = failure.anthropic() if path.startswith("/v1/messages") else failure.openai()
     return json_response(body, failure.status)
 
