@@ -10,7 +10,7 @@ from moonlet.common.errors import RequestError
 from moonlet.common.sampling import SamplingParams, StructuredOutputsParams
 from moonlet.entrypoints.api.dialects.base import ApiObject, Harmless, Unsupported
 from moonlet.entrypoints.api.dialects.output_formats import CONSTRAINTS, read_output_format
-from moonlet.entrypoints.api.record import in_hand
+from moonlet.entrypoints.api.record import current_record
 from moonlet.entrypoints.api.transport import Json
 
 _BEAM_SEARCH = "beam search is not supported"
@@ -25,7 +25,7 @@ class ModelRequest(ApiObject):
     def new_id(self, prefix: str) -> str:
         """Make the reply's id, and note it for the request's log line."""
         id = prefix + (self.request_id or uuid.uuid4().hex)
-        in_hand().id = id
+        current_record().id = id
         return id
 
 

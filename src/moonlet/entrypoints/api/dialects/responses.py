@@ -167,16 +167,16 @@ async def create(service: Service, request: ResponsesRequest) -> Response:
     head = _response_head(request, service.names[0])
     tools = ResponsesToolset()
     translator = ResponseTranslator(head, tools, reasoning, service.engine)
-    shelf = service.responses.shelf(request.cache_salt)
+    store = service.responses.scoped(request.cache_salt)
 
     def prepare() -> list[Request]:
-        items = gather_items(request.input, request.previous_response_id, shelf)
+        items = gather_items(request.input, request.previous_response_id, store)
         prepared = service.request(request.to_conversation(service, items, tools), params, request.cache_salt)
         if request.store:
             input = [item for item, _ in items]
             size = size_of(input)
-            if size + size_of(head) <= shelf.largest:
-                translator.store_with(lambda response: shelf.put(response, input, size))
+            if size + size_of(head) <= store.largest:
+                translator.store_with(lambda response: store.put(response, input, size))
         return [prepared]
 
     return await service.respond(prepare, translator, request.stream)
@@ -198,10 +198,10 @@ def _response_head(request: ResponsesRequest, model: str) -> Json:
 
 
 async def count_tokens(service: Service, request: ResponsesRequest) -> Response:
-    shelf = service.responses.shelf(request.cache_salt)
+    store = service.responses.scoped(request.cache_salt)
 
     def count() -> int:
-        items = gather_items(request.input, request.previous_response_id, shelf)
+        items = gather_items(request.input, request.previous_response_id, store)
         prompt = service.prompt(request.to_conversation(service, items, ResponsesToolset()))
         return request.counted(len(prompt.tokens), service.engine.memory.context_length)
 
@@ -211,11 +211,11 @@ async def count_tokens(service: Service, request: ResponsesRequest) -> Response:
 async def retrieve(service: Service, id: str, query: Mapping[str, str]) -> Response:
     if query.get("stream") == "true":
         raise ApiError(400, "A stored response is not streamed again.", "stream")
-    response = service.responses.shelf(query.get("cache_salt", "")).get(id).response
+    response = service.responses.scoped(query.get("cache_salt", "")).get(id).response
     await take_async(await asyncio.to_thread(size_of, response))
     return await asyncio.to_thread(json_response, response)
 
 
 def delete(service: Service, id: str, query: Mapping[str, str]) -> Response:
-    service.responses.shelf(query.get("cache_salt", "")).delete(id)
+    service.responses.scoped(query.get("cache_salt", "")).delete(id)
     return json_response({"id": id, "object": "response.deleted", "deleted": True})

@@ -20,7 +20,7 @@ from moonlet.entrypoints.api.dialects.responses_parts import read_content, read_
 from moonlet.entrypoints.api.dialects.responses_tools import ResponsesToolset
 from moonlet.entrypoints.api.dialects.tools import flat_name
 from moonlet.entrypoints.api.memory import take
-from moonlet.entrypoints.api.response_store import Shelf, size_of
+from moonlet.entrypoints.api.response_store import ScopedStore, size_of
 from moonlet.entrypoints.api.transport import Json
 from moonlet.inputs.chat.conversation import Media, Message, ToolCall
 from moonlet.inputs.chat.messages import compact, expect, is_reasoning, reasoning_text
@@ -150,18 +150,18 @@ ITEMS: dict[str, type[InputItem]] = {
 }
 
 
-def gather_items(input: str | list[Any], previous_id: str | None, shelf: Shelf) -> list[tuple[Json, str]]:
+def gather_items(input: str | list[Any], previous_id: str | None, store: ScopedStore) -> list[tuple[Json, str]]:
     """The items of the earlier turns and of this one, with references looked up. Each comes with its field."""
     items = []
     if previous_id:
-        stored = shelf.get(previous_id, "previous_response_id")
+        stored = store.get(previous_id, "previous_response_id")
         take(stored.size)
         items = [(item, "previous_response_id") for item in (*stored.input, *stored.response["output"])]
     if isinstance(input, str):
         input = [{"role": "user", "content": input}]
     for item, field in with_fields(input, "input"):
         if _is_reference(expect(item, dict, field)):
-            item = shelf.item(expect(item.get("id"), str, f"{field}.id"), field)
+            item = store.item(expect(item.get("id"), str, f"{field}.id"), field)
             take(size_of(item))  # it costs as much as if it had been sent
         items.append((item, field))
     return items
