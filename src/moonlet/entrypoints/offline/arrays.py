@@ -9,7 +9,6 @@ from PIL import Image
 
 from moonlet.common.errors import RequestError
 from moonlet.inputs.media.frame_list import TIMING_KEYS, Frames
-from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.media.sound_files import float_wav_file
 
 # These are assumed for arrays that come without a rate, because Qwen's tools hand over sound and frames so.
@@ -51,7 +50,7 @@ def audio_source(audio: Any) -> object:
     return float_wav_file(samples, rate)
 
 
-def video_source(video: Any, reader: MediaReader, fps: object = None, sound: object = None) -> object:
+def video_source(video: Any, fps: object = None, sound: object = None) -> object:
     """Takes frames, or (frames, metadata). All are used, unless the metadata or a short context calls for sampling."""
     if isinstance(video, _FILES):
         return video

@@ -63,10 +63,7 @@ class ConversationReader:
         if isinstance(message.content, str):
             return message
         fps = self._shared.media_options.get("fps")
-        parts = [
-            part if isinstance(part, str) else with_readable_source(part, self._prompter, fps)
-            for part in message.content
-        ]
+        parts = [part if isinstance(part, str) else with_readable_source(part, fps) for part in message.content]
         return replace(message, content=parts)
 
 

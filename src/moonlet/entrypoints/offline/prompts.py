@@ -105,9 +105,9 @@ class PromptReader:
             part = Media(kind, items[kind].popleft(), f"multi_modal_data.{kind}[{index}]")
             if kind == "video":
                 sound = items["audio"].popleft() if videos_have_sound else None
-                yield with_readable_source(part, self._prompter, next(rates, None), sound)
+                yield with_readable_source(part, next(rates, None), sound)
             else:
-                yield with_readable_source(part, self._prompter)
+                yield with_readable_source(part)
 
 
 def prompt_text(prompt: PromptType) -> str | None:
@@ -123,11 +123,11 @@ def checked_salt(cache_salt: object) -> str:
     return cache_salt
 
 
-def with_readable_source(part: Media, prompter: Prompter, fps: object = None, sound: object = None) -> Media:
+def with_readable_source(part: Media, fps: object = None, sound: object = None) -> Media:
     """Replaces an array or a tensor by a source that the engine reads."""
     try:
         if part.kind == "video":
-            source = video_source(part.source, prompter.reader, fps, None if sound is None else audio_source(sound))
+            source = video_source(part.source, fps, None if sound is None else audio_source(sound))
         elif part.kind == "audio":
             source = audio_source(part.source)
         else:
