@@ -22,7 +22,7 @@ from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.loading.load import load
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.weights.opening import open_checkpoint
-from moonlet.worker.step import Step
+from moonlet.worker.model_input import ModelInput
 
 CHUNK, UNSCORED = 512, 32
 LIKELIEST = 256  # the divergence takes this many of float32's tokens singly, and all the others as one
@@ -44,11 +44,12 @@ def logprobs(settings: EngineConfig, chunks: Tensor) -> Iterator[Tensor]:
     print(f"{loaded.memory.weight_bytes / 1e6:.0f} MB in memory", file=sys.stderr)
     pages = [(0, page, page) for page in range(CHUNK // PAGE_SIZE)]
     positions = np.arange(CHUNK, dtype=np.float32)[:, None]
+    worker = loaded.workers.worker
     for chunk in chunks:
-        step = Step([0], [0], [CHUNK], [0], pages, positions, chunk[:-1].tolist(), scored=range(UNSCORED, CHUNK))
-        loaded.executor.start(step, None, None)
-        loaded.executor.finish()
-        yield loaded.executor.score(0, CHUNK - UNSCORED).log_softmax(-1)
+        scored = range(UNSCORED, CHUNK)
+        worker.execute(ModelInput([0], [0], [CHUNK], [0], pages, positions, chunk[:-1].tolist(), scored_rows=scored))
+        worker.finish()
+        yield worker.exact_logits(list(range(len(scored)))).log_softmax(-1)
 
 
 def with_rest(likeliest: Tensor) -> Tensor:

@@ -14,11 +14,13 @@ import numpy as np
 import psutil
 
 from benchmarks.machine import launched, moonlet
-from moonlet.distributed.messages import Message
+from moonlet.cache.hashing import GivenPageKeys
+from moonlet.ipc.codec import encode
 from moonlet.kernels.interface import PAGE_SIZE
+from moonlet.scheduler.output import ModelOutput
 from moonlet.scheduler.scheduler import Limits, Scheduler
 from moonlet.scheduler.sequence import Sequence
-from moonlet.worker.step import Step
+from moonlet.worker.model_input import ModelInput
 from tests.support import miniatures
 
 STREAMS, CONTEXT, STEPS = 256, 8000, 120
@@ -34,15 +36,16 @@ Native.capture = lambda self, step: (step(), lambda: time.sleep(0.08))[1]
 
 def step_message_bytes() -> int:
     """The largest that a rank is sent while all streams decode, with Qwen's three axes of positions."""
-    scheduler = Scheduler[Sequence](Limits(STREAMS * (CONTEXT // PAGE_SIZE + 4), PAGE_SIZE, STREAMS, 2**30, 0, False))
+    scheduler = Scheduler(Limits(STREAMS * (CONTEXT // PAGE_SIZE + 4), PAGE_SIZE, STREAMS, 2**30, 0, False))
     for id in range(STREAMS):
-        scheduler.add(Sequence(id, [0] * (CONTEXT + id % PAGE_SIZE), reusable=0))
+        tokens = [50_000] * (CONTEXT + id % PAGE_SIZE)
+        scheduler.add(Sequence(id, len(tokens), GivenPageKeys(), tokens))
     sizes = []
-    for chunks in (scheduler.schedule() for _ in range(1 + PAGE_SIZE)):
-        step = Step.of(chunks, np.zeros((STREAMS, 3), np.float32), [0] * STREAMS)
-        sizes.append(len(Message("start", arrays=step.arrays()).encode()))
-        for chunk in chunks:
-            chunk.sequence.append(0)
+    for _ in range(1 + PAGE_SIZE):
+        scheduled = scheduler.schedule()
+        step = ModelInput.of(scheduled.chunks, np.zeros((STREAMS, 3), np.float32), tokens=[50_000] * STREAMS)
+        sizes.append(len(encode(step)))
+        scheduler.update(scheduled, ModelOutput({id: [50_000] for id in range(STREAMS)}))
     return max(sizes[1:])
 
 

@@ -64,7 +64,8 @@ def main() -> None:
         list(lines)
         time.sleep(5)
         core = server.engine.client.core
-        taken = [stage.scheduler.pool.count - stage.scheduler.pool.available for stage in (core.text, core.talker)]
+        pools = [stage.scheduler.cache.pool for stage in (core.text, core.speech.talker)]
+        taken = [pool.count - pool.available for pool in pools]
 
     print(dict(outcomes), f"\nRSS in MiB after each tenth: {memory}\npages still taken, of text and talker: {taken}")
     if any(taken) or outcomes.keys() - ENDINGS:
