@@ -5,10 +5,12 @@ import contextlib
 import functools
 import json
 import subprocess
+import typing
 
 import numpy as np
 from openai.types.realtime import RealtimeServerEvent
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
+from typing_extensions import get_type_hints, is_typeddict
 
 from moonlet.inputs.media.audio import decode_audio
 
@@ -33,6 +35,43 @@ def silence(seconds, rate=24000):
 
 def turn(text=QUESTION, rate=24000):
     return np.concatenate([silence(1, rate), spoken(text, rate), silence(1, rate)])
+
+
+def noise(kind, seconds, decibels, rate=16000):
+    """16-bit samples at this level below full scale."""
+    time = np.arange(round(seconds * rate)) / rate
+    spectrum = np.fft.rfft(np.random.default_rng(0).normal(size=len(time)))
+    hertz = np.maximum(np.fft.rfftfreq(len(time), 1 / rate), 20)
+    if kind == "hum":
+        samples = sum(np.sin(2 * np.pi * 50 * harmonic * time) / harmonic for harmonic in (1, 2, 3, 5))
+    else:
+        samples = np.fft.irfft(spectrum / hertz ** {"pink": 0.5, "brown": 1}.get(kind, 0), len(time))
+    if kind == "clicks":
+        samples = samples * (0.01 + np.exp(-200 * (time % 0.23)))
+    return at_level(samples, decibels)
+
+
+def at_level(samples, decibels):
+    return np.rint(samples / samples.std() * 32768 * 10 ** (decibels / 20)).clip(-32768, 32767).astype("<i2")
+
+
+def use_detector(monkeypatch, name):
+    """The tests' environment has the `vad` extra, so the built-in detector has to be asked for."""
+    if name == "built-in":
+        monkeypatch.setattr("moonlet.inputs.media.vad_silero.installed_weights", lambda: None)
+
+
+def field_paths(annotation):
+    """The dotted name of every field in a type of OpenAI's SDK or of pydantic, nested ones included."""
+    if is_typeddict(annotation):
+        fields = get_type_hints(annotation)
+    elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        fields = {name: field.annotation for name, field in annotation.model_fields.items()}
+    elif typing.get_origin(annotation) is dict:
+        return set()
+    else:
+        return {path for inner in typing.get_args(annotation) for path in field_paths(inner)}
+    return {*fields} | {f"{name}.{path}" for name, inner in fields.items() for path in field_paths(inner)}
 
 
 def said(text, role="user", **fields):

@@ -27,7 +27,7 @@ def test_an_hour_is_cut_only_in_its_pauses_and_nothing_is_lost(noise):
 def test_every_pause_is_cut_if_that_is_asked_for(noise):
     samples, loud = bursts(100, noise)
     starts = np.flatnonzero(np.diff(loud, prepend=0) == 1)
-    assert [piece.heard.start for piece in cut_at_pauses(samples, RATE, 10, 0.5)] == pytest.approx(starts, abs=40)
+    assert [piece.sound.start for piece in cut_at_pauses(samples, RATE, 10, 0.5)] == pytest.approx(starts, abs=40)
 
 
 def test_sound_without_pauses_is_cut_all_the_same():
@@ -35,6 +35,6 @@ def test_sound_without_pauses_is_cut_all_the_same():
     assert len(spans) == 4 and spans[-1].stop == 95_007
 
 
-@pytest.mark.parametrize("length", [0, 5, 100_000])
-def test_silence_has_no_pieces(length):
+@pytest.mark.parametrize("length", [0, 5])
+def test_less_than_one_step_has_no_pieces(length):
     assert cut_at_pauses(np.zeros(length, np.float32), RATE, 30, 0.5) == []

@@ -3,10 +3,12 @@ import json
 
 import numpy as np
 import pytest
+from openai.types.audio import SpeechCreateParams
 
-from moonlet.entrypoints.api.audio.speech import passages
+from moonlet.entrypoints.api.audio.speech import SpeechRequest, passages
 from moonlet.inputs.media.audio import decode_audio
 from tests.support.samples import user
+from tests.support.voice import field_paths
 
 TEXT = "Good morning."
 
@@ -72,8 +74,17 @@ def test_passages_end_at_the_best_break(text, lengths):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"input": " "}, {"input": "x" * 4097}, {"voice": "x"}, {"speed": 5}, {"response_format": "ogg"}]
+    "fields",
+    [
+        *({"input": " "}, {"input": "x" * 4097}, {"voice": "x"}, {"speed": 5}, {"response_format": "ogg"}),
+        *({"ref_audio": "data:,"}, {"task_type": "Base"}, {"language": "German"}, {"max_new_tokens": 9}, {"top_k": 5}),
+        {"temperature": 0.5},
+    ],
 )
 def test_refusals(server, fields):
     response = server.http.post("/v1/audio/speech", json={"input": TEXT} | fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, *fields)
+
+
+def test_every_field_of_the_sdk_is_declared():
+    assert field_paths(SpeechCreateParams) - field_paths(SpeechRequest) == {"voice.id"}  # which is read as the name

@@ -2,12 +2,14 @@ import re
 
 import numpy as np
 import pytest
-from openai.types.audio import TranscriptionVerbose
+from openai.types.audio import TranscriptionTextDeltaEvent, TranscriptionVerbose, TranslationCreateParams
+from openai.types.audio.transcription_create_params import TranscriptionCreateParamsStreaming
 
+from moonlet.entrypoints.api.dialects.transcriptions import TranscriptionRequest, TranscriptionTranslator
 from moonlet.inputs.media.pauses import cut_at_pauses
 from tests.support.samples import sound_file, tone
 from tests.support.servers import serving_here
-from tests.support.voice import silence, spoken
+from tests.support.voice import at_level, field_paths, noise, silence, spoken
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +24,10 @@ def recording(count, pause=1):
 
 def transcribe(server, samples, **fields):
     return server.client.audio.transcriptions.create(model="whisper-1", file=sound_file(samples), **fields)
+
+
+def post(server, file, route="transcriptions", **fields):
+    return server.http.post(f"/v1/audio/{route}", files={"file": file}, data=fields)
 
 
 def test_a_short_recording(server, script):
@@ -64,21 +70,117 @@ def test_chinese_pieces_join_without_spaces(server, script):
     assert transcribe(server, recording(2), response_format="verbose_json").text == "你好。你好。"
 
 
-def test_silence_is_not_shown_to_the_model(server):
-    assert transcribe(server, silence(40, 16000)).usage.total_tokens == 0
-    assert transcribe(server, silence(1, 16000), response_format="vtt") == "WEBVTT\n\n"
-    assert [event.text for event in transcribe(server, silence(40, 16000), stream=True)] == [""]
+@pytest.mark.parametrize("seconds", [0.05, 3, 40])
+@pytest.mark.parametrize("route", ["transcriptions", "translations"])
+def test_silence_is_empty_in_every_format(server, route, seconds):
+    for samples in silence(seconds, 16000), noise("pink", seconds, -50):
+        file = sound_file(samples)
+        for format, wanted in ("text", ""), ("srt", ""), ("vtt", "WEBVTT\n\n"):
+            assert post(server, file, route, response_format=format).text == wanted
+        plain = post(server, file, route).json()
+        assert (plain["text"], plain["usage"]["total_tokens"]) == ("", 0)
+        verbose = post(server, file, route, response_format="verbose_json").json()
+        assert (verbose["text"], verbose["segments"]) == ("", [])
+        assert post(server, file, route, stream=True).text.startswith('data: {"type":"transcript.text.done","text":""')
 
 
-def test_a_translation_asks_for_english(server, script, monkeypatch):
+def test_quiet_speech_is_transcribed(server, script):
     script(server.engine, "Hello.<|im_end|>")
+    samples = at_level(recording(1), -60)
+    assert transcribe(server, samples).text == "Hello."
+    assert transcribe(server, samples, response_format="verbose_json").text == "Hello."
+
+
+def test_a_model_that_loops_gets_64_tokens_and_20_for_each_second(server, script):
+    script(server.engine, "on and on")
+    samples = spoken(rate=16000)[:16000]
+    assert transcribe(server, samples).usage.output_tokens == 84
+    assert list(transcribe(server, samples, stream=True))[-1].usage.output_tokens == 84
+    assert len(transcribe(server, samples, response_format="verbose_json").segments[0].tokens) == 84
+    assert post(server, sound_file(samples), "translations").json()["usage"]["output_tokens"] == 84
+    assert transcribe(server, samples, extra_body={"max_completion_tokens": 90}).usage.output_tokens == 90
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "words"),
+    [
+        ("translations", {}, "translation in English"),
+        ("translations", {"language": "fr", "to_language": "de"}, "French speech and produce a translation in German"),
+        ("transcriptions", {"to_language": "de"}, "translation in German"),
+        ("transcriptions", {"language": "de", "to_language": "de"}, "Transcribe the German audio"),
+        ("transcriptions", {"languages[]": ["fr", "de"]}, "the French or German audio"),
+        ("transcriptions", {"language": "sw"}, "code is sw"),
+        (
+            "transcriptions",
+            {"keywords[]": ["Ada", "Bo"], "hotwords": "Cy", "prompt": "Dee"},
+            "Ada, Bo, Cy. Context: Dee",
+        ),
+    ],
+)
+def test_hints_reach_the_model(server, monkeypatch, route, fields, words):
     asked, request = [], server.engine.request
     monkeypatch.setattr(server.engine, "request", lambda *given: asked.append(given[0]) or request(*given))
-    assert server.client.audio.translations.create(model="m", file=sound_file(tone(1))).text == "Hello."
-    assert "translation in English" in asked[0].messages[0].content[1]
+    assert post(server, sound_file(tone(0.3)), route, max_completion_tokens=1, **fields).status_code == 200
+    assert words in asked[0].messages[0].content[1]
 
 
-@pytest.mark.parametrize("fields", [{}, {"response_format": "diarized_json"}, {"timestamp_granularities[]": "word"}])
-def test_refusals(server, fields):
-    response = server.http.post("/v1/audio/transcriptions", files={"file": b"junk"}, data=fields)
-    assert (response.status_code, response.json()["error"]["param"]) == (400, *(fields or ["file"]))
+def test_logprobs_are_included_whole_and_streamed(server, script):
+    script(server.engine, "Good morning.<|im_end|>")
+    whole = transcribe(server, tone(0.3), include=["logprobs"])
+    assert "".join(each.token for each in whole.logprobs).startswith("Good morning.")
+    assert len(whole.logprobs) == whole.usage.output_tokens and all(each.logprob <= 0 for each in whole.logprobs)
+    *deltas, done = transcribe(server, tone(0.3), include=["logprobs"], stream=True)
+    assert "".join(each.token for delta in deltas for each in delta.logprobs).startswith("Good morning.")
+    assert [each.token for each in done.logprobs] == [each.token for each in whole.logprobs]
+
+
+def test_lists_and_objects_of_sampling_fields_survive_the_form(server, script):
+    script(server.engine, "Good morning.<|im_end|>")
+    assert transcribe(server, tone(0.3), extra_body={"stop": [" m", "x"]}).text == "Good"
+    assert transcribe(server, tone(0.3), extra_body={"structured_outputs": {"choice": ["No"]}}).text == "No"
+
+
+def test_a_silent_stream_is_kept_alive_by_an_event_that_adds_nothing(server):
+    translator = TranscriptionTranslator(TranscriptionRequest(file=b""), server.engine.tokenizer)
+    assert TranscriptionTextDeltaEvent.model_validate_json(translator.keep_alive().removeprefix("data: ")).delta == ""
+
+
+def test_every_field_of_the_sdk_is_declared():
+    for params in TranscriptionCreateParamsStreaming, TranslationCreateParams:
+        assert {path.partition(".")[0] for path in field_paths(params)} <= TranscriptionRequest.model_fields.keys()
+
+
+def test_neutral_values_are_accepted(server):
+    neutral = {"n": 1, "use_beam_search": False, "length_penalty": 1.0, "stream_continuous_usage_stats": False}
+    for strategy in "auto", {"type": "server_vad"}:
+        fields = {"chunking_strategy": strategy, "timestamp_granularities": ["segment"], "extra_body": neutral}
+        assert transcribe(server, silence(1, 16000), **fields).text == ""
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({}, "file"),
+        ({"response_format": "diarized_json"}, "response_format"),
+        ({"timestamp_granularities[]": ["word", "segment"]}, "timestamp_granularities"),
+        ({"timestamp_granularities": "word"}, "timestamp_granularities"),
+        ({"chunking_strategy[type]": "server_vad", "chunking_strategy[threshold]": 0.9}, "chunking_strategy"),
+        ({"known_speaker_names[]": "Ada"}, "known_speaker_names"),
+        ({"known_speaker_references[]": "data:,"}, "known_speaker_references"),
+        ({"include[]": "logprobs", "response_format": "text"}, "include"),
+        ({"stream": True, "response_format": "srt"}, "stream"),
+        ({"n": 2}, "n"),
+        ({"use_beam_search": True}, "use_beam_search"),
+        ({"length_penalty": 2}, "length_penalty"),
+        ({"vllm_xargs[a]": 1}, "vllm_xargs"),
+        ({"stream_continuous_usage_stats": True}, "stream_continuous_usage_stats"),
+    ],
+)
+def test_refusals(server, fields, param):
+    response = post(server, b"junk", **fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_a_prompt_that_fills_the_context_is_named(server):
+    error = post(server, sound_file(tone(0.3)), prompt="q " * server.engine.memory.context_length).json()["error"]
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "prompt")

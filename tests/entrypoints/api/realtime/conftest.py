@@ -1,12 +1,19 @@
 import pytest
 
 from tests.support.servers import serving_here
+from tests.support.voice import use_detector
 
 
 @pytest.fixture(scope="package")
 def server(omni):
     with serving_here(omni) as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def detector(request, monkeypatch):
+    """The one that a plain install has, unless a test asks for another."""
+    use_detector(monkeypatch, getattr(request, "param", "built-in"))
 
 
 @pytest.fixture

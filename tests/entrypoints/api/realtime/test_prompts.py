@@ -45,3 +45,4 @@ def test_what_cannot_be_shortened_fails(server, turns, truncation):
         response = call.respond()[-1]["response"]
         assert response["status"] == "failed"
         assert "maximum context length" in response["status_details"]["error"]["message"]
+        assert response["status_details"]["error"]["code"] == "context_length_exceeded"

@@ -7,7 +7,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from tests.support.servers import serving_here
-from tests.support.voice import MANUAL, calling, said, silence
+from tests.support.voice import MANUAL, calling, said, silence, spoken
 from tests.support.waiting import eventually
 
 KEY = {"additional_headers": {"Authorization": "Bearer none"}}
@@ -76,7 +76,7 @@ def test_leaving_ends_the_work(server, script):
     script(server.engine, "On and on")
     with calling(server) as call:
         call.ask("response.create", "response.output_audio.delta")
-        [reply] = server.engine.outputs._replies.values()
+        [reply] = server.engine.outputs._completions.values()
     eventually(lambda: server.engine.outputs.stats.cache_usage == 0)
     assert not reply.writer.finished
 
@@ -115,3 +115,18 @@ def test_what_lines_hold_comes_out_of_the_memory_budget(omni):
 
         assert accepted() == 6  # of 480 kB, in the MiB that is not counted and half of the shared third
         eventually(lambda: accepted() == 6)
+
+
+def test_all_of_a_sessions_work_is_its_keys(omni, monkeypatch):
+    """The engine keeps tenants' caches apart, so no prompt may reach it without one."""
+    with serving_here(omni, api_key=["none", "other"]) as server:
+        tenants, prompt = [], server.engine.prompter.prompt
+        monkeypatch.setattr(
+            server.engine.prompter, "prompt", lambda asked: tenants.append(asked.tenant) or prompt(asked)
+        )
+        part = {"type": "input_audio", "audio": base64.b64encode(spoken()[:9600]).decode()}
+        with calling(server, audio={"input": {"transcription": {}}}, max_output_tokens=1) as call:
+            call.add({"type": "message", "role": "user", "content": [part]})
+            call.until("conversation.item.input_audio_transcription.completed")
+            call.respond()
+    assert len(tenants) == 3 and len(set(tenants)) == 1 and tenants[0]

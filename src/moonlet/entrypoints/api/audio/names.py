@@ -7,33 +7,42 @@ from pydantic import AfterValidator, BeforeValidator
 
 from moonlet.common.errors import RequestError
 
-_MODEL_PREFIXES = ("gpt-", "tts-", "whisper-")
-_LIKENESSES = {
+_OPENAI_MODEL_PREFIXES = ("gpt-", "tts-", "whisper-")
+_OPENAI_VOICES = {  # by the voice of Qwen3-Omni that is most like them
     "chelsie": ("alloy", "coral", "marin", "nova", "sage", "shimmer"),
     "ethan": ("ash", "cedar", "echo", "onyx"),
     "aiden": ("ballad", "fable", "verse"),
 }
-_STAND_INS = {name: own for own, names in _LIKENESSES.items() for name in names}
+_STAND_INS = {openai_voice: voice for voice, names in _OPENAI_VOICES.items() for openai_voice in names}
 
 
-def unless_openais(model: str | None) -> str | None:
-    return None if model and model.startswith(_MODEL_PREFIXES) else model
+def without_openai_name(model: str | None) -> str | None:
+    """Return None, which means the server's model, in place of the name of one of OpenAI's."""
+    return None if model and model.startswith(_OPENAI_MODEL_PREFIXES) else model
 
 
-AnyModel = Annotated[str | None, AfterValidator(unless_openais)]
-VoiceName = Annotated[str, BeforeValidator(lambda voice: voice.get("id") if isinstance(voice, dict) else voice)]
+def _voice_name(voice: object) -> object:
+    """OpenAI takes a voice as its name or as `{"id": name}`."""
+    return voice.get("id") if isinstance(voice, dict) else voice
+
+
+AnyModel = Annotated[str | None, AfterValidator(without_openai_name)]
+VoiceName = Annotated[str, BeforeValidator(_voice_name)]
 
 
 def stand_in(name: str, voices: Sequence[str]) -> str:
-    """The model's voice for one of OpenAI's. Any other name is left as it is. `voices` has the default first."""
-    if name.lower() in voices or not (voices and (like := _STAND_INS.get(name.lower()))):
+    """Return the model's voice for one of OpenAI's, and any other name as it is. `voices` has the default first."""
+    if not voices or name.lower() in voices or name.lower() not in _STAND_INS:
         return name
-    return like if like in voices else voices[0]
+    similar = _STAND_INS[name.lower()]
+    return similar if similar in voices else voices[0]
 
 
-def own_voice(name: str, voices: Sequence[str], field: str) -> str:
+def resolve_voice(name: str, voices: Sequence[str], field: str) -> str:
+    """Return the model's voice for this name, which is the default if the name is empty."""
     if not voices:
         raise RequestError("this model cannot speak, or the server was started with --no-speech", field)
-    if (voice := stand_in(name, voices).lower() or voices[0]) not in voices:
+    voice = stand_in(name, voices).lower() or voices[0]
+    if voice not in voices:
         raise RequestError(f"there is no voice {name[:40]!r}; this model has {', '.join(voices)}", field)
     return voice

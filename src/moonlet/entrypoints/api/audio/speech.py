@@ -5,16 +5,17 @@ import re
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from starlette.responses import Response
 
-from moonlet.common.errors import RequestError
+from moonlet.common.errors import PromptTooLarge, RequestError
 from moonlet.common.sampling import SamplingParams
 from moonlet.engine.replies import Replies
 from moonlet.engine.request import Request
-from moonlet.entrypoints.api.audio.names import AnyModel, VoiceName, own_voice
+from moonlet.entrypoints.api.audio.names import AnyModel, VoiceName, resolve_voice
+from moonlet.entrypoints.api.dialects.base import Harmless, Unsupported
 from moonlet.entrypoints.api.dialects.fields import ModelRequest
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.service import Service
@@ -22,12 +23,16 @@ from moonlet.entrypoints.api.transport import EventStream, event
 from moonlet.inputs.chat.events import Audio
 from moonlet.inputs.media.sound_files import SoundWriter
 
-_MEDIA_TYPES = {"mp3": "mpeg", "opus": "ogg"}  # those that are not named after the format
-_CUE = "Read this aloud."
+_MEDIA_SUBTYPES = {"mp3": "mpeg", "opus": "ogg"}  # the others are named after the format
+_DEFAULT_INSTRUCTIONS = "Read this aloud."
 _PASSAGE_CHARACTERS = 300  # about 20 seconds of English, and a minute of Chinese
-_BREAKS = [  # the best first: after a sentence, a clause, a word
-    re.compile(pattern) for pattern in (r"[.!?…][\"'”’)\]]*\s|[。！？।؟][”」』）]*|\n", r"[,;:]\s|[，、；：—]", r"\s")
+_BREAKS = [  # where a passage may end, the best place first
+    re.compile(r"[.!?…][\"'”’)\]]*\s|[。！？।؟][”」』）]*|\n"),  # after a sentence
+    re.compile(r"[,;:]\s|[，、；：—]"),  # after a clause
+    re.compile(r"\s"),  # after a word
 ]
+_NO_CLONING = Unsupported("voices cannot be cloned or designed; choose one with `voice`")
+_OWN_SAMPLING = "the talker samples by the checkpoint's settings, or greedily with a temperature of 0"
 
 
 class SpeechRequest(ModelRequest):
@@ -38,42 +43,77 @@ class SpeechRequest(ModelRequest):
     speed: float = Field(1, ge=0.25, le=4)
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
     stream_format: Literal["audio", "sse"] = "audio"
-    temperature: float | None = None
+
+    # These have their names from chat completions.
     seed: int | None = None
+    cache_salt: Harmless = None  # nothing that is read out is cached
+    temperature: Annotated[Any, Unsupported(_OWN_SAMPLING, 0)] = None
+    top_p: Annotated[Any, Unsupported(_OWN_SAMPLING, 1)] = None
+    top_k: Annotated[Any, Unsupported(_OWN_SAMPLING, 0, -1)] = None
+    repetition_penalty: Annotated[Any, Unsupported(_OWN_SAMPLING, 1)] = None
+
+    # These are vLLM-Omni's, for its dedicated speech models.
+    stream: Harmless = None  # the file is always sent as it is made
+    task_type: Annotated[Any, Unsupported(_NO_CLONING.reason, "CustomVoice")] = None
+    ref_audio: Annotated[Any, _NO_CLONING] = None
+    ref_text: Annotated[Any, _NO_CLONING] = None
+    speaker_embedding: Annotated[Any, _NO_CLONING] = None
+    x_vector_only_mode: Annotated[Any, _NO_CLONING] = None
+    language: Annotated[Any, Unsupported("the talker takes the language from the text", "Auto", "auto", "")] = None
+    max_new_tokens: Annotated[Any, Unsupported("the whole text is always spoken")] = None
 
 
 async def create(service: Service, request: SpeechRequest) -> Response:
-    engine, format = service.engine, request.response_format
-    voice = own_voice(request.voice, engine.info.voices, "voice" if engine.info.voices else "model")
-    params, scripts = SamplingParams(temperature=request.temperature, seed=request.seed), list[Sequence[int]]()
+    voices = service.engine.info.voices
+    voice = resolve_voice(request.voice, voices, "voice" if voices else "model")
+    params = SamplingParams(temperature=request.temperature, seed=request.seed)
+    input_tokens = 0
 
-    def recital(text: str) -> list[Request]:
-        prepared = service.recital(text, voice, request.instructions or _CUE, params)
-        scripts.append(prepared.script)
-        return [prepared]
+    def requests(passage: str) -> list[Request]:
+        nonlocal input_tokens
+        try:
+            recital = service.recital(passage, voice, request.instructions or _DEFAULT_INSTRUCTIONS, params)
+        except PromptTooLarge as error:  # the passage is no part of the prompt
+            raise error.with_field("instructions") from None
+        input_tokens += len(recital.script)
+        return [recital]
 
-    if not (recitals := [await service.prepare(partial(recital, text)) for text in passages(request.input)]):
+    recitals = [await service.prepare(partial(requests, passage)) for passage in passages(request.input)]
+    if not recitals:
         raise RequestError("has nothing to say", "input")
-    writer = SoundWriter("pcm16" if format == "pcm" else format, engine.info.sample_rate, speed=request.speed)
-    sound = _sound(service, recitals, writer)
-    if request.stream_format == "sse":
-        return EventStream(_events(sound, sum(map(len, scripts))), service.options.sse_keep_alive_interval)
-    return EventStream(sound, keep_alive=0, media_type=f"audio/{_MEDIA_TYPES.get(format, format)}")
+
+    format = request.response_format
+    writer = SoundWriter("pcm16" if format == "pcm" else format, service.engine.info.sample_rate, speed=request.speed)
+    audio = _encoded_audio(service, recitals, writer)
+    if request.stream_format == "audio":
+        return EventStream(audio, keep_alive=0, media_type=f"audio/{_MEDIA_SUBTYPES.get(format, format)}")
+    interval = service.options.sse_keep_alive_interval
+    return EventStream(_events(audio, input_tokens), interval, keep_alive_event=partial(_delta_event, b""))
 
 
 def passages(text: str) -> Iterator[str]:
-    """The talker stops at a limit of frames, and each costs more than the one before."""
-    while len(text := text.strip()) > _PASSAGE_CHARACTERS:
-        found = ([match.end() for match in pattern.finditer(text, 0, _PASSAGE_CHARACTERS)] for pattern in _BREAKS)
-        end = next((ends[-1] for ends in found if ends), _PASSAGE_CHARACTERS)
+    """Cut the text into passages. The talker stops at a limit of frames, and each frame costs more than the last."""
+    text = text.strip()
+    while len(text) > _PASSAGE_CHARACTERS:
+        end = _passage_end(text)
         yield text[:end].strip()
-        text = text[end:]
+        text = text[end:].strip()
     if text:
         yield text
 
 
-async def _sound(service: Service, recitals: Sequence[Replies], writer: SoundWriter) -> AsyncGenerator[bytes, None]:
-    """One after another, or the later passages would slow the one that is being played."""
+def _passage_end(text: str) -> int:
+    for pattern in _BREAKS:
+        ends = [match.end() for match in pattern.finditer(text, 0, _PASSAGE_CHARACTERS)]
+        if ends:
+            return ends[-1]
+    return _PASSAGE_CHARACTERS
+
+
+async def _encoded_audio(
+    service: Service, recitals: Sequence[Replies], writer: SoundWriter
+) -> AsyncGenerator[bytes, None]:
+    """The passages run one after another, or the later ones would slow the one that is being played."""
     for replies in recitals:
         async with aclosing(service.steps(replies)) as steps:
             async for ready in steps:
@@ -84,14 +124,18 @@ async def _sound(service: Service, recitals: Sequence[Replies], writer: SoundWri
         yield data
 
 
-async def _events(sound: AsyncGenerator[bytes, None], tokens: int) -> AsyncGenerator[str, None]:
+async def _events(audio: AsyncGenerator[bytes, None], input_tokens: int) -> AsyncGenerator[str, None]:
     try:
-        async with aclosing(sound):
-            async for data in sound:
-                yield event({"type": "speech.audio.delta", "audio": base64.b64encode(data).decode()})
+        async with aclosing(audio):
+            async for data in audio:
+                yield _delta_event(data)
     except Exception as error:  # the status line has already gone out
         yield event({"type": "error"} | ApiError.of(error).openai())
     else:
-        usage = {"input_tokens": tokens, "output_tokens": 0, "total_tokens": tokens}
+        usage = {"input_tokens": input_tokens, "output_tokens": 0, "total_tokens": input_tokens}
         yield event({"type": "speech.audio.done", "usage": usage})
     yield "data: [DONE]\n\n"
+
+
+def _delta_event(data: bytes) -> str:
+    return event({"type": "speech.audio.delta", "audio": base64.b64encode(data).decode()})

@@ -12,12 +12,15 @@ _KEPT_SECONDS = 3600
 
 
 def remember(transcripts: Transcripts, id: str, text: str) -> int:
-    """Returns when it expires."""
-    transcripts.put(id, (text, expires_at := int(time.time()) + _KEPT_SECONDS))
+    """Keep a spoken reply's transcript, and return the Unix time at which it expires."""
+    expires_at = int(time.time()) + _KEPT_SECONDS
+    transcripts.put(id, (text, expires_at))
     return expires_at
 
 
 def with_transcripts(messages: list[Any], transcripts: Transcripts) -> list[Any]:
+    """Return the messages with a transcript as the content of each spoken turn that has no other."""
+
     def filled(message: Any, field: str) -> Any:
         match message:
             case {"role": "assistant", "audio": {"transcript": str(text)}} if not message.get("content"):

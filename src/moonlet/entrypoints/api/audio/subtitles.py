@@ -1,4 +1,4 @@
-"""SubRip and WebVTT."""
+"""Writes subtitles in the SubRip and WebVTT formats."""
 
 import html
 from collections.abc import Sequence
@@ -20,12 +20,16 @@ def vtt(cues: Sequence[Cue]) -> str:
 
 
 def _line(cue: Cue) -> str:
-    """An empty line would end the cue."""
+    """The text goes on one line, since an empty line would end the cue."""
     return " ".join(cue.text.split())
 
 
-def _times(cue: Cue, point: str) -> str:
-    def stamp(ms: int) -> str:
-        return f"{ms // 3_600_000:02}:{ms // 60_000 % 60:02}:{ms // 1000 % 60:02}{point}{ms % 1000:03}"
+def _times(cue: Cue, decimal_mark: str) -> str:
+    return f"{_timestamp(cue.start, decimal_mark)} --> {_timestamp(cue.end, decimal_mark)}"
 
-    return f"{stamp(round(1000 * cue.start))} --> {stamp(round(1000 * cue.end))}"
+
+def _timestamp(time: float, decimal_mark: str) -> str:
+    seconds, milliseconds = divmod(round(1000 * time), 1000)
+    minutes, seconds = divmod(seconds, 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours:02}:{minutes:02}:{seconds:02}{decimal_mark}{milliseconds:03}"

@@ -1,48 +1,63 @@
-"""From a line's items to the engine's requests. These tokenize and decode, so they run off the event loop."""
+"""Builds the engine's request for a response. This tokenizes text and decodes media, so it runs off the event loop."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from moonlet.common.errors import PromptTooLarge
-from moonlet.engine.engine import Engine
 from moonlet.engine.request import Request
 from moonlet.entrypoints.api.memory import scratch
-from moonlet.entrypoints.api.realtime.items import Item, messages_of, oldest_turns
-from moonlet.entrypoints.api.realtime.session import Setup
+from moonlet.entrypoints.api.realtime.items import ConversationItem, oldest_turns, to_messages
+from moonlet.entrypoints.api.realtime.session import Session
+from moonlet.entrypoints.api.service import Service
 from moonlet.inputs.chat.conversation import Message
 
-_REPLY_TOKENS = 1024  # of the context are kept free for a reply, but at most a quarter
+_REPLY_TOKENS = 1024  # of the context are kept free for the reply, but at most a quarter of it
 
 
-def fitted(engine: Engine, setup: Setup, items: Sequence[Item]) -> tuple[Request, list[Item]]:
-    """A request for the next reply, and the items that had to go.
+def request_that_fits(
+    service: Service, session: Session, items: Sequence[ConversationItem]
+) -> tuple[Request, list[ConversationItem]]:
+    """Return the request for the next response, and the items that had to be left out of it.
 
-    A prompt that loses its start is read again in full, so several turns go at once and the next ones need not.
+    A prompt that loses its start misses the prefix cache, so several turns go at once and the next prompts lose none.
     """
-    context, retention, kept = engine.memory.context_length, setup.retention, list(items)
-    room = context - min(setup.params.max_tokens or context, _REPLY_TOKENS, context // 4)
-    if retention and retention.token_limits and (limit := retention.token_limits.post_instructions):
-        room = min(room, limit + len(_request(engine, setup, []).prompt.tokens))
+    retention = session.retention
+    max_prompt_tokens = _max_prompt_tokens(service, session)
+    kept = list(items)
     while True:
-        oldest = oldest_turns(kept, 1 - retention.retention_ratio) if retention else []
+        droppable = oldest_turns(kept, 1 - retention.retention_ratio) if retention else []
         with scratch() as keep:
             try:
-                request = _request(engine, setup, kept)
+                request = _request(service, session, kept)
             except PromptTooLarge:
-                if not oldest:
+                if not droppable:
                     raise
             else:
-                if len(request.prompt.tokens) <= room or not oldest:
+                if len(request.prompt.tokens) <= max_prompt_tokens or not droppable:
                     keep(sum(span.item.data.nbytes for span in request.prompt.spans if not span.row))
                     return request, _without(items, kept)
-        kept = _without(kept, oldest)
+        kept = _without(kept, droppable)
 
 
-def _request(engine: Engine, setup: Setup, items: Sequence[Item]) -> Request:
-    messages = [*setup.conversation.messages, *messages_of(items)] or [Message("user")]
-    return engine.request(replace(setup.conversation, messages=messages), setup.params, setup.cache_salt)
+def _max_prompt_tokens(service: Service, session: Session) -> int:
+    context_length = service.engine.memory.context_length
+    max_tokens = session.sampling_params().max_tokens or context_length
+    limit = context_length - min(max_tokens, _REPLY_TOKENS, context_length // 4)
+    token_limits = session.retention.token_limits if session.retention else None
+    if token_limits and token_limits.post_instructions:
+        instruction_tokens = len(_request(service, session, []).prompt.tokens)
+        limit = min(limit, instruction_tokens + token_limits.post_instructions)
+    return limit
 
 
-def _without(items: Sequence[Item], others: Sequence[Item]) -> list[Item]:
-    gone = set(map(id, others))
-    return [item for item in items if id(item) not in gone]
+def _request(service: Service, session: Session, items: Sequence[ConversationItem]) -> Request:
+    conversation = session.conversation(service.engine)
+    messages = [*conversation.messages, *to_messages(items)] or [Message("user")]
+    conversation = replace(conversation, messages=messages)
+    return service.request(conversation, session.sampling_params(), session.cache_salt or "")
+
+
+def _without(items: Sequence[ConversationItem], others: Sequence[ConversationItem]) -> list[ConversationItem]:
+    """Items are compared by identity, since two of a response's own input may have one id."""
+    identities = set(map(id, others))
+    return [item for item in items if id(item) not in identities]

@@ -1,76 +1,77 @@
-"""OpenAI's Realtime API: a WebSocket's life, from its admission to its end."""
+"""OpenAI's Realtime API: the life of a WebSocket, from its admission to its end."""
 
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from starlette.status import WS_1000_NORMAL_CLOSURE, WS_1008_POLICY_VIOLATION
 from starlette.types import Message
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from moonlet.entrypoints.api.audio.names import unless_openais
+from moonlet.entrypoints.api.audio.names import without_openai_name
 from moonlet.entrypoints.api.body import parse_json
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.memory import ALLOWANCE, take_async
-from moonlet.entrypoints.api.realtime.line import Line
-from moonlet.entrypoints.api.realtime.outbox import Hold, Outbox
-from moonlet.entrypoints.api.realtime.response import error_fields
+from moonlet.entrypoints.api.realtime.connection import RealtimeConnection
+from moonlet.entrypoints.api.realtime.outbox import HoldMemory, Outbox, error_object
 from moonlet.entrypoints.api.realtime.session import Session
 from moonlet.entrypoints.api.service import Service
+from moonlet.entrypoints.api.tenants import current_tenant
 from moonlet.entrypoints.api.transport import Json, error_response
 
-_INLINE_BYTES = ALLOWANCE // 256  # less never waits for memory
+_INLINE_BYTES = ALLOWANCE // 256  # a smaller event never waits for memory, so it is parsed on the event loop
 _CLOSING_SECONDS = 1
 
 
 class Realtime:
+    """The endpoint. A server has one, for all its sessions."""
+
     def __init__(self, service: Service) -> None:
-        self._service, self._options, self._lines = service, service.options, 0
+        self._service = service
+        self._options = service.options
 
     async def serve(self, socket: WebSocket) -> None:
-        try:
-            session = self._admit(socket)
-        except ApiError as error:
-            return await socket.send_denial_response(error_response(socket.url.path, error))
-        self._lines += 1
-        try:
-            with suppress(WebSocketDisconnect), self._holding() as hold, self._holding() as hold_unsent:
-                await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
-                outbox = Outbox(hold_unsent)
-                await self._converse(socket, Line(self._service, outbox.send, hold, session), outbox)
-        finally:
-            self._lines -= 1
+        with ExitStack() as held, suppress(WebSocketDisconnect):
+            try:
+                session = self._first_session(socket)
+                held.enter_context(self._service.realtime_sessions.slot())
+            except ApiError as error:
+                await socket.send_denial_response(error_response(socket.url.path, error))
+                return
+            await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
+            outbox = Outbox(held.enter_context(self._memory()))
+            connection = RealtimeConnection(self._service, outbox.send, held.enter_context(self._memory()), session)
+            await self._run(socket, connection, outbox)
 
-    def _admit(self, socket: WebSocket) -> Session:
-        self._service.check_model(unless_openais(socket.query_params.get("model")))
-        if self._lines >= self._options.max_realtime_sessions:
-            raise ApiError(503, "The server has no line free (--max-realtime-sessions); try again.")
-        engine, session = self._service.engine, Session.first(self._service.engine)
+    def _first_session(self, socket: WebSocket) -> Session:
+        self._service.check_model(without_openai_name(socket.query_params.get("model")))
+        session = Session.initial(self._service.engine)
         if socket.query_params.get("intent") == "transcription":
             changes = {"type": "transcription", "audio": {"input": {"transcription": {}}}}
-            return session.updated(changes, engine, "session")
+            return session.updated(changes, self._service.engine, "session")
         return session
 
     @contextmanager
-    def _holding(self) -> Iterator[Hold]:
-        with self._service.budget.request() as account:
+    def _memory(self) -> Iterator[HoldMemory]:
+        with self._service.budget.request(current_tenant()) as account:
             yield partial(self._service.budget.hold, account)
 
-    async def _converse(self, socket: WebSocket, line: Line, outbox: Outbox) -> None:
-        reading = asyncio.create_task(self._read(socket, line, outbox))
+    async def _run(self, socket: WebSocket, connection: RealtimeConnection, outbox: Outbox) -> None:
+        reading = asyncio.create_task(self._read(socket, connection, outbox))
         writing = asyncio.create_task(outbox.deliver(socket, self._options.client_timeout))
-        tasks = reading, writing, asyncio.create_task(line.transcriber.run())
+        transcribing = asyncio.create_task(connection.transcriber.run())
+        tasks = [reading, writing, transcribing]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in tasks:
                 task.cancel()
-            await line.responder.close()
+            await connection.responder.close()
             await asyncio.gather(*tasks, return_exceptions=True)
         for task in done:
-            task.result()
+            task.result()  # raises what the task raised
         with suppress(TimeoutError):
             async with asyncio.timeout(_CLOSING_SECONDS):
                 if reading in done:
@@ -79,28 +80,34 @@ class Realtime:
                 else:
                     await socket.close(WS_1008_POLICY_VIOLATION, "The client does not take what is sent.")
 
-    async def _read(self, socket: WebSocket, line: Line, outbox: Outbox) -> None:
-        """Returns once the line is idle, and raises if the client leaves."""
-        while message := await self._receive(socket, line, outbox):
+    async def _read(self, socket: WebSocket, connection: RealtimeConnection, outbox: Outbox) -> None:
+        """Handle the client's events. This returns once the session is idle, and raises if the client leaves."""
+        while message := await self._receive(socket, connection, outbox):
             if message["type"] == "websocket.disconnect":
                 raise WebSocketDisconnect
             event: Json = {}
             try:
-                with self._service.budget.request():
-                    await line.obey(event := await self._parse(message.get("text") or message.get("bytes") or ""))
+                with self._service.budget.request(current_tenant()):
+                    event = await self._parse(message.get("text") or message.get("bytes") or "")
+                    await connection.handle(event)
             except Exception as error:
-                cause = id if isinstance(id := event.get("event_id"), str) else None
-                outbox.send("error", error=error_fields(ApiError.of(error)) | {"event_id": cause})
-            await asyncio.sleep(0)  # events that have come together would otherwise be obeyed without a break
+                event_id = event["event_id"] if isinstance(event.get("event_id"), str) else None
+                outbox.send("error", error=error_object(error) | {"event_id": event_id})
+            await asyncio.sleep(0)  # events that came together would otherwise keep other tasks from running
 
-    async def _receive(self, socket: WebSocket, line: Line, outbox: Outbox) -> Message | None:
-        wait = patience = self._options.realtime_idle_timeout
-        while True:
+    async def _receive(self, socket: WebSocket, connection: RealtimeConnection, outbox: Outbox) -> Message | None:
+        """Return the next message, or None once neither side has sent anything for the idle timeout."""
+        idle_timeout = self._options.realtime_idle_timeout
+        if not idle_timeout:
+            return await socket.receive()
+        remaining = idle_timeout
+        while remaining > 0:
             with suppress(TimeoutError):
-                async with asyncio.timeout(wait or None):
+                async with asyncio.timeout(remaining):
                     return await socket.receive()
-            if (wait := patience if line.responder.running else outbox.sent_at + patience - time.monotonic()) <= 0:
-                return None
+            idle_seconds = 0 if connection.busy else time.monotonic() - outbox.last_sent_at
+            remaining = idle_timeout - idle_seconds
+        return None
 
     async def _parse(self, frame: str | bytes) -> Json:
         data = bytearray(frame.encode() if isinstance(frame, str) else frame)

@@ -1,72 +1,110 @@
-"""Writes down what the user has said, a turn at a time."""
+"""Transcribes the user's turns, one at a time, in a session that asks for it."""
 
 import asyncio
 from contextlib import aclosing
 
 from moonlet.common.sampling import SamplingParams
-from moonlet.entrypoints.api.audio.questions import bounded, question, token_usage
-from moonlet.entrypoints.api.errors import ApiError
-from moonlet.entrypoints.api.realtime.history import History
-from moonlet.entrypoints.api.realtime.items import Item
-from moonlet.entrypoints.api.realtime.outbox import Send
+from moonlet.engine.request import Request
+from moonlet.entrypoints.api.audio import transcription
+from moonlet.entrypoints.api.memory import scratch
+from moonlet.entrypoints.api.realtime.conversation import RealtimeConversation
+from moonlet.entrypoints.api.realtime.items import ContentPart, ConversationItem
+from moonlet.entrypoints.api.realtime.outbox import SendEvent, error_object
 from moonlet.entrypoints.api.realtime.responder import Responder
-from moonlet.entrypoints.api.realtime.response import error_fields
-from moonlet.entrypoints.api.realtime.session import Session, Transcription
+from moonlet.entrypoints.api.realtime.session import Session
 from moonlet.entrypoints.api.service import Service
+from moonlet.entrypoints.api.tenants import current_tenant
+from moonlet.entrypoints.api.transport import Json
 from moonlet.inputs.chat.conversation import Media
-from moonlet.inputs.chat.events import Event, Text, fold
+from moonlet.inputs.chat.events import Event, fold
+from moonlet.inputs.media import vad
+from moonlet.inputs.media.silence import is_silent
 
-_EVENTS = "conversation.item.input_audio_transcription"
-_COMMIT_SECONDS = 0.05  # within which a client that commits a turn also asks for its reply
+_EVENT_PREFIX = "conversation.item.input_audio_transcription"
+_COMMIT_SECONDS = 0.05  # a client that commits a turn asks for its response within this time
 
 
-class Transcriber:
-    def __init__(self, service: Service, send: Send, history: History, responder: Responder) -> None:
-        self._service, self._send, self._history, self._responder = service, send, history, responder
-        self._waiting: dict[str, tuple[Transcription, str]] = {}  # by item, with the cache's salt
-        self._woken = asyncio.Event()
+class InputTranscriber:
+    def __init__(
+        self, service: Service, send: SendEvent, conversation: RealtimeConversation, responder: Responder
+    ) -> None:
+        self._service = service
+        self._send = send
+        self._conversation = conversation
+        self._responder = responder
+        self._waiting: dict[str, Session] = {}  # by the item's id: the session as it was when the item came
+        self._has_work = asyncio.Event()
 
-    def add(self, item: Item, session: Session) -> None:
-        if (wanted := session.audio.input.transcription) and any(part.seconds for part in item.content):
-            self._waiting = {id: job for id, job in self._waiting.items() if self._history.has(id)}
-            self._waiting[item.id] = wanted, session.cache_salt or ""
-            self._woken.set()
+    @property
+    def busy(self) -> bool:
+        return self._has_work.is_set()
+
+    def add(self, item: ConversationItem, session: Session) -> None:
+        if not session.audio.input.transcription or not any(part.seconds for part in item.content):
+            return
+        # Deleted items are forgotten, so that the conversation's limit bounds this queue too.
+        self._waiting = {item_id: old for item_id, old in self._waiting.items() if self._conversation.has(item_id)}
+        self._waiting[item.id] = _transcription_settings(session)
+        self._has_work.set()
 
     async def run(self) -> None:
-        while await self._woken.wait():
-            self._woken.clear()
-            # A transcript has a prompt of its own, as long as the turn, which would delay the reply's first sound.
+        while await self._has_work.wait():
+            # A transcription has a prompt of its own, as long as the turn, which would delay the reply's first audio.
             await asyncio.sleep(_COMMIT_SECONDS)
-            if response := self._responder.current:
-                await response.begun.wait()
+            if response := self._responder.active:
+                await response.output_started.wait()
             while self._waiting:
-                wanted, salt = self._waiting.pop(id := next(iter(self._waiting)))
-                if self._history.has(id):
-                    await self._transcribe_parts(self._history.find(id), wanted, salt)
+                item_id = next(iter(self._waiting))
+                session = self._waiting.pop(item_id)
+                if self._conversation.has(item_id):
+                    await self._transcribe_item(self._conversation.find(item_id), session)
+            self._has_work.clear()
 
-    async def _transcribe_parts(self, item: Item, wanted: Transcription, salt: str) -> None:
+    async def _transcribe_item(self, item: ConversationItem, session: Session) -> None:
         for index, part in enumerate(item.content):
-            if part.seconds:
-                try:
-                    with self._service.budget.request():
-                        await self._transcribe(item, index, wanted, salt)
-                except Exception as error:
-                    fields = error_fields(ApiError.of(error))
-                    self._send(f"{_EVENTS}.failed", item_id=item.id, content_index=index, error=fields)
+            if not part.seconds:
+                continue
+            try:
+                with self._service.budget.request(current_tenant()):
+                    await self._transcribe_part(item, index, session)
+            except Exception as error:
+                self._send(f"{_EVENT_PREFIX}.failed", item_id=item.id, content_index=index, error=error_object(error))
 
-    async def _transcribe(self, item: Item, index: int, wanted: Transcription, salt: str) -> None:
-        service, part, where = self._service, item.content[index], {"item_id": item.id, "content_index": index}
-        audio = part.content(item.id)
-        assert isinstance(audio, Media)
-        conversation = question(audio, wanted.language or "", wanted.prompt or "")
-        params = bounded(SamplingParams(temperature=0), part.seconds)
-        replies = await service.prepare(lambda: [service.request(conversation, params, salt)])
+    async def _transcribe_part(self, item: ConversationItem, index: int, session: Session) -> None:
+        part = item.content[index]
+        ids = {"item_id": item.id, "content_index": index}
+        tokenizer = self._service.engine.tokenizer
+        replies = await self._service.prepare(lambda: self._requests(part, item.id, session))
+
         events: list[Event] = []
-        async with aclosing(service.steps(replies)) as steps:
+        deltas = transcription.TextDeltas(tokenizer, with_logprobs=bool(session.include))
+        async with aclosing(self._service.steps(replies)) as steps:
             async for ready in steps:
-                events += (new := [event for _, step in ready for event in step])
-                if text := "".join(event.text for event in new if isinstance(event, Text)):
-                    self._send(f"{_EVENTS}.delta", **where, delta=text)
-        reply = fold(events)
-        part.transcript = reply.text
-        self._send(f"{_EVENTS}.completed", **where, transcript=reply.text, usage=token_usage([reply]))
+                new_events = [event for _, step in ready for event in step]
+                events += new_events
+                if delta := deltas.of(new_events):
+                    self._send(f"{_EVENT_PREFIX}.delta", **ids, **delta)
+
+        folded = [fold(events)] if events else []  # silence has no reply
+        part.transcript = "".join(reply.text for reply in folded)
+        result: Json = {"transcript": part.transcript, "usage": transcription.token_usage(folded)}
+        if session.include:
+            result["logprobs"] = transcription.logprobs(tokenizer, events)
+        self._send(f"{_EVENT_PREFIX}.completed", **ids, **result)
+
+    def _requests(self, part: ContentPart, item_id: str, session: Session) -> list[Request]:
+        audio = part.to_chat_part(item_id)
+        assert isinstance(audio, Media) and session.audio.input.transcription
+        with scratch():
+            samples = self._service.media_reader.audio(audio.source, vad.SAMPLE_RATE)
+            if samples is None or is_silent(samples):
+                return []
+        conversation = transcription.conversation(audio, session.audio.input.transcription.hints())
+        params = SamplingParams(temperature=0, logprobs=0 if session.include else None)
+        params = transcription.with_token_limit(params, part.seconds)
+        return [self._service.request(conversation, params, session.cache_salt or "")]
+
+
+def _transcription_settings(session: Session) -> Session:
+    """Return the session without its instructions and tools, which may be large and would be kept for each item."""
+    return session.model_copy(update={"instructions": "", "tools": []})

@@ -8,10 +8,12 @@ import pytest
 from moonlet.inputs.media.sound_files import SoundWriter, from_g711
 from moonlet.worker.worker import Worker
 from tests.support.samples import media_part, sound_file, user
-from tests.support.voice import MANUAL, calling, of_type, said, silence, sound_of, spoken, turn
+from tests.support.voice import MANUAL, calling, noise, of_type, said, silence, sound_of, spoken, turn
 
 LONG = "Stop! I would like to book a table for four people, tomorrow evening at eight, near the window."
 LISTENING = {"type": "server_vad", "create_response": False}
+IMPATIENT = LISTENING | {"idle_timeout_ms": 1000}
+BRIEF = {"output_modalities": ["text"], "max_output_tokens": 1}
 
 
 def posted(server, samples, rate=24000):
@@ -32,11 +34,17 @@ def outcome(events):
     return response["output"][0]["content"][0]["transcript"], sound_of(events), response["usage"]["total_tokens"]
 
 
+def timeout_times(call):
+    call.play(silence(2))
+    event = call.until("input_audio_buffer.timeout_triggered")[-1]
+    return event["audio_start_ms"], event["audio_end_ms"]
+
+
 def wait_for_reading(server, call):
     call.update()
     for _ in range(3):
         time.sleep(0.1)
-        while server.engine.outputs._replies:
+        while server.engine.outputs._completions:
             time.sleep(0.01)
 
 
@@ -57,6 +65,7 @@ def test_sound_in_pieces_is_read_early_and_gives_what_one_chat_request_gives(ser
     assert events[-1]["response"]["usage"]["input_token_details"]["cached_tokens"] == (0 if louder_at_the_end else 48)
 
 
+@pytest.mark.parametrize("detector", ["built-in", "silero"], indirect=True)
 def test_a_detected_turn_is_the_sound_between_its_times(server):
     samples = turn()
     with calling(server, temperature=0, max_output_tokens=8) as call:
@@ -79,13 +88,13 @@ def test_turns_end_after_the_silence_that_is_set(server, piece):
 
 
 def test_noise_begins_no_turn_but_can_be_committed(server):
-    noise = np.random.default_rng(0).normal(0, 1000, 72000).astype("<i2")
+    hiss = noise("white", 3, -30, 24000)
     with calling(server) as call:
         assert call.refusal("input_audio_buffer.commit")["code"] == "input_audio_buffer_commit_empty"
-        call.play(noise)
+        call.play(hiss)
         call.send("input_audio_buffer.commit")
         assert (event := call.receive())["type"] == "input_audio_buffer.committed"
-        assert base64.b64decode(call.retrieve(event["item_id"])["content"][0]["audio"]) == noise.tobytes()
+        assert base64.b64decode(call.retrieve(event["item_id"])["content"][0]["audio"]) == hiss.tobytes()
 
 
 @pytest.mark.parametrize(("type", "law"), [("audio/pcmu", "mulaw"), ("audio/pcma", "alaw")])
@@ -112,8 +121,63 @@ def test_a_silent_user_is_prompted_after_the_idle_timeout(server):
     assert event["audio_end_ms"] == pytest.approx(played + 5050, abs=50)
 
 
+@pytest.mark.parametrize(
+    "before", [None, LISTENING, LISTENING | {"idle_timeout_ms": 60_000}], ids=["off", "no timeout", "a longer one"]
+)
+def test_a_timeout_that_comes_into_force_starts_then(server, before):
+    with calling(server, audio={"input": {"turn_detection": before}}, **BRIEF) as call:
+        call.respond()
+        call.play(silence(3))
+        call.update(audio={"input": {"turn_detection": IMPATIENT}})
+        assert timeout_times(call) == (3000, 4000)
+
+
+@pytest.mark.parametrize(
+    ("event", "start"),
+    [
+        ({"type": "conversation.item.create", "item": said("Still here")}, 500),
+        ({"type": "input_audio_buffer.clear"}, 500),
+        ({"type": "session.update", "session": {"instructions": "This changes no timer."}}, 0),
+        ({"type": "response.create", "response": {"conversation": "none"}}, 0),
+    ],
+)
+def test_what_restarts_the_idle_timer(server, event, start):
+    with calling(server, audio={"input": {"turn_detection": IMPATIENT}}, **BRIEF) as call:
+        call.respond()
+        call.play(silence(0.5))
+        call.send(**event)
+        assert timeout_times(call) == (start, start + 1000)
+
+
+def test_the_idle_timer_runs_after_a_response_that_was_truncated(server, script):
+    script(server.engine, "On and on")
+    with calling(server, audio={"input": {"turn_detection": IMPATIENT}}) as call:
+        item_id = call.ask("response.create", "response.output_audio.delta")["item_id"]
+        call.send("conversation.item.truncate", item_id=item_id, content_index=0, audio_end_ms=0)
+        assert timeout_times(call) == (0, 1000)
+
+
+def test_noise_reduction_lowers_the_noise_and_keeps_the_speech(server):
+    speech = np.concatenate([silence(3), spoken()])
+    samples = speech + noise("white", len(speech) / 24000, -45, 24000)
+
+    def committed(call):
+        call.play(samples, piece=4801)
+        item_id = call.ask("input_audio_buffer.commit", "input_audio_buffer.committed")["item_id"]
+        return np.frombuffer(base64.b64decode(call.retrieve(item_id)["content"][0]["audio"]), "<i2")
+
+    with calling(server, audio={"input": {"turn_detection": None, "noise_reduction": {"type": "far_field"}}}) as call:
+        filtered = committed(call)
+        assert len(filtered) == len(samples)
+        assert filtered[48_000:72_000].std() < samples[48_000:72_000].std() / 2
+        assert filtered[72_000:].std() == pytest.approx(speech[72_000:].std(), rel=0.1)
+        for off in {"strength": 0}, None:
+            call.update(audio={"input": {"noise_reduction": off}})
+            assert np.array_equal(committed(call), samples)
+
+
 def test_the_buffer_has_a_limit(server, monkeypatch):
-    monkeypatch.setattr("moonlet.entrypoints.api.realtime.listener.MAX_SECONDS", 2)
+    monkeypatch.setattr("moonlet.entrypoints.api.realtime.input_audio.MAX_SECONDS", 2)
     with calling(server, audio=MANUAL) as call:
         call.play(silence(2))
         assert call.refusal("input_audio_buffer.append", audio="AAAA")["code"] == "input_audio_buffer_full"
