@@ -62,6 +62,12 @@ def send_and_hold(page, text):
     return held[0]
 
 
+def saved_chats(page):
+    return page.evaluate("""import("/playground/store.js").then(
+        async (store) => Promise.all((await store.list()).map(({ id }) => store.load(id)))
+    )""")
+
+
 def unlock(page, key="sesame"):
     page.fill("#key", key)
     page.press("#key", "Enter")
@@ -198,10 +204,10 @@ def test_a_server_that_is_down_or_dies_can_be_tried_again(context, visit, server
     expect(page.locator(".failure")).to_contain_text("broke before the reply was complete")
     expect(page.locator(".answer")).to_contain_text("on and")
     relay.switch(server)
-    press(page, "Retry")
-    expect(page.locator(".answer")).to_contain_text("on and")
+    send(page, "Again.")
+    expect(page.locator(".answer").nth(1)).to_contain_text("on and")
     page.keyboard.press("Escape")
-    expect(page.locator(".figures")).to_contain_text("stopped")
+    expect(page.locator(".figures").last).to_contain_text("stopped")
 
 
 def test_a_tools_result_can_be_sent_again(visit, server, relay, script, asked):
@@ -274,6 +280,81 @@ def test_messages_are_edited_retried_and_removed(page, asked):
         press(page.locator("article").first, "Remove")
     say(page, "Three")
     assert texts(asked[-1]) == ["2", "Yes.", "Three"]
+
+
+# It stands in for the server's replies: the test says what each does after its first words.
+FAILING_STREAM = """(ending) => {
+    const plain = window.plainFetch ??= fetch;
+    window.fetch = async (url, options) => {
+        if (!url.endsWith("/chat/completions")) return plain(url, options);
+        if (ending === "status") return new Response('{"error": {"message": "Too busy."}}', { status: 503 });
+        return new Response(new ReadableStream({ start(stream) {
+            const send = (data) => stream.enqueue(new TextEncoder().encode(`data: ${data}\\n\\n`));
+            options.signal.onabort = () => stream.error(options.signal.reason);
+            if (ending === "empty") return send("[DONE]");
+            send('{"choices": [{"delta": {"content": "Half"}}]}');
+            if (ending === "error") send('{"error": {"message": "The engine failed."}}');
+            if (ending === "break") stream.close();
+        } }));
+    };
+}"""
+
+
+@pytest.mark.parametrize("action", ["Retry", "Edit"])
+def test_nothing_is_replaced_until_the_new_reply_is_whole(visit, server, relay, script, action):
+    def ask_again(turn):
+        if action == "Retry":
+            press(page.locator(".assistant").nth(turn), "Retry")
+        else:
+            press(page.locator(".user").nth(turn), "Edit")
+            page.fill(".editor textarea", "Edited")
+            press(page, "Send again")
+
+    def expect_no_change():
+        expect(page.locator(".text")).to_have_text(["One", "Two"])
+        expect(page.locator(".answer")).to_have_text(["Yes.", "Yes."])
+        [saved] = saved_chats(page)
+        assert [message["text"] for message in saved["messages"]] == ["One", "Yes.", "Two", "Yes."]
+
+    def expect_failure(problem):
+        expect(page.locator("#note")).to_contain_text("nothing was replaced")
+        expect(page.locator("#problem")).to_contain_text(problem)
+        expect_no_change()
+        if action == "Edit":
+            expect(page.locator(".editor textarea")).to_have_value("Edited")
+            press(page, "Cancel")
+
+    script(server.engine, "Yes.<|im_end|>")
+    page = visit(relay.url)
+    say(page, "One")
+    say(page, "Two")
+    relay.switch(None)
+    for turn in 0, 1:
+        ask_again(turn)
+        expect_failure("cannot be reached")
+    relay.switch(server)
+    for ending, problem in {"status": "Too busy.", "error": "engine failed", "break": "broke", "empty": ""}.items():
+        page.evaluate(FAILING_STREAM, ending)
+        ask_again(1)
+        expect_failure(problem)
+
+    page.evaluate(FAILING_STREAM, "never")
+    ask_again(1)
+    expect(page.locator(".answer")).to_have_text(["Yes.", "Half"])
+    page.keyboard.press("Escape")
+    expect_failure("")
+    ask_again(1)
+    expect(page.locator(".answer")).to_have_text(["Yes.", "Half"])
+    page.fill("#prompt", "This makes the page save.")
+    reload(page)
+    expect_no_change()
+
+    script(server.engine, "No.<|im_end|>")
+    ask_again(1)
+    expect(page.locator(".answer")).to_have_text(["Yes.", "No."])
+    answered(page)
+    [saved] = saved_chats(page)
+    assert [message["text"] for message in saved["messages"][2:]] == ["Two" if action == "Retry" else "Edited", "No."]
 
 
 def test_a_copied_request_runs_and_holds_no_key(visit, other, script, asked, monkeypatch):
@@ -351,6 +432,46 @@ def test_an_export_is_imported_however_it_was_saved_and_junk_is_not(page):
     expect(page.locator(".answer")).to_have_text("Yes.")
 
 
+def test_version_1_of_the_database_and_of_an_export_opens(context, visit, server, script, asked):
+    turn = {"files": [], "unsent": False, "transcript": "", "reasoning": "", "calls": []}
+    turn |= {"figures": "", "ending": "", "problem": ""}
+    chat = {
+        "id": "old",
+        "name": "Capitals",
+        "settings": dict.fromkeys(["system", "temperature", "length", "thinking", "voice", "tools"], ""),
+        "messages": [
+            turn | {"id": "a", "role": "user", "text": "Of France?"},
+            turn | {"id": "b", "role": "assistant", "text": "Paris."},
+        ],
+        "draft": {"text": "", "files": []},
+    }
+    blank = context.new_page()
+    blank.goto(f"{server.url}/version")
+    blank.evaluate(
+        """(chat) => new Promise((resolve) => {
+            const opening = indexedDB.open("moonlet", 1);
+            opening.onupgradeneeded = () => {
+                const [summaries, chats] = ["summaries", "chats", "files", "settings"]
+                    .map((name) => opening.result.createObjectStore(name));
+                summaries.put({ id: chat.id, title: chat.name, updated: 1, revision: "r" }, chat.id);
+                chats.put(chat, chat.id);
+            };
+            opening.onsuccess = () => resolve(opening.result.close());
+        })""",
+        chat,
+    )
+    script(server.engine, "Still Paris.<|im_end|>")
+    page = visit(f"{server.url}/#old")
+    expect(page.locator(".answer")).to_have_text("Paris.")
+    press(page, "Retry")
+    answered(page)
+    assert texts(asked[-1]) == ["Of France?"]
+    export = json.dumps({"format": "moonlet-conversations", "version": 1, "conversations": [chat]})
+    page.set_input_files("#archive", {"name": "x.json", "mimeType": "application/json", "buffer": export.encode()})
+    expect(page.locator("#list .title")).to_have_count(2)
+    assert sorted(saved["messages"][1]["text"] for saved in saved_chats(page)) == ["Paris.", "Still Paris."]
+
+
 def test_two_tabs_follow_each_other_and_lose_nothing(page, visit):
     say(page, "One")
     settle(page)
@@ -375,6 +496,10 @@ def test_full_storage_is_told_and_loses_nothing_that_was_kept(context, visit, se
     settle(page)
     give(page, ("large.png", "image/png", os.urandom(600_000)))
     expect(page.locator("#problem")).to_contain_text("storage is full")
+    page.evaluate("() => { window.confirm = (question) => { document.title = question; return false; }; }")
+    page.click("#clear")
+    expect(page).to_have_title(re.compile("could not be saved"))
+    expect(page.locator("#attachments")).to_contain_text("large.png")
     reload(page)
     expect(page.locator(".answer")).to_have_text("Yes.")
     expect(page.locator("#attachments")).to_be_empty()

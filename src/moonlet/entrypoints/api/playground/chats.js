@@ -37,7 +37,7 @@ function row(id, title) {
   };
   const remove = async () => {
     if (!confirm(`Delete “${title}”?`)) return;
-    if (id === state.chat.id) await open(newChat(state.chat.settings));
+    if (id === state.chat.id) await open(newChat(state.chat.settings), { discard: true });
     await store.remove(id);
     await (state.storageProblem ? changed() : refreshList());  // there may be room now
   };

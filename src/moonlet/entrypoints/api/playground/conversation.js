@@ -27,6 +27,17 @@ export const newMessage = (role, fields) => ({
   ...fields,
 });
 
+export const hasAnswer = (message) => Boolean(message.text.trim() || message.calls.length || message.files.length);
+
+export const hasContent = (message) => Boolean(message && (hasAnswer(message) || message.reasoning || message.transcript));
+
+// A new conversation with the settings and the draft of `chat`, which shares no object with it.
+export const branchOf = (chat, messages) => ({
+  ...newChat(chat.settings),
+  name: `${titleOf(chat)} (branch)`,
+  ...structuredClone({ messages, draft: chat.draft }),
+});
+
 export const filesOf = (chat) => [...chat.messages, chat.draft].flatMap((holder) => holder.files);
 
 export const isEmpty = (chat) => !chat.messages.length && !chat.draft.text && !chat.draft.files.length;

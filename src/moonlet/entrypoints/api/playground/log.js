@@ -6,7 +6,7 @@ import { answer, requestFor } from "./reply.js";
 import { checkSettings } from "./settings.js";
 import { asCurl, asPython } from "./snippets.js";
 import { speaker } from "./speaker.js";
-import { capabilities, changed, guarded, state, update } from "./state.js";
+import { capabilities, changed, guarded, shownMessages, state, update } from "./state.js";
 
 let shown;  // the conversation whose messages the handlers hold
 let lastHeight = 0;
@@ -19,14 +19,14 @@ export function drawLog() {
     lastHeight = 0;
   }
   byId("log").ariaBusy = Boolean(state.live);
-  drawChildren(byId("log"), shown.messages.map((message) => [
+  drawChildren(byId("log"), shownMessages().map((message) => [
     message.id,
     () => element("article", { className: message.role, ariaLabel: message.role === "user" ? "You" : "The model" }),
     (node) => drawChildren(node, partsOf(message)),
   ]));
 }
 
-const placeOf = (message) => state.chat.messages.indexOf(message);
+const placeOf = (message) => shownMessages().indexOf(message);
 
 const askAgain = guarded((count, changes) => {
   checkSettings();
@@ -41,10 +41,11 @@ function partsOf(message) {
   return [
     ...(role === "user" ? files : []),
     reasoning && [["reasoning", thinking], () => fold(thinking), (node) => setText(node.lastChild, reasoning)],
-    editing && ["editor", () => editor(message)],
-    !editing && text && (role === "user"
+    // After an edit that could not be sent, the text that was kept shows above it.
+    (!editing || state.unsentEdit !== null) && text && (role === "user"
       ? ["text", line("text"), (node) => setText(node, text)]
       : ["answer", () => element("div", { className: "answer" }), (node) => drawMarkdown(node, text)]),
+    editing && ["editor", () => editor(message)],
     transcript && ["transcript", line("transcript"), (node) => setText(node, transcript)],
     ...calls.map((call, index) => [[index, call.arguments, call.sent, busy], () => callCard(message, call, busy)]),
     ...(role === "user" ? [] : files),
@@ -56,7 +57,7 @@ function partsOf(message) {
 
 function statusOf(message, live) {
   if (live) return message.figures || (message.text ? "" : "Reading…");
-  if (message.unsent && state.chat.messages[placeOf(message) + 1] !== state.live) return "Not sent, and left out of later requests";
+  if (message.unsent && shownMessages()[placeOf(message) + 1] !== state.live) return "Not sent, and left out of later requests";
   return [message.figures, message.ending].filter(Boolean).join(" · ");
 }
 
@@ -82,11 +83,11 @@ function actions(message, disabled) {
     changed();
   };
   const edit = () => {
-    update({ editing: message.id });
+    update({ editing: message.id, unsentEdit: null });
     byId("log").querySelector(".editor textarea").focus();
   };
   const program = (label, write) => {
-    const text = async () => write((await requestFor(state.chat.messages.slice(0, placeOf(message)))).body);
+    const text = async () => write((await requestFor(shownMessages().slice(0, placeOf(message)))).body);
     return copyButton(label, text, { title: `Copy the request as ${label}` });
   };
   const reply = message.role === "assistant", worded = message.text || message.transcript;
@@ -101,7 +102,8 @@ function actions(message, disabled) {
 
 // The user's message is answered anew. The model's is only changed.
 function editor(message) {
-  const field = element("textarea", { value: message.text, ariaLabel: "The message's text", required: !message.files.length });
+  const value = state.unsentEdit ?? message.text;
+  const field = element("textarea", { value, ariaLabel: "The message's text", required: !message.files.length });
   const asks = message.role === "user", cancel = () => update({ editing: null });
   const submit = () => {
     if (asks) return askAgain(placeOf(message) + 1, { text: field.value, unsent: true });

@@ -5,7 +5,7 @@ import { isEmpty, newChat } from "./conversation.js";
 import { byId, setText } from "./dom.js";
 import { drawLog } from "./log.js";
 import { drawSettings } from "./settings.js";
-import { capabilities, open, painters, refreshList, refreshModel, state, stored, update } from "./state.js";
+import { capabilities, hasUnsavedChanges, open, painters, refreshList, refreshModel, state, stored, update } from "./state.js";
 import * as store from "./store.js";
 
 const RETRY_MS = 2000;
@@ -53,5 +53,5 @@ refreshList();
 connect();
 onhashchange = async () => open(await addressed());
 onbeforeunload = (event) => {
-  if (state.storageProblem && !isEmpty(state.chat)) event.preventDefault();
+  if (hasUnsavedChanges()) event.preventDefault();
 };

@@ -1,9 +1,10 @@
 // Asks for a reply, and writes it into the conversation as it arrives.
-import { apiMessages, newChat, newMessage, titleOf, turnsOf } from "./conversation.js";
+import { apiMessages, branchOf, hasAnswer, hasContent, newMessage, turnsOf } from "./conversation.js";
+import { newId } from "./files.js";
 import * as server from "./server.js";
 import { LABELS, options } from "./settings.js";
 import { soundFile, speaker } from "./speaker.js";
-import { capabilities, progressed, refreshModel, state, work } from "./state.js";
+import { capabilities, mayLeave, progressed, refreshModel, state, update, work } from "./state.js";
 
 // Over less than this, a rate tells how the network bunched the chunks.
 const RATE_TOKENS = 10, RATE_SECONDS = 0.25;
@@ -13,26 +14,48 @@ export async function requestFor(history) {
   return { body: { model: state.model?.id, messages, ...options() }, places };
 }
 
-// Answers the first `count` messages, with `changes` to the last of them. A reply that stood there is replaced. If the
-// conversation had gone on from there, it stays as it is, and a new one branches off.
+// Answers the first `count` messages, with `changes` to the last of them.
 export function answer(count, changes) {
-  const { messages, settings, draft } = state.chat;
-  if (messages.length > count + 1 || messages[count]?.role === "user") {
-    const branch = { name: `${titleOf(state.chat)} (branch)`, ...structuredClone({ messages, draft }) };
-    state.chat = { ...newChat(settings), ...branch };
-  }
-  // If the page is closed meanwhile, this ending is the one that was kept.
-  const history = state.chat.messages.slice(0, count), reply = newMessage("assistant", { ending: "interrupted" });
-  if (changes) Object.assign(history.at(-1), changes);
-  state.chat.messages = [...history, reply];
+  const { messages } = state.chat;
+  const branches = messages.length > count + 1 || messages[count]?.role === "user";
+  if (branches && !mayLeave()) return;
+  const history = messages.slice(0, count);
+  // If the page is closed during the reply, this ending is the one that was saved.
+  const reply = newMessage("assistant", { ending: "interrupted" });
   state.live = reply;
   speaker.silence();
-  work((signal) => write(reply, history, signal));
+  if (changes || branches || hasContent(messages[count])) {
+    work((signal) => attempt(reply, history, { changes, branches }, signal));
+  } else {
+    state.chat.messages = [...history, reply];
+    work((signal) => write(reply, history, signal));
+  }
 }
 
+// The new exchange is only shown while it is written. The conversation changes once the reply is whole, so a failure,
+// a stop or a closed tab leaves it as it was. If it had gone on from there, a copy of it takes the new exchange.
+async function attempt(reply, history, { changes, branches }, signal) {
+  const asked = history.at(-1);
+  if (changes) history = [...history.slice(0, -1), { ...asked, ...changes, id: newId() }];
+  const messages = [...history, reply];
+  update({ attempt: messages });
+  const finished = await write(reply, history, signal);
+  state.attempt = null;
+  if (finished && hasAnswer(reply)) {
+    if (branches) state.chat = branchOf(state.chat, messages);
+    else state.chat.messages = messages;
+    return;
+  }
+  state.problem = reply.problem;
+  state.note = `The new reply ${finished ? "had no answer" : "was not finished"}, so nothing was replaced.`;
+  if (changes) Object.assign(state, { editing: asked.id, unsentEdit: changes.text });
+}
+
+// Resolves to whether the reply came to its end.
 async function write(reply, history, signal) {
   const sound = [];
   let request;
+  let finished = false;
   try {
     await refreshModel(signal);
     request = await requestFor(history);
@@ -54,6 +77,7 @@ async function write(reply, history, signal) {
       progressed();
     }
     reply.ending = ending;
+    finished = true;
   } catch (error) {
     speaker.silence();
     reply.calls = [];  // one that was cut short cannot be answered
@@ -61,6 +85,7 @@ async function write(reply, history, signal) {
     if (!signal.aborted) reply.problem = blame(error, request?.places ?? []);
   }
   if (sound.length) reply.files.push(soundFile("Speech", sound));
+  return finished;
 }
 
 function markSent(message) {

@@ -1,5 +1,5 @@
 // All that the page shows. Whatever changes it then calls `draw`, or `changed` if the conversation is to be kept too.
-import { newChat } from "./conversation.js";
+import { isEmpty, newChat } from "./conversation.js";
 import * as server from "./server.js";
 import * as store from "./store.js";
 
@@ -9,7 +9,9 @@ export const state = {
   model: null,
   work: null,  // a reply or a spoken exchange: { controller, done, status, talking }
   live: null,  // the reply that is being written
+  attempt: null,  // messages that are shown instead of the conversation's, until they replace them or fail
   editing: null,  // the id of a message or of a conversation
+  unsentEdit: null,  // the text of the message that is being edited, after it could not be sent
   recording: null,
   note: "",
   problem: "",
@@ -17,6 +19,8 @@ export const state = {
 };
 
 export const capabilities = () => state.model?.capabilities ?? { inputs: [], voices: [] };
+
+export const shownMessages = () => state.attempt ?? state.chat.messages;
 
 export const painters = [];
 let frame = 0;
@@ -47,15 +51,18 @@ export const stored = (promise) => promise.catch((error) => update({ storageProb
 export const refreshList = () => stored(store.list().then((summaries) => update({ summaries })));
 
 let savedAt = 0;
+let lastSave;
 
 export function changed(chat = state.chat) {
   savedAt = performance.now();
   draw();
-  return stored(store.save(chat).then((forked) => {
+  lastSave = stored(store.save(chat).then((forked) => {
     if (forked) state.note = "Another tab has changed this conversation, so it goes on here as a copy.";
-    update({ storageProblem: "" });
+    // That another conversation could be saved says nothing about the open one.
+    if (chat === state.chat) update({ storageProblem: "" });
     return refreshList();
   }));
+  return lastSave;
 }
 
 // For a stream: drawn once a frame, and kept once a second.
@@ -68,7 +75,7 @@ export function progressed() {
 export function work(task, fields) {
   const controller = new AbortController();
   const done = Promise.resolve(controller.signal).then(guarded(task)).then(() => {
-    Object.assign(state, { work: null, live: null });
+    Object.assign(state, { work: null, live: null, attempt: null });
     changed();
   });
   Object.assign(state, { work: { controller, done, ...fields }, editing: null, problem: "", note: "" });
@@ -80,8 +87,17 @@ export async function stop() {
   await state.work?.done;
 }
 
-export async function open(chat) {
+// Whether the open conversation has changes that exist only on this page.
+export const hasUnsavedChanges = () => Boolean(state.storageProblem) && !isEmpty(state.chat);
+
+export const mayLeave = () =>
+  !hasUnsavedChanges() || confirm("This conversation's latest changes could not be saved. Leave it, and lose them?");
+
+// With `discard`, the user has already agreed to lose the open conversation.
+export async function open(chat, { discard = false } = {}) {
   await stop();
+  await lastSave;
+  if (!discard && !mayLeave()) return draw();
   update({ chat, editing: null, problem: "", note: "" });
 }
 
