@@ -1,5 +1,4 @@
 import base64
-import time
 import uuid
 
 import numpy as np
@@ -9,6 +8,7 @@ from moonlet.inputs.media.sound_files import SoundWriter, from_g711
 from moonlet.worker.worker import Worker
 from tests.support.samples import media_part, sound_file, user
 from tests.support.voice import MANUAL, calling, noise, of_type, said, silence, sound_of, spoken, turn
+from tests.support.waiting import eventually
 
 LONG = "Stop! I would like to book a table for four people, tomorrow evening at eight, near the window."
 LISTENING = {"type": "server_vad", "create_response": False}
@@ -40,14 +40,6 @@ def timeout_times(call):
     return event["audio_start_ms"], event["audio_end_ms"]
 
 
-def wait_for_reading(server, call):
-    call.update()
-    for _ in range(3):
-        time.sleep(0.1)
-        while server.engine.outputs._completions:
-            time.sleep(0.01)
-
-
 @pytest.mark.parametrize("louder_at_the_end", [False, True])
 def test_sound_in_pieces_is_read_early_and_gives_what_one_chat_request_gives(server, louder_at_the_end, monkeypatch):
     """A spectrogram's floor follows the whole sound's peak, so a later peak changes what was read before it."""
@@ -56,7 +48,7 @@ def test_sound_in_pieces_is_read_early_and_gives_what_one_chat_request_gives(ser
     monkeypatch.setattr(Worker, "execute", lambda *args: (stops.extend(args[1].stops), start(*args))[1])
     with calling(server, audio=MANUAL, temperature=0, max_output_tokens=8, cache_salt=uuid.uuid4().hex) as call:
         call.play(samples, piece=4801)  # every other piece ends inside a sample
-        wait_for_reading(server, call)
+        eventually(lambda: max(stops, default=0) > 3 * 16 and not server.engine.outputs._completions)
         assert max(stops) == 3 * 16 + 1  # what follows the last whole page would only be read again
         call.send("input_audio_buffer.commit")
         events = call.respond()
