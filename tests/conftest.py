@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 
 # Whole files that are slow: they interpret or compile kernels, sweep sizes and formats, or load model after model.
 SLOW = [
-    "entrypoints/api/realtime/test_listener.py",
+    "entrypoints/api/realtime/test_input_audio.py",
     "entrypoints/api/test_limits.py",
     "entrypoints/cli/test_plan.py",
     "kernels/cpu/test_attention.py",

@@ -14,6 +14,7 @@ from starlette.requests import Request
 from starlette.types import Message
 
 from moonlet.common.errors import RequestError
+from moonlet.entrypoints.api.audio.forms import nested_fields
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.memory import ALLOWANCE, scratch, take_async
 from moonlet.entrypoints.api.options import ServerOptions
@@ -79,7 +80,8 @@ async def _parse_form(request: Request, data: bytearray) -> dict[str, Any]:
         return {"type": "http.request", "body": piece, "more_body": bool(data)}
 
     async with Request(request.scope, receive_again).form() as form:
-        return {key: value if isinstance(value, str) else await value.read() for key, value in form.items()}
+        items = [(key, value if isinstance(value, str) else await value.read()) for key, value in form.multi_items()]
+    return nested_fields(items)
 
 
 def parse_json(data: bytearray, options: ServerOptions) -> dict[str, Any]:
