@@ -6,7 +6,7 @@ from moonlet import LLM, LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.weights.policy import Policy
-from moonlet.weights.sources.safetensors import SafetensorsEntry
+from moonlet.weights.sources.safetensors import FileTensor
 from tests.support.copies import FORMATS, gptq, quantized
 from tests.support.miniatures import edited
 
@@ -14,7 +14,7 @@ from tests.support.miniatures import edited
 @pytest.fixture
 def broken(granite, tmp_path, monkeypatch):
     """A checkpoint to damage. Every fault must be found before any tensor is read."""
-    monkeypatch.setattr(SafetensorsEntry, "read", lambda entry: pytest.fail("a tensor was read"))
+    monkeypatch.setattr(FileTensor, "read", lambda entry: pytest.fail("a tensor was read"))
     return shutil.copytree(granite, tmp_path / "model")
 
 

@@ -82,7 +82,7 @@ def test_what_cannot_run_is_refused(home, budget, flags, message):
 
 
 def test_the_speed_adds_up_each_tiers_reads():
-    settings, needs = EngineConfig.from_flags(model="m"), model(GPU).under(Offload(5, 4 * GIB))
+    settings, needs = EngineConfig.from_flags(model="m"), model(GPU).with_offload(Offload(5, 4 * GIB))
     assert token_seconds(settings, [needs]) == pytest.approx(GIB * (3.5 / 1e12 + 1 / 50e9 + 0.75 / 2e9))
     assert describe_offload(settings, [needs]).startswith(
         "17.2 GB of experts, those of 4 of 10 layers, run on the CPU and are read from disk, with 4.3 GB kept in RAM: "

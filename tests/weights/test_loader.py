@@ -14,8 +14,8 @@ from moonlet.weights.files import Files
 from moonlet.weights.loader import Loader, Part
 from moonlet.weights.opening import open_checkpoint
 from moonlet.weights.policy import Policy
+from moonlet.weights.quantization.scheme import Scheme
 from moonlet.weights.readers.registry import readers_for
-from moonlet.weights.readers.scheme import Scheme
 from moonlet.weights.source import FileSource
 from moonlet.weights.sources.safetensors import read_headers
 from tests.support.copies import (

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from moonlet.config.engine import EngineConfig
-from moonlet.models.eagle3 import Eagle3, draft_config
+from moonlet.models.eagle3 import Eagle3
+from moonlet.models.eagle3_config import draft_config
 from moonlet.models.family import Network
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader, WeightInfo
@@ -24,7 +25,7 @@ def open_draft(settings: EngineConfig, update: bool = True) -> Checkpoint | None
 def with_draft(network: Network, draft: Checkpoint, load: Loader, dummy: bool) -> Network:
     """Every rank captures the hidden states that the draft reads, and the first rank holds the whole draft."""
     config = draft_config(draft, network.decoder.config)
-    network = replace(network, draft_layers=config["target_layers"])
+    network = replace(network, draft_layers=config.target_layers)
     if not load.rank.leads:
         return network
 

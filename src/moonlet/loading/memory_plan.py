@@ -7,7 +7,7 @@ from moonlet.config.engine import EngineConfig
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.loading.needs import MemoryNeeds
 from moonlet.weights.policy import Offload
-from moonlet.weights.units import size as size
+from moonlet.weights.units import size
 
 _GIB = 2**30
 _USUAL_CPU_CACHE = 4 * _GIB

@@ -1,8 +1,6 @@
 """Says which model is to be loaded, and finds what a rank needs by building its network without reading a weight."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,12 +8,12 @@ import torch
 from moonlet.cache.spec import bytes_per_token
 from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
+from moonlet.distributed.rank import Rank
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.kernels.interface import CPU
 from moonlet.kernels.reference import Reference
 from moonlet.loading.draft import open_draft, with_draft
-from moonlet.loading.needs import MemoryNeeds as MemoryNeeds
-from moonlet.loading.needs import widening_notices
+from moonlet.loading.needs import MemoryNeeds, widening_notices
 from moonlet.models.family import Family, Network, Wanted
 from moonlet.models.prompter import Prompter
 from moonlet.models.registry import family_of
@@ -23,7 +21,6 @@ from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader, WeightInfo
 from moonlet.weights.opening import open_checkpoint
 from moonlet.weights.policy import QUANTIZED, Policy, Role
-from moonlet.weights.rank import Rank
 from moonlet.weights.source import Source
 
 log = logging.getLogger(__name__)
@@ -92,16 +89,13 @@ class ModelSpec:
 
     def build(self, loader: Loader) -> Network:
         wanted = Wanted(media=not self.settings.model.language_model_only, speech=self.settings.model.speech)
-        with self._reading_config(self.checkpoint):
-            network = self.family.network(self.checkpoint, loader, wanted)
+        network = self.family.network(self.checkpoint, loader, wanted)
         if self.draft is None:
             return network
-        with self._reading_config(self.draft):
-            return with_draft(network, self.draft, loader, self.has_dummy_weights)
+        return with_draft(network, self.draft, loader, self.has_dummy_weights)
 
     def prompter(self, reader: MediaReader) -> Prompter:
-        with self._reading_config(self.checkpoint):
-            return self.family.prompter(self.checkpoint, reader)
+        return self.family.prompter(self.checkpoint, reader)
 
     def survey(self, source: Source, policy: Policy, rank: int = 0) -> MemoryNeeds:
         """Returns a rank's needs, after checking the name and shape of every tensor against the source."""
@@ -137,18 +131,8 @@ class ModelSpec:
             policy.platform, weights, token_bytes, config.context_length, config.hidden, network.encoder_bytes
         )
 
-    @contextmanager
-    def _reading_config(self, checkpoint: Checkpoint) -> Iterator[None]:
-        try:
-            yield
-        except KeyError as error:
-            raise LoadError(f"The configuration of {checkpoint.name} lacks {error}.") from None
-
 
 def _cache_bytes_per_token(network: Network, policy: Policy) -> int:
     element_bytes = policy.precision.cache.itemsize
     scaled = not policy.platform.gpu_kernels and element_bytes == 1  # a CPU's 8-bit cache holds scaled integers
     return bytes_per_token(network.cache_specs, element_bytes, scaled)
-
-
-widening = widening_notices  # OLD

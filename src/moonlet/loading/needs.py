@@ -84,11 +84,6 @@ class MemoryNeeds:
             return next(iter(shares))
         return ", ".join(f"{name} ({share:.0%})" for name, share in shares.items())
 
-    under = with_offload  # OLD
-    held_bytes = resident_bytes  # OLD
-    moved_bytes = offloaded_bytes  # OLD
-    pieces = property(lambda self: self.weights)  # OLD
-
 
 def widening_notices(weights: Sequence[WeightInfo]) -> Iterator[str]:
     """Yields a line on what widening costs, unless it is slight, as for the matrices that MLA needs transposed."""

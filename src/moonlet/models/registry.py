@@ -6,11 +6,18 @@ from moonlet.models import deepseek, granite, kimi, llama, qwen, smolvlm
 from moonlet.models.family import Family
 from moonlet.models.prompter import Prompter
 from moonlet.weights.checkpoint import Checkpoint
+from moonlet.weights.config_schema import JsonConfig, OneOrMoreNames, as_list
+
+
+class _Architectures(JsonConfig):
+    architectures: OneOrMoreNames | None = None
 
 
 def _kimi_or_deepseek(checkpoint: Checkpoint, reader: MediaReader) -> Prompter:
-    """Two makers publish under one architecture's name."""
-    return (kimi.K2Prompter if kimi.has_kimi_vocabulary(checkpoint) else deepseek.DeepseekPrompter)(checkpoint, reader)
+    """Moonshot and DeepSeek publish under the same architecture's name, so the vocabulary tells them apart."""
+    if kimi.has_kimi_vocabulary(checkpoint):
+        return kimi.K2Prompter(checkpoint, reader)
+    return deepseek.DeepseekPrompter(checkpoint, reader)
 
 
 _FAMILIES = {
@@ -31,7 +38,8 @@ _FAMILIES = {
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
-    [architecture, *_] = checkpoint.config.get("architectures") or ["an unnamed architecture"]
+    names = as_list(checkpoint.parse(_Architectures).architectures)
+    architecture = names[0] if names else "an unnamed architecture"
     if architecture not in _FAMILIES:
         supported = ", ".join(_FAMILIES)
         raise LoadError(f"{checkpoint.name} is {architecture}, which moonlet does not support; it runs {supported}.")

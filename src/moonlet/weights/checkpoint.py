@@ -5,20 +5,20 @@ import json
 from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from moonlet.common.errors import LoadError
 from moonlet.kernels.interface import CPU
+from moonlet.weights.config_schema import parse_config
 from moonlet.weights.files import Files
 from moonlet.weights.source import Source
 from moonlet.weights.tokenizer_files import TokenizerFiles
-from moonlet.weights.typed import typed
 
 Config = dict[str, Any]
 
-_SETTINGS = "config.json", "index.json", "chat_template.json", "special_tokens_map.json"  # the others hold vocabularies
+T = TypeVar("T")
 
 
 class Checkpoint(ABC):
@@ -27,7 +27,7 @@ class Checkpoint(ABC):
     Opening one downloads no weights.
     """
 
-    config: Config  # the contents of config.json
+    config: Config  # the contents of config.json, unchecked; `parse` gives a typed view
     quantization: str | None  # how the weights are stored, as --quantization would name it
 
     def __init__(self, files: Files) -> None:
@@ -78,7 +78,12 @@ class Checkpoint(ABC):
             raise LoadError(f"{self.describe(name)} is not valid JSON ({error}); download it again.") from None
         if not isinstance(contents, dict):
             raise LoadError(f"{self.describe(name)} does not hold a JSON object.")
-        return typed(contents, self.describe(name)) if name.endswith(_SETTINGS) else contents
+        return contents
+
+    def parse(self, schema: type[T], name: str = "config.json") -> T:
+        """Returns a JSON file as a typed config. A file that is missing counts as empty."""
+        contents = self.config if name == "config.json" else self.json(name)
+        return parse_config(contents, schema, self.describe(name))
 
     def describe(self, name: str) -> str:
         """Names a file in an error message."""

@@ -2,18 +2,21 @@
 
 import hashlib
 from functools import cached_property
+from typing import Any
 
 import torch
 
 from moonlet.common.errors import LoadError
 from moonlet.weights.checkpoint import Checkpoint, Config
+from moonlet.weights.config_schema import JsonConfig
 from moonlet.weights.files import Files
-from moonlet.weights.readers.methods import scheme_of
+from moonlet.weights.quantization.methods import scheme_of
+from moonlet.weights.quantization.scheme import Scheme
 from moonlet.weights.readers.registry import readers_for
 from moonlet.weights.source import Source
 from moonlet.weights.sources.dummy import Dummy
-from moonlet.weights.sources.layouts import AnyLayout
-from moonlet.weights.sources.safetensors import SafetensorsEntry, read_headers
+from moonlet.weights.sources.layouts import AnyLayout, LayoutConfig
+from moonlet.weights.sources.safetensors import FileTensor, read_headers
 from moonlet.weights.sources.shards import shards_among
 
 _INDEX = "model.safetensors.index.json"
@@ -26,6 +29,14 @@ _METHODS_BY_FILE = {
 }
 
 
+class _Index(JsonConfig):
+    weight_map: dict[str, str] = {}  # the shard that holds each tensor
+
+
+class _QuantizationFile(JsonConfig):
+    quantization: Config = {}  # ModelOpt nests its settings under this key
+
+
 class HuggingFaceCheckpoint(Checkpoint):
     def __init__(self, files: Files) -> None:
         super().__init__(files)
@@ -35,10 +46,7 @@ class HuggingFaceCheckpoint(Checkpoint):
             raise LoadError(f"{self.name} has no config.json, so it is not a model in the Hugging Face layout.")
         files.fetch_metadata()
         self.config = self.json("config.json")
-        quantization = _find_quantization(self.config) or self._quantization_from_own_file()
-        if quantization:
-            self.config["quantization_config"] = quantization
-        self._scheme = scheme_of(quantization)
+        self._scheme = self._read_scheme()
         self.quantization = self._scheme.method
 
     @cached_property
@@ -46,7 +54,7 @@ class HuggingFaceCheckpoint(Checkpoint):
         return shards_among(self.files.sizes, set(self._weight_map.values()))
 
     def source(self) -> Source:
-        return AnyLayout(self._entries, self.config, *readers_for(self._scheme))
+        return AnyLayout(self._entries, self.parse(LayoutConfig), *readers_for(self._scheme))
 
     def dummy(self, seed: int, device: torch.device) -> Source:
         return Dummy(self._scheme, seed, device)
@@ -63,23 +71,32 @@ class HuggingFaceCheckpoint(Checkpoint):
         return self.files.read(name)
 
     @cached_property
-    def _entries(self) -> dict[str, SafetensorsEntry]:
+    def _entries(self) -> dict[str, FileTensor]:
         return read_headers(self.files, self.weight_files, self._weight_map)
 
     @cached_property
     def _weight_map(self) -> dict[str, str]:
-        return self.json(_INDEX).get("weight_map", {})
+        return self.parse(_Index, _INDEX).weight_map
 
-    def _quantization_from_own_file(self) -> Config:
+    def _read_scheme(self) -> Scheme:
+        if found := _find_quantization(self.config):
+            path, quantization = found
+            return scheme_of(quantization, self.describe("config.json"), path)
         for name, method in _METHODS_BY_FILE.items():
             if contents := self.json(name):
-                return {"quant_method": method} | dict(contents.get("quantization", contents))
-        return {}
+                section = self.parse(_QuantizationFile, name).quantization
+                quantization = {"quant_method": method} | (section or contents)
+                self.config["quantization_config"] = quantization  # so that `fingerprint` covers it
+                return scheme_of(quantization, self.describe(name), "quantization" if section else "")
+        return Scheme()
 
 
-def _find_quantization(config: Config) -> Config:
-    """Some tools put it inside the text model's config, so nested objects are searched too."""
-    if found := config.get("quantization_config") or config.get("compression_config"):
-        return found
-    nested = (_find_quantization(value) for value in config.values() if isinstance(value, dict))
-    return next(filter(None, nested), {})
+def _find_quantization(config: Config, prefix: str = "") -> tuple[str, Any] | None:
+    """Returns the path and the value of the quantization config, which some tools put in the text model's config."""
+    for key in "quantization_config", "compression_config":
+        if config.get(key):
+            return prefix + key, config[key]
+    for key, value in config.items():
+        if isinstance(value, dict) and (found := _find_quantization(value, f"{prefix}{key}.")):
+            return found
+    return None

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moonlet.distributed.rank import Rank
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.gpu.staging import staged
 from moonlet.kernels.interface import Ops
@@ -22,12 +23,10 @@ from moonlet.weights.part import ALL as ALL
 from moonlet.weights.part import Part as Part
 from moonlet.weights.part import flattened
 from moonlet.weights.policy import FormatChoice, Placement, Policy, Role
-from moonlet.weights.rank import Rank
 from moonlet.weights.records import Records
 from moonlet.weights.source import Source, format_name
 from moonlet.weights.store import StoreEntry, WeightStore
 from moonlet.weights.super_weights import protect_super_weights
-from moonlet.weights.tiers import Tiers
 
 _WIDENING_THRESHOLD = 1.12  # a format that takes at most this many times the stored bytes does not count as widened
 
@@ -57,7 +56,7 @@ class Loader:
     backends: Mapping[str, Ops]  # by `Placement.backend`
     rank: Rank = field(default_factory=Rank)
     store: WeightStore | None = None
-    tiers: Tiers = field(default_factory=Tiers)
+    expert_cache: Any = None  # the loader only hands this on to the MoE layers, which share it
     surveying: bool = False
     estimating: bool = False  # a quick survey, which takes all of a layer's experts to be like the first
     report: Callable[[WeightInfo], object] = lambda weight: None
@@ -98,8 +97,6 @@ class Loader:
     def unsharded(self) -> "Loader":
         """Returns the loader for a part that is not split over ranks, and that decoding text does not read."""
         return replace(self, rank=Rank(), read_share=0)
-
-    playing, used, copied, alone = with_role, with_read_share, as_duplicate, unsharded  # OLD
 
     def has(self, module: str) -> bool:
         return self.source.has(self.prefix + module)
@@ -264,7 +261,3 @@ class Loader:
         if format.hadamard and format.bits == 4 and may_have_super_weights:
             return protect_super_weights(quantized, weights)
         return quantized
-
-
-Piece = WeightInfo  # OLD
-WeightInfo.held = property(lambda self: self.nbytes)  # type: ignore[attr-defined]  # OLD

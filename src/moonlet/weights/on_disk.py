@@ -18,7 +18,7 @@ from moonlet.weights.store_files import StoreFile, StoreFolder
 
 
 @dataclass
-class Download:
+class CachedFiles:
     """Files in the Hugging Face cache that are removed together."""
 
     finished: DeleteCacheStrategy | None
@@ -44,7 +44,7 @@ class ModelOnDisk:
     name: str  # as `serve` takes it
     location: str  # the repository's name, or the folder's path
     gguf_files: list[str] = field(default_factory=list)  # set if this is one of the GGUF variants there
-    download: Download | None = None  # None for a folder of the user's own, which is never touched
+    download: CachedFiles | None = None  # None for a folder of the user's own, which is never touched
     stores: list[StoreFile] = field(default_factory=list)
 
     @property
@@ -134,21 +134,21 @@ class Disk:
             assert cache
             if has_rest or len(gguf_variants) > 1:
                 own = [file for file, name in names.items() if name in gguf_files]
-                download: Download | None = Download(_deletion_of(own, names, cache))
+                download: CachedFiles | None = CachedFiles(_deletion_of(own, names, cache))
             else:  # the last variant takes the mmproj files with it
                 download = self._whole_download(repository)
             yield ModelOnDisk(f"{repository}:{tag}", repository, gguf_files, download)
         if has_rest:
             yield ModelOnDisk(repository, repository, [], self._whole_download(repository))
 
-    def _whole_download(self, repository: str) -> Download | None:
+    def _whole_download(self, repository: str) -> CachedFiles | None:
         if repository not in self._folders:
             return None
         finished = None
         if cache := self._caches.get(repository):
             commits = [revision.commit_hash for repo in cache.repos for revision in repo.revisions]
             finished = cache.delete_revisions(*commits)
-        return Download(finished, self._folders[repository])
+        return CachedFiles(finished, self._folders[repository])
 
 
 def _file_names(repo: CachedRepoInfo) -> dict[CachedFileInfo, str]:

@@ -47,7 +47,6 @@ class Role(Enum):
     ESTIMATE = auto()  # a coarser copy of a sensitive weight, which is read first where that pays
     ROUTER = auto()  # keeps every bit, since a rounding error changes which experts run
     ENCODER = auto()  # of images or audio
-    TOWER = ENCODER  # OLD
     UNQUANTIZED = auto()
 
     @property

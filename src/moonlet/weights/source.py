@@ -142,6 +142,3 @@ class FileSource(Source):
             first = self.saved_name(left_over[0])
             others = f" and {len(left_over) - 1:,} more" if len(left_over) > 1 else ""
             raise LoadError(f"The checkpoint holds {first}{others}, which its config.json does not explain.")
-
-
-Stored = FileSource  # OLD

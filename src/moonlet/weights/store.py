@@ -186,6 +186,3 @@ def stacks(packer: Packer, specs: Sequence[MatrixSpec], records: Tensor, *places
 def _split_by_spec(packer: Packer, specs: Sequence[MatrixSpec], records: Tensor) -> Sequence[Tensor]:
     sizes = [packer.nbytes(spec) for spec in specs]
     return records[..., : sum(sizes)].split(sizes, dim=-1)
-
-
-Entry = StoreEntry  # OLD

@@ -80,6 +80,3 @@ def read_index(file: IO[bytes]) -> dict[str, Any]:
     file.seek(trailer_start - length)
     text = file.read(length)
     return json.loads(text) if hashlib.sha256(text).digest() == digest else {}
-
-
-ending = encode_index  # OLD

@@ -1,4 +1,4 @@
-"""Rounding that spares the inputs of super weights.
+"""Rounds to int4 so that the inputs of super weights get little of the error.
 
 A few of an MLP's neurons write to one output almost alone, and are thousands of times as active as the others (Yu et
 al., "The Super Weight in Large Language Models"). A small error in any weight of such an input is a large one in the
@@ -13,7 +13,9 @@ from torch import Tensor
 from moonlet.kernels.formats import GROUP_SIZE
 from moonlet.kernels.matrix import Matrix, hadamard_matrix, pack_codes
 
-_USUAL_PEAK, _SUPER_PEAK = 4, 12  # an input's largest weight, over the root mean square of all its weights
+# An input's peak is its largest weight, divided by the root mean square of all its weights.
+_USUAL_PEAK = 4
+_SUPER_PEAK = 12
 
 
 def protect_super_weights(rounded: Matrix, weights: Tensor) -> Matrix:
@@ -29,17 +31,18 @@ def protect_super_weights(rounded: Matrix, weights: Tensor) -> Matrix:
     assert rounded.scales is not None
     transform = hadamard_matrix(weights.device)
     importance = (peaks[groups] / _USUAL_PEAK).clamp(min=1) ** 3  # a guess at the mean square of each input
-    inverse = transform / importance[:, None] @ transform  # of the error's Hessian, but for a factor
+    inverse = transform / importance[:, None] @ transform  # the inverse of the error's Hessian, up to a factor
     feedback = torch.linalg.cholesky(inverse, upper=True)
     feedback /= feedback.diagonal(dim1=1, dim2=2)[..., None].clone()
 
-    # [groups, inputs, outputs], in steps of the scale
+    # The levels are [groups, inputs, outputs], in steps of the scale.
     wanted = transform / GROUP_SIZE @ weights.unflatten(1, (-1, GROUP_SIZE))[:, groups].permute(1, 2, 0).float()
     levels = (wanted / rounded.scales[:, groups].T[:, None].float()).nan_to_num(0, 0, 0)
     for index in range(GROUP_SIZE):
         error = levels[:, index] - levels[:, index].round().clamp(-8, 7)
         levels[:, index:] -= feedback[:, index, index:, None] * error[:, None]
 
-    values, codes = rounded.values.clone(), (levels.round() + 8).to(torch.uint8).permute(2, 0, 1)
+    codes = (levels.round() + 8).to(torch.uint8).permute(2, 0, 1)
+    values = rounded.values.clone()
     values.unflatten(1, (-1, GROUP_SIZE // 2))[:, groups] = pack_codes(codes, 4)
     return replace(rounded, values=values)

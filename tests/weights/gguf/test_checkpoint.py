@@ -79,7 +79,7 @@ def test_one_that_is_named_must_fit(keys, fault, model, mmproj, tmp_path):
 
 
 def test_the_two_files_are_not_confused(model, mmproj, tmp_path):
-    with pytest.raises(LoadError, match="holds only towers"):
+    with pytest.raises(LoadError, match="holds only encoders"):
         opened(mmproj.write(tmp_path / "mmproj.gguf"))
     with pytest.raises(LoadError, match=r"--mmproj gone\.gguf is neither"):
         opened(model.write(tmp_path / "tiny.gguf"), mmproj="gone.gguf")
@@ -94,7 +94,7 @@ def test_a_file_without_towers_or_talker_serves_text_and_says_so(omni, tmp_path,
 
 
 def test_random_weights_are_refused(model, tmp_path):
-    with pytest.raises(LoadError, match="dummy does not work with a GGUF copy"):
+    with pytest.raises(LoadError, match="dummy does not work with GGUF files"):
         LLM(model.write(tmp_path / "tiny.gguf"), load_format="dummy")
 
 

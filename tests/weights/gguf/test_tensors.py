@@ -5,7 +5,7 @@ from gguf import GGMLQuantizationType as Type
 
 from moonlet.weights.gguf import tensors
 from moonlet.weights.gguf.names import views_of
-from moonlet.weights.gguf.tensors import Joined
+from moonlet.weights.gguf.tensors import JoinedRows
 from tests.support.gguf_files import Contents, header_of, random_blocks
 
 
@@ -17,7 +17,7 @@ def written(folder, shape, more=(), **types):
 
 @pytest.mark.parametrize("at_once", [1, 3 * 256, 2**23])
 def test_rows_are_split_and_permuted_in_pieces_of_any_size(at_once, tmp_path, monkeypatch):
-    monkeypatch.setattr(tensors, "_AT_ONCE", at_once)
+    monkeypatch.setattr(tensors, "_WEIGHTS_PER_READ", at_once)
     views, [weights] = written(tmp_path, (3, 10, 256), w=Type.Q3_K)
     first, second = views["w.weight"].split(4, 6)
     assert torch.equal(first.read(), weights[:, :4])
@@ -35,6 +35,6 @@ def test_each_expert_has_its_own_second_scale_in_nvfp4(tmp_path):
 
 def test_tensors_of_two_types_join_without_loss(tmp_path):
     views, weights = written(tmp_path, (4, 64), q=Type.Q4_0, k=Type.Q8_0)
-    matrix = Joined(list(views.values())).matrix(slice(1, 7))
+    matrix = JoinedRows(list(views.values())).matrix(slice(1, 7))
     assert matrix.format.bits == 8
     assert torch.equal(matrix.float(), torch.cat(weights)[1:7])

@@ -8,7 +8,7 @@ from tokenizers import pre_tokenizers as steps
 from moonlet import LoadError
 from moonlet.inputs.chat.tokenizer import JsonTokenizer
 from moonlet.weights.gguf.header import Header
-from moonlet.weights.gguf.vocabulary import Vocabulary
+from moonlet.weights.gguf.vocabulary import GgufVocabulary
 from tests.support import gguf_files, kimi, qwen
 from tests.support.miniatures import VOCABULARY
 
@@ -21,7 +21,7 @@ TEXTS = [
 def files(folder, size=VOCABULARY, **keys):
     changed = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     changed["general.architecture"] = "deepseek2"
-    return Vocabulary(Header(gguf_files.vocabulary(folder, size) | changed, {}), "file.gguf").files
+    return GgufVocabulary(Header(gguf_files.vocabulary(folder, size) | changed, {}), "file.gguf").files
 
 
 def pieces(tokenizer):
@@ -67,7 +67,7 @@ def test_kimis_markers_stay_in_replies(kimi_k2):
 def test_advice_on_sampling_and_every_end_token_are_passed_on(llama):
     keys = gguf_files.vocabulary(llama, VOCABULARY) | {"tokenizer.ggml.eot_token_id": 2}
     keys |= {"general.sampling.temp": 0.6000000238418579, "general.sampling.top_k": 20}
-    advice = json.loads(Vocabulary(Header(keys, {}), "file.gguf").files["generation_config.json"]())
+    advice = json.loads(GgufVocabulary(Header(keys, {}), "file.gguf").files["generation_config.json"]())
     assert advice == {"temperature": 0.6, "top_k": 20, "eos_token_id": [0, 2]}
 
 

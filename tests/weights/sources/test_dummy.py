@@ -1,7 +1,7 @@
 import pytest
 
 from moonlet.kernels.interface import CPU
-from moonlet.weights.readers.methods import scheme_of
+from moonlet.weights.quantization.methods import scheme_of
 from moonlet.weights.sources.dummy import Dummy
 from tests.support.copies import FORMATS
 

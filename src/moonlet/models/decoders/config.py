@@ -1,44 +1,94 @@
 """The keys of config.json that all decoders share."""
 
-from typing import Any
+from typing import Any, TypeVar
+
+from msgspec import field
+from msgspec.structs import asdict
 
 from moonlet.common.errors import LoadError
 from moonlet.layers.attention import HeadCounts
 from moonlet.layers.decoder import DecoderConfig
-from moonlet.layers.rotary import Rotary, rope_parameters
-from moonlet.weights.checkpoint import Config
+from moonlet.layers.rotary import RopeConfig, Rotary
+from moonlet.weights.config_schema import JsonConfig, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+T = TypeVar("T")
 
 
-def require(config: Config, **supported: object) -> None:
-    """Refuse a config whose value for any of these keys calls for arithmetic that we lack."""
-    for key, value in supported.items():
-        if config.get(key) not in (None, value):
-            raise LoadError(f"config.json sets {key} to {config[key]!r}, and moonlet supports only {value!r} here.")
+class TransformerConfig(JsonConfig, kw_only=True):
+    """The sizes of a stack of attention and MLP layers with rotary positions."""
+
+    hidden_size: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    intermediate_size: NonNegativeInt | None = None  # a model whose every layer has experts may leave it out
+    rms_norm_eps: NonNegativeFloat = 1e-6
+    hidden_act: str = "silu"
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    rope_theta: PositiveFloat | None = None
+    rope_scaling: RopeConfig = field(default_factory=RopeConfig)
+    rope_parameters: RopeConfig = field(default_factory=RopeConfig)
+
+    @property
+    def heads(self) -> HeadCounts:
+        queries = self.num_attention_heads
+        return HeadCounts(queries, self.num_key_value_heads or queries, self.head_dim or self.hidden_size // queries)
+
+    @property
+    def dense_width(self) -> int:
+        return required(self.intermediate_size, "intermediate_size")
+
+    @property
+    def rope(self) -> RopeConfig:
+        """Joins `rope_theta` and `rope_scaling` with the newer `rope_parameters`, which wins where both are set."""
+        merged: dict[str, Any] = {"rope_theta": self.rope_theta}
+        for section in self.rope_scaling, self.rope_parameters:
+            merged |= {key: value for key, value in asdict(section).items() if value is not None}
+        return RopeConfig(**merged)
 
 
-def heads_of(config: Config) -> HeadCounts:
-    queries = config["num_attention_heads"]
-    width = config.get("head_dim") or config["hidden_size"] // queries
-    return HeadCounts(queries, config.get("num_key_value_heads") or queries, width)
+class TextConfig(TransformerConfig, kw_only=True):
+    vocab_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    max_position_embeddings: PositiveInt
+    tie_word_embeddings: bool = False
+
+    @property
+    def context_length(self) -> int:
+        """Qwen's model cards lengthen the context by adding YaRN, and leave `max_position_embeddings` as it was."""
+        if self.rope.kind != "yarn":
+            return self.max_position_embeddings
+        factor, original_length = self.rope.yarn_stretch()
+        return max(self.max_position_embeddings, int(factor * original_length))
 
 
-def decoder_config(config: Config, **overrides: Any) -> DecoderConfig:
-    require(config, hidden_act="silu", mlp_bias=False)
-    if "rotary" not in overrides:
-        overrides["rotary"] = Rotary.from_config(config, heads_of(config).width)
-    usual = {
-        "vocabulary": config["vocab_size"],
-        "hidden": config["hidden_size"],
-        "layers": config["num_hidden_layers"],
-        "eps": config.get("rms_norm_eps", 1e-6),
-        "context_length": _context_length(config),
-        "tied": config.get("tie_word_embeddings", False),
+def decoder_config(config: TextConfig, rotary: Rotary, **overrides: Any) -> DecoderConfig:
+    """`overrides` are fields of `DecoderConfig`."""
+    supports_only(config, hidden_act="silu", mlp_bias=False)
+    fields = {
+        "vocabulary": config.vocab_size,
+        "hidden": config.hidden_size,
+        "layers": config.num_hidden_layers,
+        "eps": config.rms_norm_eps,
+        "context_length": config.context_length,
+        "rotary": rotary,
+        "tied": config.tie_word_embeddings,
     }
-    return DecoderConfig(**usual | overrides)
+    return DecoderConfig(**fields | overrides)
 
 
-def _context_length(config: Config) -> int:
-    """Qwen's cards lengthen the context by adding YaRN to the config, and leave the stated length as it was."""
-    rope = rope_parameters(config)
-    stretched = rope["factor"] * rope["original_max_position_embeddings"] if rope["rope_type"] == "yarn" else 0
-    return int(max(config["max_position_embeddings"], stretched))
+def supports_only(config: JsonConfig, **supported: object) -> None:
+    """Refuses a config in which one of these keys has another value, since that calls for arithmetic that we lack."""
+    for key, value in supported.items():
+        given = getattr(config, key)
+        if given != value:
+            raise LoadError(f"config.json sets {key} to {given!r}, and moonlet supports only {value!r} here.")
+
+
+def required(value: T | None, key: str) -> T:
+    """Returns the value of a key that only some models need, or that has several spellings."""
+    if not value:
+        raise LoadError(f"config.json lacks {key}.")
+    return value

@@ -1,4 +1,4 @@
-"""The decoder of Llama and its kin: grouped-query attention, and dense MLPs or experts."""
+"""The decoder of Llama and its relatives: grouped-query attention, with dense MLPs or experts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,55 +8,82 @@ from moonlet.layers.attention import GQA
 from moonlet.layers.decoder import MLP, Attention, Decoder
 from moonlet.layers.mlp import GatedMLP
 from moonlet.layers.moe import MoE, named_experts
-from moonlet.models.decoders.config import decoder_config, heads_of, require
-from moonlet.weights.checkpoint import Config
+from moonlet.layers.rotary import Rotary
+from moonlet.models.decoders.config import TextConfig, decoder_config, required, supports_only
+from moonlet.weights.config_schema import NonNegativeInt, PositiveFloat, PositiveInt
 from moonlet.weights.loader import Loader, Part
 from moonlet.weights.policy import Role
 
-# A shared expert that is weighted by a sigmoid of its own is a mixture of one.
-_GATED = Routing(top_k=1, sigmoid=True, normalize=False)
+# A shared expert that is weighted by a sigmoid of its own is a mixture of one expert.
+_SHARED_EXPERT_ROUTING = Routing(top_k=1, sigmoid=True, normalize=False)
 
 
-def _experts(config: Config) -> int:
-    return config.get("num_experts") or config.get("num_local_experts") or 0
+class GqaTextConfig(TextConfig, kw_only=True):
+    use_sliding_window: bool = False
+    attention_multiplier: PositiveFloat | None = None  # replaces 1 / sqrt(head_dim)
+    residual_multiplier: PositiveFloat = 1.0
+
+    num_experts: NonNegativeInt = 0
+    num_local_experts: NonNegativeInt = 0  # another spelling of num_experts
+    num_experts_per_tok: NonNegativeInt | None = None
+    moe_intermediate_size: NonNegativeInt | None = None
+    shared_expert_intermediate_size: NonNegativeInt = 0
+    norm_topk_prob: bool = True
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: list[NonNegativeInt] = []
+
+    @property
+    def expert_count(self) -> int:
+        return self.num_experts or self.num_local_experts
+
+    @property
+    def top_k(self) -> int:
+        return required(self.num_experts_per_tok, "num_experts_per_tok")
 
 
-def dense_or_moe(block: Loader, config: Config) -> MLP:
-    """Under the names that Llama and Qwen use."""
-    load, hidden = block.at("mlp"), config["hidden_size"]
-    if not (count := _experts(config)):
-        return GatedMLP(load, hidden, config["intermediate_size"])
-    require(config, decoder_sparse_step=1, mlp_only_layers=[])
-    width = config["moe_intermediate_size"]
-    routing = Routing(config["num_experts_per_tok"], normalize=config.get("norm_topk_prob", True))
-    routed = MoE(load, Part("gate", (count, hidden)), width, named_experts(hidden, width), routing)
-    if not (width := config.get("shared_expert_intermediate_size")):
+def dense_or_moe(block: Loader, config: GqaTextConfig) -> MLP:
+    """Builds a layer's MLP from tensors that have the names that Llama and Qwen use."""
+    load = block.at("mlp")
+    hidden = config.hidden_size
+    if not config.expert_count:
+        return GatedMLP(load, hidden, config.dense_width)
+
+    supports_only(config, decoder_sparse_step=1, mlp_only_layers=[])
+    width = required(config.moe_intermediate_size, "moe_intermediate_size")
+    router = Part("gate", (config.expert_count, hidden))
+    routing = Routing(config.top_k, normalize=config.norm_topk_prob)
+    routed = MoE(load, router, width, named_experts(hidden, width), routing)
+
+    shared_width = config.shared_expert_intermediate_size
+    if not shared_width:
         return routed
-    gate = Part("shared_expert_gate", (1, hidden))
-    return routed.beside(MoE(load, gate, width, named_experts(hidden, width, "shared_expert."), _GATED))
+    shared_gate = Part("shared_expert_gate", (1, hidden))
+    shared_expert = named_experts(hidden, shared_width, "shared_expert.")
+    return routed.beside(MoE(load, shared_gate, shared_width, shared_expert, _SHARED_EXPERT_ROUTING))
 
 
 def gqa_decoder(
-    config: Config,
+    config: GqaTextConfig,
     load: Loader,
-    mlp: Callable[[Loader, Config], MLP] = dense_or_moe,
+    mlp: Callable[[Loader, GqaTextConfig], MLP] = dense_or_moe,
     qk_norm: bool = False,
     **overrides: Any,
 ) -> Decoder:
     """`overrides` are fields of `DecoderConfig`."""
-    require(config, use_sliding_window=False)
-    sizes = decoder_config(config, **overrides)
+    supports_only(config, use_sliding_window=False)
+    rotary = Rotary.from_config(config.rope, config.heads.width)
+    attention_role = Role.ATTENTION if config.expert_count else Role.LINEAR
 
     def layer(block: Loader, index: int) -> tuple[Attention, MLP]:
         attention = GQA(
-            block.at("self_attn").with_role(Role.ATTENTION if _experts(config) else Role.LINEAR),
-            sizes.hidden,
-            heads_of(config),
-            bias=config.get("attention_bias", False),
-            scale=config.get("attention_multiplier"),
-            residual_scale=config.get("residual_multiplier", 1.0),
-            head_norm_eps=sizes.eps if qk_norm else None,
+            block.at("self_attn").with_role(attention_role),
+            config.hidden_size,
+            config.heads,
+            bias=config.attention_bias,
+            scale=config.attention_multiplier,
+            residual_scale=config.residual_multiplier,
+            head_norm_eps=config.rms_norm_eps if qk_norm else None,
         )
         return attention, mlp(block, config)
 
-    return Decoder(load, sizes, layer)
+    return Decoder(load, decoder_config(config, rotary, **overrides), layer)

@@ -4,7 +4,7 @@ from moonlet.common.errors import RequestError
 from moonlet.inputs.chat.conversation import Conversation
 from moonlet.inputs.chat.markers import CALLS, THINKING, Markers
 from moonlet.inputs.media.reader import MediaReader
-from moonlet.models.decoders.mla import mla_decoder
+from moonlet.models.decoders.mla import MlaTextConfig, mla_decoder
 from moonlet.models.family import Network, Wanted
 from moonlet.models.prompter import Prompter
 from moonlet.weights.checkpoint import Checkpoint
@@ -12,7 +12,7 @@ from moonlet.weights.loader import Loader
 
 
 def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
-    return Network(mla_decoder(checkpoint.config, load))
+    return Network(mla_decoder(checkpoint.parse(MlaTextConfig), load))
 
 
 class DeepseekPrompter(Prompter):

@@ -1,45 +1,147 @@
-"""One spelling for the settings that Kimi-VL, K2.5 and `transformers` name differently."""
+"""The configs of Kimi-VL and Kimi-K2.5. The two models and transformers each spell some keys differently."""
 
-from moonlet.models.processor_files import processor_config
-from moonlet.weights.checkpoint import Checkpoint, Config
+from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta, field
+
+from moonlet.models.decoders.config import required
+from moonlet.models.decoders.mla import MlaTextConfig
+from moonlet.models.processor_files import ImageNormalization, read_processor
+from moonlet.weights.checkpoint import Checkpoint
+from moonlet.weights.config_schema import (
+    JsonConfig,
+    NonNegativeFloat,
+    OneOrMoreNames,
+    PositiveFloat,
+    PositiveInt,
+    as_list,
+)
 
 
-def is_k2(checkpoint: Checkpoint) -> bool:
-    return "KimiVLForConditionalGeneration" not in checkpoint.config["architectures"]
+class MoonVitConfig(JsonConfig, kw_only=True):
+    """K2.5 puts "vt_" before some keys. transformers may save its own defaults beside them, so those keys win."""
+
+    patch_size: PositiveInt
+    merge_kernel_size: PositiveInt | Annotated[list[PositiveInt], Meta(min_length=2, max_length=2)]
+    projector_ln_eps: NonNegativeFloat | None = None
+
+    vt_hidden_size: PositiveInt | None = None
+    vt_intermediate_size: PositiveInt | None = None
+    vt_num_hidden_layers: PositiveInt | None = None
+    vt_num_attention_heads: PositiveInt | None = None
+    init_pos_emb_height: PositiveInt | None = None
+    init_pos_emb_width: PositiveInt | None = None
+
+    hidden_size: PositiveInt | None = None
+    intermediate_size: PositiveInt | None = None
+    num_hidden_layers: PositiveInt | None = None
+    num_attention_heads: PositiveInt | None = None
+    pos_emb_height: PositiveInt | None = None
+    pos_emb_width: PositiveInt | None = None
+
+    @property
+    def merge_size(self) -> int:
+        """A token is made from a square of patches with this side."""
+        return as_list(self.merge_kernel_size)[0]
+
+    @property
+    def width(self) -> int:
+        return required(self.vt_hidden_size or self.hidden_size, "vision_config.hidden_size")
+
+    @property
+    def mlp_width(self) -> int:
+        return required(self.vt_intermediate_size or self.intermediate_size, "vision_config.intermediate_size")
+
+    @property
+    def layers(self) -> int:
+        return required(self.vt_num_hidden_layers or self.num_hidden_layers, "vision_config.num_hidden_layers")
+
+    @property
+    def heads(self) -> int:
+        return required(self.vt_num_attention_heads or self.num_attention_heads, "vision_config.num_attention_heads")
+
+    @property
+    def position_grid(self) -> tuple[int, int]:
+        height = required(self.init_pos_emb_height or self.pos_emb_height, "vision_config.init_pos_emb_height")
+        width = required(self.init_pos_emb_width or self.pos_emb_width, "vision_config.init_pos_emb_width")
+        return height, width
 
 
-def vision_config(checkpoint: Checkpoint) -> Config:
-    """By Kimi-VL's names. `transformers` may save its own defaults beside K2's values, so these come first."""
-    config = checkpoint.config["vision_config"]
-    return {
-        "projector_ln_eps": checkpoint.config.get("projection_layer_norm_eps", 1e-5),
-        **{f"init_{key}": value for key, value in config.items() if key.startswith("pos_emb_")},
-        **config,
-        **{key.removeprefix("vt_"): value for key, value in config.items() if key.startswith("vt_")},
-    }
+class KimiConfig(JsonConfig, kw_only=True):
+    architectures: OneOrMoreNames
+    text_config: MlaTextConfig
+    vision_config: MoonVitConfig
+    projection_layer_norm_eps: NonNegativeFloat = 1e-5
+
+    @property
+    def is_kimi_vl(self) -> bool:
+        return "KimiVLForConditionalGeneration" in as_list(self.architectures)
+
+    @property
+    def projector_eps(self) -> float:
+        eps = self.vision_config.projector_ln_eps
+        return self.projection_layer_norm_eps if eps is None else eps
 
 
-def image_config(checkpoint: Checkpoint) -> Config:
-    """By the names of Moonshot's processor. That of `transformers` has its own, and saves Moonshot's beside them."""
-    images, video = processor_config(checkpoint), processor_config(checkpoint, "video_processor")
-    renamed = {
-        "in_patch_limit": images.get("max_patches"),
-        "patch_limit_on_one_side": images.get("size", {}).get("max_height"),
-        "in_patch_limit_each_frame": video.get("max_patches"),
-        "sample_fps": video.get("fps"),
-        "temporal_merge_kernel_size": video.get("temporal_patch_size"),
-    }
-    defaults = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-    return (
-        defaults | {key: value for key, value in renamed.items() if value} | dict(images.get("media_proc_cfg", images))
+class _MoonshotProcessor(ImageNormalization, kw_only=True):
+    """The keys of Moonshot's own processors."""
+
+    in_patch_limit: PositiveInt | None = None
+    in_token_limit: PositiveInt | None = None  # Kimi-VL's name for in_patch_limit
+    patch_limit_on_one_side: PositiveInt | None = None
+    in_patch_limit_each_frame: PositiveInt | None = None
+    sample_fps: PositiveFloat | None = None
+    temporal_merge_kernel_size: PositiveInt | None = None
+
+
+class _MaxSize(JsonConfig):
+    max_height: PositiveInt | None = None
+
+
+class _KimiImageProcessor(_MoonshotProcessor, kw_only=True):
+    media_proc_cfg: _MoonshotProcessor | None = None  # K2.5 nests its keys here
+    # transformers has these names of its own, and saves Moonshot's beside them.
+    max_patches: PositiveInt | None = None
+    size: _MaxSize = field(default_factory=_MaxSize)
+
+
+class _KimiVideoProcessor(JsonConfig):
+    max_patches: PositiveInt | None = None
+    fps: PositiveFloat | None = None
+    temporal_patch_size: PositiveInt | None = None
+
+
+@dataclass(frozen=True)
+class KimiProcessorConfig:
+    """The processor's settings in one spelling. Sizes are counted in patches."""
+
+    mean: list[float]
+    std: list[float]
+    max_image_patches: int
+    max_frame_patches: int
+    max_side: int
+    fps: float
+    frames_per_item: int
+
+    @property
+    def max_item_patches(self) -> int:
+        """The encoder takes one item at a time, which is an image or a chunk of frames."""
+        return max(self.max_image_patches, self.max_frame_patches * self.frames_per_item)
+
+
+def processor_of(checkpoint: Checkpoint) -> KimiProcessorConfig:
+    images = read_processor(checkpoint, _KimiImageProcessor)
+    video = read_processor(checkpoint, _KimiVideoProcessor, "video_processor")
+    moonshot = images.media_proc_cfg or images
+    max_image_patches = moonshot.in_patch_limit or images.max_patches or moonshot.in_token_limit or 4096
+    return KimiProcessorConfig(
+        mean=moonshot.mean,
+        std=moonshot.std,
+        max_image_patches=max_image_patches,
+        max_frame_patches=moonshot.in_patch_limit_each_frame or video.max_patches or min(max_image_patches, 1024),
+        # Kimi-VL's own processor refuses a side of 512 patches. Shrinking such an image lets it be served.
+        max_side=moonshot.patch_limit_on_one_side or images.size.max_height or 510,
+        fps=moonshot.sample_fps or video.fps or 1.0,
+        frames_per_item=moonshot.temporal_merge_kernel_size or video.temporal_patch_size or 1,
     )
-
-
-def patch_limit(images: Config) -> int:
-    return images.get("in_patch_limit") or images.get("in_token_limit", 4096)
-
-
-def most_patches(images: Config) -> int:
-    """In one item, which is an image or a chunk of frames."""
-    chunk = (images.get("in_patch_limit_each_frame") or 0) * images.get("temporal_merge_kernel_size", 1)
-    return max(patch_limit(images), chunk)

@@ -1,4 +1,4 @@
-"""Qwen3-Omni's vocoder. Every layer keeps what it needs of earlier frames, so pieces join exactly."""
+"""Qwen3-Omni's vocoder. Every layer keeps what it needs of earlier frames, so streamed chunks join exactly."""
 
 from collections.abc import Sequence
 
@@ -9,48 +9,56 @@ from moonlet.layers.basic import Linear, Norm
 from moonlet.layers.convolution import CausalConvolution, DepthwiseConvolution, Layer, Snake, Tails, Upsampling, chain
 from moonlet.layers.mlp import GatedMLP
 from moonlet.layers.rotary import Rotary
-from moonlet.models.decoders.config import heads_of
+from moonlet.models.qwen.speech_config import Code2WavConfig
 from moonlet.models.speech import VocoderState
-from moonlet.weights.checkpoint import Config
 from moonlet.weights.loader import Loader, Part
 
 States = Sequence[VocoderState]
 
 
 class WindowedBlock:
-    """A decoder block whose frames see a fixed number of those before them, with a gain on each branch."""
+    """A decoder block with sliding-window attention over frames, and a learned gain on each branch."""
 
-    def __init__(self, load: Loader, config: Config) -> None:
-        self.ops, self.heads, self.window = load.ops, heads_of(config), config["sliding_window"]
-        hidden, eps, heads = config["hidden_size"], config["rms_norm_eps"], self.heads
-        self.counts = [heads.queries, heads.cached, heads.cached]
-        parts = (
-            Part(f"self_attn.{name}_proj", (count * heads.width, hidden))
-            for name, count in zip("qkv", self.counts, strict=True)
+    def __init__(self, load: Loader, config: Code2WavConfig) -> None:
+        hidden = config.hidden_size
+        heads = config.heads
+        self.ops = load.ops
+        self.heads = heads
+        self.window = config.sliding_window
+        self.qkv = Linear.fuse(
+            load,
+            Part("self_attn.q_proj", (heads.queries * heads.width, hidden)),
+            Part("self_attn.k_proj", (heads.cached * heads.width, hidden)),
+            Part("self_attn.v_proj", (heads.cached * heads.width, hidden)),
         )
-        self.qkv = Linear.fuse(load, *parts)
         self.output = Linear.load(load, "self_attn.o_proj", hidden, heads.queries * heads.width)
-        self.mlp = GatedMLP(load.at("mlp"), hidden, config["intermediate_size"])
-        self.norms = [Norm.rms(load, f"{name}_layernorm", hidden, eps) for name in ("input", "post_attention")]
-        self.gains = [load.tensor(f"{name}_layer_scale.scale", hidden) for name in ("self_attn", "mlp")]
+        self.mlp = GatedMLP(load.at("mlp"), hidden, config.dense_width)
+        self.attention_norm = Norm.rms(load, "input_layernorm", hidden, config.rms_norm_eps)
+        self.mlp_norm = Norm.rms(load, "post_attention_layernorm", hidden, config.rms_norm_eps)
+        self.attention_gain = load.tensor("self_attn_layer_scale.scale", hidden)
+        self.mlp_gain = load.tensor("mlp_layer_scale.scale", hidden)
 
     def __call__(self, x: Tensor, cos_sin: Tensor, states: States) -> Tensor:
         """`x` is `[streams * frames, hidden]`."""
-        qkv = self.qkv(self.norms[0](x)).unflatten(1, (-1, self.heads.width))
-        self.ops.rope(qkv[:, : -self.heads.cached], cos_sin, adjacent=False)
-        attended = torch.cat([self._attend(*pair) for pair in zip(qkv.chunk(len(states)), states, strict=True)])
-        x = x + self.gains[0] * self.output(attended.flatten(1))
+        qkv = self.qkv(self.attention_norm(x)).unflatten(1, (-1, self.heads.width))
+        self.ops.rope(qkv[:, : -self.heads.cached], cos_sin, adjacent=False)  # the queries and the keys
+        streams = zip(qkv.chunk(len(states)), states, strict=True)
+        attended = torch.cat([self._attend(rows, state) for rows, state in streams])
+        x = x + self.attention_gain * self.output(attended.flatten(1))
         branch = torch.zeros_like(x)
-        self.mlp(self.norms[1](x), branch)
-        return x + self.gains[1] * branch
+        self.mlp(self.mlp_norm(x), branch)
+        return x + self.mlp_gain * branch
 
     def _attend(self, qkv: Tensor, state: VocoderState) -> Tensor:
-        q, new = qkv[:, : self.heads.queries], qkv[:, self.heads.queries :]
-        kv = torch.cat((state.tails.get(self, new[:0]), new))
+        """`qkv` is one stream's `[frames, heads, width]`. Its state keeps the last window of keys and values."""
+        q = qkv[:, : self.heads.queries]
+        new_kv = qkv[:, self.heads.queries :]
+        kv = torch.cat((state.tails.get(self, new_kv[:0]), new_kv))
         state.tails[self] = kv[-self.window :]
         ends = torch.arange(len(kv) - len(q), len(kv), dtype=torch.int32, device=q.device) + 1
+        starts = (ends - self.window).clamp(min=0)
         k, v = kv.chunk(2, dim=1)
-        return self.ops.attention(q, k, v, (ends - self.window).clamp(min=0), ends, self.heads.width**-0.5)
+        return self.ops.attention(q, k, v, starts, ends, self.heads.width**-0.5)
 
 
 class ConvNext:
@@ -81,33 +89,19 @@ class ResidualUnit:
 
 
 class Code2Wav:
-    def __init__(self, config: Config, load: Loader) -> None:
-        hidden, codes, size = config["hidden_size"], config["num_quantizers"], config["codebook_size"]
-        self.table = load.table("code_embedding.weight", codes * size, hidden)
-        self.offsets = torch.arange(codes, device=load.ops.device) * size
-        self.cos_sin = Rotary.from_config(config, heads_of(config).width).on(load.ops)
+    def __init__(self, config: Code2WavConfig, load: Loader) -> None:
+        hidden = config.hidden_size
+        # All codebooks share one table, each at its own offset.
+        self.table = load.table("code_embedding.weight", config.num_quantizers * config.codebook_size, hidden)
+        self.offsets = torch.arange(config.num_quantizers, device=load.ops.device) * config.codebook_size
+        self.cos_sin = Rotary.from_config(config.rope, config.heads.width).on(load.ops)
         body = load.at("pre_transformer")
-        self.blocks = [WindowedBlock(body.at(f"layers.{n}"), config) for n in range(config["num_hidden_layers"])]
-        self.norm = Norm.rms(body, "norm", hidden, config["rms_norm_eps"])
-
-        self.layers: list[Layer] = []
-        for n, ratio in enumerate(config["upsampling_ratios"]):
-            self.layers.append(Upsampling(load.at(f"upsample.{n}.0.conv"), hidden, hidden, ratio, ratio))
-            self.layers.append(ConvNext(load.at(f"upsample.{n}.1"), hidden))
-        width, rates = config["decoder_dim"], config["upsample_rates"]
-        self.layers.append(CausalConvolution(load.at("decoder.0.conv"), hidden, width, 7))
-        for n, rate in enumerate(rates, 1):
-            block = load.at(f"decoder.{n}.block")
-            self.layers += [
-                Snake(block.at("0"), width),
-                Upsampling(block.at("1.conv"), width, width // 2, 2 * rate, rate),
-            ]
-            width //= 2
-            self.layers += [ResidualUnit(block.at(str(m)), width, dilation) for m, dilation in enumerate((1, 3, 9), 2)]
-        self.layers.append(Snake(load.at(f"decoder.{len(rates) + 1}"), width))
-        self.layers.append(CausalConvolution(load.at(f"decoder.{len(rates) + 2}.conv"), width, 1, 7))
+        self.blocks = [WindowedBlock(body.at(f"layers.{n}"), config) for n in range(config.num_hidden_layers)]
+        self.norm = Norm.rms(body, "norm", hidden, config.rms_norm_eps)
+        self.layers = _upsampling_layers(config, load) + _decoder_layers(config, load)
 
     def __call__(self, codes: Tensor, states: States) -> Tensor:
+        """Maps `[streams, frames, codebooks]` to `[streams, samples]`."""
         streams, frames = codes.shape[:2]
         codes = codes.to(self.offsets.device)
         x = self.table[codes + self.offsets].float().mean(2).flatten(0, 1)
@@ -118,4 +112,31 @@ class Code2Wav:
         for state in states:
             state.frames += frames
         x = self.norm(x).float().unflatten(0, (streams, frames))
-        return chain(self.layers, x, [state.tails for state in states])[..., 0].clamp(-1, 1)
+        samples = chain(self.layers, x, [state.tails for state in states])
+        return samples[..., 0].clamp(-1, 1)
+
+
+def _upsampling_layers(config: Code2WavConfig, load: Loader) -> list[Layer]:
+    width = config.hidden_size
+    layers: list[Layer] = []
+    for n, ratio in enumerate(config.upsampling_ratios):
+        layers.append(Upsampling(load.at(f"upsample.{n}.0.conv"), width, width, ratio, ratio))
+        layers.append(ConvNext(load.at(f"upsample.{n}.1"), width))
+    return layers
+
+
+def _decoder_layers(config: Code2WavConfig, load: Loader) -> list[Layer]:
+    """Each block raises the sample rate and halves the width."""
+    width = config.decoder_dim
+    layers: list[Layer] = [CausalConvolution(load.at("decoder.0.conv"), config.hidden_size, width, 7)]
+    for n, rate in enumerate(config.upsample_rates, start=1):
+        block = load.at(f"decoder.{n}.block")
+        layers.append(Snake(block.at("0"), width))
+        layers.append(Upsampling(block.at("1.conv"), width, width // 2, 2 * rate, rate))
+        width //= 2
+        for index, dilation in enumerate((1, 3, 9), start=2):
+            layers.append(ResidualUnit(block.at(str(index)), width, dilation))
+    last_block = len(config.upsample_rates)
+    layers.append(Snake(load.at(f"decoder.{last_block + 1}"), width))
+    layers.append(CausalConvolution(load.at(f"decoder.{last_block + 2}.conv"), width, 1, 7))
+    return layers

@@ -1,28 +1,31 @@
-"""Qwen3 is Llama's decoder with a norm on each head's query and key. Qwen3-VL puts a tower before it."""
+"""Qwen3 is Llama's decoder with a norm on each head's query and key. Qwen3-VL puts a vision encoder in front of it."""
 
 from moonlet.models.decoders.gqa import gqa_decoder
 from moonlet.models.family import Network, Wanted
-from moonlet.models.qwen.config import image_config
-from moonlet.models.qwen.vision_tower import VL_NAMES, VisionTower
+from moonlet.models.processor_files import read_processor
+from moonlet.models.qwen.config import Qwen3Config, QwenImageProcessor, QwenVlConfig
+from moonlet.models.qwen.vision_encoder import VL_NAMES, QwenVisionEncoder
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader
 
 
 def text_network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
-    return Network(gqa_decoder({"norm_topk_prob": False} | checkpoint.config, load, qk_norm=True))
+    return Network(gqa_decoder(checkpoint.parse(Qwen3Config), load, qk_norm=True))
 
 
 def vl_network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
-    config, vision = checkpoint.config, checkpoint.config["vision_config"]
+    config = checkpoint.parse(QwenVlConfig)
     decoder = gqa_decoder(
-        config["text_config"],
+        config.text_config,
         load,
         qk_norm=True,
         body="model.language_model",
-        tied=config.get("tie_word_embeddings", False),
-        deepstack=len(vision["deepstack_visual_indexes"]),
+        tied=config.tie_word_embeddings,
+        deepstack=len(config.vision_config.deepstack_visual_indexes),
     )
-    if not (towers := wanted.towers(load, "model.visual.")):
+    encoder_load = wanted.encoders(load, "model.visual.")
+    if encoder_load is None:
         return Network(decoder)
-    tower = VisionTower(vision, image_config(checkpoint), towers.at("model.visual"), VL_NAMES)
-    return Network(decoder, {"image": tower}, encoder_bytes=tower.working_bytes, blanks={"image": tower.blank})
+    processor = read_processor(checkpoint, QwenImageProcessor)
+    encoder = QwenVisionEncoder(config.vision_config, processor, encoder_load.at("model.visual"), VL_NAMES)
+    return Network(decoder, {"image": encoder}, encoder_bytes=encoder.working_bytes, blanks={"image": encoder.blank})

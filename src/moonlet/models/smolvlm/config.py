@@ -1,30 +1,59 @@
-"""SmolVLM's sizes. Its config.json leaves out whatever equals the defaults of `transformers`."""
+"""SmolVLM's configs. Its config.json leaves out whatever equals the defaults of transformers."""
 
-from moonlet.models.processor_files import processor_config
-from moonlet.weights.checkpoint import Checkpoint, Config
+from msgspec import field
 
-_VISION_DEFAULTS = {
-    "hidden_size": 1152,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 16,
-    "image_size": 224,
-    "patch_size": 32,
-    "layer_norm_eps": 1e-6,
-}
-_TEXT_DEFAULTS = {"num_attention_heads": 32, "num_hidden_layers": 32, "max_position_embeddings": 2048}
+from moonlet.models.decoders.gqa import GqaTextConfig
+from moonlet.models.processor_files import ImageNormalization
+from moonlet.weights.config_schema import JsonConfig, NonNegativeFloat, PositiveFloat, PositiveInt
 
 
-def vision_config(checkpoint: Checkpoint) -> Config:
-    """`scale_factor` squared is how many patches make a token."""
-    config = checkpoint.config
-    return {**_VISION_DEFAULTS, **config["vision_config"], "scale_factor": config.get("scale_factor", 2)}
+class SmolVlmVisionConfig(JsonConfig, kw_only=True):
+    hidden_size: PositiveInt = 1152
+    intermediate_size: PositiveInt = 3072
+    num_hidden_layers: PositiveInt = 12
+    num_attention_heads: PositiveInt = 16
+    image_size: PositiveInt = 224  # the side of a tile
+    patch_size: PositiveInt = 32
+    layer_norm_eps: NonNegativeFloat = 1e-6
+    hidden_act: str = "gelu_pytorch_tanh"
 
 
-def text_config(checkpoint: Checkpoint) -> Config:
-    config = checkpoint.config
-    return {**_TEXT_DEFAULTS, **config["text_config"], "tie_word_embeddings": config.get("tie_word_embeddings", False)}
+class SmolVlmTextConfig(GqaTextConfig, kw_only=True):
+    num_attention_heads: PositiveInt = 32
+    num_hidden_layers: PositiveInt = 32
+    max_position_embeddings: PositiveInt = 2048
 
 
-def image_config(checkpoint: Checkpoint) -> Config:
-    return processor_config(checkpoint)
+class SmolVlmConfig(JsonConfig, kw_only=True):
+    text_config: SmolVlmTextConfig
+    vision_config: SmolVlmVisionConfig
+    scale_factor: PositiveInt = 2  # a token is made from a square of patches with this side
+    tie_word_embeddings: bool = False
+
+
+class _LongestEdge(JsonConfig):
+    longest_edge: PositiveInt
+
+
+class SmolVlmImageProcessor(ImageNormalization, kw_only=True):
+    size: _LongestEdge | None = None
+    do_image_splitting: bool = True
+
+
+class _VideoSampling(JsonConfig):
+    fps: PositiveFloat | None = None
+    max_frames: PositiveInt | None = None
+
+
+class SmolVlmVideoProcessor(JsonConfig, kw_only=True):
+    fps: PositiveFloat = 1
+    num_frames: PositiveInt = 64
+    video_sampling: _VideoSampling = field(default_factory=_VideoSampling)  # the older spelling, which wins
+
+    @property
+    def frame_rate(self) -> float:
+        return self.video_sampling.fps or self.fps
+
+    @property
+    def max_frames(self) -> int:
+        return self.video_sampling.max_frames or self.num_frames

@@ -1,4 +1,4 @@
-"""Moves fields of bits about, in a few passes over whole tensors. All data are `[blocks, bytes]`."""
+"""Rearranges bit fields, in a few passes over whole tensors. All data are `[blocks, bytes]`."""
 
 import torch
 from torch import Tensor
@@ -15,26 +15,31 @@ _TRANSPOSES = {
 
 
 def numbers(data: Tensor, dtype: torch.dtype = torch.float16) -> Tensor:
-    """A copy, since blocks align nothing. NumPy moves each row as one item, several times as fast as torch would."""
+    """Reads the bytes as numbers. They are copied, since nothing in a block is aligned.
+
+    NumPy moves each row as one item, which is several times as fast as torch.
+    """
     return torch.from_numpy(data.numpy().view(f"V{data.shape[1]}").copy().view("u1")).view(dtype)
 
 
 def in_order(data: Tensor, bits: int, run: int) -> Tensor:
-    """Packed as `Matrix` packs codes, neighbours in one byte.
+    """Repacks ggml's fields as `Matrix` packs codes, with neighbours in one byte.
 
     In ggml, `run` bytes hold `run` fields in their lowest bits, the next as many in the bits above, and so on.
     """
-    words, planes = numbers(data, torch.int64), 8 // bits
+    words = numbers(data, torch.int64)
+    planes = 8 // bits
     for distance, mask in _TRANSPOSES[bits]:
         differing = (words >> distance).bitwise_xor_(words).bitwise_and_(mask)
         words.bitwise_xor_(differing).bitwise_xor_(differing << distance)
-    squares, piece = words.view(_OF_SIZE[planes]), run // planes  # the nth byte of a square is now of the nth plane
+    squares = words.view(_OF_SIZE[planes])  # the nth byte of a square now belongs to the nth plane
+    piece = run // planes
     unit = _OF_SIZE[min(piece, 16)]
     pieces = [(squares >> 8 * plane).byte().view(-1, piece).view(unit) for plane in range(planes)]
     return torch.cat(pieces, dim=1).view(torch.uint8).view(len(data), -1)
 
 
 def fields(words: Tensor, bits: int, count: int | None = None) -> Tensor:
-    """The lowest `count` of each word, by default all of a byte, as numbers of their own."""
+    """Unpacks the lowest `count` fields of each word. By default that is as many as a byte holds."""
     words = words.contiguous()
-    return torch.stack([words >> bits * n & 2**bits - 1 for n in range(count or 8 // bits)], dim=-1).flatten(1)
+    return torch.stack([(words >> bits * n) & (2**bits - 1) for n in range(count or 8 // bits)], dim=-1).flatten(1)

@@ -13,7 +13,7 @@ Parts = dict[str, Tensor]
 
 
 def q4_0(blocks: Tensor) -> Parts:
-    """IQ4_NL too."""
+    """IQ4_NL has the same layout."""
     scale, codes = blocks.split([2, 16], 1)
     return {"values": in_order(codes, 4, 16), "scales": numbers(scale)}
 
@@ -46,7 +46,7 @@ def q2_k(blocks: Tensor) -> Parts:
 
 def q3_k(blocks: Tensor) -> Parts:
     high, low, rest, scale = blocks.split([32, 64, 12, 2], 1)
-    *nibbles, tops = (numbers(four, torch.int32) for four in rest.split(4, 1))  # of sixteen scales, four at a time
+    *nibbles, tops = (numbers(four, torch.int32) for four in rest.split(4, 1))  # sixteen scales, four in a word
     fours = [nibbles[n % 2] >> n // 2 * 4 & 0x0F0F0F0F | (tops >> 2 * n & 0x03030303) << 4 for n in range(4)]
     codes = {"values": in_order(low, 2, 32), "high": in_order(high, 1, 32)}
     return {**codes, "scales": torch.cat(fours, 1).view(torch.int8) - 32, "super_scales": numbers(scale)}
@@ -103,7 +103,11 @@ def _supers(data: Tensor) -> Parts:
 
 
 def _six_bit_scales(data: Tensor) -> Parts:
-    """Four scales, four minimums, and the nibbles of four more of each, whose high bits top the first eight bytes."""
+    """Unpacks eight scales and eight minimums from twelve bytes.
+
+    The first eight bytes hold four of each in their low 6 bits. The other four of each have their low nibbles in the
+    last four bytes, and their top 2 bits in the top of the first eight.
+    """
     scales, minimums, rest = (numbers(four, torch.int32) for four in data.split(4, 1))
 
     def eight(first: Tensor, nibbles: Tensor) -> Tensor:

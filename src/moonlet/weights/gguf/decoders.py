@@ -1,4 +1,4 @@
-"""From a GGUF file's architecture to the maker's config.json and tensors."""
+"""Rebuilds a text model's original config.json and tensor names from a GGUF file."""
 
 import re
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from moonlet.common.errors import LoadError
 from moonlet.weights.checkpoint import Config
 from moonlet.weights.gguf.header import Header, Metadata
 from moonlet.weights.gguf.names import Views, numbered, renamed, views_of
-from moonlet.weights.gguf.tensors import View, Weights
+from moonlet.weights.gguf.tensors import GgufTensor, View
 
 _PROJECTIONS = ("gate", "up", "down")
 _BLOCK = {
@@ -37,44 +37,51 @@ _GRANITE_BLOCK = _BLOCK | {
 
 
 @dataclass(frozen=True)
-class Decoder:
-    """A text model. With towers it becomes a part of another, under other prefixes."""
+class GgufDecoder:
+    """A text model. With an mmproj file it becomes part of a multimodal model, and its names get other prefixes."""
 
     architecture: str  # the file's name for it
     config: Config
     views: Views
 
-    def tensors(self, body: str = "model", head: str = "lm_head") -> dict[str, Weights]:
+    def tensors(self, body: str = "model", head: str = "lm_head") -> dict[str, GgufTensor]:
         block = _GRANITE_BLOCK if self.architecture == "granitemoe" else _BLOCK
         ends = {"token_embd": f"{body}.embed_tokens", "output_norm": f"{body}.norm", "output": head}
         return renamed(self.views, ends | numbered("blk", f"{body}.layers", self.config["num_hidden_layers"], block))
 
 
-def decoder_of(header: Header, name: str) -> Decoder:
-    if (architecture := header.metadata.get("general.architecture")) not in _CONFIGS:
+def decoder_of(header: Header, name: str) -> GgufDecoder:
+    architecture = header.metadata.get("general.architecture")
+    if architecture not in _CONFIGS:
         raise LoadError(f"{name} is {architecture}, and of GGUF's architectures moonlet runs {', '.join(_CONFIGS)}.")
-    keys, views = header.under(f"{architecture}."), views_of(header)
-    config = _shared(keys, views) | _CONFIGS[architecture](keys)
-    if fault := _unsupported(architecture, keys, views, config.get("qk_rope_head_dim") or config["head_dim"]):
-        raise LoadError(f"{name} {fault}, which moonlet does not support.")
-    for layer in range(config["num_hidden_layers"], keys["block_count"]):  # they only predict further tokens
+    keys = header.under(f"{architecture}.")
+    views = views_of(header)
+    config = _shared_config(keys, views) | _CONFIGS[architecture](keys)
+    if feature := _unsupported(architecture, keys, views, config.get("qk_rope_head_dim") or config["head_dim"]):
+        raise LoadError(f"{name} {feature}, which moonlet does not support.")
+    for layer in range(config["num_hidden_layers"], keys["block_count"]):  # these are for multi-token prediction
         views = {name: view for name, view in views.items() if not name.startswith(f"blk.{layer}.")}
-    return Decoder(architecture, config, _restored(views, config, permuted=architecture in ("llama", "granitemoe")))
+    views = _unfused(views, config)
+    if architecture in ("llama", "granitemoe"):
+        views = _with_original_rotary_order(views, config)
+    return GgufDecoder(architecture, config, views)
 
 
 def _unsupported(architecture: str, keys: Metadata, views: Views, rotary_width: int) -> str | None:
-    """What no key of config.json would tell the family."""
+    """Describes a feature that we lack, if no key of config.json would reveal it to the model family."""
     if "rope_freqs.weight" in views:
         return "scales its positions as Llama 3 does (rope_freqs)"
-    if (turned := keys.get("rope.dimension_count", rotary_width)) != rotary_width:
+    turned = keys.get("rope.dimension_count", rotary_width)
+    if turned != rotary_width:
         return f"turns {turned} of a head's {rotary_width} values by their position"
     if architecture == "llama" and keys.get("expert_count"):
         return "is llama with experts, as Mixtral is"
     return None
 
 
-def _shared(keys: Metadata, views: Views) -> Config:
-    hidden, heads = keys["embedding_length"], keys["attention.head_count"]
+def _shared_config(keys: Metadata, views: Views) -> Config:
+    hidden = keys["embedding_length"]
+    heads = keys["attention.head_count"]
     head_dim = keys.get("attention.key_length") or hidden // heads
     return {
         "vocab_size": views["token_embd.weight"].shape[0],
@@ -94,7 +101,7 @@ def _shared(keys: Metadata, views: Views) -> Config:
 
 
 def _rope_scaling(keys: Metadata) -> Config:
-    # The converter writes a tenth of `mscale_all_dim`, and leaves out `mscale`, which the makers set to the same.
+    # The converter writes a tenth of `mscale_all_dim`. It leaves out `mscale`, which published configs set equal.
     mscale = round(10 * keys.get("rope.scaling.yarn_log_multiplier", 0), 6) or None
     found = {
         "rope_type": keys.get("rope.scaling.type"),
@@ -138,16 +145,17 @@ def _qwen3(keys: Metadata) -> Config:
 
 
 def _deepseek(keys: Metadata) -> Config:
-    # In newer files the plain lengths are the latent's.
-    key, value = (keys.get(f"attention.{n}_length_mla") or keys[f"attention.{n}_length"] for n in ("key", "value"))
+    # In newer files the keys without "_mla" give the lengths of the latent vector.
+    key_width = keys.get("attention.key_length_mla") or keys["attention.key_length"]
+    value_width = keys.get("attention.value_length_mla") or keys["attention.value_length"]
     sigmoid = keys.get("expert_gating_func") == ExpertGatingFuncType.SIGMOID
     return {
         "architectures": ["DeepseekV3ForCausalLM"],
         "q_lora_rank": keys.get("attention.q_lora_rank"),
         "kv_lora_rank": keys["attention.kv_lora_rank"],
         "qk_rope_head_dim": keys["rope.dimension_count"],
-        "qk_nope_head_dim": key - keys["rope.dimension_count"],
-        "v_head_dim": value,
+        "qk_nope_head_dim": key_width - keys["rope.dimension_count"],
+        "v_head_dim": value_width,
         "first_k_dense_replace": keys.get("leading_dense_block_count", 0),
         "n_routed_experts": keys.get("expert_count"),
         "n_shared_experts": keys.get("expert_shared_count"),
@@ -169,22 +177,34 @@ _CONFIGS: dict[str, Callable[[Metadata], Config]] = {
 }
 
 
-def _restored(stored: Views, config: Config, permuted: bool) -> Views:
-    """Undoes the fusing that the converter may have done, and Llama's order of rotary pairs."""
-    views, width = dict(stored), config["head_dim"]
-    queries, keys = (config[f"num_{kind}_heads"] * width for kind in ("attention", "key_value"))
+def _unfused(stored: Views, config: Config) -> Views:
+    """Splits the matrices that the converter may have fused."""
+    views = dict(stored)
+    query_rows, key_rows = _attention_rows(config)
     for name, view in stored.items():
         if ".attn_qkv." in name:
-            views |= _split(name, "qkv", views.pop(name), q=queries, k=keys, v=keys)
+            views |= _split(name, "qkv", views.pop(name), q=query_rows, k=key_rows, v=key_rows)
         elif ".ffn_gate_up_exps." in name:
             views |= _split(name, "gate_up", views.pop(name), gate=view.shape[1] // 2, up=view.shape[1] // 2)
         elif re.search(r"\.attn_[kv]_b\.", name) and re.sub("[kv]_b", "kv_b", name) in stored:
-            del views[name]  # the same weights again
-    for name, view in views.items():
-        if permuted and (found := re.search(r"\.attn_([qk])\.", name)):  # a head's halves were interleaved
-            _check_rows(name, view, rows := queries if found[1] == "q" else keys)
-            views[name] = view.permuted(torch.arange(rows).view(-1, width // 2, 2).mT.flatten())
+            del views[name]  # some files hold these weights twice, fused and split
     return views
+
+
+def _with_original_rotary_order(stored: Views, config: Config) -> Views:
+    """The converter interleaves the two halves of each of Llama's query and key heads."""
+    views = dict(stored)
+    query_rows, key_rows = _attention_rows(config)
+    for name, view in stored.items():
+        if ".attn_q." in name or ".attn_k." in name:
+            rows = query_rows if ".attn_q." in name else key_rows
+            _check_rows(name, view, rows)
+            views[name] = view.permuted(torch.arange(rows).view(-1, config["head_dim"] // 2, 2).mT.flatten())
+    return views
+
+
+def _attention_rows(config: Config) -> tuple[int, int]:
+    return config["num_attention_heads"] * config["head_dim"], config["num_key_value_heads"] * config["head_dim"]
 
 
 def _split(name: str, fused: str, view: View, **sizes: int) -> Views:
@@ -192,6 +212,7 @@ def _split(name: str, fused: str, view: View, **sizes: int) -> Views:
     return {name.replace(fused, part): piece for part, piece in zip(sizes, view.split(*sizes.values()), strict=True)}
 
 
-def _check_rows(name: str, view: View, wanted: int) -> None:
-    if (rows := view.shape[len(view.shape) == 3]) != wanted:
-        raise LoadError(f"{name} has {rows} rows, but the file's metadata call for {wanted}.")
+def _check_rows(name: str, view: View, expected: int) -> None:
+    rows = view.shape[1] if len(view.shape) == 3 else view.shape[0]
+    if rows != expected:
+        raise LoadError(f"{name} has {rows} rows, but the file's metadata call for {expected}.")

@@ -17,12 +17,12 @@ from moonlet.weights.source import Shape
 
 Metadata = dict[str, Any]
 
-_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}  # for struct
 _STRING, _ARRAY = 8, 9
-_LONGEST = 2**28  # bytes of a header. The largest vocabularies take a twentieth of it
+_LARGEST_HEADER = 2**28  # the largest vocabularies take a twentieth of this
 
 
-class Record(NamedTuple):
+class TensorInfo(NamedTuple):
     name: str
     type: GGMLQuantizationType
     shape: Shape  # in torch's order, which is the file's reversed
@@ -41,39 +41,39 @@ class Record(NamedTuple):
 @dataclass(frozen=True)
 class Header:
     metadata: Metadata
-    records: dict[str, Record]
+    records: dict[str, TensorInfo]
 
     def under(self, prefix: str) -> Metadata:
-        """The keys that start so, without that."""
+        """Returns the metadata whose keys have this prefix, without the prefix."""
         return {key.removeprefix(prefix): value for key, value in self.metadata.items() if key.startswith(prefix)}
 
 
 def read_header(file: IO[bytes], path: Path, size: int) -> Header:
-    """Of a file of `size` bytes that is at `path`, or will be once it is downloaded."""
+    """`file` has `size` bytes. It is at `path`, or will be once it has been downloaded."""
     start = file.read(8)
     if start == b"version ":
         raise LoadError(f"{path.name} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder.")
     if start not in (b"GGUF\2\0\0\0", b"GGUF\3\0\0\0"):
         raise LoadError(f"{path.name} is not a little-endian GGUF file of version 2 or 3.")
 
-    reader = _Reader(file, position=len(start), end=min(size, _LONGEST))
+    reader = _HeaderReader(file, position=len(start), end=min(size, _LARGEST_HEADER))
     try:
         tensors, keys = reader.numbers("Q", 2)
         metadata = {reader.string(): reader.value(reader.number("I")) for _ in range(keys)}
         records = [reader.record(path) for _ in range(tensors)]
-        data = reader.position + -reader.position % metadata.get("general.alignment", 32)
+        padding = -reader.position % metadata.get("general.alignment", 32)
     except EOFError:
         raise LoadError(f"{path.name} is cut off or damaged in its header; download it again.") from None
     except (KeyError, TypeError, ZeroDivisionError, RecursionError):
         raise LoadError(f"The header of {path.name} is damaged; download it again.") from None
-    records = [record._replace(offset=data + record.offset) for record in records]
+    records = [record._replace(offset=reader.position + padding + record.offset) for record in records]
     if any(record.offset + record.nbytes > size for record in records):
         raise LoadError(f"{path.name} is cut off at {size:,} bytes; download it again.")
     return Header(metadata, {record.name: record for record in records})
 
 
 @dataclass
-class _Reader:
+class _HeaderReader:
     file: IO[bytes]
     position: int
     end: int
@@ -99,18 +99,22 @@ class _Reader:
             return self.string()
         if kind != _ARRAY:
             return self.number(_NUMBERS[kind])
-        kind, count = self.number("I"), self.number("Q")
+        kind = self.number("I")
+        count = self.number("Q")
         if kind in _NUMBERS:
             return list(self.numbers(_NUMBERS[kind], count))
         return [self.value(kind) for _ in range(count)]
 
-    def record(self, path: Path) -> Record:
-        name, shape = self.string(), self.numbers("Q", self.number("I"))[::-1]
-        number, offset = self.number("I"), self.number("Q")
+    def record(self, path: Path) -> TensorInfo:
+        name = self.string()
+        dimensions = self.number("I")
+        shape = self.numbers("Q", dimensions)[::-1]
+        number = self.number("I")
+        offset = self.number("Q")
         if number not in TYPES:
             kind = next((type.name for type in GGMLQuantizationType if type == number), f"type {number}")
             raise LoadError(f"{name} of {path.name} is stored as {kind}, which moonlet does not read.")
         type = GGMLQuantizationType(number)
         if not shape or not all(shape) or shape[-1] % GGML_QUANT_SIZES[type][0]:
             raise LoadError(f"{name} of {path.name} has shape {list(shape)}, which {type.name} cannot have.")
-        return Record(name, type, shape, path, offset)
+        return TensorInfo(name, type, shape, path, offset)

@@ -1,4 +1,4 @@
-"""From the names of tensors in a GGUF file to the makers'."""
+"""Maps the names of a GGUF file's tensors to those in the original checkpoint."""
 
 from collections.abc import Mapping
 
@@ -6,36 +6,45 @@ from gguf import GGMLQuantizationType
 
 from moonlet.common.errors import LoadError
 from moonlet.weights.gguf.header import Header
-from moonlet.weights.gguf.tensors import View, Weights
+from moonlet.weights.gguf.tensors import GgufTensor, View
 
 Views = dict[str, View]
-Names = dict[str, str]  # of modules, whose `.weight` and `.bias` follow them, or of single tensors
+Names = dict[str, str]  # from GGUF's name to the original one, for a single tensor or for a module
 
 
 def views_of(header: Header) -> Views:
+    """NVFP4 keeps a second scale in a tensor of its own, which is folded into its matrix here."""
     views = {name: View.of(record) for name, record in header.records.items()}
     for name, record in header.records.items():
         if record.type == GGMLQuantizationType.NVFP4:
             module = name.removesuffix(".weight")
             if scale := views.pop(f"{module}.scale", None):
                 views[name] = views[name].scaled(scale)
-            views.pop(f"{module}.input_scale", None)  # for quantized activations
+            views.pop(f"{module}.input_scale", None)  # this is for quantized activations
     return views
 
 
-def numbered(stored: str, makers: str, count: int, block: Names) -> Names:
-    return {f"{stored}.{n}.{own}": f"{makers}.{n}.{name}" for n in range(count) for own, name in block.items()}
+def numbered(gguf_prefix: str, original_prefix: str, count: int, block: Names) -> Names:
+    """Repeats one block's names for `count` layers."""
+    return {
+        f"{gguf_prefix}.{layer}.{gguf_name}": f"{original_prefix}.{layer}.{original_name}"
+        for layer in range(count)
+        for gguf_name, original_name in block.items()
+    }
 
 
 def under(prefix: str, names: Names) -> Names:
-    return {own: f"{prefix}.{name}" for own, name in names.items()}
+    return {gguf_name: f"{prefix}.{original_name}" for gguf_name, original_name in names.items()}
 
 
-def renamed(tensors: Mapping[str, Weights], names: Names) -> dict[str, Weights]:
-    def makers(name: str) -> str:
-        module, _, kind = name.rpartition(".")
-        if name not in names and not (module in names and kind in ("weight", "bias")):
-            raise LoadError(f"The GGUF file holds {name}, for which moonlet knows no place in this architecture.")
-        return names.get(name) or f"{names[module]}.{kind}"
+def renamed(tensors: Mapping[str, GgufTensor], names: Names) -> dict[str, GgufTensor]:
+    return {_original_name(name, names): tensor for name, tensor in tensors.items()}
 
-    return {makers(name): tensor for name, tensor in tensors.items()}
+
+def _original_name(name: str, names: Names) -> str:
+    if name in names:
+        return names[name]
+    module, _, kind = name.rpartition(".")
+    if module in names and kind in ("weight", "bias"):
+        return f"{names[module]}.{kind}"
+    raise LoadError(f"The GGUF file holds {name}, for which moonlet knows no place in this architecture.")

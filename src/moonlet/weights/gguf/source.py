@@ -1,4 +1,4 @@
-"""A GGUF file's tensors under the makers' names."""
+"""A GGUF file's tensors under the original checkpoint's names."""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from moonlet.weights.checkpoint import Config
-from moonlet.weights.gguf.tensors import Weights
+from moonlet.weights.gguf.tensors import GgufTensor
 from moonlet.weights.part import ALL, Part, Shape
 from moonlet.weights.source import FileSource, StoredMatrix
 
@@ -14,9 +14,9 @@ _EXPERT = re.compile(r"(.*\.experts)\.(\d+)(\.\w+)")
 
 
 class GgufSource(FileSource):
-    """Some matrices are arranged so differently that they could not stay packed under the makers' names."""
+    """Some matrices are laid out so differently that renaming is not enough, and each part must be located."""
 
-    def __init__(self, tensors: Mapping[str, Weights], decoder: Config) -> None:
+    def __init__(self, tensors: Mapping[str, GgufTensor], decoder: Config) -> None:
         super().__init__(tensors, partial(_read, tensors))
         self._decoder = decoder
 
@@ -31,22 +31,35 @@ class GgufSource(FileSource):
         return part
 
     def _key_or_value(self, part: Part) -> Part:
-        """One head's. The keys' matrices were transposed before they were quantized, as decoding wants them."""
-        heads, keys, values = (self._decoder[k] for k in ("num_attention_heads", "qk_nope_head_dim", "v_head_dim"))
-        (head, start), latent = divmod(part.rows.start, keys + values), part.shape[1]
-        assert (start, part.rows.stop - part.rows.start, part.inputs) in ((0, keys, ALL), (keys, values, ALL))
-        name, shape = ("v_b_proj", (heads, values, latent)) if start else ("k_b_proj", (heads, latent, keys))
-        return Part(part.module.replace("kv_b_proj", name), shape, index=head, transposed=part.transposed ^ (not start))
+        """Locates one head's keys or values of MLA's `kv_b_proj`, which GGUF stores as two stacks.
+
+        The converter transposed the keys' matrices before it quantized them, which is how decoding wants them.
+        """
+        heads = self._decoder["num_attention_heads"]
+        key_width = self._decoder["qk_nope_head_dim"]
+        value_width = self._decoder["v_head_dim"]
+        latent_width = part.shape[1]
+        head, start = divmod(part.rows.start, key_width + value_width)
+        num_rows = part.rows.stop - part.rows.start
+        assert part.inputs == ALL and (start, num_rows) in ((0, key_width), (key_width, value_width))
+        if start == 0:
+            module = part.module.replace("kv_b_proj", "k_b_proj")
+            return Part(module, (heads, latent_width, key_width), index=head, transposed=not part.transposed)
+        module = part.module.replace("kv_b_proj", "v_b_proj")
+        return Part(module, (heads, value_width, latent_width), index=head, transposed=part.transposed)
 
 
 def _gate_or_up(part: Part) -> Part:
-    """Granite keeps both in one tensor."""
-    (count, both, hidden), (start, stop, _) = part.shape, part.outputs.indices(part.shape[1])
-    name, first = ("gate", 0) if start < both // 2 else ("up", both // 2)
-    outputs = slice(start - first, stop - first)
-    return replace(part, module=f"{part.module}.{name}", shape=(count, both // 2, hidden), outputs=outputs)
+    """Granite's checkpoint has the gate and up projections in one tensor, and its GGUF files have two."""
+    count, outputs, hidden = part.shape
+    width = outputs // 2
+    start, stop, _ = part.outputs.indices(outputs)
+    name, offset = ("gate", 0) if start < width else ("up", width)
+    rows = slice(start - offset, stop - offset)
+    return replace(part, module=f"{part.module}.{name}", shape=(count, width, hidden), outputs=rows)
 
 
-def _read(tensors: Mapping[str, Weights], stored: FileSource, module: str, shape: Shape) -> StoredMatrix:
-    stored.tensor(name := f"{module}.weight", shape)  # which checks it
+def _read(tensors: Mapping[str, GgufTensor], source: FileSource, module: str, shape: Shape) -> StoredMatrix:
+    name = f"{module}.weight"
+    source.tensor(name, shape)  # this checks its shape and marks it as used
     return tensors[name].stored()

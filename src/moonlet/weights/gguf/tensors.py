@@ -10,17 +10,17 @@ from torch import Tensor
 
 from moonlet.kernels.formats import ROW, WeightFormat
 from moonlet.kernels.matrix import Matrix
-from moonlet.weights.gguf.header import Record
+from moonlet.weights.gguf.header import TensorInfo
 from moonlet.weights.gguf.types import TYPES
 from moonlet.weights.part import ALL, Shape, flattened
 from moonlet.weights.source import StoredMatrix
-from moonlet.weights.sources.safetensors import SafetensorsEntry
+from moonlet.weights.sources.safetensors import FileTensor
 
-_AT_ONCE = 2**23  # weights. Unpacking takes a few bytes for each
+_WEIGHTS_PER_READ = 2**23  # unpacking takes a few bytes of memory for each weight
 
 
-class Weights(ABC):
-    """They can be read by rows as they are stored, or whole as floats."""
+class GgufTensor(ABC):
+    """A tensor that can be read by rows in its stored format, or whole as floats."""
 
     shape: Shape
     format: WeightFormat
@@ -41,24 +41,27 @@ class Weights(ABC):
 
 
 @dataclass
-class View(Weights):
-    record: Record
+class View(GgufTensor):
+    """Some rows of one tensor in the file, in any order."""
+
+    record: TensorInfo
     shape: Shape
     format: WeightFormat
-    stored_rows: Callable[[Tensor], Tensor] | None = None  # from the numbers of its rows to those in the record
+    stored_rows: Callable[[Tensor], Tensor] | None = None  # maps this view's row numbers to those in the file
     scale: "View | None" = None
 
     @classmethod
-    def of(cls, record: Record) -> "View":
+    def of(cls, record: TensorInfo) -> "View":
         return cls(record, record.shape, TYPES[record.type].format)
 
     def scaled(self, scale: "View") -> "View":
-        """By NVFP4's second scale, of which each matrix of a stack has one."""
+        """Adds NVFP4's second scale, of which each matrix of a stack has one."""
         return replace(self, format=replace(self.format, super_size=ROW, super_dtype=torch.float32), scale=scale)
 
     def matrix(self, rows: slice) -> Matrix:
         count, inputs = flattened(self.shape)
-        numbers, step = range(count)[rows], max(1, _AT_ONCE // inputs) if self.format.quantized else count
+        numbers = range(count)[rows]
+        step = max(1, _WEIGHTS_PER_READ // inputs) if self.format.quantized else count
         return Matrix.join([self._read(numbers[at : at + step], inputs) for at in range(0, len(numbers), step)])
 
     def stored(self) -> StoredMatrix:
@@ -66,43 +69,47 @@ class View(Weights):
         return StoredMatrix(self.format, self.matrix, on_disk if self.format.quantized else None)
 
     def split(self, *sizes: int) -> list["View"]:
-        """Matrices whose rows lie one after the other, in each matrix of a stack."""
-        axis, whole = int(len(self.shape) == 3), sum(sizes)
+        """Splits the rows into runs of these sizes. In a stack, every matrix is split."""
+        axis = 1 if len(self.shape) == 3 else 0
+        whole = sum(sizes)
 
         def piece(start: int, size: int) -> View:
             shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
-            return self._through(lambda rows: rows // size * whole + start + rows % size, shape)
+            return self._with_row_map(lambda rows: rows // size * whole + start + rows % size, shape)
 
         return [piece(sum(sizes[:n]), size) for n, size in enumerate(sizes)]
 
     def permuted(self, order: Tensor) -> "View":
-        """Its nth row is row `order[n]`."""
-        return self._through(order.__getitem__, self.shape)
+        """Returns a view whose nth row is row `order[n]` of this one."""
+        return self._with_row_map(order.__getitem__, self.shape)
 
-    def _through(self, rows: Callable[[Tensor], Tensor], shape: Shape) -> "View":
+    def _with_row_map(self, rows: Callable[[Tensor], Tensor], shape: Shape) -> "View":
         inner = self.stored_rows or (lambda rows: rows)
         return replace(self, shape=shape, stored_rows=lambda numbers: inner(rows(numbers)))
 
     def _read(self, rows: range, inputs: int) -> Matrix:
-        record, format, unpack = self.record, self.format, TYPES[self.record.type].unpack
-        count = math.prod(record.shape) // inputs
-        data = SafetensorsEntry(record.path, record.offset, torch.uint8, (count, record.nbytes // count)).read()
+        record = self.record
+        num_rows = math.prod(record.shape) // inputs
+        data = FileTensor(record.path, record.offset, torch.uint8, (num_rows, record.nbytes // num_rows)).read()
         numbers = torch.arange(rows.start, rows.stop)
         if self.stored_rows:
-            data = data.index_select(0, numbers := self.stored_rows(numbers))
+            numbers = self.stored_rows(numbers)
+            data = data.index_select(0, numbers)
         else:
             data = data[rows.start : rows.stop]
+
+        unpack = TYPES[record.type].unpack
         if not unpack:
-            return Matrix(format, data.view(format.dtype))
+            return Matrix(self.format, data.view(self.format.dtype))
         parts = {name: part.reshape(len(rows), -1) for name, part in unpack(data.view(-1, record.block_bytes)).items()}
         if self.scale:
             scales = self.scale.read().view(-1, 1)
-            parts["super_scales"] = scales[numbers * len(scales) // count]
-        return Matrix.from_codes(format, **parts) if "codes" in parts else Matrix(format, **parts)
+            parts["super_scales"] = scales[numbers * len(scales) // num_rows]
+        return Matrix.from_codes(self.format, **parts) if "codes" in parts else Matrix(self.format, **parts)
 
 
-class Joined(Weights):
-    """Small tensors, one's rows after the other's."""
+class JoinedRows(GgufTensor):
+    """Small tensors, concatenated along their rows."""
 
     def __init__(self, views: Sequence[View]) -> None:
         self._views = views
@@ -113,8 +120,8 @@ class Joined(Weights):
         return Matrix.join([view.matrix(ALL).widen(self.format) for view in self._views]).cut(rows, ALL)
 
 
-class Frames(Weights):
-    """A patch embedding's kernel, `[outputs, channels, frames, height, width]`, from that of each frame."""
+class StackedFrames(GgufTensor):
+    """A patch embedding's kernel, `[outputs, channels, frames, height, width]`, which GGUF stores frame by frame."""
 
     def __init__(self, views: Sequence[View]) -> None:
         self._views = views

@@ -1,4 +1,4 @@
-"""The tokenizer's files, written from a GGUF file's metadata as the makers publish them."""
+"""The tokenizer's files, written from a GGUF file's metadata in the layout of the original checkpoint."""
 
 import json
 import re
@@ -19,10 +19,11 @@ class _Splitting(NamedTuple):
     patterns: Sequence[str]  # each splits the pieces that the one before left
     nfc: bool = False
     ignore_merges: bool = False  # a piece that is a token is taken whole
-    opens: bool = False  # with BOS, unless the file says otherwise
+    adds_bos: bool = False  # the default, if the file does not say
 
 
-_CONTRACTIONS, _LEAD = "'s|'t|'re|'ve|'m|'ll|'d", r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = _CONTRACTIONS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DEEPSEEK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
@@ -39,28 +40,35 @@ _SPLITTINGS = {
         ("gpt-2", "refact"): _Splitting([_GPT2]),
         ("smollm", "starcoder"): _Splitting([r"\p{N}", _GPT2]),
         ("qwen2", "deepseek-r1-qwen"): _Splitting([_gpt4(r"\p{N}")], nfc=True),
-        ("llama-bpe", "llama3", "llama-v3"): _Splitting([_gpt4(r"\p{N}{1,3}")], ignore_merges=True, opens=True),
+        ("llama-bpe", "llama3", "llama-v3"): _Splitting([_gpt4(r"\p{N}{1,3}")], ignore_merges=True, adds_bos=True),
         ("deepseek-v3",): _Splitting([r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK]),
         ("kimi-k2",): _Splitting([]),  # the family brings its pattern, as no file of Moonshot's has it
     }.items()
     for name in names
 }
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
-    k: k for k in ("top_k", "top_p", "min_p")
+_SAMPLING = {
+    "temp": "temperature",
+    "penalty_repeat": "repetition_penalty",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
 }
 
 # The converter makes control tokens of these too, but replies must keep them.
 _MARKER = re.compile(r"</?think>|<\|tool_calls?_\w+\|>")
 
 
-class Vocabulary:
+class GgufVocabulary:
     def __init__(self, header: Header, name: str) -> None:
-        self._keys, self._sampling = header.under("tokenizer.ggml."), header.under("general.sampling.")
+        self._keys = header.under("tokenizer.ggml.")
+        self._sampling = header.under("general.sampling.")
         self.template: str = header.metadata.get("tokenizer.chat_template", "")
-        if (model := self._keys.get("model")) != "gpt2":
+        model = self._keys.get("model")
+        if model != "gpt2":
             raise LoadError(f"The tokenizer of {name} is {model!r}; moonlet reads only byte-level BPE ('gpt2').")
-        if (pre := self._keys.get("pre")) not in _SPLITTINGS:
+        pre = self._keys.get("pre")
+        if pre not in _SPLITTINGS:
             raise LoadError(f"{name} splits text as {pre!r} (tokenizer.ggml.pre), not as {', '.join(_SPLITTINGS)}.")
         self._tokens: list[str] = self._keys["tokens"]
         self._types: list[int] = self._keys["token_type"]
@@ -86,7 +94,8 @@ class Vocabulary:
         return id if 0 <= id < len(self._tokens) else None
 
     def _tokenizer_config(self) -> Config:
-        named = {key: self._tokens[id] for role, key in _NAMED.items() if (id := self._id(role)) is not None}
+        ids = {key: self._id(role) for role, key in _NAMED.items()}
+        named = {key: self._tokens[id] for key, id in ids.items() if id is not None}
         return {**named, "added_tokens_decoder": self._added, "chat_template": self.template or None}
 
     def _generation_config(self) -> Config:
@@ -112,12 +121,13 @@ class Vocabulary:
                 "merges": self._keys["merges"],
                 "ignore_merges": splitting.ignore_merges,
             },
-            "post_processor": self._opening() if self._keys.get("add_bos_token", splitting.opens) else None,
+            "post_processor": self._bos_processor() if self._keys.get("add_bos_token", splitting.adds_bos) else None,
             "decoder": as_bytes,
         }
 
-    def _opening(self) -> Config | None:
-        if (bos := self._id("bos")) is None:
+    def _bos_processor(self) -> Config | None:
+        bos = self._id("bos")
+        if bos is None:
             return None
         pieces = [{"SpecialToken": {"id": "bos", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
         tokens = {"bos": {"id": "bos", "ids": [bos], "tokens": [self._tokens[bos]]}}

@@ -14,7 +14,7 @@ from moonlet.common.errors import LoadError
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.matrix import Matrix
 from moonlet.weights.part import rows_of
-from moonlet.weights.readers.scheme import Scheme
+from moonlet.weights.quantization.scheme import Scheme
 from moonlet.weights.source import E8M0, FLOATS, FileSource, Shape, StoredMatrix
 
 log = logging.getLogger(__name__)
@@ -23,49 +23,66 @@ _BYTES = torch.float8_e4m3fn, torch.int8
 _LARGEST_FACTOR = 16  # FP8 reaches 448, so one above this would stand for weights in the thousands
 
 
-def read(scheme: Scheme, stored: FileSource, module: str, shape: Shape) -> StoredMatrix | None:
-    if stored.dtype(f"{module}.weight") not in _BYTES:
+def read(scheme: Scheme, source: FileSource, module: str, shape: Shape) -> StoredMatrix | None:
+    if source.dtype(f"{module}.weight") not in _BYTES:
         return None
     *stack, outputs, inputs = shape
-    values = stored.tensor(f"{module}.weight", shape, _BYTES)
-    inverse = stored.dtype(f"{module}.weight_scale_inv") is not None
-    name = f"{module}.weight_scale{'_inv' * inverse}"
-    scales = stored.tensor(name, given := stored.shape(name), (*FLOATS, *E8M0))
+    values = source.tensor(f"{module}.weight", shape, _BYTES)
+    named_inverse = source.dtype(f"{module}.weight_scale_inv") is not None
+    scale_name = f"{module}.weight_scale_inv" if named_inverse else f"{module}.weight_scale"
+    scales = source.tensor(scale_name, source.shape(scale_name), (*FLOATS, *E8M0))
 
-    # ModelOpt's blocks are [blocks, 1, groups, 1].
-    blocks, groups = (*(given[::2] if len(given) == 4 else given[len(stack) :]), 1, 1)[:2]
-    height = next((n for n in (1, outputs, scheme.block_rows) if -(-outputs // n) == blocks), None)
-    if not height or math.prod(given) != math.prod(stack) * blocks * groups:
-        raise LoadError(f"{name} has shape {list(given)}, which config.json does not explain.")
+    blocks, groups = _scale_grid(scales.shape, len(stack))
+    block_rows = next((rows for rows in (1, outputs, scheme.block_rows) if -(-outputs // rows) == blocks), None)
+    if not block_rows or math.prod(scales.shape) != math.prod(stack) * blocks * groups:
+        raise LoadError(f"{scale_name} has shape {list(scales.shape)}, which config.json does not explain.")
+
     fp8 = values.dtype == torch.float8_e4m3fn
-    zeros = None if fp8 else stored.optional(f"{module}.weight_zero_point", given, [torch.int8])
-    dtype = torch.float8_e8m0fnu if scales.dtype in E8M0 else torch.float32 if inverse else scales.dtype
-    size = scheme.group_size(module, inputs, groups)
-    format = WeightFormat(8, dtype, size, fp8=fp8, offsets="zero" if zeros else None)
+    zeros = None if fp8 else source.optional(f"{module}.weight_zero_point", scales.shape, [torch.int8])
+    if scales.dtype in E8M0:
+        scale_dtype = torch.float8_e8m0fnu
+    elif named_inverse:
+        scale_dtype = torch.float32  # these may have to be inverted, which a narrower type would round
+    else:
+        scale_dtype = scales.dtype
+    group_size = scheme.group_size(module, inputs, groups)
+    format = WeightFormat(8, scale_dtype, group_size, fp8=fp8, offsets="zero" if zeros else None)
 
-    def spread(tensor: Tensor, rows: slice) -> Tensor:
+    def for_each_row(per_block: Tensor, rows: slice) -> Tensor:
         numbers = torch.arange(rows.start, rows.stop)
-        return tensor.reshape(-1, groups)[numbers // outputs * blocks + numbers % outputs // height]
+        matrix, row = numbers // outputs, numbers % outputs
+        return per_block.reshape(-1, groups)[matrix * blocks + row // block_rows]
 
-    def read(rows: slice) -> Matrix:
+    def read_rows(rows: slice) -> Matrix:
         if scales.dtype in E8M0:
-            factors = spread(scales.read().view(torch.uint8), rows).view(dtype)
+            factors = for_each_row(scales.read().view(torch.uint8), rows).view(scale_dtype)
+        elif named_inverse:
+            factors = for_each_row(_as_factors(scales.read().float()), rows)
         else:
-            factors = spread(_as_factors(scales.read().float()) if inverse else scales.read(), rows)
-        offsets = spread(zeros.read(), rows).view(torch.uint8) ^ 128 if zeros else None
+            factors = for_each_row(scales.read(), rows)
+        # A `Matrix` has unsigned zero points, and flipping the top bit adds 128.
+        offsets = for_each_row(zeros.read(), rows).view(torch.uint8) ^ 128 if zeros else None
         return Matrix(format, rows_of(values.read(), rows), factors, offsets=offsets)
 
-    return StoredMatrix(format, read)
+    return StoredMatrix(format, read_rows)
+
+
+def _scale_grid(shape: Shape, stack_dimensions: int) -> tuple[int, int]:
+    """Returns how many scales one matrix has along its outputs and along its inputs."""
+    if len(shape) == 4:  # ModelOpt saves [blocks, 1, groups, 1]
+        return shape[0], shape[2]
+    blocks, groups, *_ = (*shape[stack_dimensions:], 1, 1)
+    return blocks, groups
 
 
 def _as_factors(scales: Tensor) -> Tensor:
-    """Some copies take the name `weight_scale_inv` at its word. Only the size of their scales gives them away."""
+    """Some checkpoints really store inverses as `weight_scale_inv`. Only the size of the numbers gives them away."""
     if scales.median() <= _LARGEST_FACTOR:
         return scales
-    _say_inverted()
+    _warn_of_inverses()
     return torch.where(scales > 0, 1 / scales, 0)
 
 
 @cache
-def _say_inverted() -> None:
+def _warn_of_inverses() -> None:
     log.warning("This checkpoint's FP8 scales are far too large to be factors, so they are read as divisors.")

@@ -3,10 +3,10 @@
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.matrix import Matrix
 from moonlet.weights.part import rows_of
-from moonlet.weights.readers.scheme import Scheme
+from moonlet.weights.quantization.scheme import Scheme
 from moonlet.weights.source import FileSource, Shape, StoredMatrix
 
 
-def read(scheme: Scheme, stored: FileSource, module: str, shape: Shape) -> StoredMatrix:
-    weight = stored.tensor(f"{module}.weight", shape)
+def read(scheme: Scheme, source: FileSource, module: str, shape: Shape) -> StoredMatrix:
+    weight = source.tensor(f"{module}.weight", shape)
     return StoredMatrix(WeightFormat.floats(weight.dtype), lambda rows: Matrix.of(rows_of(weight.read(), rows)))

@@ -6,37 +6,45 @@ MXFP4  a power of two for 32 inputs
 
 import torch
 
-from moonlet.kernels.formats import E2M1, ROW, WeightFormat
 from moonlet.kernels.matrix import Matrix
 from moonlet.weights.part import rows_of
-from moonlet.weights.readers.scheme import Scheme
-from moonlet.weights.source import E8M0, FileSource, Shape, StoredMatrix
-
-NVFP4 = WeightFormat(4, torch.float8_e4m3fn, 16, table=E2M1, super_size=ROW, super_dtype=torch.float32)
-MXFP4 = WeightFormat(4, torch.float8_e8m0fnu, 32, table=E2M1)
+from moonlet.weights.quantization.scheme import MXFP4, NVFP4, Scheme
+from moonlet.weights.source import E8M0, FileSource, Shape, StoredMatrix, StoredTensor
 
 
-def read(scheme: Scheme, stored: FileSource, module: str, shape: Shape) -> StoredMatrix | None:
-    names = [name for name in (f"{module}.weight", f"{module}.weight_packed") if stored.dtype(name) == torch.uint8]
+def read(scheme: Scheme, source: FileSource, module: str, shape: Shape) -> StoredMatrix | None:
+    names = [name for name in (f"{module}.weight", f"{module}.weight_packed") if source.dtype(name) == torch.uint8]
     if not names:
         return None
     *outputs, inputs = shape
-    values = stored.tensor(names[0], (*outputs, inputs // 2), [torch.uint8])
-    if stored.dtype(f"{module}.weight_scale") in E8M0:
-        powers = stored.tensor(f"{module}.weight_scale", (*outputs, -(-inputs // 32)), E8M0)
-        return StoredMatrix(
-            MXFP4,
-            lambda rows: Matrix(MXFP4, rows_of(values.read(), rows), rows_of(powers.read(), rows).view(MXFP4.dtype)),
-        )
+    codes = source.tensor(names[0], (*outputs, inputs // 2), [torch.uint8])
+    if source.dtype(f"{module}.weight_scale") in E8M0:
+        return _mxfp4(source, module, shape, codes)
+    return _nvfp4(source, module, shape, codes)
 
-    scales = stored.tensor(f"{module}.weight_scale", (*outputs, -(-inputs // 16)), [NVFP4.dtype])
-    divides = stored.dtype(f"{module}.weight_global_scale") is not None
-    name = f"{module}.weight_global_scale" if divides else f"{module}.weight_scale_2"
-    overall = stored.tensor(name, (1,) * len(stored.shape(name)))
 
-    def read(rows: slice) -> Matrix:
-        codes, factor = rows_of(values.read(), rows), overall.read().float().view(1, 1)
-        factors = (1 / factor if divides else factor).repeat(len(codes), 1)
-        return Matrix(NVFP4, codes, rows_of(scales.read(), rows), super_scales=factors)
+def _mxfp4(source: FileSource, module: str, shape: Shape, codes: StoredTensor) -> StoredMatrix:
+    *outputs, inputs = shape
+    scales = source.tensor(f"{module}.weight_scale", (*outputs, -(-inputs // 32)), E8M0)
 
-    return StoredMatrix(NVFP4, read)
+    def read_rows(rows: slice) -> Matrix:
+        return Matrix(MXFP4, rows_of(codes.read(), rows), rows_of(scales.read(), rows).view(MXFP4.dtype))
+
+    return StoredMatrix(MXFP4, read_rows)
+
+
+def _nvfp4(source: FileSource, module: str, shape: Shape, codes: StoredTensor) -> StoredMatrix:
+    *outputs, inputs = shape
+    scales = source.tensor(f"{module}.weight_scale", (*outputs, -(-inputs // 16)), [NVFP4.dtype])
+    is_divisor = source.dtype(f"{module}.weight_global_scale") is not None
+    name = f"{module}.weight_global_scale" if is_divisor else f"{module}.weight_scale_2"
+    global_scale = source.tensor(name, (1,) * len(source.shape(name)))  # one number, in a shape of any rank
+
+    def read_rows(rows: slice) -> Matrix:
+        row_codes = rows_of(codes.read(), rows)
+        factor = global_scale.read().float().view(1, 1)
+        if is_divisor:
+            factor = 1 / factor
+        return Matrix(NVFP4, row_codes, rows_of(scales.read(), rows), super_scales=factor.repeat(len(row_codes), 1))
+
+    return StoredMatrix(NVFP4, read_rows)

@@ -14,43 +14,56 @@ from torch import Tensor
 from moonlet.common.errors import LoadError
 from moonlet.kernels.formats import Scatter, WeightFormat
 from moonlet.kernels.matrix import Matrix
-from moonlet.weights.readers.scheme import Scheme
+from moonlet.weights.quantization.scheme import Scheme
 from moonlet.weights.readers.words import bits_of, checked_groups, matrix_of, unpack, word_count
 from moonlet.weights.source import FileSource, Shape, StoredMatrix
 
 
-def read(scheme: Scheme, stored: FileSource, module: str, shape: Shape) -> StoredMatrix | None:
-    if not scheme.gptq_version or (packed := stored.shape(f"{module}.qweight"))[1:] != shape[:1]:
+def read(scheme: Scheme, source: FileSource, module: str, shape: Shape) -> StoredMatrix | None:
+    packed_shape = source.shape(f"{module}.qweight")
+    # AWQ uses the same names, but its second dimension is packed.
+    if not scheme.gptq_version or packed_shape[1:] != shape[:1]:
         return None
     outputs, inputs = shape[0], shape[-1]
-    bits, groups = bits_of(module, packed[0], inputs), (stored.shape(f"{module}.scales") or (1,))[0]
-    words = stored.tensor(f"{module}.qweight", (word_count(inputs, bits), outputs), [torch.int32])
-    zeros = stored.tensor(f"{module}.qzeros", (groups, word_count(outputs, bits)), [torch.int32])
-    scales = stored.tensor(f"{module}.scales", (groups, outputs))
-    g_idx = stored.optional(f"{module}.g_idx", (inputs,), [torch.int32, torch.int64])
-    stored.ignore(f"{module}.bias")  # AutoGPTQ gave every module one, of zeros
+    bits = bits_of(module, packed_shape[0], inputs)
+    groups = count_groups(source, module)
+    words = source.tensor(f"{module}.qweight", (word_count(inputs, bits), outputs), [torch.int32])
+    zeros = source.tensor(f"{module}.qzeros", (groups, word_count(outputs, bits)), [torch.int32])
+    scales = source.tensor(f"{module}.scales", (groups, outputs))
+    g_idx = source.optional(f"{module}.g_idx", (inputs,), [torch.int32, torch.int64])
+    source.ignore(f"{module}.bias")  # AutoGPTQ gave every module a bias of zeros
 
-    size, scattered = scheme.group_size(module, inputs, groups), bool(g_idx and scheme.desc_act and groups > 1)
-    format = WeightFormat(bits, scales.dtype, size, offsets=None if scheme.symmetric else "zero")
+    group_size = scheme.group_size(module, inputs, groups)
+    scattered = bool(g_idx and scheme.desc_act and groups > 1)
+    format = WeightFormat(bits, scales.dtype, group_size, offsets=None if scheme.symmetric else "zero")
 
-    def with_rows(count: int) -> WeightFormat:
-        return replace(format, scatter=Scatter(groups, count)) if scattered else format
+    def format_of(num_rows: int) -> WeightFormat:
+        return replace(format, scatter=Scatter(groups, num_rows)) if scattered else format
 
-    def read(rows: slice) -> Matrix:
-        # No quantizer makes a zero point past the last code, so version 1's highest number is a 0 that wrapped.
-        points = unpack(zeros.read(), bits, outputs)[:, rows].T + (scheme.gptq_version == 1) & 2**bits - 1
-        others = offsets(module, format, points)
+    def read_rows(rows: slice) -> Matrix:
+        zero_points = unpack(zeros.read(), bits, outputs)[:, rows].T
+        if scheme.gptq_version == 1:
+            # No quantizer makes a zero point past the last code, so the highest number is a 0 that wrapped around.
+            zero_points = (zero_points + 1) & (2**bits - 1)
+        others = offsets(module, format, zero_points)
         if g_idx and scattered:
             others["g_idx"] = checked_groups(module, g_idx.read(), groups)
-        elif g_idx and (g_idx.read() != torch.arange(inputs) // (size or inputs)).any():
+        elif g_idx and (g_idx.read() != torch.arange(inputs) // (group_size or inputs)).any():
             raise LoadError(f"The groups of {module} are scattered, but its quantization config denies desc_act.")
-        return matrix_of(with_rows(len(points)), words.read()[:, rows].T, inputs, scales.read()[:, rows].T, **others)
+        row_words = words.read()[:, rows].T
+        return matrix_of(format_of(len(row_words)), row_words, inputs, scales.read()[:, rows].T, **others)
 
-    return StoredMatrix(with_rows(outputs), read)
+    return StoredMatrix(format_of(outputs), read_rows)
+
+
+def count_groups(source: FileSource, module: str) -> int:
+    """Returns 1 if the scales are missing, so that asking for them reports that."""
+    shape = source.shape(f"{module}.scales")
+    return shape[0] if shape else 1
 
 
 def offsets(module: str, format: WeightFormat, zero_points: Tensor) -> dict[str, Tensor]:
-    """For a `Matrix`. A symmetric one needs none, and has the faster kernels."""
+    """Returns the zero points as an argument for `Matrix`. A symmetric format needs none, and has faster kernels."""
     if format.offsets:
         return {"offsets": zero_points}
     if (zero_points != 2 ** (format.bits - 1)).any():

@@ -14,35 +14,39 @@ from torch import Tensor
 from moonlet.kernels.formats import Scatter, WeightFormat
 from moonlet.kernels.matrix import Matrix
 from moonlet.weights.part import rows_of
-from moonlet.weights.readers.scheme import Scheme
+from moonlet.weights.quantization.scheme import Scheme
 from moonlet.weights.readers.words import bits_of, checked_groups, matrix_of, unpack, word_count
 from moonlet.weights.source import FileSource, Shape, StoredMatrix
 
 
-def read(scheme: Scheme, stored: FileSource, module: str, shape: Shape) -> StoredMatrix | None:
-    if not (packed := stored.shape(f"{module}.weight_packed")):
+def read(scheme: Scheme, source: FileSource, module: str, shape: Shape) -> StoredMatrix | None:
+    packed_shape = source.shape(f"{module}.weight_packed")
+    if not packed_shape:
         return None
     *stack, outputs, inputs = shape
-    bits, given = bits_of(module, packed[-1], inputs), stored.shape(f"{module}.weight_scale")
-    groups = given[-1] if len(given) > 1 else 1
-    words = stored.tensor(f"{module}.weight_packed", (*stack, outputs, word_count(inputs, bits)), [torch.int32])
-    scales = stored.tensor(f"{module}.weight_scale", (1,) if given == (1,) else (*stack, outputs, groups))
-    zeros = stored.optional(f"{module}.weight_zero_point", (word_count(outputs, bits), groups), [torch.int32])
-    g_idx = stored.optional(f"{module}.weight_g_idx", (inputs,), [torch.int32])
-    stored.ignore(f"{module}.weight_shape")
-    size = scheme.group_size(module, inputs, groups)
-    format = WeightFormat(bits, scales.dtype, size, offsets="zero" if zeros else None)
+    bits = bits_of(module, packed_shape[-1], inputs)
+    scale_shape = source.shape(f"{module}.weight_scale")
+    groups = scale_shape[-1] if len(scale_shape) > 1 else 1
+    has_one_scale = scale_shape == (1,)
 
-    def with_rows(count: int) -> WeightFormat:
-        return replace(format, scatter=Scatter(groups, count)) if g_idx else format
+    words = source.tensor(f"{module}.weight_packed", (*stack, outputs, word_count(inputs, bits)), [torch.int32])
+    scales = source.tensor(f"{module}.weight_scale", (1,) if has_one_scale else (*stack, outputs, groups))
+    zeros = source.optional(f"{module}.weight_zero_point", (word_count(outputs, bits), groups), [torch.int32])
+    g_idx = source.optional(f"{module}.weight_g_idx", (inputs,), [torch.int32])
+    source.ignore(f"{module}.weight_shape")
+    group_size = scheme.group_size(module, inputs, groups)
+    format = WeightFormat(bits, scales.dtype, group_size, offsets="zero" if zeros else None)
 
-    def read(rows: slice) -> Matrix:
+    def format_of(num_rows: int) -> WeightFormat:
+        return replace(format, scatter=Scatter(groups, num_rows)) if g_idx else format
+
+    def read_rows(rows: slice) -> Matrix:
         others: dict[str, Tensor] = {}
         if zeros:
             others["offsets"] = unpack(zeros.read().T, bits, outputs)[:, rows].T
         if g_idx:
             others["g_idx"] = checked_groups(module, g_idx.read(), groups)
-        factors = rows_of(scales.read().expand(*stack, outputs, groups), rows)
-        return matrix_of(with_rows(len(factors)), rows_of(words.read(), rows), inputs, factors, **others)
+        row_scales = rows_of(scales.read().expand(*stack, outputs, groups), rows)
+        return matrix_of(format_of(len(row_scales)), rows_of(words.read(), rows), inputs, row_scales, **others)
 
-    return StoredMatrix(with_rows(outputs), read)
+    return StoredMatrix(format_of(outputs), read_rows)

@@ -1,6 +1,6 @@
-"""The tensors of a safetensors checkpoint, under the names of the published one, however it was saved again.
+"""Presents the tensors of a safetensors checkpoint under the published names, however it was saved again.
 
-transformers nests and renames modules in memory, and a trainer or a merge tool may save them so.
+transformers nests and renames modules in memory, and a trainer or a merge tool may save them that way.
 """
 
 import re
@@ -9,23 +9,32 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from msgspec import field
 from torch import Tensor
 
-from moonlet.weights.checkpoint import Config
+from moonlet.common.errors import LoadError
+from moonlet.weights.config_schema import JsonConfig, PositiveInt
 from moonlet.weights.part import Part, Shape
 from moonlet.weights.source import FileSource, FormatReader, StoredTensor
 
-# Modules that only hold others. Which of them a name has differs between versions, and tells nothing.
+# These modules only hold others. Which of them a name has differs between versions, and means nothing.
 _WRAPPERS = frozenset(
     ("model", "thinker", "language_model", "text_model", "module", "base_model", "base_layer", "_orig_mod")
 )
-# Buffers that are computed anew, a trainer's value head, and the scales of quantized activations and caches.
-_UNNEEDED = (
-    *("inv_freq", "position_ids", "v_head.summary.weight", "v_head.summary.bias", ".input_global_scale"),
-    *(f".{of}_{kind}" for of in ("input", "output", "q", "k", "v", "kv", "prob") for kind in ("scale", "zero_point")),
+_UNNEEDED_SUFFIXES = (
+    # Buffers that are computed anew
+    "inv_freq",
+    "position_ids",
+    # A trainer's value head
+    "v_head.summary.weight",
+    "v_head.summary.bias",
+    # The scales of quantized activations and KV caches
+    ".input_global_scale",
     ".prob_output_scale",
+    *(f".{of}_{kind}" for of in ("input", "output", "q", "k", "v", "kv", "prob") for kind in ("scale", "zero_point")),
 )
-_RENAMED = {
+# From the names in transformers' memory to the published ones.
+_RENAMES = {
     r"(experts\.(?:gate_up|down)_proj)(_scale|_scale_inv)?$": r"\1.weight\2",
     r"block_sparse_moe\.experts\.gate_up_proj": "block_sparse_moe.input_linear",
     r"block_sparse_moe\.experts\.down_proj": "block_sparse_moe.output_linear",
@@ -38,104 +47,136 @@ _RENAMED = {
     r"^mm_projector\.in_proj\.": "mm_projector.proj.0.",
     r"^mm_projector\.out_proj\.": "mm_projector.proj.2.",
 }
-_NUMBERED = re.compile(r"experts\.\d")
-_EXPERT = re.compile(r"(.*experts)\.(\d+)\.(gate|up|down)_proj")
+_NUMBERED_EXPERT = re.compile(r"experts\.\d")
+_EXPERT_MODULE = re.compile(r"(.*experts)\.(\d+)\.(gate|up|down)_proj")
+_MOONVIT_QUERY = re.compile(r"vision_tower\.layers\.(\d+)\.attn\.q_proj\.(weight|bias)")
 
 
-class Derived(NamedTuple):
+class _Tying(JsonConfig):
+    tie_word_embeddings: bool = False
+
+
+class _VisionHeads(JsonConfig):
+    vt_num_attention_heads: PositiveInt | None = None
+    num_attention_heads: PositiveInt | None = None
+
+
+class LayoutConfig(_Tying):
+    """The keys of config.json that say how tensors were saved."""
+
+    text_config: _Tying = field(default_factory=_Tying)
+    vision_config: _VisionHeads = field(default_factory=_VisionHeads)
+
+
+class DerivedTensor(NamedTuple):
+    """A tensor that is made from stored ones when it is read."""
+
     dtype: torch.dtype
     shape: Shape
     read: Callable[[], Tensor]
 
 
 class AnyLayout(FileSource):
-    def __init__(self, entries: Mapping[str, StoredTensor], config: Config, *readers: FormatReader) -> None:
-        # Most tensors are those of numbered experts, which have only one spelling.
-        found = {
-            self.key(name) if _NUMBERED.search(name) else _published(self.key(name)): entry
-            for name, entry in entries.items()
-            if not name.endswith(_UNNEEDED)
+    def __init__(self, saved: Mapping[str, StoredTensor], config: LayoutConfig, *readers: FormatReader) -> None:
+        entries = {
+            _published_name(self.key(name)): tensor
+            for name, tensor in saved.items()
+            if not name.endswith(_UNNEEDED_SUFFIXES)
         }
-        _turn_experts(found)
-        _join_moonvit_qkv(found, config)
-        if "lm_head.weight" in found and _ties_head(config):  # of two names for one tensor, either may be saved
-            found.setdefault("embed_tokens.weight", found["lm_head.weight"])
-        super().__init__(found, *readers)
-        self._saved = entries
+        _transpose_fused_experts(entries)
+        _join_moonvit_qkv(entries, config.vision_config)
+        is_tied = config.tie_word_embeddings or config.text_config.tie_word_embeddings
+        if is_tied and "lm_head.weight" in entries:  # of the two names for one tensor, either may have been saved
+            entries.setdefault("embed_tokens.weight", entries["lm_head.weight"])
+        super().__init__(entries, *readers)
+        self._saved = saved
 
     def key(self, name: str) -> str:
         return ".".join([word for word in name.split(".") if word not in _WRAPPERS])
 
     def saved_name(self, key: str) -> str:
-        return next((name for name, entry in self._saved.items() if entry is self.entries[key]), key)
+        return next((name for name, tensor in self._saved.items() if tensor is self.entries[key]), key)
 
     def locate(self, part: Part) -> Part:
-        if expert := _EXPERT.fullmatch(part.module):
-            return self._in_stack(part, expert[1], int(expert[2]), expert[3])
+        if expert := _EXPERT_MODULE.fullmatch(part.module):
+            return self._in_fused_experts(part, experts=expert[1], index=int(expert[2]), projection=expert[3])
         if part.index is not None and not self.has(part.module):
-            return _out_of_stack(part)
+            return _in_separate_experts(part)
         return part
 
-    def _in_stack(self, part: Part, experts: str, index: int, kind: str) -> Part:
-        """Fused, all experts are in `gate_up_proj`, each with its gate first, and in `down_proj`."""
-        if not (fused := self.shape(f"{experts}.down_proj.weight")):
+    def _in_fused_experts(self, part: Part, experts: str, index: int, projection: str) -> Part:
+        """Fused experts are stacked in `down_proj` and `gate_up_proj`, where each one's gate comes before its up."""
+        fused_shape = self.shape(f"{experts}.down_proj.weight")
+        if not fused_shape:
             return part
-        (outputs, inputs), count = part.shape, max(fused[0], index + 1)
-        if kind == "down":
+        outputs, inputs = part.shape
+        count = max(fused_shape[0], index + 1)  # if the stack is too short, its shape is then reported as wrong
+        if projection == "down":
             return replace(part, module=f"{experts}.down_proj", shape=(count, outputs, inputs), index=index)
-        first, (start, stop, _) = outputs * (kind == "up"), part.outputs.indices(outputs)
-        rows = slice(first + start, first + stop)
+        offset = outputs if projection == "up" else 0
+        start, stop, _ = part.outputs.indices(outputs)
+        rows = slice(offset + start, offset + stop)
         return Part(f"{experts}.gate_up_proj", (count, 2 * outputs, inputs), rows, part.inputs, index)
 
 
-def _out_of_stack(part: Part) -> Part:
-    """Quantizing tools give each of Granite's experts modules of its own."""
-    (block, _, stack), (_, outputs, inputs) = part.module.rpartition("."), part.shape
+def _in_separate_experts(part: Part) -> Part:
+    """Granite publishes its experts stacked, but quantizing tools give each one modules of its own."""
+    block, _, stack = part.module.rpartition(".")
+    expert = f"{block}.experts.{part.index}"
+    _, outputs, inputs = part.shape
     if stack == "output_linear":
-        return Part(f"{block}.experts.{part.index}.down_proj", (outputs, inputs), part.outputs, part.inputs)
-    width, (start, stop, _) = outputs // 2, part.outputs.indices(outputs)
-    kind, first = ("up", width) if start >= width else ("gate", 0)
-    return Part(f"{block}.experts.{part.index}.{kind}_proj", (width, inputs), slice(start - first, stop - first))
+        return Part(f"{expert}.down_proj", (outputs, inputs), part.outputs, part.inputs)
+    width = outputs // 2
+    start, stop, _ = part.outputs.indices(outputs)
+    if start < width:
+        return Part(f"{expert}.gate_proj", (width, inputs), slice(start, stop))
+    return Part(f"{expert}.up_proj", (width, inputs), slice(start - width, stop - width))
 
 
-def _published(name: str) -> str:
-    for pattern, replacement in _RENAMED.items():
+def _published_name(name: str) -> str:
+    if _NUMBERED_EXPERT.search(name):  # most tensors are these, and they have only one spelling
+        return name
+    for pattern, replacement in _RENAMES.items():
         name = re.sub(pattern, replacement, name)
     return name
 
 
-def _ties_head(config: Config) -> bool:
-    return any(each.get("tie_word_embeddings") for each in (config, config.get("text_config") or {}))
+def _transpose_fused_experts(entries: dict[str, StoredTensor]) -> None:
+    """Qwen3-VL publishes its fused experts with the inputs first. One matrix may be square, so both are compared."""
+    for down_name in [name for name in entries if name.endswith("experts.down_proj.weight")]:
+        gate_up_name = down_name.removesuffix("down_proj.weight") + "gate_up_proj.weight"
+        if gate_up_name not in entries or len(entries[down_name].shape) != 3:
+            continue
+        count, width, hidden = entries[down_name].shape
+        if entries[gate_up_name].shape == (count, hidden, 2 * width):
+            for name in down_name, gate_up_name, f"{down_name}_scale_inv", f"{gate_up_name}_scale_inv":
+                if name in entries:
+                    entries[name] = _transposed(entries[name])
 
 
-def _turn_experts(entries: dict[str, StoredTensor]) -> None:
-    """Qwen3-VL publishes its fused experts with the inputs first. One may be square, so it takes both to tell."""
-    for name in [name for name in entries if name.endswith("experts.down_proj.weight")]:
-        experts, down = name.removesuffix("down_proj.weight"), entries[name].shape
-        gate_up = entries.get(f"{experts}gate_up_proj.weight")
-        if gate_up and len(down) == 3 and gate_up.shape == (down[0], down[2], 2 * down[1]):
-            names = (f"{experts}{kind}_proj.weight{end}" for kind in ("gate_up", "down") for end in ("", "_scale_inv"))
-            entries |= {name: _transposed(entries[name]) for name in names if name in entries}
+def _transposed(tensor: StoredTensor) -> DerivedTensor:
+    shape = (*tensor.shape[:-2], *reversed(tensor.shape[-2:]))
+    return DerivedTensor(tensor.dtype, shape, lambda: tensor.read().mT)
 
 
-def _transposed(entry: StoredTensor) -> Derived:
-    return Derived(entry.dtype, (*entry.shape[:-2], *entry.shape[:-3:-1]), lambda: entry.read().mT)
-
-
-def _join_moonvit_qkv(entries: dict[str, StoredTensor], config: Config) -> None:
-    """transformers parts MoonViT's `wqkv`, and moves the two numbers of each rotary pair to the halves of a head."""
-
-    def joined(q: StoredTensor, k: StoredTensor, v: StoredTensor) -> Derived:
-        vision = config["vision_config"]
-        heads = vision.get("vt_num_attention_heads") or vision["num_attention_heads"]
-
-        def paired(entry: StoredTensor) -> Tensor:
-            return entry.read().unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
-
-        return Derived(q.dtype, (3 * q.shape[0], *q.shape[1:]), lambda: torch.cat((paired(q), paired(k), v.read())))
-
-    pattern = re.compile(r"vision_tower\.layers\.(\d+)\.attn\.q_proj\.(weight|bias)")
-    for match in list(filter(None, map(pattern.fullmatch, entries))):
+def _join_moonvit_qkv(entries: dict[str, StoredTensor], config: _VisionHeads) -> None:
+    """transformers splits MoonViT's `wqkv` into three matrices."""
+    for match in list(filter(None, map(_MOONVIT_QUERY.fullmatch, entries))):
         names = [match[0].replace("q_proj", f"{kind}_proj") for kind in "qkv"]
         if all(name in entries for name in names):
-            entries[f"vision_tower.encoder.blocks.{match[1]}.wqkv.{match[2]}"] = joined(*map(entries.pop, names))
+            heads = config.vt_num_attention_heads or config.num_attention_heads
+            if heads is None:
+                raise LoadError("config.json lacks vision_config.num_attention_heads.")
+            q, k, v = map(entries.pop, names)
+            entries[f"vision_tower.encoder.blocks.{match[1]}.wqkv.{match[2]}"] = _joined_qkv(q, k, v, heads)
+
+
+def _joined_qkv(q: StoredTensor, k: StoredTensor, v: StoredTensor, heads: int) -> DerivedTensor:
+    def with_adjacent_pairs(tensor: StoredTensor) -> Tensor:
+        """transformers moves the two numbers of each rotary pair to the two halves of a head."""
+        return tensor.read().unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+
+    def read() -> Tensor:
+        return torch.cat((with_adjacent_pairs(q), with_adjacent_pairs(k), v.read()))
+
+    return DerivedTensor(q.dtype, (3 * q.shape[0], *q.shape[1:]), read)

@@ -8,12 +8,12 @@ import io
 import json
 import math
 import mmap
+import operator
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from operator import index
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,7 +36,9 @@ _DTYPES = {
 _LARGEST_HEADER = 10**8  # the format's own limit
 
 
-class SafetensorsEntry(NamedTuple):
+class FileTensor(NamedTuple):
+    """A tensor that lies in a file."""
+
     path: Path
     offset: int
     dtype: torch.dtype
@@ -47,46 +49,59 @@ class SafetensorsEntry(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self) -> Tensor:
-        skip = self.offset % mmap.ALLOCATIONGRANULARITY
+        padding = self.offset % mmap.ALLOCATIONGRANULARITY  # a mapping must start on a page
         with self.path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), skip + self.size, access=mmap.ACCESS_COPY, offset=self.offset - skip)
-        data = torch.frombuffer(mapped, dtype=torch.uint8, offset=skip)
-        return (data.clone() if skip % self.dtype.itemsize else data).view(self.dtype).view(self.shape)
+            mapping = mmap.mmap(
+                file.fileno(), padding + self.size, access=mmap.ACCESS_COPY, offset=self.offset - padding
+            )
+        data = torch.frombuffer(mapping, dtype=torch.uint8, offset=padding)
+        if padding % self.dtype.itemsize:  # the format does not promise alignment, and torch needs it
+            data = data.clone()
+        return data.view(self.dtype).view(self.shape)
 
 
 def read_headers(
     files: Files, shards: Sequence[str], weight_map: Mapping[str, str] | None = None
-) -> dict[str, SafetensorsEntry]:
-    """Where several shards hold a tensor, the index's `weight_map` says which is meant."""
-    with ThreadPoolExecutor(8) as pool:  # they may come from the Hub
-        headers = dict(zip(shards, pool.map(partial(_header, files), shards), strict=True))
-    entries = {name: entry for header in headers.values() for name, entry in header.items()}
-    meant = ((name, headers.get(shard, {})) for name, shard in (weight_map or {}).items())
-    return entries | {name: header[name] for name, header in meant if name in header}
+) -> dict[str, FileTensor]:
+    """Where several shards hold a tensor, the index's `weight_map` says which one is meant."""
+    with ThreadPoolExecutor(8) as pool:  # the headers may come from the Hub
+        headers = dict(zip(shards, pool.map(partial(_read_header, files), shards), strict=True))
+    tensors = {name: tensor for header in headers.values() for name, tensor in header.items()}
+    for name, shard in (weight_map or {}).items():
+        if name in headers.get(shard, ()):
+            tensors[name] = headers[shard][name]
+    return tensors
 
 
-def _header(files: Files, shard: str) -> dict[str, SafetensorsEntry]:
+def _read_header(files: Files, shard: str) -> dict[str, FileTensor]:
+    """A file starts with the length of its JSON header in 8 bytes. The tensors' offsets count from the header's end."""
     with files.open(shard) as file:
-        if (start := file.read(8)) == b"version ":
+        start = file.read(8)
+        if start == b"version ":
             raise LoadError(f"{shard} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder.")
         length = int.from_bytes(start, "little")
-        text, file_size = file.read(length if length <= _LARGEST_HEADER else 0), file.seek(0, io.SEEK_END)
+        text = file.read(length) if length <= _LARGEST_HEADER else b""
+        file_size = file.seek(0, io.SEEK_END)
 
-    path, entries = files.folder / shard, {}
+    path = files.folder / shard
+    tensors = {}
     try:
         for name, fields in json.loads(text).items():
-            if name == "__metadata__":
-                continue
-            if fields["dtype"] not in _DTYPES:
-                raise LoadError(f"{name} is stored as {fields['dtype']}, which moonlet does not read.")
-            first, last = map(index, fields["data_offsets"])
-            entries[name] = entry = SafetensorsEntry(
-                path, 8 + length + first, _DTYPES[fields["dtype"]], tuple(fields["shape"])
-            )
-            if first < 0 or entry.size != last - first:
-                raise ValueError
-            if entry.offset + entry.size > file_size:
-                raise LoadError(f"{shard} is cut off at {file_size:,} bytes; download it again.")
+            if name != "__metadata__":
+                tensors[name] = _parse_tensor(name, fields, path, data_start=8 + length)
+        data_end = max((tensor.offset + tensor.size for tensor in tensors.values()), default=0)
     except (ValueError, TypeError, KeyError, AttributeError):
         raise LoadError(f"{shard} is cut off or is not a safetensors file; download it again.") from None
-    return entries
+    if data_end > file_size:
+        raise LoadError(f"{shard} is cut off at {file_size:,} bytes; download it again.")
+    return tensors
+
+
+def _parse_tensor(name: str, fields: Any, path: Path, data_start: int) -> FileTensor:
+    if fields["dtype"] not in _DTYPES:
+        raise LoadError(f"{name} is stored as {fields['dtype']}, which moonlet does not read.")
+    first, last = map(operator.index, fields["data_offsets"])
+    tensor = FileTensor(path, data_start + first, _DTYPES[fields["dtype"]], tuple(fields["shape"]))
+    if first < 0 or tensor.size != last - first:
+        raise ValueError("the offsets do not match the shape")
+    return tensor

@@ -1,7 +1,7 @@
 import pytest
 
 from moonlet import LoadError
-from moonlet.weights.readers.methods import scheme_of
+from moonlet.weights.quantization.methods import scheme_of
 
 
 def compressed(format="pack-quantized", weights=None, **others):
