@@ -61,7 +61,7 @@ def test_the_planner_counts_the_drafts_weights_and_cache(target, tmp_path):
         ModelSpec.of(EngineConfig.from_flags(model=str(target[0]), speculative_config=config)).estimate(Policy())
         for config in (None, draft.save(tmp_path))
     )
-    assert drafted.held_bytes - plain.held_bytes == sum(
+    assert drafted.resident_bytes - plain.resident_bytes == sum(
         p.numel() * (2 if p.ndim > 1 else 4) for p in draft.parameters()
     )
     assert drafted.token_bytes / plain.token_bytes == 8 / 7

@@ -15,10 +15,10 @@ from moonlet.common.sampling import Logprobs
 from moonlet.engine.request import EngineCoreRequest
 from moonlet.inputs.chat.events import Audio
 from moonlet.inputs.chat.guide import Allowed
+from moonlet.layers.experts.cache import Tier, Traffic
 from moonlet.loading.memory_plan import MemoryPlan
 from moonlet.scheduler.scheduler import Limits
 from moonlet.scheduler.speculation import DraftStats
-from moonlet.weights.tiers import Tier, Traffic
 
 
 class _Command(msgspec.Struct, frozen=True, tag=True, array_like=True):

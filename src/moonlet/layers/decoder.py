@@ -8,13 +8,13 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from moonlet.cache.spec import PagedSpec
+from moonlet.distributed.rank import Rank
 from moonlet.kernels.interface import Ops, move_into
 from moonlet.layers.basic import Norm
 from moonlet.layers.batch import ForwardBatch
 from moonlet.layers.rotary import Rotary
 from moonlet.layers.vocabulary import Embedding, Head, is_quantized
 from moonlet.weights.loader import Loader
-from moonlet.weights.rank import Rank
 
 
 class Attention(Protocol):

@@ -87,10 +87,10 @@ def _placed(home: Loader, experts: Sequence[GatedParts], own: range, share: floa
     gated = True, False
     placed: Experts
     if load.placement == ON_DISK:
-        placed = OnDisk(load.ops, load.tiers, load.leave_on_disk(stacks, gated, len(own)), own)
+        placed = OnDisk(load.ops, load.expert_cache, load.leave_on_disk(stacks, gated, len(own)), own)
     else:
         gate_up, down = load.pack_together(stacks, gated, len(own))
         placed = InMemory(load.ops, gate_up, down, own)
     if load.ops is home.ops:
         return placed
-    return BesideGpu(home.ops, load.tiers, placed, sum(load.spec_of(stack).nbytes for stack in stacks), share)
+    return BesideGpu(home.ops, load.expert_cache, placed, sum(load.spec_of(stack).nbytes for stack in stacks), share)

@@ -1,16 +1,18 @@
 """Rotary position angles."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Annotated
 
 import torch
+from msgspec import Meta
 from torch import Tensor
 
 from moonlet.common.errors import LoadError
 from moonlet.kernels.interface import Ops
+from moonlet.weights.config_schema import JsonConfig, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 
 def frequencies(width: int, theta: float) -> Tensor:
@@ -23,11 +25,37 @@ def cos_sin_of(angles: Tensor) -> Tensor:
     return torch.cat((angles.cos(), angles.sin()), dim=1)
 
 
-def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
-    """One spelling for `rope_theta` with `rope_scaling`, and for the newer `rope_parameters`."""
-    given = {"rope_theta": config.get("rope_theta") or 10000.0}
-    given |= (config.get("rope_scaling") or {}) | (config.get("rope_parameters") or {})
-    return given | {"rope_type": given.get("rope_type") or given.get("type") or "default"}
+class RopeConfig(JsonConfig):
+    """The keys of `rope_parameters` in config.json, or of the older `rope_scaling`."""
+
+    rope_theta: PositiveFloat | None = None
+    rope_type: str | None = None
+    type: str | None = None  # the older spelling of rope_type
+    mrope_section: Annotated[list[NonNegativeInt], Meta(min_length=3, max_length=4)] | None = None
+
+    # These are YaRN's.
+    factor: PositiveFloat | None = None
+    original_max_position_embeddings: PositiveInt | None = None
+    attention_factor: PositiveFloat | None = None
+    beta_fast: PositiveFloat | None = None
+    beta_slow: PositiveFloat | None = None
+    mscale: NonNegativeFloat | None = None
+    mscale_all_dim: NonNegativeFloat | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.rope_type or self.type or "default"
+
+    @property
+    def theta(self) -> float:
+        return self.rope_theta or 10000.0
+
+    def yarn_stretch(self) -> tuple[float, int]:
+        """Returns YaRN's factor, and the context length that it multiplies."""
+        if not (self.factor and self.original_max_position_embeddings):
+            key = "original_max_position_embeddings" if self.factor else "factor"
+            raise LoadError(f"config.json asks for YaRN, and lacks its {key}.")
+        return self.factor, self.original_max_position_embeddings
 
 
 @dataclass(frozen=True)
@@ -38,14 +66,12 @@ class Rotary:
     score_gain: float = 1.0  # what latent attention multiplies its whole score by
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], width: int) -> "Rotary":
-        rope = rope_parameters(config)
-        if rope["rope_type"] not in ("default", "yarn"):
-            raise LoadError(
-                f"This model scales its positions by {rope['rope_type']!r}, which moonlet does not support."
-            )
-        rotary = _yarn(rope, width) if rope["rope_type"] == "yarn" else cls(frequencies(width, rope["rope_theta"]))
-        if not (sections := rope.get("mrope_section")):
+    def from_config(cls, rope: RopeConfig, width: int) -> "Rotary":
+        if rope.kind not in ("default", "yarn"):
+            raise LoadError(f"This model scales its positions by {rope.kind!r}, which moonlet does not support.")
+        rotary = _yarn(rope, width) if rope.kind == "yarn" else cls(frequencies(width, rope.theta))
+        sections = rope.mrope_section
+        if not sections:
             return rotary
         # Pairs take time, row and column in turn. Once an axis has had its share, time takes its place.
         axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(width // 2)]
@@ -62,22 +88,23 @@ class Rotary:
         return lambda positions: ops.cos_sin(positions, frequencies, axes, self.amplitude)
 
 
-def _yarn(rope: Mapping[str, Any], width: int) -> Rotary:
+def _yarn(rope: RopeConfig, width: int) -> Rotary:
     """Slow pairs are stretched by the factor, fast ones are kept, and a ramp joins them. It applies at every length."""
-    theta, factor = rope["rope_theta"], rope["factor"]
+    theta = rope.theta
+    factor, original_length = rope.yarn_stretch()
 
     def pair_that_turns(times: float) -> float:
-        return width * math.log(rope["original_max_position_embeddings"] / (math.tau * times)) / (2 * math.log(theta))
+        return width * math.log(original_length / (math.tau * times)) / (2 * math.log(theta))
 
     def gain(strength: float) -> float:
         return 0.1 * strength * math.log(max(factor, 1)) + 1
 
-    low = max(math.floor(pair_that_turns(rope.get("beta_fast") or 32)), 0)
-    high = min(math.ceil(pair_that_turns(rope.get("beta_slow") or 1)), width - 1)
+    low = max(math.floor(pair_that_turns(rope.beta_fast or 32)), 0)
+    high = min(math.ceil(pair_that_turns(rope.beta_slow or 1)), width - 1)
     stretched = ((torch.arange(width // 2) - low) / max(high - low, 0.001)).clamp(0, 1)
-    base, everywhere = frequencies(width, theta), gain(rope.get("mscale_all_dim") or 0)
+    base, everywhere = frequencies(width, theta), gain(rope.mscale_all_dim or 0)
     return Rotary(
         base * (1 - stretched) + base / factor * stretched,
-        amplitude=rope.get("attention_factor") or gain(rope.get("mscale") or 1) / everywhere,
+        amplitude=rope.attention_factor or gain(rope.mscale or 1) / everywhere,
         score_gain=everywhere**2,
     )

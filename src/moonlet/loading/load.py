@@ -13,15 +13,18 @@ from moonlet.config.engine import EngineConfig
 from moonlet.config.speculative import Speculation
 from moonlet.distributed.mesh import Mesh
 from moonlet.distributed.process_rank import ProcessRank
+from moonlet.distributed.rank import Rank
 from moonlet.kernels.choose import choose_backend, choose_beside_gpu
 from moonlet.kernels.interface import Ops
 from moonlet.kernels.platform import Platform
 from moonlet.layers.exchange import Exchange
+from moonlet.layers.experts.cache import ExpertCache
 from moonlet.loading.draft import open_draft
 from moonlet.loading.hardware import Hardware, device_of
 from moonlet.loading.machine import cpus_of_rank, usable_cores
 from moonlet.loading.memory_plan import MemoryPlan
-from moonlet.loading.model_spec import MemoryNeeds, ModelSpec
+from moonlet.loading.model_spec import ModelSpec
+from moonlet.loading.needs import MemoryNeeds
 from moonlet.loading.placement import plan_rank
 from moonlet.loading.planner import Layout, rank_budget, tightest
 from moonlet.loading.prefix_tiers import identify_weights, open_offload_worker, open_tiers
@@ -30,8 +33,6 @@ from moonlet.loading.weight_cache import open_store, tune_kernels
 from moonlet.models.family import Network
 from moonlet.weights.loader import Loader, WeightInfo
 from moonlet.weights.policy import Policy
-from moonlet.weights.rank import Rank
-from moonlet.weights.tiers import Tiers
 from moonlet.worker.model_runner import Capacity
 from moonlet.worker.ranks import WorkerGroup
 from moonlet.worker.worker import Worker
@@ -50,7 +51,7 @@ class Loaded:
     step_tokens: int
     threads: int
     speculation: Speculation | None
-    tiers: Tiers
+    tiers: ExpertCache
 
 
 def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh | None = None) -> Loaded:
@@ -97,7 +98,7 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     cpu_ops = backends.get("cpu", ops)
     tune_kernels(settings, needs, cpu_ops)
     with open_store(spec, process.number, needs, cpu_ops.packer) or nullcontext() as store:
-        tiers = Tiers(store, memory.expert_cache)
+        tiers = ExpertCache(store, memory.expert_cache)
         network = spec.build(Loader(source, policy, backends, rank, store, tiers, report=report))
     progress(total_bytes, total_bytes)
 

@@ -11,7 +11,8 @@ from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.distributed.mesh import Mesh
 from moonlet.loading.machine import available_memory
-from moonlet.loading.model_spec import MemoryNeeds, ModelSpec
+from moonlet.loading.model_spec import ModelSpec
+from moonlet.loading.needs import MemoryNeeds
 from moonlet.loading.weight_identity import identify_files
 from moonlet.models.processor_files import processor_config
 from moonlet.weights.checkpoint import Checkpoint

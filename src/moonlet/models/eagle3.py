@@ -12,43 +12,15 @@ from moonlet.common.errors import LoadError
 from moonlet.layers.attention import GQA
 from moonlet.layers.basic import Linear, Norm
 from moonlet.layers.batch import ForwardBatch
-from moonlet.layers.decoder import Attention, Decoder, DecoderConfig
+from moonlet.layers.decoder import Attention, Decoder
 from moonlet.layers.mla import MLA
 from moonlet.layers.mlp import GatedMLP
 from moonlet.layers.rotary import Rotary
 from moonlet.layers.vocabulary import Embedding, Head
-from moonlet.models.decoders.config import heads_of, require
-from moonlet.models.decoders.mla import mla_config
-from moonlet.weights.checkpoint import Checkpoint, Config
+from moonlet.models.decoders.mla import MlaTextConfig, mla_config
+from moonlet.models.eagle3_config import Eagle3Config
 from moonlet.weights.loader import Loader
 from moonlet.weights.source import FileSource
-
-
-def draft_config(draft: Checkpoint, target: DecoderConfig) -> Config:
-    """Returns the config in one spelling, with its `target_layers`. A draft that does not fit the target is refused."""
-    given = draft.config
-    config = given | (given.get("transformer_layer_config") or {}) | (given.get("eagle_config") or {})
-    kind = str(given.get("architectures") or given.get("speculators_model_type"))
-    if "eagle3" not in kind.lower():
-        raise LoadError(f"{draft.name} is {kind}, and not an EAGLE-3 draft.")
-    require(config, num_hidden_layers=1, hidden_act="silu", mlp_bias=False)
-    sizes = {
-        "hidden size": (config["hidden_size"], target.hidden),
-        "vocabulary": (config["vocab_size"], target.vocabulary),
-    }
-    for name, (own, theirs) in sizes.items():
-        if own != theirs:
-            raise LoadError(f"The draft {draft.name} has a {name} of {own:,}, and the model one of {theirs:,}.")
-
-    # The draft reads the residual stream as it enters some layers. A list that starts at 1 numbers those it leaves.
-    layers = config.get("eagle_aux_hidden_state_layer_ids")
-    if not layers:
-        layers = [2, target.layers // 2, target.layers - 3]
-    elif layers[0] == 1:
-        layers = [layer + 1 for layer in layers]
-    if not all(0 <= layer <= target.layers for layer in layers):
-        raise LoadError(f"The draft {draft.name} reads layers {layers}, and the model has {target.layers}.")
-    return config | {"target_layers": tuple(layers)}
 
 
 class Eagle3:
@@ -58,10 +30,10 @@ class Eagle3:
     it is the draft model's own last output.
     """
 
-    def __init__(self, config: Config, load: Loader, target: Decoder, target_load: Loader) -> None:
-        hidden = config["hidden_size"]
-        eps = config.get("rms_norm_eps", 1e-6)
-        num_inputs = len(config["target_layers"])
+    def __init__(self, config: Eagle3Config, load: Loader, target: Decoder, target_load: Loader) -> None:
+        hidden = config.layer.hidden_size
+        eps = config.layer.rms_norm_eps
+        num_inputs = len(config.target_layers)
         self.ops = load.ops
         self.rank = load.rank
         self.row_width = 2 * hidden
@@ -70,19 +42,19 @@ class Eagle3:
         layer = load.at("midlayer" if load.has("midlayer.mlp.up_proj") else "layers.0")
         self._attention, self.rotary = _attention(config, layer.at("self_attn"))
         self.cos_sin = self.rotary.on(load.ops)
-        self._mlp = GatedMLP(layer.at("mlp"), hidden, config["intermediate_size"])
+        self._mlp = GatedMLP(layer.at("mlp"), hidden, config.layer.dense_width)
         self._embed_norm = Norm.rms(layer, "input_layernorm", hidden, eps)
         self._state_norm = Norm.rms(layer, "hidden_norm", hidden, eps)
         self._mlp_norm = Norm.rms(layer, "post_attention_layernorm", hidden, eps)
         self._final_norm = Norm.rms(load, "norm", hidden, eps)
-        self._norm_before_residual = config.get("norm_before_residual")
-        self._norm_output = config.get("norm_output")
+        self._norm_before_residual = config.options.norm_before_residual
+        self._norm_output = config.options.norm_output
 
         self._fc = Linear.load(load, "fc", hidden, num_inputs * hidden)
         self._fc_norms = []
-        if config.get("fc_norm"):
+        if config.options.fc_norm:
             self._fc_norms = [Norm.rms(load, f"fc_norm.{index}", hidden, eps) for index in range(num_inputs)]
-        if config.get("norm_before_fc"):
+        if config.options.norm_before_fc:
             self._fc_norms = [Norm.rms(load, "input_norm", num_inputs * hidden, eps)]
         self._load_vocabulary(config, load, target, target_load)
 
@@ -129,10 +101,10 @@ class Eagle3:
         """Turns the output at one position into the input state of the next."""
         return self._final_norm(states).float() if self._norm_output else states
 
-    def _load_vocabulary(self, config: Config, load: Loader, target: Decoder, target_load: Loader) -> None:
+    def _load_vocabulary(self, config: Eagle3Config, load: Loader, target: Decoder, target_load: Loader) -> None:
         """What the draft lacks is the target's. Where ranks have split that, the draft reads a whole copy."""
         theirs = target.config
-        own = config.get("draft_vocab_size") or config["vocab_size"]
+        own = config.options.draft_vocab_size or config.layer.vocab_size
         whole = replace(target_load.as_duplicate(), prefix=target.prefix) if target.rank.tp_size > 1 else None
         table = f"{theirs.body}.{theirs.embedding}"
         shape = theirs.vocabulary, theirs.hidden
@@ -157,13 +129,14 @@ class Eagle3:
                 self._offsets = (tokens - torch.arange(own)).to(self.ops.device)
 
 
-def _attention(config: Config, load: Loader) -> tuple[Attention, Rotary]:
-    hidden = config["hidden_size"]
-    if config.get("kv_lora_rank"):
-        sizes, rotary = mla_config(config)
+def _attention(config: Eagle3Config, load: Loader) -> tuple[Attention, Rotary]:
+    layer = config.layer
+    hidden = layer.hidden_size
+    if isinstance(layer, MlaTextConfig):
+        sizes, rotary = mla_config(layer)
         return MLA(load, sizes, inputs=2 * hidden), rotary
-    heads = heads_of(config)
-    bias = config.get("attention_bias", False)
-    head_norm_eps = config.get("rms_norm_eps", 1e-6) if config.get("model_type") == "qwen3" else None
-    attention = GQA(load, hidden, heads, inputs=2 * hidden, bias=bias, head_norm_eps=head_norm_eps)
-    return attention, replace(Rotary.from_config(config, heads.width), axes=())
+    head_norm_eps = layer.rms_norm_eps if config.options.model_type == "qwen3" else None
+    attention = GQA(
+        load, hidden, layer.heads, inputs=2 * hidden, bias=layer.attention_bias, head_norm_eps=head_norm_eps
+    )
+    return attention, replace(Rotary.from_config(layer.rope, layer.heads.width), axes=())

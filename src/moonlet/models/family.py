@@ -29,7 +29,7 @@ class Wanted:
     media: bool = True
     speech: bool = True
 
-    def towers(self, load: Loader, *names: str) -> Loader | None:
+    def encoders(self, load: Loader, *names: str) -> Loader | None:
         """The loader for the encoders, whose tensors' names start so, or None if they are not wanted here.
 
         Each rank at the start of the pipeline has them whole.

@@ -19,10 +19,9 @@ from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.prompt import Prompt, Span
 from moonlet.models.expansion import Expansion, Expansions, Run
 from moonlet.models.options import Options
-from moonlet.models.processor_files import chat_template, token_names
+from moonlet.models.processor_files import advised_sampling, chat_template, eos_token_ids, token_names
 from moonlet.weights.checkpoint import Checkpoint
 
-_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")  # of generation_config.json
 _TOKENIZER_BYTES_PER_CHARACTER = 160
 _BYTES_PER_TOKEN = 40  # in a list
 # Templates write at least this many characters around each message. Counting them refuses a million empty messages,
@@ -74,15 +73,10 @@ class Prompter:
         if source:
             self.use_template(source)
 
-        generation = checkpoint.json("generation_config.json")
-        self._generation_defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
+        self._generation_defaults = advised_sampling(checkpoint)
         end_names = self.token_names.get("eos_token", ""), *self.end_tokens
-        stop_tokens = [control[name] for name in end_names if name in control]
-        for config in generation, checkpoint.config:
-            given = config.get("eos_token_id")
-            if given is not None:
-                stop_tokens += given if isinstance(given, list) else [given]
-        self.stop_tokens = frozenset(stop_tokens)
+        named_ends = {control[name] for name in end_names if name in control}
+        self.stop_tokens = frozenset(named_ends | eos_token_ids(checkpoint))
 
     def use_template(self, source: str) -> None:
         self._template = Template(source, self.token_names)

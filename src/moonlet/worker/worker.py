@@ -17,8 +17,8 @@ from moonlet.distributed.mesh import Mesh
 from moonlet.inputs.prompt import MediaItem
 from moonlet.ipc.rpc import remote
 from moonlet.kernels.transfer import upload
+from moonlet.layers.experts.cache import ExpertCache
 from moonlet.models.family import Network
-from moonlet.weights.tiers import Tiers
 from moonlet.worker.cache import StateCache
 from moonlet.worker.eagle import EagleRunner
 from moonlet.worker.model_input import DeviceInputs, ModelInput
@@ -39,7 +39,7 @@ class Worker:
         capacity: Capacity,
         replay: bool,
         mesh: Mesh | None = None,
-        expert_tiers: Tiers | None = None,
+        expert_tiers: ExpertCache | None = None,
     ) -> None:
         """`expert_tiers` is given if some rank of a split model reads experts from disk, where a read may fail."""
         decoder = network.decoder

@@ -5,7 +5,7 @@ from huggingface_hub import snapshot_download
 
 from moonlet.entrypoints.cli.main import main
 from moonlet.weights.on_disk import Disk
-from moonlet.weights.store_files import StoreFolder, ending
+from moonlet.weights.store_files import StoreFolder, encode_index
 
 SHARDS = "Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"
 
@@ -23,7 +23,7 @@ def disk(hub, tmp_path, monkeypatch):
         snapshot_download(name)
     (stores := StoreFolder(None)).path.mkdir()
     for origin in "a/plain", f"a/gguf:{SHARDS[0]}", str(tmp_path / "plain"):
-        stores.use(origin).write_bytes(ending({"origin": origin}))
+        stores.use(origin).write_bytes(encode_index({"origin": origin}))
     return lambda: {model.name.replace(str(tmp_path), "") for model in Disk(str(hub.cache), None).models()}
 
 

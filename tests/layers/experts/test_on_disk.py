@@ -15,11 +15,11 @@ from moonlet.entrypoints.api.metrics import Metrics
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.formats import INT8
 from moonlet.kernels.interface import CPU, CPU_DEFAULT
+from moonlet.layers.experts.cache import ExpertCache
 from moonlet.layers.experts.on_disk import OnDisk
 from moonlet.weights.records import Records
 from moonlet.weights.store import StoreEntry, WeightStore
 from moonlet.weights.store_files import read_index
-from moonlet.weights.tiers import Tiers
 from tests.support.formats import random_matrix
 from tests.support.miniatures import edited
 from tests.support.oracle import greedy
@@ -39,7 +39,7 @@ def layer(tmp_path):
 
     def make(slots, guess=()):
         with WeightStore(tmp_path / "a.store", "model", "key", ops.packer, entries, on_disk=3) as store:
-            tiers = Tiers(store, slots * store.stride(entries[0]))
+            tiers = ExpertCache(store, slots * store.stride(entries[0]))
             layers = [OnDisk(ops, tiers, store.records(entry, records), OWN) for entry in entries]
         for number, experts in enumerate(layers):
             experts.read_ahead(number, lambda x: (torch.tensor([guess]), None))
@@ -148,6 +148,7 @@ def test_the_talker_speaks_alike(omni, tmp_path):
 @contextmanager
 def damaged(store):
     """All experts of its last layer, for a while."""
+    store.chmod(0o600)
     with store.open("r+b") as file:
         count = len([*read_index(file)["checksums"].values()][-1])
         end = file.seek(0, os.SEEK_END) // 4096 * 4096

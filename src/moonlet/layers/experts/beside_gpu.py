@@ -14,8 +14,8 @@ from moonlet.kernels.gpu.staging import staged
 from moonlet.kernels.interface import Ops
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.transfer import Download, upload
+from moonlet.layers.experts.cache import ExpertCache
 from moonlet.layers.experts.in_memory import Experts, InMemory, choices_of
-from moonlet.weights.tiers import Tiers
 
 _TRIAL_TOKENS = 64
 
@@ -23,7 +23,7 @@ _TRIAL_TOKENS = 64
 class BesideGpu:
     """The tokens go to the experts. In a step with many, the experts come to the tokens, a group at a time."""
 
-    def __init__(self, gpu: Ops, tiers: Tiers, experts: Experts, size: int, share: float) -> None:
+    def __init__(self, gpu: Ops, tiers: ExpertCache, experts: Experts, size: int, share: float) -> None:
         """Each expert takes `size` bytes, and is chosen by a `share` of the tokens."""
         self._gpu = gpu
         self._tiers = tiers

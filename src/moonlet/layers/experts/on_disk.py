@@ -11,10 +11,10 @@ from torch import Tensor
 
 from moonlet.common.errors import EngineError
 from moonlet.kernels.interface import Ops
+from moonlet.layers.experts.cache import READERS, ExpertCache
 from moonlet.layers.experts.in_memory import choices_of
 from moonlet.weights.records import Records
 from moonlet.weights.store import stacks
-from moonlet.weights.tiers import READERS, Tiers
 
 _HALF_LIFE = 16  # tokens, after which a choice counts half. On Granite's routing 4 to 32 do about as well
 _PREFETCHED = 0.75  # the share of a token's experts. On Granite 3% of reads are then wasted, and with all 11%
@@ -29,7 +29,7 @@ class OnDisk:
 
     _choose: Choose
 
-    def __init__(self, ops: Ops, tiers: Tiers, records: Records, own: range) -> None:
+    def __init__(self, ops: Ops, tiers: ExpertCache, records: Records, own: range) -> None:
         assert ops.packer
         self._ops = ops
         self._tiers = tiers

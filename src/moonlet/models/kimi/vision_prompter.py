@@ -12,7 +12,7 @@ from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.media.resize import Pixels
 from moonlet.inputs.prompt import MediaItem
 from moonlet.models.expansion import Expansion, Run
-from moonlet.models.kimi.config import image_config, patch_limit, vision_config
+from moonlet.models.kimi.config import KimiConfig, processor_of
 from moonlet.models.kimi.pixels import KimiSizing
 from moonlet.models.kimi.prompter import KimiPrompter
 from moonlet.models.options import VIDEO_OPTIONS, Options, VideoOptions, count
@@ -28,17 +28,14 @@ class VisionPrompter(KimiPrompter):
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
         super().__init__(checkpoint, reader)
-        vision = vision_config(checkpoint)
-        images = image_config(checkpoint)
-        limit = patch_limit(images)
-        # Kimi-VL's own processor refuses a side of 512 patches. We shrink such an image.
-        side = images.get("patch_limit_on_one_side", 510)
-        self.image_sizing = KimiSizing(vision["patch_size"], vision["merge_kernel_size"][0], limit, side)
-        self.frame_sizing = replace(
-            self.image_sizing, max_patches=images.get("in_patch_limit_each_frame") or min(limit, 1024)
+        vision = checkpoint.parse(KimiConfig).vision_config
+        processor = processor_of(checkpoint)
+        self.image_sizing = KimiSizing(
+            vision.patch_size, vision.merge_size, processor.max_image_patches, processor.max_side
         )
-        self.fps = images.get("sample_fps", 1.0)
-        self.frames_per_item = images.get("temporal_merge_kernel_size", 1)
+        self.frame_sizing = replace(self.image_sizing, max_patches=processor.max_frame_patches)
+        self.fps = processor.fps
+        self.frames_per_item = processor.frames_per_item
 
     def expand(self, media: Media, options: Options, reader: MediaReader) -> Expansion:
         if media.kind == "image":

@@ -14,10 +14,10 @@ from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.prompt import MediaItem
 from moonlet.models.expansion import Expansion
 from moonlet.models.options import VIDEO_OPTIONS, Options, VideoOptions, switch
-from moonlet.models.processor_files import processor_config
+from moonlet.models.processor_files import read_processor
 from moonlet.models.qwen import timeline
-from moonlet.models.qwen.audio_tower import Framing
-from moonlet.models.qwen.config import thinker_config
+from moonlet.models.qwen.audio_encoder import Framing
+from moonlet.models.qwen.config import QwenFeatureExtractor, thinker_config
 from moonlet.models.qwen.pixels import QwenSizing
 from moonlet.models.qwen.timeline import PositionedRun
 from moonlet.models.qwen.vision_prompter import IMAGE_PAD, VIDEO_PAD, QwenVisionPrompter, requested_sizing
@@ -40,18 +40,13 @@ class OmniPrompter(QwenVisionPrompter):
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
         config = thinker_config(checkpoint)
-        super().__init__(checkpoint, reader, config["vision_config"])
-        audio = config["audio_config"]
-        features = processor_config(checkpoint, "feature_extractor")
+        super().__init__(checkpoint, reader, config.vision_config)
+        audio = config.audio_config
+        features = read_processor(checkpoint, QwenFeatureExtractor, "feature_extractor")
         self._frame_sizing = QwenSizing(self.unit, _MIN_FRAME_PIXELS, _MAX_FRAME_PIXELS)
-        self._positions_per_second = config["position_id_per_seconds"]
+        self._positions_per_second = config.position_id_per_seconds
         self._framing = Framing.of(audio)
-        self._mel = Mel(
-            features.get("sampling_rate", 16000),
-            features.get("n_fft", 400),
-            features.get("hop_length", 160),
-            audio["num_mel_bins"],
-        )
+        self._mel = Mel(features.sampling_rate, features.n_fft, features.hop_length, audio.num_mel_bins)
         self.audio_window = self._framing.window * self._mel.hop / self._mel.rate
 
     def expand(self, media: Media, options: Options, reader: MediaReader) -> Expansion:

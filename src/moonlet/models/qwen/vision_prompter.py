@@ -13,12 +13,13 @@ from moonlet.inputs.media.resize import Pixels
 from moonlet.inputs.prompt import MediaItem, Prompt
 from moonlet.models.expansion import Expansion, Run
 from moonlet.models.options import Options, number
+from moonlet.models.processor_files import read_processor
 from moonlet.models.qwen import timeline
-from moonlet.models.qwen.config import image_config
+from moonlet.models.qwen.config import QwenImageProcessor, QwenVisionConfig
 from moonlet.models.qwen.pixels import MAX_PIXELS, QwenSizing
 from moonlet.models.qwen.prompter import QwenPrompter
 from moonlet.models.qwen.timeline import PositionedRun
-from moonlet.weights.checkpoint import Checkpoint, Config
+from moonlet.weights.checkpoint import Checkpoint
 
 IMAGE_PAD = "<|image_pad|>"
 VIDEO_PAD = "<|video_pad|>"
@@ -26,13 +27,13 @@ _LOW_DETAIL_PIXELS = 512 * 512
 
 
 class QwenVisionPrompter(QwenPrompter):
-    def __init__(self, checkpoint: Checkpoint, reader: MediaReader, vision: Config) -> None:
+    def __init__(self, checkpoint: Checkpoint, reader: MediaReader, vision: QwenVisionConfig) -> None:
         super().__init__(checkpoint, reader)
-        images = image_config(checkpoint)
-        self._merge = vision["spatial_merge_size"]
-        self.frames_per_item = vision["temporal_patch_size"]
-        self.unit = vision["patch_size"] * self._merge  # pixels on a token's side
-        self._image_sizing = QwenSizing(self.unit, images["min_pixels"], images["max_pixels"])
+        images = read_processor(checkpoint, QwenImageProcessor)
+        self._merge = vision.spatial_merge_size
+        self.frames_per_item = vision.temporal_patch_size
+        self.unit = vision.patch_size * self._merge  # pixels on a token's side
+        self._image_sizing = QwenSizing(self.unit, images.min_area, images.max_area)
 
     def variables(self, conversation: Conversation) -> dict[str, Any]:
         first, *rest = conversation.messages

@@ -10,7 +10,8 @@ from moonlet.inputs.media.clip import Clip, Sampling
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.models.expansion import Expansion
 from moonlet.models.options import VIDEO_OPTIONS, Options, VideoOptions
-from moonlet.models.qwen.config import video_config
+from moonlet.models.processor_files import read_processor
+from moonlet.models.qwen.config import QwenVideoProcessor, QwenVlConfig
 from moonlet.models.qwen.pixels import QwenSizing
 from moonlet.models.qwen.vision_prompter import IMAGE_PAD, VIDEO_PAD, QwenVisionPrompter, requested_sizing
 from moonlet.weights.checkpoint import Checkpoint
@@ -25,8 +26,8 @@ class Qwen3VlPrompter(QwenVisionPrompter):
     media_options = ("min_pixels", "max_pixels", *VIDEO_OPTIONS)
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
-        super().__init__(checkpoint, reader, checkpoint.config["vision_config"])
-        self._video = video_config(checkpoint)
+        super().__init__(checkpoint, reader, checkpoint.parse(QwenVlConfig).vision_config)
+        self._video = read_processor(checkpoint, QwenVideoProcessor, "video_processor")
 
     def expand(self, media: Media, options: Options, reader: MediaReader) -> Expansion:
         if media.kind == "image":
@@ -44,13 +45,13 @@ class Qwen3VlPrompter(QwenVisionPrompter):
     def _plan_sampling(self, clip: Clip, media: Media, options: Options) -> Sampling:
         """Past the token budget, frames first get smaller and then fewer."""
         config = self._video
-        asked = VideoOptions.of(options, config["fps"], config["max_frames"])
-        wanted = min(max(int(clip.seconds * asked.fps), config["min_frames"]), asked.max_frames, clip.frames)
+        asked = VideoOptions.of(options, config.fps, config.max_frames)
+        wanted = min(max(int(clip.seconds * asked.fps), config.min_frames), asked.max_frames, clip.frames)
         items = math.ceil(wanted / self.frames_per_item)
 
         # The checkpoint's bounds are for the pixels of all frames together.
         frames = items * self.frames_per_item
-        sizing = QwenSizing(self.unit, config["min_pixels"] / frames, config["max_pixels"] / frames)
+        sizing = QwenSizing(self.unit, config.min_area / frames, config.max_area / frames)
         sizing = requested_sizing(sizing, media, options)
 
         budget = self.budget.video_tokens

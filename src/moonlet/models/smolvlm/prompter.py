@@ -13,10 +13,10 @@ from moonlet.inputs.media.resize import Pixels
 from moonlet.inputs.prompt import MediaItem
 from moonlet.models.expansion import Expansion, Run
 from moonlet.models.options import VIDEO_OPTIONS, Options, VideoOptions, switch
-from moonlet.models.processor_files import processor_config
+from moonlet.models.processor_files import read_processor
 from moonlet.models.prompter import Prompter
 from moonlet.models.smolvlm import tiles
-from moonlet.models.smolvlm.config import image_config, vision_config
+from moonlet.models.smolvlm.config import SmolVlmConfig, SmolVlmImageProcessor, SmolVlmVideoProcessor
 from moonlet.weights.checkpoint import Checkpoint
 
 _PAD = "<image>"
@@ -35,15 +35,14 @@ class SmolVlmPrompter(Prompter):
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
         super().__init__(checkpoint, reader)
-        config = vision_config(checkpoint)
-        images = image_config(checkpoint)
-        self._tile = config["image_size"]
-        self._patches = (self._tile // config["patch_size"]) ** 2
-        self._tokens = self._patches // config["scale_factor"] ** 2
-        self._defaults: Options = {"size": {"longest_edge": 4 * self._tile}, "do_image_splitting": True} | images
-        video = processor_config(checkpoint, "video_processor")
-        sampling = {"fps": video.get("fps", 1), "max_frames": video.get("num_frames", 64)}
-        self._video = sampling | video.get("video_sampling", {})
+        config = checkpoint.parse(SmolVlmConfig)
+        images = read_processor(checkpoint, SmolVlmImageProcessor)
+        self._tile = config.vision_config.image_size
+        self._patches = (self._tile // config.vision_config.patch_size) ** 2
+        self._tokens = self._patches // config.scale_factor**2
+        self._default_edge = min(images.size.longest_edge if images.size else 4 * self._tile, tiles.MAX_EDGE)
+        self._splits_images = images.do_image_splitting
+        self._video = read_processor(checkpoint, SmolVlmVideoProcessor, "video_processor")
 
     def expand(self, media: Media, options: Options, reader: MediaReader) -> Expansion:
         if media.kind == "video":
@@ -51,10 +50,10 @@ class SmolVlmPrompter(Prompter):
         return self._expand_image(media, options, reader)
 
     def _expand_image(self, media: Media, options: Options, reader: MediaReader) -> Expansion:
-        longest_edge = _longest_edge(self._defaults["size"] if options.get("size") is None else options["size"])
+        longest_edge = self._default_edge if options.get("size") is None else _longest_edge(options["size"])
         if media.low_detail:
             longest_edge = min(longest_edge, self._tile)
-        splits = switch(options, "do_image_splitting", self._defaults["do_image_splitting"])
+        splits = switch(options, "do_image_splitting", self._splits_images)
         resizes = tiles.resizes_to_tiles if splits else tiles.resizes_to_one_tile
         pixels = reader.image(media.source, lambda size: resizes(size, longest_edge, self._tile))
 
@@ -75,7 +74,7 @@ class SmolVlmPrompter(Prompter):
         return self._expansion(f"{opening}{body}\n\n", video.frames)
 
     def _plan_sampling(self, clip: Clip, options: Options) -> Sampling:
-        asked = VideoOptions.of(options, self._video["fps"], self._video["max_frames"])
+        asked = VideoOptions.of(options, self._video.frame_rate, self._video.max_frames)
         tokens_per_frame = self._tokens + len(self.tokenizer.encode(_frame_markup(0))) - 1
         affordable = self.budget.video_tokens // tokens_per_frame
         taken = max(1, min(round(asked.fps * clip.seconds), asked.max_frames, affordable, clip.frames))
