@@ -110,6 +110,14 @@ _SERVER = [
     Flag(
         "--root-path", str, "The path prefix under which a proxy serves the API. Routes answer with it and without it."
     ),
+    Flag(
+        "--enable-force-include-usage", None, "End every stream of completions with its usage, even if it did not ask."
+    ),
+    Flag(
+        "--return-tokens-as-token-ids",
+        None,
+        "Write tokens in log-probabilities as `token_id:123`, unless a request says not to.",
+    ),
     Flag("--disable-fastapi-docs", None, "Do not describe the API at /openapi.json."),
     Flag(
         "--allowed-origins",
@@ -325,6 +333,12 @@ _REPLIES = [
     ),
     Flag("--max-logprobs", int, "The most alternatives that a request may ask for at each token."),
     Flag("--chat-template", template, "Use this Jinja chat template, given as its text or as a file."),
+    Flag(
+        "--chat-template-content-format",
+        str,
+        "Give the template each message's content as one `string`, or as a list of parts with `openai`. With `auto` "
+        "it gets the form that it takes.",
+    ),
     Flag(
         "--default-chat-template-kwargs",
         json_object,

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from moonlet.common.errors import LoadError
 from moonlet.config.options import Options, option
 
+ContentFormat = Literal["auto", "string", "openai"]
 ReasoningParser = Literal["deepseek_r1", "kimi", "kimi_k2", "qwen3"]
 ToolCallParser = Literal["deepseek_v31", "granite", "hermes", "kimi_k2", "qwen3_coder"]
 
@@ -37,6 +38,7 @@ class SamplingConfig(Options):
 @dataclass(frozen=True, kw_only=True)
 class ChatConfig(Options):
     chat_template: str | None = None  # the template's source, though the flag also takes a file
+    chat_template_content_format: ContentFormat = "auto"
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     reasoning_parser: ReasoningParser | None = None
     tool_call_parser: ToolCallParser | None = None

@@ -62,11 +62,15 @@ class Intake:
         if conversation.thinking is not None:
             # The request's switch beats the server's, however each is spelled.
             defaults |= dict.fromkeys(THINKING_SWITCHES, conversation.thinking)
+        content_format = conversation.content_format
+        if content_format == "auto":
+            content_format = self._config.chat.chat_template_content_format
         return replace(
             with_media_resolved(conversation, self._config, self._prompter),
             template_variables={**defaults, **conversation.template_variables},
             tools=() if conversation.tool_choice == "none" else conversation.tools,
             voice=self._voice(conversation.voice),
+            content_format=content_format,
         )
 
     def request(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from moonlet.common.errors import LoadError, RequestError, prompt_too_long
+from moonlet.config.requests import ContentFormat
 from moonlet.inputs.account import UNLIMITED, Account
 from moonlet.inputs.chat.conversation import THINKING_SWITCHES, Conversation, Media, Message, ToolCall
 from moonlet.inputs.chat.history import in_call_order, without_billing_line
@@ -157,13 +158,25 @@ class Prompter:
         mark = uuid.uuid4().hex
         last = replace(last, content=last.content + mark if isinstance(last.content, str) else [*last.content, mark])
         whole = self._apply_template(replace(conversation, messages=[*earlier, last]))
-        if not isinstance(last.content, str) and not self.slots:
-            mark = "\n" + mark  # For a text model, `content` joins the parts with line breaks.
+        if not isinstance(last.content, str) and (not self.slots or conversation.content_format == "string"):
+            mark = "\n" + mark  # The parts have been joined with line breaks.
         return whole.partition(mark)[0]
 
     def _apply_template(self, conversation: Conversation) -> str:
         assert self._template is not None
-        return self._template.render(self.escape(self.variables(conversation)))
+        variables = self.escape(self.variables(conversation))
+        if conversation.content_format != "auto":
+            for message in variables.get("messages", ()):
+                message["content"] = self._in_format(message["content"], conversation.content_format)
+        return self._template.render(variables)
+
+    def _in_format(self, content: str | list[dict[str, str]], format: ContentFormat) -> str | list[dict[str, str]]:
+        """The content is already escaped, so joining its text with media slots lets no text pass for a slot."""
+        if isinstance(content, str):
+            return [{"type": "text", "text": content}] if format == "openai" else content
+        if format == "openai":
+            return content
+        return "\n".join(part["text"] if part["type"] == "text" else self.slots[part["type"]] for part in content)
 
     def variables(self, conversation: Conversation) -> dict[str, Any]:
         switches = {} if conversation.thinking is None else dict.fromkeys(THINKING_SWITCHES, conversation.thinking)

@@ -241,7 +241,17 @@ def test_conversations_take_vllms_options(llm):
     with pytest.raises(RequestError, match="lora_request"):
         llm.chat("Hi", lora_request=object())
     with pytest.raises(RequestError, match="chat_template_content_format"):
-        llm.chat("Hi", chat_template_content_format="string")
+        llm.chat("Hi", chat_template_content_format="parts")
+
+
+def test_the_template_gets_the_content_in_the_form_that_is_asked_for(llm):
+    def prompt(content, form, template):
+        messages = [{"role": "user", "content": content}]
+        return llm.chat(messages, greedy(1), chat_template=template, chat_template_content_format=form)[0].prompt
+
+    parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]
+    assert prompt(parts, "string", "Q: {{ messages[0].content }}") == "Q: One\nTwo"
+    assert prompt("Hi", "openai", "Q: {{ messages[0].content | map(attribute='text') | join }}") == "Q: Hi"
 
 
 def test_only_prompts_with_the_same_salt_share_a_prefix(llm):

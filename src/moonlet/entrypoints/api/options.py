@@ -35,6 +35,8 @@ class ServerOptions:
     allowed_headers: Sequence[str] = ("*",)
     allow_credentials: bool = False
     sse_keep_alive_interval: float = 15
+    enable_force_include_usage: bool = False
+    return_tokens_as_token_ids: bool = False
     shutdown_timeout: int = 30
 
     log_format: str = "text"

@@ -44,6 +44,7 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_
 _PRECISION_OPTIONS = ("dtype", "quantization", "quantize_towers", "kv_cache_dtype", "all_reduce_quantization")
 _TEMPLATE_OPTIONS = (
     "chat_template",
+    "chat_template_content_format",
     "default_chat_template_kwargs",
     "reasoning_parser",
     "tool_call_parser",

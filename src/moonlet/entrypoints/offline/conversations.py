@@ -3,10 +3,11 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import Any, TypedDict, get_args
 
 from moonlet.common.errors import RequestError
 from moonlet.common.sampling import SamplingParams
+from moonlet.config.requests import ContentFormat
 from moonlet.engine.engine import Engine
 from moonlet.engine.request import Request
 from moonlet.entrypoints.offline.prompts import checked_salt, with_readable_source
@@ -28,7 +29,7 @@ class ChatOptions(TypedDict, total=False):
     continue_final_message: bool
     cache_salt: str | None
     chat_template: str | None  # the source of a template to use instead of the model's
-    chat_template_content_format: str  # only "auto", since each family knows what its template takes
+    chat_template_content_format: ContentFormat  # as the flag of this name
     voice: str  # also speak the answer, in this voice
 
 
@@ -71,9 +72,8 @@ def check_chat_options(options: ChatOptions) -> None:
     unknown = options.keys() - ChatOptions.__optional_keys__
     if unknown:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}; sampling options go in SamplingParams")
-    if options.get("chat_template_content_format") not in (None, "auto"):
-        cause = 'must be "auto", because each model family decides in which form its template gets the content'
-        raise RequestError(cause, "chat_template_content_format")
+    if options.get("chat_template_content_format") not in (None, *get_args(ContentFormat)):
+        raise RequestError('must be "auto", "string" or "openai"', "chat_template_content_format")
 
 
 def empty_conversation(options: ChatOptions) -> Conversation:
@@ -89,6 +89,7 @@ def empty_conversation(options: ChatOptions) -> Conversation:
         template_variables=options.get("chat_template_kwargs") or {},
         media_options=options.get("mm_processor_kwargs") or {},
         voice=options.get("voice"),
+        content_format=options.get("chat_template_content_format") or "auto",
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moonlet.common.errors import RequestError
+from moonlet.config.requests import ContentFormat
 from moonlet.inputs.account import UNLIMITED, Account
 
 THINKING_SWITCHES = ("thinking", "enable_thinking")  # Kimi's templates read the first, Qwen's the second
@@ -57,6 +58,7 @@ class Conversation:
     media_options: Mapping[str, Any] = field(default_factory=dict)
     voice: str | None = None  # speak the answer; "" for the model's default voice
     allowed_tools: Collection[str] = ()  # if any, only these may be called. The prompt shows all, and so stays cached
+    content_format: ContentFormat = "auto"  # the form in which the template gets each message's content
     tenant: str = ""  # who asks, as in `Request.tenant`. Tenants share no cache of media or grammars
     account: Account = UNLIMITED  # charged for the memory that making the prompt takes
     documents: Sequence[Mapping[str, Any]] = ()  # for templates that do retrieval, each with a `title` and a `text`

@@ -1,3 +1,5 @@
+from tests.support.servers import serving_here
+
 HI = [{"role": "user", "content": "Hi"}]
 
 
@@ -7,6 +9,15 @@ def test_n_replies_differ_and_count_the_prompt_once(server):
     assert [choice["index"] for choice in three["choices"]] == [0, 1, 2] and three["choices"][0] == one["choices"][0]
     assert len({tuple(choice["token_ids"]) for choice in three["choices"]}) == 3
     assert (three["usage"]["prompt_tokens"], three["usage"]["completion_tokens"]) == (one["usage"]["prompt_tokens"], 24)
+
+
+def test_flags_set_the_defaults_for_usage_and_for_tokens_as_ids(llama):
+    with serving_here(llama, enable_force_include_usage=True, return_tokens_as_token_ids=True) as server:
+        *_, last = server.client.chat.completions.create(model="m", messages=HI, max_tokens=1, stream=True)
+        assert last.usage.completion_tokens == 1
+        for fields, as_ids in ({}, True), ({"return_tokens_as_token_ids": False}, False):
+            [choice] = server.chat(messages=HI, max_tokens=1, logprobs=True, **fields).json()["choices"]
+            assert choice["logprobs"]["content"][0]["token"].startswith("token_id:") == as_ids
 
 
 def test_fields_about_the_prompt(server):

@@ -10,6 +10,7 @@ from moonlet.common.errors import RequestError
 from moonlet.common.sampling import SamplingParams, StructuredOutputsParams
 from moonlet.entrypoints.api.dialects.base import ApiObject, Harmless, Unsupported
 from moonlet.entrypoints.api.dialects.output_formats import CONSTRAINTS, read_output_format
+from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.record import current_record
 from moonlet.entrypoints.api.transport import Json
 
@@ -180,6 +181,12 @@ class OpenAiRequest(TextRequest):
     return_token_ids: bool = False
     return_prompt_text: bool = False
     return_tokens_as_token_ids: bool = False
+
+    def apply_server_defaults(self, options: ServerOptions) -> None:
+        if options.enable_force_include_usage:
+            self.stream_options.include_usage = True
+        if "return_tokens_as_token_ids" not in self.model_fields_set:
+            self.return_tokens_as_token_ids = options.return_tokens_as_token_ids
 
     def sampling(self, **own: Any) -> SamplingParams:
         if self.best_of > self.n:
