@@ -195,7 +195,7 @@ class _TranslatedStream:
     def keep_alive(self) -> str:
         if not self._may_keep_alive:
             return keep_alive_comment()
-        return getattr(self._translator, "keep_alive", keep_alive_comment)()
+        return self._translator.keep_alive()
 
     async def events(self, steps: AsyncGenerator[list[_Step], None]) -> AsyncGenerator[str, None]:
         failure = None
