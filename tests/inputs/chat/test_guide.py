@@ -8,7 +8,13 @@ import jsonschema
 import pytest
 
 from moonlet import LLM, RequestError, SamplingParams
-from tests.support.grammars import TOOL_SCHEMAS
+from moonlet.inputs.chat.guide import Guide
+from moonlet.inputs.chat.markers import CALLS, Markers
+from moonlet.inputs.chat.parser import Parser
+from moonlet.inputs.chat.structured.compiler import GrammarCompiler
+from moonlet.inputs.chat.tokenizer import JsonTokenizer
+from tests.support.grammars import CONTROL, SIZE, TOOL_SCHEMAS
+from tests.support.miniatures import trained_tokenizer
 from tests.support.oracle import greedy
 from tests.support.replies import chat_reply, generate_reply
 
@@ -154,3 +160,24 @@ def test_text_that_spells_a_marker_stays_in_a_structured_answer(kimi_vl):
     with LLM(kimi_vl) as llm:
         reply = chat_reply(llm, "Go", hot(0, structured_outputs={"choice": ["a ◁think▷ b"]}))
     assert (reply.reasoning, reply.text) == ("", "a ◁think▷ b")
+
+
+def test_the_token_that_ends_a_bare_opener_cannot_begin_an_unknown_name():
+    words = trained_tokenizer(SIZE, CONTROL)
+    words.add_tokens(["=get", "=put"])
+    tokenizer = JsonTokenizer(words)
+    markers = Markers(calls=CALLS["qwen3_coder"])
+    calls = GrammarCompiler(tokenizer, SIZE + 2, [0], 2**20).calls(markers.calls, TOOLS[:1], True, True)
+    parser = Parser(markers, tokenizer)
+    guide = Guide(parser, [0], calls=calls)
+
+    def banned_after(text):
+        for token in tokenizer.encode(text):
+            parser.feed(token)
+            guide.advance(token)
+        return [tokenizer.decode([token]) for token in guide.allowed().banned]
+
+    assert banned_after("So ") == []
+    assert banned_after("<function") == ["=put"]
+    banned_after("=get")
+    assert tokenizer.decode(guide.allowed().forced).startswith("-time>")
