@@ -67,7 +67,8 @@ def _native(wanted: str, precision: Precision, threads: int) -> Ops:
         except OSError as error:
             fault = f"The {name} kernels did not load ({error})"
             continue
-        if failed := next((verdict for verdict in self_test(ops) if verdict.fault), None):
+        failed = next((verdict for verdict in self_test(ops) if verdict.fault), None)
+        if failed:
             fault = f"The {name} kernels failed the {failed.check} self-test ({failed.fault})"
             continue
         if name != usable[0] and wanted == "auto":

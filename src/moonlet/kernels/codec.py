@@ -15,7 +15,8 @@ class Codec:
     """
 
     def __init__(self, bits: int) -> None:
-        self.bits, self.group_bytes = bits, GROUP_SIZE * bits // 8 + 2
+        self.bits = bits
+        self.group_bytes = GROUP_SIZE * bits // 8 + 2
 
     @staticmethod
     def groups_of(values: Tensor, slices: int) -> int:
@@ -45,5 +46,6 @@ class Codec:
 
     def _floats(self, slices: Tensor) -> Tensor:
         scale_bytes = slices.shape[1] // self.group_bytes * 2
-        values, scales = slices[:, :-scale_bytes], slices[:, -scale_bytes:].contiguous().view(torch.bfloat16)
+        values = slices[:, :-scale_bytes]
+        scales = slices[:, -scale_bytes:].contiguous().view(torch.bfloat16)
         return Matrix.of(values.view(torch.int8) if self.bits == 8 else values, scales).float()

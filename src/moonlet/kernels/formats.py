@@ -132,8 +132,11 @@ class WeightFormat:
 
 
 def _count(inputs: int, size: int) -> int:
-    """Of groups. The last may be short, though no backend is given such a one."""
+    """Returns the number of groups. The last may be short, though no backend is given such a one."""
     return 1 if size == ROW else -(-inputs // size)
 
 
-INT8, INT5, INT4, FLOAT32 = WeightFormat(8), WeightFormat(5), WeightFormat(4), WeightFormat.floats(torch.float32)
+INT8 = WeightFormat(8)
+INT5 = WeightFormat(5)
+INT4 = WeightFormat(4)
+FLOAT32 = WeightFormat.floats(torch.float32)

@@ -96,7 +96,7 @@ class Packer(Protocol):
         """It changes when the layout does."""
 
     def nbytes(self, spec: MatrixSpec) -> int:
-        """Of one matrix: a multiple of 64."""
+        """Returns the size of one matrix, which is a multiple of 64."""
 
     def write(self, matrix: Matrix, gated: bool, out: Tensor) -> None:
         """Into that many bytes of zeros."""

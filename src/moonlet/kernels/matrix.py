@@ -101,7 +101,8 @@ class Matrix:
 
     def widen(self, format: WeightFormat) -> "Matrix":
         """The same weights in a format that `holding` and `divisible` gave."""
-        own, inputs = self.format, self.inputs
+        own = self.format
+        inputs = self.inputs
         if format == own:
             return self
         if not format.quantized:
@@ -125,14 +126,17 @@ class Matrix:
 
     def cut(self, outputs: slice, inputs: slice) -> "Matrix":
         """A view. The inputs must be cut where the format is `divisible`."""
-        format, rows, (start, stop, _) = self.format, range(len(self.values))[outputs], inputs.indices(self.inputs)
+        format = self.format
+        rows = range(len(self.values))[outputs]
+        start, stop, _ = inputs.indices(self.inputs)
         tensors = {name: tensor[outputs] for name, tensor in self.tensors.items()}
         if format.scatter and self.g_idx is not None:
             run = math.gcd(format.scatter.outputs, rows.start, len(rows))
             tensors["g_idx"] = self.g_idx[[row // format.scatter.outputs for row in rows[::run]]]
             format = replace(format, scatter=format.scatter._replace(outputs=run))
         assert not any(size and start % size for size in (format.group_size, format.super_size)) or format.scatter
-        ends, sizes = format.tensors(len(rows), stop), format.tensors(len(rows), stop - start)
+        ends = format.tensors(len(rows), stop)
+        sizes = format.tensors(len(rows), stop - start)
         columns = {name: slice(end - sizes[name][0][1], end) for name, ((_, end), _) in ends.items()}
         return Matrix(format, **{name: tensor[:, columns[name]] for name, tensor in tensors.items()})
 
@@ -158,10 +162,13 @@ class Matrix:
 
     def _groups(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Each group's whole scale, and its zero point and its whole minimum if it has them, as float32."""
-        format, scales, offsets = self.format, self.scales, self.offsets
+        format = self.format
+        scales = self.scales
+        offsets = self.offsets
         assert scales is not None
         if format.nibble_scales:
-            scales, offsets = scales & 15, scales >> 4 & 15
+            offsets = scales >> 4 & 15
+            scales = scales & 15
 
         def whole(part: Tensor, factors: Tensor | None) -> Tensor:
             if factors is None:
@@ -174,10 +181,12 @@ class Matrix:
 
     def _recode(self, format: WeightFormat) -> "Matrix":
         """Into plain integers with one level of scales."""
-        own, (scales, zeros, minimums) = self.format, self._groups()
+        own = self.format
+        scales, zeros, minimums = self._groups()
         shift = 0 if own.offsets else 2 ** (format.bits - 1)
         codes = (self._levels() / own.level_step + shift).to(torch.uint8)
-        groups = {"scales": (scales := scales * own.level_step)}
+        scales = scales * own.level_step
+        groups = {"scales": scales}
         zeros = torch.full_like(scales, shift) if zeros is None else zeros
         if format.offsets:
             groups["offsets"] = zeros if format.offsets == "zero" else zeros * scales if minimums is None else minimums
@@ -195,7 +204,8 @@ def _regroup(groups: Tensor, size: int | None, smaller: int | None, inputs: int)
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     while bits < 8:  # neighbouring bytes merge
         pairs = codes.contiguous().view(torch.int16)
-        codes, bits = (pairs | pairs >> 8 - bits).to(torch.uint8), 2 * bits
+        codes = (pairs | pairs >> 8 - bits).to(torch.uint8)
+        bits = 2 * bits
     return codes
 
 

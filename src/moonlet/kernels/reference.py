@@ -66,7 +66,8 @@ class Reference(Backend[Stack, SlotCache]):
 
     def quantize(self, weights: Tensor, format: WeightFormat) -> Matrix:
         """Round each group at several trial steps, fit a scale to each by least squares, keep the best."""
-        w, bits = weights.to(self.device).float().unflatten(1, (-1, GROUP_SIZE)), format.bits
+        w = weights.to(self.device).float().unflatten(1, (-1, GROUP_SIZE))
+        bits = format.bits
         if format.hadamard:
             w = w @ hadamard_matrix(self.device) / GROUP_SIZE
 
@@ -74,13 +75,15 @@ class Reference(Backend[Stack, SlotCache]):
             return (w / scale).nan_to_num(0, 0, 0).round().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
         peak = w.gather(-1, w.abs().argmax(-1, keepdim=True))
-        best, best_fit = torch.zeros_like(peak), torch.zeros_like(peak)
+        best = torch.zeros_like(peak)
+        best_fit = torch.zeros_like(peak)
         for level in PEAK_LEVELS[bits]:
             q = nearest(peak / level)
             overlap = (w * q).sum(-1, keepdim=True)
             scale = overlap / (q * q).sum(-1, keepdim=True).clamp(min=1)
             fit = scale * overlap  # the squared error is sum(w^2) - fit
-            best, best_fit = torch.where(fit > best_fit, scale, best), torch.maximum(fit, best_fit)
+            best = torch.where(fit > best_fit, scale, best)
+            best_fit = torch.maximum(fit, best_fit)
 
         scales = best.bfloat16()
         return Matrix.from_codes(format, nearest(scales.float()).flatten(1).to(torch.int8), scales[..., 0])
@@ -119,7 +122,8 @@ class Reference(Backend[Stack, SlotCache]):
         return out.add_(y) if accumulate else out.copy_(y)
 
     def embed(self, table: Tensor | Stack, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
-        matrix, rows = Matrix.of(table) if isinstance(table, Tensor) else table.matrix(0), tokens - first
+        matrix = Matrix.of(table) if isinstance(table, Tensor) else table.matrix(0)
+        rows = tokens - first
         nearest = rows.clamp(0, len(matrix.values) - 1)
         found = matrix.map(lambda tensor: tensor.index_select(0, nearest)).float()
         out.copy_(found * torch.where(rows == nearest, scale, 0.0)[:, None])
@@ -150,7 +154,8 @@ class Reference(Backend[Stack, SlotCache]):
                 out.index_add_(0, tokens, (y * weights[tokens, places, None]).to(out.dtype))
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor | None = None) -> Tensor:
-        x, shape = x.float(), x.shape[-1:]
+        shape = x.shape[-1:]
+        x = x.float()
         y = F.rms_norm(x, list(shape), weight, eps) if bias is None else F.layer_norm(x, shape, weight, bias, eps)
         return y.to(self.dtype) if out is None else out.copy_(y)
 
@@ -192,14 +197,17 @@ class Reference(Backend[Stack, SlotCache]):
     def paged_attention(self, q: Tensor, cache: SlotCache, paging: Paging, scale: float) -> Tensor:
         results = []
         for pages, (start, stop) in zip(paging.page_table, pairwise(paging.query_starts.tolist()), strict=True):
-            if not len(ends := paging.lengths[start:stop]):
+            ends = paging.lengths[start:stop]
+            if not len(ends):
                 continue
             k, v = (_sequence(stored, pages, int(ends[-1])) for stored in (cache.keys, cache.values))
             results.append(self.attention(q[start:stop], k, v, torch.zeros_like(ends), ends, scale))
         return torch.cat(results)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
-        results, k, v = [], k.float(), v.float()
+        results = []
+        k = k.float()
+        v = v.float()
         size = max(1, _SCORES_AT_ONCE // (q.shape[1] * len(k)))
         for queries, begin, end in zip(q.float().split(size), begins.split(size), ends.split(size), strict=True):
             seen = torch.arange(int(begin.min()), int(end.max()), device=q.device)

@@ -53,7 +53,8 @@ def _linear(stored: torch.dtype | WeightFormat, ops: Ops, random: Random) -> Ten
         matrix = Matrix.of(weights.to(stored))
     else:
         matrix = ops.quantize(weights, replace(stored, hadamard=stored == INT8 and ops.precision == CPU_DEFAULT))
-    weight, many = ops.pack([matrix], 1), 41 if stored == INT4 else 11  # enough for a CPU to spread int4
+    weight = ops.pack([matrix], 1)
+    many = 41 if stored == INT4 else 11  # enough for a CPU to spread int4
     return torch.cat([ops.linear(random(tokens, 64), weight, random(70), "gelu") for tokens in (1, many)])
 
 
@@ -77,7 +78,10 @@ def _stored_linear(format: WeightFormat, ops: Ops, random: Random) -> Tensor:
 
 
 def _refine(ops: Ops, random: Random) -> Tensor:
-    ops.refine(random(2, 32), ops.pack([ops.quantize(random(200, 32), INT8)], 1), out := random(2, 200), 2, 0.2)
+    x = random(2, 32)
+    weight = ops.pack([ops.quantize(random(200, 32), INT8)], 1)
+    out = random(2, 200)
+    ops.refine(x, weight, out, 2, 0.2)
     return out
 
 
@@ -99,12 +103,15 @@ def _experts(ops: Ops, random: Random) -> Tensor:
 
 
 def _embed(ops: Ops, random: Random) -> Tensor:
-    ops.embed(random(5, 20).half(), _indices(ops, [6, 1, 2]), 1.5, out := random(3, 20), first=2)
+    table = random(5, 20).half()
+    out = random(3, 20)
+    ops.embed(table, _indices(ops, [6, 1, 2]), 1.5, out, first=2)
     return out
 
 
 def _rope(ops: Ops, random: Random) -> Tensor:
-    ops.rope(x := random(3, 2, 40), random(3, 40), adjacent=False)
+    x = random(3, 2, 40)
+    ops.rope(x, random(3, 40), adjacent=False)
     return x
 
 
@@ -113,21 +120,24 @@ def _cos_sin(ops: Ops, random: Random) -> Tensor:
 
 
 def _store(ops: Ops, random: Random) -> Tensor:
-    cache, q = ops.new_cache(PagedSpec(1, 24, 24), 1), random(3, 2, 24)
+    cache = ops.new_cache(PagedSpec(1, 24, 24), 1)
+    q = random(3, 2, 24)
     heads = Heads(random(3, 1, 24), random(3, 1, 24), q, random(24), random(24), 1e-5)
     ops.store(cache, heads, _indices(ops, [2, 0, 1]), random(3, 24))
     return torch.cat((q, ops.cached_keys(cache, _indices(ops, [0]), 3)), dim=1)
 
 
 def _attention(ops: Ops, random: Random) -> Tensor:
-    begins, ends = _indices(ops, [0] * 9 + [9] * 11), _indices(ops, [9] * 9 + [20] * 11)
+    begins = _indices(ops, [0] * 9 + [9] * 11)
+    ends = _indices(ops, [9] * 9 + [20] * 11)
     q, k, v = random(3, 20, 2, 72)
     return ops.attention(q, k, v, begins, ends, 0.1)
 
 
 def _paged_attention(latent: bool, ops: Ops, random: Random) -> Tensor:
     """A decoding sequence and a prompt, which share their pages."""
-    slots, cache = _indices(ops, range(70)), ops.new_cache(PagedSpec(1, 88, 64, latent), 5)
+    slots = _indices(ops, range(70))
+    cache = ops.new_cache(PagedSpec(1, 88, 64, latent), 5)
     ops.store(cache, Heads(random(70, 1, 88), None if latent else random(70, 1, 64)), slots)
     paging = Paging(
         slots, _indices(ops, [70, *range(50, 70)]), _indices(ops, [0, 1, 21]), _indices(ops, [range(5)] * 2), 1
@@ -136,7 +146,8 @@ def _paged_attention(latent: bool, ops: Ops, random: Random) -> Tensor:
 
 
 def _add_norm(ops: Ops, random: Random) -> Tensor:
-    x, branch = random(3, 40), random(3, 40).to(ops.dtype)
+    x = random(3, 40)
+    branch = random(3, 40).to(ops.dtype)
     return torch.cat((ops.add_norm(x, branch, random(40), 1e-5), x, branch))
 
 
@@ -146,7 +157,8 @@ def _sample(ops: Ops, random: Random) -> Tensor:
 
 
 def _codec(ops: Ops, random: Random) -> Tensor:
-    codec, values = ops.codec(8), random(3000).to(ops.dtype)
+    codec = ops.codec(8)
+    values = random(3000).to(ops.dtype)
     codec.expand(codec.add(codec.compress(values, 2))[None], values[:1536])
     return values[:1536]
 
@@ -154,7 +166,9 @@ def _codec(ops: Ops, random: Random) -> Tensor:
 def _replay(ops: Ops, random: Random) -> Tensor:
     """Products side by side, and a norm that follows them in the same launch."""
     weight = ops.pack([Matrix.of(random(128, 512).to(ops.dtype))], 1)
-    x, gain, out = random(1, 512).to(ops.dtype), random(128), random(2, 128)
+    x = random(1, 512).to(ops.dtype)
+    gain = random(128)
+    out = random(2, 128)
 
     def step() -> None:
         for product, row in [(ops.linear(x, weight), row) for row in out.split(1)]:

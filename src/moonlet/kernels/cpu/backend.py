@@ -40,7 +40,8 @@ class Native(Backend[Panels, Pages]):
         self._library = library
         self.threads = threads
         self.packer = PanelPacker(self._call, library, precision == EXACT)
-        self._arena, self._scratch = Arena(), Scratch()
+        self._arena = Arena()
+        self._scratch = Scratch()
         self._recording: Recording | None = None
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
@@ -98,7 +99,8 @@ class Native(Backend[Panels, Pages]):
     def convolve(
         self, x: Tensor, filter: Any, bias: Tensor, activation: Activation | None, stride: int, dilation: int
     ) -> Tensor:
-        (weight, sizes), rows = filter, x.flatten(0, -2).contiguous()
+        weight, sizes = filter
+        rows = x.flatten(0, -2).contiguous()
         assert x.shape[-1] == weight.inputs and bias.shape == (weight.outputs,)
         sources = torch.arange(len(rows), dtype=torch.int32).view(x.shape[:-1])
         for axis, size in enumerate(sizes, 1):
@@ -110,7 +112,8 @@ class Native(Backend[Panels, Pages]):
 
     def snake(self, x: Tensor, frequencies: Tensor, heights: Tensor) -> Tensor:
         assert frequencies.shape == heights.shape == x.shape[1:]
-        self._call("snake", *_rows(x), *_rows(out := self.empty(x.shape)), frequencies, heights)
+        out = self.empty(x.shape)
+        self._call("snake", *_rows(x), *_rows(out), frequencies, heights)
         return out
 
     def embed(self, table: Tensor | Panels, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
@@ -125,7 +128,8 @@ class Native(Backend[Panels, Pages]):
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         shape = len(logits), routing.top_k
-        chosen, weights = self.empty(shape, torch.int32), self.empty(shape)
+        chosen = self.empty(shape, torch.int32)
+        weights = self.empty(shape)
         rule = routing.top_k, routing.sigmoid, routing.groups, routing.top_groups, routing.normalize
         self._call("route", *_rows(logits), chosen, weights, bias, *rule, float(routing.scale))
         return chosen, weights
@@ -172,7 +176,8 @@ class Native(Backend[Panels, Pages]):
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
         """The paged kernel, on a cache that lasts for this call."""
-        count, shape = -(-len(k) // PAGE_SIZE), PagedSpec(k.shape[1], k.shape[2], v.shape[2])
+        count = -(-len(k) // PAGE_SIZE)
+        shape = PagedSpec(k.shape[1], k.shape[2], v.shape[2])
         cache = Pages.allocate(shape, count, self._cache_type(shape, torch.float32), self.empty)
         in_order = torch.arange(len(k), dtype=torch.int32)
         self.store(cache, Heads(k, v), in_order)
@@ -181,7 +186,8 @@ class Native(Backend[Panels, Pages]):
 
     def sample(self, scores: Tensor, settings: Tensor) -> Tensor:
         assert settings.dtype == torch.float64 and settings.shape == (len(scores), 5) and settings.is_contiguous()
-        self._call("draw", *_rows(scores), settings, tokens := self.empty((len(scores),), torch.int64))
+        tokens = self.empty((len(scores),), torch.int64)
+        self._call("draw", *_rows(scores), settings, tokens)
         return tokens
 
     def host(self, work: Callable[[], object]) -> None:
@@ -236,7 +242,8 @@ def _rows(x: Tensor | None) -> tuple[Any, ...]:
     """`Rows` in op.h."""
     if x is None:
         return (0,) * 6
-    shape, strides = x.shape, x.stride()
+    shape = x.shape
+    strides = x.stride()
     assert x.dtype == torch.float32 and (strides[-1] == 1 or shape[-1] == 1)
     if len(shape) == 2:
         return x, shape[0], 1, shape[1], strides[0], 0

@@ -29,10 +29,12 @@ class Library:
         """Raises OSError if the library is missing or will not load."""
         name = f"lib{instruction_set}.so"
         # An editable install keeps the built files in a second folder of the package.
-        found = [path for folder in cpu.__path__ if (path := Path(folder, name)).exists()]
+        candidates = [Path(folder, name) for folder in cpu.__path__]
+        found = [path for path in candidates if path.exists()]
         if not found:
             raise OSError(f"{name} was not built")
-        self.instruction_set, self.path = instruction_set, found[0]
+        self.instruction_set = instruction_set
+        self.path = found[0]
         self._dll = ctypes.CDLL(str(found[0]))
         self._dll.moonlet_run.argtypes = ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64
         self._dll.moonlet_run.restype = None

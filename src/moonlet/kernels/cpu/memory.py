@@ -34,7 +34,8 @@ class Arena:
                 region.madvise(mmap.MADV_HUGEPAGE)
             whole = torch.frombuffer(region, dtype=torch.uint8)
             self._free = whole[-whole.data_ptr() % _HUGE_PAGE :]
-        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
+        taken = self._free[:size]
+        self._free = self._free[size + -size % 64 :]
         taken.zero_()  # so that all threads take the page faults, and not one while the others wait for it
         return taken.view(shape)
 

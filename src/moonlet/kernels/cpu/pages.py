@@ -22,7 +22,8 @@ class Pages:
 
     @classmethod
     def allocate(cls, shape: PagedSpec, count: int, dtype: torch.dtype, empty: Callable[..., Tensor]) -> "Pages":
-        pages, stride = (shape.heads, count), shape.value_width + -shape.value_width % 16
+        pages = (shape.heads, count)
+        stride = shape.value_width + -shape.value_width % 16
         keys = empty((*pages, shape.key_width + -shape.key_width % 8, PAGE_SIZE), dtype)
         values = None if shape.latent else empty((*pages, PAGE_SIZE, stride), dtype)
         scales = untouched((*pages, 2, PAGE_SIZE), torch.float32) if not dtype.is_floating_point else None

@@ -16,7 +16,9 @@ from moonlet.kernels.cpu.library import Field, Library
 from moonlet.kernels.matrix import Matrix, MatrixSpec, pack_codes, unpack_codes
 
 STRIP_PANELS = 4
-SHORT_GROUP_SIZE, SHORT_PADDING = 256, 16  # as in blocks.h
+# These two are as in blocks.h.
+SHORT_GROUP_SIZE = 256
+SHORT_PADDING = 16
 _TYPES = "float32", "float16", "bfloat16", "int8", "uint8", "int16", "float8_e4m3fn", "float8_e8m0fnu"  # `Type` in op.h
 TYPES = {getattr(torch, name): number for number, name in enumerate(_TYPES)}
 _RECORD = "scales", "offsets", "super_scales", "super_minimums"
@@ -35,7 +37,7 @@ class Panels:
 
 
 class _PanelLayout(NamedTuple):
-    """Of one matrix: its values, a record for each strip, and its `g_idx`."""
+    """The bytes of one matrix are its values, a record for each strip, and its `g_idx`."""
 
     dtype: torch.dtype  # uint8 for all codes
     strips: int
@@ -51,7 +53,9 @@ class PanelPacker:
     """Unless it is to be `exact`, 16-bit floats become int16 where the processor multiplies those faster."""
 
     def __init__(self, call: Callable[..., None], library: Library, exact: bool) -> None:
-        self._call, self._library, self._exact = call, library, exact
+        self._call = call
+        self._library = library
+        self._exact = exact
         self.shortens = library.prefers_shorts and not exact
 
     @property
@@ -63,8 +67,10 @@ class PanelPacker:
         return end + -end % 64
 
     def write(self, matrix: Matrix, gated: bool, out: Tensor) -> None:
-        spec, lanes = matrix.spec(gated), self._library.lanes
-        format, layout = spec.format, self._layout(spec)
+        spec = matrix.spec(gated)
+        lanes = self._library.lanes
+        format = spec.format
+        layout = self._layout(spec)
         tensors = self._shorten(matrix, layout) if layout.dtype == torch.int16 else matrix.tensors
         if format.fp8:
             tensors["scales"] = tensors["scales"].float() * 256  # see `load_256th`
@@ -91,7 +97,9 @@ class PanelPacker:
 
     def read(self, spec: MatrixSpec, data: Tensor) -> Matrix:
         """Undoes `write` in plain torch, on the device that the bytes are on."""
-        format, layout, lanes = spec.format, self._layout(spec), self._library.lanes
+        format = spec.format
+        layout = self._layout(spec)
+        lanes = self._library.lanes
         kinds = {name: dtype for name, (_, dtype) in format.tensors(spec.outputs, spec.inputs).items()}
         values = data[: layout.records_at].view(STRIP_PANELS, layout.strips, -1).transpose(0, 1)
         if layout.dtype == torch.uint8:
@@ -120,7 +128,8 @@ class PanelPacker:
         return Matrix(format, **{name: tensors[name].to(dtype) for name, dtype in kinds.items()})
 
     def weight(self, spec: MatrixSpec, data: Tensor, places: Tensor | None = None) -> Panels:
-        format, layout = spec.format, self._layout(spec)
+        format = spec.format
+        layout = self._layout(spec)
         integer_inputs = layout.dtype in (torch.uint8, torch.int16) and not (self._exact or format.scatter)
         assert integer_inputs or not format.hadamard
         starts = data[:, : layout.records_at], data[:, layout.records_at :] if layout.record_bytes else data
@@ -128,26 +137,36 @@ class PanelPacker:
         strides = stream_bytes, stream_bytes // layout.strips, layout.record_bytes, data.stride(0)
         sizes = layout.strips, spec.inputs, *strides
         fields = *starts, TYPES[layout.dtype], *sizes, integer_inputs, format.hadamard, *_coding(spec, layout)
-        count, outputs = len(data if places is None else places), spec.outputs // (2 if spec.gated else 1)
+        count = len(data if places is None else places)
+        outputs = spec.outputs // (2 if spec.gated else 1)
         return Panels(count, outputs, spec.inputs, spec.gated, fields, spec, data, places)
 
     def _layout(self, spec: MatrixSpec) -> _PanelLayout:
-        format, inputs, strip = spec.format, spec.inputs, STRIP_PANELS * self._library.lanes
-        dtype, size, tensors = format.values_dtype, inputs * format.bits // 8, format.tensors(spec.outputs, inputs)
+        format = spec.format
+        inputs = spec.inputs
+        strip = STRIP_PANELS * self._library.lanes
+        dtype = format.values_dtype
+        size = inputs * format.bits // 8
+        tensors = format.tensors(spec.outputs, inputs)
         row_bytes = {name: shape[1] * kind.itemsize for name, (shape, kind) in tensors.items()}
-        parts, g_idx_bytes = {name: strip * row_bytes[name] for name in _RECORD if name in tensors}, 0
+        parts = {name: strip * row_bytes[name] for name in _RECORD if name in tensors}
+        g_idx_bytes = 0
         if format.fp8:
             parts["scales"] *= 4 // format.dtype.itemsize  # as float32
         elif format.quantized:
             dtype = torch.uint8
         elif self.shortens and format.bits == 16 and not format.exact:
-            dtype, size = torch.int16, 2 * (inputs + -inputs % SHORT_PADDING)
+            dtype = torch.int16
+            size = 2 * (inputs + -inputs % SHORT_PADDING)
             parts["scales"] = strip * 4 * math.ceil(inputs / SHORT_GROUP_SIZE)
         elif dtype == torch.bfloat16 and inputs % 2:  # it is read in pairs
-            dtype, size = torch.float32, 4 * inputs
+            dtype = torch.float32
+            size = 4 * inputs
         if format.scatter:
-            parts["g_idx"], g_idx_bytes = 4 * STRIP_PANELS, spec.outputs // format.scatter.outputs * row_bytes["g_idx"]
-        borders, strips = list(accumulate(parts.values(), initial=0)), math.ceil(spec.outputs / strip)
+            parts["g_idx"] = 4 * STRIP_PANELS
+            g_idx_bytes = spec.outputs // format.scatter.outputs * row_bytes["g_idx"]
+        borders = list(accumulate(parts.values(), initial=0))
+        strips = math.ceil(spec.outputs / strip)
         places = dict(zip(parts, map(slice, borders, borders[1:]), strict=True))
         ends = accumulate([strips * strip * size, strips * borders[-1], g_idx_bytes])
         return _PanelLayout(dtype, strips, size, places, borders[-1], *ends)
@@ -162,14 +181,16 @@ class PanelPacker:
     def _g_idx_distances(self, spec: MatrixSpec, layout: _PanelLayout) -> Tensor:
         """`[strips, panels]`: the bytes from a strip's record to the `g_idx` of each of its panels."""
         assert spec.format.scatter
-        panels, lanes = torch.arange(layout.strips * STRIP_PANELS).view(-1, STRIP_PANELS), self._library.lanes
+        panels = torch.arange(layout.strips * STRIP_PANELS).view(-1, STRIP_PANELS)
+        lanes = self._library.lanes
         rows = panels // 2 * lanes + panels % 2 * (spec.outputs // 2) if spec.gated else panels * lanes
         runs = rows.clamp(max=spec.outputs - 1) // spec.format.scatter.outputs
         return (layout.strips - panels // STRIP_PANELS) * layout.record_bytes + runs * 2 * spec.inputs
 
     def _interleave(self, source: Tensor, panels: Tensor, gated: bool, code_bits: int = 0) -> None:
         """Copy `[outputs, units]` into `[strips, panels, runs, units, lanes]`. Gate and up panels alternate."""
-        for offset, half in enumerate(halves := source.contiguous().chunk(2 if gated else 1)):
+        halves = source.contiguous().chunk(2 if gated else 1)
+        for offset, half in enumerate(halves):
             target = panels[:, offset :: len(halves)]
             layout = target, target.shape[1], *target.stride()[:3], target.itemsize
             self._call("interleave", half, len(half), *target.shape[2:4], *layout, code_bits)
@@ -191,7 +212,8 @@ def _codes(words: Tensor, bits: int) -> Tensor:
 
 def _coding(spec: MatrixSpec, layout: _PanelLayout) -> tuple[Field, ...]:
     """`Coding` in weight.h."""
-    format, step = spec.format, spec.format.level_step
+    format = spec.format
+    step = spec.format.level_step
     assert (not format.table or format.bits in (3, 4)) and format.nibble_scales == (format.dtype == torch.uint8)
     table = struct.unpack("2q", bytes(int(level / step) + 128 for level in format.table or ()).ljust(16, b"\0"))
     levels = format.bits, *table, step, 128 if format.table else 2 ** (format.bits - 1)

@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 
 STREAMED_BYTES = 2**28  # more than the processor's caches hold
 
-_SIDE, _ROUNDS = 1024, 5
+_SIDE = 1024
+_ROUNDS = 5
 _MARGIN = 0.97  # a smaller gain may be noise
 _FETCHING = [CpuTuning(near, streams) for streams in (4, 2) for near in (8, 16, 32)]
 
@@ -33,7 +34,8 @@ def tune(ops: Native, folder: Path | None) -> CpuTuning:
     """Measures, unless the folder has the result for this processor, these kernels and this many threads."""
     machine = hashlib.sha256(ascii((_processor(), ops.name, ops.threads)).encode()).hexdigest()[:32]
     path = folder and folder / f"{machine}.tuning"
-    if not (tuning := path and _kept(path, ops.packer.version)):
+    tuning = path and _kept(path, ops.packer.version)
+    if not tuning:
         tuning = measure(ops)
         with contextlib.suppress(OSError):
             if path:
@@ -64,7 +66,8 @@ def measure(ops: Native) -> CpuTuning:
     x, out = torch.ones(2, 1, weight.count, _SIDE)
     fetching = _fastest(ops, _FETCHING, partial(ops.linear, x, weight, out=out))
 
-    candidates = [each for variant in VARIANTS if adopt(ops, each := fetching._replace(variant=variant))]
+    variants = [fetching._replace(variant=variant) for variant in VARIANTS]
+    candidates = [each for each in variants if adopt(ops, each)]
     if len(candidates) < 2:
         return fetching
     x, out = torch.ones(2, 96, min(weight.count, 2 * ops.threads), _SIDE)

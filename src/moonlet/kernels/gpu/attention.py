@@ -56,13 +56,15 @@ def attend(
         q_rest = _piece(q_at, live, C.KEY_CUT, C.KEY_WIDTH, C.KEY_REST)
 
     # The peak starts finite, so that a wholly masked block gives 2^0 and not NaN.
-    peak, mass = tl.full((C.QUERIES,), -1e30, tl.float32), tl.full((C.QUERIES,), 0, tl.float32)
+    peak = tl.full((C.QUERIES,), -1e30, tl.float32)
+    mass = tl.full((C.QUERIES,), 0, tl.float32)
     sums = tl.full((C.QUERIES, C.VALUE_MAIN), 0, tl.float32)
     if C.VALUE_REST:
         rest_sums = tl.full((C.QUERIES, C.VALUE_REST), 0, tl.float32)
     for first_key in range(low, high, C.KEYS):
         keys = first_key + tl.arange(0, C.KEYS)
-        stored, slots = keys < high, keys.to(tl.int64)
+        stored = keys < high
+        slots = keys.to(tl.int64)
         if pages is not None:
             slots = tl.load(pages + keys // C.PAGE, stored, 0).to(tl.int64) * C.PAGE + keys % C.PAGE
         k_at = k + slots * k_slot + head * C.K_HEAD
@@ -77,8 +79,10 @@ def attend(
             seen &= keys[None, :] >= begin[:, None]
         scores = tl.where(seen, scores * scale, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        peak = new_peak
+        mass = mass * decay + tl.sum(weights, 1)
 
         v_at = v + slots * v_slot + head * C.V_HEAD
         v_main = k_main if C.LATENT else _piece(v_at, stored, 0, C.VALUE_CUT, C.VALUE_MAIN).to(q_main.dtype)
@@ -115,24 +119,30 @@ def _prefill(
     """With a page `table`, `count` is of sequences. Without, it is of tokens."""
     # The last tiles of a prompt see the most keys, so they are begun first.
     tiles = tl.num_programs(0) // heads
-    tile, head = tiles - 1 - tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    start, stop = 0, count
+    tile = tiles - 1 - tl.program_id(0) % tiles
+    head = tl.program_id(0) // tiles
+    start = 0
+    stop = count
     if table is not None:
         # Sequence s has the tiles from starts[s] * SHARING / QUERIES + s on, which leaves it enough.
         tile += tl.load(starts + first_sequence) * C.SHARING // C.QUERIES + first_sequence
-        sequence, beyond = first_sequence, count
+        sequence = first_sequence
+        beyond = count
         while sequence + 1 < beyond:
             middle = (sequence + beyond) // 2
             reached = tl.load(starts + middle) * C.SHARING // C.QUERIES + middle <= tile
-            sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
-        start, stop = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+            sequence = tl.where(reached, middle, sequence)
+            beyond = tl.where(reached, beyond, middle)
+        start = tl.load(starts + sequence)
+        stop = tl.load(starts + sequence + 1)
         tile -= start * C.SHARING // C.QUERIES + sequence
         table += sequence * table_stride
     if start + tile * C.QUERIES // C.SHARING >= stop:
         return
 
     rows = tile * C.QUERIES + tl.arange(0, C.QUERIES)
-    live, member = start + rows // C.SHARING < stop, rows % C.SHARING
+    live = start + rows // C.SHARING < stop
+    member = rows % C.SHARING
     token = tl.minimum(start + rows // C.SHARING, stop - 1).to(tl.int64)
     out_at = out + ((token * heads + head) * C.SHARING + member) * C.VALUE_WIDTH
     end = tl.load(ends + token)
@@ -147,15 +157,19 @@ class AttentionCall:
     """One call's operands. `k` and `v` are `[slots, heads, width]`; in a latent cache `v` is a view of `k`."""
 
     def __init__(self, stream: Stream, q: Tensor, k: Tensor, v: Tensor, scale: float, latent: bool = False) -> None:
-        self.stream, self.heads, self.sharing = stream, k.shape[1], q.shape[1] // k.shape[1]
+        self.stream = stream
+        self.heads = k.shape[1]
+        self.sharing = q.shape[1] // k.shape[1]
         # The kernel takes powers of 2.
         self.operands = q, q.stride(0), k, k.stride(0), v, v.stride(0), scale * math.log2(math.e)
-        self.out, self.cache_size = q.new_empty((*q.shape[:2], v.shape[2])), k.dtype.itemsize
+        self.out = q.new_empty((*q.shape[:2], v.shape[2]))
+        self.cache_size = k.dtype.itemsize
         self.sizes = {"SHARING": self.sharing, "LATENT": latent, "PAGE": PAGE_SIZE}
         self.sizes |= {"Q_HEAD": q.stride(1), "K_HEAD": k.stride(1), "V_HEAD": v.stride(1)}  # see `head_strides`
         for name, width in ("KEY", k.shape[2]), ("VALUE", v.shape[2]):
             cut = v.shape[2] if latent else min(width, max(16, power_of_two(width + 1) // 2))
-            main, rest = max(16, power_of_two(cut)), max(16, power_of_two(width - cut)) if width > cut else 0
+            main = max(16, power_of_two(cut))
+            rest = max(16, power_of_two(width - cut)) if width > cut else 0
             self.sizes |= {f"{name}_CUT": cut, f"{name}_WIDTH": width, f"{name}_MAIN": main, f"{name}_REST": rest}
 
     def over(self, begins: Tensor, ends: Tensor) -> None:
@@ -163,14 +177,18 @@ class AttentionCall:
 
     def prompts(self, paging: Paging) -> None:
         """The sequences after those that are decoding."""
-        table, first = paging.page_table, paging.decoding
+        table = paging.page_table
+        first = paging.decoding
         layout = None, paging.lengths, paging.query_starts, table, table.stride(0), first, len(table)
         self._prefill(len(self.out) - first, len(table) - first, *layout)
 
     def tile(self, rows: int, paged: bool, **more: Any) -> Constants:
         """For up to so many rows at a time."""
-        sizes, card, size = self.sizes, self.stream.card, self.out.dtype.itemsize
-        key_width, value_width = sizes["KEY_MAIN"] + sizes["KEY_REST"], sizes["VALUE_MAIN"] + sizes["VALUE_REST"]
+        sizes = self.sizes
+        card = self.stream.card
+        size = self.out.dtype.itemsize
+        key_width = sizes["KEY_MAIN"] + sizes["KEY_REST"]
+        value_width = sizes["VALUE_MAIN"] + sizes["VALUE_REST"]
         # The sums must fit the registers, and the queries and some blocks of keys the shared memory.
         room = card.shared_bytes // (1 if size == 2 else 2)
         queries = min(power_of_two(rows), 32768 // (value_width * size), room // 2 // (key_width * size))

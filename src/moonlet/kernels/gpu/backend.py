@@ -88,7 +88,8 @@ class Triton(Reference):
         return out
 
     def add_norm(self, x: Tensor, branch: Tensor, weight: Tensor, eps: float) -> Tensor:
-        rowwise.norm(self.stream, _by_head(x), branch, weight, None, eps, _by_head(out := self.empty(x.shape)))
+        out = self.empty(x.shape)
+        rowwise.norm(self.stream, _by_head(x), branch, weight, None, eps, _by_head(out))
         return out
 
     def cos_sin(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
@@ -111,7 +112,8 @@ class Triton(Reference):
         return attention.out
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
-        (attention := AttentionCall(self.stream, self._narrow(q), k, v, scale)).over(begins, ends)
+        attention = AttentionCall(self.stream, self._narrow(q), k, v, scale)
+        attention.over(begins, ends)
         return attention.out
 
     def sample(self, scores: Tensor, settings: Tensor) -> Tensor:

@@ -38,8 +38,10 @@ class Card:
             return cls("Triton's interpreter", "sm_90", 1, 2**18)
         if "TRITON_HOME" not in os.environ:  # beside the models, so that a container's one volume keeps both
             os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
-        driver, name = triton.runtime.driver.active, torch.cuda.get_device_name(device)
-        found, target = driver.utils.get_device_properties(device.index), driver.get_current_target()
+        driver = triton.runtime.driver.active
+        name = torch.cuda.get_device_name(device)
+        found = driver.utils.get_device_properties(device.index)
+        target = driver.get_current_target()
         architecture = f"sm_{target.arch}" if target.backend == "cuda" else target.arch
         return cls(name, architecture, found["multiprocessor_count"], found["max_shared_mem"], _saved_tuning(name))
 
@@ -78,7 +80,8 @@ def _tuning_path(name: str) -> Path:
 
 def _saved_tuning(name: str) -> Tuning:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        if (saved := json.loads(_tuning_path(name).read_text()))["version"] == _TUNING_VERSION:
+        saved = json.loads(_tuning_path(name).read_text())
+        if saved["version"] == _TUNING_VERSION:
             return Tuning(**saved["tuning"])
     return Tuning()
 

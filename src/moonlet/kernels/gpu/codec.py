@@ -23,7 +23,7 @@ def _hadamard(x: tl.tensor) -> tl.tensor:
 def _places(
     slices: tl.tensor, slice: tl.tensor, group: tl.tensor, groups: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Of some groups' values, and of their scales' bits."""
+    """Returns the addresses of some groups' values, and those of their scales' bits."""
     at = slices + slice * groups * (4 * C.BITS + 2)
     scales = (at + groups * 4 * C.BITS).to(tl.pointer_type(tl.int16))
     return at + group * 4 * C.BITS + tl.arange(0, 4 * C.BITS)[None, :], scales + group
@@ -48,8 +48,10 @@ def _recode(
     C: tl.constexpr,
 ) -> None:
     """A slice has 8 `eights` groups."""
-    groups, across = eights * 8, tl.cdiv(eights * 8, C.GROUPS)
-    slice, group = tl.program_id(0) // across, tl.program_id(0) % across * C.GROUPS + tl.arange(0, C.GROUPS)[:, None]
+    groups = eights * 8
+    across = tl.cdiv(eights * 8, C.GROUPS)
+    slice = tl.program_id(0) // across
+    group = tl.program_id(0) % across * C.GROUPS + tl.arange(0, C.GROUPS)[:, None]
     index = (slice * groups + group) * 32 + tl.arange(0, 32)[None, :]
     if C.STEP == "compress":
         x = _hadamard(tl.load(source + index, (group < groups) & (index < length), 0.0).to(tl.float32)) / 32
@@ -86,14 +88,16 @@ class TritonCodec(Codec):
         return out
 
     def add(self, slices: Tensor) -> Tensor:
-        self._recode("add", slices, out := slices.new_empty(slices.shape[1]), 0, slices.shape)
+        out = slices.new_empty(slices.shape[1])
+        self._recode("add", slices, out, 0, slices.shape)
         return out
 
     def expand(self, slices: Tensor, out: Tensor) -> None:
         self._recode("expand", slices, out, len(out), slices.shape)
 
     def _recode(self, step: str, source: Tensor, out: Tensor, length: int, shape: torch.Size) -> None:
-        sizes, groups = Constants(STEP=step, BITS=self.bits, GROUPS=64), shape[1] // self.group_bytes
+        sizes = Constants(STEP=step, BITS=self.bits, GROUPS=64)
+        groups = shape[1] // self.group_bytes
         programs = blocks(groups, sizes.GROUPS) * (1 if step == "add" else shape[0])
         self._stream.launch(Task(_recode, programs, (source, out, length, groups // 8, shape[0]), sizes, (out,)))
         self._stream.flush()  # a collective comes next

@@ -28,7 +28,10 @@ def _share_out(
     ends: tl.tensor, sequences: tl.tensor, part: tl.tensor, wanted: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A part's sequence, that sequence's first part, and the most keys in any. The keys make about `wanted` parts."""
-    total, sequence, first, passed = 0, 0, 0, 0
+    total = 0
+    sequence = 0
+    first = 0
+    passed = 0
     for start in range(0, sequences, C.SEQUENCES):
         total += tl.sum(_lengths(ends, start, sequences, C))
     share = tl.maximum(tl.cdiv(total, wanted), C.LEAST_KEYS)
@@ -57,7 +60,9 @@ def _decode(
 ) -> None:
     TILES: tl.constexpr = (C.SHARING + C.QUERIES - 1) // C.QUERIES
     program = tl.program_id(0)
-    part, head, tile = program // (C.HEADS * TILES), program // TILES % C.HEADS, program % TILES
+    part = program // (C.HEADS * TILES)
+    head = program // TILES % C.HEADS
+    tile = program % TILES
     sequence, first, share = _share_out(ends, sequences, part, wanted, C)
     if sequence >= sequences:
         return
@@ -68,10 +73,14 @@ def _decode(
     low = (part - first) * size
     tl.store(spans + 2 * sequence + tl.arange(0, 2), tl.where(tl.arange(0, 2) == 0, first, parts), part == first)
 
-    member, zeros = tile * C.QUERIES + tl.arange(0, C.QUERIES), tl.full((C.QUERIES,), 0, tl.int32)
-    live, row = member < C.SHARING, (part.to(tl.int64) * C.HEADS + head) * C.SHARING + member
-    pages, high = table + sequence * table_stride, tl.minimum(low + size, length)
-    token, end = sequence + zeros, length + zeros
+    member = tile * C.QUERIES + tl.arange(0, C.QUERIES)
+    zeros = tl.full((C.QUERIES,), 0, tl.int32)
+    live = member < C.SHARING
+    row = (part.to(tl.int64) * C.HEADS + head) * C.SHARING + member
+    pages = table + sequence * table_stride
+    high = tl.minimum(low + size, length)
+    token = sequence + zeros
+    end = length + zeros
     mass = attend(operands, head, token, member, live, pages, None, end, low, high, results + row * C.VALUE_WIDTH, C)
     tl.store(masses + row, mass, live)
 
@@ -81,9 +90,13 @@ def _merge(
     base: tl.tensor, results: tl.tensor, masses: tl.tensor, spans: tl.tensor, out: tl.tensor, C: tl.constexpr
 ) -> None:
     """The mean of the parts' results, weighted by their shares of the softmax. Each sequence has `ROWS` of them."""
-    row, columns = tl.program_id(0) // C.BLOCKS, tl.program_id(0) % C.BLOCKS * C.BLOCK + tl.arange(0, C.BLOCK)
-    first, parts = tl.load(spans + row // C.ROWS * 2), tl.load(spans + row // C.ROWS * 2 + 1)
-    peak, mass, sums = tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32), tl.full((C.BLOCK,), 0, tl.float32)
+    row = tl.program_id(0) // C.BLOCKS
+    columns = tl.program_id(0) % C.BLOCKS * C.BLOCK + tl.arange(0, C.BLOCK)
+    first = tl.load(spans + row // C.ROWS * 2)
+    parts = tl.load(spans + row // C.ROWS * 2 + 1)
+    peak = tl.full((), -1e30, tl.float32)
+    mass = tl.zeros((), tl.float32)
+    sums = tl.full((C.BLOCK,), 0, tl.float32)
     for start in range(0, parts, C.PARTS):
         part = start + tl.arange(0, C.PARTS)
         at = (first + part).to(tl.int64) * C.ROWS + row % C.ROWS
@@ -91,14 +104,21 @@ def _merge(
         inside = (part < parts)[:, None] & (columns < C.WIDTH)[None, :]
         some = tl.load(results + at[:, None] * C.WIDTH + columns[None, :], inside, 0.0)
         new_peak = tl.maximum(peak, tl.max(logarithms))
-        weights, decay = tl.exp2(logarithms - new_peak), tl.exp2(peak - new_peak)
-        peak, mass, sums = new_peak, mass * decay + tl.sum(weights), sums * decay + tl.sum(some * weights[:, None], 0)
+        weights = tl.exp2(logarithms - new_peak)
+        decay = tl.exp2(peak - new_peak)
+        peak = new_peak
+        mass = mass * decay + tl.sum(weights)
+        sums = sums * decay + tl.sum(some * weights[:, None], 0)
     tl.store(out + row * C.WIDTH + columns, sums / mass, columns < C.WIDTH)
 
 
 def decode(attention: AttentionCall, paging: Paging) -> None:
-    stream, out, table, sequences = attention.stream, attention.out, paging.page_table, paging.decoding
-    (_, rows, width), sharing = out.shape, attention.sharing
+    stream = attention.stream
+    out = attention.out
+    table = paging.page_table
+    sequences = paging.decoding
+    _, rows, width = out.shape
+    sharing = attention.sharing
     least = _KEYS_FOR_EACH_ROW * max(16, sharing)
     tile = attention.tile(sharing, paged=True, HEADS=attention.heads, SEQUENCES=_SEQUENCES_AT_ONCE, LEAST_KEYS=least)
     each = attention.heads * blocks(sharing, tile.QUERIES)

@@ -173,7 +173,8 @@ def _groups(
     at = matrix * (F.GROUPS * F.ROWS) + (groups.to(tl.int32) * F.ROWS + rows)
     stored = tl.load(w.scales + at, inside, 0)
     if F.SCALES == "nibbles":
-        scales, offsets = (stored & 15).to(tl.float32), (stored >> 4 & 15).to(tl.float32)
+        scales = (stored & 15).to(tl.float32)
+        offsets = (stored >> 4 & 15).to(tl.float32)
     else:
         scales = _widened(stored, F.SCALES)
         offsets = scales

@@ -47,14 +47,20 @@ def _by_choice(
     With them, a token's choices are the splits of one product: out[token] += weight * x[choice] times its matrix.
     """
     T: tl.constexpr = C.T
-    place, split = (tl.program_id(0) - base) // splits, (tl.program_id(0) - base) % splits
-    row, block, live = place // T.BLOCKS, place % T.BLOCKS, tl.arange(0, T.TOKENS) == 0
+    place = (tl.program_id(0) - base) // splits
+    split = (tl.program_id(0) - base) % splits
+    row = place // T.BLOCKS
+    block = place % T.BLOCKS
+    live = tl.arange(0, T.TOKENS) == 0
     if weights is None:
-        choice, source = row, row // C.TOP_K
+        choice = row
+        source = row // C.TOP_K
         first_step, last_step = steps_of(split, splits, T)
     else:
-        choice, source = row * C.TOP_K + split, row * C.TOP_K + split
-        first_step, last_step = 0, T.STEPS
+        choice = row * C.TOP_K + split
+        source = row * C.TOP_K + split
+        first_step = 0
+        last_step = T.STEPS
     expert = tl.load(chosen + choice) - first
     last_step = tl.where((expert >= 0) & (expert < C.EXPERTS), last_step, 0)  # it may be another rank's
     inputs = x + source * x_stride + tl.full((T.TOKENS,), 0, tl.int32)
@@ -83,7 +89,8 @@ def _sort(
     C: tl.constexpr,
 ) -> None:
     """A program for each expert lists its choices in its own row of `order`, so none waits for another."""
-    expert, found = tl.program_id(0) - base, 0
+    expert = tl.program_id(0) - base
+    found = 0
     for start in range(0, choices, C.BLOCK):
         choice = start + tl.arange(0, C.BLOCK)
         own = (tl.load(chosen + choice, choice < choices, -1) == first + expert).to(tl.int32)
@@ -106,7 +113,8 @@ def _by_expert(
 ) -> None:
     """out[choice] = x[choice / SHARING] times the matrix of the choice's expert."""
     T: tl.constexpr = C.T
-    tile, block = (tl.program_id(0) - base) // T.BLOCKS, (tl.program_id(0) - base) % T.BLOCKS
+    tile = (tl.program_id(0) - base) // T.BLOCKS
+    block = (tl.program_id(0) - base) % T.BLOCKS
     experts = tl.arange(0, C.EXPERT_BLOCK)
     sizes = tl.load(counts + experts, experts < C.EXPERTS, 0)
     tiles = tl.cdiv(sizes, T.TOKENS)
@@ -135,8 +143,10 @@ def _combine(
     C: tl.constexpr,
 ) -> None:
     program = tl.program_id(0) - base
-    token, columns = (program // C.BLOCKS).to(tl.int64), program % C.BLOCKS * C.BLOCK + tl.arange(0, C.BLOCK)
-    at, inside = out + token * out_stride + columns, columns < C.WIDTH
+    token = (program // C.BLOCKS).to(tl.int64)
+    columns = program % C.BLOCKS * C.BLOCK + tl.arange(0, C.BLOCK)
+    at = out + token * out_stride + columns
+    inside = columns < C.WIDTH
     total = tl.load(at, inside).to(tl.float32)
     for k in tl.static_range(tl.constexpr(C.TOP_K)):
         choice = token * C.TOP_K + k
@@ -168,19 +178,24 @@ def _unsorted(
         sizes = {"TOP_K": top_k, "EXPERTS": len(weight.values)}
         stream.launch(product_task(_by_choice, programs * splits, *operands, *layout, out=out, tile=tile, **sizes))
 
-    product(x, gate_up, inner := x.new_empty((chosen.numel(), gate_up.outputs)), chosen.numel(), None)
+    inner = x.new_empty((chosen.numel(), gate_up.outputs))
+    product(x, gate_up, inner, chosen.numel(), None)
     product(inner, down, out, len(chosen), weights)
 
 
 def _sorted(
     stream: Stream, x: Tensor, gate_up: Packed, down: Packed, chosen: Tensor, weights: Tensor, out: Tensor, first: int
 ) -> None:
-    count, choices, top_k = len(down.values), chosen.numel(), chosen.shape[1]
-    order, counts = chosen.new_empty((count, choices)), chosen.new_empty(count)
+    count = len(down.values)
+    choices = chosen.numel()
+    top_k = chosen.shape[1]
+    order = chosen.new_empty((count, choices))
+    counts = chosen.new_empty(count)
     stream.launch(Task(_sort, count, (chosen, order, counts, choices, first), Constants(BLOCK=1024), (order, counts)))
 
     def product(x: Tensor, weight: Packed, sharing: int) -> Tensor:
-        result, tiles = x.new_empty((choices, weight.outputs)), tiles_of(stream.card, weight, x)[:3]
+        result = x.new_empty((choices, weight.outputs))
+        tiles = tiles_of(stream.card, weight, x)[:3]
         # A second tile reads its expert again, so the first has room for somewhat more than the average.
         best = next((tile for tile in tiles if tile.TOKENS * count >= 1.25 * choices), tiles[-1])
         for tile in stream.variants(tiles, best):
@@ -191,7 +206,8 @@ def _sorted(
             stream.launch(task._replace(joins=None))  # it fills the card by itself
         return result
 
-    results, across = product(product(x, gate_up, top_k), down, 1), blocks(down.outputs, 512)
+    results = product(product(x, gate_up, top_k), down, 1)
+    across = blocks(down.outputs, 512)
     constants = Constants(EXPERTS=count, TOP_K=top_k, WIDTH=down.outputs, BLOCK=512, BLOCKS=across)
     stream.launch(
         Task(_combine, len(x) * across, (results, chosen, weights, out, out.stride(0), first), constants, (out,))

@@ -21,7 +21,8 @@ def _fused(
 ) -> None:
     BESIDE: tl.constexpr = C.BESIDE
     for n in tl.static_range(BESIDE):
-        start, stop = borders[n] // 2 - 1, borders[n + 1] // 2 - 1
+        start = borders[n] // 2 - 1
+        stop = borders[n + 1] // 2 - 1
         if (start <= tl.program_id(0)) & (tl.program_id(0) < stop):
             kernels[n](start, *arguments[n], _nth(C, n))
     if len(kernels) > BESIDE:  # noqa: SIM102, since the first condition is settled when compiling
@@ -64,16 +65,21 @@ def launches(tasks: Sequence[Task]) -> list[Launch]:
     """Each task goes as early as it can: no sooner than the last that writes its memory, or reads what it writes."""
     plan: list[Launch] = []
     for task in tasks:
-        reads, writes = _storages(leaves(task.arguments)), _storages(task.writes)
+        reads = _storages(leaves(task.arguments))
+        writes = _storages(task.writes)
         place = len(plan)
         while place and not (reads & plan[place - 1].writes or writes & plan[place - 1].reads):
             place -= 1
         if task.joins == "beside or after" and place and plan[place - 1].open:
-            (launch := plan[place - 1]).after.append(task)
+            launch = plan[place - 1]
+            launch.after.append(task)
         else:
-            if not (found := next((each for each in plan[place:] if task.joins and each.open), None)):
-                plan.append(found := Launch())
-            (launch := found).beside.append(task)
+            found = next((each for each in plan[place:] if task.joins and each.open), None)
+            if not found:
+                found = Launch()
+                plan.append(found)
+            launch = found
+            launch.beside.append(task)
         launch.reads |= reads
         launch.writes |= writes
     return plan

@@ -30,7 +30,9 @@ def tiles_of(card: Card, weight: Packed, x: Tensor) -> tuple[Constants, ...]:
 @cache
 def _tiles(card: Card, layout: Constants, gated: bool, wide: bool) -> tuple[Constants, ...]:
     """The few tiles that a matrix is compiled for, from the fewest tokens to the most."""
-    tuning, roomy, quantized = card.tuning, card.shared_bytes > 2**17, layout.GROUPS > 0
+    tuning = card.tuning
+    roomy = card.shared_bytes > 2**17
+    quantized = layout.GROUPS > 0
     depth = 128 if quantized and roomy else 64
     sizes = [(FEW_TOKENS, tuning.decode_rows, tuning.decode_depth // (1 if quantized and not card.amd else 2))]
     sizes += [(64, 128, depth), (128, 128, depth)]
@@ -98,7 +100,8 @@ def multiply(
     WIDE: tl.constexpr = w.main.dtype.element_ty == tl.float32
     DTYPE: tl.constexpr = tl.float32 if WIDE else inputs.dtype.element_ty
     columns = block * COLUMNS + tl.arange(0, T.ROWS) % COLUMNS
-    rows, real = columns + tl.arange(0, T.ROWS) // COLUMNS * T.OUTPUTS, columns < T.OUTPUTS
+    rows = columns + tl.arange(0, T.ROWS) // COLUMNS * T.OUTPUTS
+    real = columns < T.OUTPUTS
     if T.OUTPUTS % COLUMNS == 0:
         real = tl.full((T.ROWS,), True, tl.int1)
     matrix = tl.cast(matrix, tl.int64)
@@ -176,8 +179,10 @@ def _linear(
     C: tl.constexpr,
 ) -> None:
     T: tl.constexpr = C.T
-    program, tiles = tl.program_id(0) - base, tl.cdiv(tokens, T.TOKENS)
-    place, split = program // splits, program % splits
+    program = tl.program_id(0) - base
+    tiles = tl.cdiv(tokens, T.TOKENS)
+    place = program // splits
+    split = program % splits
     head = place // (tiles * T.BLOCKS)
     # Programs that run together cover a square of the result, and so share their operands in the L2 cache.
     tile, block = tl.swizzle2d(place // T.BLOCKS % tiles, place % T.BLOCKS, tiles, T.BLOCKS, 8)
@@ -220,7 +225,9 @@ def linear(
     first: int,
 ) -> None:
     """`x` and `out` are `[tokens, heads, width]`."""
-    card, (tokens, heads, _), tiles = stream.card, x.shape, tiles_of(stream.card, weight, x)
+    card = stream.card
+    tokens, heads, _ = x.shape
+    tiles = tiles_of(card, weight, x)
 
     def count(tile: Constants) -> int:
         return heads * blocks(tokens, tile.TOKENS) * tile.BLOCKS
@@ -230,7 +237,8 @@ def linear(
         if tokens > best.TOKENS and (tile.SPLITS or count(tile) >= card.processors):
             best = tile
     for tile in stream.variants(tiles, best):
-        splits = count_splits(card, tile, programs := count(tile))
+        programs = count(tile)
+        splits = count_splits(card, tile, programs)
         operands = x, *x.stride()[:2], out, *out.stride()[:2], weight.planes, bias, float(scale)
         layout = room_for_splits(stream, tile, programs, splits), tokens, first, splits
         options = {"ACTIVATION": activation, "ACCUMULATE": accumulate}

@@ -60,7 +60,8 @@ def pack(card: Card, device: torch.device, matrices: Iterable[Matrix], count: in
             tensors = {name: room(name, each) for name, each in matrix.tensors.items()}
         for name, each in _arranged(matrix.to(device), card.adjacent_pairs).tensors.items():
             tensors[name][index].copy_(each)
-    format, rows = matrix.format, len(matrix.values)
+    format = matrix.format
+    rows = len(matrix.values)
     planes = {name: each.view(torch.int8) if each.dtype in _SMALL_FLOATS else each for name, each in tensors.items()}
     planes |= {name: tensors[name].view(torch.int32) for name in _code_bits(format)}
     layout = layout_of(card, format, rows, matrix.inputs)
@@ -114,7 +115,8 @@ def _span(bits: int, inputs: int) -> int:
 def _arranged(matrix: Matrix, adjacent_pairs: int, undo: bool = False) -> Matrix:
     tensors = matrix.tensors
     for name, bits in _code_bits(matrix.format).items():
-        words, pairs = _span(bits, matrix.inputs) * bits // 32, min(adjacent_pairs, 16 // bits)
+        words = _span(bits, matrix.inputs) * bits // 32
+        pairs = min(adjacent_pairs, 16 // bits)
         codes = unpack_codes(tensors[name].view(torch.uint8), bits)
         if undo:
             codes = codes.reshape(-1, words, 2, 16 // bits // pairs, pairs).permute(0, 3, 1, 4, 2)

@@ -24,7 +24,8 @@ def _cos_sin(
     amplitude: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    token, pairs = tl.program_id(0) - base, tl.arange(0, C.BLOCK)
+    token = tl.program_id(0) - base
+    pairs = tl.arange(0, C.BLOCK)
     real = pairs < C.PAIRS
     angles = tl.load(positions + token * stride + tl.load(axes + pairs, real, 0)) * tl.load(
         frequencies + pairs, real, 0
@@ -35,7 +36,8 @@ def _cos_sin(
 
 def cos_sin(stream: Stream, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
     assert positions.stride(1) == 1 or positions.shape[1] == 1
-    out, pairs = frequencies.new_empty((len(positions), 2 * len(frequencies))), len(frequencies)
+    out = frequencies.new_empty((len(positions), 2 * len(frequencies)))
+    pairs = len(frequencies)
     operands = positions, positions.stride(0), frequencies, axes, out, float(amplitude)
     stream.launch(Task.light(_cos_sin, len(out), *operands, writes=(out,), PAIRS=pairs, BLOCK=power_of_two(pairs)))
     return out
@@ -63,8 +65,10 @@ def _move(
     LIMIT: tl.constexpr,
 ) -> None:
     """One token's heads: normalize the first `NORMED` of each, rotate the last `ROTARY`, and clamp to `LIMIT`."""
-    heads, columns = tl.arange(0, _padded(HEADS))[:, None], tl.arange(0, _padded(WIDTH))[None, :]
-    at, inside = source + heads * source_head, (heads < HEADS) & (columns < WIDTH)
+    heads = tl.arange(0, _padded(HEADS))[:, None]
+    columns = tl.arange(0, _padded(WIDTH))[None, :]
+    at = source + heads * source_head
+    inside = (heads < HEADS) & (columns < WIDTH)
     x = tl.load(at + columns, inside, 0.0).to(tl.float32)
     if NORMED:
         factor = tl.rsqrt(tl.sum(tl.where(columns < NORMED, x * x, 0.0), 1) / NORMED + eps)[:, None]
@@ -73,9 +77,13 @@ def _move(
         place = tl.maximum(columns - (WIDTH - ROTARY), 0)
         turned = (columns >= WIDTH - ROTARY) & (columns < WIDTH)
         if ADJACENT:
-            pair, sign, distance = place // 2, place % 2 * 2 - 1, 1
+            pair = place // 2
+            sign = place % 2 * 2 - 1
+            distance = 1
         else:
-            pair, sign, distance = place % (ROTARY // 2), place // (ROTARY // 2) * 2 - 1, ROTARY // 2
+            pair = place % (ROTARY // 2)
+            sign = place // (ROTARY // 2) * 2 - 1
+            distance = ROTARY // 2
         others = columns - sign * distance
         partner = tl.load(at + others, inside & turned, 0.0).to(tl.float32)
         if NORMED == WIDTH:
@@ -100,7 +108,9 @@ def _rope(
     C: tl.constexpr,
 ) -> None:
     token = (tl.program_id(0) - base).to(tl.int64)
-    x, out, cos_sin = x + token * x_token, out + token * out_token, cos_sin + token * C.WIDTH
+    x = x + token * x_token
+    out = out + token * out_token
+    cos_sin = cos_sin + token * C.WIDTH
     _move(x, C.X_HEAD, out, C.OUT_HEAD, None, 0.0, cos_sin, C.HEADS, C.WIDTH, 0, C.WIDTH, C.ADJACENT, 0)
 
 
@@ -135,10 +145,12 @@ def _store(
     if q is not None:
         q += token * q_token
         _move(q, C.Q_HEAD, q, C.Q_HEAD, q_gain, eps, cos_sin, C.QUERY_HEADS, C.WIDTH, C.NORMED, C.ROTARY, C.ADJACENT, 0)
-    k, keys = k + token * k_token, keys + row * C.WIDTH
+    k = k + token * k_token
+    keys = keys + row * C.WIDTH
     _move(k, C.K_HEAD, keys, C.WIDTH, k_gain, eps, cos_sin, C.HEADS, C.WIDTH, C.NORMED, C.ROTARY, C.ADJACENT, C.LIMIT)
     if v is not None:
-        v, values = v + token * v_token, values + row * C.VALUE_WIDTH
+        v = v + token * v_token
+        values = values + row * C.VALUE_WIDTH
         _move(v, C.V_HEAD, values, C.VALUE_WIDTH, None, eps, None, C.HEADS, C.VALUE_WIDTH, 0, 0, False, C.LIMIT)
 
 

@@ -23,7 +23,9 @@ def _route(
     C: tl.constexpr,
 ) -> None:
     """Ties go to the lowest index, and NaN scores still yield valid, distinct indices."""
-    token, experts, never = tl.program_id(0) - base, tl.arange(0, C.BLOCK), float("-inf")
+    token = tl.program_id(0) - base
+    experts = tl.arange(0, C.BLOCK)
+    never = float("-inf")
     real = experts < C.EXPERTS
     x = tl.load(logits + token * stride + experts, real, never).to(tl.float32)
     if C.SIGMOID:
@@ -37,7 +39,8 @@ def _route(
     ranks = tl.where(real, ranks, never)
 
     if C.TOP_GROUPS < C.GROUPS:
-        groups, merits = experts // (C.EXPERTS // C.GROUPS), tl.full((C.BLOCK,), never, tl.float32)
+        groups = experts // (C.EXPERTS // C.GROUPS)
+        merits = tl.full((C.BLOCK,), never, tl.float32)
         for group in range(C.GROUPS):
             members = tl.where(groups == group, ranks, never)
             merit, best = tl.max(members, 0, return_indices=True)
@@ -51,7 +54,8 @@ def _route(
     places = tl.full((C.BLOCK,), -1, tl.int32)
     for place in range(C.TOP_K):
         taken = experts == tl.argmax(ranks, 0)
-        places, ranks = tl.where(taken, place, places), tl.where(taken, never, ranks)
+        places = tl.where(taken, place, places)
+        ranks = tl.where(taken, never, ranks)
     if C.NORMALIZE:
         scores /= tl.sum(tl.where(places >= 0, scores, 0.0)) + 1e-20
     tl.store(chosen + token * C.TOP_K + places, experts, places >= 0)

@@ -26,8 +26,10 @@ def _embed(
     first: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    token, step = (tl.program_id(0) - base) // C.STEPS, (tl.program_id(0) - base) % C.STEPS
-    row, columns = tl.load(tokens + token + tl.arange(0, 1)) - first, step * C.DEPTH + tl.arange(0, C.DEPTH)[None, :]
+    token = (tl.program_id(0) - base) // C.STEPS
+    step = (tl.program_id(0) - base) % C.STEPS
+    row = tl.load(tokens + token + tl.arange(0, 1)) - first
+    columns = step * C.DEPTH + tl.arange(0, C.DEPTH)[None, :]
     own = (row >= 0) & (row < C.F.ROWS)
     if w.scales is None:
         found = load_tile(w.main + row.to(tl.int64) * stride, own, step * C.DEPTH, C.DEPTH, C.F.INPUTS).to(tl.float32)
@@ -38,9 +40,11 @@ def _embed(
 
 def embed(stream: Stream, table: Tensor | Packed, tokens: Tensor, scale: float, out: Tensor, first: int) -> None:
     if isinstance(table, Tensor):
-        planes, layout = Planes(table), layout_of(stream.card, WeightFormat.floats(table.dtype), *table.shape)
+        planes = Planes(table)
+        layout = layout_of(stream.card, WeightFormat.floats(table.dtype), *table.shape)
     else:
-        planes, layout = table.planes, table.layout
+        planes = table.planes
+        layout = table.layout
     assert planes.main.stride(-1) == 1 and tokens.is_contiguous()
     depth = min(1024, max(128, power_of_two(layout.INPUTS)))
     steps = blocks(layout.INPUTS, depth)
@@ -64,7 +68,9 @@ def _norm(
 ) -> None:
     rows = (tl.program_id(0) - base).to(tl.int64) * C.ROWS + tl.arange(0, C.ROWS)[:, None]
     columns = tl.arange(0, C.BLOCK)[None, :]
-    token, head, inside = rows // C.HEADS, rows % C.HEADS, (rows < count) & (columns < C.WIDTH)
+    token = rows // C.HEADS
+    head = rows % C.HEADS
+    inside = (rows < count) & (columns < C.WIDTH)
     at = x + token * x_token + head * C.X_HEAD + columns
     y = tl.load(at, inside, 0.0).to(tl.float32)
     if branch is not None:

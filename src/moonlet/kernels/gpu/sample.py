@@ -34,11 +34,13 @@ def _measure(weights: tl.tensor, count: tl.tensor, least: tl.tensor, MASS: tl.co
 @triton.jit
 def _least(weights: tl.tensor, count: tl.tensor, wanted: tl.tensor, MASS: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     """The bits of the largest weight from which on the measure is as `wanted`, or 0."""
-    low, high = 0, 0x3F800001  # just above the best token's weight of 1
+    low = 0
+    high = 0x3F800001  # just above the best token's weight of 1
     while low + 1 < high:
         middle = low + (high - low) // 2
         enough = _measure(weights, count, middle, MASS, C) >= wanted
-        low, high = tl.where(enough, middle, low), tl.where(enough, high, middle)
+        low = tl.where(enough, middle, low)
+        high = tl.where(enough, high, middle)
     return low
 
 
@@ -46,10 +48,12 @@ def _least(weights: tl.tensor, count: tl.tensor, wanted: tl.tensor, MASS: tl.con
 def _keep_best(weights: tl.tensor, count: tl.tensor, wanted: tl.tensor, MASS: tl.constexpr, C: tl.constexpr) -> None:
     """Zero all but the fewest largest weights that measure as `wanted`. Of equal ones, the first are kept."""
     bits = _least(weights, count, wanted, MASS, C)
-    least, passed = bits.to(tl.float32, bitcast=True), 0
+    least = bits.to(tl.float32, bitcast=True)
+    passed = 0
     lacking = wanted - _measure(weights, count, bits + 1, MASS, C)
     for start in range(0, count, C.BLOCK):
-        places, some = start + tl.arange(0, C.BLOCK), _block(weights, start, count, 0.0, C)
+        places = start + tl.arange(0, C.BLOCK)
+        some = _block(weights, start, count, 0.0, C)
         ties = (some == least).to(tl.int32)
         before = passed + tl.cumsum(ties, 0) - 1
         needed = (before == 0) | (before * (least if MASS else 1.0) < lacking)
@@ -61,7 +65,8 @@ def _keep_best(weights: tl.tensor, count: tl.tensor, wanted: tl.tensor, MASS: tl
 @triton.jit
 def _pick(weights: tl.tensor, count: tl.tensor, uniform: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Where the running sum passes this share of the total. However sums round, that is never at a weight of 0."""
-    left, picked = tl.zeros((), tl.float64), 0
+    left = tl.zeros((), tl.float64)
+    picked = 0
     for start in range(0, count, C.BLOCK):
         left += tl.sum(_block(weights, start, count, 0.0, C))
     left *= uniform
@@ -87,25 +92,29 @@ def _sample(
     out: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    row, lanes, never = tl.program_id(0).to(tl.int64), tl.arange(0, C.BLOCK), float("-inf")
-    scores, rules, weights, tokens = (
-        scores + row * stride,
-        rules + row * 5,
-        weights + row * C.ROOM,
-        tokens + row * C.ROOM,
-    )
-    tops, starts = tl.full((C.BLOCK,), never, tl.float32), tl.full((C.BLOCK,), 0, tl.int32)
+    row = tl.program_id(0).to(tl.int64)
+    lanes = tl.arange(0, C.BLOCK)
+    never = float("-inf")
+    scores = scores + row * stride
+    rules = rules + row * 5
+    weights = weights + row * C.ROOM
+    tokens = tokens + row * C.ROOM
+    tops = tl.full((C.BLOCK,), never, tl.float32)
+    starts = tl.full((C.BLOCK,), 0, tl.int32)
     for start in range(0, C.VOCABULARY, C.BLOCK):
         some = _block(scores, start, C.VOCABULARY, float("-inf"), C)
         some = tl.where(some == some, some, -never)
-        tops, starts = tl.maximum(tops, some), tl.where(some > tops, start, starts)
-    peak, temperature = tl.max(tops), tl.load(rules).to(tl.float32)
+        starts = tl.where(some > tops, start, starts)
+        tops = tl.maximum(tops, some)
+    peak = tl.max(tops)
+    temperature = tl.load(rules).to(tl.float32)
     token = tl.min(tl.where(tops == peak, starts + lanes, C.VOCABULARY))
 
     if tl.abs(peak) == -never:
         token = C.NOT_FINITE
     elif temperature > 0:
-        floor, top_k = tl.load(rules + 1).to(tl.float32), tl.load(rules + 2).to(tl.float32)
+        floor = tl.load(rules + 1).to(tl.float32)
+        top_k = tl.load(rules + 2).to(tl.float32)
         top_p = tl.load(rules + 3).to(tl.float32)
         if top_k <= C.BLOCK:  # the best of each lane are that many tokens already
             tops = tl.exp((tops - peak) / temperature)
@@ -115,7 +124,8 @@ def _sample(
             tl.debug_barrier()
         # The weights under this bound add up to less than top-p leaves out, so only their sum matters.
         bound = tl.where(top_k < C.VOCABULARY, 0.0, (1 - top_p) / C.VOCABULARY)
-        count, dust = 0, tl.full((C.BLOCK,), 0, tl.float32)
+        count = 0
+        dust = tl.full((C.BLOCK,), 0, tl.float32)
         for start in range(0, C.VOCABULARY, C.BLOCK):
             some = tl.exp((_block(scores, start, C.VOCABULARY, float("-inf"), C) - peak) / temperature)
             kept = (some >= floor) & (some > bound)
@@ -135,7 +145,8 @@ def _sample(
 
 
 def sample(stream: Stream, scores: Tensor, rules: Tensor) -> Tensor:
-    (rows, vocabulary), out = scores.shape, scores.new_empty(len(scores), dtype=torch.int64)
+    rows, vocabulary = scores.shape
+    out = scores.new_empty(len(scores), dtype=torch.int64)
     block = min(4096, max(1024, power_of_two(vocabulary)))
     sizes = Constants(VOCABULARY=vocabulary, BLOCK=block, ROOM=max(block, vocabulary), NOT_FINITE=NOT_FINITE)
     room = [scores.new_empty((rows, sizes.ROOM), dtype=dtype) for dtype in (torch.float32, torch.int32)]

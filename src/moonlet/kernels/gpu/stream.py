@@ -21,8 +21,10 @@ _COMPILERS = 8  # threads, each of which takes some 300 MB
 
 class Stream:
     def __init__(self, card: Card, device: torch.device) -> None:
-        self.card, self.device = card, device
-        self._counters, self._next_counter = torch.zeros(_COUNTERS, dtype=torch.int32, device=device), 0
+        self.card = card
+        self.device = device
+        self._counters = torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
+        self._next_counter = 0
         self._stages: dict[Hashable, int] = {}  # where fewer fitted than were asked for
         self._held: list[Task] | None = None
         self._warm_up_tasks: dict[Hashable, Task] | None = None
@@ -42,7 +44,8 @@ class Stream:
     def flush(self) -> None:
         """Launch what is held back for fusion, before anything else is queued on the device."""
         while self._held:
-            tasks, self._held = self._held, []
+            tasks = self._held
+            self._held = []
             for launch in launches(tasks):
                 self._fitting(self.run, launch.task(self.counters(1)))
 
@@ -59,7 +62,8 @@ class Stream:
     @contextmanager
     def fusing(self, on: bool = True) -> Iterator[None]:
         self.flush()
-        before, self._held = self._held, [] if on else None
+        before = self._held
+        self._held = [] if on else None
         try:
             yield
             self.flush()
