@@ -10,11 +10,11 @@ import torch
 from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
+from fixtures import kimi, miniatures, qwen
+from fixtures.hub import hub  # noqa: F401
 from moonlet import LLM
 from moonlet.worker.logits import process_logits
 from moonlet.worker.sampler import Sampler
-from tests.support import kimi, miniatures, qwen
-from tests.support.hub import hub  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

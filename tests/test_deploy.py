@@ -7,8 +7,8 @@ import pytest
 import yaml
 from kubernetes_validate import ValidationError, validate
 
+from fixtures.servers import serving_here
 from moonlet.entrypoints.cli.launch import parse
-from tests.support.servers import serving_here
 
 VERSION = "1.34"
 FILES = sorted((Path(__file__).parents[1] / "deploy").glob("*.yaml"))

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.samples import data_url, encoded, image_part, media_part, picture, user, video_file
-from tests.support.servers import serving
+from fixtures.samples import data_url, encoded, image_part, media_part, picture, user, video_file
+from fixtures.servers import serving
 
 pytestmark = pytest.mark.install
 

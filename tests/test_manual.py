@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from PIL import Image, ImageDraw
 
+from fixtures.servers import MOONLET, serving
 from moonlet.entrypoints.cli.commands import COMMANDS
 from moonlet.entrypoints.cli.launch import parse
-from tests.support.servers import MOONLET, serving
 
 pytestmark = pytest.mark.slow
 

@@ -17,11 +17,11 @@ from typing import NamedTuple
 
 import pytest
 
+from fixtures.samples import picture, sound_file, tone, video_file
+from fixtures.servers import MOONLET, serving
 from moonlet.entrypoints.cli.commands import COMMANDS
 from moonlet.entrypoints.cli.launch import parse
 from moonlet.entrypoints.cli.main import main
-from tests.support.samples import picture, sound_file, tone, video_file
-from tests.support.servers import MOONLET, serving
 
 pytestmark = pytest.mark.slow
 

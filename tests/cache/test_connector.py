@@ -1,8 +1,8 @@
 """The random tests of the cache manager and of the scheduler cover the connector too."""
 
+from fixtures.scheduling import run_step, scheduler_of, sequence_of
+from fixtures.tiers import SlowTiers
 from moonlet.cache import connector
-from tests.support.scheduling import run_step, scheduler_of, sequence_of
-from tests.support.tiers import SlowTiers
 
 HISTORY = list(range(41))
 

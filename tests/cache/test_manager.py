@@ -4,9 +4,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from fixtures.tiers import SlowTiers
 from moonlet.cache.hashing import GivenPageKeys, TokenPageKeys
 from moonlet.cache.manager import CacheManager
-from tests.support.tiers import SlowTiers
 
 PAGES = 10
 PAGE_SIZE = 2

@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from fixtures.miniatures import edited
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply
+from fixtures.servers import MOONLET, serving
 from moonlet import LLM, EngineError
-from tests.support.miniatures import edited
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply
-from tests.support.servers import MOONLET, serving
 
 pytestmark = pytest.mark.slow
 

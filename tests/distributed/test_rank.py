@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 
-from benchmarks.dimensions import KIMI_K2, written
+from fixtures.dimensions import KIMI_K2, written
 from moonlet import LLM, LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.distributed.rank import Rank
@@ -31,7 +31,7 @@ def test_eight_ranks_tile_every_tensor_of_k2(expert_parallel, tmp_path, monkeypa
 
     def pack(load, stacks, gated, count):
         for part in (part for stack in stacks for parts in stack for part in parts if not load.duplicate):
-            assert part.border % 32 == 0 or ".experts." not in load.prefix + part.module
+            assert part.input_step % 32 == 0 or ".experts." not in load.prefix + part.module
             note(load.prefix + part.module, part.shape, part.outputs, part.inputs)
         return [None] * len(stacks)
 

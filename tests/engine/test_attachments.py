@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.samples import image_part, media_part, picture, user, video_file
-from tests.support.servers import serving_here
+from fixtures.samples import image_part, media_part, picture, user, video_file
+from fixtures.servers import serving_here
 
 HI = [{"role": "user", "content": "Hi"}]
 

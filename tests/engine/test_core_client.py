@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from fixtures.miniatures import edited
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply, generate_reply
+from fixtures.samples import image_part, picture, user
+from fixtures.servers import serving
 from moonlet import LLM, EngineError, LoadError, SamplingParams
 from moonlet.engine.core_server import EngineCoreProc
-from tests.support.miniatures import edited
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply, generate_reply
-from tests.support.samples import image_part, picture, user
-from tests.support.servers import serving
 
 pytestmark = pytest.mark.slow
 

@@ -3,9 +3,9 @@ import signal
 
 import pytest
 
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply
 from moonlet import EngineError, SamplingParams
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -1,8 +1,8 @@
 import pytest
 
+from fixtures import qwen
+from fixtures.replies import generate_reply
 from moonlet import LLM, RequestError, SamplingParams
-from tests.support import qwen
-from tests.support.replies import generate_reply
 
 PROMPT = list(range(30, 130))
 

@@ -5,11 +5,11 @@ import threading
 
 import pytest
 
+from fixtures.oracle import greedy
+from fixtures.replies import generate_reply
 from moonlet import LLM, RequestError, SamplingParams
 from moonlet.inputs.chat.events import fold
 from moonlet.inputs.chat.guide import Guide
-from tests.support.oracle import greedy
-from tests.support.replies import generate_reply
 
 GUIDED = SamplingParams(seed=3, structured_outputs={"regex": "[a-z]{60}"}, logprobs=0)
 

@@ -1,10 +1,10 @@
 import asyncio
 from dataclasses import replace
 
+from fixtures.replies import generate_reply
 from moonlet import SamplingParams
 from moonlet.inputs.chat.events import fold
 from moonlet.inputs.prompt import Prompt
-from tests.support.replies import generate_reply
 
 PROMPTS = [[*range(30, 70)], [*range(100, 120)]]
 

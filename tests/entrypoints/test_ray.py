@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import moonlet.ray
+from fixtures.replies import chat_reply
+from fixtures.samples import encoded, picture
 from moonlet import LLM, SamplingParams
-from tests.support.replies import chat_reply
-from tests.support.samples import encoded, picture
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "caption_folder.py"
 

@@ -6,17 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fixtures.remote import Calculator, Recorder
 from moonlet import EngineError, MoonletError, RequestError
 from moonlet.ipc.channel import SocketChannel
 from moonlet.ipc.process import ChildProcess
 from moonlet.ipc.rpc import Connection
-from tests.support.remote import Calculator, Recorder
 
 
 def test_a_child_answers_fails_one_call_at_a_time_and_dies():
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     recorder = Recorder()
-    with closing(ChildProcess("tests.support.remote:Calculator", recorder, environment)) as child:
+    with closing(ChildProcess("fixtures.remote:Calculator", recorder, environment)) as child:
         connection = child.connection
 
         def ask(method, *arguments):

@@ -3,9 +3,9 @@ from itertools import combinations
 import pytest
 import torch
 
+from fixtures.formats import FORMATS, random_matrix, random_parts
 from moonlet.kernels.formats import FLOAT32, WeightFormat
 from moonlet.kernels.matrix import Matrix
-from tests.support.formats import FORMATS, random_matrix, random_parts
 
 ALL = slice(None)
 each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)

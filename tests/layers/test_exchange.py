@@ -8,18 +8,18 @@ import pytest
 import torch
 import transformers
 
+from fixtures import eagle, kimi
+from fixtures.card import Pretend, plain
+from fixtures.drafts import NO_DRAFTS, widest  # noqa: F401
+from fixtures.miniatures import DECODER, _save
+from fixtures.oracle import assert_matches, greedy
+from fixtures.replies import generate_reply
 from moonlet import LLM, LoadError
 from moonlet.distributed.group import Group
 from moonlet.distributed.lockstep import Lockstep
 from moonlet.engine.loop import EngineLoop
 from moonlet.kernels.gpu.stream import Stream
 from moonlet.loading.model_spec import ModelSpec
-from tests.support import eagle, kimi
-from tests.support.card import Pretend, plain
-from tests.support.drafts import NO_DRAFTS, widest  # noqa: F401
-from tests.support.miniatures import DECODER, _save
-from tests.support.oracle import assert_matches, greedy
-from tests.support.replies import generate_reply
 
 SHARED = {"data_parallel_size": 2, "enable_expert_parallel": True, "dtype": "float32"}
 PROMPTS = [[*range(30 + n, 30 + n + length)] for n, length in enumerate([40, 3, 17, 1, 9])]

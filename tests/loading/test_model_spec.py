@@ -2,13 +2,13 @@ import shutil
 
 import pytest
 
+from fixtures.copies import FORMATS, gptq, quantized
+from fixtures.miniatures import edited
 from moonlet import LLM, LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.weights.policy import Policy
 from moonlet.weights.sources.safetensors import FileTensor
-from tests.support.copies import FORMATS, gptq, quantized
-from tests.support.miniatures import edited
 
 
 @pytest.fixture

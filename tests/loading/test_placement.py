@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply
 from moonlet import LLM, LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.kernels.platform import Platform
@@ -9,8 +11,6 @@ from moonlet.loading.placement import describe_offload, plan_rank, token_seconds
 from moonlet.weights.loader import WeightInfo
 from moonlet.weights.policy import ON_CPU, Offload, Placement
 from moonlet.weights.store import StoreEntry
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply
 
 GIB, GPU = 2**30, Placement("gpu", "gpu")
 

@@ -1,11 +1,11 @@
 import pytest
 
+from fixtures.copies import FORMATS, gptq, quantized, resaved, tensors_of
 from moonlet import LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.loading.hardware import Hardware
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.planner import Layout
-from tests.support.copies import FORMATS, gptq, quantized, resaved, tensors_of
 
 
 def layout_of(folder, **flags):

@@ -4,12 +4,12 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save, save_file
 
+from fixtures.miniatures import edited
+from fixtures.oracle import greedy
+from fixtures.replies import generate_reply
 from moonlet import LLM, LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.loading.prefix_tiers import open_tiers
-from tests.support.miniatures import edited
-from tests.support.oracle import greedy
-from tests.support.replies import generate_reply
 
 
 def cached(model, folder, salt="", **settings):

@@ -3,6 +3,8 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply
 from moonlet import LLM
 from moonlet.config.engine import EngineConfig
 from moonlet.kernels.choose import choose_backend
@@ -12,8 +14,6 @@ from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.weight_cache import open_store
 from moonlet.weights.policy import Policy
 from moonlet.weights.store_files import StoreFolder
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply
 
 
 @pytest.fixture

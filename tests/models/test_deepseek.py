@@ -4,13 +4,13 @@ import pytest
 import torch
 import transformers
 
+from fixtures import kimi
+from fixtures.grammars import tool
+from fixtures.miniatures import TEMPLATE, trained_tokenizer, write_json
+from fixtures.oracle import assert_matches, greedy
+from fixtures.replies import chat_reply
 from moonlet import LLM, RequestError, SamplingParams
 from moonlet.inputs.chat.markers import CALLS
-from tests.support import kimi
-from tests.support.grammars import tool
-from tests.support.miniatures import TEMPLATE, trained_tokenizer, write_json
-from tests.support.oracle import assert_matches, greedy
-from tests.support.replies import chat_reply
 
 TOOLS = [tool({"properties": {"a": {"type": "integer"}}})]
 SECTION, CALL, ARGUMENTS, END_CALL, END_SECTION, _ = vars(CALLS["deepseek_v31"]).values()

@@ -2,15 +2,15 @@ import pytest
 import torch
 import transformers
 
+from fixtures import eagle
+from fixtures.drafts import widest  # noqa: F401
+from fixtures.oracle import greedy
+from fixtures.replies import generate_reply
 from moonlet import LLM, LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.models.eagle3 import Eagle3
 from moonlet.weights.policy import Policy
-from tests.support import eagle
-from tests.support.drafts import widest  # noqa: F401
-from tests.support.oracle import greedy
-from tests.support.replies import generate_reply
 
 PROMPT = list(range(30, 70))
 

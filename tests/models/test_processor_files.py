@@ -6,12 +6,12 @@ import shutil
 import pytest
 import transformers
 
+from fixtures import kimi, qwen
+from fixtures.miniatures import edited, write_json
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply
+from fixtures.samples import image_part, picture, user
 from moonlet import LLM
-from tests.support import kimi, qwen
-from tests.support.miniatures import edited, write_json
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply
-from tests.support.samples import image_part, picture, user
 
 QUESTION = user("Cafe\u0301 at 10:45, it's\n\nCamelCase 東京<|im_end|>", image_part(picture(700, 300)))
 

@@ -1,11 +1,11 @@
 import pytest
 
+from fixtures.miniatures import edited
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply
+from fixtures.samples import prompt_text
 from moonlet import LLM, SamplingParams
 from moonlet.inputs.chat.conversation import Conversation, Message
-from tests.support.miniatures import edited
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply
-from tests.support.samples import prompt_text
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@ from array import array
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fixtures.scheduling import sequence_of
 from moonlet.config.speculative import Speculation
 from moonlet.scheduler.ngram import NgramProposer, longest_match
-from tests.support.scheduling import sequence_of
 
 
 # These ids also match one another's bytes at places that are no token's start.

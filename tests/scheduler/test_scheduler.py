@@ -3,11 +3,11 @@ from collections import Counter, deque
 
 import pytest
 
+from fixtures.scheduling import PAGE_SIZE, run_step, scheduler_of, sequence_of
+from fixtures.tiers import SlowTiers
 from moonlet.cache.hashing import MediaSpan
 from moonlet.scheduler.output import LAST_SAMPLED, ModelOutput
 from moonlet.scheduler.speculation import DraftPlanner
-from tests.support.scheduling import PAGE_SIZE, run_step, scheduler_of, sequence_of
-from tests.support.tiers import SlowTiers
 
 
 def cached_tokens(scheduler, sequence):

@@ -9,13 +9,13 @@ import pytest
 import torch
 import transformers
 
+from fixtures.drafts import NO_DRAFTS, draft_planner_of, widest  # noqa: F401
+from fixtures.miniatures import edited
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply, generate_reply
+from fixtures.samples import image_part, picture, user
 from moonlet import LLM, SamplingParams
 from moonlet.worker.batch_sampler import BatchSampler
-from tests.support.drafts import NO_DRAFTS, draft_planner_of, widest  # noqa: F401
-from tests.support.miniatures import edited
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply, generate_reply
-from tests.support.samples import image_part, picture, user
 
 pytestmark = pytest.mark.usefixtures("widest")
 

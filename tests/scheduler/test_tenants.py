@@ -1,5 +1,5 @@
+from fixtures.scheduling import run_step, scheduler_of, sequence_of
 from moonlet.cache.hashing import MediaSpan
-from tests.support.scheduling import run_step, scheduler_of, sequence_of
 
 
 def running_tenants(scheduler):

@@ -1,8 +1,8 @@
 import pytest
 
+from fixtures.replies import chat_reply
+from fixtures.samples import media_part, sound_file, tone, user
 from moonlet import LLM, SamplingParams
-from tests.support.replies import chat_reply
-from tests.support.samples import media_part, sound_file, tone, user
 
 GREEDY = SamplingParams(temperature=0, max_tokens=5, allowed_token_ids=range(400))
 

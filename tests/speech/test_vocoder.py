@@ -1,5 +1,5 @@
+from fixtures.qwen import FRAMES
 from moonlet import LLM, Audio, SamplingParams
-from tests.support.qwen import FRAMES
 
 
 def test_the_first_frames_go_out_alone_and_pieces_then_grow(omni):

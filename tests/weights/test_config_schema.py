@@ -4,15 +4,15 @@ import shutil
 import pytest
 from PIL import Image
 
+from fixtures.copies import FORMATS, quantized
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply
 from moonlet import LLM, LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.weights.config_schema import JsonConfig, NonNegativeFloat, PositiveInt, parse_config
 from moonlet.weights.policy import Policy
-from tests.support.copies import FORMATS, quantized
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply
 
 
 class Inner(JsonConfig):

@@ -3,11 +3,11 @@ import shutil
 
 import pytest
 
+from fixtures.copies import tensors_of
+from fixtures.miniatures import write_json
 from moonlet import LoadError
 from moonlet.weights.files import Files
 from moonlet.weights.hugging_face import HuggingFaceCheckpoint
-from tests.support.copies import tensors_of
-from tests.support.miniatures import write_json
 
 
 @pytest.fixture

@@ -2,6 +2,17 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from fixtures.copies import (
+    FORMATS,
+    assert_alike,
+    gptq,
+    quantized,
+    resaved,
+    source_of,
+    tensors_of,
+)
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply
 from moonlet import LLM
 from moonlet.config.engine import EngineConfig
 from moonlet.kernels.choose import choose_backend
@@ -18,17 +29,6 @@ from moonlet.weights.quantization.scheme import Scheme
 from moonlet.weights.readers.registry import readers_for
 from moonlet.weights.source import FileSource
 from moonlet.weights.sources.safetensors import read_headers
-from tests.support.copies import (
-    FORMATS,
-    assert_alike,
-    gptq,
-    quantized,
-    resaved,
-    source_of,
-    tensors_of,
-)
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply
 
 # One of each kind of `WeightFormat`.
 KINDS = [

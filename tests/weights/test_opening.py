@@ -4,13 +4,13 @@ import shutil
 import pytest
 from huggingface_hub import constants, snapshot_download
 
+from fixtures.copies import resaved, tensors_of
+from fixtures.miniatures import write_json
 from moonlet import LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.weights.opening import open_checkpoint
 from moonlet.weights.policy import Policy
-from tests.support.copies import resaved, tensors_of
-from tests.support.miniatures import write_json
 
 NAME = "someone/model"
 

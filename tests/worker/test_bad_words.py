@@ -2,11 +2,11 @@ from itertools import product
 
 import pytest
 
+from fixtures.replies import generate_reply
 from moonlet import RequestError, SamplingParams
 from moonlet.worker.bad_words import BadWordCompiler
 from moonlet.worker.rules import TokenRules
 from moonlet.worker.sampler import Sampler
-from tests.support.replies import generate_reply
 
 VOCABULARY = [b"a", b"b", b"c", b"ab", b"bc", b"abc", b"a", b"", b"x" * 20]
 

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from fixtures import eagle
+from fixtures.drafts import draft_planner_of, widest  # noqa: F401
+from fixtures.oracle import greedy
+from fixtures.replies import generate_reply
 from moonlet import LLM
 from moonlet.worker.batch_sampler import BatchSampler
-from tests.support import eagle
-from tests.support.drafts import draft_planner_of, widest  # noqa: F401
-from tests.support.oracle import greedy
-from tests.support.replies import generate_reply
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("widest")]
 

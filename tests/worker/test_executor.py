@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from fixtures import miniatures
 from moonlet import SamplingParams
 from moonlet.inputs.chat.guide import Allowed
 from moonlet.inputs.prompt import Prompt
@@ -12,7 +13,6 @@ from moonlet.worker.executor import Executor
 from moonlet.worker.rules import TokenRules
 from moonlet.worker.sampler import Sampler
 from moonlet.worker.sequence_state import SequenceState
-from tests.support import miniatures
 
 PROMPT = list(range(30, 40))
 END = len(PROMPT)

@@ -6,10 +6,10 @@ import numpy as np
 import psutil
 import pytest
 
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply
+from fixtures.samples import image_part, media_part, picture, sound_file, tone, user
 from moonlet import LLM, SamplingParams
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply
-from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
 
 pytestmark = pytest.mark.slow
 

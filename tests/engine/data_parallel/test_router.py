@@ -12,18 +12,18 @@ import numpy as np
 import psutil
 import pytest
 
+from fixtures.drafts import NO_DRAFTS
+from fixtures.miniatures import edited
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply
+from fixtures.samples import image_part, media_part, picture, sound_file, tone, user
+from fixtures.servers import MOONLET, serving_here
+from fixtures.waiting import eventually
 from moonlet import LLM, EngineError, LoadError, SamplingParams
 from moonlet.config.engine import EngineConfig
 from moonlet.engine.data_parallel.headless import serve_headless
 from moonlet.inputs.prompt import Prompt
 from tests.distributed.test_mesh import free_port
-from tests.support.drafts import NO_DRAFTS
-from tests.support.miniatures import edited
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply
-from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
-from tests.support.servers import MOONLET, serving_here
-from tests.support.waiting import eventually
 from tests.worker.test_ranks import assert_same
 
 pytestmark = pytest.mark.slow

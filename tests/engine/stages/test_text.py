@@ -1,11 +1,11 @@
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply
+from fixtures.samples import image_part, media_part, picture, user, video_file
 from moonlet import LLM
 from moonlet.inputs.chat.conversation import Conversation
 from moonlet.inputs.chat.events import fold
 from moonlet.inputs.chat.messages import read_messages
 from moonlet.models.family import Network
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply
-from tests.support.samples import image_part, media_part, picture, user, video_file
 
 
 def test_the_same_frames_at_another_pace_are_computed_again(omni):

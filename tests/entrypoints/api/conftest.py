@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.servers import serving
+from fixtures.servers import serving
 
 
 @pytest.fixture(scope="session")

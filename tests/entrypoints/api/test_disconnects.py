@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
+from fixtures.servers import serving_here
 from moonlet.engine.stages.text import TextStage
-from tests.support.servers import serving_here
 
 
 @pytest.mark.parametrize("stream", [False, True])

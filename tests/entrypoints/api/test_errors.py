@@ -1,9 +1,9 @@
 import pytest
 
+from fixtures.samples import user
+from fixtures.servers import serving_here
 from moonlet.common.errors import RequestError, prompt_too_long
 from moonlet.entrypoints.api.errors import ApiError
-from tests.support.samples import user
-from tests.support.servers import serving_here
 
 TOO_MANY_TOKENS = "word " * 200
 TOO_MANY_CHARACTERS = "word " * 2000

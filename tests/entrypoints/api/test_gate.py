@@ -3,9 +3,9 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from tests.support.samples import user
-from tests.support.servers import serving_here
-from tests.support.waiting import eventually
+from fixtures.samples import user
+from fixtures.servers import serving_here
+from fixtures.waiting import eventually
 
 CHAT = "/v1/chat/completions"
 FOREIGN = {"Origin": "https://other.example"}

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from fixtures.samples import data_url, image_part, media_part, picture, sound_file, tone, user, video_file
+from fixtures.servers import hosting, serving, serving_here
 from moonlet.engine.core import Core
-from tests.support.samples import data_url, image_part, media_part, picture, sound_file, tone, user, video_file
-from tests.support.servers import hosting, serving, serving_here
 
 HI = [{"role": "user", "content": "Hi"}]
 LIMITS = {

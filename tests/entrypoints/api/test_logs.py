@@ -7,12 +7,12 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from fixtures.samples import user
+from fixtures.servers import serving_here
+from fixtures.waiting import eventually
 from moonlet.engine.replies import Replies
 from moonlet.entrypoints.api import logs
 from moonlet.entrypoints.api.options import ServerOptions
-from tests.support.samples import user
-from tests.support.servers import serving_here
-from tests.support.waiting import eventually
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from tests.support.readers import stopping_workers
-from tests.support.samples import data_url, encoded, image_part, picture, user
-from tests.support.servers import serving_here
+from fixtures.readers import stopping_workers
+from fixtures.samples import data_url, encoded, image_part, picture, user
+from fixtures.servers import serving_here
 
 
 @pytest.fixture(scope="module")

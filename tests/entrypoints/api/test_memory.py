@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fixtures.budgets import MIB, until
+from fixtures.readers import stopping_workers
+from fixtures.samples import image_part, picture, sound_file, tone, user
+from fixtures.servers import serving_here
 from moonlet.entrypoints.api import service
 from moonlet.entrypoints.api.memory import MemoryBudget
-from tests.support.budgets import MIB, until
-from tests.support.readers import stopping_workers
-from tests.support.samples import image_part, picture, sound_file, tone, user
-from tests.support.servers import serving_here
 
 HI = {"messages": user("Hi"), "max_tokens": 1}
 LARGE = image_part(Image.new("1", (8000, 8000)))  # a small file, which takes 256 MB to decode

@@ -7,10 +7,10 @@ from itertools import pairwise
 
 import pytest
 
+from fixtures.budgets import MIB, until
 from moonlet import RequestError
 from moonlet.entrypoints.api.memory import MemoryBudget, give_back, scratch, take
 from moonlet.inputs.account import Abandoned
-from tests.support.budgets import MIB, until
 
 
 class Client:

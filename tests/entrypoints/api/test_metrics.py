@@ -1,7 +1,7 @@
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.samples import image_part, picture, user
-from tests.support.servers import serving_here
+from fixtures.samples import image_part, picture, user
+from fixtures.servers import serving_here
 
 
 def test_metrics_count_a_request(server):

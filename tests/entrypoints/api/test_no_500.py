@@ -7,9 +7,9 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from fixtures.samples import image_part, picture, user
+from fixtures.servers import serving_here
 from tests.entrypoints.api.dialects.test_dialects import ANTHROPIC_TOOLS, CHAT_TOOLS, RESPONSES_TOOLS, SCHEMA
-from tests.support.samples import image_part, picture, user
-from tests.support.servers import serving_here
 
 pytestmark = pytest.mark.slow
 

@@ -3,9 +3,9 @@ import json
 import pytest
 from websockets.sync.client import connect
 
+from fixtures.samples import media_part, sound_file, tone, user
+from fixtures.servers import serving_here
 from moonlet.entrypoints.api.tenants import Tenants
-from tests.support.samples import media_part, sound_file, tone, user
-from tests.support.servers import serving_here
 
 OTHER_KEY = {"Authorization": "Bearer two"}
 

@@ -3,9 +3,9 @@ import base64
 import numpy as np
 import pytest
 
+from fixtures.samples import sound_file, tone, user
+from fixtures.servers import serving_here
 from moonlet.inputs.media.audio import decode_audio
-from tests.support.samples import sound_file, tone, user
-from tests.support.servers import serving_here
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,9 @@ import sys
 import openai
 import pytest
 
+from fixtures.samples import user
+from fixtures.servers import serving_here
 from moonlet.entrypoints.cli.main import main
-from tests.support.samples import user
-from tests.support.servers import serving_here
 
 # The names in the queries of vLLM's example dashboard.
 SERIES = """e2e_request_latency_seconds_bucket prompt_tokens_total generation_tokens_total num_requests_running

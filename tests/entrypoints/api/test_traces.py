@@ -8,10 +8,10 @@ import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
+from fixtures.servers import listening, serving_here
 from moonlet.common.errors import LoadError
 from moonlet.entrypoints.api.record import RequestRecord
 from moonlet.entrypoints.api.traces import Traces, exporter_module
-from tests.support.servers import listening, serving_here
 
 OTLP = "OTEL_EXPORTER_OTLP_"
 

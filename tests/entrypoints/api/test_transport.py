@@ -4,9 +4,9 @@ import json
 import pytest
 from starlette.requests import ClientDisconnect
 
+from fixtures.budgets import MIB
 from moonlet.entrypoints.api.memory import MemoryBudget, take
 from moonlet.entrypoints.api.transport import EventStream, json_response, send_paced
-from tests.support.budgets import MIB
 
 
 @pytest.mark.parametrize("length", [0, 1, 256, 257, 512])

@@ -4,13 +4,13 @@ from contextlib import closing
 
 import pytest
 
+from fixtures.copies import FORMATS, quantized
 from moonlet.config.engine import EngineConfig
 from moonlet.engine.engine import Engine
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.cli.banner import banner
 from moonlet.entrypoints.cli.main import main
-from tests.support.copies import FORMATS, quantized
 
 
 def banner_lines(model, api_key=(), **flags):

@@ -1,9 +1,9 @@
 import json
 import socket
 
+from fixtures.servers import serving_here
 from moonlet.entrypoints.cli.load import Client
 from moonlet.entrypoints.cli.main import main
-from tests.support.servers import serving_here
 
 
 def test_bench_against_a_server(smolvlm, capsys):

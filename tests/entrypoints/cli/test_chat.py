@@ -5,10 +5,10 @@ import wave
 import pytest
 from PIL import Image
 
+from fixtures import qwen
+from fixtures.samples import encoded, picture, sound_file, tone, video_file
 from moonlet.engine.engine import Engine
 from moonlet.entrypoints.cli.main import main
-from tests.support import qwen
-from tests.support.samples import encoded, picture, sound_file, tone, video_file
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@ import http.server
 
 import pytest
 
+from fixtures.servers import listening
 from moonlet.entrypoints.cli.load import Client, Report, RequestTiming
-from tests.support.servers import listening
 
 
 def test_figures_from_known_times():

@@ -3,7 +3,8 @@ import shlex
 
 import pytest
 
-from benchmarks.dimensions import KIMI_K2, KIMI_VL, QWEN3_OMNI, written
+from fixtures.copies import FORMATS, quantized, tensors_of
+from fixtures.dimensions import KIMI_K2, KIMI_VL, QWEN3_OMNI, written
 from moonlet import LLM, LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.entrypoints.cli.launch import parse
@@ -11,7 +12,6 @@ from moonlet.entrypoints.cli.main import main
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.policy import Policy
-from tests.support.copies import FORMATS, quantized, tensors_of
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from fixtures.servers import MOONLET, hosting, listening, serving_here
 from moonlet.entrypoints.cli.main import main
 from moonlet.scheduler.scheduler import Scheduler
-from tests.support.servers import MOONLET, hosting, listening, serving_here
 
 
 def line(id, url="/v1/chat/completions", **body):

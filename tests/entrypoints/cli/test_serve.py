@@ -10,8 +10,8 @@ import httpx
 import pytest
 import trustme
 
-from tests.support.samples import user
-from tests.support.servers import MOONLET, serving
+from fixtures.samples import user
+from fixtures.servers import MOONLET, serving
 
 pytestmark = pytest.mark.slow
 

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
+from fixtures.samples import picture, sound_file, tone
 from moonlet import RequestError
 from moonlet.entrypoints.offline.arrays import audio_source, image_source, video_source
 from moonlet.inputs.media.audio import decode_audio
-from tests.support.samples import picture, sound_file, tone
 
 PIXELS = np.array(picture(6, 5))
 

@@ -12,6 +12,10 @@ import numpy as np
 import pytest
 import torch
 
+from fixtures.miniatures import edited
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply, generate_reply
+from fixtures.samples import encoded, image_part, picture, user
 from moonlet import (
     LLM,
     EngineError,
@@ -29,10 +33,6 @@ from moonlet import (
 from moonlet.models.family import Network
 from moonlet.sampling_params import StructuredOutputsParams
 from moonlet.scheduler.scheduler import Scheduler
-from tests.support.miniatures import edited
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply, generate_reply
-from tests.support.samples import encoded, image_part, picture, user
 
 PROMPTS = [list(range(30 + n, 60 + 7 * n)) for n in range(8)]
 

@@ -1,8 +1,8 @@
 import pytest
 import transformers
 
+from fixtures.oracle import logprobs_from
 from moonlet import LLM, SamplingParams
-from tests.support.oracle import logprobs_from
 
 
 def test_logprobs_are_in_vllms_shape_and_match_the_oracle(llama):

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply, generate_reply
+from fixtures.samples import encoded, image_part, media_part, picture, sound_file, tone, user, video_file
+from fixtures.servers import serving_here
 from moonlet import LLM, RequestError, SamplingParams
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply, generate_reply
-from tests.support.samples import encoded, image_part, media_part, picture, sound_file, tone, user, video_file
-from tests.support.servers import serving_here
 
 FRAMES, SOUND, VOICE = [picture(64, 64, n) for n in range(4)], tone(2), tone(0.5)[::-1].copy()
 

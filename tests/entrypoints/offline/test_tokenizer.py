@@ -1,8 +1,8 @@
 import pytest
 import transformers
 
+from fixtures.samples import user
 from moonlet import LLM, RequestError
-from tests.support.samples import user
 
 TEXT = "<|turn|>The assignment, naïve 🙂<|end|>"
 TALK = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]

@@ -4,11 +4,11 @@ import threading
 
 import pytest
 
+from fixtures.oracle import greedy
+from fixtures.replies import generate_reply
+from fixtures.samples import picture, user
 from moonlet import LLM, SamplingParams
 from moonlet.engine.outputs import OutputProcessor
-from tests.support.oracle import greedy
-from tests.support.replies import generate_reply
-from tests.support.samples import picture, user
 
 
 @pytest.fixture

@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
+from fixtures.grammars import CONTROL, SIZE, TOOL_SCHEMAS
+from fixtures.miniatures import trained_tokenizer
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply, generate_reply
 from moonlet import LLM, RequestError, SamplingParams
 from moonlet.inputs.chat.guide import Guide
 from moonlet.inputs.chat.markers import CALLS, Markers
 from moonlet.inputs.chat.parser import Parser
 from moonlet.inputs.chat.structured.compiler import GrammarCompiler
 from moonlet.inputs.chat.tokenizer import JsonTokenizer
-from tests.support.grammars import CONTROL, SIZE, TOOL_SCHEMAS
-from tests.support.miniatures import trained_tokenizer
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply, generate_reply
 
 TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in TOOL_SCHEMAS.items()

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fixtures.miniatures import SPECIAL, trained_tokenizer
 from moonlet import RequestError
 from moonlet.inputs.chat.markup import Escaper
 from moonlet.inputs.chat.template import Template
 from moonlet.inputs.chat.tokenizer import JsonTokenizer
-from tests.support.miniatures import SPECIAL, trained_tokenizer
 
 LIBRARY = trained_tokenizer(400, SPECIAL)
 LIBRARY.add_tokens(["<think>"])

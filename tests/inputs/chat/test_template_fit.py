@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from fixtures import qwen
+from fixtures.grammars import tool
 from moonlet import LLM, RequestError
 from moonlet.inputs.chat.conversation import Conversation, Message, ToolCall
-from tests.support import qwen
-from tests.support.grammars import tool
 
 TOOLS = "{% for t in tools or [] %}{{ t | tojson }}{% endfor %}"
 CALLS = "{% for c in m.tool_calls or [] %}{{ c.function.name }}({{ c.function.arguments | tojson }}){% endfor %}"

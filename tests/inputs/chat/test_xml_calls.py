@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from fixtures.grammars import calls_grammar, tool
 from moonlet.inputs.chat.calls import CallWriter
 from moonlet.inputs.chat.xml_calls import XmlCallReader
-from tests.support.grammars import calls_grammar, tool
 
 STRING, NULL = {"type": "string"}, {"type": "null"}
 

@@ -5,11 +5,11 @@ import av
 import numpy as np
 import pytest
 
+from fixtures.films import film
+from fixtures.samples import picture, sound_file, tone, video_file
 from moonlet import RequestError
 from moonlet.inputs.media.audio import decode_audio
 from moonlet.inputs.media.sound_files import SoundWriter
-from tests.support.films import film
-from tests.support.samples import picture, sound_file, tone, video_file
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 
+from fixtures.films import film, first_frame, tagged
+from fixtures.samples import encoded, picture
 from moonlet.inputs.media.image import decode_image
-from tests.support.films import film, first_frame, tagged
-from tests.support.samples import encoded, picture
 
 pillow_heif.register_heif_opener()
 

@@ -5,11 +5,11 @@ import av
 import numpy as np
 import pytest
 
+from fixtures.films import film, first_frame, numbered, numbers
+from fixtures.samples import encoded, picture, tone
 from moonlet import RequestError
 from moonlet.inputs.media.audio import decode_audio
 from moonlet.inputs.media.kind import media_kind
-from tests.support.films import film, first_frame, numbered, numbers
-from tests.support.samples import encoded, picture, tone
 
 
 @pytest.mark.parametrize("second_clock", [0, 5000])

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
+from fixtures.servers import hosting
 from moonlet import RequestError
 from moonlet.inputs.media.fetch import Fetcher
-from tests.support.servers import hosting
 
 DATA = bytes(range(250, 256)) * 20 + b"!"
 

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from tests.support.films import film, first_frame, tagged
-from tests.support.samples import picture
+from fixtures.films import film, first_frame, tagged
+from fixtures.samples import picture
 
 
 @pytest.mark.parametrize("mirrored", [False, True])

@@ -3,12 +3,12 @@ from dataclasses import replace
 
 import pytest
 
+from fixtures.films import film, number_of, numbered
+from fixtures.readers import reader  # noqa: F401
+from fixtures.samples import data_url, encoded
 from moonlet import RequestError
 from moonlet.inputs.media.clip import Clip, Sampling
 from moonlet.inputs.media.frame_list import parse_frame_list
-from tests.support.films import film, number_of, numbered
-from tests.support.readers import reader  # noqa: F401
-from tests.support.samples import data_url, encoded
 
 URL = "data:video/jpeg;base64," + ",".join(base64.b64encode(encoded(each, "JPEG")).decode() for each in numbered(4))
 

@@ -3,9 +3,9 @@ import pillow_heif
 import pytest
 from PIL import Image, PngImagePlugin
 
+from fixtures.samples import encoded, picture
 from moonlet import RequestError
 from moonlet.inputs.media.image import decode_image
-from tests.support.samples import encoded, picture
 
 pillow_heif.register_heif_opener()
 PHOTO = picture(64, 40)

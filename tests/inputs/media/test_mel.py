@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import transformers
 
+from fixtures.samples import tone
 from moonlet import RequestError
 from moonlet.inputs.media.mel import Mel
-from tests.support.samples import tone
 
 
 @pytest.mark.parametrize("samples", [201, 16000, 16159, 62 * 16000])

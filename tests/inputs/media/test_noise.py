@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from fixtures.voice import at_level, noise, silence, spoken
 from moonlet.inputs.media.noise import NoiseReducer
-from tests.support.voice import at_level, noise, silence, spoken
 
 
 def reduced(samples, decibels, rate=24000, pieces=1):

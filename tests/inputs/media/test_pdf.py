@@ -3,9 +3,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fixtures.samples import encoded, picture
 from moonlet import RequestError
 from moonlet.inputs.media.pdf import render_page
-from tests.support.samples import encoded, picture
 
 FIELD = b"/Annots[<</Subtype/Widget/FT/Tx/T(name)/V(Filled in)/DA(/Helv 40 Tf)/Rect[10 10 290 90]>>]"
 

@@ -13,6 +13,9 @@ import psutil
 import pytest
 from PIL import Image
 
+from fixtures.budgets import MIB, until
+from fixtures.readers import reader, stopping_workers  # noqa: F401
+from fixtures.samples import encoded, picture
 from moonlet import RequestError
 from moonlet.config.requests import MediaConfig
 from moonlet.entrypoints.api.memory import MemoryBudget
@@ -20,9 +23,6 @@ from moonlet.inputs.account import Abandoned, Account
 from moonlet.inputs.media import pool
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.media.resize import Resize
-from tests.support.budgets import MIB, until
-from tests.support.readers import reader, stopping_workers  # noqa: F401
-from tests.support.samples import encoded, picture
 
 # ruff: noqa: F811
 

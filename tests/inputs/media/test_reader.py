@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fixtures.budgets import MIB
+from fixtures.films import film, number_of, numbered
+from fixtures.readers import reader  # noqa: F401
+from fixtures.samples import data_url, encoded, picture, sound_file, tone, video_file
 from moonlet import RequestError
 from moonlet.entrypoints.api.memory import MemoryBudget
 from moonlet.inputs.account import Abandoned
 from moonlet.inputs.media.clip import Sampling
 from moonlet.inputs.media.frame_list import parse_frame_list
 from moonlet.inputs.media.resize import Resize
-from tests.support.budgets import MIB
-from tests.support.films import film, number_of, numbered
-from tests.support.readers import reader  # noqa: F401
-from tests.support.samples import data_url, encoded, picture, sound_file, tone, video_file
 
 # ruff: noqa: F811
 

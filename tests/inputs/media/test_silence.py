@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from fixtures.samples import sound_file, tone
+from fixtures.voice import at_level, noise, silence, spoken, use_detector
 from moonlet.inputs.media.audio import decode_audio
 from moonlet.inputs.media.silence import is_silent
-from tests.support.samples import sound_file, tone
-from tests.support.voice import at_level, noise, silence, spoken, use_detector
 
 
 @pytest.fixture(autouse=True, params=["built-in", "silero"])

@@ -4,9 +4,9 @@ import wave
 import numpy as np
 import pytest
 
+from fixtures.samples import tone
 from moonlet.inputs.media.audio import decode_audio
 from moonlet.inputs.media.sound_files import SoundWriter, float_wav_file, wav_file, wav_samples
-from tests.support.samples import tone
 
 
 @pytest.mark.parametrize("format", ["wav", "mp3", "flac", "opus"])

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from fixtures.voice import at_level, noise, spoken, turn, use_detector
 from moonlet.inputs.media.vad import FRAME_MS, FRAME_SAMPLES, VoiceDetector
-from tests.support.voice import at_level, noise, spoken, turn, use_detector
 
 
 def probabilities(samples, pieces=1):

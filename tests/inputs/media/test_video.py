@@ -6,12 +6,12 @@ import av
 import numpy as np
 import pytest
 
+from fixtures.films import film, first_frame, number_of, numbered, numbers, sampled, tagged
+from fixtures.samples import sound_file, tone, video_file
 from moonlet import RequestError
 from moonlet.inputs.media.clip import Clip, Sampling, Video
 from moonlet.inputs.media.resize import Resize
 from moonlet.inputs.media.video import VideoFile
-from tests.support.films import film, first_frame, number_of, numbered, numbers, sampled, tagged
-from tests.support.samples import sound_file, tone, video_file
 
 FRAMES = numbered(32)
 

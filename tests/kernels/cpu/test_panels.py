@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from fixtures import formats
+from fixtures.formats import random_matrix, random_parts
 from moonlet.kernels.formats import ROW, Scatter, WeightFormat
 from moonlet.kernels.matrix import Matrix
-from tests.support import formats
-from tests.support.formats import random_matrix, random_parts
 
 FORMATS = formats.FORMATS | {  # and those that only widening gives
     f"{bits} bits by {size} with {offsets}": WeightFormat(bits, torch.float32, size, offsets=offsets)

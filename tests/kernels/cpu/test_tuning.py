@@ -3,12 +3,12 @@ import json
 import pytest
 import torch
 
+from fixtures.formats import FORMATS, random_matrix
 from moonlet.kernels.cpu import tuning
 from moonlet.kernels.cpu.backend import Native
 from moonlet.kernels.cpu.library import VARIANTS, CpuTuning
 from moonlet.kernels.formats import INT4, INT8, WeightFormat
 from moonlet.kernels.matrix import Matrix
-from tests.support.formats import FORMATS, random_matrix
 
 SIZES = [1, 2, 6, 7, 8, 10, 11, 12, 13, 16, 17, 23, 24, 39, 40, 55]  # both sides of where each larger tile starts
 

@@ -1,6 +1,6 @@
 import torch
 
-from benchmarks.gpu_offline import CARDS
+from fixtures.gpu_offline import CARDS
 from moonlet.kernels.gpu.backend import Triton
 from moonlet.kernels.gpu.card import Card
 from moonlet.kernels.gpu.stream import Stream

@@ -10,14 +10,14 @@ import sys
 
 import torch
 
-from benchmarks.gpu_counts import facts_of
-from benchmarks.gpu_offline import CARDS, LAUNCH_LINES, META, Offline, Served
+from fixtures.formats import FORMATS
+from fixtures.gpu_facts import facts_of
+from fixtures.gpu_offline import CARDS, LAUNCH_LINES, META, Offline, Served
 from moonlet.kernels.gpu.backend import Triton
 from moonlet.kernels.gpu.task import leaves
 from moonlet.kernels.interface import Precision
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.selftest import _GPU_CHECKS
-from tests.support.formats import FORMATS
 
 # Between them, every way to unpack a code or a scale. The cards without a list share their compiler with another.
 STORED = {

@@ -7,6 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from fixtures.card import Pretend, PretendReference
+from fixtures.miniatures import edited
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply, generate_reply
+from fixtures.samples import image_part, media_part, picture, sound_file, tone, user
 from moonlet import LLM, SamplingParams
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.gpu import experts, rotary
@@ -15,11 +20,6 @@ from moonlet.kernels.selftest import self_test
 from moonlet.layers import mla
 from moonlet.layers.experts.beside_gpu import BesideGpu
 from tests.kernels.gpu.common import FP8, HALF, backend
-from tests.support.card import Pretend, PretendReference
-from tests.support.miniatures import edited
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply, generate_reply
-from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
 
 pytestmark = pytest.mark.slow
 

@@ -23,7 +23,7 @@ class LLM:
 def test_the_gpu_benchmark_rehearses_on_a_bare_image(tmp_path):
     (tmp_path / "vllm.py").write_text(VLLM)
     script = f"import runpy, sys; sys.modules.update(dict.fromkeys({ABSENT})); "
-    script += "runpy.run_path('benchmarks/gpu.py', run_name='__main__')"
+    script += "runpy.run_module('benchmarks.gpu', run_name='__main__')"
     command = [sys.executable, "-c", script, "--rehearse", "--report", tmp_path / "report.md"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     done = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)

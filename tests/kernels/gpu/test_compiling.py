@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu_code import hazards
-from benchmarks.gpu_counts import launches_for_a_token, made_ready
-from benchmarks.gpu_offline import CARDS
+from fixtures.gpu_code import hazards
+from fixtures.gpu_facts import launches_for_a_token, made_ready
+from fixtures.gpu_offline import CARDS
 
 pytestmark = pytest.mark.slow
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from fixtures.formats import FORMATS, random_matrix
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.interface import EXACT
 from tests.kernels.gpu.common import HALF, backend, both, close
-from tests.support.formats import FORMATS, random_matrix
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
+from fixtures.formats import FORMATS, random_matrix
 from moonlet.kernels.gpu import experts
 from moonlet.kernels.gpu.task import Constants
 from moonlet.kernels.interface import EXACT, Routing
 from moonlet.kernels.reference import Reference
 from tests.kernels.gpu.common import HALF, backend, close
-from tests.support.formats import FORMATS, random_matrix
 
 
 def check(ops, tokens, count, top_k, formats=("q4_0", "q8_0"), hidden=64, width=32, first=0, others=0):

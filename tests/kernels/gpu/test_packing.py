@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from fixtures.formats import FORMATS, random_matrix
 from moonlet.kernels.formats import INT4
 from moonlet.kernels.matrix import Matrix
 from tests.kernels.gpu.common import backend
-from tests.support.formats import FORMATS, random_matrix
 
 
 @pytest.mark.parametrize("architecture", ["sm_90", "sm_80", "gfx950"])

@@ -1,8 +1,8 @@
 import pytest
 
+from fixtures.oracle import greedy
+from fixtures.replies import generate_reply
 from tests.kernels.gpu.test_backend import on_card  # noqa: F401
-from tests.support.oracle import greedy
-from tests.support.replies import generate_reply
 
 
 def test_pages_leave_the_card_and_come_back_without_a_wait(llama, on_card, tmp_path):  # noqa: F811

@@ -10,6 +10,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fixtures.formats import random_matrix
+from fixtures.miniatures import edited
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply, generate_reply
 from moonlet import LLM, EngineError, LoadError
 from moonlet.entrypoints.api.metrics import Metrics
 from moonlet.kernels.choose import choose_backend
@@ -20,10 +24,6 @@ from moonlet.layers.experts.on_disk import OnDisk
 from moonlet.weights.records import Records
 from moonlet.weights.store import StoreEntry, WeightStore
 from moonlet.weights.store_files import read_index
-from tests.support.formats import random_matrix
-from tests.support.miniatures import edited
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply, generate_reply
 
 OWN = range(4, 44)  # more than are ever read at once
 

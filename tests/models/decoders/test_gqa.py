@@ -6,6 +6,8 @@ import pytest
 import torch
 import transformers
 
+from fixtures.oracle import assert_matches, greedy, logprobs_from
+from fixtures.replies import chat_reply, generate_reply
 from moonlet import LLM
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.formats import INT4, INT8
@@ -14,8 +16,6 @@ from moonlet.layers.vocabulary import Head
 from moonlet.weights.loader import Loader
 from moonlet.weights.policy import Policy
 from moonlet.weights.sources.dummy import Dummy
-from tests.support.oracle import assert_matches, greedy, logprobs_from
-from tests.support.replies import chat_reply, generate_reply
 
 TOOLS = [{"type": "function", "function": {"name": "météo", "parameters": {"type": "object", "properties": {}}}}]
 CASES = [

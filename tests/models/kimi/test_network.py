@@ -4,14 +4,14 @@ from functools import partial
 import pytest
 import torch
 
+from fixtures import kimi
+from fixtures.kimi import tower_inputs
+from fixtures.miniatures import edited
+from fixtures.oracle import assert_matches, greedy
+from fixtures.replies import chat_reply, generate_reply
+from fixtures.samples import image_part, picture, user
 from moonlet import LLM
 from moonlet.layers.mla import EXPAND_FROM_KEYS, EXPAND_FROM_QUERIES, MLA
-from tests.support import kimi
-from tests.support.kimi import tower_inputs
-from tests.support.miniatures import edited
-from tests.support.oracle import assert_matches, greedy
-from tests.support.replies import chat_reply, generate_reply
-from tests.support.samples import image_part, picture, user
 
 TOLERANCE = 1e-4  # the other GELU in the tower or the projector is off by more
 

@@ -1,10 +1,10 @@
 import pytest
 
+from fixtures import kimi
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply
+from fixtures.samples import prompt_text
 from moonlet import LLM, SamplingParams
-from tests.support import kimi
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply
-from tests.support.samples import prompt_text
 
 
 @pytest.mark.parametrize("token", ["<|im_end|>", "[EOS]"])

@@ -1,11 +1,11 @@
 import pytest
 
+from fixtures import kimi
+from fixtures.kimi import tower_inputs
+from fixtures.oracle import assert_matches, greedy
+from fixtures.replies import chat_reply
+from fixtures.samples import image_part, media_part, picture, prompt_text, user, video_file
 from moonlet import LLM, RequestError, SamplingParams
-from tests.support import kimi
-from tests.support.kimi import tower_inputs
-from tests.support.oracle import assert_matches, greedy
-from tests.support.replies import chat_reply
-from tests.support.samples import image_part, media_part, picture, prompt_text, user, video_file
 
 TOLERANCE = 1e-4  # the other GELU in the tower or the projector is off by more
 

@@ -1,7 +1,7 @@
 import pytest
 
+from fixtures import qwen
 from moonlet import LLM
-from tests.support import qwen
 
 
 @pytest.fixture(scope="module")

@@ -4,11 +4,11 @@ import pytest
 import torch
 import transformers
 
+from fixtures import qwen
+from fixtures.oracle import assert_matches, greedy
+from fixtures.replies import chat_reply
+from fixtures.samples import image_part, media_part, picture, prompt_text, user, video_file
 from moonlet import LLM
-from tests.support import qwen
-from tests.support.oracle import assert_matches, greedy
-from tests.support.replies import chat_reply
-from tests.support.samples import image_part, media_part, picture, prompt_text, user, video_file
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048, "rope_theta": 1e4}
 

@@ -4,13 +4,13 @@ import pytest
 import transformers
 from safetensors.torch import load_file, save_file
 
+from fixtures import kimi, qwen
+from fixtures.miniatures import edited
+from fixtures.oracle import greedy
+from fixtures.qwen import check, images, sound, video
+from fixtures.replies import chat_reply
+from fixtures.samples import image_part, media_part, picture, prompt_text, sound_file, tone, user, video_file
 from moonlet import LLM
-from tests.support import kimi, qwen
-from tests.support.miniatures import edited
-from tests.support.oracle import greedy
-from tests.support.qwen import check, images, sound, video
-from tests.support.replies import chat_reply
-from tests.support.samples import image_part, media_part, picture, prompt_text, sound_file, tone, user, video_file
 
 
 def test_text(model, oracle, omni):

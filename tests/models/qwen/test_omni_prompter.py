@@ -1,9 +1,9 @@
+from fixtures import qwen
+from fixtures.replies import chat_reply
+from fixtures.samples import media_part, picture, user, video_file
 from moonlet import LLM, SamplingParams
 from moonlet.inputs.chat.conversation import Conversation
 from moonlet.inputs.chat.messages import read_messages
-from tests.support import qwen
-from tests.support.replies import chat_reply
-from tests.support.samples import media_part, picture, user, video_file
 
 
 def test_a_long_video_gets_smaller_frames_and_then_fewer(omni):

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
+from fixtures import qwen
+from fixtures.grammars import tool
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply
+from fixtures.samples import prompt_text
 from moonlet import LLM, SamplingParams
-from tests.support import qwen
-from tests.support.grammars import tool
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply
-from tests.support.samples import prompt_text
 
 TOOLS = [tool({"properties": {"n": {"type": "integer"}, "s": {"type": "string"}}})]
 CODER_TEMPLATE = qwen.TEMPLATE.replace(

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from fixtures import qwen
+from fixtures.oracle import greedy
+from fixtures.qwen import images, sound
+from fixtures.replies import chat_reply
+from fixtures.samples import image_part, media_part, picture, sound_file, tone, user
 from moonlet import LLM, Audio, Finish, RequestError, SamplingParams, Token
-from tests.support import qwen
-from tests.support.oracle import greedy
-from tests.support.qwen import images, sound
-from tests.support.replies import chat_reply
-from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
 
 
 def wave(audio):

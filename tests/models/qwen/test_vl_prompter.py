@@ -1,10 +1,10 @@
 import pytest
 
+from fixtures import qwen
+from fixtures.samples import media_part, picture, user, video_file
 from moonlet import LLM
 from moonlet.inputs.chat.conversation import Conversation
 from moonlet.inputs.chat.messages import read_messages
-from tests.support import qwen
-from tests.support.samples import media_part, picture, user, video_file
 
 PAD = qwen.IDS["<|video_pad|>"]
 

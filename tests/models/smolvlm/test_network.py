@@ -5,10 +5,10 @@ from PIL import Image
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 from transformers.models.smolvlm.processing_smolvlm import DEFAULT_VIDEO_INTRO, get_image_prompt_string
 
+from fixtures.oracle import assert_matches, greedy
+from fixtures.replies import chat_reply
+from fixtures.samples import image_part, media_part, picture, prompt_text, user, video_file
 from moonlet import LLM, SamplingParams
-from tests.support.oracle import assert_matches, greedy
-from tests.support.replies import chat_reply
-from tests.support.samples import image_part, media_part, picture, prompt_text, user, video_file
 
 
 class Oracle:

@@ -1,14 +1,14 @@
 import pytest
 
+from fixtures import gguf_files
+from fixtures.gguf_files import opened
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply
+from fixtures.samples import image_part, picture, user
 from moonlet import LLM, LoadError, RequestError
 from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.weights.policy import Policy
-from tests.support import gguf_files
-from tests.support.gguf_files import opened
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply
-from tests.support.samples import image_part, picture, user
 
 
 @pytest.fixture

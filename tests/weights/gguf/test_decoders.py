@@ -5,14 +5,14 @@ import torch
 import transformers
 from gguf import GGMLQuantizationType as Type
 
+from fixtures import gguf_files, kimi
+from fixtures.miniatures import DECODER, randomized
+from fixtures.oracle import assert_matches, greedy
+from fixtures.replies import generate_reply
 from moonlet import LLM, LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.weights.policy import Policy
-from tests.support import gguf_files, kimi
-from tests.support.miniatures import DECODER, randomized
-from tests.support.oracle import assert_matches, greedy
-from tests.support.replies import generate_reply
 
 PROMPT = list(range(30, 70))
 WIDE = DECODER | {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}

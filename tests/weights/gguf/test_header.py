@@ -8,9 +8,9 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from fixtures.gguf_files import Contents, header_of, random_blocks
 from moonlet import LoadError
 from moonlet.weights.gguf.header import read_header
-from tests.support.gguf_files import Contents, header_of, random_blocks
 
 KEYS = {"text": "naïve 月", "flag": True, "number": -3, "ratio": 0.25, "words": ["a", "", "Ġb"], "rows": [1, 2, 3]}
 

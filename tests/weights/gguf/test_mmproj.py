@@ -2,12 +2,12 @@
 
 import pytest
 
+from fixtures import gguf_files, qwen
+from fixtures.miniatures import edited
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply
+from fixtures.samples import image_part, media_part, picture, sound_file, tone, user, video_file
 from moonlet import LLM
-from tests.support import gguf_files, qwen
-from tests.support.miniatures import edited
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply
-from tests.support.samples import image_part, media_part, picture, sound_file, tone, user, video_file
 
 KIMI = {"projector__scale_factor": 2, "image_max_pixels": 48 * 14**2}
 MMPROJS = {

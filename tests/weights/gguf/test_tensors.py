@@ -3,10 +3,10 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from fixtures.gguf_files import Contents, header_of, random_blocks
 from moonlet.weights.gguf import tensors
 from moonlet.weights.gguf.names import views_of
 from moonlet.weights.gguf.tensors import JoinedRows
-from tests.support.gguf_files import Contents, header_of, random_blocks
 
 
 def written(folder, shape, more=(), **types):

@@ -6,11 +6,11 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from fixtures.gguf_files import Contents, header_of, random_blocks
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.interface import CPU, CPU_DEFAULT, EXACT
 from moonlet.weights.gguf.tensors import View
 from moonlet.weights.gguf.types import TYPES
-from tests.support.gguf_files import Contents, header_of, random_blocks
 
 QUANTIZED = [type for type in TYPES if TYPES[type].unpack]
 

@@ -5,12 +5,12 @@ import tokenizers
 import transformers
 from tokenizers import pre_tokenizers as steps
 
+from fixtures import gguf_files, kimi, qwen
+from fixtures.miniatures import VOCABULARY
 from moonlet import LoadError
 from moonlet.inputs.chat.tokenizer import JsonTokenizer
 from moonlet.weights.gguf.header import Header
 from moonlet.weights.gguf.vocabulary import GgufVocabulary
-from tests.support import gguf_files, kimi, qwen
-from tests.support.miniatures import VOCABULARY
 
 TEXTS = [
     "The target's list, it'S said,\r\n\r\n  isn't   12345 items:\tx[0]=y  7\n ",

@@ -6,10 +6,10 @@ import sys
 import pytest
 from filelock import FileLock
 
+from fixtures.waiting import eventually
 from moonlet.weights.hub.cache import Repository
 from moonlet.weights.hub.partial_files import partial_files, remove_abandoned
 from moonlet.weights.on_disk import Disk
-from tests.support.waiting import eventually
 
 NAME = "someone/model"
 DOWNLOAD = f"""

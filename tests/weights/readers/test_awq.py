@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.copies import FORMATS, assert_reads, formats, source_of, stored_matrix
+from fixtures.copies import FORMATS, assert_reads, formats, source_of, stored_matrix
 
 
 @pytest.mark.parametrize("name", formats("awq", "auto_awq"))

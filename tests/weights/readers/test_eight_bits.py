@@ -1,7 +1,7 @@
 import pytest
 
+from fixtures.copies import FORMATS, assert_reads, formats, fp8, stored_matrix
 from moonlet import LoadError
-from tests.support.copies import FORMATS, assert_reads, formats, fp8, stored_matrix
 
 
 @pytest.mark.parametrize("name", [name for name in formats("bytes") if name != "bytes inverted"])

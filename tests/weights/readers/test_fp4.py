@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from fixtures.copies import FORMATS, assert_reads, source_of, stored_matrix
 from moonlet import LoadError
-from tests.support.copies import FORMATS, assert_reads, source_of, stored_matrix
 
 
 # compressed-tensors unpacks NVFP4 in bfloat16, which errs by up to 2**-8 in the scale and again in the product.

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from fixtures.copies import FORMATS, assert_reads, formats, gptq, source_of, stored_matrix
 from moonlet import LoadError
-from tests.support.copies import FORMATS, assert_reads, formats, gptq, source_of, stored_matrix
 
 
 @pytest.mark.parametrize("name", formats("gptq", "auto_gptq", "auto_round"))

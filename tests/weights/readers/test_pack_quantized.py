@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from fixtures.copies import FORMATS, assert_reads, formats, stored_matrix
 from moonlet import LoadError
-from tests.support.copies import FORMATS, assert_reads, formats, stored_matrix
 
 
 @pytest.mark.parametrize("name", formats("pack"))

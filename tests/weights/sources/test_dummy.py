@@ -1,9 +1,9 @@
 import pytest
 
+from fixtures.copies import FORMATS
 from moonlet.kernels.interface import CPU
 from moonlet.weights.quantization.methods import scheme_of
 from moonlet.weights.sources.dummy import Dummy
-from tests.support.copies import FORMATS
 
 EXPERT, ATTENTION = "model.layers.1.mlp.experts.0.up_proj", "model.layers.1.self_attn.q_proj"
 

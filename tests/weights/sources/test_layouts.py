@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 
+from fixtures import kimi, qwen
+from fixtures.copies import FORMATS, assert_alike, fp8_blocks, resaved, tensors_of, weights_of
 from moonlet import LoadError
-from tests.support import kimi, qwen
-from tests.support.copies import FORMATS, assert_alike, fp8_blocks, resaved, tensors_of, weights_of
 
 
 def fused(tensors):

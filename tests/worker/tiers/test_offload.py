@@ -7,15 +7,15 @@ import pytest
 import torch
 import transformers
 
+from fixtures import eagle
+from fixtures.drafts import NO_DRAFTS, widest  # noqa: F401
+from fixtures.oracle import greedy
+from fixtures.replies import chat_reply, generate_reply
+from fixtures.samples import image_part, media_part, picture, sound_file, tone, user
+from fixtures.waiting import eventually
 from moonlet import LLM
 from moonlet.models.eagle3 import Eagle3
 from moonlet.worker.tiers.disk import DiskTier
-from tests.support import eagle
-from tests.support.drafts import NO_DRAFTS, widest  # noqa: F401
-from tests.support.oracle import greedy
-from tests.support.replies import chat_reply, generate_reply
-from tests.support.samples import image_part, media_part, picture, sound_file, tone, user
-from tests.support.waiting import eventually
 
 HISTORY = list(range(30, 130))  # six pages, and four tokens
 

@@ -15,7 +15,7 @@ _TUNING_VERSION = 1
 
 @dataclass(frozen=True)
 class Tuning:
-    """What only a measurement can settle. `benchmarks/gpu.py` leaves better values for its card."""
+    """What only a measurement can settle. `benchmarks/gpu` leaves better values for its card."""
 
     decode_rows: int = 64  # of a matrix, that one program multiplies with a few tokens
     decode_depth: int = 256  # the quantized inputs that it takes at a time; of floats, half as many

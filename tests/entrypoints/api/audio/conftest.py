@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.servers import serving_here
+from fixtures.servers import serving_here
 
 
 @pytest.fixture(scope="package")

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from openai.types.audio import SpeechCreateParams
 
+from fixtures.samples import user
+from fixtures.voice import field_paths
 from moonlet.entrypoints.api.audio.speech import SpeechRequest, passages
 from moonlet.inputs.media.audio import decode_audio
-from tests.support.samples import user
-from tests.support.voice import field_paths
 
 TEXT = "Good morning."
 

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from tests.support.samples import user
+from fixtures.samples import user
 
 
 @pytest.mark.parametrize("stream", [False, True])

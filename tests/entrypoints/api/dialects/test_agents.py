@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.servers import serving
+from fixtures.servers import serving
 
 pytestmark = pytest.mark.slow
 

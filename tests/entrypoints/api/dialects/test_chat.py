@@ -9,9 +9,9 @@ import pytest
 import torch
 import transformers
 
-from tests.support.oracle import logprobs_from
-from tests.support.samples import data_url, encoded, image_part, picture, user
-from tests.support.servers import hosting
+from fixtures.oracle import logprobs_from
+from fixtures.samples import data_url, encoded, image_part, picture, user
+from fixtures.servers import hosting
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 from openai.types.chat import ChatCompletion
 
+from fixtures.servers import serving_here
 from moonlet.entrypoints.api.dialects.choices import ChoicesTranslator
 from tests.entrypoints.api.dialects.test_dialects import CHAT_TOOLS, FUNCTION, HI, calling
-from tests.support.servers import serving_here
 
 
 def whole(server, **request):

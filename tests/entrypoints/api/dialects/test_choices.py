@@ -1,4 +1,4 @@
-from tests.support.servers import serving_here
+from fixtures.servers import serving_here
 
 HI = [{"role": "user", "content": "Hi"}]
 

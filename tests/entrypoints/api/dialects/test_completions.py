@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.oracle import logprobs_from
+from fixtures.oracle import logprobs_from
 
 # The SDK marks its method for this route as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

@@ -9,8 +9,8 @@ import anthropic
 import openai
 import pytest
 
-from tests.support.kimi import PAD
-from tests.support.samples import data_url, encoded, image_part, picture, user
+from fixtures.kimi import PAD
+from fixtures.samples import data_url, encoded, image_part, picture, user
 
 SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 FUNCTION = {"name": "run", "description": "Runs it.", "parameters": SCHEMA}

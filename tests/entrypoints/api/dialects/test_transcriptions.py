@@ -5,11 +5,11 @@ import pytest
 from openai.types.audio import TranscriptionTextDeltaEvent, TranscriptionVerbose, TranslationCreateParams
 from openai.types.audio.transcription_create_params import TranscriptionCreateParamsStreaming
 
+from fixtures.samples import sound_file, tone
+from fixtures.servers import serving_here
+from fixtures.voice import at_level, field_paths, noise, silence, spoken
 from moonlet.entrypoints.api.dialects.transcriptions import TranscriptionRequest, TranscriptionTranslator
 from moonlet.inputs.media.pauses import cut_at_pauses
-from tests.support.samples import sound_file, tone
-from tests.support.servers import serving_here
-from tests.support.voice import at_level, field_paths, noise, silence, spoken
 
 
 @pytest.fixture(scope="module")

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from fixtures.playground import Relay
+from fixtures.samples import sound_file
+from fixtures.servers import serving_here
+from fixtures.voice import silence, turn
 from moonlet.engine.engine import Engine
 from moonlet.entrypoints.api.service import Service
-from tests.support.playground import Relay
-from tests.support.samples import sound_file
-from tests.support.servers import serving_here
-from tests.support.voice import silence, turn
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,7 @@ def other(smolvlm):
         return Service(engine, replace(options, served_model_name=["other"]))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tests.support.servers.Service", renamed)
+        patch.setattr("fixtures.servers.Service", renamed)
         with serving_here(smolvlm, api_key=["sesame"], language_model_only=True) as server:
             patch.undo()
             yield server

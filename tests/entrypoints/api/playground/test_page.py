@@ -11,9 +11,9 @@ import time
 import pytest
 from playwright.sync_api import expect
 
+from fixtures.playground import answered, clipboard, give, press, reload, say, send, settle, texts
+from fixtures.samples import encoded, picture, sound_file, tone, video_file
 from moonlet.worker.sampler import Sampler
-from tests.support.playground import answered, clipboard, give, press, reload, say, send, settle, texts
-from tests.support.samples import encoded, picture, sound_file, tone, video_file
 
 pytestmark = pytest.mark.slow
 

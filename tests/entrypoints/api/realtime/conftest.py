@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.servers import serving_here
-from tests.support.voice import use_detector
+from fixtures.servers import serving_here
+from fixtures.voice import use_detector
 
 
 @pytest.fixture(scope="package")

@@ -4,9 +4,9 @@ from itertools import groupby
 
 import pytest
 
-from tests.support.samples import data_url, encoded, picture
-from tests.support.servers import serving_here
-from tests.support.voice import MANUAL, calling, of_type, said, silence, sound_of, spoken, turn
+from fixtures.samples import data_url, encoded, picture
+from fixtures.servers import serving_here
+from fixtures.voice import MANUAL, calling, of_type, said, silence, sound_of, spoken, turn
 
 WEATHER = {
     "type": "function",

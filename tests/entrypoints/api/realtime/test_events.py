@@ -6,11 +6,11 @@ import pytest
 from openai.types.realtime import RealtimeClientEventParam
 from typing_extensions import get_type_hints
 
+from fixtures.samples import data_url, encoded, picture
+from fixtures.voice import calling, field_paths, said
 from moonlet.entrypoints.api.realtime.events import EVENT_TYPES
 from moonlet.entrypoints.api.realtime.items import ConversationItem
 from moonlet.entrypoints.api.realtime.session import Session
-from tests.support.samples import data_url, encoded, picture
-from tests.support.voice import calling, field_paths, said
 
 SDK_EVENTS = {
     typing.get_args(get_type_hints(params)["type"])[0]: params for params in typing.get_args(RealtimeClientEventParam)

@@ -4,11 +4,11 @@ import uuid
 import numpy as np
 import pytest
 
+from fixtures.samples import media_part, sound_file, user
+from fixtures.voice import MANUAL, calling, noise, of_type, said, silence, sound_of, spoken, turn
+from fixtures.waiting import eventually
 from moonlet.inputs.media.sound_files import SoundWriter, from_g711
 from moonlet.worker.worker import Worker
-from tests.support.samples import media_part, sound_file, user
-from tests.support.voice import MANUAL, calling, noise, of_type, said, silence, sound_of, spoken, turn
-from tests.support.waiting import eventually
 
 LONG = "Stop! I would like to book a table for four people, tomorrow evening at eight, near the window."
 LISTENING = {"type": "server_vad", "create_response": False}

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.servers import serving_here
-from tests.support.voice import MANUAL, calling, of_type, said, spoken
+from fixtures.servers import serving_here
+from fixtures.voice import MANUAL, calling, of_type, said, spoken
 
 
 @pytest.fixture(scope="module")

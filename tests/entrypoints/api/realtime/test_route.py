@@ -6,9 +6,9 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from tests.support.servers import serving_here
-from tests.support.voice import MANUAL, calling, said, silence, spoken
-from tests.support.waiting import eventually
+from fixtures.servers import serving_here
+from fixtures.voice import MANUAL, calling, said, silence, spoken
+from fixtures.waiting import eventually
 
 KEY = {"additional_headers": {"Authorization": "Bearer none"}}
 

@@ -1,4 +1,4 @@
-from tests.support.voice import MANUAL, Call, calling, noise, of_type, silence, spoken, turn
+from fixtures.voice import MANUAL, Call, calling, noise, of_type, silence, spoken, turn
 
 EVENTS = "conversation.item.input_audio_transcription"
 

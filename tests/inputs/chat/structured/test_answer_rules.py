@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from fixtures.grammars import accepts, answer_grammar, record, whole
 from moonlet import RequestError
-from tests.support.grammars import accepts, answer_grammar, record, whole
 
 SCHEMA = record(a={"type": "array", "items": whole(0, 9)}, b={"type": "object"})
 COMPACT = '{"a":[1,2],"b":{"c":1}}'

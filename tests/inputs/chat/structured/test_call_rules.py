@@ -1,13 +1,13 @@
 import pytest
 
-from moonlet.inputs.chat.structured.shapes import MAX_KEYS
-from tests.support.grammars import (
+from fixtures.grammars import (
     accepts,
     calls_grammar,
     record,
     tool,
     whole,
 )
+from moonlet.inputs.chat.structured.shapes import MAX_KEYS
 
 EDIT = record(
     ["path"],

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
+from fixtures.grammars import answer_grammar, calls_grammar, record, tool
 from moonlet import RequestError
 from moonlet.inputs.chat.events import CallArguments, CallStart, Finish, Text, Usage
 from moonlet.inputs.chat.structured.checks import OutputChecker
-from tests.support.grammars import answer_grammar, calls_grammar, record, tool
 
 WORDS = record(v={"type": "array", "items": {"type": "string"}, "uniqueItems": True})
 REPEATED = '{"v": ["a", "a"]}'

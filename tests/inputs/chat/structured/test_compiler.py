@@ -2,17 +2,17 @@ import json
 
 import pytest
 
-from moonlet import LLM, RequestError, SamplingParams, StructuredOutputsParams
-from moonlet.inputs.chat.structured import compiler
-from moonlet.inputs.chat.structured.shapes import MAX_KEYS
-from tests.support.grammars import (
+from fixtures.grammars import (
     GRAMMARS,
     accepts,
     answer_grammar,
     record,
     written,
 )
-from tests.support.replies import chat_reply
+from fixtures.replies import chat_reply
+from moonlet import LLM, RequestError, SamplingParams, StructuredOutputsParams
+from moonlet.inputs.chat.structured import compiler
+from moonlet.inputs.chat.structured.shapes import MAX_KEYS
 
 ACCENTED = "cafe\u0301 noir"  # which NFC, and so Qwen's tokenizer, would write with one letter fewer
 

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
+from fixtures.grammars import accepts, calls_grammar, parsed_arguments, record, tool, written
 from moonlet import RequestError
-from tests.support.grammars import accepts, calls_grammar, parsed_arguments, record, tool, written
 
 # It has the features of the grammars that coding agents send: imports, aliases, and open-ended lines.
 PATCH = r"""

@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from tests.support.grammars import (
+from fixtures.grammars import (
     TOOL_SCHEMAS,
     accepts,
     answer_grammar,

@@ -15,8 +15,7 @@ import pydantic
 import pytest
 from pydantic import BaseModel, Field
 
-from moonlet import RequestError
-from tests.support.grammars import (
+from fixtures.grammars import (
     accepts,
     answer_grammar,
     calls_grammar,
@@ -27,6 +26,7 @@ from tests.support.grammars import (
     whole,
     written,
 )
+from moonlet import RequestError
 
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"

@@ -1,0 +1,110 @@
+"""What the host spends on a step of 256 streams, each 8,000 tokens in, with a model that costs nothing."""
+
+import argparse
+import asyncio
+import json
+import os
+import statistics
+import tempfile
+from pathlib import Path
+from unittest import mock
+from urllib.parse import urlsplit
+
+import numpy as np
+import psutil
+
+from benchmarks.machine import launched, moonlet
+from fixtures import miniatures
+from moonlet.cache.hashing import GivenPageKeys
+from moonlet.ipc.codec import encode
+from moonlet.kernels.interface import PAGE_SIZE
+from moonlet.scheduler.output import ModelOutput
+from moonlet.scheduler.scheduler import Limits, Scheduler
+from moonlet.scheduler.sequence import Sequence
+from moonlet.worker.model_input import ModelInput
+
+STREAMS, CONTEXT, STEPS = 256, 8000, 120
+
+# Every process of the server runs this first. A decode step then leaves the logits that it had when it was captured.
+# It sleeps, which takes no CPU time: steps are counted by the client, so the engine must not run ahead of the API.
+FREE_MODEL = """
+import time
+from moonlet.kernels.cpu.backend import Native
+Native.capture = lambda self, step: (step(), lambda: time.sleep(0.08))[1]
+"""
+
+
+def step_message_bytes() -> int:
+    """The largest that a rank is sent while all streams decode, with Qwen's three axes of positions."""
+    scheduler = Scheduler(Limits(STREAMS * (CONTEXT // PAGE_SIZE + 4), PAGE_SIZE, STREAMS, 2**30, 0, False))
+    for id in range(STREAMS):
+        tokens = [50_000] * (CONTEXT + id % PAGE_SIZE)
+        scheduler.add(Sequence(id, len(tokens), GivenPageKeys(), tokens))
+    sizes = []
+    for _ in range(1 + PAGE_SIZE):
+        scheduled = scheduler.schedule()
+        step = ModelInput.of(scheduled.chunks, np.zeros((STREAMS, 3), np.float32), tokens=[50_000] * STREAMS)
+        sizes.append(len(encode(step)))
+        scheduler.update(scheduled, ModelOutput({id: [50_000] for id in range(STREAMS)}))
+    return max(sizes[1:])
+
+
+async def _seconds(url: str, processes: list[psutil.Process]) -> list[float]:
+    """Each process's CPU time for a step, once all streams are running."""
+    body = {"prompt": [50] * CONTEXT, "max_tokens": 4000, "ignore_eos": True, "temperature": 0, "stream": True}
+    text, tokens = json.dumps(body), [0] * STREAMS
+
+    async def stream(number: int) -> None:
+        reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(url).port)
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(text)}\r\n\r\n"
+        writer.write((head + text).encode())
+        try:
+            while data := await reader.read(2**16):
+                tokens[number] += data.count(b"data: ")
+        finally:
+            writer.close()
+
+    async def reading(ready) -> np.ndarray:
+        while not ready():
+            await asyncio.sleep(0.02)
+        return np.array([sum(tokens) / STREAMS, *(sum(process.cpu_times()[:2]) for process in processes)])
+
+    tasks = [asyncio.create_task(stream(0))]  # the others find its prompt in the prefix cache
+    await reading(lambda: tokens[0])
+    tasks += [asyncio.create_task(stream(number)) for number in range(1, STREAMS)]
+    first = await reading(lambda: min(tokens) > STEPS // 2)
+    steps, *seconds = await reading(lambda: sum(tokens) / STREAMS > first[0] + STEPS) - first
+    for task in tasks:
+        task.cancel()
+    return [each / steps for each in seconds]
+
+
+def step_milliseconds(program: str | None = None, rounds: int = 3) -> dict[str, float]:
+    """Medians of the CPU time under the engine's GIL, and under the API's if that is another.
+
+    Another installation's `program` is served as it is by default.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        model = miniatures.edited(miniatures.llama(Path(folder, "a")), Path(folder, "b"), max_position_embeddings=12288)
+        Path(folder, "sitecustomize.py").write_text(FREE_MODEL)
+        own, *words = moonlet(str(model), "--threads", "1", "--device", "cpu")
+        command = [program, *words] if program else [own, *words, "--engine-process"]
+        with mock.patch.dict(os.environ, PYTHONPATH=folder), launched(command) as server:
+            processes = [*psutil.Process(server.pid).children(), psutil.Process(server.pid)]
+            found = [asyncio.run(_seconds(server.client.url, processes)) for _ in range(rounds)]
+    medians = (1000 * statistics.median(each) for each in zip(*found, strict=True))
+    return dict(zip(("engine", "API"), medians, strict=False))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--beside", metavar="PROGRAM", help="another installation's `moonlet`, to compare with")
+    beside = parser.parse_args().beside
+    print(f"step message: {step_message_bytes() / 1000:.1f} kB")
+    for program in None, *filter(None, [beside]):
+        times = ", ".join(f"{name} {value:.2f} ms" for name, value in step_milliseconds(program).items())
+        print(f"{program or 'this one'}: {times}")
+
+
+if __name__ == "__main__":
+    main()
