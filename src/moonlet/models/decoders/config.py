@@ -67,7 +67,7 @@ class TextConfig(TransformerConfig, kw_only=True):
 def decoder_config(config: TextConfig, rotary: Rotary, **overrides: Any) -> DecoderConfig:
     """`overrides` are fields of `DecoderConfig`."""
     supports_only(config, hidden_act="silu", mlp_bias=False)
-    fields = {
+    fields: dict[str, Any] = {
         "vocabulary": config.vocab_size,
         "hidden": config.hidden_size,
         "layers": config.num_hidden_layers,
