@@ -60,8 +60,8 @@ def weights() -> None:
     [bare] = resident()  # Python and torch, which every rank has
     for name in "-dp 2", "-dp 2 -ep":
         spec = ModelSpec.of(EngineConfig.from_flags(model=GRANITE, **LAYOUTS[name]))
-        pieces = [spec.estimate(Policy(), rank).pieces for rank in range(2)]
-        experts = ", ".join(f"{sum(p.held for p in own if p.role == Role.EXPERT) / 1e9:.2f}" for own in pieces)
+        weights = [spec.estimate(Policy(), rank).weights for rank in range(2)]
+        experts = ", ".join(f"{sum(w.nbytes for w in own if w.role == Role.EXPERT) / 1e9:.2f}" for own in weights)
         with LLM(GRANITE, max_model_len=1024, weight_cache=False, **LAYOUTS[name]):
             held = ", ".join(f"{(size - bare) / 1e9:.2f}" for size in resident()[1:])
         print(f"Granite, {name}: {held} GB resident, with {experts} GB of experts")

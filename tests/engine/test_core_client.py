@@ -4,6 +4,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 
@@ -37,6 +38,9 @@ def test_pictures_grammars_stop_strings_and_speech_give_the_same_replies(omni, t
         assert replies == ask(together) and replies[2].stop_reason and replies[2].audio
         huge = SamplingParams(seed=10**30, top_k=10**30, priority=-(10**30), max_tokens=4, logit_bias={4: 2})
         assert generate_reply(apart, [40], huge) == generate_reply(together, [40], huge)
+        loose = SamplingParams(seed=np.int64(3), logprobs=True, ignore_eos=None, min_tokens=None, max_tokens=2)
+        salted = {"prompt_token_ids": [40], "cache_salt": "\ud800"}
+        assert generate_reply(apart, salted, loose) == generate_reply(together, salted, loose)
         with pytest.raises(EngineError, match="cannot be read"):  # it fails alone
             apart.generate([40], SamplingParams(top_k=2.5))
         child = psutil.Process(apart._engine.client.child.pid)

@@ -1,7 +1,5 @@
-import os
 import socket
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,9 +12,9 @@ from moonlet.ipc.rpc import Connection
 
 
 def test_a_child_answers_fails_one_call_at_a_time_and_dies():
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    """The child finds `fixtures` only through this process's `sys.path`."""
     recorder = Recorder()
-    with closing(ChildProcess("fixtures.remote:Calculator", recorder, environment)) as child:
+    with closing(ChildProcess("fixtures.remote:Calculator", recorder)) as child:
         connection = child.connection
 
         def ask(method, *arguments):

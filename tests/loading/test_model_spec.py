@@ -76,6 +76,6 @@ def test_a_cpu_gets_an_8_bit_cache_unless_it_is_to_be_exact(granite, name):
     scales = config["num_hidden_layers"] * config["num_key_value_heads"] * 2 * 4
     assert token_bytes(kv_cache_dtype=name) == token_bytes() // 2 + scales
     assert token_bytes(kv_cache_dtype=name, dtype="float32") == token_bytes() * 2
-    [notice] = EngineConfig.from_flags(model="m", kv_cache_dtype=name, dtype="float32").without_effect(gpu=False)
-    assert "--kv-cache-dtype has no effect" in notice
+    with pytest.raises(LoadError, match="--kv-cache-dtype does not work"):
+        EngineConfig.from_flags(model="m", kv_cache_dtype=name, dtype="float32").without_effect(gpu=False)
     assert not EngineConfig.from_flags(model="m", kv_cache_dtype=name).without_effect(gpu=False)

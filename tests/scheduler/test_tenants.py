@@ -46,6 +46,26 @@ def test_when_pages_run_out_the_tenant_with_the_most_is_preempted_though_it_is_o
     assert run_step(scheduler) == [(0, 6, 7), (2, 4, 5)]
 
 
+def test_a_tenants_only_sequence_outlasts_the_many_small_ones_of_another():
+    scheduler = scheduler_of(pages=8)
+    scheduler.add(long := sequence_of(0, [1] * 17, tenant="a"))
+    for id in 1, 2, 3:
+        scheduler.add(sequence_of(id, [id + 1] * 4, tenant="b"))
+    for _ in range(3):
+        run_step(scheduler)
+    assert scheduler.preemptions and not long.preempted
+
+
+def test_nothing_is_preempted_for_a_newcomer_that_would_still_not_fit():
+    scheduler = scheduler_of(pages=14, tokens=100)
+    scheduler.add(sequence_of(0, [1] * 33, tenant="a"))  # 9 pages
+    scheduler.add(sequence_of(1, [2] * 1, tenant="a"))
+    run_step(scheduler)
+    scheduler.add(sequence_of(2, [3] * 25, tenant="b"))  # 7 pages, where 4 are free and the victim would free 1
+    assert [id for id, _, _ in run_step(scheduler)] == [0, 1]
+    assert scheduler.preemptions == 0
+
+
 def test_tenants_share_a_steps_tokens_and_what_one_leaves_goes_to_the_others():
     scheduler = scheduler_of(pages=200, tokens=30)
     scheduler.add(sequence_of(0, [1] * 200, tenant="a"))
@@ -72,3 +92,24 @@ def test_a_prompt_that_needs_most_of_the_cache_is_not_starved_by_another_tenants
     for _ in range(5):
         run_step(scheduler)
     assert large.finished
+
+
+def test_short_prompts_pass_one_that_waits_for_pages_but_do_not_starve_it():
+    scheduler = scheduler_of(pages=12)
+    scheduler.add(sequence_of(0, [1] * 25, tenant="a", max_length=28))
+    run_step(scheduler)
+    scheduler.add(large := sequence_of(1, [2] * 47, tenant="a", max_length=48))  # It needs every page.
+    passed = []
+    for id in range(2, 12):
+        scheduler.add(sequence_of(id, [id + 1], tenant="ab"[id % 2], max_length=4))
+        passed.append((id, 0, 1) in run_step(scheduler))
+    assert passed[:3] == [True, True, False]  # The first sequence ends in the second of these steps.
+    assert large.finished
+
+
+def test_the_shortest_prompt_goes_first_even_if_the_next_is_longer_than_a_step():
+    scheduler = scheduler_of(pages=200, tokens=20)
+    scheduler.add(sequence_of(0, [1] * 400))
+    scheduler.add(sequence_of(1, [2] * 30))
+    scheduler.add(sequence_of(2, [3] * 2))
+    assert sorted(run_step(scheduler)) == [(0, 0, 10), (1, 0, 8), (2, 0, 2)]

@@ -5,8 +5,8 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from fixtures.copies import resaved, tensors_of
-from fixtures.miniatures import write_json
-from moonlet import LoadError
+from fixtures.miniatures import edited, write_json
+from moonlet import LLM, LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.weights.opening import open_checkpoint
@@ -18,6 +18,7 @@ NAME = "someone/model"
 def started(update=True, **settings):
     checkpoint = open_checkpoint(EngineConfig.from_flags(model=NAME, **settings), update)
     assert all(shard.is_file() for shard in checkpoint.shards()) and checkpoint.text("tokenizer.json")
+    checkpoint.files.mark_served()  # as loading does
     return checkpoint.config.get("edition", 1)
 
 
@@ -197,3 +198,28 @@ def test_a_tokenizer_that_is_none_is_refused(hub, llama, tmp_path):
     for name, message in (str(tmp_path), "has no tokenizer"), ("no/such", "--tokenizer: no/such is neither"):
         with pytest.raises(LoadError, match=message):
             open_checkpoint(EngineConfig.from_flags(model=str(llama), tokenizer=name))
+
+
+def test_a_commit_that_cannot_be_loaded_does_not_displace_the_last_that_was_served(hub, llama, tmp_path, go_offline):
+    hub.publish(NAME, llama)
+    LLM(NAME).close()
+    hub.publish(NAME, edited(llama, tmp_path, "config.json", num_hidden_layers=50))
+    with pytest.raises(LoadError):
+        LLM(NAME)
+    go_offline()
+    LLM(NAME).close()
+
+
+def test_a_commit_that_was_served_by_its_hash_does_not_pass_for_the_branch(hub, llama, tmp_path, go_offline):
+    hub.publish(NAME, llama)
+    commit = open_checkpoint(EngineConfig.from_flags(model=NAME)).files.commit
+    started(revision=commit)
+    hub.publish(NAME, edited(llama, tmp_path, "config.json", edition=2))
+    open_checkpoint(EngineConfig.from_flags(model=NAME), update=False)  # as a plan does
+    go_offline()
+    assert not open_checkpoint(EngineConfig.from_flags(model=NAME), update=False).has_weights
+
+
+def test_a_load_format_that_the_checkpoint_does_not_have_is_refused(llama):
+    with pytest.raises(LoadError, match="--load-format is gguf"):
+        open_checkpoint(EngineConfig.from_flags(model=str(llama), load_format="gguf"))

@@ -120,3 +120,14 @@ def test_under_int4_unlikely_tokens_get_their_logits_from_the_whole_head(tmp_pat
             [logprobs] = output.logprobs[0]
             assert output.tokens == {0: [better]}
             assert logprobs.value == pytest.approx(float(values[rank]), abs=0.1) and abs(logprobs.rank - rank) < 250
+
+
+def test_a_sequence_whose_step_has_failed_is_left_out_of_the_next(executor, monkeypatch):
+    def run_out_of_memory(*arguments):
+        raise torch.OutOfMemoryError
+
+    add(executor)
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(executor.worker.runner, "run", run_out_of_memory)
+        execute(executor, 0, PROMPT)
+    assert execute(executor, END, [40]).model_input is None

@@ -34,6 +34,11 @@ class CacheManager:
             pages.append(page)
         return pages
 
+    def pages_to_claim(self, keys: PageKeys, num_tokens: int, max_reused_tokens: int) -> int:
+        """Returns how many of the pool's available pages `allocate` would take. Hits that are in use take none."""
+        hits_in_use = sum(self.pool.ref_counts[page] > 0 for page in self.match(keys, max_reused_tokens))
+        return self.pages_for(num_tokens) - hits_in_use
+
     def allocate(self, keys: PageKeys, num_tokens: int, max_reused_tokens: int) -> Allocation | None:
         """Claims pages for `num_tokens`, starting with any cached prefix. Returns None if there are too few."""
         hits = self.match(keys, max_reused_tokens)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
+from numbers import Integral
 from typing import Any, Literal, Self
 
 from moonlet.common.errors import RequestError
@@ -45,6 +46,16 @@ _OPTIONS: dict[str, tuple[tuple[type, ...], str]] = {
     "disable_additional_properties": ((bool,), "true or false"),
     "whitespace_pattern": ((str,), "a string"),
 }
+
+
+_INTEGER_FIELDS = ("n", "max_tokens", "min_tokens", "top_k", "seed", "priority", "logprobs", "prompt_logprobs")
+_BOOLEAN_FIELDS = (
+    "ignore_eos",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
+    "detokenize",
+)
 
 
 class RequestOutputKind(Enum):
@@ -110,7 +121,7 @@ class StructuredOutputsParams:
 class SamplingParams:
     """How to pick tokens and when to stop. The names and their meanings are vLLM's.
 
-    `temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty` default to the checkpoint's
+    `temperature`, `top_p`, `top_k`, `min_p` and the penalties default to the server's setting or the checkpoint's
     advice, and otherwise to having no effect. `max_tokens` defaults to the rest of the context.
     """
 
@@ -122,8 +133,8 @@ class SamplingParams:
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     priority: int = 0  # lower starts sooner, under `--scheduling-policy priority`
@@ -154,6 +165,14 @@ class SamplingParams:
         self.stop = self.stop or ()
         if self.stop_token_ids is None:
             self.stop_token_ids = ()
+        self.min_tokens = self.min_tokens or 0
+        # Scripts also pass NumPy's numbers and truth values, and True for one alternative.
+        for name in _INTEGER_FIELDS:
+            value = getattr(self, name)
+            if isinstance(value, Integral):
+                setattr(self, name, int(value))
+        for name in _BOOLEAN_FIELDS:
+            setattr(self, name, bool(getattr(self, name)))
         structured: object = self.structured_outputs
         if isinstance(structured, Mapping):
             self.structured_outputs = StructuredOutputsParams.from_dict(structured) if structured else None

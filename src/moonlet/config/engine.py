@@ -85,15 +85,12 @@ class EngineConfig:
         unused = [] if gpu else [name for name in _GPU_ONLY if name in changed]
         notices = [f"{flag_name(name)} has no effect: the model runs on a CPU." for name in unused]
         if not gpu and "kv_cache_dtype" in changed and self.model.dtype == "float32":
-            notices.append("--kv-cache-dtype has no effect: on a CPU, --dtype float32 rounds nothing.")
+            raise LoadError("--kv-cache-dtype does not work with --dtype float32 on a CPU, which rounds nothing.")
         if not self.cache.enable_prefix_caching:
             tiers = [name for name in ("prefix_cache_dir", "kv_offloading_size") if name in changed]
             notices += [f"{flag_name(name)} has no effect: prefix caching is off." for name in tiers]
         if "prefix_cache_size" in changed and not self.cache.prefix_cache_dir:
             notices.append("--prefix-cache-size has no effect without --prefix-cache-dir.")
-        if self.sampling.unknown_overrides:
-            keys = ", ".join(self.sampling.unknown_overrides)
-            notices.append(f"These keys of --override-generation-config have no effect: {keys}.")
         return notices + self.speculative.notices()
 
 

@@ -18,6 +18,11 @@ def nonempty(text: str) -> str:
     return text
 
 
+def api_key(text: str) -> str:
+    """A secret that was read from a file often ends in a line break, which no client could send."""
+    return nonempty(text).strip()
+
+
 def amount(text: str) -> int:
     """As in vLLM, 32k is 32,000 and 32K is 32,768. The same holds for m and g."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from moonlet.common.errors import LoadError
 from moonlet.config.flag import FlagValues
-from moonlet.config.flag_values import nonempty
+from moonlet.config.flag_values import api_key
 
 _PREFIXES = ("VLLM_", "AITER_")
 _OFF = ("0", "false")
@@ -44,7 +44,7 @@ def _limit(text: str) -> int:
 
 
 HONOURED_VARIABLES = {
-    "VLLM_API_KEY": HonouredVariable("api_key", lambda key: [nonempty(key)]),
+    "VLLM_API_KEY": HonouredVariable("api_key", lambda key: [api_key(key)]),
     "VLLM_BATCH_INVARIANT": HonouredVariable("batch_invariant", _switch),
     "VLLM_ENABLE_V1_MULTIPROCESSING": HonouredVariable("engine_process", _switch),
     "VLLM_ENFORCE_STRICT_TOOL_CALLING": HonouredVariable(

@@ -4,6 +4,7 @@ from moonlet.config import flag_translations as translations
 from moonlet.config.flag import Flag
 from moonlet.config.flag_values import (
     amount,
+    api_key,
     cache_dtype,
     device,
     dtype,
@@ -95,7 +96,7 @@ _SERVER = [
     ),
     Flag(
         "--api-key",
-        nonempty,
+        api_key,
         "Require one of these keys on every route, except for the health checks and the playground's files. "
         "`VLLM_API_KEY` does the same.",
         many=True,
@@ -329,7 +330,8 @@ _REPLIES = [
     Flag(
         "--override-generation-config",
         json_object,
-        "Sampling defaults that win over the checkpoint's, as JSON. Its `max_new_tokens` limits every reply.",
+        "Sampling defaults that win over the checkpoint's, as JSON: `temperature`, `top_p`, `top_k`, `min_p` and the "
+        "three penalties. Its `max_new_tokens` limits every reply.",
     ),
     Flag("--max-logprobs", int, "The most alternatives that a request may ask for at each token."),
     Flag("--chat-template", template, "Use this Jinja chat template, given as its text or as a file."),

@@ -12,7 +12,7 @@ ReasoningParser = Literal["deepseek_r1", "kimi", "kimi_k2", "qwen3"]
 ToolCallParser = Literal["deepseek_v31", "granite", "hermes", "kimi_k2", "qwen3_coder"]
 
 # The sampling parameters whose defaults --override-generation-config can set.
-OVERRIDABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+OVERRIDABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,14 +25,13 @@ class SamplingConfig(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, value in self.override_generation_config.items():
+            if name not in (*OVERRIDABLE, "max_new_tokens"):
+                known = ", ".join(OVERRIDABLE)
+                raise LoadError(f"--override-generation-config cannot set {name}; it takes {known} and max_new_tokens.")
             if name in ("top_k", "max_new_tokens") and not isinstance(value, int):
                 raise LoadError(f"--override-generation-config needs a whole number for {name}.")
             if name in OVERRIDABLE and not isinstance(value, int | float):
                 raise LoadError(f"--override-generation-config needs a number for {name}.")
-
-    @property
-    def unknown_overrides(self) -> list[str]:
-        return sorted(self.override_generation_config.keys() - {*OVERRIDABLE, "max_new_tokens"})
 
 
 @dataclass(frozen=True, kw_only=True)

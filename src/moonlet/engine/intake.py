@@ -103,6 +103,9 @@ class Intake:
         """What reads and what steers one of the request's completions. Its grammars are compiled here."""
         params = request.params
         answer = self.grammars.answer(params.structured_outputs, request.tenant) if params.structured_outputs else None
+        if params.structured_outputs and _continues_text(request.conversation):
+            cause = "cannot hold for a reply that continues a message, since it would start again after that text"
+            raise RequestError(cause, params.structured_outputs.param)
         calls = self._calls_grammar(request)
         parser = self._parser(request, calls)
 
@@ -224,6 +227,12 @@ class Intake:
             return None
         must_call = conversation is not None and conversation.tool_choice == "required"
         return Guide(parser, self._end_tokens, budget=budget, answer=answer, calls=calls, must_call=must_call)
+
+
+def _continues_text(conversation: Conversation | None) -> bool:
+    if conversation is None or not conversation.continue_final_message or not conversation.messages:
+        return False
+    return any(isinstance(part, str) and part.strip() for part in conversation.messages[-1].parts)
 
 
 def _demands_call_grammar(conversation: Conversation) -> bool:

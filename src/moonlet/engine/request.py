@@ -42,6 +42,7 @@ class Request(EngineCoreRequest):
     def for_core(self) -> EngineCoreRequest:
         values = {field.name: getattr(self, field.name) for field in fields(EngineCoreRequest)}
         values["params"] = _core_params(self.params)
+        values["cache_salt"] = self.cache_salt and ascii(self.cache_salt)  # half a surrogate pair cannot be sent
         return EngineCoreRequest(**values)
 
 

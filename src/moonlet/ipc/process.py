@@ -1,5 +1,6 @@
 """Starts a child process that serves remote calls. Engines, ranks and media workers all start this way."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -18,9 +19,12 @@ class ChildProcess:
 
         The child's own calls go to `target`.
         """
+        # The child must find what this process finds, even if a script has changed `sys.path`.
+        import_path = [path for path in sys.path if path]
+        environment = {**(environment or os.environ), "PYTHONPATH": os.pathsep.join(import_path)}
         ours, theirs = socket.socketpair()
         with theirs:
-            # -P keeps the working folder, which may hold anyone's files, out of the child's import path.
+            # -P keeps Python from adding the working folder, which may hold anyone's files, to that path.
             command = [sys.executable, "-P", "-m", "moonlet.ipc", server, str(theirs.fileno())]
             self._process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], env=environment

@@ -17,7 +17,12 @@ def open_draft(settings: EngineConfig, update: bool = True) -> Checkpoint | None
     if not (speculation and speculation.model):
         return None
     draft_settings = settings.with_flags(
-        model=speculation.model, revision=speculation.revision, mmproj=None, tokenizer=None, tokenizer_revision=None
+        model=speculation.model,
+        revision=speculation.revision,
+        load_format="dummy" if settings.model.load_format == "dummy" else "auto",
+        mmproj=None,
+        tokenizer=None,
+        tokenizer_revision=None,
     )
     return open_checkpoint(draft_settings, update)
 

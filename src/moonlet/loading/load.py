@@ -114,6 +114,9 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
         mesh.exchange("ready", True)
     if page_tiers:
         worker.offload = open_offload_worker(spec, needs, worker, page_tiers, weights_identity, mesh)
+    if not spec.has_dummy_weights:  # only now, so that a commit which cannot be loaded does not displace one that can
+        for checkpoint in filter(None, (spec.checkpoint, spec.draft)):
+            checkpoint.files.mark_served()
     return Loaded(network, WorkerGroup(worker, mesh), memory, capacity, step_tokens, threads, speculation, tiers)
 
 

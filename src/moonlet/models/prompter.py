@@ -52,7 +52,7 @@ class Prompter:
     end_tokens: ClassVar[Collection[str]] = ()
     # Control tokens that clients may write, because they make no role or slot.
     typeable: ClassVar[Collection[str]] = ()
-    # Whether the template takes a think block out of a past turn's text.
+    # Whether a template of this family that knows think blocks takes them out of a past turn's text.
     splits_reasoning: ClassVar[bool] = False
     # If sound is encoded in windows of this many seconds, each window can be read as soon as it is whole.
     audio_window = 0.0
@@ -191,7 +191,8 @@ class Prompter:
 
     def message(self, message: Message) -> dict[str, Any]:
         """Returns a message as templates expect it. Absent fields are left out, because many would print None."""
-        message = _reasoning_split_off(message) if self.splits_reasoning else message
+        if self.splits_reasoning and "</think>" in (self.template_source or ""):
+            message = _reasoning_split_off(message)
         fields = {
             "name": message.name,
             "reasoning": message.reasoning,

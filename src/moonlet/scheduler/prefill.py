@@ -14,14 +14,20 @@ _SHORT_PROMPT_RATIO = 4
 class PrefillPlanner:
     """It plans one step. Each tenant with prompts gets an equal share, and what one leaves goes to the others."""
 
-    def __init__(self, admit: Callable[[Sequence], bool], step_tokens: int, num_free_rows: int) -> None:
+    def __init__(
+        self,
+        admit: Callable[[Sequence], bool],
+        waits_for_older: Callable[[Sequence], bool],
+        step_tokens: int,
+        num_free_rows: int,
+    ) -> None:
         """`admit` starts a waiting sequence if there is room for it."""
         self._admit = admit
+        self._waits_for_older = waits_for_older
         self._step_tokens = step_tokens
         self._num_free_rows = num_free_rows
         self._stops: dict[Sequence, int] = {}
-        # Once a sequence whose turn it is does not fit, none after it is admitted. Otherwise a large one could starve.
-        self._blocked = False
+        self._blocked = not num_free_rows  # Once it is set, no more sequences are admitted in this step.
 
     def plan(self, queues: Collection[TenantQueue], budget: StepBudget) -> dict[Sequence, int]:
         """Returns the position up to which the step computes each prompt."""
@@ -45,22 +51,28 @@ class PrefillPlanner:
         if not budget.tokens:
             return
         first = next(self._prompts_in_order(queue))
-        if first.allocation or self._admit_in_turn(first):
-            max_short_tokens = min(self._step_tokens, first.num_uncomputed_tokens // _SHORT_PROMPT_RATIO)
-            if max_short_tokens and budget.tokens > 1:
-                half = budget.split_off(2)
-                self._serve_short_prompts(queue, half, max_short_tokens)
-                budget.give_back(half)
+        if first.allocation is None:
+            self._admit_in_turn(first)
+        max_short_tokens = _tokens_left(first) // _SHORT_PROMPT_RATIO
+        if max_short_tokens and budget.tokens > 1:
+            half = budget.split_off(2)
+            self._serve_short_prompts(queue, half, max_short_tokens)
+            budget.give_back(half)
         self._serve_in_order(queue, budget)
 
     def _serve_short_prompts(self, queue: TenantQueue, budget: StepBudget, max_tokens: int) -> None:
-        for sequence in queue.running:
-            if sequence.is_prefilling and sequence.num_uncomputed_tokens <= max_tokens:
+        """The shortest goes first."""
+        short = [each for each in queue.running if each.is_prefilling and each.num_uncomputed_tokens <= max_tokens]
+        if not self._blocked:
+            short += [each for each in queue.waiting if each.num_uncached_tokens <= max_tokens]
+        has_room = True
+        for sequence in sorted(short, key=_tokens_left):
+            if not budget.tokens:
+                return
+            if sequence.allocation is None and has_room:
+                has_room = self._admit(sequence)
+            if sequence.allocation:
                 self._grant(sequence, budget)
-        for sequence in [each for each in queue.waiting if each.num_uncached_tokens <= max_tokens]:
-            if self._blocked or not budget.tokens or not self._admit(sequence):
-                break
-            self._grant(sequence, budget)
 
     def _serve_in_order(self, queue: TenantQueue, budget: StepBudget) -> None:
         # Loading from a slower tier counts like computing. Otherwise many requests with one new prefix would all be
@@ -86,9 +98,13 @@ class PrefillPlanner:
         admissible = queue.waiting[: self._num_free_rows + 1]  # The last of these is sure to find no row.
         return iter(heapq.merge(prefilling, admissible, key=queue_order))
 
-    def _admit_in_turn(self, sequence: Sequence) -> bool:
-        self._blocked = self._blocked or not self._admit(sequence)
-        return not self._blocked
+    def _admit_in_turn(self, sequence: Sequence) -> None:
+        """Others may pass a sequence that does not fit, for as long as older sequences keep it out anyway.
+
+        After that none is admitted before it, or a large one could starve.
+        """
+        if not self._blocked and not self._admit(sequence):
+            self._blocked = not self._waits_for_older(sequence)
 
     def _grant(self, sequence: Sequence, budget: StepBudget) -> None:
         """Adds as much of a running sequence's prompt to the step as the budget allows."""
@@ -99,3 +115,7 @@ class PrefillPlanner:
         stop = budget.spend(sequence, start)
         if stop > start:
             self._stops[sequence] = stop
+
+
+def _tokens_left(sequence: Sequence) -> int:
+    return sequence.num_uncomputed_tokens if sequence.allocation else sequence.num_uncached_tokens

@@ -113,7 +113,7 @@ class Scheduler:
             num_draft_tokens += len(draft)
             chunks.append(self._make_chunk(sequence, sequence.num_tokens, draft))
         if has_prompts:
-            planner = PrefillPlanner(self._admit, self.limits.tokens, len(self._free_rows))
+            planner = PrefillPlanner(self._admit, self._waits_for_older, self.limits.tokens, len(self._free_rows))
             stops = planner.plan(self._queues.values(), StepBudget(spare_tokens, self.limits.encoder_cost))
             chunks += [self._make_chunk(sequence, stop) for sequence, stop in stops.items()]
         return SchedulerOutput(chunks, num_draft_tokens, created_at)
@@ -201,12 +201,20 @@ class Scheduler:
             return False
         sequence.row = self._free_rows.pop()
         sequence.prefill_stop = sequence.num_tokens
-        self._queues[sequence.tenant].start(sequence, next(self._clock))
+        sequence.admission = next(self._clock)
+        self._queues[sequence.tenant].start(sequence)
         self.running.append(sequence)
         self._count_hits(sequence)
         if sequence.allocation.loading:
             self._loading.append(sequence)
         return True
+
+    def _waits_for_older(self, sequence: Sequence) -> bool:
+        """Whether a sequence that does not fit would lack pages even if all that have passed it had ended."""
+        sequence.first_refusal = sequence.first_refusal or next(self._clock)
+        needed = self.cache.pages_to_claim(sequence.page_keys, sequence.num_tokens, sequence.max_reused_tokens)
+        passed = [each.allocation for each in self.running if each.admission > sequence.first_refusal]
+        return needed > self.cache.pool.available + sum(len(each.pages) for each in passed if each)
 
     def _count_hits(self, sequence: Sequence) -> None:
         assert sequence.allocation
@@ -230,19 +238,12 @@ class Scheduler:
             if not queue.waiting or queue.waiting[0].preempted:
                 continue
             sequence = queue.waiting[0]
-            needed = self.cache.pages_for(sequence.num_uncached_tokens)
-            if self._free_rows and needed <= self.cache.pool.available:
-                continue
-            while True:
-                if self._free_rows:
-                    victim = tenants.victim_for_pages(queues, queue, needed)
-                else:
-                    victim = tenants.victim_for_a_row(queues, queue)
-                if victim is None:
-                    break
+            needed = self.cache.pages_to_claim(sequence.page_keys, sequence.num_tokens, sequence.max_reused_tokens)
+            victims = tenants.victims_to_admit(queues, queue, needed, bool(self._free_rows), self.cache.pool)
+            for victim in victims:
                 self._preempt(victim)
-                if self._admit(sequence):
-                    break
+            if victims:
+                self._admit(sequence)
 
     def _extend_running(self) -> None:
         """Gives every running sequence room for its known tokens, and preempts sequences if pages run out."""

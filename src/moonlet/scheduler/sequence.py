@@ -24,7 +24,10 @@ class Sequence:
     stop_tokens: abc.Set[int] = frozenset()
     reuses_prefix: bool = True  # Prompt logprobs need the logits of every token, and the cache holds none.
 
+    # These three come from one counter of the scheduler's, so they tell what happened first.
     arrival: int = 0
+    first_refusal: int = 0  # When it was first its turn and it did not fit.
+    admission: int = 0
     prefill_stop: int = 0  # The tokens that it had when it was last admitted. After those it decodes.
     num_uncached_tokens: int = 0  # What the prefix cache lacked when the sequence last joined the queue.
     finished: bool = False

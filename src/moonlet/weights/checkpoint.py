@@ -123,9 +123,7 @@ class Checkpoint(ABC):
 
     def shards(self) -> list[Path]:
         """Returns the paths of the weight files, after downloading them if need be."""
-        paths = self.files.fetch(self.weight_files)
-        self.files.mark_served()
-        return paths
+        return self.files.fetch(self.weight_files)
 
     def fingerprint(self) -> str:
         """Changes whenever the weights that would be loaded change.

@@ -49,7 +49,12 @@ def _read_checkpoint(config: ModelConfig, variant: str | None, files: Files) -> 
     """`variant` picks one of several GGUF files: it is a file's name, or what follows the colon."""
     if variant and variant.endswith((".safetensors", ".json")):
         raise LoadError(f"{variant} is only one of a model's files; name their folder.")
-    if variant or only_gguf(files.sizes):
+    holds_gguf = bool(variant) or only_gguf(files.sizes)
+    if config.load_format == "safetensors" and holds_gguf:
+        raise LoadError(f"--load-format is safetensors, and {config.model} is a GGUF checkpoint.")
+    if config.load_format == "gguf" and not (variant or any(map(is_gguf, files.sizes))):
+        raise LoadError(f"--load-format is gguf, and {config.model} has no GGUF file.")
+    if holds_gguf or config.load_format == "gguf":
         from moonlet.weights.gguf.checkpoint import GgufCheckpoint  # other checkpoints need not import gguf
 
         return GgufCheckpoint(files, variant, config.mmproj)

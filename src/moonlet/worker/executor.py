@@ -47,6 +47,16 @@ class Executor:
             state.sampler.allowed = allowed
 
     def execute(self, scheduled: SchedulerOutput) -> PendingStep:
+        try:
+            return self._execute(scheduled)
+        except Exception:
+            # The step's new pages may not have reached the page table, and the next step may be executed before this
+            # failure is read. These sequences would then write to the pages of whichever had their rows before.
+            for chunk in scheduled.chunks:
+                self.sequences[chunk.sequence_id].failed = True
+            raise
+
+    def _execute(self, scheduled: SchedulerOutput) -> PendingStep:
         step = self.builder.build(scheduled, self._last_sampled)
         model_input = step.model_input
         if model_input is None:

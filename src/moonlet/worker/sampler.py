@@ -70,7 +70,7 @@ class Sampler:
         self._uniforms = array("d")
 
         repetition_penalty = params.repetition_penalty or 1
-        self.penalties = repetition_penalty, params.frequency_penalty, params.presence_penalty
+        self.penalties = repetition_penalty, params.frequency_penalty or 0.0, params.presence_penalty or 0.0
         self.token_counts: TokenCounts | None = None
         if self.penalties != (1, 0, 0):
             # Only the repetition penalty counts the prompt.

@@ -64,6 +64,17 @@ def test_a_server_on_the_network_has_any_name_but_only_its_own_pages(listen, add
     assert passes({"host": host, "origin": f"http://{host}"}, listen=listen, address=address)
     for origin in "https://a.example", "http://moonlet.default.svc:9000":
         assert not passes({"host": host, "origin": origin}, listen=listen, address=address)
+    assert passes({"host": "box:8000", "origin": "http://box:8000"}, listen=listen, address=address)
+    assert passes({"host": "a.example"}, listen=listen, address=address)
+    rebound = {"host": "a.example", "origin": "http://a.example"}
+    assert not passes(rebound, listen=listen, address=address)
+    assert passes(rebound, listed=["http://a.example"], listen=listen, address=address)
+
+
+def test_all_extensions_of_a_browser_can_be_listed_together():
+    listed = ServerOptions(allowed_origins=["moz-extension://*"]).allowed_origins
+    assert passes({"origin": "moz-extension://0f3a"}, listed)
+    assert not passes({"origin": "chrome-extension://abc"}, listed)
 
 
 def test_the_playground_works_behind_a_proxy_that_replaces_the_host():
@@ -71,7 +82,7 @@ def test_the_playground_works_behind_a_proxy_that_replaces_the_host():
     assert not passes({"origin": "https://a.example", "sec-fetch-site": "same-site", "x-forwarded-host": "a.example"})
 
 
-@pytest.mark.parametrize("text", ["a.example", "https://*.example", "https://a.example/page"])
+@pytest.mark.parametrize("text", ["a.example", "https://*.example", "https://*", "https://a.example/page"])
 def test_a_listed_origin_that_no_browser_could_send_stops_the_start(text):
     with pytest.raises(LoadError, match="--allowed-origins"):
         ServerOptions(allowed_origins=[text])

@@ -107,8 +107,12 @@ def test_an_output_of_something_else_is_left_alone(batch, out, capsys):
     for damaged in before + b"notes", before + b"\0\0notes", before[:-9] + b"\n":
         out.write_bytes(damaged)
         assert batch([*lines, line("c")]) == 1 and out.read_bytes() == damaged
+    replaced = out.read_bytes()
     assert batch(["{", *lines], "--overwrite") == 0
     assert [result["custom_id"] for result in results(out)] == [None, "a", "b"]
+    assert batch(lines, "--overwrite") == 0
+    [backup] = out.parent.glob("*.previous")  # of the run in which a line failed
+    assert backup.read_bytes() == replaced
 
 
 def test_nothing_is_overwritten_until_a_request_is_answered(batch, out, capsys):

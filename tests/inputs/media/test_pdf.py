@@ -63,6 +63,15 @@ def test_text_that_no_font_can_draw_is_refused_with_the_cause(length):
         render_page(written(UNDRAWABLE, b"\0\1" * length, JAVANESE), 0)
 
 
+def test_so_is_such_text_in_an_annotation():
+    text = b"BT /F 30 Tf 10 100 Td <0001> Tj ET"
+    form = b"/Subtype/Form/BBox[0 0 300 200]/Resources<</Font<</F <</Type/Font%s>>>>>>" % UNDRAWABLE
+    appearance = b"6 0 obj\n<<%s/Length %d>>stream\n%s\nendstream\nendobj\n" % (form, len(text), text)
+    annotated = document(page=b"/Annots[<</Subtype/FreeText/Rect[0 0 300 200]/F 4/AP<</N 6 0 R>>>>]", stream=JAVANESE)
+    with pytest.raises(RequestError, match="without embedding it"):
+        render_page(annotated.replace(b"trailer", appearance + b"trailer"), 0)
+
+
 def test_a_page_of_glyph_numbers_in_an_absent_font_is_refused():
     with pytest.raises(RequestError, match="without embedding it"):
         render_page(written(cid_font(b"Identity-H", b"Identity"), b"\0d\0e"), 0)

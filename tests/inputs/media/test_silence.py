@@ -23,6 +23,11 @@ def test_faint_noise_of_any_length_is_silent(seconds):
         assert silent(noise(kind, seconds, -85)) and silent(noise(kind, seconds, -40)), kind
 
 
+def test_so_is_the_second_in_which_a_microphone_opens():
+    hiss = noise("white", 1, -60)
+    assert silent(hiss * np.linspace(0, 1, len(hiss), dtype=np.float32))
+
+
 def test_so_is_noise_with_an_offset_a_click_digital_silence_or_compression():
     hiss = noise("pink", 3, -55)
     clicked = hiss.copy()

@@ -21,7 +21,7 @@ int main() {
       {"quantize", moonlet_quantize},   {"rope", moonlet_rope},       {"route", moonlet_route},   {"store", moonlet_store},
       {"embed", moonlet_embed},         {"cos_sin", moonlet_cos_sin},     {"interleave", moonlet_interleave},
       {"refine", moonlet_refine},       {"shorten", moonlet_shorten},   {"embed_packed", moonlet_embed_packed},
-      {"convolve", moonlet_convolve},   {"snake", moonlet_snake},     {"draw", moonlet_draw},
+      {"convolve", moonlet_convolve},   {"snake", moonlet_snake},     {"sample", moonlet_sample},
       {"tune", moonlet_tune}};
   Commons commons;
   commons.prepare(1);

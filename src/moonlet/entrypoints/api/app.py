@@ -110,6 +110,11 @@ def _add_realtime_route(app: FastAPI, service: Service) -> None:
     async def talk(websocket: WebSocket) -> None:
         await realtime()(websocket)
 
+    @app.websocket("/{path:path}")
+    async def refuse(websocket: WebSocket) -> None:
+        error = ApiError(404, "There is no WebSocket at this path; the Realtime API is at /v1/realtime.")
+        await websocket.send_denial_response(error_response(websocket.url.path, error))
+
 
 def _add_stored_response_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v1/responses/{id:path}")

@@ -30,7 +30,8 @@ def configure(options: ServerOptions) -> None:
 
 
 def log_request(record: RequestRecord, options: ServerOptions) -> None:
-    if not log.isEnabledFor(logging.INFO) or record.path in options.quiet_paths:
+    is_routine = record.path in options.quiet_paths and not 400 <= record.status < 500
+    if is_routine or not log.isEnabledFor(logging.INFO):
         return
     request_id = record.public_id
     fields: dict[str, object] = {
@@ -66,7 +67,9 @@ def _public_error(message: str) -> str:
 
 
 def _is_not_wire_dump(record: logging.LogRecord) -> bool:
-    """At the debug level the websockets library prints each header and frame, with the keys and prompts in them."""
+    """At the lowest levels uvicorn and websockets print headers and frames, with the keys and prompts in them."""
+    if record.name == "uvicorn.asgi":
+        return False
     return record.levelno > logging.DEBUG or not str(record.msg).startswith(("< ", "> "))
 
 

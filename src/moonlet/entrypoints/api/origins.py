@@ -9,6 +9,7 @@ page's own origin. Such a request names the page's domain in its `Host` header, 
 
 import ipaddress
 import re
+import socket
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -17,8 +18,10 @@ from moonlet.common.errors import LoadError
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _EVERY_INTERFACE = ("", "0.0.0.0", "::")
-# Containers reach their host's loopback by names like host.docker.internal. Nobody can register a name in .internal.
-_CONTAINER_HOST = re.compile(r"host\.[a-z0-9-]+\.internal")
+# Nobody can register a name in these domains. Containers reach their host by names like host.docker.internal.
+_PRIVATE_DOMAINS = (".internal", ".local", ".localdomain", ".home.arpa", ".lan", ".svc")
+# A browser's extension has an id of its own on each machine, so all of one scheme can be listed together.
+_EVERY_EXTENSION = re.compile(r"(?!https?:)([a-z][a-z0-9+.-]*)://\*")
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/?#@*\\\s]+/?", re.IGNORECASE)
 
 
@@ -42,7 +45,7 @@ def parse_origin(text: str) -> Origin | None:
 
 def check_allowed_origins(allowed_origins: Sequence[str]) -> None:
     for text in allowed_origins:
-        if text not in ("*", "null") and not parse_origin(text):
+        if text not in ("*", "null") and not _EVERY_EXTENSION.fullmatch(text) and not parse_origin(text):
             raise LoadError(f"--allowed-origins takes origins such as https://app.example.com, or *, and not {text!r}.")
 
 
@@ -54,33 +57,39 @@ class OriginPolicy:
         self.allows_all = "*" in allowed_origins
         self._allows_null = "null" in allowed_origins
         self._origins = {origin for origin in map(parse_origin, allowed_origins) if origin}
-        self._hosts = {listen_host.lower(), *(origin.host for origin in self._origins)}
-        # A server that listens on every interface is meant to be reached by names that it cannot know.
-        self._checks_host = not has_keys and listen_host not in _EVERY_INTERFACE
+        self._schemes = {match[1] for match in map(_EVERY_EXTENSION.fullmatch, allowed_origins) if match}
+        self._hosts = {listen_host.lower(), socket.gethostname().lower(), *(origin.host for origin in self._origins)}
+        self._has_keys = has_keys
+        self._listens_everywhere = listen_host in _EVERY_INTERFACE
 
     def refusal(self, headers: Mapping[str, str], local_address: str) -> str | None:
         """Return why a request or handshake that arrived at `local_address` is refused, or None if it may go on."""
         if self.allows_all:
             return None
         host = headers.get("host")
-        if host and self._checks_host and _is_loopback(local_address) and not self._allows_host(host):
+        origin = headers.get("origin")
+        on_loopback = not self._listens_everywhere and _is_loopback(local_address)
+        # A server on the network is meant to be reached by names that it cannot know, so there only pages are checked.
+        checks_host = not self._has_keys and (on_loopback or origin is not None)
+        if host and checks_host and not self._allows_host(host, on_loopback):
             return (
-                f"This server listens on loopback without a key, so it does not answer to the name {host[:100]!r}. "
+                f"This server has no key, so it does not answer to the name {host[:100]!r}. "
                 "Start it with --api-key, or list that site in --allowed-origins."
             )
-        origin = headers.get("origin")
         if origin is not None and not self._allows_origin(origin, headers):
             return f"Pages of the origin {origin[:100]!r} may not call this server. List it in --allowed-origins."
         return None
 
-    def _allows_host(self, header: str) -> bool:
+    def _allows_host(self, header: str, on_loopback: bool) -> bool:
         parsed = parse_origin(f"http://{header}")
         if parsed is None:
             return False
         name = parsed.host
         if _ip_address(name):  # only a name can be pointed at another address
             return True
-        return _is_loopback(name) or name in self._hosts or _CONTAINER_HOST.fullmatch(name) is not None
+        if "." not in name and not on_loopback:  # a machine of the local network
+            return True
+        return _is_loopback(name) or name in self._hosts or name.endswith(_PRIVATE_DOMAINS)
 
     def _allows_origin(self, header: str, headers: Mapping[str, str]) -> bool:
         if header == "null":
@@ -88,7 +97,8 @@ class OriginPolicy:
         origin = parse_origin(header)
         if origin is None:
             return False
-        return origin in self._origins or _is_loopback(origin.host) or _is_own(origin, headers)
+        is_listed = origin in self._origins or origin.scheme in self._schemes
+        return is_listed or _is_loopback(origin.host) or _is_own(origin, headers)
 
 
 def _is_own(origin: Origin, headers: Mapping[str, str]) -> bool:

@@ -122,14 +122,19 @@ class _ContinuedFile(BatchOutput):
 
 
 class _OverwrittenFile(BatchOutput):
-    """Errors wait in a temporary file until a line is answered. With a wrong input or name, none ever is."""
+    """Errors wait in a temporary file until a line is answered. With a wrong input or name, none ever is.
+
+    One answer does not show that the run will succeed, so the old contents are kept until every line has had one.
+    """
 
     def __init__(self, file: IO[bytes], waiting: IO[bytes]) -> None:
         super().__init__(waiting)
         self._target = file
+        self._backup: Path | None = None
 
     def write(self, result: bytes) -> None:
         if self._file is not self._target and not has_failed(result):
+            self._backup = _back_up(self._target)
             self._target.truncate(0)
             self._file.seek(0)
             shutil.copyfileobj(self._file, self._target)
@@ -137,8 +142,10 @@ class _OverwrittenFile(BatchOutput):
         super().write(result)
 
     def finish(self) -> None:
-        if self._file is not self._target:
+        if self._backup is None:
             raise MoonletError(f"{self._target.name} was left as it is. {_why_unanswered(self._file)}")
+        if not self.counts["failed"]:
+            self._backup.unlink()
 
 
 class _Upload(BatchOutput):
@@ -198,6 +205,15 @@ def _file_for_upload(folder: str | None) -> Iterator[IO[bytes]]:
         finally:
             if not os.fstat(file.fileno()).st_size:
                 Path(file.name).unlink(missing_ok=True)
+
+
+def _back_up(file: IO[bytes]) -> Path:
+    path = Path(file.name)
+    with tempfile.NamedTemporaryFile(prefix=f"{path.name}.", suffix=".previous", dir=path.parent, delete=False) as copy:
+        file.seek(0)
+        shutil.copyfileobj(file, copy)
+    print(f"Until every request is answered, what {path.name} held is kept in {copy.name}", file=sys.stderr)
+    return Path(copy.name)
 
 
 def _why_unanswered(results: IO[bytes]) -> str:

@@ -34,12 +34,17 @@ def count_pages(data: bytes) -> int:
 
 
 def render_page(data: bytes, number: int) -> Image.Image:
+    import pypdfium2
+
     with _open_document(data) as document:
         document.init_forms()
         page = document[number]
         with closing(page.render(scale=_LONGEST_SIDE / max(*page.get_size(), 1))) as bitmap:
             image: Image.Image = bitmap.to_pil().convert("RGB")  # This copies, so the bitmap can be closed.
-        _check_fonts(page, number)
+        # Flattening makes the text of form fields and annotations part of the page, once that is loaded again.
+        pypdfium2.raw.FPDFPage_Flatten(page, pypdfium2.raw.FLAT_NORMALDISPLAY)
+        page.close()
+        _check_fonts(document[number], number)
         return image
 
 

@@ -13,6 +13,7 @@ _SYLLABLE_FRAMES = 3  # about 0.1 s. Anything shorter is a click
 _BAND_EDGES = [3, 16, 32, 64, 128]  # bins of a frame's spectrum: about 100, 500, 1,000, 2,000 and 4,000 Hz
 _STEADY_DB = 6  # noise stays within this of its usual level in every band, and speech does not
 _DETECTOR_FRAMES = 48  # a detector needs about 1.5 s to tell speech from its background
+_VOICED_SPEECH = 0.5
 _POSSIBLE_SPEECH = 0.3  # less than begins a turn, since dropping words is worse than showing noise to the model
 
 
@@ -33,10 +34,12 @@ def is_silent(samples: Floats) -> bool:
     frames = (frames - frames.mean()) * np.float32(_FAINT_LEVEL / level)
     if _is_steady(frames):
         return True
-    if len(frames) < _DETECTOR_FRAMES:
-        return False
+    # Noise that only grows or fades keeps the shape of its spectrum, so it must have a voice's pitch to count.
+    keeps_shape = _is_steady(frames / frames.std(axis=1, keepdims=True))
+    if len(frames) < _DETECTOR_FRAMES:  # a short recording is repeated
+        frames = np.resize(frames, (_DETECTOR_FRAMES, FRAME_SAMPLES))
     probabilities = np.array(VoiceDetector().probabilities(frames.ravel()), np.float32)
-    return bool(_without_clicks(probabilities).max() < _POSSIBLE_SPEECH)
+    return bool(_without_clicks(probabilities).max() < (_VOICED_SPEECH if keeps_shape else _POSSIBLE_SPEECH))
 
 
 def _is_steady(frames: Floats) -> bool:

@@ -187,7 +187,7 @@ class Native(Backend[Panels, Pages]):
     def sample(self, scores: Tensor, settings: Tensor) -> Tensor:
         assert settings.dtype == torch.float64 and settings.shape == (len(scores), 5) and settings.is_contiguous()
         tokens = self.empty((len(scores),), torch.int64)
-        self._call("draw", *_rows(scores), settings, tokens)
+        self._call("sample", *_rows(scores), settings, tokens)
         return tokens
 
     def host(self, work: Callable[[], object]) -> None:

@@ -1,4 +1,4 @@
-"""Draws a token from each row of scores, with no sort.
+"""Samples a token from each row of scores, with no sort.
 
 The few tokens that could be kept are copied out. Top-k and top-p then each find their least weight by bisection:
 floats that are not negative order as their bits do, so 30 halvings give it exactly.

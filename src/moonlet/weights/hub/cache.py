@@ -3,13 +3,15 @@
 blobs/HASH              a file's contents
 snapshots/COMMIT/FILE   a link to a blob
 refs/REVISION           the commit that a branch or a tag names
+
+moonlet adds an empty file, moonlet-served-v1/REVISION/COMMIT, for each commit that it has served for a revision.
 """
 
 import contextlib
-import os
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from huggingface_hub import constants
 
@@ -30,16 +32,14 @@ class Repository:
     def snapshots(self) -> list["Snapshot"]:
         """Returns what has been downloaded of this revision, complete or not, with its current commit first.
 
-        Commits that no ref names any more follow, the last served first. They are needed because another program,
-        or another GGUF file of the repository, may have moved the ref to a commit that lacks our files.
+        The commits that were served for this revision before follow, the latest first. They are needed because another
+        program, or another GGUF file of the repository, may have moved the ref to a commit that lacks our files.
         """
-        refs = {path: path.read_text().strip() for path in self.folder.glob("refs/**/*") if path.is_file()}
-        folders = sorted(self.folder.glob("snapshots/*"), key=lambda folder: folder.stat().st_mtime, reverse=True)
-        current_commit = refs.get(self._ref, self.revision)
-        found = [folder for folder in folders if folder.name == current_commit]
-        if self._ref in refs:
-            found += [folder for folder in folders if folder.name not in refs.values()]
-        return [Snapshot(self.name, folder) for folder in found]
+        current_commit = self._ref.read_text().strip() if self._ref.is_file() else self.revision
+        served = sorted(self._served.glob("*"), key=lambda marker: marker.stat().st_mtime_ns, reverse=True)
+        folders = {folder.name: folder for folder in self.folder.glob("snapshots/*")}
+        commits = dict.fromkeys([current_commit or "", *(marker.name for marker in served)])
+        return [Snapshot(self.name, folders[commit]) for commit in commits if commit in folders]
 
     def has_weights(self) -> bool:
         """Whether any weight file of the commit that the ref names is on disk."""
@@ -54,7 +54,8 @@ class Repository:
         if self.revision == commit:
             return
         with contextlib.suppress(OSError):
-            os.utime(self.folder / "snapshots" / commit)
+            self._served.mkdir(parents=True, exist_ok=True)
+            (self._served / commit).touch()
         with contextlib.suppress(OSError):
             if self._ref.is_file() and self._ref.read_text() == commit:
                 return
@@ -63,6 +64,10 @@ class Repository:
             new_ref = self.folder / f"ref.{uuid.uuid4().hex}"
             new_ref.write_text(commit)
             new_ref.replace(self._ref)
+
+    @property
+    def _served(self) -> Path:
+        return self.folder / "moonlet-served-v1" / quote(self.revision or "main", safe="")
 
     @property
     def _ref(self) -> Path:

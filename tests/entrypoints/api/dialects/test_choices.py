@@ -1,4 +1,8 @@
+import json
+
 from fixtures.servers import serving_here
+from moonlet import SamplingParams
+from moonlet.inputs.prompt import Prompt
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -32,3 +36,22 @@ def test_fields_about_the_prompt(server):
         assert str(token) in position and {1, 2} <= {entry["rank"] for entry in position.values()}
     [choice] = reply["choices"]
     assert choice["logprobs"]["content"][0]["token"] == f"token_id:{choice['token_ids'][0]}"
+
+
+def test_a_json_object_may_bring_a_schema_but_cannot_continue_a_message(server):
+    format = {"type": "json_object", "schema": {"const": {"v": 1}}}
+    [choice] = server.chat(messages=HI, response_format=format, max_tokens=40).json()["choices"]
+    assert json.loads(choice["message"]["content"]) == {"v": 1}
+    prefilled = [*HI, {"role": "assistant", "content": '{"v":'}]
+    refusal = server.chat(messages=prefilled, response_format=format, continue_final_message=True)
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "response_format")
+
+
+def test_the_server_may_set_a_penalty_and_its_template_gets_the_effort(llama):
+    settings = {"override_generation_config": {"presence_penalty": 1.5}, "chat_template": "E: {{ reasoning_effort }}"}
+    with serving_here(llama, **settings) as server:
+        for given, used in (None, 1.5), (0, 0):
+            request = server.engine.request(Prompt([40]), SamplingParams(presence_penalty=given))
+            assert request.params.presence_penalty == used
+        reply = server.chat(messages=HI, max_tokens=1, reasoning_effort="low", return_prompt_text=True)
+        assert reply.json()["prompt_text"] == "E: low"

@@ -56,3 +56,18 @@ def test_a_tool_that_is_too_wide_takes_any_arguments():
     wide = record([], **{f"k{n}": {} for n in range(MAX_KEYS + 1)})
     matcher = calls_grammar("hermes", tool(wide))
     assert accepts(matcher, '{"name": "f", "arguments": {"other": 1}}</tool_call>')
+
+
+@pytest.mark.parametrize(
+    ("schema", "fits", "breaks"),
+    [
+        ({"type": "string", "pattern": r"^(?!0)\d{3}$"}, "123", "023"),
+        ({"type": "string", "maxLength": 4096}, "a" * 4096, "a" * 4097),
+        ({"type": "boolean", "nullable": True, "enum": None}, "null", "1"),
+    ],
+    ids=["look-ahead", "long", "nullable"],
+)
+def test_an_ordinary_tool_is_held_to_its_schema_in_xml(schema, fits, breaks):
+    grammar = calls_grammar("qwen3_coder", tool(record(v=schema)))
+    assert accepts(grammar, xml(("v", fits)))
+    assert not accepts(grammar, xml(("v", breaks)))

@@ -39,8 +39,8 @@ class GenerationRequest(ModelRequest):
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     logit_bias: dict[int, float] = {}
     seed: int | None = None
     allowed_token_ids: list[int] | None = None

@@ -17,6 +17,7 @@ class PlainFormat(ApiObject):
 class SchemaFormat(ApiObject):
     """Chat completions put these fields under `json_schema`, and the other dialects beside `type`."""
 
+    type: str = "json_schema"
     json_schema: Json | None = None
     definition: Json | None = Field(None, alias="schema")
     strict: Harmless = None  # the schema is always enforced
@@ -26,7 +27,7 @@ class SchemaFormat(ApiObject):
 
 FORMATS: dict[str, type[ApiObject]] = {
     "text": PlainFormat,
-    "json_object": PlainFormat,
+    "json_object": SchemaFormat,  # llama.cpp and others take a schema here too
     "json_schema": SchemaFormat,
     "structural_tag": PlainFormat,
 }
@@ -37,13 +38,13 @@ def read_output_format(given: object, field: str) -> Json:
     if given is None:
         return {}
     match parse_by_type(FORMATS, given, field, "formats"):
+        case SchemaFormat(type="json_object", json_schema=None, definition=None):
+            return {"json_object": True}
         case SchemaFormat() as format:
             if format.json_schema is not None:
                 field = f"{field}.json_schema"
                 format = parse(SchemaFormat, format.json_schema, field)
             return {"json": expect(format.definition, dict, f"{field}.schema")}
-        case PlainFormat(type="json_object"):
-            return {"json_object": True}
         case PlainFormat(type="structural_tag"):
             return {"structural_tag": given}
     return {}

@@ -77,7 +77,10 @@ class PromptFields(ApiObject):
         variables = dict(self.chat_template_kwargs)
         if keep_reasoning or self.thinking.keep:
             variables.setdefault("preserve_thinking", True)
-        thinks = self._thinking_switch(effort or self.reasoning_effort)
+        effort = effort or self.reasoning_effort
+        if effort and effort != "none":  # some templates have levels of their own
+            variables.setdefault("reasoning_effort", effort)
+        thinks = self._thinking_switch(effort)
         if thinks is not None:
             variables["thinking"] = thinks
 

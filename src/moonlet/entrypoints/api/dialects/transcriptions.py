@@ -54,6 +54,7 @@ class TranscriptionRequest(GenerationRequest):
 
     # These are vLLM's.
     max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=1)  # its other name on the text routes
     to_language: str = ""
     hotwords: str = ""
     n: Annotated[Any, Unsupported("a recording gets one transcript", 1)] = None
@@ -93,7 +94,8 @@ async def create(service: Service, request: TranscriptionRequest) -> Response:
     verbose = request.response_format == "verbose_json"
     # In the other dialects, `response_format` asks for structured output.
     params = request.model_copy(update={"response_format": None}).sampling(
-        max_tokens=request.max_completion_tokens, logprobs=0 if verbose or request.include else None
+        max_tokens=request.max_completion_tokens or request.max_tokens,
+        logprobs=0 if verbose or request.include else None,
     )
     translator = TranscriptionTranslator(request, service.engine.tokenizer)
 

@@ -31,7 +31,12 @@ if TYPE_CHECKING:
 
 _CACHED_GRAMMARS = 64  # agents send the same tools every turn
 # Each key of an object takes a few parser items, and a password's pattern with four look-aheads takes this much fuel.
-_SCHEMA_LIMITS = {"max_items_in_row": 5 * MAX_KEYS, "step_max_items": 50 * MAX_KEYS, "step_lexer_fuel": 2_000_000}
+_SCHEMA_LIMITS = {
+    "max_items_in_row": 5 * MAX_KEYS,
+    "step_max_items": 50 * MAX_KEYS,
+    "step_lexer_fuel": 2_000_000,
+    "max_lexer_states": 1_000_000,
+}
 _BASE_WORK_STEPS = 200_000  # and one more for each byte of the schemas
 _TRIAL_TOKENS = 16
 _BASE_STACK_MIB = 128  # for the rules that `_BASE_WORK_STEPS` can add. Only the pages that are used take memory

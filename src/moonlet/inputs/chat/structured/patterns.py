@@ -45,7 +45,7 @@ class Pattern:
     """
 
     def __init__(self, source: str) -> None:
-        self.has_lookahead = "(?=" in source or "(?!" in source
+        self.num_lookaheads = source.count("(?=") + source.count("(?!")
         self.terminal = _PatternTranslator(source).terminal()
         self._matcher = TextMatcher.of_terminal(self.terminal)
 

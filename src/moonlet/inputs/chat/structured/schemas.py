@@ -163,7 +163,10 @@ class _SchemaReader:
 
 def _upgraded(given: dict[str, Any]) -> dict[str, Any]:
     """Respells the keywords of older drafts and of OpenAPI as 2020-12 does."""
-    schema = dict(given)
+    # Go and Java write null for a keyword that is not set.
+    schema = {keyword: value for keyword, value in given.items() if value is not None or keyword == "const"}
+    if schema.pop("nullable", False) is True:
+        return {"anyOf": [schema, {"type": "null"}]}
     if isinstance(schema.get("items"), list):
         schema["prefixItems"] = schema["items"]
         schema["items"] = schema.get("additionalItems", True)

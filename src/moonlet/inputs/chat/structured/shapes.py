@@ -22,7 +22,10 @@ from moonlet.inputs.chat.structured.validation import find_violation
 MAX_KEYS = 5000  # of one object; llguidance compiles them in quadratic time
 MAX_COUNTED = 64  # the keys or distinct items that a rule can count, one to each bit of its parameter
 _MAX_LISTED_NUMBERS = 1000
-_MAX_TERMINAL_LENGTH = 1024  # each character that a terminal counts takes about 70 of the lexer's 250,000 states
+# More look-aheads can overwhelm the lexer in mid-reply, which must not happen to a tool that is not strict.
+_MAX_LOOSE_LOOKAHEADS = 2
+_MAX_TERMINAL_LENGTH = 8192  # each character that a terminal counts takes about 70 of the lexer's million states
+_MAX_TERMINAL_MIN_LENGTH = 1024  # the lexer walks this far at once, to see that some string fits
 _MAX_LIMIT = 10**6  # a larger `maxItems` or `maxLength` is beyond any reply
 _MAX_OVERLAPPING_PATTERNS = 3
 
@@ -244,10 +247,13 @@ class _ShapeFinder:
         if longest is not None and longest < shortest:
             return []
         counted = "" if longest is None or longest > _MAX_TERMINAL_LENGTH else longest
-        counts = f"{min(shortest, _MAX_TERMINAL_LENGTH)},{counted}"
+        counts = f"{min(shortest, _MAX_TERMINAL_MIN_LENGTH)},{counted}"
         lengths = [] if counts == "0," else [f"/(?s:.{{{counts}}})/"]
-        # Several look-aheads can overwhelm the lexer in mid-reply, which must not happen to a tool that is not strict.
-        patterns = [each.terminal for each in _values(branch, "pattern") if self._strict or not each.has_lookahead]
+        patterns = [
+            each.terminal
+            for each in _values(branch, "pattern")
+            if self._strict or each.num_lookaheads <= _MAX_LOOSE_LOOKAHEADS
+        ]
         formats = [regex_literal(FORMATS[name]) for name in _values(branch, "format") if name in FORMATS]
         if not patterns and not formats:
             schema = {"type": "string", "minLength": shortest} | ({} if longest is None else {"maxLength": longest})

@@ -1,7 +1,6 @@
 // The C interface that `library.py` loads. Nothing here depends on Python or on torch.
 #include "attention.h"
 #include "convolution.h"
-#include "draw.h"
 #include "embed.h"
 #include "experts.h"
 #include "interleave.h"
@@ -9,6 +8,7 @@
 #include "quantize.h"
 #include "refine.h"
 #include "rowwise.h"
+#include "sample.h"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -38,7 +38,7 @@ template <class Arguments> constexpr Op op() {
 
 EXPORT const Op moonlet_attention = op<Attention>();
 EXPORT const Op moonlet_convolve = op<Convolve>();
-EXPORT const Op moonlet_draw = op<Draw>();
+EXPORT const Op moonlet_sample = op<Sample>();
 EXPORT const Op moonlet_embed = op<Embed>();
 EXPORT const Op moonlet_embed_packed = op<EmbedPacked>();
 EXPORT const Op moonlet_experts = op<Experts>();
