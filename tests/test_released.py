@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import pytest
 
+from fixtures.miniatures import edited
 from fixtures.samples import picture, sound_file, tone, video_file
 from fixtures.servers import MOONLET, serving
 from moonlet.entrypoints.cli.commands import COMMANDS
@@ -83,8 +84,12 @@ def commands(block):
 
 
 @pytest.fixture(scope="module")
-def miniatures(request):
-    return {word: str(request.getfixturevalue(name)) for word, name in MINIATURES.items()}
+def miniatures(request, tmp_path_factory):
+    folders = {word: request.getfixturevalue(name) for word, name in MINIATURES.items()}
+    # A talker with random weights may not stop before its limit.
+    brief = tmp_path_factory.mktemp("brief")
+    folders["Omni"] = edited(folders["Omni"], brief, "generation_config.json", talker_max_new_tokens=20)
+    return {word: str(folder) for word, folder in folders.items()}
 
 
 @pytest.fixture(scope="module")

@@ -3,10 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 
 from fixtures.oracle import greedy
+from fixtures.processes import model_processes
 from fixtures.replies import chat_reply
 from fixtures.samples import image_part, media_part, picture, sound_file, tone, user
 from moonlet import LLM, SamplingParams
@@ -47,16 +47,17 @@ def assert_same(got, wanted):
 )
 def test_a_split_model_answers_as_a_whole_one(name, tensor, stages, more, request):
     model, settings = request.getfixturevalue(name), {"dtype": "float32", "max_num_batched_tokens": 24}
-    with_images, before = name not in ("llama", "granite"), psutil.Process().children()
+    with_images = name not in ("llama", "granite")
+    before = model_processes()
     with LLM(model, **settings) as whole:
         wanted = replies(whole, with_images)
     with LLM(model, tensor_parallel_size=tensor, pipeline_parallel_size=stages, **settings, **more) as split:
         got = replies(split, with_images)
-        assert len(psutil.Process().children()) == len(before) + tensor * stages - 1
+        assert len(model_processes() - before) == tensor * stages - 1
     for pair in zip(got, wanted, strict=True):
         assert_same(*pair)
     assert got[-1].usage.cached_tokens == wanted[-1].usage.cached_tokens > 0
-    assert psutil.Process().children() == before
+    assert model_processes() <= before
 
 
 def test_speech_deepstack_and_auxiliary_states_cross_ranks_and_stages(omni):

@@ -15,6 +15,7 @@ import pytest
 from fixtures.drafts import NO_DRAFTS
 from fixtures.miniatures import edited
 from fixtures.oracle import greedy
+from fixtures.processes import model_processes
 from fixtures.replies import chat_reply
 from fixtures.samples import image_part, media_part, picture, sound_file, tone, user
 from fixtures.servers import MOONLET, serving_here
@@ -116,10 +117,8 @@ def test_a_replica_that_hangs_gets_no_more_requests_and_is_replaced(llama, monke
 
 
 def test_shared_experts_with_tensor_ranks_speak_and_end_together(omni, tmp_path):
-    model, before = (
-        edited(omni, tmp_path, "generation_config.json", talker_max_new_tokens=6),
-        psutil.Process().children(),
-    )
+    model = edited(omni, tmp_path, "generation_config.json", talker_max_new_tokens=6)
+    before = model_processes()
     questions = [
         (user(image_part(picture(64, 64)), media_part("audio", sound_file(tone(0.5))), "Say it."), greedy(4), ""),
         ("Go", SamplingParams(seed=1, structured_outputs={"regex": "[a-f]{30}"}), None),
@@ -139,7 +138,7 @@ def test_shared_experts_with_tensor_ranks_speak_and_end_together(omni, tmp_path)
             if expected.audio:
                 waves = [np.frombuffer(reply.audio.pcm, np.int16).astype(int) for reply in (got, expected)]
                 assert np.abs(waves[0] - waves[1]).max() <= 2
-        ranks = [child for child in psutil.Process().children(recursive=True) if child not in before]
+        ranks = model_processes() - before
         listening = {c.laddr.ip for rank in ranks for c in rank.net_connections() if c.status == psutil.CONN_LISTEN}
         assert len(ranks) == 4 and listening == {"127.0.0.1"}
         next(stream := shared.stream("Hi", SamplingParams(ignore_eos=True)))

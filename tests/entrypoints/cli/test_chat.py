@@ -1,5 +1,6 @@
 import io
 import sys
+import threading
 import wave
 
 import pytest
@@ -15,9 +16,14 @@ from moonlet.entrypoints.cli.main import main
 def chat(monkeypatch, capsys):
     """Runs the command. `typed` lines make it a terminal. Returns the status, both outputs and the conversations."""
     seen, request = [], Engine.request
-    monkeypatch.setattr(
-        Engine, "request", lambda engine, asked, *rest: seen.append(asked) or request(engine, asked, *rest)
-    )
+    own_thread = threading.current_thread()
+
+    def noted(engine, asked, *rest, **options):
+        if threading.current_thread() is own_thread:  # a server of an earlier test may still be at work
+            seen.append(asked)
+        return request(engine, asked, *rest, **options)
+
+    monkeypatch.setattr(Engine, "request", noted)
 
     def run(model, *arguments, piped=b"", typed=None):
         stdin = io.TextIOWrapper(io.BytesIO(piped if typed is None else "".join(f"{x}\n" for x in typed).encode()))
