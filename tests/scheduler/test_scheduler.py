@@ -255,7 +255,7 @@ def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind
             for sequence, arrival in arrivals.items():
                 if now == arrival:
                     engine.add(sequence)
-                scheduler.steer(sequence.id, paused=now < 30 and random.random() < 0.1)
+                scheduler.set_allowed_tokens(sequence.id, paused=now < 30 and random.random() < 0.1)
                 if arrival <= now < 30 and random.random() < 0.01:
                     scheduler.remove(sequence.id)
                     cancelled.add(sequence)

@@ -80,7 +80,7 @@ def test_under_a_grammar_each_row_of_a_draft_waits_for_its_own_mask(executor):
     step = execute(executor, END, [50, 51, 52, 53])
     outputs = []
     for allowed in Allowed(only=51), Allowed(only=52), None:
-        executor.steer(0, allowed)
+        executor.set_allowed_tokens(0, allowed)
         executor.sample(step)
         assert allowed is None or not executor.can_overlap(step)
         output = executor.read(step)

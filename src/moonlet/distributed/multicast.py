@@ -9,6 +9,8 @@ from uuid import uuid4
 import torch
 from torch import Tensor
 
+from moonlet.kernels.platform import Platform
+
 log = logging.getLogger(__name__)
 
 _BYTES = 2**25  # larger sums are bound by the links, where NCCL does as well
@@ -23,7 +25,8 @@ class Multicast:
         from torch.distributed import _symmetric_memory as memory
 
         c10d: Any = torch._C._distributed_c10d
-        self._name, self._group = uuid4().hex, c10d.ProcessGroup(store, rank, size)
+        self._name = uuid4().hex
+        self._group = c10d.ProcessGroup(store, rank, size)
         c10d._register_process_group(self._name, self._group)
         self._buffer = memory.empty(_BYTES // dtype.itemsize, dtype=dtype, device=device)
         handle: Any = memory.rendezvous(self._buffer, self._name)  # type: ignore[arg-type]
@@ -32,7 +35,7 @@ class Multicast:
 
     @staticmethod
     def offered(dtype: torch.dtype, device: torch.device) -> bool:
-        if device.type != "cuda" or torch.version.hip or dtype not in _DTYPES:
+        if not Platform(device).is_cuda or torch.version.hip or dtype not in _DTYPES:
             return False
         memory = torch._C._distributed_c10d._SymmetricMemory
         return memory.has_multicast_support(torch._C._autograd.DeviceType.CUDA, device.index)
@@ -47,16 +50,18 @@ class Multicast:
         dtype: torch.dtype,
         device: torch.device,
     ) -> "Multicast | None":
-        """If it works on all ranks. `everyone` tells whether all of them give it True."""
+        """Returns one if it works on all ranks. `everyone` tells whether all of them have passed it True."""
         if not everyone(cls.offered(dtype, device)):
             return None
-        found, fault = None, "another rank could not start it"
+        found = None
+        fault = "another rank could not start it"
         try:
             found = cls(store, rank, size, dtype, device)
         except RuntimeError as error:
             fault = str(error).partition("\n")[0]
         if everyone(found is not None) and found:  # only now, or a rank would wait in the kernel for ever
-            found.sum(trial := found._buffer[:4096].fill_(rank + 1))
+            trial = found._buffer[:4096].fill_(rank + 1)
+            found.sum(trial)
             if everyone(bool((trial == size * (size + 1) // 2).all())):
                 return found
             fault = "it gave a wrong sum"
@@ -64,7 +69,7 @@ class Multicast:
         return None
 
     def room(self, shape: tuple[int, ...]) -> Tensor | None:
-        """The start of the buffer, if that is enough. The kernel takes whole words."""
+        """Returns the start of the buffer, if the buffer is large enough. The kernel takes whole words."""
         count = math.prod(shape)
         return self._buffer[:count].view(shape) if count <= len(self._buffer) and shape[-1] % 8 == 0 else None
 

@@ -3,7 +3,17 @@
 from collections.abc import Iterator
 
 from moonlet.config.engine import EngineConfig
-from moonlet.engine.messages import Abort, Add, Command, CoreInfo, Outputs, ResetPrefixCache, Say, Stats, Steer
+from moonlet.engine.messages import (
+    Abort,
+    AddRequest,
+    AddSpeechText,
+    Command,
+    CoreInfo,
+    EngineCoreOutputs,
+    ResetPrefixCache,
+    SetAllowedTokens,
+    Stats,
+)
 from moonlet.engine.stages.speech import SpeechStage
 from moonlet.engine.stages.stage import Stage
 from moonlet.engine.stages.text import TextStage
@@ -21,7 +31,7 @@ from moonlet.worker.ranks import GroupTransfers
 _ENCODER_COST_PER_TOKEN = 4  # Each rank's encoder budget for a step is this many times the token budget.
 
 
-class Core:
+class EngineCore:
     def __init__(self, settings: EngineConfig, loaded: Loaded) -> None:
         self.loaded = loaded
         self._workers = loaded.workers
@@ -79,11 +89,11 @@ class Core:
 
     def handle(self, command: Command) -> None:
         match command:
-            case Steer():
-                self.text.steer(command)
-            case Add(ids, request) if request.script and self.speech:
+            case SetAllowedTokens():
+                self.text.set_allowed_tokens(command)
+            case AddRequest(ids, request) if request.script and self.speech:
                 self.speech.recite(ids, request)
-            case Add():
+            case AddRequest():
                 self.text.add(command)
             case Abort(ids):
                 for id in ids:
@@ -91,12 +101,12 @@ class Core:
             case ResetPrefixCache(external):
                 for cache in self._caches:
                     cache.reset(external)
-            case Say(id, tokens, last) if self.speech:
+            case AddSpeechText(id, tokens, last) if self.speech:
                 self.speech.talker.add_text(id, tokens, last)
                 if last:
                     self.text.remove(id)
 
-    def step(self) -> Iterator[Outputs]:
+    def step(self) -> Iterator[EngineCoreOutputs]:
         """If it yields nothing, there is no work until the next command."""
         idle = True
         for stage in self._stages:
@@ -106,9 +116,9 @@ class Core:
                     self._remove(id)
                 yield outputs
         if self._connectors and self.text.holds_its_pages and transfer_pages(self._connectors, idle) and idle:
-            yield Outputs()
+            yield EngineCoreOutputs()
         if self._workers.serve_other_engines():
-            yield Outputs()
+            yield EngineCoreOutputs()
 
     def close(self) -> None:
         self._workers.leave_other_engines()

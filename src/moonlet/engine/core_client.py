@@ -17,7 +17,7 @@ from moonlet.common.errors import EngineError, LoadError, MoonletError
 from moonlet.config.engine import EngineConfig
 from moonlet.distributed.process_rank import ProcessRank
 from moonlet.engine.core_server import HEARTBEAT_SECONDS, CoreServer, shift_clock
-from moonlet.engine.messages import Add, Command, CoreInfo, Front, Outputs
+from moonlet.engine.messages import AddRequest, Command, CoreInfo, EngineCoreOutputs, Front
 from moonlet.ipc.process import ChildProcess
 from moonlet.ipc.rpc import Connection, remote
 
@@ -80,7 +80,7 @@ class RemoteCore(ABC):
         self._disconnect(SHUTDOWN_SECONDS if self._serving else 0)
 
     @remote
-    def receive_outputs(self, outputs: Outputs) -> None:
+    def receive_outputs(self, outputs: EngineCoreOutputs) -> None:
         self._missed_beats = 0
         shift_clock(outputs, time.monotonic())
         self._front.deliver(outputs)
@@ -142,14 +142,14 @@ class RemoteCore(ABC):
         with contextlib.suppress(OSError):  # the reader reports the lost connection
             while True:
                 item = self._outbox.get()
-                if not isinstance(item, Add | _Shutdown):
+                if not isinstance(item, AddRequest | _Shutdown):
                     gathered.append(item)
                     if not self._outbox.empty():
                         continue
                 if gathered:
                     self._connection.notify(CoreServer.send, gathered)
                     gathered = []
-                if isinstance(item, Add):
+                if isinstance(item, AddRequest):
                     added = self._connection.call(CoreServer.add, item)
                     added.add_done_callback(partial(self._check_added, item.ids))
                 if isinstance(item, _Shutdown):
@@ -166,7 +166,7 @@ class RemoteCore(ABC):
     def _check_added(self, ids: range, added: Future[None]) -> None:
         error = added.exception()
         if isinstance(error, MoonletError):
-            self._front.deliver(Outputs(failures=dict.fromkeys(ids, EngineError(str(error)))))
+            self._front.deliver(EngineCoreOutputs(failures=dict.fromkeys(ids, EngineError(str(error)))))
 
 
 class EngineProcess(RemoteCore):

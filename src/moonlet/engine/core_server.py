@@ -12,7 +12,7 @@ from moonlet.config.engine import EngineConfig
 from moonlet.distributed.process_rank import ProcessRank
 from moonlet.distributed.watch import STALLED_SECONDS
 from moonlet.engine.loop import EngineLoop
-from moonlet.engine.messages import Add, Command, CoreClient, CoreInfo, Outputs
+from moonlet.engine.messages import AddRequest, Command, CoreClient, CoreInfo, EngineCoreOutputs
 from moonlet.ipc.rpc import Connection, remote
 from moonlet.loading.model_spec import ModelSpec
 
@@ -22,7 +22,7 @@ HEARTBEAT_SECONDS = 1.0
 class RemoteFront(Protocol):
     """The calls that go from the core's process to the front."""
 
-    def receive_outputs(self, outputs: Outputs) -> None: ...
+    def receive_outputs(self, outputs: EngineCoreOutputs) -> None: ...
 
     def receive_stop(self, reason: EngineError) -> None: ...
 
@@ -56,7 +56,7 @@ class CoreServer(ABC):
         return self._core.info
 
     @remote
-    def add(self, command: Add) -> None:
+    def add(self, command: AddRequest) -> None:
         """Unlike `send`, this is called for a reply, so that a request that cannot be decoded fails alone."""
         self._core.send(command)
 
@@ -76,7 +76,7 @@ class CoreServer(ABC):
         self._core.close()
         self._connection.stop_serving()
 
-    def deliver(self, outputs: Outputs) -> None:
+    def deliver(self, outputs: EngineCoreOutputs) -> None:
         """This waits if the front is far behind, which keeps the core from running away from it."""
         shift_clock(outputs, -time.monotonic())
         with contextlib.suppress(OSError):  # the thread that serves the connection notices its loss
@@ -122,7 +122,7 @@ class EngineCoreProc(CoreServer):
         """There is nothing to do, since a child process ends with its parent."""
 
 
-def shift_clock(outputs: Outputs, seconds: float) -> None:
+def shift_clock(outputs: EngineCoreOutputs, seconds: float) -> None:
     """Machines do not share a clock, so a time crosses a connection as its distance from now."""
     for id, prefilled in outputs.prefilled.items():
         outputs.prefilled[id] = prefilled._replace(scheduled_at=prefilled.scheduled_at + seconds)

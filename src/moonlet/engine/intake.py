@@ -100,7 +100,7 @@ class Intake:
         )
 
     def writer_and_guide(self, request: Request) -> tuple[ReplyWriter, Guide | None]:
-        """What reads and what steers one of the request's completions. Its grammars are compiled here."""
+        """Returns what parses and what constrains one of the request's completions. Its grammars are compiled here."""
         params = request.params
         answer = self.grammars.answer(params.structured_outputs, request.tenant) if params.structured_outputs else None
         if params.structured_outputs and _continues_text(request.conversation):

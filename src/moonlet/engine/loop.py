@@ -17,8 +17,8 @@ import torch
 from moonlet.common.errors import EngineError, LoadError, MoonletError, RankError
 from moonlet.distributed.mesh import Mesh
 from moonlet.distributed.process_rank import ProcessRank
-from moonlet.engine.core import Core
-from moonlet.engine.messages import Abort, Add, Command, Front, Outputs, Stats
+from moonlet.engine.core import EngineCore
+from moonlet.engine.messages import Abort, AddRequest, Command, EngineCoreOutputs, Front, Stats
 from moonlet.engine.stages.stage import failure
 from moonlet.loading.load import load
 from moonlet.loading.model_spec import ModelSpec
@@ -38,7 +38,7 @@ class EngineLoop:
         self.send = self._inbox.put
         self._closing = False
         self._waiting = True  # for a command, as opposed to working on a step
-        self._built: Future[Core] = Future()
+        self._built: Future[EngineCore] = Future()
         self._done = threading.Event()  # the thread has ended, or is given up on
         self._thread = threading.Thread(target=self._run, args=(spec,), name="moonlet-engine", daemon=True)
 
@@ -115,7 +115,7 @@ class EngineLoop:
         finally:
             self._done.set()
 
-    def _build(self, spec: ModelSpec) -> Core:
+    def _build(self, spec: ModelSpec) -> EngineCore:
         if self._mesh:
             self._mesh.watch.busy = lambda: not self._waiting
             self._mesh.watch.start(self._abandon)
@@ -127,9 +127,9 @@ class EngineLoop:
                 if not self._process.slot:  # a machine shows one bar
                     show(done, total)
 
-            return Core(spec.settings, load(spec, progress, self._process, self._mesh))
+            return EngineCore(spec.settings, load(spec, progress, self._process, self._mesh))
 
-    def _loop(self, core: Core) -> None:
+    def _loop(self, core: EngineCore) -> None:
         if self._mesh and self._mesh.lockstep:
             self._mesh.lockstep.listen(self._wake)
         while not self._closing:
@@ -141,26 +141,26 @@ class EngineLoop:
                 while (core.text.awaiting_grammar or not self._inbox.empty()) and not self._closing:
                     self._handle_next_command(core)
             if idle:
-                self._deliver(core, Outputs())
+                self._deliver(core, EngineCoreOutputs())
                 self._handle_next_command(core)
                 while not self._inbox.empty():
                     self._handle_next_command(core)
         if not self._done.is_set():
             core.close()
-            self._deliver(core, Outputs())
+            self._deliver(core, EngineCoreOutputs())
 
-    def _handle_next_command(self, core: Core) -> None:
+    def _handle_next_command(self, core: EngineCore) -> None:
         self._waiting = True
         command = self._inbox.get()
         self._waiting = False
         try:
             core.handle(command)
         except Exception as error:
-            if not isinstance(command, Add):
+            if not isinstance(command, AddRequest):
                 raise
-            self._deliver(core, Outputs(failures=dict.fromkeys(command.ids, failure(error))))
+            self._deliver(core, EngineCoreOutputs(failures=dict.fromkeys(command.ids, failure(error))))
 
-    def _deliver(self, core: Core, outputs: Outputs) -> None:
+    def _deliver(self, core: EngineCore, outputs: EngineCoreOutputs) -> None:
         stats = core.stats
         if stats != self._stats:
             outputs.stats = self._stats = stats

@@ -25,25 +25,25 @@ class _Command(msgspec.Struct, frozen=True, tag=True, array_like=True):
     """The tag tells the receiver which command it is."""
 
 
-class Add(_Command, frozen=True):
+class AddRequest(_Command, frozen=True):
     ids: range
     request: EngineCoreRequest
-    allowed: Sequence[Allowed | None]  # for each reply's first token, if it has a guide
+    allowed: Sequence[Allowed | None]  # for each sequence's first token, if it has a guide
 
 
 class Abort(_Command, frozen=True):
-    ids: Sequence[int]  # those that have ended are passed over
+    ids: Sequence[int]  # the core skips those that have ended
 
 
-class Steer(_Command, frozen=True):
-    """The answer to each token of a guided reply. The core waits for it before its next draw."""
+class SetAllowedTokens(_Command, frozen=True):
+    """The front sends this after each token of a sequence with a guide. The core waits for it before it samples."""
 
     id: int
-    allowed: Allowed | None  # None: go on without this reply, until another `Steer` comes
+    allowed: Allowed | None  # None pauses the sequence until the next such command
 
 
-class Say(_Command, frozen=True):
-    """More of the answer that a spoken reply is to read out."""
+class AddSpeechText(_Command, frozen=True):
+    """Gives the talker more of the answer that it is to speak."""
 
     id: int
     tokens: Sequence[int]
@@ -51,20 +51,20 @@ class Say(_Command, frozen=True):
 
 
 class ResetPrefixCache(_Command, frozen=True):
-    external: bool  # also what is offloaded
+    external: bool  # whether the slower tiers are emptied too
 
 
-Command = Add | Abort | Steer | Say | ResetPrefixCache
+Command = AddRequest | Abort | SetAllowedTokens | AddSpeechText | ResetPrefixCache
 
 
-class Prefilled(NamedTuple):
+class PrefillResult(NamedTuple):
     cached_tokens: int
     prompt_logprobs: Sequence[Logprobs]
     scheduled_at: float  # by `time.monotonic`
-    fetched: Mapping[str, int] = {}  # of the cached tokens, those from each slower tier
+    fetched: Mapping[str, int] = {}  # how many of the cached tokens came from each slower tier
 
 
-class Sound(NamedTuple):
+class SpeechOutput(NamedTuple):
     audio: Audio | None
     last: bool
 
@@ -80,20 +80,20 @@ class Stats(NamedTuple):
 
 
 @dataclass
-class Outputs:
-    """What some work has yielded, by reply. There is no object for a plain token: a step may have hundreds."""
+class EngineCoreOutputs:
+    """The results of a step, by sequence id. A token gets no object of its own, since a step may have hundreds."""
 
     tokens: dict[int, int] = field(default_factory=dict)
     logprobs: dict[int, Logprobs] = field(default_factory=dict)
-    prefilled: dict[int, Prefilled] = field(default_factory=dict)  # with a reply's first token
-    preferred: set[int] = field(default_factory=set)  # the token was taken as one of `Allowed.preferred`
-    sounds: dict[int, Sound] = field(default_factory=dict)
+    prefilled: dict[int, PrefillResult] = field(default_factory=dict)  # this comes with a sequence's first token
+    preferred: set[int] = field(default_factory=set)  # these sequences' tokens are among `Allowed.preferred`
+    sounds: dict[int, SpeechOutput] = field(default_factory=dict)
     failures: dict[int, MoonletError] = field(default_factory=dict)
     stats: Stats | None = None
 
 
 class CoreInfo(NamedTuple):
-    """What loading has settled."""
+    """What the front needs to know about the loaded model."""
 
     memory: MemoryPlan
     limits: Limits
@@ -106,21 +106,21 @@ class CoreInfo(NamedTuple):
 
 
 class Front(Protocol):
-    """It is called on a thread of the core's, so it must not block."""
+    """The core calls these methods on its own thread, so they must not block."""
 
-    def deliver(self, outputs: Outputs) -> None: ...
+    def deliver(self, outputs: EngineCoreOutputs) -> None: ...
 
     def stop(self, reason: EngineError) -> None:
-        """No more outputs will come."""
+        """Reports that no more outputs will come."""
 
 
 class CoreClient(Protocol):
     info: CoreInfo
 
     def send(self, command: Command) -> None:
-        """From any thread, without waiting."""
+        """Any thread may call this, and it does not wait."""
 
     def abort(self, reason: str) -> None:
-        """End every request and every other rank at once, without waiting for the step to end."""
+        """Ends every request and every other rank at once, without waiting for the step to end."""
 
     def close(self) -> None: ...

@@ -10,7 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from moonlet.common.errors import EngineError, MoonletError
-from moonlet.engine.messages import Abort, Add, Command, Outputs, Say, Stats, Steer
+from moonlet.engine.messages import (
+    Abort,
+    AddRequest,
+    AddSpeechText,
+    Command,
+    EngineCoreOutputs,
+    SetAllowedTokens,
+    Stats,
+)
 from moonlet.engine.request import Request
 from moonlet.engine.stages.stage import failure
 from moonlet.inputs.chat.events import Event, Finish, Token
@@ -65,7 +73,7 @@ class OutputProcessor:
         if request.script:
             for completion in completions:
                 _finish_without_text(completion)
-        self.send(Add(ids, request.for_core(), [completion.first_allowed for completion in completions]))
+        self.send(AddRequest(ids, request.for_core(), [completion.first_allowed for completion in completions]))
         return ids
 
     def assign_engine(self, ids: Iterable[int], engine: int) -> None:
@@ -83,7 +91,7 @@ class OutputProcessor:
         self.stopped = self.stopped or reason
         self._fail(list(self._completions), self.stopped)
 
-    def deliver(self, outputs: Outputs) -> None:
+    def deliver(self, outputs: EngineCoreOutputs) -> None:
         self.stats = outputs.stats or self.stats
         for id, token in outputs.tokens.items():
             completion = self._completions.get(id)
@@ -102,7 +110,7 @@ class OutputProcessor:
         for id, cause in outputs.failures.items():
             self._fail([id], cause)
 
-    def _add_token(self, id: int, completion: CompletionState, token: int, outputs: Outputs) -> None:
+    def _add_token(self, id: int, completion: CompletionState, token: int, outputs: EngineCoreOutputs) -> None:
         writer = completion.writer
         events: list[Event] = []
         prefilled = outputs.prefilled.get(id)
@@ -114,7 +122,7 @@ class OutputProcessor:
             events += writer.add(Token(token, outputs.logprobs.get(id)))
 
         if completion.spoken:
-            self.send(Say(id, writer.take_answer_tokens(), writer.finished))
+            self.send(AddSpeechText(id, writer.take_answer_tokens(), writer.finished))
             if isinstance(events[-1], Finish):
                 completion.text_finish = events[-1]
                 events.pop()
@@ -128,7 +136,7 @@ class OutputProcessor:
         if completion.guide_overrun < _GUIDE_MAX_OVERRUN:
             self._advance_guide(id, completion, token, preferred)
         else:
-            self.send(Steer(id, None))
+            self.send(SetAllowedTokens(id, None))
             self._slow_guides.submit(self._advance_guide, id, completion, token, preferred)
 
     def _advance_guide(self, id: int, completion: CompletionState, token: int, preferred: bool) -> None:
@@ -144,7 +152,7 @@ class OutputProcessor:
             return
         seconds = time.thread_time() - started
         completion.guide_overrun = max(0, completion.guide_overrun + seconds - _GUIDE_SECONDS)
-        self.send(Steer(id, allowed))
+        self.send(SetAllowedTokens(id, allowed))
 
     def _abort(self, id: int, error: Exception) -> None:
         self.send(Abort([id]))

@@ -72,7 +72,7 @@ class Scheduler:
         if self.draft_planner:
             self.draft_planner.forget(sequence_id)
 
-    def steer(self, sequence_id: int, paused: bool, forced_tokens: abc.Sequence[int] = ()) -> None:
+    def set_allowed_tokens(self, sequence_id: int, paused: bool, forced_tokens: abc.Sequence[int] = ()) -> None:
         """Records what a sequence's grammar has said about its next tokens."""
         if sequence := self.sequences.get(sequence_id):
             sequence.paused = paused

@@ -40,7 +40,7 @@ class Executor:
     def remove_sequence(self, sequence_id: int) -> None:
         self.sequences.pop(sequence_id, None)
 
-    def steer(self, sequence_id: int, allowed: Allowed | None) -> None:
+    def set_allowed_tokens(self, sequence_id: int, allowed: Allowed | None) -> None:
         """Sets what a sequence's grammar allows next. None pauses the sequence until the grammar has an answer."""
         if state := self.sequences.get(sequence_id):
             state.paused = allowed is None

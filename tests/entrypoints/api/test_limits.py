@@ -7,7 +7,7 @@ import pytest
 
 from fixtures.samples import data_url, image_part, media_part, picture, sound_file, tone, user, video_file
 from fixtures.servers import hosting, serving, serving_here
-from moonlet.engine.core import Core
+from moonlet.engine.core import EngineCore
 
 HI = [{"role": "user", "content": "Hi"}]
 LIMITS = {
@@ -104,7 +104,7 @@ def test_json_as_people_send_it(server, encoding):
 
 def test_a_full_queue_is_a_503_with_retry_after_and_a_dead_engine_leaves_nobody_waiting(llama, monkeypatch):
     stepping, die = threading.Event(), threading.Event()
-    monkeypatch.setattr(Core, "step", lambda core: core.text.sequences and (stepping.set(), die.wait(30), 1 / 0))
+    monkeypatch.setattr(EngineCore, "step", lambda core: core.text.sequences and (stepping.set(), die.wait(30), 1 / 0))
     with serving_here(llama, max_open_requests=1) as server, ThreadPoolExecutor() as pool:
         waiting = pool.submit(server.chat, messages=HI, stream=True)
         assert stepping.wait(30)

@@ -19,7 +19,17 @@ from moonlet.distributed.rendezvous import open_store
 from moonlet.engine.core_client import EngineProcess, RemoteCore
 from moonlet.engine.data_parallel.balance import EngineLoad, choose_engine, routing_keys
 from moonlet.engine.data_parallel.remote import ADDRESS_FLAG, HeadlessListener
-from moonlet.engine.messages import Abort, Add, Command, CoreInfo, Outputs, ResetPrefixCache, Say, Stats, Steer
+from moonlet.engine.messages import (
+    Abort,
+    AddRequest,
+    AddSpeechText,
+    Command,
+    CoreInfo,
+    EngineCoreOutputs,
+    ResetPrefixCache,
+    SetAllowedTokens,
+    Stats,
+)
 from moonlet.engine.outputs import OutputProcessor
 from moonlet.loading.machine import available_memory
 from moonlet.loading.model_spec import ModelSpec
@@ -79,9 +89,9 @@ class DataParallelRouter:
 
     def send(self, command: Command) -> None:
         match command:
-            case Add():
+            case AddRequest():
                 self._add(command)
-            case Steer() | Say():
+            case SetAllowedTokens() | AddSpeechText():
                 engine = self._engine_of_sequence.get(command.id)
                 if engine is not None:
                     self.clients[engine].send(command)
@@ -114,7 +124,7 @@ class DataParallelRouter:
         with self._lock:
             return list(self.clients.values())
 
-    def _add(self, command: Add) -> None:
+    def _add(self, command: AddRequest) -> None:
         request = command.request
         keys = []
         if self._settings.cache.enable_prefix_caching:
@@ -142,7 +152,7 @@ class DataParallelRouter:
                     released.setdefault(engine, []).append(id)
         return released
 
-    def _deliver(self, engine: int, outputs: Outputs) -> None:
+    def _deliver(self, engine: int, outputs: EngineCoreOutputs) -> None:
         if outputs.stats:
             self.stats[engine] = outputs.stats
             outputs.stats = None
@@ -214,17 +224,17 @@ class DataParallelRouter:
         else:
             message = f"Replica {engine} has stopped, and will be started again. {reason}"
             log.warning(message)
-            self._front.deliver(Outputs(failures=dict.fromkeys(lost_ids, EngineError(message))))
+            self._front.deliver(EngineCoreOutputs(failures=dict.fromkeys(lost_ids, EngineError(message))))
 
 
 class _EngineFront:
     """The `Front` of one engine. When that engine stops, its supervisor hears of it, and the real front does not."""
 
-    def __init__(self, deliver: Callable[[Outputs], None]) -> None:
+    def __init__(self, deliver: Callable[[EngineCoreOutputs], None]) -> None:
         self._deliver = deliver
         self.stop_reasons = queue.SimpleQueue[EngineError]()
 
-    def deliver(self, outputs: Outputs) -> None:
+    def deliver(self, outputs: EngineCoreOutputs) -> None:
         self._deliver(outputs)
 
     def stop(self, reason: EngineError) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moonlet.cache.hashing import GivenPageKeys, PageKeys
-from moonlet.engine.messages import Outputs, Sound
+from moonlet.engine.messages import EngineCoreOutputs, SpeechOutput
 from moonlet.engine.request import EngineCoreRequest
 from moonlet.engine.stages.stage import failure
 from moonlet.models.speech import Speech
@@ -41,17 +41,19 @@ class SpeechStage:
         self.talker.remove(id)
         self._vocoder.remove(id)
 
-    def step(self) -> Iterator[Outputs]:
+    def step(self) -> Iterator[EngineCoreOutputs]:
         spoken = self.talker.step()
         for id, frame in spoken.frames.items():
             self._vocoder.add_frame(id, frame)
         for id in spoken.finished:
             self._vocoder.finish(id)
         if spoken.computed:
-            yield Outputs(failures={id: failure(error) for id, error in spoken.errors.items()})
+            yield EngineCoreOutputs(failures={id: failure(error) for id, error in spoken.errors.items()})
 
         decoded = self._vocoder.step()
-        sounds = {id: Sound(audio, False) for id, audio in decoded.audio.items()}
-        sounds |= {id: Sound(decoded.audio.get(id), True) for id in decoded.finished}
+        sounds = {id: SpeechOutput(audio, False) for id, audio in decoded.audio.items()}
+        sounds |= {id: SpeechOutput(decoded.audio.get(id), True) for id in decoded.finished}
         if sounds or decoded.errors:
-            yield Outputs(sounds=sounds, failures={id: failure(error) for id, error in decoded.errors.items()})
+            yield EngineCoreOutputs(
+                sounds=sounds, failures={id: failure(error) for id, error in decoded.errors.items()}
+            )

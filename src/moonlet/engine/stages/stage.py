@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from moonlet.common.errors import EngineError, MoonletError, RankError, RequestError
-from moonlet.engine.messages import Outputs
+from moonlet.engine.messages import EngineCoreOutputs
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def failure(error: Exception) -> MoonletError:
 
 
 class Stage(Protocol):
-    def step(self) -> Iterator[Outputs]:
+    def step(self) -> Iterator[EngineCoreOutputs]:
         """Does some work, and yields at least once if there was any. Commands are handled at each yield."""
 
     def remove(self, id: int) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from moonlet.cache.hashing import MediaSpan, TokenPageKeys, cache_namespace
 from moonlet.common.sampling import Logprobs
-from moonlet.engine.messages import Add, Outputs, Prefilled, Steer
+from moonlet.engine.messages import AddRequest, EngineCoreOutputs, PrefillResult, SetAllowedTokens
 from moonlet.engine.request import EngineCoreRequest
 from moonlet.engine.stages.speech import SpeechStage
 from moonlet.engine.stages.stage import failure
@@ -48,7 +48,9 @@ class TextStage:
         self.scheduler = scheduler
         self.executor = executor
         self.sequences: dict[int, _Completion] = {}
-        self.awaiting_grammar: set[int] = set()  # The front has yet to answer their last token with a `Steer`.
+        self.awaiting_grammar: set[int] = (
+            set()
+        )  # The front has yet to say which tokens may follow their last.
         self._speech = speech
         self._executed: deque[_Step] = deque()  # These are not sampled yet.
         self._sampled: _Step | None = None  # It is not read yet.
@@ -59,7 +61,7 @@ class TextStage:
         ids = (chunk.sequence_id for step in self._executed for chunk in step.scheduled.chunks)
         return all(id in self.sequences and self.sequences[id].sequence.allocation for id in ids)
 
-    def add(self, command: Add) -> None:
+    def add(self, command: AddRequest) -> None:
         """Only the first completion starts now. The others then find the prompt in the prefix cache."""
         request = command.request
         media = _media_spans(request.prompt)
@@ -71,11 +73,13 @@ class TextStage:
         self._start(completions[0])
         self.sequences.update(zip(command.ids, completions, strict=True))
 
-    def steer(self, command: Steer) -> None:
+    def set_allowed_tokens(self, command: SetAllowedTokens) -> None:
         allowed = command.allowed
         self.awaiting_grammar.discard(command.id)
-        self.scheduler.steer(command.id, paused=allowed is None, forced_tokens=allowed.forced if allowed else ())
-        self.executor.steer(command.id, allowed)
+        self.scheduler.set_allowed_tokens(
+            command.id, paused=allowed is None, forced_tokens=allowed.forced if allowed else ()
+        )
+        self.executor.set_allowed_tokens(command.id, allowed)
 
     def remove(self, id: int) -> None:
         """If the sequence has siblings that wait for it, the front ends those too."""
@@ -84,7 +88,7 @@ class TextStage:
         self.scheduler.remove(id)
         self.executor.remove_sequence(id)
 
-    def step(self) -> Iterator[Outputs]:
+    def step(self) -> Iterator[EngineCoreOutputs]:
         """A CPU schedules, executes, samples and reads a step, in that order.
 
         A GPU executes this step while the last is read. Its sampling must wait for that, because penalties and
@@ -107,7 +111,7 @@ class TextStage:
             self.scheduler.add_placeholders(step.scheduled, self.executor.sampled_ids(step.pending))
             self._sampled = step
         if self._executed or self._sampled:
-            yield Outputs()
+            yield EngineCoreOutputs()
 
     def _execute(self, scheduled: SchedulerOutput) -> _Step:
         try:
@@ -122,7 +126,7 @@ class TextStage:
             return _failed(step.scheduled, error)
         return step
 
-    def _read(self, step: _Step) -> Iterator[Outputs]:
+    def _read(self, step: _Step) -> Iterator[EngineCoreOutputs]:
         while True:
             try:
                 result = self.executor.read(step.pending)
@@ -134,13 +138,13 @@ class TextStage:
                 return
             step = self._sample(step)
 
-    def _outputs(self, new_tokens: dict[int, list[int]], result: ModelOutput) -> list[Outputs]:
-        """An `Outputs` has at most one token for a sequence, so accepted draft tokens make several."""
+    def _outputs(self, new_tokens: dict[int, list[int]], result: ModelOutput) -> list[EngineCoreOutputs]:
+        """An `EngineCoreOutputs` has at most one token for a sequence, so accepted draft tokens make several."""
         for id, logprobs in result.prompt_logprobs.items():
             if id in self.sequences:
                 self.sequences[id].prompt_logprobs += logprobs
 
-        outputs = [Outputs(preferred=result.preferred)]
+        outputs = [EngineCoreOutputs(preferred=result.preferred)]
         for id, tokens in new_tokens.items():
             completion = self.sequences[id]
             if not completion.has_output:
@@ -151,7 +155,7 @@ class TextStage:
                     continue
             for index, token in enumerate(tokens):
                 if index == len(outputs):
-                    outputs.append(Outputs())
+                    outputs.append(EngineCoreOutputs())
                 outputs[index].tokens[id] = token
                 if id in result.logprobs:
                     outputs[index].logprobs[id] = result.logprobs[id][index]
@@ -165,7 +169,7 @@ class TextStage:
                 self.remove(id)
         return outputs
 
-    def _end_prefill(self, completion: _Completion, result: ModelOutput) -> Prefilled:
+    def _end_prefill(self, completion: _Completion, result: ModelOutput) -> PrefillResult:
         request = completion.request
         sequence = completion.sequence
         completion.has_output = True
@@ -178,7 +182,7 @@ class TextStage:
         if self._speech and request.voice:
             media_states = result.media_states[sequence.id]
             self._speech.add(sequence.id, request, completion.index, media_states, completion.page_keys)
-        return Prefilled(
+        return PrefillResult(
             sequence.num_cached_tokens, completion.prompt_logprobs, sequence.scheduled_at, sequence.loaded_tokens
         )
 
