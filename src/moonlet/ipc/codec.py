@@ -15,7 +15,7 @@ from typing import Any, get_origin
 
 import msgspec
 import numpy as np
-from msgspec.msgpack import Decoder, Ext
+from msgspec.msgpack import Decoder, Encoder, Ext
 from numpy.typing import NDArray
 
 from moonlet.common.errors import MoonletError
@@ -40,13 +40,17 @@ class _ArrayHeader(msgspec.Struct, array_like=True):
 def encode(value: object, prefix: bytes = b"") -> bytearray:
     """`prefix` goes before the message, which saves a copy. Its length must be a multiple of `ALIGNMENT`."""
     writer = _Writer()
+    message = bytearray(prefix + bytes(_LENGTH_BYTES))
+    start = len(message)
     try:
-        packed = msgspec.msgpack.encode(value, enc_hook=writer.convert)
+        Encoder(enc_hook=writer.convert).encode_into(value, message, start)  # in place, since a file may be large
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise CodecError(f"A value cannot be sent to another process ({error}).") from None
-    length = len(packed).to_bytes(_LENGTH_BYTES, "little")
-    padding = bytes(-(_LENGTH_BYTES + len(packed)) % ALIGNMENT)
-    return bytearray().join([prefix, length, packed, padding, *writer.buffers])
+    message[len(prefix) : start] = (len(message) - start).to_bytes(_LENGTH_BYTES, "little")
+    message += bytes(-len(message) % ALIGNMENT)
+    for buffer in writer.buffers:
+        message += buffer
+    return message
 
 
 def decode(data: Buffer, expected: Any) -> Any:

@@ -110,6 +110,7 @@ class Connection:
         kind, id, padded_name = _HEADER.unpack_from(data)
         name = padded_name.rstrip(b"\0").decode(errors="replace")
         body = memoryview(data)[_HEADER.size :]
+        del data  # so that `_run` can free it
         if kind == _MessageKind.NOTIFICATION:
             self._run(name, body)
         elif kind == _MessageKind.CALL:
@@ -124,7 +125,9 @@ class Connection:
         method: Any = getattr(type(self.target), name, None)
         if not getattr(method, "is_remote", False):
             raise CodecError(f"There is no remote method {name!r}.")
-        return method(self.target, *decode(body, _signature(method).arguments))
+        arguments = decode(body, _signature(method).arguments)
+        body.release()  # a large file would otherwise be held twice while the method runs. Arrays keep their own views
+        return method(self.target, *arguments)
 
     def _answer(self, id: int, run: Callable[[], object]) -> None:
         try:

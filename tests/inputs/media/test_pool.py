@@ -1,12 +1,13 @@
 """A worker's failure costs its own job and nothing else."""
 
+import gc
 import os
 import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 import psutil
@@ -38,7 +39,11 @@ def workers():
 
 
 def has_ended(process):
-    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    """A process is called a zombie as soon as its first thread has ended, which is before its parent can tell."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+    except psutil.NoSuchProcess:
+        return True
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +68,18 @@ def test_a_worker_starts_when_it_is_needed_serves_many_jobs_and_ends_with_its_re
         until(lambda: has_ended(worker))
         assert np.array_equal(read(reader), SMALL)
     assert workers() <= before
+
+
+def test_a_refused_file_is_freed_without_the_garbage_collector(reader):
+    data = b"text" * 100
+    references = sys.getrefcount(data)
+    gc.disable()
+    try:
+        with suppress(RequestError):
+            read(reader, data)
+        assert sys.getrefcount(data) == references
+    finally:
+        gc.enable()
 
 
 def test_a_crash(reader, monkeypatch):

@@ -48,9 +48,7 @@ class TextStage:
         self.scheduler = scheduler
         self.executor = executor
         self.sequences: dict[int, _Completion] = {}
-        self.awaiting_grammar: set[int] = (
-            set()
-        )  # The front has yet to say which tokens may follow their last.
+        self.awaiting_grammar: set[int] = set()  # The front has yet to say which tokens may follow their last.
         self._speech = speech
         self._executed: deque[_Step] = deque()  # These are not sampled yet.
         self._sampled: _Step | None = None  # It is not read yet.

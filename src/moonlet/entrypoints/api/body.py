@@ -106,16 +106,22 @@ def parse_json(data: bytearray, options: ServerOptions) -> dict[str, Any]:
     with scratch(text_bytes + len(data) + 2 * value_bytes) as keep:
         try:
             with _spaced_out(len(data)):
-                fields = json.loads(data, parse_constant=_refuse_constant)
+                fields = json.loads(_take_text(data), parse_constant=_refuse_constant)
         except RecursionError:
             raise too_deep from None
         except ValueError as error:
             raise RequestError(f"The request body is not valid JSON: {error}") from None
-        data.clear()
         if not isinstance(fields, dict):
             raise RequestError("The request body must be a JSON object.")
         keep(value_bytes)
         return checked(fields, 1)
+
+
+def _take_text(data: bytearray) -> str:
+    """Decodes as `json.loads` does, but frees the bytes before the parser makes its own copy."""
+    text = data.decode(json.detect_encoding(data), "surrogatepass")
+    data.clear()
+    return text
 
 
 def _count_values(data: bytearray, options: ServerOptions) -> int:

@@ -81,8 +81,8 @@ class MediaJob:
     def call(self, method: Callable[[Any, *Arguments], Result], *arguments: *Arguments) -> Result:
         connection = self._worker.connection
         self._in_call = True
+        reply = connection.call(method, *arguments)
         try:
-            reply = connection.call(method, *arguments)
             while not reply.done():
                 connection.receive()
             self._in_call = isinstance(reply.exception(), OSError)
@@ -93,6 +93,9 @@ class MediaJob:
             raise self._kill_reason or crash from None
         except EngineError:  # The decoder raised an error that we do not know, which the worker has logged.
             raise RequestError("the file cannot be decoded: its decoder failed") from None
+        finally:
+            # The future holds its error, whose traceback holds this frame. That cycle would keep the file in memory.
+            del reply
 
     def allow_more_time(self, seconds: float) -> None:
         self._max_seconds += seconds
