@@ -21,9 +21,9 @@ class Channel(Protocol):
 class SocketChannel:
     """Any thread may send, and one thread receives. Each message follows its length."""
 
-    def __init__(self, connection: socket.socket, max_bytes: int = MAX_MESSAGE_BYTES) -> None:
+    def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        self.max_bytes = max_bytes  # of a message that is received
+        self.max_bytes = MAX_MESSAGE_BYTES  # of a message that is received
         self._send_lock = threading.Lock()
 
     def send(self, data: bytearray) -> None:

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fixtures.budgets import MIB, until
+from fixtures.budgets import MIB
 from fixtures.readers import stopping_workers
 from fixtures.samples import image_part, picture, sound_file, tone, user
 from fixtures.servers import serving_here
+from fixtures.waiting import eventually
 from moonlet.entrypoints.api import service
 from moonlet.entrypoints.api.memory import MemoryBudget
 
@@ -96,13 +97,13 @@ def test_clients_that_leave_stop_decoding_and_waiting_and_text_waits_for_neither
     stopped = stopping_workers(monkeypatch)
     body = json.dumps({"messages": user(image_part(picture(64, 64, 99))), "user": "x" * 10 * MIB}).encode()
     with begun(tight, body):
-        until(lambda: stopped)
+        eventually(lambda: stopped)
         with begun(tight, json.dumps(HI | {"user": "x" * 5 * MIB}).encode()):  # It is read, and waits to be parsed.
-            until(lambda: budget.waiting)
+            eventually(lambda: budget.waiting)
             assert tight.chat(**HI).status_code == 200
-        until(lambda: not budget.waiting)
+        eventually(lambda: not budget.waiting)
         assert stopped[0].is_running()
-    until(lambda: not stopped[0].is_running())
+    eventually(lambda: not stopped[0].is_running())
 
 
 def test_an_upload_that_stalls_is_ended(llama):
@@ -118,6 +119,6 @@ def test_a_download_that_stalls_is_closed(llama):
         begun(server, body, path="/v1/completions") as stalled,
     ):
         assert stalled.recv(12) == b"HTTP/1.1 200"
-        until(lambda: server.chat(**HI).status_code == 200)
+        eventually(lambda: server.chat(**HI).status_code == 200)
         with stalled.makefile("rb") as rest:
             assert b"usage" not in rest.read()

@@ -7,7 +7,8 @@ from itertools import pairwise
 
 import pytest
 
-from fixtures.budgets import MIB, until
+from fixtures.budgets import MIB
+from fixtures.waiting import eventually
 from moonlet import RequestError
 from moonlet.entrypoints.api.memory import MemoryBudget, give_back, scratch, take
 from moonlet.inputs.account import Abandoned
@@ -75,9 +76,9 @@ def test_large_requests_go_by_age_and_a_smaller_one_passes_them(budget, clients)
     first, older, younger, small = clients
     first.take(150).result(5)
     late = younger.take(150)
-    until(lambda: budget.waiting == 1)
+    eventually(lambda: budget.waiting == 1)
     early = older.take(150)
-    until(lambda: budget.waiting == 2)
+    eventually(lambda: budget.waiting == 2)
     small.take(40).result(5)
     first.run(give_back, 140 * MIB).result(5)  # what is left fits in the shared part
     early.result(5)
@@ -91,7 +92,7 @@ def test_tenants_take_turns(budget):
         clients = [Client(budget, pool, tenant) for tenant in "aaabb"]
         clients[0].take(150).result(5)
         taking = [None, *(client.take(150) for client in clients[1:])]
-        until(lambda: budget.waiting == 4)
+        eventually(lambda: budget.waiting == 4)
         try:
             for holder, successor in pairwise([0, 3, 1, 4, 2]):
                 clients[holder].end()
@@ -104,7 +105,7 @@ def test_tenants_take_turns(budget):
 def test_a_request_that_ends_stops_waiting(budget, clients):
     clients[0].take(200).result(5)
     waiting = clients[1].take(200)
-    until(lambda: budget.waiting)
+    eventually(lambda: budget.waiting)
     clients[1].end()
     assert isinstance(waiting.exception(5), Abandoned) and not budget.waiting
 
@@ -117,10 +118,10 @@ def test_memory_counts_until_an_abandoned_thread_has_let_go(budget, clients):
             go_on.wait(5)
 
     clients[0].run(decode)
-    until(lambda: clients[0].account.held)
+    eventually(lambda: clients[0].account.held)
     clients[0].end()
     waiting = clients[1].take(200)
-    until(lambda: budget.waiting)
+    eventually(lambda: budget.waiting)
     go_on.set()
     waiting.result(5)
 
@@ -142,5 +143,5 @@ def test_requests_that_grow_at_random_all_finish_and_never_exceed_the_budget(bud
     threads = [threading.Thread(target=request, args=(seed,), daemon=True) for seed in range(64)]
     for thread in threads:
         thread.start()
-    until(lambda: len(totals) == 640)
+    eventually(lambda: len(totals) == 640)
     assert 200 * MIB < max(totals) <= 300 * MIB

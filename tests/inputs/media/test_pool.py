@@ -14,9 +14,10 @@ import psutil
 import pytest
 from PIL import Image
 
-from fixtures.budgets import MIB, until
+from fixtures.budgets import MIB
 from fixtures.readers import reader, stopping_workers  # noqa: F401
 from fixtures.samples import encoded, picture
+from fixtures.waiting import eventually
 from moonlet import RequestError
 from moonlet.config.requests import MediaConfig
 from moonlet.entrypoints.api.memory import MemoryBudget
@@ -65,7 +66,7 @@ def test_a_worker_starts_when_it_is_needed_serves_many_jobs_and_ends_with_its_re
         assert not any("libtorch" in library.path for library in worker.memory_maps())
 
         worker.kill()  # while it is idle, which must cost nobody anything
-        until(lambda: has_ended(worker))
+        eventually(lambda: has_ended(worker))
         assert np.array_equal(read(reader), SMALL)
     assert workers() <= before
 
@@ -113,7 +114,7 @@ def test_a_job_that_finds_no_room_gives_up_its_worker_waits_and_runs_again(reade
         with budget.request() as other:
             other.take(200 * MIB)
             reading = threads.submit(read, reader.for_account(account), huge)
-            until(lambda: budget.waiting or reading.done())
+            eventually(lambda: budget.waiting or reading.done())
             assert not reading.done() and not reader._workers._busy
         assert not reading.result(60).any()
         assert account.held < MIB
@@ -126,7 +127,7 @@ def test_long_jobs_hold_up_no_short_one_and_stop_when_their_client_leaves(reader
     with ThreadPoolExecutor(count) as threads:
         hanging = [threads.submit(read, reader.for_account(account)) for _ in range(count)]
         try:
-            until(lambda: len(stopped) == count)
+            eventually(lambda: len(stopped) == count)
             assert np.array_equal(read(reader), SMALL)
         finally:
             account.closed = True
@@ -151,14 +152,14 @@ def test_one_tenant_cannot_take_every_worker(monkeypatch):
         with ThreadPoolExecutor(4) as threads:
             try:
                 threads.map(run, "aaa")
-                until(lambda: started and len(workers._waiting) == 2)
+                eventually(lambda: started and len(workers._waiting) == 2)
                 threads.submit(run, "b")
-                until(lambda: len(started) == 2)
+                eventually(lambda: len(started) == 2)
                 assert started == ["a", "b"]
             finally:
                 release.set()
         assert started == ["a", "b", "a", "a"]
-        until(lambda: len(workers._idle) == 1)
+        eventually(lambda: len(workers._idle) == 1)
 
 
 SCRIPT = """
@@ -183,6 +184,6 @@ def test_a_script_needs_no_main_guard_and_its_workers_die_with_it_though_a_fork_
             assert script.stdout.readline() == "(16, 16, 3)\n"
             [worker] = [each for each in psutil.Process(script.pid).children() if "moonlet.ipc" in each.cmdline()]
             script.kill()
-            until(lambda: has_ended(worker))
+            eventually(lambda: has_ended(worker))
         finally:
             os.killpg(script.pid, signal.SIGKILL)
