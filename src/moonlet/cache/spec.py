@@ -14,6 +14,7 @@ class PagedSpec:
     key_width: int
     value_width: int
     latent: bool = False  # The values are the first `value_width` elements of the keys, so they take no room.
+    window: int | None = None  # If set, a token sees only this many keys, its own included.
 
     def bytes_per_token(self, element_bytes: int, scaled: bool) -> int:
         if self.latent:

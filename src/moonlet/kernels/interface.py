@@ -247,8 +247,20 @@ class Backend(ABC, Generic[Weight, Cache]):
         """The first `length` keys of the sequence that has these pages, as `[length, heads, width]`."""
 
     @abstractmethod
-    def paged_attention(self, q: Tensor, cache: Cache, paging: Paging, scale: float) -> Tensor:
-        """Causal attention over the cache. Consecutive query heads share a cached head."""
+    def paged_attention(
+        self,
+        q: Tensor,
+        cache: Cache,
+        paging: Paging,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention over the cache. Consecutive query heads share a cached head.
+
+        With a `window`, a token sees only that many keys, its own included, and what lies before them may hold
+        anything. `sinks` has a float32 score for each query head, which joins the softmax and has no value.
+        """
 
     @abstractmethod
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:

@@ -194,17 +194,31 @@ class Reference(Backend[Stack, SlotCache]):
     def cached_keys(self, cache: SlotCache, pages: Tensor, length: int) -> Tensor:
         return _sequence(cache.keys, pages, length).to(self.dtype)
 
-    def paged_attention(self, q: Tensor, cache: SlotCache, paging: Paging, scale: float) -> Tensor:
+    def paged_attention(
+        self,
+        q: Tensor,
+        cache: SlotCache,
+        paging: Paging,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         results = []
         for pages, (start, stop) in zip(paging.page_table, pairwise(paging.query_starts.tolist()), strict=True):
             ends = paging.lengths[start:stop]
             if not len(ends):
                 continue
             k, v = (_sequence(stored, pages, int(ends[-1])) for stored in (cache.keys, cache.values))
-            results.append(self.attention(q[start:stop], k, v, torch.zeros_like(ends), ends, scale))
+            begins = torch.zeros_like(ends) if window is None else (ends - window).clamp(min=0)
+            results.append(self._attend(q[start:stop], k, v, begins, ends, scale, sinks))
         return torch.cat(results)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
+        return self._attend(q, k, v, begins, ends, scale, None)
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float, sinks: Tensor | None
+    ) -> Tensor:
         results = []
         k = k.float()
         v = v.float()
@@ -214,7 +228,11 @@ class Reference(Backend[Stack, SlotCache]):
             hidden = (seen < begin[:, None]) | (seen >= end[:, None])
             # t: query, s: key, h: cached head, g: query head within it, d: width
             scores = torch.einsum("thgd,shd->hgts", queries.unflatten(1, (k.shape[1], -1)), k[seen]) * scale
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            scores = scores.masked_fill(hidden, -torch.inf)
+            if sinks is not None:
+                sink_scores = sinks.view(k.shape[1], -1, 1, 1).expand(-1, -1, len(queries), 1)
+                scores = torch.cat((scores, sink_scores), -1)
+            weights = scores.softmax(-1)[..., : len(seen)]
             results.append(torch.einsum("hgts,shd->thgd", weights, v[seen]).flatten(1, 2))
         return torch.cat(results).to(self.dtype).contiguous()
 
