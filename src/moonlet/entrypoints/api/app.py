@@ -23,6 +23,7 @@ from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.gate import Gate, OriginGate
 from moonlet.entrypoints.api.observer import Observer
 from moonlet.entrypoints.api.openapi import describe_bodies
+from moonlet.entrypoints.api.served_models import ServedModels, SingleModel
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.traces import Traces
 from moonlet.entrypoints.api.transport import answer, error_response
@@ -45,8 +46,13 @@ _POSTS: dict[str, tuple[type[ModelRequest], Endpoint]] = {
 
 
 def create_app(service: Service) -> FastAPI:
-    options = service.options
-    traces = Traces(options.otlp_traces_endpoint, service.names[0]) if options.otlp_traces_endpoint else None
+    """Return the application that serves one model."""
+    return build_app(SingleModel(service))
+
+
+def build_app(models: ServedModels) -> FastAPI:
+    options = models.shared.options
+    traces = Traces(options.otlp_traces_endpoint, models.default_label) if options.otlp_traces_endpoint else None
     app = FastAPI(
         title="moonlet",
         version=version("moonlet"),
@@ -61,30 +67,30 @@ def create_app(service: Service) -> FastAPI:
         app.add_exception_handler(kind, lambda request, error: error_response(request.scope["path"], error))
 
     # A request passes these from the last to the first.
-    app.add_middleware(Gate, service)
+    app.add_middleware(Gate, models.shared)
     app.add_middleware(OriginGate, options)
-    app.add_middleware(Observer, service, traces)
+    app.add_middleware(Observer, models, traces)
     prefix = (options.root_path or "").strip("/")
     if prefix:
         app.servers = [{"url": f"/{prefix}"}]
         app.add_middleware(_without_prefix, f"/{prefix}")
 
     for path, (schema, endpoint) in _POSTS.items():
-        app.post(path)(_post_route(service, schema, endpoint))
+        app.post(path)(_post_route(models, schema, endpoint))
     describe_bodies(app, {path: schema for path, (schema, _) in _POSTS.items()})
-    _add_realtime_route(app, service)
-    status.add_routes(app, service)
-    _add_stored_response_routes(app, service)
+    _add_realtime_route(app, models)
+    status.add_routes(app, models)
+    _add_stored_response_routes(app, models)
     for path in playground.FILES:
         app.router.add_route(path, lambda request: playground.respond(request.scope["path"]), include_in_schema=False)
     return app
 
 
 def _post_route(
-    service: Service, schema: type[ModelRequest], endpoint: Endpoint
+    models: ServedModels, schema: type[ModelRequest], endpoint: Endpoint
 ) -> Callable[[Request], Awaitable[Response]]:
     async def handle(request: Request, body: ModelRequest) -> Response:
-        service.check_model(body.model)
+        service = await models.service(body.model)
         body.request_id = request.headers.get("x-request-id") or body.request_id
         try:
             return await endpoint(service, body)
@@ -94,17 +100,17 @@ def _post_route(
             raise
 
     async def route(request: Request) -> Response:
-        return await answer(request, schema, service.options, partial(handle, request))
+        return await answer(request, schema, models.shared.options, partial(handle, request))
 
     return route
 
 
-def _add_realtime_route(app: FastAPI, service: Service) -> None:
+def _add_realtime_route(app: FastAPI, models: ServedModels) -> None:
     @cache
     def realtime() -> Callable[[WebSocket], Awaitable[None]]:
         from moonlet.entrypoints.api.realtime.route import Realtime  # imported on first use, for a quick start
 
-        return Realtime(service).serve
+        return Realtime(models).serve
 
     @app.websocket("/v1/realtime")
     async def talk(websocket: WebSocket) -> None:
@@ -116,14 +122,14 @@ def _add_realtime_route(app: FastAPI, service: Service) -> None:
         await websocket.send_denial_response(error_response(websocket.url.path, error))
 
 
-def _add_stored_response_routes(app: FastAPI, service: Service) -> None:
+def _add_stored_response_routes(app: FastAPI, models: ServedModels) -> None:
     @app.get("/v1/responses/{id:path}")
     async def retrieve_response(id: str, request: Request) -> Response:
-        return await responses.retrieve(service, id, request.query_params)
+        return await responses.retrieve(models.shared.responses, id, request.query_params)
 
     @app.delete("/v1/responses/{id:path}")
     async def delete_response(id: str, request: Request) -> Response:
-        return responses.delete(service, id, request.query_params)
+        return responses.delete(models.shared.responses, id, request.query_params)
 
 
 def _without_prefix(app: ASGIApp, prefix: str) -> ASGIApp:

@@ -14,7 +14,7 @@ from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.origins import OriginPolicy
 from moonlet.entrypoints.api.record import current_record
-from moonlet.entrypoints.api.service import Service
+from moonlet.entrypoints.api.shared_state import SharedState
 from moonlet.entrypoints.api.tenants import NO_KEY, acting_for
 from moonlet.entrypoints.api.transport import error_response, send_paced
 
@@ -58,9 +58,9 @@ class _Cors(CORSMiddleware):
 class Gate:
     """Checks the API key, and runs the request as that key's tenant, within the server's limits."""
 
-    def __init__(self, app: ASGIApp, service: Service) -> None:
+    def __init__(self, app: ASGIApp, shared: SharedState) -> None:
         self._app = app
-        self._service = service
+        self._shared = shared
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -76,14 +76,14 @@ class Gate:
                 admission.enter_context(acting_for(tenant))
                 if is_http:  # a WebSocket has a limit of its own, and takes memory for each event
                     if _counts_as_open(scope):
-                        admission.enter_context(self._service.open_requests.slot())
-                    admission.enter_context(self._service.budget.request(tenant))
+                        admission.enter_context(self._shared.open_requests.slot())
+                    admission.enter_context(self._shared.budget.request(tenant))
             except ApiError as error:
                 app = _refusal(scope["path"], error)
             await app(scope, receive, send)
 
     def _authenticate(self, scope: Scope) -> str:
-        tenant = self._service.tenants.authenticate(key.encode("latin-1") for key in _offered_keys(scope) if key)
+        tenant = self._shared.tenants.authenticate(key.encode("latin-1") for key in _offered_keys(scope) if key)
         if tenant is not None:
             return tenant
         if scope["path"] in _PUBLIC_PATHS:
@@ -96,7 +96,7 @@ class Gate:
 
         async def send_http(message: Message) -> None:
             if message["type"] == "http.response.body":
-                await send_paced(send, message, self._service.options.client_timeout)
+                await send_paced(send, message, self._shared.options.client_timeout)
                 return
             if request_id and message["type"] == "http.response.start":
                 MutableHeaders(scope=message)["x-request-id"] = request_id

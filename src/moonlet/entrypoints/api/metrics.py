@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from http import HTTPMethod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,7 +11,6 @@ from prometheus_client.registry import Collector
 
 from moonlet.engine.engine import Engine
 from moonlet.engine.messages import CoreInfo, Stats
-from moonlet.entrypoints.api.memory import MemoryBudget
 from moonlet.entrypoints.api.record import RequestRecord
 
 _SECOND_BUCKETS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
@@ -83,32 +82,31 @@ def _counter(name: str, description: str, value: float, **labels: object) -> _Sc
     return _ScrapedValue(CounterMetricFamily, name, description, value, labels)
 
 
-class Metrics(Collector):
-    def __init__(self, engine: Engine, model: str, budget: MemoryBudget) -> None:
-        self._engine = engine
-        self._model = model
-        self._budget = budget
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        self.series = self._make_series(engine.settings.parallel.data_parallel_size)
+class RequestQueue(Protocol):
+    """Where requests wait before they reach an engine."""
 
-        labels = ["model_name", "method", "handler"]
-        self._http_count = Counter("http_requests", "HTTP requests.", [*labels, "status"], registry=self._registry)
-        self._http_seconds = Histogram(
-            "http_request_duration_seconds",
-            "From arrival to the end.",
-            labels,
-            registry=self._registry,
-            buckets=_SECOND_BUCKETS,
-        )
+    @property
+    def waiting(self) -> int: ...
+
+
+class Metrics(Collector):
+    """One model's metrics. Its counts go on when the model is unloaded and loaded again."""
+
+    def __init__(self, engine: Engine, model: str, queue: RequestQueue) -> None:
+        self.engine: Engine | None = engine  # None while the model is not loaded
+        self.queue = queue
+        self._model = model
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        self.series = self._make_series(engine.settings.parallel.data_parallel_size)
 
     def _make_series(self, engines: int) -> list[EngineSeries]:
         def counter(name: str, description: str, *labels: str) -> Counter:
-            return Counter(f"vllm:{name}", description, [*_LABELS, *labels], registry=self._registry)
+            return Counter(f"vllm:{name}", description, [*_LABELS, *labels], registry=self.registry)
 
         def histogram(name: str, description: str) -> Histogram:
             buckets = _SECOND_BUCKETS if name.endswith("_seconds") else _TOKEN_BUCKETS
-            return Histogram(f"vllm:{name}", description, _LABELS, registry=self._registry, buckets=buckets)
+            return Histogram(f"vllm:{name}", description, _LABELS, registry=self.registry, buckets=buckets)
 
         counters = {name: counter(name, description) for name, description in _COUNTERS.items()}
         histograms = {name: histogram(name, description) for name, description in _HISTOGRAMS.items()}
@@ -127,24 +125,15 @@ class Metrics(Collector):
     @property
     def offloads(self) -> bool:
         """Whether the prefix cache has a tier beyond the device's memory."""
-        return any(stats.offloaded for _, stats in self._engine.cores)
+        return self.engine is not None and any(stats.offloaded for _, stats in self.engine.cores)
 
     def text(self) -> bytes:
-        return generate_latest(self._registry)
-
-    def count_http(self, record: RequestRecord, route: str) -> None:
-        """The client chooses no label, or it could make series without end. So `route` is a pattern and not a path."""
-        if route in _PROBES:
-            return
-        method = record.method if record.method in HTTPMethod.__members__ else "other"
-        self._http_count.labels(self._model, method, route, f"{record.status // 100}xx").inc()
-        self._http_seconds.labels(self._model, method, route).observe(record.ended - record.arrived)
+        return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
         """prometheus_client calls this on each scrape."""
         families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
-        for number, (info, stats) in enumerate(self._engine.cores):
-            readings = [*self._input_readings(stats, number), *_engine_readings(info, stats)]
+        for number, readings in enumerate(self._readings_by_engine()):
             for reading in readings:
                 if reading.name not in families:
                     label_names = [*_LABELS, *reading.labels]
@@ -154,19 +143,79 @@ class Metrics(Collector):
                 families[reading.name].add_metric([str(value) for value in label_values], reading.value)
         return iter(families.values())
 
-    def _input_readings(self, stats: Stats, engine_number: int) -> Iterator[_ScrapedValue]:
+    def _readings_by_engine(self) -> Iterator[list[_ScrapedValue]]:
+        if self.engine is None:
+            yield [_waiting_gauge(self.queue.waiting)]
+            return
+        for number, (info, stats) in enumerate(self.engine.cores):
+            yield [*self._input_readings(self.engine, stats, number), *_engine_readings(info, stats)]
+
+    def _input_readings(self, engine: Engine, stats: Stats, engine_number: int) -> Iterator[_ScrapedValue]:
         """What happens before a request has an engine is counted for engine 0."""
         waiting = stats.waiting
         media_queries = 0
         media_hits = 0
         if engine_number == 0:
-            waiting += self._budget.waiting
-            media_cache = self._engine.prompter.expansions.cache
+            waiting += self.queue.waiting
+            media_cache = engine.prompter.expansions.cache
             media_queries = media_cache.queries
             media_hits = media_cache.hits
-        yield _gauge("num_requests_waiting", "Requests that wait for the model or for memory.", waiting)
+        yield _waiting_gauge(waiting)
         yield _counter("mm_cache_queries", "Media looked up in the processor cache.", media_queries)
         yield _counter("mm_cache_hits", "Media found in the processor cache.", media_hits)
+
+
+class ServerMetrics(Collector):
+    """The metrics of HTTP, and those of every model that has been loaded."""
+
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        self._models: dict[str, Metrics] = {}
+        labels = ["model_name", "method", "handler"]
+        self._http_count = Counter("http_requests", "HTTP requests.", [*labels, "status"], registry=self.registry)
+        self._http_seconds = Histogram(
+            "http_request_duration_seconds",
+            "From arrival to the end.",
+            labels,
+            registry=self.registry,
+            buckets=_SECOND_BUCKETS,
+        )
+
+    def attach(self, engine: Engine, model: str, queue: RequestQueue) -> Metrics:
+        """Return the metrics of this name, which from now on report on this engine."""
+        metrics = self._models.get(model)
+        if metrics is None or len(metrics.series) != engine.settings.parallel.data_parallel_size:
+            metrics = Metrics(engine, model, queue)
+            self._models[model] = metrics
+        metrics.engine = engine
+        return metrics
+
+    def text(self) -> bytes:
+        return generate_latest(self.registry)
+
+    def count_http(self, record: RequestRecord, route: str, model: str) -> None:
+        """The client chooses no label, or it could make series without end. So `route` is a pattern and not a path."""
+        if route in _PROBES:
+            return
+        method = record.method if record.method in HTTPMethod.__members__ else "other"
+        self._http_count.labels(model, method, route, f"{record.status // 100}xx").inc()
+        self._http_seconds.labels(model, method, route).observe(record.ended - record.arrived)
+
+    def collect(self) -> Iterator[Metric]:
+        """Prometheus wants each family once, so the models' samples are merged."""
+        merged: dict[str, Metric] = {}
+        for metrics in self._models.values():
+            for family in metrics.registry.collect():
+                if family.name in merged:
+                    merged[family.name].samples += family.samples
+                else:
+                    merged[family.name] = family
+        return iter(merged.values())
+
+
+def _waiting_gauge(waiting: int) -> _ScrapedValue:
+    return _gauge("num_requests_waiting", "Requests that wait for the model or for memory.", waiting)
 
 
 def _engine_readings(info: CoreInfo, stats: Stats) -> Iterator[_ScrapedValue]:

@@ -7,16 +7,17 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from moonlet.entrypoints.api.logs import log_request
 from moonlet.entrypoints.api.record import RequestRecord, current
-from moonlet.entrypoints.api.service import Service
+from moonlet.entrypoints.api.served_models import ServedModels
 from moonlet.entrypoints.api.traces import Traces
 
 
 class Observer:
     """A WebSocket gets a log line when it ends. The HTTP metrics and the traces leave it out."""
 
-    def __init__(self, app: ASGIApp, service: Service, traces: Traces | None) -> None:
+    def __init__(self, app: ASGIApp, models: ServedModels, traces: Traces | None) -> None:
         self._app = app
-        self._service = service
+        self._shared = models.shared
+        self._default_label = models.default_label
         self._traces = traces
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -39,7 +40,7 @@ class Observer:
 
         adds_load = record.method == "POST" and record.path.startswith("/v1/")
         if adds_load:
-            self._service.load += 1
+            self._shared.load += 1
         token = current.set(record)
         try:
             await self._app(scope, receive_and_count, send_and_note_status)
@@ -49,16 +50,16 @@ class Observer:
         finally:
             current.reset(token)
             if adds_load:
-                self._service.load -= 1
+                self._shared.load -= 1
             self._report(record, scope)
 
     def _report(self, record: RequestRecord, scope: Scope) -> None:
         record.ended = time.monotonic()
-        log_request(record, self._service.options)
+        log_request(record, self._shared.options)
         if scope["type"] != "http":
             return
         route = getattr(scope.get("route"), "path", "none")
-        self._service.metrics.count_http(record, route)
+        self._shared.metrics.count_http(record, route, record.model or self._default_label)
         if self._traces and record.parameters:
             self._traces.add(record, Headers(scope=scope))
 

@@ -22,6 +22,7 @@ class RequestRecord:
     path: str = ""
     client: str | None = None
     id: str | None = None  # the reply's id, or until there is one the client's X-Request-Id
+    model: str | None = None  # the first name of the model that the request has reached
     status: int = CLIENT_LEFT  # until another is sent
     error: str | None = None  # why the request was refused or failed
     body_bytes: int = 0

@@ -1,10 +1,11 @@
-"""What every endpoint works with: the engine as the caller's key sees it, and the way from requests to a response."""
+"""What every endpoint works with: one model as the caller's key sees it, and the way from requests to a response."""
 
 import asyncio
 import secrets
+import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from starlette.responses import PlainTextResponse, Response
@@ -16,27 +17,22 @@ from moonlet.engine.engine import Engine
 from moonlet.engine.replies import Replies
 from moonlet.engine.request import Request
 from moonlet.entrypoints.api.errors import ApiError
-from moonlet.entrypoints.api.memory import ALLOWANCE, MemoryBudget, current_account, give_back, take, take_async
-from moonlet.entrypoints.api.metrics import Metrics
+from moonlet.entrypoints.api.memory import ALLOWANCE, current_account, give_back, take, take_async
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.record import current_record
 from moonlet.entrypoints.api.reply_memory import event_bytes, prompt_bytes
 from moonlet.entrypoints.api.request_tracker import RequestTracker
-from moonlet.entrypoints.api.response_store import ResponseStore
-from moonlet.entrypoints.api.tenants import FairLimit, Tenants, current_tenant
+from moonlet.entrypoints.api.shared_state import SharedState, Transcript
+from moonlet.entrypoints.api.tenants import current_tenant
 from moonlet.entrypoints.api.transport import EventStream, Json, json_response, keep_alive_comment
 from moonlet.inputs.chat.conversation import Conversation
 from moonlet.inputs.chat.events import Event, Start
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.prompt import Prompt
-from moonlet.loading.machine import available_memory
 
 _Step = tuple[int, list[Event]]  # the index of a reply, and its events in one step
-_Transcript = tuple[str, int]  # the text of a spoken reply, and the time at which it expires
 
-# With this budget, the most that one request may take covers the largest body, image and sound.
-_DEFAULT_BUDGET = 3 * 2**30
-_TRANSCRIPT_BYTES = 32 * 2**20
+_MAX_LISTED_NAMES = 20
 
 
 class Translator(Protocol):
@@ -59,31 +55,55 @@ class Translator(Protocol):
         """Return the body of a response that is not streamed."""
 
 
+@dataclass
+class Residency:
+    """How long a model stays loaded once it is idle. A server with a single model never unloads it."""
+
+    pinned: bool = False  # it has changed since it was loaded, so loading it again would lose that
+    keep_alive: float | None = None  # in seconds. With None it stays until another model needs its memory
+
+
 class Service:
-    def __init__(self, engine: Engine, options: ServerOptions) -> None:
+    def __init__(
+        self, engine: Engine, options: ServerOptions, shared: SharedState | None = None, names: Sequence[str] = ()
+    ) -> None:
+        """`shared` and `names` are for one of several models."""
         self.engine = engine
         self.options = options
-        self.names = options.served_model_name or [engine.settings.model.model]  # replies carry the first
-        self.budget = MemoryBudget(options.request_memory_bytes or _default_budget(engine))
-        self.metrics = Metrics(engine, self.names[0], self.budget)
-        self.load = 0  # how many requests are open, for /load
-
-        tenants = self.tenants = Tenants(options.api_key)
-        self.open_requests = FairLimit(
-            options.max_open_requests, tenants, "The server's queue is full (--max-open-requests); try again."
-        )
-        self.realtime_sessions = FairLimit(
-            options.max_realtime_sessions, tenants, "No session is free (--max-realtime-sessions); try again."
-        )
-        self.responses = ResponseStore(options.response_store_bytes, tenants)
-        transcript_share = _TRANSCRIPT_BYTES // len(tenants)
-        self._transcripts = {name: LruCache(transcript_share, _transcript_bytes) for name in tenants.names}
-        self._reset_salts: dict[str, str] = {}  # of the tenants that have reset their prefix cache
+        self.names = names or options.served_model_name or [engine.settings.model.model]  # replies carry the first
+        self.shared = shared or SharedState(options, engine.info.on_gpu)
+        self.budget = self.shared.budget
+        self.responses = self.shared.responses
+        self.metrics = self.shared.metrics.attach(engine, self.names[0], self.budget)
+        self.residency = Residency()
+        self._loaded_at = int(time.time())
 
     @property
-    def transcripts(self) -> LruCache[_Transcript]:
+    def offered_names(self) -> Sequence[str]:
+        """The values of a request's `model` that this service answers."""
+        return self.names
+
+    def for_name(self, name: str | None) -> "Service":
+        """Return the service as a request sees it that has asked for one of the `offered_names`."""
+        return self
+
+    def card(self, name: str) -> Json:
+        """Return the entry of /v1/models for one of the `offered_names`."""
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._loaded_at,
+            "owned_by": "moonlet",
+            "root": self.engine.settings.model.model,
+            "status": "loaded",
+            "max_model_len": self.engine.memory.context_length,
+            "capabilities": self.engine.capabilities,
+        }
+
+    @property
+    def transcripts(self) -> LruCache[Transcript]:
         """The transcripts of the current tenant's spoken replies, by the id of their audio."""
-        return self._transcripts[current_tenant()]
+        return self.shared.transcripts[current_tenant()]
 
     @property
     def media_reader(self) -> MediaReader:
@@ -94,9 +114,8 @@ class Service:
         return self.engine.prompter.encode_plain(text, add_special_tokens, current_account())
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.names:
-            message = f"The model {name[:200]!r} does not exist; this server has {', '.join(self.names)}."
-            raise ApiError(404, message, "model", "model_not_found")
+        if name and name not in self.offered_names:
+            raise unknown_model(name, self.offered_names)
 
     def prompt(self, conversation: Conversation) -> Prompt:
         """Endpoints call this and the next two methods, not the engine's, so that all work carries its tenant."""
@@ -115,16 +134,16 @@ class Service:
 
         Pages do not say whose they are. So a tenant that is not alone gets a new salt, and its old pages age out.
         """
-        if len(self.tenants) == 1:
+        if len(self.shared.tenants) == 1:
             self.engine.reset_prefix_cache(external)
         elif external and self.engine.settings.cache.prefix_cache_dir:
             message = "reset_external would delete other API keys' pages from --prefix-cache-dir. Leave it out."
             raise ApiError(403, message, "reset_external")
         else:
-            self._reset_salts[current_tenant()] = secrets.token_hex(16)
+            self.shared.reset_salts[current_tenant()] = secrets.token_hex(16)
 
     def _after_reset(self, request: Request) -> Request:
-        salt = self._reset_salts.get(request.tenant)
+        salt = self.shared.reset_salts.get(request.tenant)
         return replace(request, cache_salt=salt + request.cache_salt) if salt else request
 
     async def prepare(self, requests: Callable[[], Sequence[Request]], count: int = 1) -> Replies:
@@ -225,16 +244,13 @@ class _TranslatedStream:
         return text
 
 
-def _default_budget(engine: Engine) -> int:
-    # Beside a GPU far more requests run at once, and the model leaves the RAM to them.
-    if engine.info.on_gpu:
-        return max(_DEFAULT_BUDGET, available_memory() // 4)
-    return _DEFAULT_BUDGET
-
-
-def _transcript_bytes(transcript: _Transcript) -> int:
-    text, _ = transcript
-    return 512 + 4 * len(text)
+def unknown_model(name: str, offered: Sequence[str]) -> ApiError:
+    listed = ", ".join(offered[:_MAX_LISTED_NAMES]) or "no model"
+    if len(offered) > _MAX_LISTED_NAMES:
+        listed += " and more, which /v1/models lists"
+    return ApiError(
+        404, f"The model {name[:200]!r} does not exist; this server has {listed}.", "model", "model_not_found"
+    )
 
 
 def _step_bytes(steps: Sequence[_Step]) -> int:

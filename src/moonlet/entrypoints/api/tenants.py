@@ -38,6 +38,7 @@ class Tenants:
     def __init__(self, api_keys: Sequence[str]) -> None:
         self.need_key = bool(api_keys)
         self.names = sorted({_tenant_name(key.encode()) for key in api_keys}) or [NO_KEY]
+        self.operator = _tenant_name(api_keys[0].encode()) if api_keys else NO_KEY
 
     def __len__(self) -> int:
         return len(self.names)

@@ -98,7 +98,7 @@ class Traces:
         values = {
             "request.id": record.public_id,
             **{f"request.{name}": value for name, value in record.parameters.items() if name != "seed"},
-            "response.model": self._model,
+            "response.model": record.model or self._model,
             "response.finish_reasons": sorted(record.finish_reasons),
             "usage.prompt_tokens": record.prompt_tokens,
             "usage.completion_tokens": record.completion_tokens,

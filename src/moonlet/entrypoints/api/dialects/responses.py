@@ -27,7 +27,7 @@ from moonlet.entrypoints.api.dialects.tools import read_tool_choice
 from moonlet.entrypoints.api.dialects.truncation import truncated
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.memory import take_async
-from moonlet.entrypoints.api.response_store import size_of
+from moonlet.entrypoints.api.response_store import ResponseStore, size_of
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.transport import Json, json_response
 from moonlet.inputs.chat.conversation import Conversation, Message
@@ -208,14 +208,14 @@ async def count_tokens(service: Service, request: ResponsesRequest) -> Response:
     return json_response({"object": "response.input_tokens", "input_tokens": await asyncio.to_thread(count)})
 
 
-async def retrieve(service: Service, id: str, query: Mapping[str, str]) -> Response:
+async def retrieve(store: ResponseStore, id: str, query: Mapping[str, str]) -> Response:
     if query.get("stream") == "true":
         raise ApiError(400, "A stored response is not streamed again.", "stream")
-    response = service.responses.scoped(query.get("cache_salt", "")).get(id).response
+    response = store.scoped(query.get("cache_salt", "")).get(id).response
     await take_async(await asyncio.to_thread(size_of, response))
     return await asyncio.to_thread(json_response, response)
 
 
-def delete(service: Service, id: str, query: Mapping[str, str]) -> Response:
-    service.responses.scoped(query.get("cache_salt", "")).delete(id)
+def delete(store: ResponseStore, id: str, query: Mapping[str, str]) -> Response:
+    store.scoped(query.get("cache_salt", "")).delete(id)
     return json_response({"id": id, "object": "response.deleted", "deleted": True})

@@ -17,6 +17,7 @@ from moonlet.entrypoints.api.memory import ALLOWANCE, take_async
 from moonlet.entrypoints.api.realtime.connection import RealtimeConnection
 from moonlet.entrypoints.api.realtime.outbox import HoldMemory, Outbox, error_object
 from moonlet.entrypoints.api.realtime.session import Session
+from moonlet.entrypoints.api.served_models import ServedModels
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.tenants import current_tenant
 from moonlet.entrypoints.api.transport import Json, error_response
@@ -28,35 +29,36 @@ _CLOSING_SECONDS = 1
 class Realtime:
     """The endpoint. A server has one, for all its sessions."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._options = service.options
+    def __init__(self, models: ServedModels) -> None:
+        self._models = models
+        self._shared = models.shared
+        self._options = models.shared.options
 
     async def serve(self, socket: WebSocket) -> None:
         with ExitStack() as held, suppress(WebSocketDisconnect):
             try:
-                session = self._first_session(socket)
-                held.enter_context(self._service.realtime_sessions.slot())
+                held.enter_context(self._shared.realtime_sessions.slot())
+                service = await self._models.service(without_openai_name(socket.query_params.get("model")))
+                session = self._first_session(service, socket)
             except ApiError as error:
                 await socket.send_denial_response(error_response(socket.url.path, error))
                 return
             await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
             outbox = Outbox(held.enter_context(self._memory()))
-            connection = RealtimeConnection(self._service, outbox.send, held.enter_context(self._memory()), session)
+            connection = RealtimeConnection(service, outbox.send, held.enter_context(self._memory()), session)
             await self._run(socket, connection, outbox)
 
-    def _first_session(self, socket: WebSocket) -> Session:
-        self._service.check_model(without_openai_name(socket.query_params.get("model")))
-        session = Session.initial(self._service.engine)
+    def _first_session(self, service: Service, socket: WebSocket) -> Session:
+        session = Session.initial(service.engine)
         if socket.query_params.get("intent") == "transcription":
             changes = {"type": "transcription", "audio": {"input": {"transcription": {}}}}
-            return session.updated(changes, self._service.engine, "session")
+            return session.updated(changes, service.engine, "session")
         return session
 
     @contextmanager
     def _memory(self) -> Iterator[HoldMemory]:
-        with self._service.budget.request(current_tenant()) as account:
-            yield partial(self._service.budget.hold, account)
+        with self._shared.budget.request(current_tenant()) as account:
+            yield partial(self._shared.budget.hold, account)
 
     async def _run(self, socket: WebSocket, connection: RealtimeConnection, outbox: Outbox) -> None:
         reading = asyncio.create_task(self._read(socket, connection, outbox))
@@ -87,7 +89,7 @@ class Realtime:
                 raise WebSocketDisconnect
             event: Json = {}
             try:
-                with self._service.budget.request(current_tenant()):
+                with self._shared.budget.request(current_tenant()):
                     event = await self._parse(message.get("text") or message.get("bytes") or "")
                     await connection.handle(event)
             except Exception as error:

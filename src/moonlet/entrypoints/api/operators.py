@@ -1,0 +1,16 @@
+"""Guards the routes that change what the server serves."""
+
+from moonlet.entrypoints.api.errors import ApiError
+from moonlet.entrypoints.api.shared_state import SharedState
+from moonlet.entrypoints.api.tenants import current_tenant
+
+
+def require_operator(shared: SharedState, enabled: bool, flag: str) -> None:
+    """Raise a 403 unless `flag` has turned the route on, and the request has the operator's key.
+
+    Each key is a tenant, and no tenant may change another's replies. So only the first key is the operator's.
+    """
+    if not enabled:
+        raise ApiError(403, f"This route is for the server's operator, and is off. {flag} turns it on.")
+    if current_tenant() != shared.tenants.operator:
+        raise ApiError(403, "This route is for the server's operator, and needs the first key of --api-key.")
