@@ -16,7 +16,7 @@ from moonlet.distributed.group import Group
 
 class Vote(NamedTuple):
     rows: int = 0
-    replayable: bool = True
+    mode: int = 0  # The `StepMode` that its step needs. All engines take the highest.
     leaving: bool = False
 
 
@@ -55,6 +55,6 @@ class Lockstep:
         if self._idle:
             self._wave += 1
         gathered = self._votes.gather(torch.tensor(vote, dtype=torch.int64)).tolist()
-        votes = [Vote(rows, bool(replayable), bool(leaving)) for rows, replayable, leaving in gathered]
+        votes = [Vote(rows, mode, bool(leaving)) for rows, mode, leaving in gathered]
         self._idle = not any(each.rows for each in votes)
         return votes

@@ -29,9 +29,10 @@ class ForwardBatch:
     # The number after the last layer stands for the decoder's output.
     captured_layers: Sequence[int]
     aux_hidden_states: Tensor
+    # [media rows, n, hidden]. Part i is added to those rows after layer i. Without `media_rows`, it has every row.
+    deepstack: Tensor | None = None
 
     # A replayed step has none of the rest, because they change between replays.
     extents: Sequence[Extent] = ()
     output_rows: Tensor | None = None  # If given, only these rows need their final states.
     media_rows: Tensor | None = None  # The rows that an encoder has filled.
-    deepstack: Tensor | None = None  # [media rows, n, hidden]. Part i is added to those rows after layer i.

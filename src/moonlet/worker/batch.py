@@ -1,8 +1,12 @@
-"""Turns a `ModelInput` into the `ForwardBatch` that the layers read."""
+"""Turns a `ModelInput` into the `ForwardBatch` that the layers read.
 
-from collections.abc import Sequence
+Eager and replayed steps take the same path. To give the layers one more integer for each row or sequence, add a field
+to `Indices`, give its values and its padding in `BatchInputs`, and hand it on in `build_batch`.
+"""
+
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +18,33 @@ from moonlet.layers.batch import Extent, ForwardBatch
 from moonlet.layers.decoder import LayerStack
 from moonlet.worker.model_input import DeviceInputs, ModelInput
 from moonlet.worker.page_table import PageTable
+
+
+class BatchShape(NamedTuple):
+    """All that the host tells the kernels about a step. Steps of one shape can replay the same graph.
+
+    A step with fewer rows is padded. If every row is `decoding`, each one is a sequence of its own, padding and draft
+    tokens included. Otherwise the padding is one more sequence, and any sequences after it are empty.
+    """
+
+    rows: int
+    sequences: int
+    decoding: int = 0  # This many sequences at the start are known to have one row each.
+
+    @property
+    def row_per_sequence(self) -> bool:
+        return self.decoding == self.rows
+
+
+class Indices(NamedTuple):
+    """A step's int32 inputs. They go to the device together, as the rows of one array that is wide enough for all."""
+
+    # These have a value for each row.
+    tokens: Any
+    slots: Any
+    lengths: Any
+    # These have a value for each sequence.
+    query_starts: Any  # It ends with the number of rows.
 
 
 class RowBuffers:
@@ -31,130 +62,137 @@ class RowBuffers:
             self.partial_sums = (ops.empty(shape) if fused_room is None else fused_room).zero_()
 
 
-def build_batch(
-    model: LayerStack, paging: Paging, positions: Tensor, buffers: RowBuffers, **eager_fields: Any
-) -> ForwardBatch:
-    """Every `ForwardBatch` is made here. It uses only ops and views, so it may be part of a captured step."""
-    num_rows = len(positions)
-    return ForwardBatch(
-        cos_sin=model.cos_sin(positions),
-        paging=paging,
-        partial_sums=None if buffers.partial_sums is None else buffers.partial_sums[:num_rows],
-        captured_layers=buffers.captured_layers,
-        aux_hidden_states=buffers.aux_hidden_states[:num_rows],
-        **eager_fields,
-    )
+class BatchInputs:
+    """The buffers of steps with up to `max_rows`. A captured step reads nothing else that changes between steps."""
 
-
-def eager_batch(model: LayerStack, step: ModelInput, inputs: DeviceInputs, page_table: PageTable) -> ForwardBatch:
-    """Returns a batch in new tensors, for a step of any shape."""
-    device = model.ops.device
-    num_chunks = len(step.stops)
-    page_table.update(step, num_chunks)
-    lengths = _upload_int32(step.lengths, device)
-    positions = upload(step.positions, device)
-    if inputs.rewind is None:
-        slots = _upload_int32(page_table.slots(step), device)
-    else:
-        lengths = lengths - inputs.rewind
-        positions = positions - inputs.rewind[:, None]
-        slots = page_table.device_slots(step, lengths)
-    query_starts = step.query_starts
-    extents = _extents(query_starts, step.stops)
-    paging = Paging(
-        slots, lengths, _upload_int32(query_starts, device), page_table.of_step[:num_chunks], _num_decoding(extents)
-    )
-    return build_batch(
-        model,
-        paging,
-        positions,
-        RowBuffers(model, step.num_rows, step.captured_layers),
-        extents=extents,
-        output_rows=upload(sorted(step.output_rows), device),
-        media_rows=None if inputs.media is None else upload(step.media_rows, device),
-        deepstack=None if inputs.media is None else inputs.media[:, 1:],
-    )
-
-
-def fixed_batch(model: LayerStack, pages: Sequence[Sequence[int]], spans: Sequence[range]) -> ForwardBatch:
-    """Returns a batch of sequences that no scheduler knows. Each has its own `pages` and computes a span of them."""
-    device = model.ops.device
-    indices = [index for span in spans for index in span]
-    slots = [
-        own[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
-        for own, span in zip(pages, spans, strict=True)
-        for index in span
-    ]
-    query_starts = [0, *accumulate(map(len, spans))]
-    extents = _extents(query_starts, [span.stop for span in spans])
-    paging = Paging(
-        _upload_int32(slots, device),
-        _upload_int32([index + 1 for index in indices], device),
-        _upload_int32(query_starts, device),
-        _upload_int32(pages, device),
-        _num_decoding(extents),
-    )
-    positions = np.array(indices, np.float32)[:, None].repeat(model.rotary.axis_count, 1)
-    return build_batch(model, paging, upload(positions, device), RowBuffers(model, len(indices)), extents=extents)
-
-
-class ReplayInputs:
-    """The fixed buffers of decode steps. A captured step reads these, and nothing else that changes between steps."""
-
-    def __init__(
-        self, model: LayerStack, max_rows: int, page_table: PageTable, spare_page: int, row_per_token: bool
-    ) -> None:
-        """A CUDA graph is made for one token to a sequence, so it needs `row_per_token`: a draft's tokens then pass as
-        sequences on the same pages. A CPU reads where each sequence starts, and so reads a cache once for all its rows.
-        """
+    def __init__(self, model: LayerStack, max_rows: int, page_table: PageTable, spare_page: int) -> None:
         self._model = model
         self._page_table = page_table
-        self._padding = [[0], [spare_page * PAGE_SIZE], [1]]
-        self._row_per_token = row_per_token
-        self._indices = _HostFilledBuffer((3, max_rows), np.int32, model.ops)  # It holds tokens, slots and lengths.
+        self._spare_page = spare_page
+        # Triton compiles a kernel anew for another alignment, so each field starts at a multiple of 16 bytes.
+        width = (max_rows // 4 + 1) * 4
+        self._indices = _HostFilledBuffer((len(Indices._fields), width), np.int32, model.ops)
         self._positions = _HostFilledBuffer((max_rows, model.rotary.axis_count), np.float32, model.ops)
-        self._query_starts = _upload_int32(range(max_rows + 1), model.ops.device)
-        self._starts_are_ragged = False
+        self.indices = Indices(*self._indices.tensor)
+        self._bounds = 1, 1
 
-    def fill(self, step: ModelInput, inputs: DeviceInputs, size: int) -> None:
-        """Writes the step into the buffers, padded to `size` rows."""
+    def fill(self, step: ModelInput, inputs: DeviceInputs, shape: BatchShape) -> None:
+        """Writes the step into the buffers, padded to the shape."""
         count = step.num_rows
-        self._page_table.update(step, size, self._row_per_token)
-        if not self._row_per_token:
-            self._fill_query_starts(step)
-        indices = self._indices.array
-        indices[:, :count] = step.tokens or [0] * count, self._page_table.slots(step), step.lengths
-        if count < size:
-            indices[:, count:size] = self._padding
+        self._page_table.update(step, shape.sequences, shape.row_per_sequence)
+        sequences_in_use = shape.rows if shape.row_per_sequence else min(shape.sequences, len(step.stops) + 1)
+        self._bounds = sequences_in_use, max(step.stops, default=1)
+        fields = zip(self._indices.array, self._values(step, shape), self._padding(shape), strict=True)
+        for field, values, padding in fields:
+            field[: len(values)] = values
+            field[len(values) : shape.rows + 1] = padding
         self._positions.array[:count] = step.positions
         self._indices.upload()
         self._positions.upload()
 
         if inputs.tokens is not None:
-            self._indices.tensor[0, :count] = inputs.tokens
+            self.indices.tokens[:count] = inputs.tokens
         if inputs.rewind is not None:
-            _, slots, lengths = self._indices.tensor[:, :count]
-            lengths.sub_(inputs.rewind)
-            slots.copy_(self._page_table.device_slots(step, lengths))
+            lengths = self.indices.lengths[:count].sub_(inputs.rewind)
+            self.indices.slots[:count] = self._page_table.device_slots(step, lengths)
             self._positions.tensor[:count].sub_(inputs.rewind[:, None])
 
-    def views(self, size: int) -> tuple[Tensor, Paging, Tensor]:
-        """Returns the tokens, the paging and the positions of a step with `size` rows."""
-        tokens, slots, lengths = self._indices.tensor[:, :size]
-        num_decoding = size if self._row_per_token else 0
-        paging = Paging(slots, lengths, self._query_starts[: size + 1], self._page_table.of_step[:size], num_decoding)
-        return tokens, paging, self._positions.tensor[:size]
+    def batch(self, shape: BatchShape, buffers: RowBuffers, **fields: Any) -> ForwardBatch:
+        positions = self._positions.tensor[: shape.rows]
+        page_table = self._page_table.of_step
+        return build_batch(
+            self._model, shape, self.indices, page_table, positions, buffers, lambda: self._bounds, **fields
+        )
 
-    def _fill_query_starts(self, step: ModelInput) -> None:
-        """The starts are one apart in a step without drafts, so most steps leave them as they are."""
-        is_ragged = step.num_rows > len(step.stops)
-        if not is_ragged and not self._starts_are_ragged:
-            return
-        length = len(self._query_starts)
-        starts = step.query_starts if is_ragged else list(range(length))
-        starts += [step.num_rows] * (length - len(starts))
-        self._query_starts.copy_(upload(starts, self._model.ops.device))
-        self._starts_are_ragged = is_ragged
+    def _values(self, step: ModelInput, shape: BatchShape) -> Indices:
+        return Indices(
+            tokens=step.tokens,
+            slots=self._page_table.slots(step),
+            lengths=step.lengths,
+            query_starts=np.arange(shape.rows) if shape.row_per_sequence else step.query_starts,
+        )
+
+    def _padding(self, shape: BatchShape) -> Indices:
+        """The rows that pad a step write to the spare page, and see one key there."""
+        return Indices(tokens=0, slots=self._spare_page * PAGE_SIZE, lengths=1, query_starts=shape.rows)
+
+
+def build_batch(
+    model: LayerStack,
+    shape: BatchShape,
+    indices: Indices,
+    page_table: Tensor,
+    positions: Tensor,
+    buffers: RowBuffers,
+    bounds: Callable[[], tuple[int, int]] | None = None,
+    **fields: Any,
+) -> ForwardBatch:
+    """Every `ForwardBatch` is made here. It uses only ops and views, so it may be part of a captured step."""
+    rows, sequences, decoding = shape
+    paging = Paging(
+        slots=indices.slots[:rows],
+        lengths=indices.lengths[:rows],
+        query_starts=indices.query_starts[: sequences + 1],
+        page_table=page_table[:sequences],
+        decoding=decoding,
+        bounds=bounds,
+    )
+    return ForwardBatch(
+        cos_sin=model.cos_sin(positions),
+        paging=paging,
+        partial_sums=None if buffers.partial_sums is None else buffers.partial_sums[:rows],
+        captured_layers=buffers.captured_layers,
+        aux_hidden_states=buffers.aux_hidden_states[:rows],
+        **fields,
+    )
+
+
+def empty_step(model: LayerStack) -> ModelInput:
+    """Returns a step without rows, which becomes all padding."""
+    return ModelInput((), (), (), (), (), np.zeros((0, model.rotary.axis_count), np.float32))
+
+
+def eager_batch(
+    model: LayerStack, step: ModelInput, inputs: DeviceInputs, page_table: PageTable, spare_page: int
+) -> tuple[Tensor, ForwardBatch]:
+    """Returns the tokens and the batch in new tensors, for a step of any shape."""
+    device = model.ops.device
+    extents = _extents(step.query_starts, step.stops)
+    shape = _exact_shape(extents)
+    own_inputs = BatchInputs(model, shape.rows, page_table, spare_page)
+    own_inputs.fill(step, inputs, shape)
+    batch = own_inputs.batch(
+        shape,
+        RowBuffers(model, shape.rows, step.captured_layers),
+        extents=extents,
+        output_rows=upload(sorted(step.output_rows), device),
+        media_rows=None if inputs.media is None else upload(step.media_rows, device),
+        deepstack=None if inputs.media is None else inputs.media[:, 1:],
+    )
+    return own_inputs.indices.tokens[: shape.rows], batch
+
+
+def fixed_batch(model: LayerStack, pages: Sequence[Sequence[int]], spans: Sequence[range]) -> ForwardBatch:
+    """Returns a batch of sequences that no scheduler knows. Each has its own `pages` and computes a span of them."""
+    device = model.ops.device
+    places = [place for span in spans for place in span]
+    slots = [
+        own[place // PAGE_SIZE] * PAGE_SIZE + place % PAGE_SIZE
+        for own, span in zip(pages, spans, strict=True)
+        for place in span
+    ]
+    query_starts = [0, *accumulate(map(len, spans))]
+    extents = _extents(query_starts, [span.stop for span in spans])
+    indices = Indices(
+        tokens=None,
+        slots=_upload_int32(slots, device),
+        lengths=_upload_int32([place + 1 for place in places], device),
+        query_starts=_upload_int32(query_starts, device),
+    )
+    positions = upload(np.array(places, np.float32)[:, None].repeat(model.rotary.axis_count, 1), device)
+    page_table = _upload_int32(pages, device)
+    buffers = RowBuffers(model, len(places))
+    return build_batch(model, _exact_shape(extents), indices, page_table, positions, buffers, extents=extents)
 
 
 class _HostFilledBuffer:
@@ -174,9 +212,9 @@ def _extents(query_starts: Sequence[int], lengths: Sequence[int]) -> list[Extent
     return [Extent(start, stop, keys) for (start, stop), keys in zip(pairwise(query_starts), lengths, strict=True)]
 
 
-def _num_decoding(extents: Sequence[Extent]) -> int:
-    """Counts the sequences at the start of the batch that have one row each."""
-    return len(list(takewhile(lambda extent: extent.stop - extent.start == 1, extents)))
+def _exact_shape(extents: Sequence[Extent]) -> BatchShape:
+    decoding = takewhile(lambda extent: extent.stop - extent.start == 1, extents)
+    return BatchShape(extents[-1].stop, len(extents), len(list(decoding)))
 
 
 def _upload_int32(values: Any, device: torch.device) -> Tensor:

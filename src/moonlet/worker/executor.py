@@ -62,7 +62,7 @@ class Executor:
         if model_input is None:
             return step
         if self.worker.rank.engines:
-            self.workers.announce_step(model_input.num_rows, self.worker.runner.can_replay(model_input))
+            self.workers.announce_step(model_input.num_rows, self.worker.runner.mode_of(model_input))
         self.worker.device_inputs = step.device_inputs
         self.workers.broadcast(Worker.execute, model_input)
         if self.worker.expert_tiers:

@@ -1,9 +1,9 @@
-"""Runs a rank's share of one model on a step: eagerly, or by replaying a captured decode step."""
+"""Runs a rank's share of one model on a step: eagerly, or by replaying a captured step."""
 
 from collections.abc import Callable, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,10 +11,11 @@ from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.kernels.transfer import upload
 from moonlet.layers.decoder import Decoder, LayerStack
 from moonlet.layers.vocabulary import Embedding
-from moonlet.worker.batch import ReplayInputs, RowBuffers, build_batch, eager_batch
+from moonlet.worker.batch import BatchInputs, BatchShape, RowBuffers, eager_batch, empty_step
 from moonlet.worker.cache import StateCache
 from moonlet.worker.model_input import DeviceInputs, ModelInput
 from moonlet.worker.page_table import PageTable
+from moonlet.worker.prompt_graphs import PromptGraphs
 from moonlet.worker.warm_up import warm_up_layers
 
 
@@ -23,10 +24,19 @@ class Capacity(NamedTuple):
     sequences: int
     length: int  # The most tokens in a sequence.
     draft_rows: int = 0  # The most rows in a step with drafts.
+    prompt_rows: int = 0  # The most rows in a GPU's graph of a step with prompt tokens.
 
     @property
     def decode_rows(self) -> int:
         return max(self.sequences, self.draft_rows)
+
+
+class StepMode(IntEnum):
+    """The ways to run a step. Each can also run the steps of those before it."""
+
+    DECODE = 0  # A captured step in which every row gives logits.
+    PROMPT = 1  # One of the `PromptGraphs`.
+    EAGER = 2
 
 
 class ForwardOutput(NamedTuple):
@@ -43,7 +53,10 @@ class _CapturedStep(NamedTuple):
 
 
 class ModelRunner:
-    """A GPU captures a few batch sizes as graphs at the start, and pads to them. A CPU records each size it meets."""
+    """A GPU captures a few batch sizes as graphs at the start, and pads to them.
+
+    A CPU records each size of decode step that it meets, and runs prompts eagerly.
+    """
 
     def __init__(
         self,
@@ -55,55 +68,111 @@ class ModelRunner:
         embed: Embedding | None = None,
         head: Decoder | None = None,
         captured_layers: Sequence[int] = (),
+        media_layers: Sequence[int] = (),
+        deepstack: int = 0,
     ) -> None:
         """Without `embed`, steps bring their embeddings. `head` is the decoder that turns states into logits.
 
-        `captured_layers` are those of every step that only decodes.
+        Every step captures the states of `captured_layers`, and one with media those of `media_layers` after them.
+        Media bring `deepstack` features for each of their rows.
         """
         ops = model.ops
         max_rows = capacity.decode_rows
+        max_sequences = max(max_rows, capacity.sequences + 1)  # The padding of a step with prompts is one more.
         self.model = model
-        self.page_table = PageTable(max_rows, -(-capacity.length // PAGE_SIZE), cache.spare_page, ops.device)
+        self.page_table = PageTable(max_sequences, -(-capacity.length // PAGE_SIZE), cache.spare_page, ops.device)
+        self.empty_step = empty_step(model)
         self._caches = cache.allocate(model.cache_specs)
+        self._spare_page = cache.spare_page
         self._embed = embed
         self._head = head
         self._replay = replay
         self._graph_sizes = ops.batch_sizes(max_rows) if replay else ()
         self._min_rows = 0
-        self._forced_eager = False
+        self._min_mode = StepMode.DECODE
 
-        self._inputs = ReplayInputs(model, max_rows, self.page_table, cache.spare_page, self.uses_graphs)
+        prompt_rows = capacity.prompt_rows if self.uses_graphs else 0
+        self._inputs = BatchInputs(model, max(max_rows, prompt_rows), self.page_table, cache.spare_page)
         self._buffers = RowBuffers(model, max_rows, captured_layers)
         self._hidden = ops.empty((max_rows, model.row_width), torch.float32).zero_()
         self._logits = ops.empty((max_rows, head.config.vocabulary), torch.float32) if head else self._hidden[:0]
-        self.empty_step = ModelInput((), (), (), (), (), np.zeros((0, model.rotary.axis_count), np.float32))
 
         warm_up_layers(model, self._caches, embed)
+        self._prompt_graphs = None
+        if prompt_rows:
+            self._prompt_graphs = PromptGraphs(
+                model,
+                self._caches,
+                self._inputs,
+                prompt_rows,
+                capacity.sequences + 1,
+                embed=embed,
+                captured_layers=(*captured_layers, *media_layers),
+                deepstack=deepstack,
+            )
         self._captured: dict[int, _CapturedStep] = {}
         for size in reversed(self._graph_sizes):  # The largest goes first, so that the others fit in its memory.
-            self._inputs.fill(self.empty_step, DeviceInputs(), size)
+            self._inputs.fill(self.empty_step, DeviceInputs(), self._decode_shape(size))
             self._capture(size)
 
     @property
     def uses_graphs(self) -> bool:
         return bool(self._graph_sizes)
 
-    def can_replay(self, step: ModelInput) -> bool:
-        return self._replay and step.only_decodes
+    def mode_of(self, step: ModelInput) -> StepMode:
+        if self._replay and step.only_decodes:
+            return StepMode.DECODE
+        if self._prompt_graphs and self._prompt_graphs.suit(step):
+            return StepMode.PROMPT
+        return StepMode.EAGER
 
-    def constrain(self, min_rows: int, eager: bool) -> None:
-        """Makes the next steps pad to `min_rows` or run eagerly, to match those of other data-parallel engines."""
-        self._min_rows = min_rows
-        self._forced_eager = eager
+    def align(self, rows: int, mode: StepMode) -> bool:
+        """Matches the next step to the largest of the data-parallel engines'. Returns whether it is padded to that.
+
+        A CUDA graph fixes the sizes of the all-to-all, so all engines replay the same graph or all run eagerly.
+        A CPU's replay has no such limit.
+        """
+        if not self.uses_graphs:
+            return False
+        if mode is StepMode.PROMPT and not (self._prompt_graphs and rows <= self._prompt_graphs.max_rows):
+            mode = StepMode.EAGER
+        self._min_rows = rows
+        self._min_mode = mode
+        return mode is not StepMode.EAGER
 
     def run(self, step: ModelInput, inputs: DeviceInputs) -> ForwardOutput:
-        if self._forced_eager or not self.can_replay(step):
-            return self._run_eagerly(step, inputs)
+        mode = max(self.mode_of(step), self._min_mode)
+        if mode is StepMode.DECODE:
+            return self._replay_decode(step, inputs)
+        if mode is StepMode.PROMPT:
+            assert self._prompt_graphs
+            hidden, aux_hidden_states = self._prompt_graphs.run(step, inputs, self._min_rows)
+        else:
+            hidden, aux_hidden_states = self._run_eagerly(step, inputs)
 
+        logits = self._logits[:0]
+        if self._head:
+            hidden = hidden[upload(step.output_rows, self.model.ops.device)]
+            if count := sum(step.num_logits):
+                logits = self._head.logits(hidden[:count], self._logits[:count])
+        return ForwardOutput(hidden, logits, aux_hidden_states)
+
+    def _run_eagerly(self, step: ModelInput, inputs: DeviceInputs) -> tuple[Tensor, Tensor]:
+        tokens, batch = eager_batch(self.model, step, inputs, self.page_table, self._spare_page)
+        hidden = inputs.embeds
+        if hidden is None:
+            assert self._embed
+            hidden = self._embed(tokens)
+            if inputs.media is not None:
+                hidden[batch.media_rows] = inputs.media[:, 0]
+        self.model.forward(hidden, batch, self._caches)
+        return hidden, batch.aux_hidden_states
+
+    def _replay_decode(self, step: ModelInput, inputs: DeviceInputs) -> ForwardOutput:
         count = size = step.num_rows
         if self._graph_sizes:
             size = next(size for size in self._graph_sizes if size >= max(count, self._min_rows))
-        self._inputs.fill(step, inputs, size)
+        self._inputs.fill(step, inputs, self._decode_shape(size))
         replay, output = self._captured.get(size) or self._capture(size)
         if inputs.embeds is not None:
             self._hidden[:count] = inputs.embeds
@@ -111,33 +180,21 @@ class ModelRunner:
         replay()
         return output if size == count else ForwardOutput(*(tensor[:count] for tensor in output))
 
-    def _run_eagerly(self, step: ModelInput, inputs: DeviceInputs) -> ForwardOutput:
-        device = self.model.ops.device
-        hidden = inputs.embeds
-        if hidden is None:
-            assert self._embed
-            tokens = upload(np.array(step.tokens, np.int32), device) if inputs.tokens is None else inputs.tokens
-            hidden = self._embed(tokens)
-            if inputs.media is not None:
-                hidden[upload(step.media_rows, device)] = inputs.media[:, 0]
-        batch = eager_batch(self.model, step, inputs, self.page_table)
-        self.model.forward(hidden, batch, self._caches)
+    def _decode_shape(self, size: int) -> BatchShape:
+        """A GPU's decode graph is made for one row to a sequence, so draft tokens pass as sequences on the same pages.
 
-        logits = self._logits[:0]
-        if self._head:
-            hidden = hidden[upload(step.output_rows, device)]
-            if count := sum(step.num_logits):
-                logits = self._head.logits(hidden[:count], self._logits[:count])
-        return ForwardOutput(hidden, logits, batch.aux_hidden_states)
+        A CPU reads where each sequence starts, and so reads a cache once for all its rows.
+        """
+        return BatchShape(size, size, decoding=size if self.uses_graphs else 0)
 
     def _capture(self, size: int) -> _CapturedStep:
-        tokens, paging, positions = self._inputs.views(size)
+        shape = self._decode_shape(size)
         output = ForwardOutput(self._hidden[:size], self._logits[:size], self._buffers.aux_hidden_states[:size])
 
         def step() -> None:
             if self._embed:
-                self._embed(tokens, output.hidden)
-            self.model.forward(output.hidden, build_batch(self.model, paging, positions, self._buffers), self._caches)
+                self._embed(self._inputs.indices.tokens[:size], output.hidden)
+            self.model.forward(output.hidden, self._inputs.batch(shape, self._buffers), self._caches)
             if self._head:
                 self._head.logits(output.hidden, output.logits)
 
