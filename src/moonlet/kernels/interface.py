@@ -66,6 +66,8 @@ class Paging:
     query_starts: Tensor  # [sequences + 1]
     page_table: Tensor  # [sequences, at least as many pages as the longest has]
     decoding: int = 0  # this many sequences at the start are known to have one token each
+    # For the step that is about to run or replay, it returns bounds on the sequences in use and on the longest length.
+    bounds: Callable[[], tuple[int, int]] | None = None
 
     def of(self, sequences: slice, tokens: slice) -> "Paging":
         """The paging of some consecutive sequences, whose tokens these are."""
@@ -73,7 +75,8 @@ class Paging:
             return self
         starts = self.query_starts[sequences.start : sequences.stop + 1] - tokens.start
         decoding = max(0, min(self.decoding, sequences.stop) - sequences.start)
-        return Paging(self.slots[tokens], self.lengths[tokens], starts, self.page_table[sequences], decoding)
+        page_table = self.page_table[sequences]
+        return Paging(self.slots[tokens], self.lengths[tokens], starts, page_table, decoding, self.bounds)
 
 
 @dataclass(frozen=True)

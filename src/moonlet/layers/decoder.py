@@ -147,7 +147,7 @@ class Decoder:
                 self.ops.host(partial(move_into, hidden, batch.partial_sums))
             self._capture(layer + 1, hidden, batch)
             if batch.deepstack is not None and layer < num_deepstack:
-                hidden[batch.media_rows] += batch.deepstack[:, layer]
+                self.ops.host(partial(_add_to_rows, hidden, batch.media_rows, batch.deepstack[:, layer]))
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         """Under int4 these are estimates, except around the likeliest tokens. `Head` says why."""
@@ -176,3 +176,10 @@ class Decoder:
         self.norm = Norm.rms(body, "norm", config.hidden, config.eps)
         if config.embedding:
             self.embed = Embedding(body, config.embedding, *shape, config.embedding_scale, self.head if tied else None)
+
+
+def _add_to_rows(hidden: Tensor, rows: Tensor | None, features: Tensor) -> None:
+    if rows is None:
+        hidden += features
+    else:
+        hidden[rows] += features

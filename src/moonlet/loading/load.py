@@ -34,6 +34,7 @@ from moonlet.models.family import Network
 from moonlet.weights.loader import Loader, WeightInfo
 from moonlet.weights.policy import Policy
 from moonlet.worker.model_runner import Capacity
+from moonlet.worker.prompt_graphs import max_prompt_rows
 from moonlet.worker.ranks import WorkerGroup
 from moonlet.worker.worker import Worker
 
@@ -106,7 +107,9 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     speculation = settings.speculative.speculation(platform.gpu_kernels)
     sequences = min(settings.scheduler.max_num_seqs, step_tokens)  # Each needs a token of every step.
     draft_rows = min(sequences * (1 + speculation.tokens), step_tokens, _MAX_DRAFT_ROWS) if speculation else 0
-    capacity = Capacity(memory.pages, sequences, memory.context_length, draft_rows)
+    # Offloaded experts set the pace of a prompt, and would have to compute the rows that pad a graph.
+    prompt_rows = 0 if needs.offloaded_bytes else max_prompt_rows(platform, step_tokens)
+    capacity = Capacity(memory.pages, sequences, memory.context_length, draft_rows, prompt_rows)
     # The exchange is a barrier too. Without it, the quick ranks would time out in their first collective.
     reads_disk = mesh and any(mesh.exchange("loaded", bool(tiers.slots)))
     worker = Worker(network, capacity, not settings.device.enforce_eager, mesh, tiers if reads_disk else None)

@@ -19,6 +19,7 @@ from moonlet.worker.cache import StateCache
 from moonlet.worker.logits import process_logits
 from moonlet.worker.model_input import DeviceInputs, ModelInput
 from moonlet.worker.model_runner import Capacity, ModelRunner
+from moonlet.worker.prompt_graphs import max_prompt_rows
 from moonlet.worker.rules import TokenRules
 from moonlet.worker.sample import sample
 from moonlet.worker.sampler import Sampler
@@ -67,7 +68,8 @@ class Talker:
         extra_tokens = PAGE_SIZE + (speech.sampling.max_tokens or 0)
         limits = replace(text_limits, pages=text_limits.pages + extra_tokens // PAGE_SIZE + 1, pp_size=1)
         cache = StateCache(speech.talker.ops, limits.pages)
-        capacity = Capacity(limits.pages, limits.sequences, context_length + extra_tokens)
+        prompt_rows = max_prompt_rows(speech.talker.ops.platform, limits.tokens)
+        capacity = Capacity(limits.pages, limits.sequences, context_length + extra_tokens, prompt_rows=prompt_rows)
         self._runner = ModelRunner(speech.talker, cache, capacity, replay, head=speech.talker)
         self._predictor = PredictorRunner(speech.predictor, limits.sequences, replay)
         self.scheduler = Scheduler(limits, offload.for_cache(cache) if offload else None)

@@ -14,6 +14,7 @@ from moonlet.common.errors import EngineError, RankError
 from moonlet.distributed.lockstep import Vote
 from moonlet.distributed.mesh import Mesh
 from moonlet.inputs.prompt import MediaItem
+from moonlet.worker.model_runner import StepMode
 from moonlet.worker.worker import Worker
 
 Arguments = TypeVarTuple("Arguments")
@@ -88,10 +89,10 @@ class WorkerGroup:
                         self._mesh.peers.receive(rows, rank)()
         return [results[index] for index in range(len(items))]
 
-    def announce_step(self, num_rows: int, replayable: bool) -> None:
+    def announce_step(self, num_rows: int, mode: StepMode) -> None:
         """Agrees on the next step with the engines that share experts, if there are any."""
         if self._mesh and self._mesh.lockstep:
-            self._vote(Vote(num_rows, replayable))
+            self._vote(Vote(num_rows, mode))
 
     def serve_other_engines(self) -> bool:
         """Joins the other engines' step, unless this one has just had its own. Returns whether more may follow."""
@@ -122,7 +123,7 @@ class WorkerGroup:
         self._has_voted = True
         rows = [each.rows for each in votes]
         if any(rows):
-            self.broadcast(Worker.align, rows, all(each.replayable for each in votes))
+            self.broadcast(Worker.align, rows, StepMode(max(each.mode for each in votes)))
         return votes
 
 

@@ -22,7 +22,7 @@ from moonlet.models.family import Network
 from moonlet.worker.cache import StateCache
 from moonlet.worker.eagle import EagleRunner
 from moonlet.worker.model_input import DeviceInputs, ModelInput
-from moonlet.worker.model_runner import Capacity, ForwardOutput, ModelRunner
+from moonlet.worker.model_runner import Capacity, ForwardOutput, ModelRunner, StepMode
 from moonlet.worker.pipeline import PipelineLink
 from moonlet.worker.tiers.offload import OffloadWorker
 from moonlet.worker.warm_up import warm_up_network
@@ -61,6 +61,8 @@ class Worker:
             embed=decoder.embed if self.rank.pp_rank == 0 else None,
             head=None if self._pipeline else decoder,
             captured_layers=network.draft_layers,
+            media_layers=(decoder.config.aux_layer,) if network.speech and decoder.config.aux_layer is not None else (),
+            deepstack=decoder.config.deepstack,
         )
         self.draft = EagleRunner(network, self.cache, capacity, replay) if network.draft else None
         self._media_states = self.cache.allocate(network.media_state_specs)
@@ -107,18 +109,11 @@ class Worker:
         return self._read_failures
 
     @remote
-    def align(self, rows_by_engine: list[int], all_can_replay: bool) -> None:
+    def align(self, rows_by_engine: list[int], mode: StepMode) -> None:
         """Prepares for a step of the engines that share experts. If this one has no rows, it does its part now."""
         assert self.rank.engines
-        # A CUDA graph fixes the sizes of the all-to-all, so all engines pad to one batch size or all run eagerly.
-        # A CPU's replay has no such limit.
-        pads = all_can_replay and self.runner.uses_graphs
-        if pads:
-            self.rank.engines.rows = None
-            self.runner.constrain(min_rows=max(rows_by_engine), eager=False)
-        else:
-            self.rank.engines.rows = rows_by_engine
-            self.runner.constrain(min_rows=0, eager=self.runner.uses_graphs)
+        pads = self.runner.align(max(rows_by_engine), mode)
+        self.rank.engines.rows = None if pads else rows_by_engine
         if rows_by_engine[self.rank.dp_rank]:
             return
         if pads:
