@@ -25,9 +25,17 @@ def test_spellings(flags, wanted):
     assert settings.speculative.speculation(gpu=False) == (wanted if flags else Speculation("ngram", 15))
 
 
+@pytest.mark.parametrize("method", ["mtp", "qwen3_next_mtp", "deepseek_mtp"])
+def test_mtp_goes_by_any_of_its_names_and_needs_a_head(method):
+    config = SpeculativeConfig(speculative_config={"method": method, "num_speculative_tokens": 2})
+    assert config.speculation(gpu=True, has_mtp_head=True) == Speculation("mtp", 2)
+    assert config.speculation(gpu=True, has_mtp_head=False) is None
+    assert not config.notices()
+
+
 def test_what_moonlet_lacks_is_noticed():
-    mtp = SpeculativeConfig(speculative_config={"method": "mtp"})
-    assert mtp.speculation(gpu=False) is None and "mtp" in mtp.notices()[0]
+    medusa = SpeculativeConfig(speculative_config={"method": "medusa"})
+    assert medusa.speculation(gpu=False) is None and "medusa" in medusa.notices()[0]
     ngram = SpeculativeConfig(speculative_config={"method": "ngram", "draft_tensor_parallel_size": 1})
     assert "draft_tensor_parallel_size" in ngram.notices()[0]
 

@@ -229,8 +229,8 @@ _ENGINE = [
     Flag(
         "--speculative-config -sc",
         speculation,
-        "Speculative decoding, as vLLM's JSON with the method `ngram` or `eagle3`. `none` turns it off. By default a "
-        "CPU drafts with n-grams, and a GPU does not draft.",
+        "Speculative decoding, as vLLM's JSON with the method `ngram`, `mtp` or `eagle3`. `none` turns it off. By "
+        "default a checkpoint's own MTP head drafts if it has one, and a CPU also drafts with n-grams.",
     ),
     Flag(
         "--device",

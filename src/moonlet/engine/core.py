@@ -21,7 +21,7 @@ from moonlet.engine.transfers import store_remaining_pages, transfer_pages
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.loading.load import Loaded
 from moonlet.scheduler.ngram import NgramProposer
-from moonlet.scheduler.proposer import DraftModelProposer
+from moonlet.scheduler.proposer import BestProposer, DraftModelProposer, Proposer
 from moonlet.scheduler.scheduler import Limits, Scheduler
 from moonlet.scheduler.speculation import DraftPlanner, DraftStats
 from moonlet.speech.talker import Talker
@@ -134,5 +134,11 @@ def _draft_planner(loaded: Loaded) -> DraftPlanner | None:
     speculation = loaded.speculation
     if speculation is None:
         return None
-    proposer = DraftModelProposer(speculation.tokens) if loaded.network.draft else NgramProposer(speculation)
+    proposer: Proposer
+    if not loaded.network.draft:
+        proposer = NgramProposer(speculation)
+    elif speculation.model_tokens:
+        proposer = BestProposer(DraftModelProposer(speculation.model_tokens), NgramProposer(speculation))
+    else:
+        proposer = DraftModelProposer(speculation.tokens)
     return DraftPlanner(proposer, speculation.tokens, loaded.capacity.decode_rows)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -28,6 +28,21 @@ class Attention(Protocol):
 MLP = Callable[[Tensor, Tensor], None]
 
 
+class MtpNames(NamedTuple):
+    """Where a checkpoint keeps the tensors of its multi-token prediction head."""
+
+    block: str
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
+
+    @classmethod
+    def as_layer(cls, layer: str) -> "MtpNames":
+        """DeepSeek and GLM store the head as one more layer."""
+        return cls(layer, f"{layer}.enorm", f"{layer}.hnorm", f"{layer}.eh_proj", f"{layer}.shared_head.norm")
+
+
 @dataclass(frozen=True)
 class DecoderConfig:
     vocabulary: int
@@ -44,6 +59,7 @@ class DecoderConfig:
     head: str | None = "lm_head"  # without one, the "logits" are the final states, normalized
     aux_layer: int | None = None  # after this many layers, the states of media tokens are kept for a later stage
     deepstack: int = 0  # after each of this many layers, more of the encoder's features are added to media tokens
+    mtp: MtpNames | None = None  # the head's block is built as the layer after the last
 
 
 class LayerStack(Protocol):
@@ -109,6 +125,7 @@ class Decoder:
         self.cos_sin = config.rotary.on(load.ops)
         self.row_width = config.hidden
         self.prefix = load.prefix
+        self._layer = layer
 
         # The first stage of a pipeline holds both ends of the model.
         body = load.at(config.body)
@@ -124,9 +141,12 @@ class Decoder:
         for index in range(config.layers):
             block = body.at(f"layers.{index}").in_layer(index - self.layers.start)
             if index in self.layers:
-                self.blocks.append(Block(block, config, *layer(block, index)))
+                self.blocks.append(self.build_block(block, index))
             else:
                 block.ignore("")
+
+    def build_block(self, load: Loader, index: int) -> Block:
+        return Block(load, self.config, *self._layer(load, index))
 
     @property
     def cache_specs(self) -> list[PagedSpec]:

@@ -1,11 +1,14 @@
-"""Adds the draft model that --speculative-config names to a rank's network."""
+"""Adds a draft model to a rank's network: the one that --speculative-config names, or the checkpoint's MTP head."""
 
 from dataclasses import replace
 
+from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
+from moonlet.distributed.rank import Rank
 from moonlet.models.eagle3 import Eagle3
 from moonlet.models.eagle3_config import draft_config
 from moonlet.models.family import Network
+from moonlet.models.mtp import MtpHead
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader, WeightInfo
 from moonlet.weights.opening import open_checkpoint
@@ -43,6 +46,30 @@ def with_draft(network: Network, draft: Checkpoint, load: Loader, dummy: bool) -
     if load.surveying and not load.estimating:
         source.check_all_used()
     return replace(network, draft=eagle)
+
+
+def with_mtp_head(network: Network, load: Loader) -> Network:
+    """Returns the network unchanged if the checkpoint has no head that can be read.
+
+    Many fine-tuned and quantized copies drop the head or leave a part of it, though their config still names it.
+    """
+    decoder = network.decoder
+    names = decoder.config.mtp
+    if names is None:
+        return network
+    load = replace(load, prefix=decoder.prefix)
+    probe = replace(load, rank=Rank(), surveying=True, estimating=True, report=lambda weight: None)
+    try:
+        MtpHead(names, probe, decoder)
+    except LoadError:
+        return network
+
+    network = replace(network, draft_layers=(decoder.config.layers,))
+    if load.rank.pp_rank:
+        return network
+    # Engines that share experts draft at different times, so each has the head's experts to itself.
+    own_engine = replace(load.rank, dp_rank=0, dp_size=1, engines=None)
+    return replace(network, draft=MtpHead(names, replace(load, rank=own_engine, read_share=0), decoder))
 
 
 def _source_of(draft: Checkpoint, load: Loader, dummy: bool) -> Source:

@@ -104,7 +104,9 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     progress(total_bytes, total_bytes)
 
     step_tokens = settings.scheduler.step_tokens(platform.gpu_kernels)
-    speculation = settings.speculative.speculation(platform.gpu_kernels)
+    speculation = settings.speculative.speculation(platform.gpu_kernels, needs.has_mtp_head)
+    if process.number == 0 and settings.speculative.asks_for_mtp and not needs.has_mtp_head:
+        log.warning(f"--speculative-config has no effect: {spec.checkpoint.name} has no MTP head that can be read.")
     sequences = min(settings.scheduler.max_num_seqs, step_tokens)  # Each needs a token of every step.
     draft_rows = min(sequences * (1 + speculation.tokens), step_tokens, _MAX_DRAFT_ROWS) if speculation else 0
     # Offloaded experts set the pace of a prompt, and would have to compute the rows that pad a graph.

@@ -12,7 +12,7 @@ from moonlet.distributed.rank import Rank
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.kernels.interface import CPU
 from moonlet.kernels.reference import Reference
-from moonlet.loading.draft import open_draft, with_draft
+from moonlet.loading.draft import open_draft, with_draft, with_mtp_head
 from moonlet.loading.needs import MemoryNeeds, widening_notices
 from moonlet.models.family import Family, Network, Wanted
 from moonlet.models.prompter import Prompter
@@ -90,9 +90,11 @@ class ModelSpec:
     def build(self, loader: Loader) -> Network:
         wanted = Wanted(media=not self.settings.model.language_model_only, speech=self.settings.model.speech)
         network = self.family.network(self.checkpoint, loader, wanted)
-        if self.draft is None:
-            return network
-        return with_draft(network, self.draft, loader, self.has_dummy_weights)
+        if self.draft:
+            return with_draft(network, self.draft, loader, self.has_dummy_weights)
+        if self.settings.speculative.wants_mtp_head(self.has_dummy_weights):
+            return with_mtp_head(network, loader)
+        return network
 
     def prompter(self, reader: MediaReader) -> Prompter:
         return self.family.prompter(self.checkpoint, reader)
@@ -128,7 +130,13 @@ class ModelSpec:
         config = network.decoder.config
         token_bytes = _cache_bytes_per_token(network, policy)
         return MemoryNeeds(
-            policy.platform, weights, token_bytes, config.context_length, config.hidden, network.encoder_bytes
+            policy.platform,
+            weights,
+            token_bytes,
+            config.context_length,
+            config.hidden,
+            network.encoder_bytes,
+            has_mtp_head=bool(network.draft_layers) and self.draft is None,
         )
 
 

@@ -22,6 +22,7 @@ class MemoryNeeds:
     hidden_size: int = 0
     encoder_bytes: int = 0  # the working memory for encoding the largest image
     offload: Offload = field(default_factory=Offload)
+    has_mtp_head: bool = False  # the engine drafts with the checkpoint's own head
 
     @property
     def home(self) -> Placement:

@@ -169,10 +169,12 @@ class Layout:
             for count in range(parallel.ranks + 1, gpus_per_engine + 1)
         }
         can_share_experts = parallel.data_parallel_size > 1 and parallel.pipeline_parallel_size == 1
+        has_mtp_head = self.ranks[0].has_mtp_head
         return [
             {"--max-model-len auto": {"max_model_len": None}},
             more_gpus,
             {"--enable-expert-parallel": {"enable_expert_parallel": True}} if can_share_experts else {},
+            {"--speculative-config none": {"speculative_config": {"method": "none"}}} if has_mtp_head else {},
             {"--no-speech": {"speech": False}, "--language-model-only": {"language_model_only": True}},
             {
                 "--quantization int8": {"quantization": "int8"},

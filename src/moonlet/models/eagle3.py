@@ -24,11 +24,7 @@ from moonlet.weights.source import FileSource
 
 
 class Eagle3:
-    """A row is a token's embedding beside a state of the position before it, and the layer works on that state.
-
-    The state is fused from the target's auxiliary hidden states. At a position that the target has not computed yet,
-    it is the draft model's own last output.
-    """
+    """A `DraftModel` whose row is a token's embedding beside a state. The layer works on that state."""
 
     def __init__(self, config: Eagle3Config, load: Loader, target: Decoder, target_load: Loader) -> None:
         hidden = config.layer.hidden_size
@@ -63,7 +59,6 @@ class Eagle3:
         return [self._attention.cache_spec]
 
     def fuse(self, aux_hidden_states: Tensor) -> Tensor:
-        """Turns the target's `[rows, layers, hidden]` into one state for each row."""
         x = aux_hidden_states.flatten(1)
         if self._fc_norms:
             parts = x.chunk(len(self._fc_norms), 1)
@@ -93,12 +88,10 @@ class Eagle3:
         return self.head(self._final_norm(states))
 
     def propose(self, states: Tensor) -> Tensor:
-        """Returns the likeliest token after each state, as the target numbers it."""
         best = self.logits(states).argmax(1)
         return best if self._offsets is None else best + self._offsets[best]
 
     def feed_back(self, states: Tensor) -> Tensor:
-        """Turns the output at one position into the input state of the next."""
         return self._final_norm(states).float() if self._norm_output else states
 
     def _load_vocabulary(self, config: Eagle3Config, load: Loader, target: Decoder, target_load: Loader) -> None:

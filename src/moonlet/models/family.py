@@ -10,7 +10,7 @@ from moonlet.cache.spec import CacheSpec, HiddenStateSpec
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.prompt import MediaItem
 from moonlet.layers.decoder import Decoder
-from moonlet.models.eagle3 import Eagle3
+from moonlet.models.draft_model import DraftModel
 from moonlet.models.prompter import Prompter
 from moonlet.models.speech import Speech
 from moonlet.weights.checkpoint import Checkpoint
@@ -48,7 +48,7 @@ class Network:
     encoder_bytes: int = 0  # of working memory, for the largest item
     blanks: Mapping[str, Tensor] = field(default_factory=dict)  # a small item of each kind, for the warm-up
     draft_layers: tuple[int, ...] = ()  # the layers whose input states a draft model reads
-    draft: Eagle3 | None = None  # on rank 0 alone
+    draft: DraftModel | None = None  # on the first stage; EAGLE-3 is on rank 0 alone
 
     @property
     def media_state_specs(self) -> list[HiddenStateSpec]:

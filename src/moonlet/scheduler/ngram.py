@@ -6,7 +6,7 @@ from collections import abc
 from dataclasses import dataclass, field
 
 from moonlet.config.speculative import Speculation
-from moonlet.scheduler.proposer import AcceptanceRates
+from moonlet.scheduler.proposer import AcceptanceRates, Outcomes
 from moonlet.scheduler.sequence import Sequence
 
 # The probability that a match goes on, if it has 1, 2 to 3, 4 to 7, 8 to 15, or more tokens.
@@ -46,7 +46,7 @@ class NgramProposer:
         offsets = range(sequence.num_placeholders, sequence.num_placeholders + count)
         return [sequence.tokens[source + offset % period] for offset in offsets]
 
-    def observe(self, outcomes: abc.Sequence[tuple[int, int]]) -> None:
+    def observe(self, outcomes: Outcomes) -> None:
         pass
 
     def forget(self, sequence_id: int) -> None:

@@ -1,6 +1,8 @@
-"""What a method of drafting provides to the scheduler, and the proposer that stands for a draft model."""
+"""What a method of drafting provides to the scheduler, the proposer for a draft model, and the choice of two."""
 
 from collections import abc
+from itertools import accumulate
+from operator import mul
 from typing import Protocol
 
 from moonlet.scheduler.output import PROPOSED
@@ -11,6 +13,8 @@ _TRIAL_DECAY = 0.97  # A trial keeps this much of its weight at each later one.
 _DRAFT_MODEL_PRIOR = 0.8  # Published draft models reach 0.7 to 0.85 at each position.
 _STEP_DECAY = 0.998
 
+Outcomes = abc.Mapping[int, tuple[int, int]]  # The accepted tokens and the length of each draft, by sequence id.
+
 
 class Proposer(Protocol):
     def probabilities(self, sequence: Sequence) -> abc.Sequence[float]:
@@ -19,8 +23,8 @@ class Proposer(Protocol):
     def propose(self, sequence: Sequence, count: int) -> list[int]:
         """Returns the first `count` of those tokens."""
 
-    def observe(self, outcomes: abc.Sequence[tuple[int, int]]) -> None:
-        """It is called after each step, with the accepted tokens and the length of each draft."""
+    def observe(self, outcomes: Outcomes) -> None:
+        """It is called after each step."""
 
     def forget(self, sequence_id: int) -> None: ...
 
@@ -63,11 +67,40 @@ class DraftModelProposer:
     def propose(self, sequence: Sequence, count: int) -> list[int]:
         return [PROPOSED] * count
 
-    def observe(self, outcomes: abc.Sequence[tuple[int, int]]) -> None:
+    def observe(self, outcomes: Outcomes) -> None:
         self._by_position.decay(_STEP_DECAY)
-        for num_accepted, length in outcomes:
-            for position in range(min(num_accepted + 1, length)):
+        for num_accepted, length in outcomes.values():
+            for position in range(min(num_accepted + 1, length, len(self._by_position.rates))):
                 self._by_position.record(position, position < num_accepted)
 
     def forget(self, sequence_id: int) -> None:
         pass
+
+
+class BestProposer:
+    """Gives each sequence the draft that promises the most tokens.
+
+    A draft model does best on new text, and n-grams on text that is copied, where their drafts are much longer.
+    """
+
+    def __init__(self, *proposers: Proposer) -> None:
+        self._proposers = proposers
+        self._chosen: dict[int, Proposer] = {}
+
+    def probabilities(self, sequence: Sequence) -> abc.Sequence[float]:
+        offers = {proposer: proposer.probabilities(sequence) for proposer in self._proposers}
+        best = max(offers, key=lambda proposer: sum(accumulate(offers[proposer], mul)))
+        self._chosen[sequence.id] = best
+        return offers[best]
+
+    def propose(self, sequence: Sequence, count: int) -> list[int]:
+        return self._chosen[sequence.id].propose(sequence, count)
+
+    def observe(self, outcomes: Outcomes) -> None:
+        for proposer in self._proposers:
+            proposer.observe({id: outcome for id, outcome in outcomes.items() if self._chosen.get(id) is proposer})
+
+    def forget(self, sequence_id: int) -> None:
+        self._chosen.pop(sequence_id, None)
+        for proposer in self._proposers:
+            proposer.forget(sequence_id)

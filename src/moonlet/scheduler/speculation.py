@@ -9,7 +9,7 @@ from collections import Counter, abc
 from typing import NamedTuple
 
 from moonlet.scheduler.output import ModelOutput, SchedulerOutput
-from moonlet.scheduler.proposer import Proposer
+from moonlet.scheduler.proposer import Outcomes, Proposer
 from moonlet.scheduler.sequence import Sequence
 from moonlet.scheduler.tuner import Tuner
 
@@ -60,7 +60,7 @@ class DraftPlanner:
             self._num_sampled.update({id: len(tokens) for id, tokens in result.tokens.items()})
         if result.partial:
             return
-        self.proposer.observe(self._count_outcomes(output) if output.num_draft_tokens else ())
+        self.proposer.observe(self._count_outcomes(output) if output.num_draft_tokens else {})
 
         # Steps that overlap are timed from the end of one to the end of the next.
         now = time.perf_counter()
@@ -73,13 +73,13 @@ class DraftPlanner:
     def forget(self, sequence_id: int) -> None:
         self.proposer.forget(sequence_id)
 
-    def _count_outcomes(self, output: SchedulerOutput) -> list[tuple[int, int]]:
-        outcomes = []
+    def _count_outcomes(self, output: SchedulerOutput) -> Outcomes:
+        outcomes = {}
         for chunk in output.chunks:
             length = chunk.num_logits - 1
             num_accepted = self._num_sampled[chunk.sequence_id] - 1
             if length > 0 and num_accepted >= 0:  # A sequence that was paused or cancelled verified nothing.
-                outcomes.append((num_accepted, length))
+                outcomes[chunk.sequence_id] = num_accepted, length
                 verified = _add_one(self.stats.verified, length)
                 self.stats = DraftStats(verified, _add_one(self.stats.accepted, num_accepted))
         self._num_sampled.clear()

@@ -12,6 +12,7 @@ from moonlet.inputs.chat.guide import Allowed
 from moonlet.kernels.transfer import upload
 from moonlet.scheduler.output import PROPOSED, ModelOutput, SchedulerOutput
 from moonlet.worker.batch_sampler import BatchSampler, LogitRun, SampledBatch
+from moonlet.worker.draft_runner import DraftRunner
 from moonlet.worker.logprobs import PendingLogprobs
 from moonlet.worker.ranks import WorkerGroup
 from moonlet.worker.sequence_state import SequenceState
@@ -26,7 +27,8 @@ class Executor:
         self.workers = workers
         self.worker = workers.worker
         self.sequences: dict[int, SequenceState] = {}
-        self.builder = StepBuilder(workers, self.sequences)
+        self.draft = DraftRunner(workers) if self.worker.draft else None
+        self.builder = StepBuilder(workers, self.sequences, self.draft)
         self.max_steps_in_flight = self.worker.rank.pp_size
         self.overlaps = self.worker.ops.platform.gpu_kernels
 
@@ -91,7 +93,7 @@ class Executor:
         if runs:
             step.unread = self._last_sampled = self._sampler.sample(step.forward_output.logits, runs)
             step.sampled.append(step.unread)
-        if self.worker.draft and not _may_go_on(step):
+        if self.draft and not _may_go_on(step):
             self._run_draft_model(step)
 
     def sampled_ids(self, step: PendingStep) -> Set[int]:
@@ -108,7 +110,7 @@ class Executor:
     def read(self, step: PendingStep) -> ModelOutput:
         output = step.output
         if step.unread:
-            draft_model_waits = self.worker.draft and _may_go_on(step)
+            draft_model_waits = self.draft and _may_go_on(step)
             step.unsampled = step.unread.read(output)
             step.unread = self._last_sampled = None
             if step.unsampled:
@@ -166,9 +168,9 @@ class Executor:
                 step.media_slots[chunk.sequence_id] = self.worker.runner.page_table.sequence_slots(chunk.row, positions)
 
     def _run_draft_model(self, step: PendingStep) -> None:
-        assert self.worker.draft and step.model_input and step.forward_output
+        assert self.draft and step.model_input and step.forward_output
         aux_hidden_states = step.forward_output.aux_hidden_states
-        self.worker.draft.follow(step.chunks, step.model_input, step.device_inputs, aux_hidden_states, step.sampled)
+        self.draft.follow(step.chunks, step.model_input, step.device_inputs, aux_hidden_states, step.sampled)
 
 
 def _may_go_on(step: PendingStep) -> bool:

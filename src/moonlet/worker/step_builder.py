@@ -12,6 +12,7 @@ from torch import Tensor
 from moonlet.kernels.transfer import Download, upload
 from moonlet.scheduler.output import LAST_SAMPLED, PROPOSED, Chunk, ModelOutput, SchedulerOutput
 from moonlet.worker.batch_sampler import LogitRun, SampledBatch
+from moonlet.worker.draft_runner import DraftRunner
 from moonlet.worker.encoder_cache import EncoderCache
 from moonlet.worker.model_input import DeviceInputs, ModelInput
 from moonlet.worker.model_runner import ForwardOutput
@@ -47,11 +48,11 @@ class PendingStep:
 
 
 class StepBuilder:
-    def __init__(self, workers: WorkerGroup, sequences: Mapping[int, SequenceState]) -> None:
+    def __init__(self, workers: WorkerGroup, sequences: Mapping[int, SequenceState], draft: DraftRunner | None) -> None:
         network = workers.worker.network
         self.encoder_cache = EncoderCache(workers.encode, network.decoder.config)
         self._sequences = sequences
-        self._draft = workers.worker.draft
+        self._draft = draft
         self._device = workers.worker.ops.device
         self._num_axes = network.decoder.rotary.axis_count
         self._draft_layers = network.draft_layers

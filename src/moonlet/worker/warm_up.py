@@ -9,7 +9,7 @@ from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.layers.decoder import Decoder, LayerStack
 from moonlet.layers.mla import EXPAND_FROM_KEYS
 from moonlet.layers.vocabulary import Embedding
-from moonlet.models.eagle3 import Eagle3
+from moonlet.models.draft_model import DraftModel
 from moonlet.models.family import Network
 from moonlet.models.speech import Speech, VocoderState
 from moonlet.worker.batch import fixed_batch
@@ -56,7 +56,7 @@ def _warm_up_head(decoder: Decoder) -> None:
     sample(logits, _ALL_FILTERS, ops)
 
 
-def _warm_up_draft(draft: Eagle3, num_layers: int, hidden: int) -> None:
+def _warm_up_draft(draft: DraftModel, num_layers: int, hidden: int) -> None:
     states = draft.fuse(torch.zeros((1, num_layers, hidden), device=draft.ops.device))
     draft.inputs(draft.propose(states), draft.feed_back(states))
 

@@ -6,6 +6,7 @@ The executor calls the `@remote` methods on every rank that they concern, in the
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from moonlet.kernels.transfer import upload
 from moonlet.layers.experts.cache import ExpertCache
 from moonlet.models.family import Network
 from moonlet.worker.cache import StateCache
-from moonlet.worker.eagle import EagleRunner
+from moonlet.worker.draft_worker import DraftWorker
 from moonlet.worker.model_input import DeviceInputs, ModelInput
 from moonlet.worker.model_runner import Capacity, ForwardOutput, ModelRunner, StepMode
 from moonlet.worker.pipeline import PipelineLink
@@ -64,7 +65,9 @@ class Worker:
             media_layers=(decoder.config.aux_layer,) if network.speech and decoder.config.aux_layer is not None else (),
             deepstack=decoder.config.deepstack,
         )
-        self.draft = EagleRunner(network, self.cache, capacity, replay) if network.draft else None
+        self.draft = None
+        if network.draft:
+            self.draft = DraftWorker(network.draft, decoder.config.hidden, self.cache, capacity, replay, mesh)
         self._media_states = self.cache.allocate(network.media_state_specs)
 
         self._unfinished: deque[tuple[Callable[[], ForwardOutput], ModelInput, list[int]]] = deque()
@@ -98,6 +101,18 @@ class Worker:
     def exact_logits(self, indices: list[int]) -> Tensor:
         """Returns the logits of some `output_rows` of the step last finished, from the whole head."""
         return self.network.decoder.exact_logits(self._final_states[upload(indices, self.ops.device)])
+
+    @remote
+    def run_draft(self, step: ModelInput) -> Tensor:
+        assert self.draft
+        # An expert that cannot be read only makes a draft worse, and must not put this rank out of step.
+        with self.expert_tiers.noting_failures() if self.expert_tiers else nullcontext():
+            return self.draft.run(step)
+
+    @remote
+    def propose_draft(self, count: int) -> Tensor:
+        assert self.draft
+        return self.draft.propose(count)
 
     def media_states(self, slots: list[int]) -> Tensor:
         """Returns the hidden states that were kept for the talker, for the media tokens in these slots."""

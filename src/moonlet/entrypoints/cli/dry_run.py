@@ -20,7 +20,7 @@ def dry_run(launch: LaunchLine[ServerOptions]) -> None:
     settings = launch.settings
     gpu = uses_gpu(settings)
     hardware = Hardware.here(settings)
-    spec, draft_line = _spec_with_draft(settings, gpu)
+    spec, draft_error = _spec_with_draft(settings)
     layout = Layout(spec, hardware)
     rank_table = _rank_table(layout)  # a model that cannot be split so raises here, before anything is printed
     for notice in settings.without_effect(gpu):
@@ -29,7 +29,7 @@ def dry_run(launch: LaunchLine[ServerOptions]) -> None:
     _print_settings(launch)
     print(f"\n{rank_table}\n")
     print(f"The weights are held as {layout.whole.weight_formats}.")
-    print(draft_line)
+    print(_describe_drafts(settings, gpu, layout.ranks[0].has_mtp_head, draft_error))
     print(f"{size(hardware.budget(settings))} is available on {'each GPU' if hardware.gpus else 'this machine'}.")
     try:
         device_of(settings, 0, settings.parallel.local_ranks)
@@ -65,17 +65,23 @@ def _rank_table(layout: Layout) -> str:
     return table(rows)
 
 
-def _spec_with_draft(settings: EngineConfig, gpu: bool) -> tuple[ModelSpec, str]:
-    """Also returns a line about drafts. A launch line can be checked even where its draft model cannot be had."""
+def _spec_with_draft(settings: EngineConfig) -> tuple[ModelSpec, LoadError | None]:
+    """A launch line can be checked even where its draft model cannot be had, so that error is only returned."""
     without_draft = ModelSpec.of(settings.with_flags(speculative_config=None), update=False)
     spec = replace(without_draft, settings=settings)
-    speculation = settings.speculative.speculation(gpu)
+    try:
+        return replace(spec, draft=open_draft(settings, update=False)), None
+    except LoadError as error:
+        return spec, error
+
+
+def _describe_drafts(settings: EngineConfig, gpu: bool, has_mtp_head: bool, error: LoadError | None) -> str:
+    speculation = settings.speculative.speculation(gpu, has_mtp_head)
     if not speculation:
-        return spec, "No tokens are drafted."
+        return "No tokens are drafted."
     line = f"Up to {speculation.tokens} tokens are drafted by {speculation.method}"
+    if speculation.model_tokens:
+        line += " and ngram"
     if speculation.model:
         line += f" with {speculation.model}"
-    try:
-        return replace(spec, draft=open_draft(settings, update=False)), f"{line}."
-    except LoadError as error:
-        return spec, f"{line}, whose memory is not counted. {error}"
+    return f"{line}, whose memory is not counted. {error}" if error else f"{line}."

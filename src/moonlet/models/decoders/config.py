@@ -1,5 +1,6 @@
 """The keys of config.json that all decoders share."""
 
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from msgspec import field
@@ -7,9 +8,10 @@ from msgspec.structs import asdict
 
 from moonlet.common.errors import LoadError
 from moonlet.layers.attention import HeadCounts
-from moonlet.layers.decoder import DecoderConfig
+from moonlet.layers.decoder import DecoderConfig, MtpNames
 from moonlet.layers.rotary import RopeConfig, Rotary
 from moonlet.weights.config_schema import JsonConfig, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from moonlet.weights.loader import Loader
 
 T = TypeVar("T")
 
@@ -77,6 +79,13 @@ def decoder_config(config: TextConfig, rotary: Rotary, **overrides: Any) -> Deco
         "tied": config.tie_word_embeddings,
     }
     return DecoderConfig(**fields | overrides)
+
+
+def with_nextn_layers(config: DecoderConfig, load: Loader, count: int) -> DecoderConfig:
+    """Declares the layers for multi-token prediction that follow the decoder's. Drafts may use the first."""
+    names = [f"{config.body}.layers.{config.layers + index}" for index in range(count)]
+    load.ignore(*(f"{name}." for name in names))
+    return replace(config, mtp=MtpNames.as_layer(names[0])) if names else config
 
 
 def supports_only(config: JsonConfig, **supported: object) -> None:

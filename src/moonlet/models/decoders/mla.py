@@ -8,7 +8,7 @@ from moonlet.layers.mla import MLA, MLAConfig
 from moonlet.layers.mlp import GatedMLP
 from moonlet.layers.moe import MoE, named_experts
 from moonlet.layers.rotary import Rotary
-from moonlet.models.decoders.config import TextConfig, decoder_config, required, supports_only
+from moonlet.models.decoders.config import TextConfig, decoder_config, required, supports_only, with_nextn_layers
 from moonlet.weights.config_schema import NonNegativeInt, PositiveFloat, PositiveInt
 from moonlet.weights.loader import Loader, Part
 
@@ -69,9 +69,7 @@ def mla_decoder(config: MlaTextConfig, load: Loader, **overrides: Any) -> Decode
         return attention, GatedMLP(block.at("mlp"), config.hidden_size, config.dense_width)
 
     sizes = decoder_config(config, rotary, **overrides)
-    for extra in range(config.num_nextn_predict_layers):  # the layers for multi-token prediction are not used
-        load.ignore(f"{sizes.body}.layers.{sizes.layers + extra}.")
-    return Decoder(load, sizes, layer)
+    return Decoder(load, with_nextn_layers(sizes, load, config.num_nextn_predict_layers), layer)
 
 
 def _moe(load: Loader, config: MlaTextConfig) -> MLP:

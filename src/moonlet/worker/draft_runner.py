@@ -1,6 +1,6 @@
-"""Runs an EAGLE-3 draft model. It lives on rank 0, and its cache lies in the same pages as the target model's.
+"""Drives a draft model from rank 0: it follows the target's steps, and proposes the drafts of the next one.
 
-Its row for a position pairs the target's hidden states there with the token after it. The host never waits in here.
+The host never waits in here.
 """
 
 from collections.abc import Sequence
@@ -11,23 +11,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moonlet.kernels.transfer import upload
-from moonlet.models.family import Network
 from moonlet.scheduler.output import Chunk
 from moonlet.worker.batch_sampler import SampledBatch
-from moonlet.worker.cache import StateCache
 from moonlet.worker.model_input import DeviceInputs, ModelInput, page_table_changes
-from moonlet.worker.model_runner import Capacity, ModelRunner
+from moonlet.worker.ranks import WorkerGroup
+from moonlet.worker.worker import Worker
 
 
-class EagleRunner:
-    def __init__(self, network: Network, cache: StateCache, capacity: Capacity, replay: bool) -> None:
-        assert network.draft
-        self._model = network.draft
-        self._layers = network.draft_layers
+class DraftRunner:
+    def __init__(self, workers: WorkerGroup) -> None:
+        draft = workers.worker.draft
+        assert draft
+        self._workers = workers
+        self._draft = draft
+        self._model = draft.model
+        self._layers = workers.worker.network.draft_layers
         self._device = self._model.ops.device
-        self._runner = ModelRunner(self._model, cache, capacity, replay)
         # For each row of the page table, this is the output from which the sequence's next draft starts.
-        self._last_states = torch.zeros((capacity.sequences, network.decoder.config.hidden), device=self._device)
+        self._last_states = torch.zeros((draft.max_sequences, draft.hidden), device=self._device)
 
     def propose(self, chunks: Sequence[Chunk], rewind: Tensor | None) -> Tensor:
         """Returns the draft tokens of these chunks, laid end to end. `rewind` has a value for each chunk."""
@@ -37,7 +38,7 @@ class EagleRunner:
         if rewind is not None:
             rewind = rewind[upload(order, self._device)]
         states = self._last_states[upload([chunk.row for chunk in ordered], self._device)]
-        by_depth = [self._model.propose(states)]
+        by_depth = [self._propose(states)]
         for depth in range(1, ordered[0].num_logits - 1):
             going_on = [chunk for chunk in ordered if chunk.num_logits - 1 > depth]
             count = len(going_on)
@@ -52,7 +53,7 @@ class EagleRunner:
             )
             own_rewind = None if rewind is None else rewind[:count]
             states = self._run(step, by_depth[-1][:count], self._model.feed_back(states[:count]), own_rewind)
-            by_depth.append(self._model.propose(states))
+            by_depth.append(self._propose(states))
 
         depth_starts = np.cumsum([0, *map(len, by_depth)])
         place_of = {index: place for place, index in enumerate(order)}
@@ -101,8 +102,19 @@ class EagleRunner:
         return states.contiguous()
 
     def _run(self, step: ModelInput, tokens: Tensor, states: Tensor, rewind: Tensor | None) -> Tensor:
-        output = self._runner.run(step, DeviceInputs(embeds=self._model.inputs(tokens, states), rewind=rewind))
-        return self._model.states(output.hidden)
+        self._draft.arguments = {"tokens": tokens, "states": states}
+        if rewind is not None:
+            self._draft.arguments["rewind"] = rewind
+            step = step._replace(has_rewind=True)
+        if self._model.rank.peers:
+            return self._workers.on_first_stage(Worker.run_draft, step)
+        return self._workers.worker.run_draft(step)
+
+    def _propose(self, states: Tensor) -> Tensor:
+        self._draft.arguments = {"states": states}
+        if self._model.rank.peers:
+            return self._workers.on_first_stage(Worker.propose_draft, len(states))
+        return self._workers.worker.propose_draft(len(states))
 
 
 def _positions(lengths: Sequence[int]) -> NDArray[np.float32]:
