@@ -1,7 +1,9 @@
 """What a layer keeps between steps. The memory plan counts these specs, and the worker allocates them."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 _FLOAT32_BYTES = 4
 
@@ -33,7 +35,34 @@ class HiddenStateSpec:
         return self.width * _FLOAT32_BYTES
 
 
-CacheSpec = PagedSpec | HiddenStateSpec
+@dataclass(frozen=True)
+class StateSpec:
+    """The float32 tensors that one recurrent layer keeps for each sequence, whatever its length. They start as zeros.
+
+    `advance(inputs, states, batch)` is the layer's recurrence. It takes the rows `[rows, input_width]` through
+    `states`, which has a contiguous `[slots, *shape]` for each shape, as the `StateBatch` says. It returns the rows'
+    outputs. It consists of ops and views, and changes nothing but the states, because the worker calls it too: that is
+    how accepted draft tokens reach the state.
+    """
+
+    shapes: tuple[tuple[int, ...], ...]
+    input_width: int
+    advance: Callable[..., Any] = field(compare=False, repr=False)
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(map(math.prod, self.shapes)) * _FLOAT32_BYTES
+
+    @property
+    def input_bytes(self) -> int:
+        return self.input_width * _FLOAT32_BYTES
+
+    def bytes_per_token(self, element_bytes: int, scaled: bool) -> int:
+        return 0
+
+
+LayerSpec = PagedSpec | StateSpec
+CacheSpec = LayerSpec | HiddenStateSpec
 
 
 def bytes_per_token(specs: Iterable[CacheSpec], element_bytes: int, scaled: bool = False) -> int:
