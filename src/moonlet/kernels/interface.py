@@ -21,6 +21,8 @@ from moonlet.kernels.codec import Codec
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.matrix import Matrix, MatrixSpec
 from moonlet.kernels.platform import Platform
+from moonlet.kernels.recurrent import Decay, DeltaInputs
+from moonlet.kernels.state_batch import StateBatch
 
 PAGE_SIZE = 16  # tokens in a page of the cache
 RUN_LENGTH = 64  # consecutive outputs that `refine` takes together
@@ -32,6 +34,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
+GateActivation = Literal["silu", "sigmoid"]
 
 
 CPU = torch.device("cpu")
@@ -268,6 +271,28 @@ class Backend(ABC, Generic[Weight, Cache]):
     @abstractmethod
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
         """Attention without a cache, in memory linear in the tokens. Query i sees keys [begins[i], ends[i])."""
+
+    @abstractmethod
+    def causal_conv(self, x: Tensor, weight: Tensor, history: Tensor, batch: StateBatch) -> Tensor:
+        """SiLU of a convolution over each sequence's tokens, channel by channel. `weight` is `[taps, channels]`.
+
+        `history` is float32 `[slots, taps - 1, channels]`: each sequence's latest inputs, which this brings up to date.
+        """
+
+    @abstractmethod
+    def delta_rule(self, inputs: DeltaInputs, decay: Decay, states: Tensor, batch: StateBatch) -> Tensor:
+        """The gated delta rule, with float32 `states` of `[slots, value heads, key width, value width]`.
+
+        Queries and keys are scaled to length 1, and queries then by 1 / sqrt(key width). For each token and head:
+
+            S = decay * S;  S += k (beta * (v - S^T k))^T;  output = S^T q
+        """
+
+    @abstractmethod
+    def gate(
+        self, x: Tensor, gates: Tensor, activation: GateActivation, gain: Tensor | None = None, eps: float = 0.0
+    ) -> Tensor:
+        """x * activation(gates), for `[tokens, heads, width]`. With a `gain`, each head of x is first RMS-normed."""
 
     def sample(self, scores: Tensor, settings: Tensor) -> Tensor:
         """Returns an int64 token for each row, whose float64 `settings` are temperature, min-p, top-k, top-p and a

@@ -9,17 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moonlet.cache.spec import PagedSpec
+from moonlet.kernels import recurrent
 from moonlet.kernels.formats import GROUP_SIZE, PEAK_LEVELS, WeightFormat
 from moonlet.kernels.interface import (
     ACTIVATIONS,
     PAGE_SIZE,
     Activation,
     Backend,
+    GateActivation,
     Heads,
     Paging,
     Routing,
 )
 from moonlet.kernels.matrix import Matrix, hadamard_matrix
+from moonlet.kernels.recurrent import Decay, DeltaInputs
+from moonlet.kernels.state_batch import StateBatch
 
 _SCORES_AT_ONCE = 2**24  # bounds attention's memory
 
@@ -158,6 +162,19 @@ class Reference(Backend[Stack, SlotCache]):
         x = x.float()
         y = F.rms_norm(x, list(shape), weight, eps) if bias is None else F.layer_norm(x, shape, weight, bias, eps)
         return y.to(self.dtype) if out is None else out.copy_(y)
+
+    def causal_conv(self, x: Tensor, weight: Tensor, history: Tensor, batch: StateBatch) -> Tensor:
+        return recurrent.causal_conv(x, weight, history, batch)
+
+    def delta_rule(self, inputs: DeltaInputs, decay: Decay, states: Tensor, batch: StateBatch) -> Tensor:
+        return recurrent.delta_rule(inputs, decay, states, batch)
+
+    def gate(
+        self, x: Tensor, gates: Tensor, activation: GateActivation, gain: Tensor | None = None, eps: float = 0.0
+    ) -> Tensor:
+        y = x.float() if gain is None else F.rms_norm(x.float(), [len(gain)], gain, eps)
+        factors = F.silu(gates.float()) if activation == "silu" else gates.float().sigmoid()
+        return (y * factors).to(self.dtype).contiguous()
 
     def cos_sin(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
         angles = positions.index_select(1, axes) * frequencies

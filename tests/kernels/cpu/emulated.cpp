@@ -22,6 +22,7 @@ int main() {
       {"embed", moonlet_embed},         {"cos_sin", moonlet_cos_sin},     {"interleave", moonlet_interleave},
       {"refine", moonlet_refine},       {"shorten", moonlet_shorten},   {"embed_packed", moonlet_embed_packed},
       {"convolve", moonlet_convolve},   {"snake", moonlet_snake},     {"sample", moonlet_sample},
+      {"causal_conv", moonlet_causal_conv}, {"delta_rule", moonlet_delta_rule}, {"gate", moonlet_gate},
       {"tune", moonlet_tune}};
   Commons commons;
   commons.prepare(1);

@@ -20,12 +20,15 @@ from moonlet.kernels.interface import (
     RUN_LENGTH,
     Activation,
     Backend,
+    GateActivation,
     Heads,
     Paging,
     Precision,
     Routing,
 )
 from moonlet.kernels.matrix import Matrix
+from moonlet.kernels.recurrent import MAX_TAPS, Decay, DeltaInputs
+from moonlet.kernels.state_batch import StateBatch
 from moonlet.kernels.transfer import borrowed
 
 _ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh")  # `Activation` in activations.h
@@ -184,6 +187,31 @@ class Native(Backend[Panels, Pages]):
         query_starts = torch.tensor([0, len(q)], dtype=torch.int32)
         return self._attend(q, cache, query_starts, in_order[None, :count], _indices(begins), ends, scale)
 
+    def causal_conv(self, x: Tensor, weight: Tensor, history: Tensor, batch: StateBatch) -> Tensor:
+        taps, channels = weight.shape
+        assert taps <= MAX_TAPS and x.shape[1] == channels and history.shape[1:] == (taps - 1, channels)
+        out = self.empty(x.shape)
+        self._call("causal_conv", *_rows(x), *_rows(out), _floats(weight), taps, _floats(history), *_sequences(batch))
+        return out
+
+    def delta_rule(self, inputs: DeltaInputs, decay: Decay, states: Tensor, batch: StateBatch) -> Tensor:
+        _, heads, value_width = inputs.v.shape
+        assert states.shape[1:] == (heads, inputs.k.shape[2], value_width)
+        assert decay.dt_bias.shape == inputs.a.shape[1:]
+        out = self.empty(inputs.v.shape)
+        rows = (field for x in (*inputs, out) for field in _rows(x))
+        rates = _floats(decay.a_log), _floats(decay.dt_bias), float(decay.lower_bound or 0)
+        self._call("delta_rule", *rows, *rates, _floats(states), *_sequences(batch))
+        return out
+
+    def gate(
+        self, x: Tensor, gates: Tensor, activation: GateActivation, gain: Tensor | None = None, eps: float = 0.0
+    ) -> Tensor:
+        assert gates.shape == x.shape and (gain is None or gain.shape == x.shape[2:])
+        out = self.empty(x.shape)
+        self._call("gate", *_rows(x), *_rows(gates), *_rows(out), gain, float(eps), activation == "sigmoid")
+        return out
+
     def sample(self, scores: Tensor, settings: Tensor) -> Tensor:
         assert settings.dtype == torch.float64 and settings.shape == (len(scores), 5) and settings.is_contiguous()
         tokens = self.empty((len(scores),), torch.int64)
@@ -248,6 +276,16 @@ def _rows(x: Tensor | None) -> tuple[Any, ...]:
     if len(shape) == 2:
         return x, shape[0], 1, shape[1], strides[0], 0
     return x, *shape, *strides[:2]
+
+
+def _sequences(batch: StateBatch) -> tuple[Field, ...]:
+    """`StateBatch` in recurrent.h."""
+    return _indices(batch.query_starts), _indices(batch.slots), _indices(batch.num_kept), len(batch.slots)
+
+
+def _floats(x: Tensor) -> Tensor:
+    assert x.dtype == torch.float32 and x.is_contiguous()
+    return x
 
 
 def _indices(x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@
 #include "interleave.h"
 #include "linear.h"
 #include "quantize.h"
+#include "recurrent.h"
 #include "refine.h"
 #include "rowwise.h"
 #include "sample.h"
@@ -37,6 +38,9 @@ template <class Arguments> constexpr Op op() {
 }
 
 EXPORT const Op moonlet_attention = op<Attention>();
+EXPORT const Op moonlet_causal_conv = op<CausalConv>();
+EXPORT const Op moonlet_delta_rule = op<DeltaRule>();
+EXPORT const Op moonlet_gate = op<Gate>();
 EXPORT const Op moonlet_convolve = op<Convolve>();
 EXPORT const Op moonlet_sample = op<Sample>();
 EXPORT const Op moonlet_embed = op<Embed>();
