@@ -19,10 +19,12 @@ Render = Callable[[Conversation], str]
 Repair = Callable[[Sequence[Message]], list[Message]]
 
 _PROBE = re.compile(r"probe(\d+)x", re.IGNORECASE)
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")  # the levels that clients send, in order
 
 
 def fit_to_template(conversation: Conversation, render: Render) -> Conversation:
     """The conversation in a form of which `render` leaves nothing out. If there is none, the request is refused."""
+    conversation = _with_accepted_effort(conversation, render)
     first_error: RequestError | None = None
     tried: set[Repair] = set()
     while True:
@@ -46,6 +48,29 @@ def fit_to_template(conversation: Conversation, render: Render) -> Conversation:
                 break
         else:
             raise error if error.field != "messages" else first_error
+
+
+def _with_accepted_effort(conversation: Conversation, render: Render) -> Conversation:
+    """A template may raise for all but its own levels of reasoning effort. It then gets the nearest of those."""
+    variables = dict(conversation.template_variables)
+    asked = variables.pop("reasoning_effort", None)
+
+    def renders(**effort: object) -> bool:
+        try:
+            render(Conversation([Message("user", "Hello")], template_variables=variables | effort))
+        except RequestError:
+            return False
+        return True
+
+    if asked is None or renders(reasoning_effort=asked) or not renders():
+        return conversation
+    accepted = [level for level in _EFFORTS if renders(reasoning_effort=level)]
+    if asked not in _EFFORTS or not accepted:
+        known = f"; it has {', '.join(accepted)}" if accepted else ""
+        raise RequestError(f"this model's chat template has no such level{known}", "reasoning_effort")
+    # Of two that are equally near, the higher is taken, so that "high" still asks for more than "medium".
+    nearest = min(reversed(accepted), key=lambda level: abs(_EFFORTS.index(level) - _EFFORTS.index(asked)))
+    return replace(conversation, template_variables=variables | {"reasoning_effort": nearest})
 
 
 def _first_missing(conversation: Conversation, render: Render) -> str | None:
@@ -100,6 +125,13 @@ def _merge_leading_system(messages: Sequence[Message]) -> list[Message]:
 def _later_system_as_user(messages: Sequence[Message]) -> list[Message]:
     """A later system message stays where it is, so that the prompt before it stays in the prefix cache."""
     return [*messages[:1], *_system_as_user(messages[1:])]
+
+
+def _system_with_media_as_user(messages: Sequence[Message]) -> list[Message]:
+    def has_media(message: Message) -> bool:
+        return any(isinstance(part, Media) for part in message.parts)
+
+    return [replace(each, role="user") if each.role == "system" and has_media(each) else each for each in messages]
 
 
 def _system_as_user(messages: Sequence[Message]) -> list[Message]:
@@ -180,6 +212,7 @@ _REPAIRS: dict[str, tuple[Repair, ...]] = {
 _REPAIRS_AFTER_REFUSAL: tuple[Repair, ...] = (
     _merge_leading_system,
     _later_system_as_user,
+    _system_with_media_as_user,
     _join_text_parts,
     _merge_same_role,
     _results_as_user,
