@@ -12,7 +12,9 @@ from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.formats import E2M1, INT4, INT8, ROW, Scatter, WeightFormat
 from moonlet.kernels.interface import CPU_DEFAULT, Heads, Ops, Paging, Routing
 from moonlet.kernels.matrix import Matrix
+from moonlet.kernels.recurrent import Decay, DeltaInputs
 from moonlet.kernels.reference import Reference
+from moonlet.kernels.state_batch import StateBatch
 
 Random = Callable[..., Tensor]
 
@@ -145,6 +147,28 @@ def _paged_attention(latent: bool, ops: Ops, random: Random) -> Tensor:
     return ops.paged_attention(random(21, 2, 88), cache, paging, 0.1)
 
 
+def _state_batch(ops: Ops) -> StateBatch:
+    """A decoding sequence, and a prompt whose last two rows are tentative."""
+    return StateBatch(_indices(ops, [0, 1, 41]), _indices(ops, [1, 0]), _indices(ops, [1, 38]), decoding=1)
+
+
+def _causal_conv(ops: Ops, random: Random) -> Tensor:
+    history = random(2, 3, 40)
+    out = ops.causal_conv(random(41, 40), random(4, 40), history, _state_batch(ops))
+    return torch.cat((out, history.flatten(0, 1)))
+
+
+def _delta_rule(ops: Ops, random: Random) -> Tensor:
+    states = random(2, 2, 16, 32)
+    inputs = DeltaInputs(random(41, 1, 16), random(41, 1, 16), random(41, 2, 32), random(41, 2, 1), random(41, 2))
+    out = ops.delta_rule(inputs, Decay(random(2) - 3, random(2, 1)), states, _state_batch(ops))
+    return torch.cat((4 * out.flatten(), states.flatten()))  # The factor makes the two weigh alike.
+
+
+def _gate(ops: Ops, random: Random) -> Tensor:
+    return ops.gate(random(3, 2, 40), random(3, 2, 40), "silu", random(40), 1e-5)
+
+
 def _add_norm(ops: Ops, random: Random) -> Tensor:
     x = random(3, 40)
     branch = random(3, 40).to(ops.dtype)
@@ -205,6 +229,9 @@ _CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
     "tower attention": ("attention", _attention),
     "paged attention": ("paged_attention", partial(_paged_attention, False)),
     "latent attention": ("paged_attention", partial(_paged_attention, True)),
+    "causal convolution": ("causal_conv", _causal_conv),
+    "delta rule": ("delta_rule", _delta_rule),
+    "gate": ("gate", _gate),
     "sampling": ("sample", _sample),
 }
 _CPU_CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {  # a GPU leaves these to torch

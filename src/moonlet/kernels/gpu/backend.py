@@ -10,18 +10,21 @@ import torch
 from torch import Tensor
 
 from moonlet.kernels.codec import Codec
-from moonlet.kernels.gpu import experts, matmul, packing, rotary, rowwise
+from moonlet.kernels.gpu import experts, matmul, packing, recurrent, rotary, rowwise
 from moonlet.kernels.gpu.attention import AttentionCall
 from moonlet.kernels.gpu.card import Card
 from moonlet.kernels.gpu.codec import TritonCodec
 from moonlet.kernels.gpu.decode import decode
+from moonlet.kernels.gpu.delta_rule import delta_rule
 from moonlet.kernels.gpu.routing import route
 from moonlet.kernels.gpu.sample import sample
 from moonlet.kernels.gpu.stream import Stream
-from moonlet.kernels.interface import Activation, Heads, Paging, Precision, Routing
+from moonlet.kernels.interface import Activation, GateActivation, Heads, Paging, Precision, Routing
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.platform import Platform
+from moonlet.kernels.recurrent import Decay, DeltaInputs
 from moonlet.kernels.reference import Reference, SlotCache
+from moonlet.kernels.state_batch import StateBatch
 from moonlet.kernels.transfer import borrowed
 
 _UNRECORDABLE = ("experts", "paged_attention", "capture")  # in the reference, the first two read tensors on the host
@@ -118,6 +121,23 @@ class Triton(Reference):
 
     def sample(self, scores: Tensor, settings: Tensor) -> Tensor:
         return sample(self.stream, scores, settings)
+
+    def causal_conv(self, x: Tensor, weight: Tensor, history: Tensor, batch: StateBatch) -> Tensor:
+        out = x.new_empty(x.shape)
+        recurrent.causal_conv(self.stream, x, weight, history, batch, out)
+        return out
+
+    def delta_rule(self, inputs: DeltaInputs, decay: Decay, states: Tensor, batch: StateBatch) -> Tensor:
+        out = self.empty(inputs.v.shape)
+        delta_rule(self.stream, inputs, decay, states, batch, out)
+        return out
+
+    def gate(
+        self, x: Tensor, gates: Tensor, activation: GateActivation, gain: Tensor | None = None, eps: float = 0.0
+    ) -> Tensor:
+        out = self.empty(x.shape)
+        recurrent.gate(self.stream, x, gates, activation, gain, eps, out)
+        return out
 
     def codec(self, bits: int) -> Codec:
         return TritonCodec(self.stream, bits)
