@@ -2,10 +2,11 @@
 
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from moonlet.common.errors import EngineError, LoadError, RequestError
+from moonlet.common.pooling import PoolingParams, Task
 from moonlet.common.sampling import SamplingParams
 from moonlet.config.engine import EngineConfig
 from moonlet.distributed.process_rank import ProcessRank
@@ -16,8 +17,11 @@ from moonlet.engine.intake import Intake, operators_sampling
 from moonlet.engine.loop import EngineLoop
 from moonlet.engine.messages import CoreClient, CoreInfo, ResetPrefixCache, Stats
 from moonlet.engine.outputs import OutputProcessor
+from moonlet.engine.pooling.intake import PoolingInput, PoolingIntake, choose_template
+from moonlet.engine.pooling.jobs import PoolingJob, PoolingProcessor
 from moonlet.engine.replies import Replies
 from moonlet.engine.request import Request
+from moonlet.inputs.account import UNLIMITED, Account
 from moonlet.inputs.chat.conversation import Conversation, Message
 from moonlet.inputs.chat.markers import CALLS, THINKING
 from moonlet.inputs.media.reader import MediaReader
@@ -27,6 +31,14 @@ from moonlet.models.expansion import Expansions
 from moonlet.models.prompter import Prompter
 
 _CPU_STREAM_INTERVAL = 0.033  # seconds: text still appears as smoothly as a film
+_WORK_OF_TASK = {
+    "generate": "generate text",
+    "embed": "give embeddings",
+    "score": "rerank or score documents",
+    "classify": "classify texts",
+    "token_embed": "embed each token",
+    "token_classify": "classify each token",
+}
 _FORKED = "This process is a fork of the one that loaded the model. Load it after the fork, or use threads."
 
 
@@ -48,7 +60,8 @@ class Engine:
         self.prompter = _prompter(spec, trusted)
         self.tokenizer = self.prompter.tokenizer
 
-        self.outputs = OutputProcessor()
+        self.tasks = spec.tasks
+        self.outputs = PoolingProcessor(settings.parallel.data_parallel_size) if spec.pooling else OutputProcessor()
         self.client = _start_core(spec, self.outputs, process)
         self.outputs.send = self.client.send
         self.abort = self.client.abort
@@ -56,6 +69,7 @@ class Engine:
         self.close = weakref.finalize(self, _close, self.client, self.prompter.reader)
         self.memory = self.info.memory
         self.intake = Intake(settings, self.info, self.prompter)
+        self.pooling = PoolingIntake(spec, self.prompter, self.intake) if spec.pooling else None
         _engines.add(self)
 
     @property
@@ -76,11 +90,46 @@ class Engine:
         media = [] if self.settings.model.language_model_only else [*prompter.slots]
         documents = ["pdf"] if "image" in media else []
         return {
+            "tasks": sorted(self.tasks),
             "inputs": ["text", *media, *documents],
             "voices": self.info.voices,
-            "reasoning": prompter.markers.thinking is not None,
-            "tools": prompter.takes_tools and prompter.markers.calls is not None,
+            "reasoning": self.pooling is None and prompter.markers.thinking is not None,
+            "tools": self.pooling is None and prompter.takes_tools and prompter.markers.calls is not None,
         }
+
+    def require(self, task: Task) -> None:
+        """Refuses a task that this model does not do, and says what it does."""
+        if task not in self.tasks:
+            *others, last = (work for each, work in _WORK_OF_TASK.items() if each in self.tasks)
+            able = f"{', '.join(others)} and {last}" if others else last
+            raise RequestError(f"this model cannot {_WORK_OF_TASK[task]}; it can only {able}", "model")
+
+    def encode_plain(self, text: str, add_special_tokens: bool = True, account: Account = UNLIMITED) -> list[int]:
+        """A pooling model's special tokens may also follow the text, as [SEP] does."""
+        tokens = self.prompter.encode_plain(text, add_special_tokens, account)
+        return [*tokens, *self.pooling.special_tokens.closing] if self.pooling and add_special_tokens else tokens
+
+    def pool(
+        self,
+        inputs: Sequence[PoolingInput],
+        params: PoolingParams,
+        tenant: str = "",
+        account: Account = UNLIMITED,
+        field: Callable[[int], str] = "input[{}]".format,
+        like: Conversation | None = None,
+    ) -> PoolingJob:
+        """Prepares the embeddings, scores or classes of some inputs. The task is "embed" unless `params` names one.
+
+        `field` says what an error calls an input. `like` has the template variables and the media options of the inputs
+        that are no conversations.
+        """
+        params = replace(params, task=params.task or "embed")
+        assert params.task
+        self.require(params.task)
+        if self.stopped:
+            raise self.stopped
+        assert self.pooling and isinstance(self.outputs, PoolingProcessor)
+        return PoolingJob(self.pooling.request(inputs, params, tenant, account, field, like), self.outputs)
 
     def prompt(self, conversation: Conversation, tenant: str = "") -> Prompt:
         return self.prompter.prompt(self.intake.resolve(replace(conversation, tenant=tenant)))
@@ -88,6 +137,7 @@ class Engine:
     def request(
         self, asked: Conversation | Prompt, params: SamplingParams, cache_salt: str = "", tenant: str = ""
     ) -> Request:
+        self.require("generate")
         if self.stopped:
             raise self.stopped
         if isinstance(asked, Prompt):
@@ -134,6 +184,8 @@ def _prompter(spec: ModelSpec, trusted: bool) -> Prompter:
         raise LoadError(f"The server's {error}.") from None
     if settings.chat.chat_template:
         prompter.use_template(settings.chat.chat_template)
+    if spec.pooling:
+        choose_template(spec, prompter)
     if settings.chat.reasoning_parser:
         prompter.markers = replace(prompter.markers, thinking=THINKING[settings.chat.reasoning_parser])
     if settings.chat.tool_call_parser:

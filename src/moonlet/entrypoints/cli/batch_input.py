@@ -14,8 +14,10 @@ from typing import IO, Any
 import httpx
 
 from moonlet.common.errors import MoonletError
+from moonlet.entrypoints.api.pooling import routes as pooling
 
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+_GENERATING_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+ROUTES = (*_GENERATING_ROUTES, *pooling.POSTS)
 _CHUNK_CHARS = 2**20
 
 
@@ -93,6 +95,8 @@ def http_request(fields: dict[str, Any]) -> httpx.Request:
     body = fields.get("body")
     if not isinstance(body, dict):
         raise BadLine("missing_required_parameter", "body must be an object")
+    if body.get("encoding_format") in ("bytes", "bytes_only"):
+        raise BadLine("invalid_request_error", "encoding_format must be float or base64, since a result is JSON")
     try:
         content = json.dumps(body | {"stream": False})
     except RecursionError:
