@@ -46,6 +46,22 @@ _MODEL = [
         "the model.",
     ),
     Flag(
+        "--runner",
+        str,
+        "Whether the model generates text, or gives embeddings and scores. By default its files decide.",
+    ),
+    Flag(
+        "--convert",
+        str,
+        "Run a Qwen3 or Qwen3-VL language model as an embedder (`embed`), or as a reranker that answers yes or no "
+        "(`classify`).",
+    ),
+    Flag(
+        "--pooler-config",
+        json_object,
+        "How a model pools, as JSON with `pooling_type` (CLS, MEAN or LAST), `use_activation` and `dimensions`.",
+    ),
+    Flag(
         "--load-format",
         str,
         "The format of the weights. With `dummy` they are seeded random numbers, which is for benchmarks and needs "

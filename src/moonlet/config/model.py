@@ -1,7 +1,8 @@
 """Which checkpoint is loaded, and in which precision."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from moonlet.config.options import Options, hash_values, option
 
@@ -32,6 +33,10 @@ class ModelConfig(Options):
     weight_cache_dir: str | None = option(None, per_machine=True)
     language_model_only: bool = False
     speech: bool = True
+
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    convert: Literal["auto", "none", "embed", "classify"] = "auto"
+    pooler_config: Mapping[str, Any] = field(default_factory=dict)
 
     def compute_hash(self) -> str:
         """Covers the options that decide which of a checkpoint's weights are loaded, and in which format."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from moonlet.config.engine import EngineConfig
 from moonlet.engine.messages import (
     Abort,
+    AddPoolingRequest,
     AddRequest,
     AddSpeechText,
     Command,
@@ -14,6 +15,7 @@ from moonlet.engine.messages import (
     SetAllowedTokens,
     Stats,
 )
+from moonlet.engine.stages.pooling import PoolingStage
 from moonlet.engine.stages.speech import SpeechStage
 from moonlet.engine.stages.stage import Stage
 from moonlet.engine.stages.text import TextStage
@@ -26,6 +28,7 @@ from moonlet.scheduler.scheduler import Limits, Scheduler
 from moonlet.scheduler.speculation import DraftPlanner, DraftStats
 from moonlet.speech.talker import Talker
 from moonlet.worker.executor import Executor
+from moonlet.worker.pooling_executor import PoolingExecutor
 from moonlet.worker.ranks import GroupTransfers
 
 _ENCODER_COST_PER_TOKEN = 4  # Each rank's encoder budget for a step is this many times the token budget.
@@ -54,7 +57,11 @@ class EngineCore:
             talker = Talker(speech, limits, loaded.capacity.length, not settings.device.enforce_eager, offload)
             self.speech = SpeechStage(speech, talker)
             self._caches.append(talker.scheduler.cache)
-        self.text = TextStage(scheduler, Executor(loaded.workers), self.speech)
+        self.text: TextStage
+        if loaded.network.pooling_head is None:
+            self.text = TextStage(scheduler, Executor(loaded.workers), self.speech)
+        else:
+            self.text = PoolingStage(scheduler, PoolingExecutor(loaded.workers, loaded.network.pooling_head))
         self._stages: list[Stage] = [self.text, self.speech] if self.speech else [self.text]
         self._connectors = [cache.connector for cache in self._caches if cache.connector]
 
@@ -73,6 +80,10 @@ class EngineCore:
             kernels=decoder.ops.name,
             on_gpu=platform.gpu_kernels,
         )
+
+    @property
+    def awaits_grammar(self) -> bool:
+        return bool(self.text.awaiting_grammar)
 
     @property
     def stats(self) -> Stats:
@@ -95,6 +106,8 @@ class EngineCore:
                 self.speech.recite(ids, request)
             case AddRequest():
                 self.text.add(command)
+            case AddPoolingRequest() if isinstance(self.text, PoolingStage):
+                self.text.add_prompts(command)
             case Abort(ids):
                 for id in ids:
                     self._remove(id)

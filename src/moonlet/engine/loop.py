@@ -18,14 +18,18 @@ from moonlet.common.errors import EngineError, LoadError, MoonletError, RankErro
 from moonlet.distributed.mesh import Mesh
 from moonlet.distributed.process_rank import ProcessRank
 from moonlet.engine.core import EngineCore
-from moonlet.engine.messages import Abort, AddRequest, Command, EngineCoreOutputs, Front, Stats
+from moonlet.engine.messages import Abort, AddPoolingRequest, AddRequest, Command, EngineCoreOutputs, Front, Stats
+from moonlet.engine.pooling.encoder_core import EncoderCore
 from moonlet.engine.stages.stage import failure
+from moonlet.loading.encoder import load_encoder
 from moonlet.loading.load import load
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.preflight import preflight
 from moonlet.loading.progress import shown_progress
 
 log = logging.getLogger(__name__)
+
+Core = EngineCore | EncoderCore
 
 
 class EngineLoop:
@@ -38,7 +42,7 @@ class EngineLoop:
         self.send = self._inbox.put
         self._closing = False
         self._waiting = True  # for a command, as opposed to working on a step
-        self._built: Future[EngineCore] = Future()
+        self._built: Future[Core] = Future()
         self._done = threading.Event()  # the thread has ended, or is given up on
         self._thread = threading.Thread(target=self._run, args=(spec,), name="moonlet-engine", daemon=True)
 
@@ -115,7 +119,7 @@ class EngineLoop:
         finally:
             self._done.set()
 
-    def _build(self, spec: ModelSpec) -> EngineCore:
+    def _build(self, spec: ModelSpec) -> Core:
         if self._mesh:
             self._mesh.watch.busy = lambda: not self._waiting
             self._mesh.watch.start(self._abandon)
@@ -127,9 +131,11 @@ class EngineLoop:
                 if not self._process.slot:  # a machine shows one bar
                     show(done, total)
 
+            if spec.pooling and spec.pooling.is_encoder:
+                return EncoderCore(spec.settings, load_encoder(spec, progress, self._process))
             return EngineCore(spec.settings, load(spec, progress, self._process, self._mesh))
 
-    def _loop(self, core: EngineCore) -> None:
+    def _loop(self, core: Core) -> None:
         if self._mesh and self._mesh.lockstep:
             self._mesh.lockstep.listen(self._wake)
         while not self._closing:
@@ -138,7 +144,7 @@ class EngineLoop:
                 idle = False
                 self._deliver(core, outputs)
                 # The next token of a sequence with a grammar cannot be sampled until the front has answered this one.
-                while (core.text.awaiting_grammar or not self._inbox.empty()) and not self._closing:
+                while (core.awaits_grammar or not self._inbox.empty()) and not self._closing:
                     self._handle_next_command(core)
             if idle:
                 self._deliver(core, EngineCoreOutputs())
@@ -149,20 +155,20 @@ class EngineLoop:
             core.close()
             self._deliver(core, EngineCoreOutputs())
 
-    def _handle_next_command(self, core: EngineCore) -> None:
+    def _handle_next_command(self, core: Core) -> None:
         self._waiting = True
         command = self._inbox.get()
         self._waiting = False
         try:
             core.handle(command)
         except Exception as error:
-            if not isinstance(command, AddRequest):
+            if not isinstance(command, AddRequest | AddPoolingRequest):
                 raise
             self._deliver(core, EngineCoreOutputs(failures=dict.fromkeys(command.ids, failure(error))))
 
-    def _deliver(self, core: EngineCore, outputs: EngineCoreOutputs) -> None:
+    def _deliver(self, core: Core, outputs: EngineCoreOutputs) -> None:
         stats = core.stats
         if stats != self._stats:
             outputs.stats = self._stats = stats
-        if outputs.tokens or outputs.sounds or outputs.failures or outputs.stats:
+        if outputs.tokens or outputs.pooled or outputs.sounds or outputs.failures or outputs.stats:
             self._front.deliver(outputs)

@@ -6,15 +6,17 @@ request's completions is one sequence in the core, and is named by that sequence
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
+from numpy.typing import NDArray
 
 from moonlet.common.errors import EngineError, MoonletError
 from moonlet.common.sampling import Logprobs
 from moonlet.engine.request import EngineCoreRequest
 from moonlet.inputs.chat.events import Audio
 from moonlet.inputs.chat.guide import Allowed
+from moonlet.inputs.pooling_prompt import PoolingPrompt
 from moonlet.layers.experts.cache import Tier, Traffic
 from moonlet.loading.memory_plan import MemoryPlan
 from moonlet.scheduler.scheduler import Limits
@@ -29,6 +31,14 @@ class AddRequest(_Command, frozen=True):
     ids: range
     request: EngineCoreRequest
     allowed: Sequence[Allowed | None]  # for each sequence's first token, if it has a guide
+
+
+class AddPoolingRequest(_Command, frozen=True):
+    ids: range  # one for each prompt
+    prompts: Sequence[PoolingPrompt]
+    tenant: str
+    priority: int
+    cache_salt: str
 
 
 class Abort(_Command, frozen=True):
@@ -54,7 +64,7 @@ class ResetPrefixCache(_Command, frozen=True):
     external: bool  # whether the slower tiers are emptied too
 
 
-Command = AddRequest | Abort | SetAllowedTokens | AddSpeechText | ResetPrefixCache
+Command = AddRequest | AddPoolingRequest | Abort | SetAllowedTokens | AddSpeechText | ResetPrefixCache
 
 
 class PrefillResult(NamedTuple):
@@ -88,6 +98,7 @@ class EngineCoreOutputs:
     prefilled: dict[int, PrefillResult] = field(default_factory=dict)  # this comes with a sequence's first token
     preferred: set[int] = field(default_factory=set)  # these sequences' tokens are among `Allowed.preferred`
     sounds: dict[int, SpeechOutput] = field(default_factory=dict)
+    pooled: dict[int, NDArray[Any]] = field(default_factory=dict)  # a pooling model has these in place of tokens
     failures: dict[int, MoonletError] = field(default_factory=dict)
     stats: Stats | None = None
 

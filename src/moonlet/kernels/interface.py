@@ -294,6 +294,12 @@ class Backend(ABC, Generic[Weight, Cache]):
     ) -> Tensor:
         """x * activation(gates), for `[tokens, heads, width]`. With a `gain`, each head of x is first RMS-normed."""
 
+    def packed_attention(self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, scale: float) -> Tensor:
+        """Attention in both directions within each sequence. int32 `starts` has their first rows, and then the end."""
+        lengths = starts.diff()
+        begins = starts[:-1].repeat_interleave(lengths, output_size=len(q))
+        return self.attention(q, k, v, begins, starts[1:].repeat_interleave(lengths, output_size=len(q)), scale)
+
     def sample(self, scores: Tensor, settings: Tensor) -> Tensor:
         """Returns an int64 token for each row, whose float64 `settings` are temperature, min-p, top-k, top-p and a
         random number.

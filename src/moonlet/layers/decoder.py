@@ -61,6 +61,10 @@ class DecoderConfig:
     deepstack: int = 0  # after each of this many layers, more of the encoder's features are added to media tokens
     mtp: MtpNames | None = None  # the head's block is built as the layer after the last
 
+    @property
+    def logits_width(self) -> int:
+        return self.vocabulary if self.head else self.hidden
+
 
 class LayerStack(Protocol):
     """What the model runner needs of a decoder or of a draft model."""
@@ -186,7 +190,7 @@ class Decoder:
         config = self.config
         shape = config.vocabulary, config.hidden
         # A head that was saved beside a tied embedding may have been tuned apart from it.
-        tied = config.tied and not (config.head and load.has(config.head))
+        tied = config.tied and config.head is not None and not load.has(config.head)
         head_load = body if tied else load
         head_name = config.embedding if tied else config.head
         if tied and head_name and not is_quantized(body, head_name, *shape, tied):

@@ -64,7 +64,7 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     settings = spec.settings
     platform = Platform.of(device_of(settings, process.slot, process.slots), settings.device.kernels)
     policy = Policy.of(settings, platform.is_gpu)
-    threads = _claim_processors(settings, process, platform)
+    threads = claim_processors(settings, process, platform)
     ops = choose_backend(settings.device.kernels, policy.precision, platform.device, threads)
     ops.invariant = settings.device.batch_invariant and not platform.gpu_kernels
     if process.number == 0:
@@ -73,8 +73,8 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
 
     source = spec.source(ops.device)
     needs = spec.survey(source, policy, process.number)
-    hardware = _hardware(ops.device, process)
-    memory = _plan_memory(settings, needs, hardware, process, mesh)
+    hardware = hardware_of(ops.device, process)
+    memory = plan_rank_memory(settings, needs, hardware, process, mesh)
     needs = needs.with_offload(memory.offload)
     policy = replace(policy, offload=memory.offload)
     backends: dict[str, Ops] = {policy.home.backend: ops}
@@ -104,7 +104,7 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     progress(total_bytes, total_bytes)
 
     step_tokens = settings.scheduler.step_tokens(platform.gpu_kernels)
-    speculation = settings.speculative.speculation(platform.gpu_kernels, needs.has_mtp_head)
+    speculation = None if spec.pooling else settings.speculative.speculation(platform.gpu_kernels, needs.has_mtp_head)
     if process.number == 0 and settings.speculative.asks_for_mtp and not needs.has_mtp_head:
         log.warning(f"--speculative-config has no effect: {spec.checkpoint.name} has no MTP head that can be read.")
     sequences = min(settings.scheduler.max_num_seqs, step_tokens)  # Each needs a token of every step.
@@ -125,7 +125,7 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     return Loaded(network, WorkerGroup(worker, mesh), memory, capacity, step_tokens, threads, speculation, tiers)
 
 
-def _claim_processors(settings: EngineConfig, process: ProcessRank, platform: Platform) -> int:
+def claim_processors(settings: EngineConfig, process: ProcessRank, platform: Platform) -> int:
     """Ties this thread to its GPU or its cores, and returns the number of threads that its kernels may use."""
     threads = settings.device.threads or max(1, usable_cores() // process.slots)
     platform.make_current()
@@ -148,14 +148,14 @@ def _connect(settings: EngineConfig, mesh: Mesh, ops: Ops, rank: Rank) -> Rank:
     return replace(rank, peers=mesh.peers if rank.tp_size > 1 else None, engines=engines)
 
 
-def _hardware(device: torch.device, process: ProcessRank) -> Hardware:
+def hardware_of(device: torch.device, process: ProcessRank) -> Hardware:
     found = Hardware.of(device)
     if found.gpus:
         return replace(found, ram=process.free_memory)
     return replace(found, memory=process.free_memory or found.memory)
 
 
-def _plan_memory(
+def plan_rank_memory(
     settings: EngineConfig, needs: MemoryNeeds, hardware: Hardware, process: ProcessRank, mesh: Mesh | None
 ) -> MemoryPlan:
     weights = mesh.exchange("weights", needs.resident_bytes) if mesh else [needs.resident_bytes]

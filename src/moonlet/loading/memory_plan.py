@@ -12,6 +12,7 @@ from moonlet.weights.units import size
 _GIB = 2**30
 _USUAL_CPU_CACHE = 4 * _GIB
 _CPU_WORKING_BYTES = _GIB  # this can be low, because a CPU can borrow memory for a rare large item
+_TEXT_ENCODER_FIXED_BYTES = _GIB // 4  # for the tokenizer and the results
 _GPU_FIXED_WORKING_BYTES = 3 * _GIB  # for CUDA graphs, NCCL, sorting logits and expanded attention
 
 
@@ -44,6 +45,8 @@ class MemoryPlan:
 
 def working_bytes(settings: EngineConfig, needs: MemoryNeeds) -> int:
     """Returns the memory to keep free for activations, logits and encoder outputs."""
+    if needs.is_text_encoder:
+        return _TEXT_ENCODER_FIXED_BYTES + needs.encoder_bytes
     if not needs.platform.is_gpu:
         return _CPU_WORKING_BYTES
     # A token in a step takes its float32 hidden state a few times over, and a 16-bit row for each of up to 8 experts.
@@ -73,6 +76,9 @@ def plan_memory(settings: EngineConfig, needs: MemoryNeeds, budget: int) -> Memo
     asked_bytes = settings.cache.kv_cache_memory_bytes
     if asked_bytes and needs.platform.is_gpu and asked_bytes > room:
         raise LoadError(f"--kv-cache-memory-bytes is more than the {size(room)} that a GPU has left.")
+    formats = needs.weight_formats + (", computed in float32" if settings.model.dtype == "float32" else "")
+    if needs.is_text_encoder:
+        return MemoryPlan(needs.resident_bytes, token_bytes=0, pages=0, context_length=length, weight_formats=formats)
     pages = (asked_bytes or _default_cache_bytes(settings, needs, length, room)) // page_bytes
     cache_tokens = pages * PAGE_SIZE
     if cache_tokens < length and (settings.scheduler.max_model_len or not pages):
@@ -87,7 +93,7 @@ def plan_memory(settings: EngineConfig, needs: MemoryNeeds, budget: int) -> Memo
         context_length=min(length, cache_tokens),
         cpu_layers=needs.offload.cpu_layers,
         expert_cache=needs.offload.cache_bytes,
-        weight_formats=needs.weight_formats + (", computed in float32" if settings.model.dtype == "float32" else ""),
+        weight_formats=formats,
     )
 
 

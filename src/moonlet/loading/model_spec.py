@@ -7,6 +7,7 @@ import torch
 
 from moonlet.cache.spec import bytes_per_token
 from moonlet.common.errors import LoadError
+from moonlet.common.pooling import Task
 from moonlet.config.engine import EngineConfig
 from moonlet.distributed.rank import Rank
 from moonlet.inputs.media.reader import MediaReader
@@ -14,7 +15,11 @@ from moonlet.kernels.interface import CPU
 from moonlet.kernels.reference import Reference
 from moonlet.loading.draft import open_draft, with_draft, with_mtp_head
 from moonlet.loading.needs import MemoryNeeds, widening_notices
-from moonlet.models.family import Family, Network, Wanted
+from moonlet.loading.pooling import checked_pooling, input_limit, with_encoder_dtype
+from moonlet.models.family import EncoderFamily, Family, Network, Wanted
+from moonlet.models.pooling.heads import decoder_head
+from moonlet.models.pooling.spec import PoolingSpec
+from moonlet.models.pooling.text_encoder import TextEncoder
 from moonlet.models.prompter import Prompter
 from moonlet.models.registry import family_of
 from moonlet.weights.checkpoint import Checkpoint
@@ -41,13 +46,18 @@ class ModelSpec:
 
     settings: EngineConfig
     checkpoint: Checkpoint
-    family: Family
+    family: Family | EncoderFamily
     draft: Checkpoint | None = None
+    pooling: PoolingSpec | None = None  # It is None if the model generates.
 
     @classmethod
     def of(cls, settings: EngineConfig, update: bool = True) -> "ModelSpec":
         checkpoint = open_checkpoint(settings, update)
-        return cls(settings, checkpoint, family_of(checkpoint), open_draft(settings, update))
+        family = family_of(checkpoint)
+        pooling = checked_pooling(settings, checkpoint, family)
+        if isinstance(family, EncoderFamily):
+            settings = with_encoder_dtype(settings)
+        return cls(settings, checkpoint, family, open_draft(settings, update), pooling)
 
     def __post_init__(self) -> None:
         asked = self.settings.model.quantization
@@ -60,6 +70,10 @@ class ModelSpec:
     @property
     def has_dummy_weights(self) -> bool:
         return self.settings.model.load_format == "dummy"
+
+    @property
+    def tasks(self) -> frozenset[Task]:
+        return self.pooling.tasks if self.pooling else frozenset(["generate"])
 
     def changed(self, **flags: object) -> "ModelSpec":
         return replace(self, settings=self.settings.with_flags(**flags))
@@ -88,13 +102,22 @@ class ModelSpec:
         return self.checkpoint.source()
 
     def build(self, loader: Loader) -> Network:
+        assert isinstance(self.family, Family)
         wanted = Wanted(media=not self.settings.model.language_model_only, speech=self.settings.model.speech)
+        if self.pooling:
+            network = self.family.network(self.checkpoint, loader, replace(wanted, head=None))
+            head = decoder_head(self.checkpoint, loader, self.pooling, network.decoder.config)
+            return replace(network, pooling_head=head)
         network = self.family.network(self.checkpoint, loader, wanted)
         if self.draft:
             return with_draft(network, self.draft, loader, self.has_dummy_weights)
         if self.settings.speculative.wants_mtp_head(self.has_dummy_weights):
             return with_mtp_head(network, loader)
         return network
+
+    def build_encoder(self, loader: Loader) -> TextEncoder:
+        assert isinstance(self.family, EncoderFamily) and self.pooling
+        return self.family.encoder(self.checkpoint, loader, self.pooling)
 
     def prompter(self, reader: MediaReader) -> Prompter:
         return self.family.prompter(self.checkpoint, reader)
@@ -121,6 +144,8 @@ class ModelSpec:
         loader = Loader(
             source, policy, backends, self.rank(rank), surveying=True, estimating=estimating, report=weights.append
         )
+        if isinstance(self.family, EncoderFamily):
+            return self._encoder_needs(self.build_encoder(loader), policy, weights)
         network = self.build(loader)
         if self.settings.parallel.shares_experts and not any(weight.role == Role.ROUTER for weight in weights):
             raise LoadError(
@@ -133,11 +158,18 @@ class ModelSpec:
             policy.platform,
             weights,
             token_bytes,
-            config.context_length,
+            input_limit(self.settings, self.pooling, config.context_length),
             config.hidden,
             network.encoder_bytes,
             has_mtp_head=bool(network.draft_layers) and self.draft is None,
         )
+
+    def _encoder_needs(self, encoder: TextEncoder, policy: Policy, weights: list[WeightInfo]) -> MemoryNeeds:
+        length = input_limit(self.settings, self.pooling, encoder.max_length)
+        batch_bytes = (
+            max(length, self.settings.scheduler.step_tokens(policy.platform.gpu_kernels)) * encoder.token_bytes
+        )
+        return MemoryNeeds(policy.platform, weights, 0, length, encoder.hidden_size, batch_bytes, is_text_encoder=True)
 
 
 def _cache_bytes_per_token(network: Network, policy: Policy) -> int:

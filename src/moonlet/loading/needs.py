@@ -23,6 +23,7 @@ class MemoryNeeds:
     encoder_bytes: int = 0  # the working memory for encoding the largest image
     offload: Offload = field(default_factory=Offload)
     has_mtp_head: bool = False  # the engine drafts with the checkpoint's own head
+    is_text_encoder: bool = False  # it keeps no cache, and `encoder_bytes` is the working memory of a batch
 
     @property
     def home(self) -> Placement:

@@ -11,6 +11,9 @@ from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.prompt import MediaItem
 from moonlet.layers.decoder import Decoder
 from moonlet.models.draft_model import DraftModel
+from moonlet.models.pooling.heads import Dense
+from moonlet.models.pooling.spec import PoolingSpec
+from moonlet.models.pooling.text_encoder import TextEncoder
 from moonlet.models.prompter import Prompter
 from moonlet.models.speech import Speech
 from moonlet.weights.checkpoint import Checkpoint
@@ -28,6 +31,7 @@ class Wanted:
 
     media: bool = True
     speech: bool = True
+    head: str | None = "lm_head"  # `DecoderConfig.head`. A decoder that pools has none
 
     def encoders(self, load: Loader, *names: str) -> Loader | None:
         """The loader for the encoders, whose tensors' names start so, or None if they are not wanted here.
@@ -49,6 +53,7 @@ class Network:
     blanks: Mapping[str, Tensor] = field(default_factory=dict)  # a small item of each kind, for the warm-up
     draft_layers: tuple[int, ...] = ()  # the layers whose input states a draft model reads
     draft: DraftModel | None = None  # on the first stage; EAGLE-3 is on rank 0 alone
+    pooling_head: list[Dense] | None = None  # what follows the last final state, if the network pools
 
     @property
     def media_state_specs(self) -> list[HiddenStateSpec]:
@@ -74,4 +79,13 @@ class Family:
     """The two halves are separate, so that planning memory needs no tokenizer and prompting no weights."""
 
     network: Callable[[Checkpoint, Loader, Wanted], Network]
+    prompter: Callable[[Checkpoint, MediaReader], Prompter]
+    can_pool: bool = False  # its network heeds `Wanted.head`
+
+
+@dataclass(frozen=True)
+class EncoderFamily:
+    """A family of text encoders, which only pool."""
+
+    encoder: Callable[[Checkpoint, Loader, PoolingSpec], TextEncoder]
     prompter: Callable[[Checkpoint, MediaReader], Prompter]

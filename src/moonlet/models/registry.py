@@ -2,8 +2,8 @@
 
 from moonlet.common.errors import LoadError
 from moonlet.inputs.media.reader import MediaReader
-from moonlet.models import deepseek, granite, kimi, llama, qwen, smolvlm
-from moonlet.models.family import Family
+from moonlet.models import bert, deepseek, granite, kimi, llama, qwen, smolvlm
+from moonlet.models.family import EncoderFamily, Family
 from moonlet.models.prompter import Prompter
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.config_schema import JsonConfig, OneOrMoreNames, as_list
@@ -20,7 +20,8 @@ def _kimi_or_deepseek(checkpoint: Checkpoint, reader: MediaReader) -> Prompter:
     return deepseek.DeepseekPrompter(checkpoint, reader)
 
 
-_FAMILIES = {
+_FAMILIES: dict[str, Family | EncoderFamily] = {
+    **dict.fromkeys(bert.ARCHITECTURES, bert.FAMILY),
     "DeepseekV3ForCausalLM": Family(deepseek.network, _kimi_or_deepseek),
     "GraniteMoeForCausalLM": granite.FAMILY,
     "KimiK25ForConditionalGeneration": kimi.K25,
@@ -28,16 +29,20 @@ _FAMILIES = {
     "KimiVLForConditionalGeneration": kimi.VL,
     "LlamaForCausalLM": llama.FAMILY,
     "Qwen3ForCausalLM": qwen.TEXT,
+    "Qwen3ForSequenceClassification": qwen.TEXT,
+    "Qwen3Model": qwen.TEXT,
     "Qwen3MoeForCausalLM": qwen.TEXT,
     "Qwen3OmniMoeForConditionalGeneration": qwen.OMNI,
     "Qwen3OmniMoeThinkerForConditionalGeneration": qwen.OMNI,
     "Qwen3VLForConditionalGeneration": qwen.VL,
+    "Qwen3VLForSequenceClassification": qwen.VL,
+    "Qwen3VLModel": qwen.VL,
     "Qwen3VLMoeForConditionalGeneration": qwen.VL,
     "SmolVLMForConditionalGeneration": smolvlm.FAMILY,
 }
 
 
-def family_of(checkpoint: Checkpoint) -> Family:
+def family_of(checkpoint: Checkpoint) -> Family | EncoderFamily:
     names = as_list(checkpoint.parse(_Architectures).architectures)
     architecture = names[0] if names else "an unnamed architecture"
     if architecture not in _FAMILIES:

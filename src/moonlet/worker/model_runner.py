@@ -95,7 +95,7 @@ class ModelRunner:
         self._inputs = BatchInputs(model, max(max_rows, prompt_rows), self.page_table, cache.spare_page)
         self._buffers = RowBuffers(model, max_rows, captured_layers)
         self._hidden = ops.empty((max_rows, model.row_width), torch.float32).zero_()
-        self._logits = ops.empty((max_rows, head.config.vocabulary), torch.float32) if head else self._hidden[:0]
+        self._logits = ops.empty((max_rows, head.config.logits_width), torch.float32) if head else self._hidden[:0]
 
         warm_up_layers(model, self._caches, embed)
         self._prompt_graphs = None

@@ -52,7 +52,7 @@ def warm_up_network(network: Network) -> None:
 def _warm_up_head(decoder: Decoder) -> None:
     ops = decoder.ops
     hidden = ops.empty((1, decoder.config.hidden), torch.float32).zero_()
-    logits = decoder.logits(hidden, ops.empty((1, decoder.config.vocabulary), torch.float32))
+    logits = decoder.logits(hidden, ops.empty((1, decoder.config.logits_width), torch.float32))
     sample(logits, _ALL_FILTERS, ops)
 
 

@@ -21,6 +21,7 @@ from moonlet.engine.data_parallel.balance import EngineLoad, choose_engine, rout
 from moonlet.engine.data_parallel.remote import ADDRESS_FLAG, HeadlessListener
 from moonlet.engine.messages import (
     Abort,
+    AddPoolingRequest,
     AddRequest,
     AddSpeechText,
     Command,
@@ -89,7 +90,7 @@ class DataParallelRouter:
 
     def send(self, command: Command) -> None:
         match command:
-            case AddRequest():
+            case AddRequest() | AddPoolingRequest():
                 self._add(command)
             case SetAllowedTokens() | AddSpeechText():
                 engine = self._engine_of_sequence.get(command.id)
@@ -124,11 +125,13 @@ class DataParallelRouter:
         with self._lock:
             return list(self.clients.values())
 
-    def _add(self, command: AddRequest) -> None:
-        request = command.request
+    def _add(self, command: AddRequest | AddPoolingRequest) -> None:
         keys = []
-        if self._settings.cache.enable_prefix_caching:
+        is_script = False
+        if isinstance(command, AddRequest) and self._settings.cache.enable_prefix_caching:
+            request = command.request
             keys = routing_keys(request.prompt, (request.tenant, request.cache_salt))
+            is_script = bool(request.script)
         with self._lock:
             if not self._loads:  # the front is being stopped, which fails the request
                 return
@@ -136,7 +139,7 @@ class DataParallelRouter:
             responsive = {engine: load for engine, load in self._loads.items() if self.clients[engine].responsive}
             engine = choose_engine(responsive or self._loads, keys)
             self._loads[engine] = self._loads.pop(engine)
-            self._loads[engine].add(command.ids, () if request.script else keys)
+            self._loads[engine].add(command.ids, () if is_script else keys)
             self._engine_of_sequence |= dict.fromkeys(command.ids, engine)
             self._front.assign_engine(command.ids, engine)
             self.clients[engine].send(command)
@@ -157,7 +160,7 @@ class DataParallelRouter:
             self.stats[engine] = outputs.stats
             outputs.stats = None
         # The front aborts every other sequence when it ends, which releases it.
-        ended = [*outputs.failures, *(id for id, sound in outputs.sounds.items() if sound.last)]
+        ended = [*outputs.failures, *outputs.pooled, *(id for id, sound in outputs.sounds.items() if sound.last)]
         if ended:
             self._release(ended)
         self._front.deliver(outputs)

@@ -23,6 +23,7 @@ from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.gate import Gate, OriginGate
 from moonlet.entrypoints.api.observer import Observer
 from moonlet.entrypoints.api.openapi import describe_bodies
+from moonlet.entrypoints.api.pooling import routes as pooling
 from moonlet.entrypoints.api.served_models import ServedModels, SingleModel
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.traces import Traces
@@ -42,6 +43,7 @@ _POSTS: dict[str, tuple[type[ModelRequest], Endpoint]] = {
     "/v1/audio/speech": (speech.SpeechRequest, speech.create),
     "/tokenize": (tokens.TokenizeRequest, tokens.tokenize),
     "/detokenize": (tokens.DetokenizeRequest, tokens.detokenize),
+    **pooling.POSTS,
 }
 
 

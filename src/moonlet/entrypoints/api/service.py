@@ -111,7 +111,7 @@ class Service:
         return self.engine.prompter.reader.for_account(current_account())
 
     def encode_plain(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self.engine.prompter.encode_plain(text, add_special_tokens, current_account())
+        return self.engine.encode_plain(text, add_special_tokens, current_account())
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.offered_names:

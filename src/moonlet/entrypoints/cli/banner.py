@@ -11,6 +11,13 @@ from moonlet.entrypoints.api.service import Service
 from moonlet.weights.units import size
 
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 100}),
+    "embed": ("/v1/embeddings", {"input": "Hello!"}),
+    "score": ("/v1/rerank", {"query": "What causes tides?", "documents": ["The Moon does.", "Hello!"]}),
+    "classify": ("/classify", {"input": "Hello!"}),
+    "token_classify": ("/pooling", {"input": "Hello!"}),
+}
 
 
 def banner(service: Service, listener: socket.socket, tls: bool) -> str:
@@ -58,6 +65,8 @@ def _weights(engine: Engine) -> str:
 
 def _cache(engine: Engine) -> str:
     memory = engine.memory
+    if not memory.pages:
+        return "none, since an encoder needs none"
     text = f"up to {_size_on_a_rank(memory.cache_bytes, engine)}, for {memory.cache_tokens:,} tokens"
     engines = engine.settings.parallel.data_parallel_size
     return f"{text} in each of {engines} engines" if engines > 1 else text
@@ -78,9 +87,10 @@ def _access(host: str, has_key: bool) -> str:
 
 
 def _curl_line(service: Service, url: str) -> str:
-    words = ["curl", shlex.quote(f"{url}/v1/chat/completions"), "-H 'Content-Type: application/json'"]
+    path, fields = next(example for task, example in _EXAMPLES.items() if task in service.engine.tasks)
+    words = ["curl", shlex.quote(url + path), "-H 'Content-Type: application/json'"]
     if service.options.api_key:
         key = "$VLLM_API_KEY" if os.environ.get("VLLM_API_KEY") in service.options.api_key else "YOUR_KEY"
         words.append(f'-H "Authorization: Bearer {key}"')
-    body = {"model": service.names[0], "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 100}
+    body = {"model": service.names[0], **fields}
     return " ".join([*words, "-d", shlex.quote(json.dumps(body))])

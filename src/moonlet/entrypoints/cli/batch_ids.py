@@ -36,8 +36,14 @@ _MODEL_FILES = (
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",
+    "vocab.txt",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
+    "1_LogitScore/config.json",
 )
-_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/reranker.jinja")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 # The options that change answers. The others, such as threads, ranks and caches, at most change how sums are rounded.
@@ -49,6 +55,9 @@ _TEMPLATE_OPTIONS = (
     "reasoning_parser",
     "tool_call_parser",
     "tool_strict_level",
+    "runner",
+    "convert",
+    "pooler_config",
 )
 _SAMPLING_OPTIONS = ("seed", "generation_config", "override_generation_config")
 _MEDIA_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs", "max_video_tokens")

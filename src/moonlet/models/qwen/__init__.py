@@ -7,6 +7,6 @@ from moonlet.models.qwen.omni_prompter import OmniPrompter
 from moonlet.models.qwen.prompter import QwenPrompter
 from moonlet.models.qwen.vl_prompter import Qwen3VlPrompter
 
-TEXT = Family(text_network, QwenPrompter)
-VL = Family(vl_network, Qwen3VlPrompter)
+TEXT = Family(text_network, QwenPrompter, can_pool=True)
+VL = Family(vl_network, Qwen3VlPrompter, can_pool=True)
 OMNI = Family(omni_network, OmniPrompter)

@@ -10,7 +10,7 @@ from moonlet.weights.loader import Loader
 
 
 def text_network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
-    return Network(gqa_decoder(checkpoint.parse(Qwen3Config), load, qk_norm=True))
+    return Network(gqa_decoder(checkpoint.parse(Qwen3Config), load, qk_norm=True, head=wanted.head))
 
 
 def vl_network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
@@ -21,6 +21,7 @@ def vl_network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
         qk_norm=True,
         body="model.language_model",
         tied=config.tie_word_embeddings,
+        head=wanted.head,
         deepstack=len(config.vision_config.deepstack_visual_indexes),
     )
     encoder_load = wanted.encoders(load, "model.visual.")

@@ -20,7 +20,7 @@ from moonlet.weights.source import FileSource, FormatReader, StoredTensor
 # These modules only hold others. Which of them a name has differs between versions, and means nothing.
 _WRAPPERS = frozenset(
     ("model", "thinker", "language_model", "text_model", "module", "base_model", "base_layer", "_orig_mod")
-)
+) | {"bert", "roberta"}
 _UNNEEDED_SUFFIXES = (
     # Buffers that are computed anew
     "inv_freq",
@@ -35,6 +35,8 @@ _UNNEEDED_SUFFIXES = (
 )
 # From the names in transformers' memory to the published ones.
 _RENAMES = {
+    r"LayerNorm\.gamma$": "LayerNorm.weight",
+    r"LayerNorm\.beta$": "LayerNorm.bias",
     r"(experts\.(?:gate_up|down)_proj)(_scale|_scale_inv)?$": r"\1.weight\2",
     r"block_sparse_moe\.experts\.gate_up_proj": "block_sparse_moe.input_linear",
     r"block_sparse_moe\.experts\.down_proj": "block_sparse_moe.output_linear",
