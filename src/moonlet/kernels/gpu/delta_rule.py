@@ -144,7 +144,7 @@ def _products(q: tl.tensor, k: tl.tensor, log_decay: tl.tensor, C: tl.constexpr)
         queries = tl.where(i >= j, _dot(q, tl.trans(k), C) * between, 0.0)
     else:
         # The decays must go into the factors of the product. Measured from a token between j and i, none exceeds 1.
-        keys = tl.zeros((C.CHUNK, C.CHUNK), tl.float32)
+        keys = tl.zeros((i + j).shape, tl.float32)
         queries = tl.where(i == j, tl.sum(q * k, 1)[:, None], 0.0)
         for level in range(C.LEVELS):
             middle = (((i >> level) | 1) << level) - 1
@@ -192,13 +192,14 @@ def _delta_chunked(
             tokens = done + tl.arange(0, C.CHUNK)[:, None]
             rows = (start + tokens).to(tl.int64)
             q, k, v, log_decay, beta = _tokens(p, rows, tokens < stop, head, columns, C)
-            keys, queries = _products(q, k, log_decay, C)
             from_start = tl.cumsum(log_decay, 0)
             whole = tl.sum(log_decay, 0)[None, :]
-
             missing = beta * (v - _dot(k * tl.exp(from_start), state, C))
+            output = _dot(q * tl.exp(from_start), state, C)
+
+            keys, queries = _products(q, k, log_decay, C)
             changes = _dot(_inverse(beta * keys, C), missing, C)
-            output = _dot(q * tl.exp(from_start), state, C) + _dot(queries, changes, C)
+            output += _dot(queries, changes, C)
             written = (tokens < stop) & (columns < C.VALUE_WIDTH)
             tl.store(p.out + (rows * C.HEADS + head) * C.VALUE_WIDTH + columns, output, written)
             state = state * tl.trans(tl.exp(whole)) + _dot(tl.trans(k * tl.exp(whole - from_start)), changes, C)

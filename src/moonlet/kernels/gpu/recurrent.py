@@ -30,8 +30,9 @@ def _conv_rows(
     rows = (program // C.PARTS).to(tl.int64) * C.ROWS + tl.arange(0, C.ROWS)[:, None]
     channels = program % C.PARTS * C.BLOCK + tl.arange(0, C.BLOCK)[None, :]
     inside = (rows < count) & (channels < C.CHANNELS)
-    sums = tl.zeros((C.ROWS, C.BLOCK), tl.float32)
-    for tap in tl.static_range(C.TAPS):
+    sums = tl.zeros(inside.shape, tl.float32)
+    TAPS: tl.constexpr = C.TAPS
+    for tap in tl.static_range(TAPS):
         sources = rows + tap - (C.TAPS - 1)
         inputs = tl.load(x + sources * x_token + channels, inside & (sources >= 0), 0.0).to(tl.float32)
         sums += inputs * tl.load(weight + tap * C.CHANNELS + channels, channels < C.CHANNELS, 0.0)
