@@ -1,7 +1,7 @@
 """The pre-norm transformer decoder that every family assembles from its own attention and MLPs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -60,6 +60,10 @@ class DecoderConfig:
     aux_layer: int | None = None  # after this many layers, the states of media tokens are kept for a later stage
     deepstack: int = 0  # after each of this many layers, more of the encoder's features are added to media tokens
     mtp: MtpNames | None = None  # the head's block is built as the layer after the last
+    norm_offset: float = 0.0  # added to the stored gains of the norms
+    post_norms: bool = False  # each branch's result is normalized too, before it joins the residual
+    window_rotary: Rotary | None = None  # takes the place of `rotary` in the layers that have a sliding window
+    bidirectional_media: bool = False  # the tokens of one image all see each other
 
     @property
     def logits_width(self) -> int:
@@ -82,39 +86,52 @@ class LayerStack(Protocol):
         """Takes `[rows, row_width]` through this rank's layers in place. `caches` has one for each cache spec."""
 
 
+class BranchNorms(NamedTuple):
+    before: Norm
+    after: Norm | None = None
+
+
 class Block:
     def __init__(self, load: Loader, config: DecoderConfig, attention: Attention, mlp: MLP) -> None:
         self.ops = load.ops
         self.peers = load.rank.peers
         self.attention = attention
         self.mlp: MLP = partial(load.rank.engines, mlp) if load.rank.engines else mlp
-        self.attention_norm = Norm.rms(load, "input_layernorm", config.hidden, config.eps)
-        self.mlp_norm = Norm.rms(load, "post_attention_layernorm", config.hidden, config.eps)
+        norm = partial(Norm.rms, load, width=config.hidden, eps=config.eps, offset=config.norm_offset)
+        self.attention_norms = BranchNorms(norm("input_layernorm"))
+        if config.post_norms:
+            self.attention_norms = self.attention_norms._replace(after=norm("post_attention_layernorm"))
+            self.mlp_norms = BranchNorms(norm("pre_feedforward_layernorm"), norm("post_feedforward_layernorm"))
+        else:
+            self.mlp_norms = BranchNorms(norm("post_attention_layernorm"))
 
     def __call__(self, hidden: Tensor, batch: ForwardBatch, cache: Any, output_rows: Tensor | None = None) -> None:
         """With `output_rows`, the other rows stop once attention has cached them.
 
-        With tensor parallelism, the last branch is left in the batch's `partial_sums` for the next norm to add.
+        If the batch has `partial_sums`, the last branch is left there for the next norm to add.
         """
         sums = batch.partial_sums
-        self._add_branch(lambda x, out: self.attention(x, batch, cache, out), self.attention_norm, hidden, sums)
+        self._add_branch(lambda x, out: self.attention(x, batch, cache, out), self.attention_norms, hidden, sums)
         if output_rows is None:
-            self._add_branch(self.mlp, self.mlp_norm, hidden, sums)
+            self._add_branch(self.mlp, self.mlp_norms, hidden, sums)
         elif len(output_rows):
             own_hidden = hidden[output_rows]
             own_sums = None if sums is None else sums[output_rows]
-            self._add_branch(self.mlp, self.mlp_norm, own_hidden, own_sums)
+            self._add_branch(self.mlp, self.mlp_norms, own_hidden, own_sums)
             hidden[output_rows] = own_hidden
             if sums is not None and own_sums is not None:
                 sums[output_rows] = own_sums
 
-    def _add_branch(self, branch: MLP, norm: Norm, hidden: Tensor, sums: Tensor | None) -> None:
+    def _add_branch(self, branch: MLP, norms: BranchNorms, hidden: Tensor, sums: Tensor | None) -> None:
         """Only the branch is summed over ranks, so that the residual is never rounded on the way."""
-        if self.peers is None or sums is None:
-            branch(norm(hidden), hidden)
-        else:
-            branch(self.ops.add_norm(hidden, sums, norm.weight, norm.eps), sums)
+        if sums is None:
+            branch(norms.before(hidden), hidden)
+            return
+        branch(self.ops.add_norm(hidden, sums, norms.before.weight, norms.before.eps), sums)
+        if self.peers:
             self.ops.host(partial(self.peers.sum, sums, compressible=True))
+        if norms.after:
+            norms.after(sums, out=sums)
 
 
 class Decoder:
@@ -127,6 +144,7 @@ class Decoder:
         self.config = config
         self.rotary = config.rotary
         self.cos_sin = config.rotary.on(load.ops)
+        self._window_cos_sin = config.window_rotary.on(load.ops) if config.window_rotary else None
         self.row_width = config.hidden
         self.prefix = load.prefix
         self._layer = layer
@@ -158,6 +176,9 @@ class Decoder:
 
     def forward(self, hidden: Tensor, batch: ForwardBatch, caches: Sequence[Any]) -> None:
         """Takes `[rows, hidden]` through this rank's blocks in place."""
+        batch = window_batch = self._completed(batch, hidden)
+        if self._window_cos_sin:
+            window_batch = replace(batch, cos_sin=self._window_cos_sin(batch.positions))
         num_deepstack = 0 if batch.deepstack is None else batch.deepstack.shape[1]
         # The last MLP skips the rows that nobody reads. Engines that share experts count on all rows in every layer.
         may_skip_rows = not self.rank.engines and self.config.layers not in batch.captured_layers
@@ -165,7 +186,9 @@ class Decoder:
             self._capture(0, hidden, batch)
         for layer, block, cache in zip(self.layers, self.blocks, caches, strict=True):
             skips_rows = may_skip_rows and layer == self.config.layers - 1
-            block(hidden, batch, cache, batch.output_rows if skips_rows else None)
+            spec = block.attention.cache_spec
+            has_window = isinstance(spec, PagedSpec) and spec.window
+            block(hidden, window_batch if has_window else batch, cache, batch.output_rows if skips_rows else None)
             is_read = layer == self.layers[-1] or layer + 1 in batch.captured_layers or layer < num_deepstack
             if is_read and batch.partial_sums is not None:
                 self.ops.host(partial(move_into, hidden, batch.partial_sums))
@@ -180,6 +203,17 @@ class Decoder:
     def exact_logits(self, hidden: Tensor) -> Tensor:
         assert self.head
         return self.head(self.norm(hidden), exact=True)
+
+    def _completed(self, batch: ForwardBatch, hidden: Tensor) -> ForwardBatch:
+        """Adds what only some models need to a batch."""
+        if self.config.bidirectional_media:
+            batch = batch.with_bidirectional_media()
+        if self.config.post_norms and batch.partial_sums is None:
+            # A branch must be whole before it is normalized, so it cannot be added straight to the residual.
+            sums = self.ops.empty(hidden.shape)
+            self.ops.host(partial(Tensor.zero_, sums))
+            batch = replace(batch, partial_sums=sums)
+        return batch
 
     def _capture(self, layer: int, hidden: Tensor, batch: ForwardBatch) -> None:
         for index, captured in enumerate(batch.captured_layers):
@@ -197,7 +231,7 @@ class Decoder:
             head_load = body.as_duplicate()
         # The head is the largest matrix, so it is converted first, while there is memory to spare.
         self.head = Head(head_load, head_name, *shape, config.logit_scale) if head_name else None
-        self.norm = Norm.rms(body, "norm", config.hidden, config.eps)
+        self.norm = Norm.rms(body, "norm", config.hidden, config.eps, config.norm_offset)
         if config.embedding:
             self.embed = Embedding(body, config.embedding, *shape, config.embedding_scale, self.head if tied else None)
 

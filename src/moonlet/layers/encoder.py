@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,17 +20,26 @@ class EncoderConfig:
     eps: float
     activation: Activation
     adjacent_pairs: bool = False  # how rope pairs values, if it is used
+    rms_norms: bool = False  # in place of layer norms
 
     # Every encoder names the same tensors differently.
     norms: tuple[str, str]
     qkv: Sequence[str]  # three modules, or one that holds all three
     output: str
     mlp: tuple[str, str]
+    gate: str | None = None  # if the MLP has one, the activation applies to it
 
     @property
     def position_bytes(self) -> int:
         """A bound on the memory that a position takes in a block: in float32, the states and the widest branch."""
-        return 4 * (6 * self.width + self.mlp_width)
+        return 4 * (6 * self.width + (2 if self.gate else 1) * self.mlp_width)
+
+
+class Windows(NamedTuple):
+    """Position i sees the positions [begins[i], ends[i]). Both are int32."""
+
+    begins: Tensor
+    ends: Tensor
 
 
 class EncoderBlock:
@@ -37,26 +47,36 @@ class EncoderBlock:
         self.ops = load.ops
         self.config = config
         width = config.width
-        self.attention_norm, self.mlp_norm = (Norm.layer(load, name, width, config.eps) for name in config.norms)
+        norm = Norm.rms if config.rms_norms else Norm.layer
+        self.attention_norm, self.mlp_norm = (norm(load, name, width, config.eps) for name in config.norms)
         qkv = (Part(name, (3 * width // len(config.qkv), width)) for name in config.qkv)
         self.qkv = Linear.fuse(load, *qkv, bias=True)
         self.output = Linear.load(load, config.output, width, width, bias=True)
         self.up = Linear.load(load, config.mlp[0], config.mlp_width, width, bias=True)
         self.down = Linear.load(load, config.mlp[1], width, config.mlp_width, bias=True)
+        self.gate = Linear.load(load, config.gate, config.mlp_width, width, bias=True) if config.gate else None
 
-    def __call__(self, x: Tensor, cos_sin: Tensor | None = None, window: int | None = None) -> None:
-        """Updates `[positions, width]` in place. Attention stays within consecutive windows, if given."""
-        self._attend(x, cos_sin, window or len(x))
-        self.down.add_to(x, self.up(self.mlp_norm(x), self.config.activation))
+    def __call__(self, x: Tensor, cos_sin: Tensor | None = None, window: int | Windows | None = None) -> None:
+        """Updates `[positions, width]` in place. Attention stays within windows, which a number makes equally long."""
+        if not isinstance(window, Windows):
+            size = window or len(x)
+            begins = torch.arange(len(x), dtype=torch.int32, device=x.device) // size * size
+            window = Windows(begins, (begins + size).clamp(max=len(x)))
+        self._attend(x, cos_sin, window)
+        normed = self.mlp_norm(x)
+        if self.gate:
+            neurons = self.gate(normed, self.config.activation).mul_(self.up(normed))
+        else:
+            neurons = self.up(normed, self.config.activation)
+        self.down.add_to(x, neurons)
 
-    def _attend(self, x: Tensor, cos_sin: Tensor | None, window: int) -> None:
+    def _attend(self, x: Tensor, cos_sin: Tensor | None, windows: Windows) -> None:
         heads = self.config.heads
         qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3 * heads, -1))
         if cos_sin is not None:
             self.ops.rope(qkv[:, : 2 * heads], cos_sin, self.config.adjacent_pairs)
         q, k, v = qkv.chunk(3, dim=1)
-        begins = torch.arange(len(x), dtype=torch.int32, device=x.device) // window * window
-        attended = self.ops.attention(q, k, v, begins, (begins + window).clamp(max=len(x)), q.shape[-1] ** -0.5)
+        attended = self.ops.attention(q, k, v, windows.begins, windows.ends, q.shape[-1] ** -0.5)
         self.output.add_to(x, attended.flatten(1))
 
 

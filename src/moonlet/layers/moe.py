@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from moonlet.kernels.interface import Routing
+from moonlet.kernels.interface import ClampedSwiglu, Routing
 from moonlet.layers.basic import Linear
 from moonlet.layers.experts.beside_gpu import BesideGpu
-from moonlet.layers.experts.in_memory import Experts, InMemory
+from moonlet.layers.experts.in_memory import Experts, InMemory, swiglu_on
 from moonlet.layers.experts.on_disk import OnDisk
 from moonlet.layers.mlp import GatedParts, Summed, gated_parts
 from moonlet.weights.loader import ALL, Loader, Part, Stack
@@ -46,13 +46,19 @@ class MoE:
         expert: Callable[[int, slice], GatedParts],
         routing: Routing,
         bias: Tensor | None = None,
+        *,
+        router_bias: bool = False,
+        swiglu: ClampedSwiglu | None = None,
     ) -> None:
-        """`expert` gives a share of the width of the numbered expert."""
+        """`expert` gives a share of the width of the numbered expert. `swiglu` has the biases of all experts, whole.
+
+        `bias` sways only the choice of experts, while a `router_bias` is a part of the logits.
+        """
         self.ops = load.ops
         self.routing = routing
         self.bias = bias
         self.count = router.shape[0]
-        self.router = Linear.fuse(load.with_role(Role.ROUTER), router)
+        self.router = Linear.fuse(load.with_role(Role.ROUTER), router, bias=router_bias)
         share = slice(0, width) if load.rank.expert_parallel else load.rank.share(width)
         self.own = load.rank.experts(self.count) if share.stop > share.start else range(0)
         others = () if load.estimating else (index for index in range(self.count) if index not in self.own)
@@ -60,7 +66,8 @@ class MoE:
         loaded = self.own[:1] if load.estimating else self.own  # an estimate multiplies the first expert's size
         experts = [expert(index, share) for index in loaded]
         if experts:
-            self.experts = _placed(load, experts, self.own, routing.top_k / self.count)
+            own_swiglu = None if swiglu is None else _share_of(swiglu, self.own, share)
+            self.experts = _placed(load, experts, self.own, routing.top_k / self.count, own_swiglu)
             if isinstance(self.experts, OnDisk) and load.layer is not None:
                 self.experts.read_ahead(load.layer, self._choose)
 
@@ -80,17 +87,31 @@ class MoE:
         return self.ops.route(logits, self.routing, self.bias)
 
 
-def _placed(home: Loader, experts: Sequence[GatedParts], own: range, share: float) -> Experts:
+def _share_of(swiglu: ClampedSwiglu, own: range, share: slice) -> ClampedSwiglu:
+    """Where ranks split the width their results are summed, so only the first adds the last bias."""
+    experts = slice(own.start, own.stop)
+    gate_up_bias = swiglu.gate_up_bias[experts].unflatten(1, (2, -1))[:, :, share].flatten(1)
+    down_bias = swiglu.down_bias[experts]
+    if share.start:
+        down_bias = torch.zeros_like(down_bias)
+    return swiglu._replace(gate_up_bias=gate_up_bias.contiguous(), down_bias=down_bias.contiguous())
+
+
+def _placed(
+    home: Loader, experts: Sequence[GatedParts], own: range, share: float, swiglu: ClampedSwiglu | None
+) -> Experts:
     """Loads experts that are each chosen by a `share` of the tokens. A shared expert is never offloaded."""
     load = home.with_role(Role.EXPERT).with_read_share(share).in_layer(home.layer if share < 1 else None)
     stacks: list[Stack] = [[parts[:2] for parts in experts], [parts[2:] for parts in experts]]
     gated = True, False
+    if swiglu is not None:
+        swiglu = swiglu_on(load.ops, swiglu)
     placed: Experts
     if load.placement == ON_DISK:
-        placed = OnDisk(load.ops, load.expert_cache, load.leave_on_disk(stacks, gated, len(own)), own)
+        placed = OnDisk(load.ops, load.expert_cache, load.leave_on_disk(stacks, gated, len(own)), own, swiglu)
     else:
         gate_up, down = load.pack_together(stacks, gated, len(own))
-        placed = InMemory(load.ops, gate_up, down, own)
+        placed = InMemory(load.ops, gate_up, down, own, swiglu)
     if load.ops is home.ops:
         return placed
     return BesideGpu(home.ops, load.expert_cache, placed, sum(load.spec_of(stack).nbytes for stack in stacks), share)

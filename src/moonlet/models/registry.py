@@ -1,8 +1,13 @@
 """Which family serves which checkpoint."""
 
+import re
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
 from moonlet.common.errors import LoadError
 from moonlet.inputs.media.reader import MediaReader
-from moonlet.models import bert, deepseek, granite, kimi, llama, qwen, smolvlm
+from moonlet.models import bert, deepseek, gemma, glm, gpt_oss, granite, kimi, llama, mistral, qwen, smolvlm
 from moonlet.models.family import EncoderFamily, Family
 from moonlet.models.prompter import Prompter
 from moonlet.weights.checkpoint import Checkpoint
@@ -20,32 +25,147 @@ def _kimi_or_deepseek(checkpoint: Checkpoint, reader: MediaReader) -> Prompter:
     return deepseek.DeepseekPrompter(checkpoint, reader)
 
 
-_FAMILIES: dict[str, Family | EncoderFamily] = {
-    **dict.fromkeys(bert.ARCHITECTURES, bert.FAMILY),
-    "DeepseekV3ForCausalLM": Family(deepseek.network, _kimi_or_deepseek),
-    "GraniteMoeForCausalLM": granite.FAMILY,
-    "KimiK25ForConditionalGeneration": kimi.K25,
-    "Kimi_K25ForConditionalGeneration": kimi.K25,  # as transformers saves it
-    "KimiVLForConditionalGeneration": kimi.VL,
-    "LlamaForCausalLM": llama.FAMILY,
-    "Qwen3ForCausalLM": qwen.TEXT,
-    "Qwen3ForSequenceClassification": qwen.TEXT,
-    "Qwen3Model": qwen.TEXT,
-    "Qwen3MoeForCausalLM": qwen.TEXT,
-    "Qwen3OmniMoeForConditionalGeneration": qwen.OMNI,
-    "Qwen3OmniMoeThinkerForConditionalGeneration": qwen.OMNI,
-    "Qwen3VLForConditionalGeneration": qwen.VL,
-    "Qwen3VLForSequenceClassification": qwen.VL,
-    "Qwen3VLModel": qwen.VL,
-    "Qwen3VLMoeForConditionalGeneration": qwen.VL,
-    "SmolVLMForConditionalGeneration": smolvlm.FAMILY,
-}
+class Entry(NamedTuple):
+    known_as: str  # the name that people know
+    architectures: Mapping[str, Family | EncoderFamily]  # by the name in config.json
+    example: str  # a checkpoint on the Hub, to suggest in a refusal
+    sees: bool = False
+    has_experts: bool = False
+
+
+# Of the entries that are equally near to a refused model, the first is suggested.
+_ENTRIES = [
+    Entry("Llama 3", {"LlamaForCausalLM": llama.FAMILY}, "meta-llama/Llama-3.1-8B-Instruct"),
+    Entry(
+        "Qwen3",
+        dict.fromkeys(["Qwen3ForCausalLM", "Qwen3ForSequenceClassification", "Qwen3Model"], qwen.TEXT),
+        "Qwen/Qwen3-8B",
+    ),
+    Entry("Qwen3-MoE", {"Qwen3MoeForCausalLM": qwen.TEXT}, "Qwen/Qwen3-30B-A3B", has_experts=True),
+    Entry(
+        "Qwen3-VL",
+        dict.fromkeys(
+            [
+                "Qwen3VLForConditionalGeneration",
+                "Qwen3VLMoeForConditionalGeneration",
+                "Qwen3VLForSequenceClassification",
+                "Qwen3VLModel",
+            ],
+            qwen.VL,
+        ),
+        "Qwen/Qwen3-VL-8B-Instruct",
+        sees=True,
+    ),
+    Entry(
+        "Qwen3-Omni",
+        {"Qwen3OmniMoeForConditionalGeneration": qwen.OMNI, "Qwen3OmniMoeThinkerForConditionalGeneration": qwen.OMNI},
+        "Qwen/Qwen3-Omni-30B-A3B-Instruct",
+        sees=True,
+        has_experts=True,
+    ),
+    Entry("Qwen2.5", {"Qwen2ForCausalLM": qwen.QWEN2, "Qwen2MoeForCausalLM": qwen.QWEN2}, "Qwen/Qwen2.5-7B-Instruct"),
+    Entry(
+        "Qwen2.5-VL", {"Qwen2_5_VLForConditionalGeneration": qwen.QWEN2_5_VL}, "Qwen/Qwen2.5-VL-7B-Instruct", sees=True
+    ),
+    Entry(
+        "Gemma 3",
+        {"Gemma3ForCausalLM": gemma.TEXT, "Gemma3ForConditionalGeneration": gemma.VISION},
+        "google/gemma-3-4b-it",
+        sees=True,
+    ),
+    Entry("gpt-oss", {"GptOssForCausalLM": gpt_oss.FAMILY}, "openai/gpt-oss-20b", has_experts=True),
+    Entry(
+        "Mistral",
+        {"MistralForCausalLM": mistral.FAMILY, "MinistralForCausalLM": mistral.FAMILY},
+        "mistralai/Mistral-7B-Instruct-v0.3",
+    ),
+    Entry("Mixtral", {"MixtralForCausalLM": mistral.FAMILY}, "mistralai/Mixtral-8x7B-Instruct-v0.1", has_experts=True),
+    Entry(
+        "GLM-4.5 to 4.7",
+        {"Glm4MoeForCausalLM": glm.FAMILY, "Glm4MoeLiteForCausalLM": glm.FLASH},
+        "zai-org/GLM-4.5-Air",
+        has_experts=True,
+    ),
+    Entry(
+        "DeepSeek-V3 and R1",
+        {"DeepseekV3ForCausalLM": Family(deepseek.network, _kimi_or_deepseek)},
+        "deepseek-ai/DeepSeek-V3.1",
+        has_experts=True,
+    ),
+    Entry(
+        "Kimi-K2",
+        # transformers saves the second spelling.
+        {"KimiK25ForConditionalGeneration": kimi.K25, "Kimi_K25ForConditionalGeneration": kimi.K25},
+        "moonshotai/Kimi-K2.5",
+        sees=True,
+        has_experts=True,
+    ),
+    Entry(
+        "Kimi-VL",
+        {"KimiVLForConditionalGeneration": kimi.VL},
+        "moonshotai/Kimi-VL-A3B-Instruct",
+        sees=True,
+        has_experts=True,
+    ),
+    Entry(
+        "Granite MoE",
+        {"GraniteMoeForCausalLM": granite.FAMILY},
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        has_experts=True,
+    ),
+    Entry(
+        "SmolVLM2",
+        {"SmolVLMForConditionalGeneration": smolvlm.FAMILY},
+        "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
+        sees=True,
+    ),
+    Entry(
+        "BERT and XLM-RoBERTa", dict.fromkeys(bert.ARCHITECTURES, bert.FAMILY), "sentence-transformers/all-MiniLM-L6-v2"
+    ),
+]
+_FAMILIES = {name: family for entry in _ENTRIES for name, family in entry.architectures.items()}
 
 
 def family_of(checkpoint: Checkpoint) -> Family | EncoderFamily:
     names = as_list(checkpoint.parse(_Architectures).architectures)
-    architecture = names[0] if names else "an unnamed architecture"
-    if architecture not in _FAMILIES:
-        supported = ", ".join(_FAMILIES)
-        raise LoadError(f"{checkpoint.name} is {architecture}, which moonlet does not support; it runs {supported}.")
-    return _FAMILIES[architecture]
+    if not names:
+        raise LoadError(f"{checkpoint.describe('config.json')} has no `architectures`. {_supported()}")
+    if names[0] not in _FAMILIES:
+        keys = str(checkpoint.config)  # The keys may be nested, and each family has its own spellings.
+        has_experts = bool(re.search(r"_experts': [1-9]", keys))
+        raise refusal(checkpoint.name, names[0], sees="vision_config" in keys, has_experts=has_experts)
+    return _FAMILIES[names[0]]
+
+
+def refusal(name: str, architecture: str, sees: bool = False, has_experts: bool = False) -> LoadError:
+    """`architecture` is a class of transformers, or GGUF's name for one."""
+    words = _words(architecture)
+
+    def nearness(entry: Entry) -> tuple[bool, bool, int, bool]:
+        """The same line of models counts most, and then taking the same inputs."""
+        shared = max(_shared_words(words, _words(own)) for own in entry.architectures)
+        return shared > 0, entry.sees == sees, shared, entry.has_experts == has_experts
+
+    nearest = max(_ENTRIES, key=nearness)
+    return LoadError(
+        f"{name} is {' '.join(words)} ({architecture}), which moonlet does not support. "
+        f"The nearest that it runs is {nearest.known_as}, such as {nearest.example}. {_supported()}"
+    )
+
+
+def _supported() -> str:
+    names = ", ".join(sorted((entry.known_as for entry in _ENTRIES), key=str.lower))
+    return f"The page docs/models.md lists the models that work: {names}."
+
+
+def _words(architecture: str) -> list[str]:
+    """From `Qwen2_5OmniForConditionalGeneration` it gives Qwen, 2.5 and Omni."""
+    model = re.sub(r"(?<=.)(For[A-Z].*|(LMHead)?Model)$", "", architecture)
+    words = re.findall(r"V?\d+(?:_\d+)?|[A-Z]+(?![a-z])|[A-Z]?[a-z]+", model)
+    return [word[0].upper() + word[1:].replace("_", ".") for word in words]
+
+
+def _shared_words(first: Sequence[str], second: Sequence[str]) -> int:
+    """Counts the words at the start of both. A version also matches its successors, as 2 does 2.5."""
+    majors = ([word.lower().partition(".")[0] for word in words] for words in (first, second))
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(*majors, strict=False))))

@@ -21,6 +21,16 @@ Config = dict[str, Any]
 T = TypeVar("T")
 
 
+class UnknownArchitecture(LoadError):
+    """A GGUF file is of a model that moonlet does not run. The registry of models words the refusal."""
+
+    def __init__(self, name: str, architecture: str, has_experts: bool) -> None:
+        super().__init__(f"{name} is {architecture}, which moonlet does not support.")
+        self.name = name
+        self.architecture = architecture
+        self.has_experts = has_experts
+
+
 class Checkpoint(ABC):
     """Every checkpoint appears in Hugging Face's layout, with that layout's names for files and tensors.
 

@@ -126,7 +126,7 @@ def test_older_latent_attention_and_a_draft_layer(also_split, kimi_vl, tmp_path)
 @pytest.mark.parametrize(
     ("change", "fault"),
     [
-        (lambda file: setattr(file, "architecture", "gemma3"), "is gemma3, and"),
+        (lambda file: setattr(file, "architecture", "gemma2"), "is Gemma 2 .* nearest that it runs is Gemma 3"),
         (lambda file: file.keys.update({"llama.expert_count": 8}), "Mixtral"),
         (lambda file: file.keys.update({"llama.rope.scaling.type": "longrope"}), "longrope"),
         (lambda file: file.keys.update({"llama.rope.dimension_count": 12}), "turns 12 of a head's 24"),

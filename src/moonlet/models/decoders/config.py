@@ -1,10 +1,9 @@
 """The keys of config.json that all decoders share."""
 
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from msgspec import field
-from msgspec.structs import asdict
 
 from moonlet.common.errors import LoadError
 from moonlet.layers.attention import HeadCounts
@@ -19,6 +18,8 @@ T = TypeVar("T")
 class TransformerConfig(JsonConfig, kw_only=True):
     """The sizes of a stack of attention and MLP layers with rotary positions."""
 
+    supported_act: ClassVar[str] = "silu"
+
     hidden_size: PositiveInt
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
@@ -30,6 +31,7 @@ class TransformerConfig(JsonConfig, kw_only=True):
     mlp_bias: bool = False
 
     rope_theta: PositiveFloat | None = None
+    partial_rotary_factor: PositiveFloat | None = None
     rope_scaling: RopeConfig = field(default_factory=RopeConfig)
     rope_parameters: RopeConfig = field(default_factory=RopeConfig)
 
@@ -44,11 +46,9 @@ class TransformerConfig(JsonConfig, kw_only=True):
 
     @property
     def rope(self) -> RopeConfig:
-        """Joins `rope_theta` and `rope_scaling` with the newer `rope_parameters`, which wins where both are set."""
-        merged: dict[str, Any] = {"rope_theta": self.rope_theta}
-        for section in self.rope_scaling, self.rope_parameters:
-            merged |= {key: value for key, value in asdict(section).items() if value is not None}
-        return RopeConfig(**merged)
+        """As in transformers, the older `rope_scaling` wins. Model cards tell people to add it to a config."""
+        top_level = RopeConfig(rope_theta=self.rope_theta, partial_rotary_factor=self.partial_rotary_factor)
+        return merged_rope(top_level, self.rope_parameters, self.rope_scaling)
 
 
 class TextConfig(TransformerConfig, kw_only=True):
@@ -59,16 +59,28 @@ class TextConfig(TransformerConfig, kw_only=True):
 
     @property
     def context_length(self) -> int:
-        """Qwen's model cards lengthen the context by adding YaRN, and leave `max_position_embeddings` as it was."""
+        """Model cards lengthen the context by adding a scaling, and leave `max_position_embeddings` as it was."""
+        if self.rope.kind == "linear":
+            return int(self.max_position_embeddings * self.rope.required("factor"))
         if self.rope.kind != "yarn":
             return self.max_position_embeddings
         factor, original_length = self.rope.yarn_stretch()
         return max(self.max_position_embeddings, int(factor * original_length))
 
 
+def merged_rope(*sections: RopeConfig) -> RopeConfig:
+    """A later section wins wherever it sets a key."""
+    merged: dict[str, Any] = {}
+    for section in sections:
+        keys = {key: getattr(section, key) for key in RopeConfig.__struct_fields__}
+        keys["rope_type"] = section.rope_type or section.type
+        merged |= {key: value for key, value in keys.items() if value is not None}
+    return RopeConfig(**merged)
+
+
 def decoder_config(config: TextConfig, rotary: Rotary, **overrides: Any) -> DecoderConfig:
     """`overrides` are fields of `DecoderConfig`."""
-    supports_only(config, hidden_act="silu", mlp_bias=False)
+    supports_only(config, hidden_act=config.supported_act, mlp_bias=False)
     fields: dict[str, Any] = {
         "vocabulary": config.vocab_size,
         "hidden": config.hidden_size,

@@ -2,43 +2,22 @@
 
 from typing import Any
 
-from moonlet.kernels.interface import Routing
 from moonlet.layers.decoder import MLP, Attention, Decoder
 from moonlet.layers.mla import MLA, MLAConfig
-from moonlet.layers.mlp import GatedMLP
-from moonlet.layers.moe import MoE, named_experts
 from moonlet.layers.rotary import Rotary
-from moonlet.models.decoders.config import TextConfig, decoder_config, required, supports_only, with_nextn_layers
-from moonlet.weights.config_schema import NonNegativeInt, PositiveFloat, PositiveInt
-from moonlet.weights.loader import Loader, Part
+from moonlet.models.decoders.config import decoder_config, supports_only, with_nextn_layers
+from moonlet.models.decoders.grouped_moe import GroupedMoeConfig, dense_or_grouped_moe
+from moonlet.weights.config_schema import NonNegativeInt, PositiveInt
+from moonlet.weights.loader import Loader
 
 
-class MlaTextConfig(TextConfig, kw_only=True):
+class MlaTextConfig(GroupedMoeConfig, kw_only=True):
     q_lora_rank: NonNegativeInt | None = None  # without it, queries are projected in one step
     kv_lora_rank: PositiveInt
     qk_nope_head_dim: PositiveInt
     qk_rope_head_dim: PositiveInt
     v_head_dim: PositiveInt
     rope_interleave: bool = True
-
-    n_routed_experts: NonNegativeInt = 0
-    n_shared_experts: NonNegativeInt = 0
-    num_experts_per_tok: NonNegativeInt | None = None
-    moe_intermediate_size: NonNegativeInt | None = None
-    first_k_dense_replace: NonNegativeInt = 0
-    moe_layer_freq: NonNegativeInt = 1
-    n_group: NonNegativeInt = 1
-    topk_group: NonNegativeInt = 1
-    norm_topk_prob: bool = True
-    routed_scaling_factor: PositiveFloat = 1.0
-    scoring_func: str = "sigmoid"
-    topk_method: str = "noaux_tc"
-    num_nextn_predict_layers: NonNegativeInt = 0
-
-    def has_experts(self, layer: int) -> bool:
-        if not self.n_routed_experts or layer < self.first_k_dense_replace:
-            return False
-        return layer % (self.moe_layer_freq or 1) == 0
 
 
 def mla_config(config: MlaTextConfig) -> tuple[MLAConfig, Rotary]:
@@ -59,33 +38,10 @@ def mla_config(config: MlaTextConfig) -> tuple[MLAConfig, Rotary]:
 
 def mla_decoder(config: MlaTextConfig, load: Loader, **overrides: Any) -> Decoder:
     """`overrides` are fields of `DecoderConfig`."""
-    supports_only(config, scoring_func="sigmoid", topk_method="noaux_tc")
     attention_config, rotary = mla_config(config)
 
     def layer(block: Loader, index: int) -> tuple[Attention, MLP]:
-        attention = MLA(block.at("self_attn"), attention_config)
-        if config.has_experts(index):
-            return attention, _moe(block.at("mlp"), config)
-        return attention, GatedMLP(block.at("mlp"), config.hidden_size, config.dense_width)
+        return MLA(block.at("self_attn"), attention_config), dense_or_grouped_moe(block, config, index)
 
     sizes = decoder_config(config, rotary, **overrides)
     return Decoder(load, with_nextn_layers(sizes, load, config.num_nextn_predict_layers), layer)
-
-
-def _moe(load: Loader, config: MlaTextConfig) -> MLP:
-    hidden = config.hidden_size
-    width = required(config.moe_intermediate_size, "moe_intermediate_size")
-    routing = Routing(
-        required(config.num_experts_per_tok, "num_experts_per_tok"),
-        sigmoid=True,
-        normalize=config.norm_topk_prob,
-        scale=config.routed_scaling_factor,
-        groups=config.n_group or 1,
-        top_groups=config.topk_group or 1,
-    )
-    router = Part("gate", (config.n_routed_experts, hidden))
-    router_bias = load.tensor("gate.e_score_correction_bias", config.n_routed_experts)
-    routed = MoE(load, router, width, named_experts(hidden, width), routing, router_bias)
-    if not config.n_shared_experts:
-        return routed
-    return routed.beside(GatedMLP(load.at("shared_experts"), hidden, config.n_shared_experts * width))

@@ -4,18 +4,14 @@ from msgspec import field
 
 from moonlet.models.decoders.gqa import GqaTextConfig
 from moonlet.models.processor_files import ImageNormalization
-from moonlet.weights.config_schema import JsonConfig, NonNegativeFloat, PositiveFloat, PositiveInt
+from moonlet.models.siglip import SiglipConfig
+from moonlet.weights.config_schema import JsonConfig, PositiveFloat, PositiveInt
 
 
-class SmolVlmVisionConfig(JsonConfig, kw_only=True):
+class SmolVlmVisionConfig(SiglipConfig, kw_only=True):
     hidden_size: PositiveInt = 1152
-    intermediate_size: PositiveInt = 3072
-    num_hidden_layers: PositiveInt = 12
     num_attention_heads: PositiveInt = 16
-    image_size: PositiveInt = 224  # the side of a tile
     patch_size: PositiveInt = 32
-    layer_norm_eps: NonNegativeFloat = 1e-6
-    hidden_act: str = "gelu_pytorch_tanh"
 
 
 class SmolVlmTextConfig(GqaTextConfig, kw_only=True):

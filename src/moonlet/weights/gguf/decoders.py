@@ -8,7 +8,7 @@ import torch
 from gguf import ExpertGatingFuncType
 
 from moonlet.common.errors import LoadError
-from moonlet.weights.checkpoint import Config
+from moonlet.weights.checkpoint import Config, UnknownArchitecture
 from moonlet.weights.gguf.header import Header, Metadata
 from moonlet.weights.gguf.names import Views, numbered, renamed, views_of
 from moonlet.weights.gguf.tensors import GgufTensor, View
@@ -53,7 +53,7 @@ class GgufDecoder:
 def decoder_of(header: Header, name: str) -> GgufDecoder:
     architecture = header.metadata.get("general.architecture")
     if architecture not in _CONFIGS:
-        raise LoadError(f"{name} is {architecture}, and of GGUF's architectures moonlet runs {', '.join(_CONFIGS)}.")
+        raise UnknownArchitecture(name, str(architecture), bool(header.metadata.get(f"{architecture}.expert_count")))
     keys = header.under(f"{architecture}.")
     views = views_of(header)
     config = _shared_config(keys, views) | _CONFIGS[architecture](keys)

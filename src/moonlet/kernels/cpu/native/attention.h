@@ -17,9 +17,12 @@ struct Attention {
   Cache cache;
   const int32_t* query_starts;  // [sequences + 1]
   const int32_t* page_table;    // [sequences, table_stride]
-  const int32_t *begins, *ends;  // [tokens]: the keys that each sees; no `begins` means from the first
+  const int32_t *begins, *ends;  // [tokens]: the keys that each sees; without `begins`, the window decides
   int64_t sequences, table_stride;
   double scale;
+  const int32_t* lengths;  // [tokens]: each one's place in its sequence, plus one
+  int64_t window;          // 0 if a token sees all keys before it
+  const float* sinks;      // [query heads], or none: scores that join the softmax and have no value
 
   static constexpr int64_t max_queries = 8 * tile_tokens;  // of a task
   static constexpr int split_keys = 8 * block_keys;
@@ -35,6 +38,7 @@ struct Attention {
   // Where a sequence's tasks and its partial results start, and how many tasks share a query.
   struct Share {
     int64_t task, partial, splits;
+    int64_t first_split;  // those before it have left the window
   };
 
   void run(Team& team) const {
@@ -51,19 +55,25 @@ struct Attention {
   int64_t sharing() const { return q.heads / cache.heads; }
   int64_t tokens_of(int64_t sequence) const { return query_starts[sequence + 1] - query_starts[sequence]; }
 
+  int32_t begin_of(int64_t token) const {
+    if (begins) return begins[token];
+    return window ? std::max<int64_t>(0, lengths[token] - window) : 0;
+  }
+
   template <class Keys> void run(Team& team) const {
     std::vector<Share> shares(sequences + 1);
     int64_t work = 0;
     for (int64_t s = 0; s < sequences; s++) {
       const int64_t tokens = tokens_of(s);
       const bool decoding = !begins && tokens > 0 && tokens <= decoded_tokens;
-      shares[s].splits = decoding ? ceil_div(ends[query_starts[s + 1] - 1], split_keys) : 1;
+      shares[s].first_split = decoding ? begin_of(query_starts[s]) / split_keys : 0;
+      shares[s].splits = decoding ? ceil_div(ends[query_starts[s + 1] - 1], split_keys) - shares[s].first_split : 1;
       work += tokens * q.heads * std::max<int64_t>(1, shares[s].splits / 2);
     }
     // Few queries to a task when there is little work, so that one short sequence with one head still fills the team.
     const int64_t size = std::clamp<int64_t>(ceil_div(work, team.threads), 1, max_queries);
     for (int64_t s = 0; s < sequences; s++) {
-      const auto [task, partial, splits] = shares[s];
+      const auto [task, partial, splits, first_split] = shares[s];
       shares[s + 1].task = task + cache.heads * ceil_div(tokens_of(s) * sharing(), size) * splits;
       shares[s + 1].partial = partial + (splits > 1 ? tokens_of(s) * q.heads * splits : 0);
     }
@@ -81,7 +91,7 @@ struct Attention {
       for (int64_t token = 0; splits > 1 && token < tokens_of(s); token++) {
         float* first = partials + (shares[s].partial + (token * q.heads + head) * splits) * stride;
         for (int64_t split = 1; split < splits; split++) merge<Keys>(first, first + split * stride);
-        finish(first, out.at(query_starts[s] + token, head));
+        finish<Keys>(first, head, out.at(query_starts[s] + token, head));
       }
     });
   }
@@ -92,10 +102,14 @@ struct Attention {
     const int64_t queries = tokens_of(s) * sharing(), per_head = ceil_div(queries, size), first = tile % per_head * size;
     Task task{s, tile / per_head, first, std::min(size, queries - first), INT32_MAX, 0, split, splits};
     for (int64_t token = query_starts[s] + first / sharing(); token <= query_starts[s] + (first + task.count - 1) / sharing(); token++) {
-      task.begin = std::min(task.begin, begins ? begins[token] : 0);
+      task.begin = std::min(task.begin, begin_of(token));
       task.end = std::max(task.end, ends[token]);
     }
-    if (splits > 1) task.begin = split * split_keys, task.end = std::min(task.end, task.begin + split_keys);
+    if (splits > 1) {
+      const int32_t split_begin = (shares[s].first_split + split) * split_keys;
+      task.begin = std::max(task.begin, split_begin);
+      task.end = std::min(task.end, split_begin + split_keys);
+    }
     return task;
   }
 
@@ -115,7 +129,7 @@ struct Attention {
     Query queries[max_queries];
     for (int r = 0; r < count; r++) {
       const int64_t token = query_starts[task.sequence] + token_of(r);
-      queries[r].begin = begins ? begins[token] : 0;
+      queries[r].begin = begin_of(token);
       queries[r].end = ends[token];
       Keys::prepare(queries[r], row_of(q, r), q.width, scale, copies + r * q_stride);
     }
@@ -134,7 +148,7 @@ struct Attention {
     }
 
     for (int r = 0; r < count; r++) {
-      if (task.splits == 1) finish(totals + r * stride, row_of(out, r));
+      if (task.splits == 1) finish<Keys>(totals + r * stride, head_of(r), row_of(out, r));
       else std::copy_n(totals + r * stride, stride, partials + ((token_of(r) * q.heads + head_of(r)) * task.splits + task.split) * stride);
     }
   }
@@ -163,16 +177,24 @@ struct Attention {
     write(total + width, Partial{peak, b.mass * added[0] + a.mass * kept[0]});
   }
 
-  void finish(const float* total, float* result) const {
-    const float inverse = 1 / read<Partial>(total + cache.value_stride()).mass;
+  template <class Keys> void finish(const float* total, int64_t head, float* result) const {
+    const Partial softmax = read<Partial>(total + cache.value_stride());
+    float inverse = 1 / softmax.mass;
+    if (sinks) {
+      const float sink = sinks[head] * Keys::score_unit, peak = std::max(softmax.peak, sink);
+      const float kept = Keys::power(splat(softmax.peak - peak))[0];
+      inverse = kept / (softmax.mass * kept + Keys::power(splat(sink - peak))[0]);
+    }
     for (int64_t d = 0; d < out.width; d += lanes) store(result + d, load(total + d) * inverse, out.width - d);
   }
 
   // The pages of the block at `first`, and as many of the next task: two from each of its halves.
   BlockPages find(const Task& task, const Task& next, int32_t first) const {
-    auto page_at = [&](const Task& t, int32_t place) { return page_table[t.sequence * table_stride + std::min(place, (t.end - 1) / page_size)]; };
+    auto page_at = [&](const Task& t, int32_t place) {
+      return page_table[t.sequence * table_stride + std::min(std::max(place, t.begin / page_size), (t.end - 1) / page_size)];
+    };
     const int32_t done = std::max(0, first - task.begin) / page_size, half = ceil_div(next.end - next.begin, block_keys) * 2;
-    BlockPages block{task.head, next.head, first, std::min(block_keys, task.end - first), {}, {}};
+    BlockPages block{task.head, next.head, first, std::min(block_keys, task.end - first), std::max(0, task.begin - first) / page_size, {}, {}};
     for (int p = 0; p < block_pages; p++) {
       block.pages[p] = page_at(task, first / page_size + p);
       block.next_pages[p] = page_at(next, next.begin / page_size + done / 2 + p % 2 + p / 2 * half);

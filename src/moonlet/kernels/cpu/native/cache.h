@@ -51,6 +51,7 @@ struct Store {
   int64_t normed;
   double eps;
   int64_t adjacent;
+  int64_t first_rotated;  // where in a head the values that `cos_sin` covers start
 
   void run(Team& team) const {
     const int64_t sharing = queries.heads / cache.heads;
@@ -79,7 +80,7 @@ struct Store {
 
   void prepare(float* row, const float* gain, int64_t token) const {
     if (gain) normalize(row, row, normed, gain, nullptr, eps);
-    if (cos_sin.data) rotate(row + keys.width - cos_sin.width, cos_sin.at(token), cos_sin.width, adjacent);
+    if (cos_sin.data) rotate(row + first_rotated, cos_sin.at(token), cos_sin.width, adjacent);
   }
 
   template <class Element> void put(int64_t token, int64_t head) const {

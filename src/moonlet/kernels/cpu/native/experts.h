@@ -67,6 +67,23 @@ struct Route {
   }
 };
 
+// gpt-oss's experts have biases, and bound their gate and up values. Other experts have none of these fields.
+struct ClampedSwiglu {
+  const float* gate_up_bias;  // [experts][gate, up][width]
+  const float* down_bias;     // [experts][hidden]
+  double alpha, limit;
+
+  void store_gated(float* row, int64_t width, int64_t strip, const Strip& sums, int64_t expert) const {
+    const float* bias = gate_up_bias + expert * 2 * width;
+    const Floats bound = splat((float)limit);
+    each_panel<strip_panels / 2>(strip, width, [&](int p, int64_t column, int64_t left) {
+      const Floats gate = min(bound, sums[2 * p] + load(bias + column, left));
+      const Floats up = max(-bound, min(bound, sums[2 * p + 1] + load(bias + width + column, left)));
+      store(row + column, (up + 1.0f) * gate * sigmoid(gate * (float)alpha), left);
+    });
+  }
+};
+
 // out[token] += weight * down(silu(gate x) * up x), over the token's chosen experts.
 // A choice is one (token, expert) pair, numbered token * top_k + k.
 struct Experts {
@@ -76,6 +93,7 @@ struct Experts {
   const float* weights;    // [choices]
   int64_t first_expert, expert_count, top_k;  // choices outside the stacks are skipped
   const int32_t* places;                      // if given, each expert's matrix; one with none is -1, and skipped
+  ClampedSwiglu swiglu;
 
   int64_t matrix(int64_t expert) const { return places ? places[expert] : expert; }
 
@@ -127,7 +145,10 @@ struct Experts {
           gate_up, slabs.along(slab, matrix(expert), matrix(g.after(task / slabs.count))), inputs, g.starts[expert + 1] - first,
           [&](int64_t i) { return inputs.row(g.choices[first + i] / (int32_t)top_k); },
           [&](int64_t i, int64_t strip) { return hidden.at(first + i) + strip * strip_rows / 2; },
-          [&](int64_t i, int64_t strip, const Strip& sums) { store_gated(hidden.at(first + i), hidden.width, strip, sums); });
+          [&](int64_t i, int64_t strip, const Strip& sums) {
+            if (swiglu.gate_up_bias) swiglu.store_gated(hidden.at(first + i), hidden.width, strip, sums, expert);
+            else store_gated(hidden.at(first + i), hidden.width, strip, sums);
+          });
     });
   }
 
@@ -148,7 +169,8 @@ struct Experts {
               int32_t choice = g.choices[first + i];
               float* row = out.at(choice / (int32_t)top_k);
               each_panel(strip, out.width, [&](int p, int64_t column, int64_t left) {
-                store(row + column, fma(sums[p], splat(weights[choice]), load(row + column, left)), left);
+                const Floats y = swiglu.down_bias ? sums[p] + load(swiglu.down_bias + expert * out.width + column, left) : sums[p];
+                store(row + column, fma(y, splat(weights[choice]), load(row + column, left)), left);
               });
             });
       }

@@ -27,10 +27,11 @@ struct Query {
   }
 };
 
-// Where a block's keys lie. Past the end of the sequence its last page stands in, and the scores are masked.
+// Where a block's keys lie. Before the window and past the end the nearest page stands in, and the scores are masked.
 struct BlockPages {
   int64_t head, next_head;
   int32_t first, count;  // position of its first key; keys that the cache holds
+  int32_t first_page;    // its pages before this one have left the window
   int32_t pages[block_pages], next_pages[block_pages];
 };
 
@@ -69,6 +70,7 @@ INLINE float masked_peak(const Query& query, int32_t first, float* scores) {
 template <class Element> struct KeyBlock {
   static constexpr bool shorts = std::is_integral_v<Element>, usual = sizeof(Element) == 2;
   static constexpr int in_lane = shorts ? 2 : 1;
+  static constexpr float score_unit = shorts ? 1.44269504f : 1;  // log2(e) turns a power of e into a power of two
   using Number = std::conditional_t<shorts, int16_t, float>;  // of a query, or of its weights
   using Vector = std::conditional_t<shorts, Ints, Floats>;
 
@@ -79,7 +81,7 @@ template <class Element> struct KeyBlock {
   const Element *keys[block_pages], *values[block_pages];
   mutable Ahead ahead;
   const float* scales[block_pages];
-  int32_t first, count;
+  int32_t first, count, first_page;
   int64_t key_width, value_width, value_stride;
 
   // In floats. For int16 a constant, so that one register addresses all of a tile's queries, and odd in cache lines.
@@ -88,13 +90,13 @@ template <class Element> struct KeyBlock {
   // Always a copy: rows of `q` often lie a multiple of 4 KB apart, and would evict each other from the L1 cache.
   static void prepare(Query& query, const float* q, int64_t width, float scale, float* room) {
     if constexpr (!shorts) std::transform(q, q + width, room, [&](float x) { return x * scale; });
-    query.scale = shorts ? round_to_shorts(q, width, (int16_t*)room) * scale * 1.44269504f : 1;
+    query.scale = shorts ? round_to_shorts(q, width, (int16_t*)room) * scale * score_unit : 1;
     query.q = room;
   }
 
   // A latent cache's values are unpacked into `room`. Only integer keys are padded with zeros.
   KeyBlock(const Cache& cache, const BlockPages& block, float* room)
-      : first(block.first), count(block.count), key_width(shorts ? cache.key_stride() : cache.key_width), value_width(cache.value_width), value_stride(cache.value_stride()) {
+      : first(block.first), count(block.count), first_page(block.first_page), key_width(shorts ? cache.key_stride() : cache.key_width), value_width(cache.value_width), value_stride(cache.value_stride()) {
     ahead.page_bytes = cache.key_stride() * page_size * sizeof(Element);
     for (int p = 0; p < block_pages; p++) {
       Element* unpacked = (Element*)room + p * page_size * value_stride;
@@ -212,7 +214,7 @@ template <class Element> struct KeyBlock {
   template <int Queries, int Vectors>
   INLINE void gather(Query* queries, int64_t d, const Number (*weights)[block_keys], const float* steps, const float* decays) const {
     Vector sums[Queries][Vectors] = {};
-    for (int page = 0; page * page_size < count; page++) {
+    for (int page = first_page; page * page_size < count; page++) {
       const Element* row = values[page] + in_lane * d;
       UNROLL for (int key = 0; key < page_size; key += in_lane, row += in_lane * value_stride) {
         if (!shorts && page * page_size + key >= count) break;  // the rest may hold anything, and zero times NaN is NaN
