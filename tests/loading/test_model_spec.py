@@ -21,7 +21,7 @@ def broken(granite, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel, which moonlet does not support; it runs .*Llama"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel., which moonlet does not support"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2"),
         ({"num_hidden_layers": 1}, "holds model.layers.1.* does not explain"),
         ({"intermediate_size": 128}, r"has shape \[6, 320, 96\], but config.json calls for \[6, 256, 96\]"),

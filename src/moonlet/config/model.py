@@ -12,7 +12,7 @@ Quantization = Literal[
     "int8", "int4",
     # These are vLLM's, and only confirm what is stored.
     "auto-round", "awq", "awq_marlin", "compressed-tensors", "fp8", "gguf", "gptq", "gptq_marlin", "inc", "modelopt",
-    "modelopt_fp4", "moe_wna16", "quark",
+    "modelopt_fp4", "moe_wna16", "mxfp4", "quark",
 ]  # fmt: skip
 
 

@@ -18,13 +18,14 @@ class MediaItem:
     data: NDArray[Any]
     cost: int  # positions that the encoder attends over, which is what the step's budget counts
     digest: bytes
+    bidirectional: bool = False  # in the decoder its tokens all see each other, so a step must take them together
 
     @classmethod
-    def of(cls, kind: str, data: NDArray[Any], cost: int) -> MediaItem:
+    def of(cls, kind: str, data: NDArray[Any], cost: int, bidirectional: bool = False) -> MediaItem:
         # The shape is part of the key: 30x150 and 150x30 can hold the same bytes.
         digest = hashlib.sha256(f"{kind} {data.dtype} {data.shape}".encode())
         digest.update(data.tobytes())
-        return cls(kind, data, cost, digest.digest())
+        return cls(kind, data, cost, digest.digest(), bidirectional)
 
 
 @dataclass(frozen=True)

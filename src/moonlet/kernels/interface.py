@@ -58,6 +58,19 @@ class Heads(NamedTuple):
     k_gain: Tensor | None = None  # of an RMS norm over as much of each head's start as it covers
     q_gain: Tensor | None = None
     eps: float = 0.0
+    rotates_start: bool = False  # where the rotation covers only a part of each head: its start, and not its end
+
+
+class ClampedSwiglu(NamedTuple):
+    """gpt-oss's experts. The biases are float32, and have a row for each expert of the stacks.
+
+    With gate at most `limit`, and up between -`limit` and `limit`, a neuron is (up + 1) * gate * sigmoid(alpha * gate).
+    """
+
+    gate_up_bias: Tensor  # [experts, 2 * width]: the gate's, and then the up projection's
+    down_bias: Tensor  # [experts, hidden]
+    alpha: float
+    limit: float
 
 
 @dataclass(frozen=True)
@@ -71,6 +84,8 @@ class Paging:
     decoding: int = 0  # this many sequences at the start are known to have one token each
     # For the step that is about to run or replay, it returns bounds on the sequences in use and on the longest length.
     bounds: Callable[[], tuple[int, int]] | None = None
+    # [tokens]: where each token's keys end, if some see later tokens of their step. A window still ends at `lengths`.
+    ends: Tensor | None = None
 
     def of(self, sequences: slice, tokens: slice) -> "Paging":
         """The paging of some consecutive sequences, whose tokens these are."""
@@ -79,7 +94,8 @@ class Paging:
         starts = self.query_starts[sequences.start : sequences.stop + 1] - tokens.start
         decoding = max(0, min(self.decoding, sequences.stop) - sequences.start)
         page_table = self.page_table[sequences]
-        return Paging(self.slots[tokens], self.lengths[tokens], starts, page_table, decoding, self.bounds)
+        ends = None if self.ends is None else self.ends[tokens]
+        return Paging(self.slots[tokens], self.lengths[tokens], starts, page_table, decoding, self.bounds, ends)
 
 
 @dataclass(frozen=True)
@@ -170,7 +186,10 @@ class Backend(ABC, Generic[Weight, Cache]):
         accumulate: bool = False,
         first: int = 0,
     ) -> Tensor:
-        """scale * activation(x W^T + bias), written or added to `out`. Head h meets matrix `first` + h."""
+        """scale * activation(x W^T + bias), written or added to `out`. Head h meets matrix `first` + h.
+
+        With a gated weight, `activation` takes the place of the gate's SiLU.
+        """
 
     def refine(self, x: Tensor, weight: Weight, out: Tensor, runs: int, scale: float = 1.0) -> None:
         """`out` estimates `linear`. In each row, the `runs` runs with the highest peaks get their true values."""
@@ -208,7 +227,15 @@ class Backend(ABC, Generic[Weight, Cache]):
 
     @abstractmethod
     def experts(
-        self, x: Tensor, gate_up: Weight, down: Weight, chosen: Tensor, weights: Tensor, out: Tensor, first: int = 0
+        self,
+        x: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        chosen: Tensor,
+        weights: Tensor,
+        out: Tensor,
+        first: int = 0,
+        swiglu: ClampedSwiglu | None = None,
     ) -> None:
         """Add the weighted outputs of each token's chosen experts to `out`.
 
@@ -243,7 +270,7 @@ class Backend(ABC, Generic[Weight, Cache]):
     def store(
         self, cache: Cache, heads: Heads, slots: Tensor, cos_sin: Tensor | None = None, adjacent: bool = False
     ) -> None:
-        """Normalize queries and keys, rotate as much of their end as `cos_sin` covers, and cache keys and values.
+        """Normalize queries and keys, rotate as much of them as `cos_sin` covers, and cache keys and values.
 
         The queries change in place. The keys may.
         """

@@ -16,6 +16,7 @@ from moonlet.kernels.interface import (
     PAGE_SIZE,
     Activation,
     Backend,
+    ClampedSwiglu,
     GateActivation,
     Heads,
     Paging,
@@ -45,12 +46,15 @@ class Stack:
     def matrix(self, index: int) -> Matrix:
         return Matrix(self.format, **{name: tensor[index] for name, tensor in self.tensors.items()})
 
-    def apply(self, index: int, x: Tensor) -> Tensor:
-        y = x.float() @ self.matrix(index).float().T
+    def product(self, index: int, x: Tensor) -> Tensor:
+        return x.float() @ self.matrix(index).float().T
+
+    def apply(self, index: int, x: Tensor, gate_activation: Activation | None = None) -> Tensor:
+        y = self.product(index, x)
         if not self.gated:
             return y
         gate, up = y.chunk(2, dim=-1)
-        return F.silu(gate) * up
+        return ACTIVATIONS[gate_activation or "silu"](gate) * up
 
 
 @dataclass(frozen=True)
@@ -113,12 +117,12 @@ class Reference(Backend[Stack, SlotCache]):
         first: int = 0,
     ) -> Tensor:
         if x.ndim == 2:
-            y = weight.apply(first, x)
+            y = weight.apply(first, x, activation)
         else:
-            y = torch.stack([weight.apply(first + head, x[:, head]) for head in range(x.shape[1])], dim=1)
+            y = torch.stack([weight.apply(first + head, x[:, head], activation) for head in range(x.shape[1])], dim=1)
         if bias is not None:
             y = y + bias
-        if activation:
+        if activation and not weight.gated:
             y = ACTIVATIONS[activation](y)
         y = y * scale
         if out is None:
@@ -149,12 +153,25 @@ class Reference(Backend[Stack, SlotCache]):
         return chosen.int(), weights * routing.scale
 
     def experts(
-        self, x: Tensor, gate_up: Stack, down: Stack, chosen: Tensor, weights: Tensor, out: Tensor, first: int = 0
+        self,
+        x: Tensor,
+        gate_up: Stack,
+        down: Stack,
+        chosen: Tensor,
+        weights: Tensor,
+        out: Tensor,
+        first: int = 0,
+        swiglu: ClampedSwiglu | None = None,
     ) -> None:
         for expert in chosen.unique().tolist():
-            if 0 <= expert - first < len(down.values):
+            index = expert - first
+            if 0 <= index < len(down.values):
                 tokens, places = torch.where(chosen == expert)
-                y = down.apply(expert - first, gate_up.apply(expert - first, x[tokens]))
+                if swiglu is None:
+                    y = down.apply(index, gate_up.apply(index, x[tokens]))
+                else:
+                    neurons = _clamped_swiglu(gate_up.product(index, x[tokens]) + swiglu.gate_up_bias[index], swiglu)
+                    y = down.apply(index, neurons) + swiglu.down_bias[index]
                 out.index_add_(0, tokens, (y * weights[tokens, places, None]).to(out.dtype))
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor | None = None) -> Tensor:
@@ -202,7 +219,8 @@ class Reference(Backend[Stack, SlotCache]):
             if x is not None and gain is not None:
                 self.norm(x[..., : len(gain)], gain, None, heads.eps, x[..., : len(gain)])
             if x is not None and cos_sin is not None:
-                self.rope(x[..., -cos_sin.shape[1] :], cos_sin, adjacent)
+                width = cos_sin.shape[1]
+                self.rope(x[..., :width] if heads.rotates_start else x[..., -width:], cos_sin, adjacent)
         limit = torch.finfo(self.cache_dtype).max
         for stored, x in (cache.keys, heads.k), (cache.values, heads.v):
             if x is not None:  # as bytes, since not every device can index fp8
@@ -222,11 +240,12 @@ class Reference(Backend[Stack, SlotCache]):
     ) -> Tensor:
         results = []
         for pages, (start, stop) in zip(paging.page_table, pairwise(paging.query_starts.tolist()), strict=True):
-            ends = paging.lengths[start:stop]
-            if not len(ends):
+            lengths = paging.lengths[start:stop]
+            if not len(lengths):
                 continue
+            ends = lengths if paging.ends is None else paging.ends[start:stop]
             k, v = (_sequence(stored, pages, int(ends[-1])) for stored in (cache.keys, cache.values))
-            begins = torch.zeros_like(ends) if window is None else (ends - window).clamp(min=0)
+            begins = torch.zeros_like(ends) if window is None else (lengths - window).clamp(min=0)
             results.append(self._attend(q[start:stop], k, v, begins, ends, scale, sinks))
         return torch.cat(results)
 
@@ -252,6 +271,12 @@ class Reference(Backend[Stack, SlotCache]):
             weights = scores.softmax(-1)[..., : len(seen)]
             results.append(torch.einsum("hgts,shd->thgd", weights, v[seen]).flatten(1, 2))
         return torch.cat(results).to(self.dtype).contiguous()
+
+
+def _clamped_swiglu(gate_up: Tensor, swiglu: ClampedSwiglu) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    gate = gate.clamp(max=swiglu.limit)
+    return (up.clamp(-swiglu.limit, swiglu.limit) + 1) * gate * (swiglu.alpha * gate).sigmoid()
 
 
 def _sequence(stored: Tensor, pages: Tensor, length: int) -> Tensor:

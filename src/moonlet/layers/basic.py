@@ -62,8 +62,10 @@ class Norm:
     eps: float
 
     @classmethod
-    def rms(cls, load: Loader, module: str, width: int, eps: float) -> "Norm":
-        return cls(load.ops, load.tensor(f"{module}.weight", width), None, eps)
+    def rms(cls, load: Loader, module: str, width: int, eps: float, offset: float = 0.0) -> "Norm":
+        """Some models store a gain as its distance from an `offset` of one."""
+        weight = load.tensor(f"{module}.weight", width)
+        return cls(load.ops, weight + offset if offset else weight, None, eps)
 
     @classmethod
     def layer(cls, load: Loader, module: str, width: int, eps: float) -> "Norm":

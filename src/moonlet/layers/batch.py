@@ -1,9 +1,10 @@
 """What the layers know about a step. `worker/batch.py` builds it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from moonlet.kernels.interface import Paging
@@ -21,6 +22,7 @@ class Extent(NamedTuple):
 class ForwardBatch:
     """A row is one token of the step. The rows of a sequence are consecutive."""
 
+    positions: Tensor  # [rows, axes]
     cos_sin: Tensor  # [rows, rotary width]
     paging: Paging
     # Zeros [rows, hidden]. A tensor-parallel rank adds its part of a branch here, and the ranks then sum it.
@@ -36,3 +38,16 @@ class ForwardBatch:
     extents: Sequence[Extent] = ()
     output_rows: Tensor | None = None  # If given, only these rows need their final states.
     media_rows: Tensor | None = None  # The rows that an encoder has filled.
+    key_ends: Tensor | None = None  # [rows]. Where each row's keys end, if some rows see later ones.
+
+    def with_bidirectional_media(self) -> "ForwardBatch":
+        """Lets each media row see its whole run of media rows. The scheduler never ends a chunk inside such a run."""
+        if self.media_rows is None:
+            return self
+        lengths = self.paging.lengths
+        is_media = torch.zeros_like(lengths, dtype=torch.bool).index_fill_(0, self.media_rows, True)
+        sees_next = is_media & is_media.roll(-1)
+        sees_next.index_fill_(0, self.paging.query_starts[1:].long() - 1, False)  # A run ends with its sequence.
+        rows = torch.arange(len(lengths), device=lengths.device)
+        last_seen = rows.masked_fill(sees_next, len(rows)).flip(0).cummin(0).values.flip(0)
+        return replace(self, key_ends=lengths[last_seen])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from moonlet.kernels.interface import Activation
 from moonlet.layers.basic import Linear
 from moonlet.weights.loader import ALL, Loader, Part
 
@@ -21,7 +22,9 @@ def gated_parts(prefix: str, hidden: int, width: int, share: slice = ALL) -> Gat
 
 
 class GatedMLP:
-    def __init__(self, load: Loader, hidden: int, width: int) -> None:
+    def __init__(self, load: Loader, hidden: int, width: int, activation: Activation | None = None) -> None:
+        """The gate's activation is SiLU unless another is named."""
+        self.activation = activation
         gate, up, down = gated_parts("", hidden, width, load.rank.share(width))
         self.empty = not gate.size[0]
         if self.empty:
@@ -32,7 +35,7 @@ class GatedMLP:
 
     def __call__(self, x: Tensor, residual: Tensor) -> None:
         if not self.empty:
-            self.down.add_to(residual, self.gate_up(x))
+            self.down.add_to(residual, self.gate_up(x, self.activation))
 
 
 class Summed:

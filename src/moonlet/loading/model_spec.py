@@ -21,8 +21,8 @@ from moonlet.models.pooling.heads import decoder_head
 from moonlet.models.pooling.spec import PoolingSpec
 from moonlet.models.pooling.text_encoder import TextEncoder
 from moonlet.models.prompter import Prompter
-from moonlet.models.registry import family_of
-from moonlet.weights.checkpoint import Checkpoint
+from moonlet.models.registry import family_of, refusal
+from moonlet.weights.checkpoint import Checkpoint, UnknownArchitecture
 from moonlet.weights.loader import Loader, WeightInfo
 from moonlet.weights.opening import open_checkpoint
 from moonlet.weights.policy import QUANTIZED, Policy, Role
@@ -52,7 +52,10 @@ class ModelSpec:
 
     @classmethod
     def of(cls, settings: EngineConfig, update: bool = True) -> "ModelSpec":
-        checkpoint = open_checkpoint(settings, update)
+        try:
+            checkpoint = open_checkpoint(settings, update)
+        except UnknownArchitecture as error:
+            raise refusal(error.name, error.architecture, has_experts=error.has_experts) from None
         family = family_of(checkpoint)
         pooling = checked_pooling(settings, checkpoint, family)
         if isinstance(family, EncoderFamily):

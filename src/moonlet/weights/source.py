@@ -28,6 +28,14 @@ class StoredTensor(Protocol):
     def read(self) -> Tensor: ...
 
 
+class DerivedTensor(NamedTuple):
+    """A tensor that is made from stored ones when it is read."""
+
+    dtype: torch.dtype
+    shape: Shape
+    read: Callable[[], Tensor]
+
+
 class StoredMatrix(NamedTuple):
     format: WeightFormat  # the format that `read` returns
     read: Callable[[slice], Matrix]  # takes the rows that are wanted

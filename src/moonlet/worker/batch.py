@@ -138,6 +138,7 @@ def build_batch(
         bounds=bounds,
     )
     return ForwardBatch(
+        positions=positions,
         cos_sin=model.cos_sin(positions),
         paging=paging,
         partial_sums=None if buffers.partial_sums is None else buffers.partial_sums[:rows],

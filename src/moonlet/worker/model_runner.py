@@ -122,6 +122,8 @@ class ModelRunner:
     def mode_of(self, step: ModelInput) -> StepMode:
         if self._replay and step.only_decodes:
             return StepMode.DECODE
+        if step.media_rows and isinstance(self.model, Decoder) and self.model.config.bidirectional_media:
+            return StepMode.EAGER  # A graph's attention is causal.
         if self._prompt_graphs and self._prompt_graphs.suit(step):
             return StepMode.PROMPT
         return StepMode.EAGER

@@ -20,6 +20,7 @@ from moonlet.kernels.interface import (
     RUN_LENGTH,
     Activation,
     Backend,
+    ClampedSwiglu,
     GateActivation,
     Heads,
     Paging,
@@ -138,17 +139,31 @@ class Native(Backend[Panels, Pages]):
         return chosen, weights
 
     def experts(
-        self, x: Tensor, gate_up: Panels, down: Panels, chosen: Tensor, weights: Tensor, out: Tensor, first: int = 0
+        self,
+        x: Tensor,
+        gate_up: Panels,
+        down: Panels,
+        chosen: Tensor,
+        weights: Tensor,
+        out: Tensor,
+        first: int = 0,
+        swiglu: ClampedSwiglu | None = None,
     ) -> None:
         assert x.shape[1] == gate_up.inputs and gate_up.outputs == down.inputs and out.shape == (len(x), down.outputs)
         choices = _indices(chosen), weights, first, down.count, chosen.shape[1], down.places
-        self._call("experts", *_rows(x), *_rows(out), *gate_up.fields, *down.fields, *choices)
+        self._call("experts", *_rows(x), *_rows(out), *gate_up.fields, *down.fields, *choices, *_swiglu(swiglu, down))
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor | None = None) -> Tensor:
         assert weight.shape == x.shape[-1:]
         if out is None:
             out = self.empty(x.shape)
         self._call("norm", *_rows(x), *_rows(out), weight, bias, float(eps))
+        return out
+
+    def add_norm(self, x: Tensor, branch: Tensor, weight: Tensor, eps: float) -> Tensor:
+        assert x.ndim == 2 and branch.shape == x.shape and weight.shape == x.shape[1:]
+        out = self.empty(x.shape)
+        self._call("add_norm", *_rows(x), *_rows(branch), *_rows(out), weight, float(eps))
         return out
 
     def cos_sin(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
@@ -169,13 +184,25 @@ class Native(Backend[Panels, Pages]):
         assert heads.k.shape == (len(slots), cache.shape.heads, cache.shape.key_width)
         rows = (field for x in (heads.q, heads.k, heads.v, cos_sin) for field in _rows(x))
         norms = heads.q_gain, heads.k_gain, 0 if heads.k_gain is None else len(heads.k_gain), float(heads.eps)
-        self._call("store", *cache.fields, *rows, _indices(slots), *norms, adjacent)
+        first_rotated = 0 if cos_sin is None or heads.rotates_start else cache.shape.key_width - cos_sin.shape[1]
+        self._call("store", *cache.fields, *rows, _indices(slots), *norms, adjacent, first_rotated)
 
     def cached_keys(self, cache: Pages, pages: Tensor, length: int) -> Tensor:
         return cache.read_keys(pages[: -(-length // PAGE_SIZE)])[:length].contiguous()
 
-    def paged_attention(self, q: Tensor, cache: Pages, paging: Paging, scale: float) -> Tensor:
-        return self._attend(q, cache, paging.query_starts, paging.page_table, None, paging.lengths, scale)
+    def paged_attention(
+        self,
+        q: Tensor,
+        cache: Pages,
+        paging: Paging,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        assert sinks is None or (sinks.shape == q.shape[1:2] and sinks.dtype == torch.float32)
+        ends = paging.lengths if paging.ends is None else paging.ends
+        window_and_sinks = _indices(paging.lengths), window or 0, sinks
+        return self._attend(q, cache, paging.query_starts, paging.page_table, None, ends, scale, window_and_sinks)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
         """The paged kernel, on a cache that lasts for this call."""
@@ -250,12 +277,20 @@ class Native(Backend[Panels, Pages]):
         return torch.int8 if floats.itemsize == 1 else torch.int16
 
     def _attend(
-        self, q: Tensor, cache: Pages, starts: Tensor, table: Tensor, begins: Tensor | None, ends: Tensor, scale: float
+        self,
+        q: Tensor,
+        cache: Pages,
+        starts: Tensor,
+        table: Tensor,
+        begins: Tensor | None,
+        ends: Tensor,
+        scale: float,
+        window_and_sinks: tuple[Field, Field, Field] = (None, 0, None),
     ) -> Tensor:
         assert q.shape[2] == cache.shape.key_width and q.shape[1] % cache.shape.heads == 0 and len(ends) == len(q)
         out = self.empty((*q.shape[:2], cache.shape.value_width))
         layout = _indices(starts), _indices(table), begins, _indices(ends), *table.shape
-        self._call("attention", *_rows(q), *_rows(out), *cache.fields, *layout, float(scale))
+        self._call("attention", *_rows(q), *_rows(out), *cache.fields, *layout, float(scale), *window_and_sinks)
         return out
 
     def _call(self, op: str, *fields: Field) -> None:
@@ -286,6 +321,15 @@ def _sequences(batch: StateBatch) -> tuple[Field, ...]:
 def _floats(x: Tensor) -> Tensor:
     assert x.dtype == torch.float32 and x.is_contiguous()
     return x
+
+
+def _swiglu(swiglu: ClampedSwiglu | None, down: Panels) -> tuple[Field, ...]:
+    """`ClampedSwiglu` in experts.h."""
+    if swiglu is None:
+        return None, None, 0.0, 0.0
+    for bias, width in (swiglu.gate_up_bias, 2 * down.inputs), (swiglu.down_bias, down.outputs):
+        assert bias.shape == (down.count, width) and bias.dtype == torch.float32 and bias.is_contiguous()
+    return swiglu.gate_up_bias, swiglu.down_bias, float(swiglu.alpha), float(swiglu.limit)
 
 
 def _indices(x: Tensor) -> Tensor:

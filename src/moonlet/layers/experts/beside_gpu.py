@@ -15,7 +15,7 @@ from moonlet.kernels.interface import Ops
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.transfer import Download, upload
 from moonlet.layers.experts.cache import ExpertCache
-from moonlet.layers.experts.in_memory import Experts, InMemory, choices_of
+from moonlet.layers.experts.in_memory import Experts, InMemory, choices_of, swiglu_on
 
 _TRIAL_TOKENS = 64
 
@@ -90,7 +90,8 @@ class BesideGpu:
             arrived = staged((partial(Matrix.of, data) for data in weight.data[group]), self._gpu.device)
             return self._gpu.pack((packer.read(weight.spec, data.values) for data in arrived), len(own), weight.gated)
 
-        return InMemory(self._gpu, repacked(experts.gate_up), repacked(experts.down), own)
+        swiglu = None if experts.swiglu is None else swiglu_on(self._gpu, experts.swiglu, group)
+        return InMemory(self._gpu, repacked(experts.gate_up), repacked(experts.down), own, swiglu)
 
     def _break_even(self, experts: InMemory) -> float:
         """Returns the tokens that the CPU takes through an expert in the time that it takes to stream one."""

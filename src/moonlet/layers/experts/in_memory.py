@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moonlet.kernels.interface import Ops
+from moonlet.kernels.interface import ClampedSwiglu, Ops
+from moonlet.weights.part import ALL
 
 # A rank's experts of one layer, wherever they live. It is called with the `x`, `chosen`, `weights` and `out` of the op.
 Experts = Callable[[Tensor, Tensor, Tensor, Tensor], None]
@@ -20,9 +21,17 @@ class InMemory:
     gate_up: Any
     down: Any
     own: range
+    swiglu: ClampedSwiglu | None = None
 
     def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
-        self.ops.experts(x, self.gate_up, self.down, chosen, weights, out, self.own.start)
+        self.ops.experts(x, self.gate_up, self.down, chosen, weights, out, self.own.start, self.swiglu)
+
+
+def swiglu_on(ops: Ops, swiglu: ClampedSwiglu, experts: slice = ALL) -> ClampedSwiglu:
+    """Puts the biases of some experts on a backend's device."""
+    return swiglu._replace(
+        gate_up_bias=swiglu.gate_up_bias[experts].to(ops.device), down_bias=swiglu.down_bias[experts].to(ops.device)
+    )
 
 
 def choices_of(chosen: Tensor, own: range) -> NDArray[np.intp]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moonlet.common.errors import EngineError
-from moonlet.kernels.interface import Ops
+from moonlet.kernels.interface import ClampedSwiglu, Ops
 from moonlet.layers.experts.cache import READERS, ExpertCache
 from moonlet.layers.experts.in_memory import choices_of
 from moonlet.weights.records import Records
@@ -29,12 +29,15 @@ class OnDisk:
 
     _choose: Choose
 
-    def __init__(self, ops: Ops, tiers: ExpertCache, records: Records, own: range) -> None:
+    def __init__(
+        self, ops: Ops, tiers: ExpertCache, records: Records, own: range, swiglu: ClampedSwiglu | None = None
+    ) -> None:
         assert ops.packer
         self._ops = ops
         self._tiers = tiers
         self._records = records
         self._own = own
+        self._swiglu = swiglu
         self._slots = tiers.slots[records.stride]
         self._places = np.full(len(own), -1, np.int32)  # each expert's slot
         self._run = self._places.copy()  # the same, for those alone that are being multiplied
@@ -71,7 +74,7 @@ class OnDisk:
                     self._next._begin(likely)
                 self._run.fill(-1)
                 self._run[run] = self._places[run]
-                self._ops.experts(x, self._gate_up, self._down, chosen, weights, out, self._own.start)
+                self._ops.experts(x, self._gate_up, self._down, chosen, weights, out, self._own.start, self._swiglu)
                 self._slots.worth[self._places[run]] = self._use[run]
                 self._claim(wanted, claims)
         except Exception as error:

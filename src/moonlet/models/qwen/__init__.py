@@ -1,12 +1,16 @@
 """Qwen3, dense or with experts; Qwen3-VL, which adds sight; and Qwen3-Omni, which also hears and speaks."""
 
 from moonlet.models.family import Family
+from moonlet.models.qwen import qwen2, qwen2_5_vl
 from moonlet.models.qwen.network import text_network, vl_network
 from moonlet.models.qwen.omni_network import omni_network
 from moonlet.models.qwen.omni_prompter import OmniPrompter
 from moonlet.models.qwen.prompter import QwenPrompter
+from moonlet.models.qwen.qwen2_5_vl_prompter import Qwen25VlPrompter
 from moonlet.models.qwen.vl_prompter import Qwen3VlPrompter
 
+QWEN2 = Family(qwen2.network, qwen2.Qwen2Prompter)
+QWEN2_5_VL = Family(qwen2_5_vl.network, Qwen25VlPrompter)
 TEXT = Family(text_network, QwenPrompter, can_pool=True)
 VL = Family(vl_network, Qwen3VlPrompter, can_pool=True)
 OMNI = Family(omni_network, OmniPrompter)

@@ -13,11 +13,12 @@ from moonlet.inputs.media.mel import Mel
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.prompt import MediaItem
 from moonlet.models.expansion import Expansion
-from moonlet.models.options import VIDEO_OPTIONS, Options, VideoOptions, switch
+from moonlet.models.options import VIDEO_OPTIONS, Options, switch
 from moonlet.models.processor_files import read_processor
 from moonlet.models.qwen import timeline
 from moonlet.models.qwen.audio_encoder import Framing
 from moonlet.models.qwen.config import QwenFeatureExtractor, thinker_config
+from moonlet.models.qwen.frames import plan_frame_pairs
 from moonlet.models.qwen.pixels import QwenSizing
 from moonlet.models.qwen.timeline import PositionedRun
 from moonlet.models.qwen.vision_prompter import IMAGE_PAD, VIDEO_PAD, QwenVisionPrompter, requested_sizing
@@ -26,9 +27,6 @@ from moonlet.weights.checkpoint import Checkpoint
 _PADS = {"image": IMAGE_PAD, "video": VIDEO_PAD, "audio": "<|audio_pad|>"}
 
 # These are in no file of the checkpoint. They are the defaults of the vendor's processor.
-_FPS = 2.0
-_MIN_FRAMES = 4
-_MAX_FRAMES = 768
 _MIN_FRAME_PIXELS = 131_072
 _MAX_FRAME_PIXELS = 786_432
 
@@ -75,17 +73,8 @@ class OmniPrompter(QwenVisionPrompter):
         return replace(mixed, markup=f"<|audio_start|>{mixed.markup}<|audio_end|>")
 
     def _plan_sampling(self, clip: Clip, media: Media, options: Options) -> Sampling:
-        """Past the token budget, frames first get smaller and then fewer."""
-        asked = VideoOptions.of(options, _FPS, _MAX_FRAMES)
-        wanted = min(max(clip.seconds * asked.fps, _MIN_FRAMES), asked.max_frames, clip.frames)
-        items = max(1, int(wanted // self.frames_per_item))
-
-        budget = self.budget.video_tokens
         sizing = requested_sizing(self._frame_sizing, media, options)
-        pixels_per_item = max(budget * sizing.unit**2 / items, 1.05 * sizing.min_pixels)
-        sizing = replace(sizing, max_pixels=min(sizing.max_pixels, pixels_per_item))
-        taken = self.frames_per_item * max(1, min(items, budget // sizing.tokens(clip.size)))
-        return Sampling([index * clip.frames // taken for index in range(taken)], sizing.resizes(clip.size))
+        return plan_frame_pairs(clip, options, sizing, self.frames_per_item, self.budget.video_tokens)
 
     def _audio_runs(self, spectrogram: NDArray[np.float32]) -> list[PositionedRun]:
         """Windows never attend to each other, so each is an item. A sound that grows then keeps its first items."""

@@ -1,4 +1,4 @@
-"""The configs of the tools that write FP8 and FP4: DeepSeek's block FP8, ModelOpt and Quark."""
+"""The configs of the tools that write FP8 and FP4: DeepSeek's block FP8, gpt-oss's MXFP4, ModelOpt and Quark."""
 
 from dataclasses import replace
 from typing import Any
@@ -46,6 +46,13 @@ class Fp8Config(QuantizationConfig):
             format=replace(FP8, group_size=size),
             unquantized=patterns_containing(self.modules_to_not_convert or self.ignored_layers),
         )
+
+
+class Mxfp4Config(QuantizationConfig):
+    """gpt-oss's, in which only the experts are quantized."""
+
+    def scheme(self) -> Scheme:
+        return Scheme(format=MXFP4, unquantized=(r"(?!.*\.experts\.)",))
 
 
 class ModelOptLayer(JsonConfig):

@@ -5,7 +5,7 @@ from typing import Any
 
 from moonlet.weights.config_schema import JsonConfig, parse_config
 from moonlet.weights.quantization.compressed_tensors import CompressedTensorsConfig
-from moonlet.weights.quantization.floats import Fp8Config, ModelOptConfig, QuarkConfig
+from moonlet.weights.quantization.floats import Fp8Config, ModelOptConfig, Mxfp4Config, QuarkConfig
 from moonlet.weights.quantization.integers import AutoRoundConfig, AwqConfig, GptqConfig
 from moonlet.weights.quantization.scheme import QuantizationConfig, Scheme, unsupported
 
@@ -16,6 +16,7 @@ _CONFIGS: dict[str, type[QuantizationConfig]] = {
     "fp8": Fp8Config,
     "gptq": GptqConfig,
     "modelopt": ModelOptConfig,
+    "mxfp4": Mxfp4Config,
     "quark": QuarkConfig,
 }
 _OTHER_SPELLINGS = {"intel/auto-round": "auto-round", "auto_round": "auto-round"}

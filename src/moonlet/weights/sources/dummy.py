@@ -58,7 +58,7 @@ class Dummy(Source):
         return StoredMatrix(format, lambda rows: self._matrix(module, format, *flattened(shape)).cut(rows, ALL))
 
     def _format_of(self, module: str, shape: Shape) -> WeightFormat:
-        has_whole_groups = len(shape) == 2 and shape[1] % GROUP_SIZE == 0
+        has_whole_groups = len(shape) in (2, 3) and shape[-1] % GROUP_SIZE == 0
         is_excluded = any(pattern.match(module) for pattern in self._unquantized_modules)
         if self._quantized_format and has_whole_groups and not is_excluded:
             return self._quantized_format

@@ -4,9 +4,8 @@ transformers nests and renames modules in memory, and a trainer or a merge tool 
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from msgspec import field
@@ -14,8 +13,9 @@ from torch import Tensor
 
 from moonlet.common.errors import LoadError
 from moonlet.weights.config_schema import JsonConfig, PositiveInt
-from moonlet.weights.part import Part, Shape
-from moonlet.weights.source import FileSource, FormatReader, StoredTensor
+from moonlet.weights.part import Part
+from moonlet.weights.source import DerivedTensor, FileSource, FormatReader, StoredTensor
+from moonlet.weights.sources.gpt_oss import split_gpt_oss_experts
 
 # These modules only hold others. Which of them a name has differs between versions, and means nothing.
 _WRAPPERS = frozenset(
@@ -48,8 +48,14 @@ _RENAMES = {
     r"pos_emb\.position_embeddings": "pos_emb.weight",
     r"^mm_projector\.in_proj\.": "mm_projector.proj.0.",
     r"^mm_projector\.out_proj\.": "mm_projector.proj.2.",
+    r"^vision_tower\.(embeddings|encoder\.layers|post_layernorm)\.": r"vision_tower.vision_model.\1.",
+    # Gemma's projection and Mixtral's router get the names that such matrices usually have.
+    r"mm_input_projection_weight$": "mm_input_projection.weight",
+    r"block_sparse_moe\.gate\.": "mlp.gate.",
 }
 _NUMBERED_EXPERT = re.compile(r"experts\.\d")
+_MIXTRAL_EXPERT = re.compile(r"block_sparse_moe\.(experts\.\d+)\.(w[123])\.")
+_MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 _EXPERT_MODULE = re.compile(r"(.*experts)\.(\d+)\.(gate|up|down)_proj")
 _MOONVIT_QUERY = re.compile(r"vision_tower\.layers\.(\d+)\.attn\.q_proj\.(weight|bias)")
 
@@ -70,14 +76,6 @@ class LayoutConfig(_Tying):
     vision_config: _VisionHeads = field(default_factory=_VisionHeads)
 
 
-class DerivedTensor(NamedTuple):
-    """A tensor that is made from stored ones when it is read."""
-
-    dtype: torch.dtype
-    shape: Shape
-    read: Callable[[], Tensor]
-
-
 class AnyLayout(FileSource):
     def __init__(self, saved: Mapping[str, StoredTensor], config: LayoutConfig, *readers: FormatReader) -> None:
         entries = {
@@ -85,6 +83,7 @@ class AnyLayout(FileSource):
             for name, tensor in saved.items()
             if not name.endswith(_UNNEEDED_SUFFIXES)
         }
+        split_gpt_oss_experts(entries)
         _transpose_fused_experts(entries)
         _join_moonvit_qkv(entries, config.vision_config)
         is_tied = config.tie_word_embeddings or config.text_config.tie_word_embeddings
@@ -136,8 +135,8 @@ def _in_separate_experts(part: Part) -> Part:
 
 
 def _published_name(name: str) -> str:
-    if _NUMBERED_EXPERT.search(name):  # most tensors are these, and they have only one spelling
-        return name
+    if _NUMBERED_EXPERT.search(name):  # most tensors are these, and only Mixtral spells them otherwise
+        return _MIXTRAL_EXPERT.sub(lambda match: f"mlp.{match[1]}.{_MIXTRAL_PROJECTIONS[match[2]]}.", name)
     for pattern, replacement in _RENAMES.items():
         name = re.sub(pattern, replacement, name)
     return name

@@ -37,6 +37,7 @@ template <class Arguments> constexpr Op op() {
   return {[](const char* arguments, Team& team) { read<Arguments>(arguments).run(team); }, sizeof(Arguments)};
 }
 
+EXPORT const Op moonlet_add_norm = op<AddNorm>();
 EXPORT const Op moonlet_attention = op<Attention>();
 EXPORT const Op moonlet_causal_conv = op<CausalConv>();
 EXPORT const Op moonlet_delta_rule = op<DeltaRule>();

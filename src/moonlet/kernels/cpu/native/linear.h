@@ -30,7 +30,7 @@ struct Linear {
   }
 
   INLINE void finish(float* row, int64_t strip, const Strip& sums) const {
-    if (gated) return store_gated(row, out.width, strip, sums);
+    if (gated) return store_gated(row, out.width, strip, sums, activation);
     Strip y;
     UNROLL for (int p = 0; p < strip_panels; p++) y[p] = sums[p];
     if (bias) each_panel(strip, out.width, [&](int p, int64_t column, int64_t left) { y[p] += load(bias + column, left); });

@@ -196,9 +196,13 @@ template <int Panels = strip_panels, class F> INLINE void each_panel(int64_t str
 }
 
 // A gated matrix alternates panels of gate rows and up rows, so a strip gives two finished panels.
-INLINE void store_gated(float* row, int64_t width, int64_t strip, const Strip& sums) {
+// The activation is SiLU unless another is named.
+INLINE void store_gated(float* row, int64_t width, int64_t strip, const Strip& sums, Activation activation = Activation::none) {
+  Floats gates[strip_panels / 2];
+  UNROLL for (int p = 0; p < strip_panels / 2; p++) gates[p] = sums[2 * p];
+  activate(activation == Activation::none ? Activation::silu : activation, gates);
   each_panel<strip_panels / 2>(strip, width, [&](int p, int64_t column, int64_t left) {
-    store(row + column, silu(sums[2 * p]) * sums[2 * p + 1], left);
+    store(row + column, gates[p] * sums[2 * p + 1], left);
   });
 }
 

@@ -36,6 +36,22 @@ struct Norm {
   }
 };
 
+// Adds `branch` to `x`, leaves zeros in its place, and writes the RMS norm of the sum.
+struct AddNorm {
+  Rows x, branch, out;
+  const float* weight;
+  double eps;
+
+  void run(Team& team) const {
+    team.evenly(x.tokens, [&](int64_t token) {
+      float *row = x.at(token), *added = branch.at(token);
+      for (int64_t i = 0; i < x.width; i++) row[i] += added[i];
+      std::fill_n(added, x.width, 0.0f);
+      normalize(row, out.at(token), x.width, weight, nullptr, eps);
+    });
+  }
+};
+
 // A token's row of cos_sin holds the cosines of its pairs' angles, then their sines.
 struct CosSin {
   Rows positions, out;
