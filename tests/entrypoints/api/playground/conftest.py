@@ -83,6 +83,12 @@ def visit(context):
 
 
 @pytest.fixture
+def page(visit, server, script):
+    script(server.engine, "Yes.<|im_end|>")
+    return visit(server.url)
+
+
+@pytest.fixture
 def asked(monkeypatch):
     """The conversations that reach an engine."""
     seen, request = [], Engine.request

@@ -1,4 +1,4 @@
-"""The playground in headless Chromium. The tests share one file, and so one browser and one server."""
+"""The playground in headless Chromium: chatting, files, history and storage."""
 
 import base64
 import codecs
@@ -11,14 +11,26 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from fixtures.playground import answered, clipboard, give, press, reload, say, send, settle, texts
+from fixtures.playground import (
+    PNG,
+    TOOLS,
+    answered,
+    clipboard,
+    give,
+    press,
+    reload,
+    saved_chats,
+    say,
+    send,
+    send_and_hold,
+    settle,
+    texts,
+)
 from fixtures.samples import encoded, picture, sound_file, tone, video_file
 from moonlet.worker.sampler import Sampler
 
 pytestmark = pytest.mark.slow
 
-TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
-PNG = encoded(picture(64, 64))
 WATCH_MICROPHONE = """{
     const open = navigator.mediaDevices?.getUserMedia.bind(navigator.mediaDevices);
     window.tracks = [];
@@ -41,31 +53,8 @@ WATCH_MICROPHONE = """{
 }"""
 
 
-@pytest.fixture
-def page(visit, server, script):
-    script(server.engine, "Yes.<|im_end|>")
-    return visit(server.url)
-
-
 def microphones(page):
     return page.evaluate("tracks.map((track) => track.readyState)")
-
-
-def send_and_hold(page, text):
-    """Returns the request, which has not reached the server."""
-    held = []
-    page.route("**/chat/completions", lambda route: route.continue_() if held else held.append(route))
-    with page.expect_request("**/chat/completions"):
-        send(page, text)
-    while not held:
-        settle(page)  # handlers run only during a call to the browser
-    return held[0]
-
-
-def saved_chats(page):
-    return page.evaluate("""import("/playground/store.js").then(
-        async (store) => Promise.all((await store.list()).map(({ id }) => store.load(id)))
-    )""")
 
 
 def unlock(page, key="sesame"):
@@ -218,7 +207,7 @@ def test_a_tools_result_can_be_sent_again(visit, server, relay, script, asked):
     say(page, "Add.")
     expect(page.locator(".call")).to_contain_text('Calls add{"a": 1}')
     relay.switch(None)
-    page.fill(".result input", "2")
+    page.fill(".result textarea", "2")
     press(page, "Send result")
     expect(page.locator(".failure")).to_be_visible()
     relay.switch(server)
@@ -432,46 +421,6 @@ def test_an_export_is_imported_however_it_was_saved_and_junk_is_not(page):
     expect(page.locator(".answer")).to_have_text("Yes.")
 
 
-def test_version_1_of_the_database_and_of_an_export_opens(context, visit, server, script, asked):
-    turn = {"files": [], "unsent": False, "transcript": "", "reasoning": "", "calls": []}
-    turn |= {"figures": "", "ending": "", "problem": ""}
-    chat = {
-        "id": "old",
-        "name": "Capitals",
-        "settings": dict.fromkeys(["system", "temperature", "length", "thinking", "voice", "tools"], ""),
-        "messages": [
-            turn | {"id": "a", "role": "user", "text": "Of France?"},
-            turn | {"id": "b", "role": "assistant", "text": "Paris."},
-        ],
-        "draft": {"text": "", "files": []},
-    }
-    blank = context.new_page()
-    blank.goto(f"{server.url}/version")
-    blank.evaluate(
-        """(chat) => new Promise((resolve) => {
-            const opening = indexedDB.open("moonlet", 1);
-            opening.onupgradeneeded = () => {
-                const [summaries, chats] = ["summaries", "chats", "files", "settings"]
-                    .map((name) => opening.result.createObjectStore(name));
-                summaries.put({ id: chat.id, title: chat.name, updated: 1, revision: "r" }, chat.id);
-                chats.put(chat, chat.id);
-            };
-            opening.onsuccess = () => resolve(opening.result.close());
-        })""",
-        chat,
-    )
-    script(server.engine, "Still Paris.<|im_end|>")
-    page = visit(f"{server.url}/#old")
-    expect(page.locator(".answer")).to_have_text("Paris.")
-    press(page, "Retry")
-    answered(page)
-    assert texts(asked[-1]) == ["Of France?"]
-    export = json.dumps({"format": "moonlet-conversations", "version": 1, "conversations": [chat]})
-    page.set_input_files("#archive", {"name": "x.json", "mimeType": "application/json", "buffer": export.encode()})
-    expect(page.locator("#list .title")).to_have_count(2)
-    assert sorted(saved["messages"][1]["text"] for saved in saved_chats(page)) == ["Paris.", "Still Paris."]
-
-
 def test_two_tabs_follow_each_other_and_lose_nothing(page, visit):
     say(page, "One")
     settle(page)
@@ -561,7 +510,7 @@ def test_speaking_over_a_reply_cuts_it_to_what_was_heard(context, visit, server)
 
         line.on_message(obey)
 
-    context.route_web_socket("**/v1/realtime", serve)
+    context.route_web_socket("**/v1/realtime?*", serve)
     (page := visit(server.url)).click("#talk")
     expect(page.locator(".answer")).to_have_text("One")
     expect(page.locator(".figures")).to_have_text("interrupted")

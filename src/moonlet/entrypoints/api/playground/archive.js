@@ -1,4 +1,4 @@
-// Conversations as a JSON file. An import takes only the fields it knows, each checked, and gives everything a new id.
+// Conversations as a JSON file. An import checks each field, refuses any that it would lose, and gives everything a new id.
 import { NO_SETTINGS, filesOf, newChat, newMessage } from "./conversation.js";
 import { KINDS, dataUrl, fromBase64, newFile } from "./files.js";
 
@@ -19,7 +19,7 @@ export async function fromArchive(file) {
     const archive = JSON.parse(await readText(file));
     if (archive?.format !== FORMAT || !Number.isInteger(archive.version)) throw new Error("it is not an export of this page");
     if (archive.version > VERSION) throw new Error(`it has version ${archive.version}, and needs a newer moonlet`);
-    return listOf(chat)(archive.conversations, "conversations");
+    return fields({ conversations: listOf(chat) }, ["format", "version"])(archive, "").conversations;
   } catch (error) {
     throw new Error(`${file.name} was not imported: ${error instanceof SyntaxError ? "it is not valid JSON" : error.message}.`);
   }
@@ -42,11 +42,15 @@ const list = reader([], Array.isArray, "a list");
 const object = reader({}, (value) => typeof value === "object" && !Array.isArray(value), "an object");
 const oneOf = (...names) => reader("", (value) => names.includes(value), `one of ${names.join(", ")}`);
 const listOf = (read) => (value, where) => list(value, where).map((item, index) => read(item, `${where}[${index}]`));
-const fields = (shape) => (value, where) =>
-  Object.fromEntries(Object.entries(shape).map(([key, read]) => [key, read(object(value, where)[key], `${where}.${key}`)]));
+const fields = (shape, unread = ["id"]) => (value, where) => {
+  const given = object(value, where), place = (key) => (where ? `${where}.${key}` : key);
+  const unknown = Object.keys(given).find((key) => !Object.hasOwn(shape, key) && !unread.includes(key));
+  if (unknown !== undefined) throw new Error(`${place(unknown)} is not one of the fields there, which are ${Object.keys(shape).join(", ")}`);
+  return Object.fromEntries(Object.entries(shape).map(([key, read]) => [key, read(given[key], place(key))]));
+};
 
 function file(value, where) {
-  const { name, kind, blob } = fields({ name: text, kind: oneOf(...Object.keys(KINDS)), blob: text })(value, where);
+  const { name, kind, blob } = fields({ name: text, kind: oneOf(...Object.keys(KINDS)), blob: text }, ["id", "problem"])(value, where);
   try {
     const [start, type] = /^data:([^,]*);base64,/.exec(blob);
     return newFile(name, kind, [fromBase64(blob.slice(start.length))], type);

@@ -1,15 +1,14 @@
 // The list of conversations.
 import { fromArchive, toArchive } from "./archive.js";
 import { isEmpty, newChat } from "./conversation.js";
-import { button, byId, drawChildren, element, form } from "./dom.js";
-import { speaker } from "./speaker.js";
-import { changed, guarded, open, refreshList, state, stored, update } from "./state.js";
+import { button, byId, drawChildren, element, form, onEscape } from "./dom.js";
+import { changed, chatOf, deletedElsewhere, guarded, open, refreshList, state, stop, stored, update } from "./state.js";
 import * as store from "./store.js";
 
 const narrow = matchMedia("(width < 60rem)");  // where the list covers the conversation
 
 export function drawChats() {
-  drawChildren(byId("list"), state.summaries.map(({ id, title }) => (state.editing === id
+  drawChildren(byId("list"), state.summaries.map(({ id, title }) => (state.renaming === id
     ? [[id], () => renamer(id, title)]
     : [[id, title], () => row(id, title), (node) => (node.firstChild.ariaCurrent = id === state.chat.id)])));
 }
@@ -19,24 +18,24 @@ function show(visible) {
   byId("menu").ariaExpanded = visible;
 }
 
-const chatOf = async (id) => (id === state.chat.id ? state.chat : store.load(id));
+export function uncover() {
+  if (narrow.matches) show(false);
+}
 
 async function enter(chat) {
-  if (chat !== state.chat) {
-    await open(chat);
-    speaker.silence();
-  }
-  if (narrow.matches) show(false);
+  if (chat !== state.chat) await open(chat);
+  uncover();
   byId("prompt").focus();
 }
 
 function row(id, title) {
   const rename = () => {
-    update({ editing: id });
+    update({ renaming: id });
     byId("list").querySelector("input").select();
   };
   const remove = async () => {
     if (!confirm(`Delete “${title}”?`)) return;
+    await stop(await chatOf(id));
     if (id === state.chat.id) await open(newChat(state.chat.settings), { discard: true });
     await store.remove(id);
     await (state.storageProblem ? changed() : refreshList());  // there may be room now
@@ -49,21 +48,19 @@ function row(id, title) {
 
 function renamer(id, title) {
   const field = element("input", { value: title, ariaLabel: "The conversation's name" });
-  field.onkeydown = ({ key }) => {
-    if (key === "Escape") update({ editing: null });
-  };
   const submit = guarded(async () => {
     const chat = await chatOf(id);
-    state.editing = null;
+    state.renaming = null;
     await (chat ? changed(Object.assign(chat, { name: field.value.trim() })) : refreshList());
   });
-  return element("li", {}, form("row", submit, field, element("button", {}, "Save")));
+  const onkeydown = onEscape(() => update({ renaming: null }));
+  return element("li", { onkeydown }, form("row", submit, field, element("button", {}, "Save")));
 }
 
-// The open one is taken from the page, where it is whole even if storage is full.
+// Those that the page holds are taken from there, where they are whole even if storage is full.
 async function exportAll() {
   const others = ((await stored(store.list())) ?? []).filter(({ id }) => id !== state.chat.id);
-  const chats = [state.chat, ...(await Promise.all(others.map(({ id }) => store.load(id))))];
+  const chats = [state.chat, ...(await Promise.all(others.map(({ id }) => chatOf(id))))];
   const href = URL.createObjectURL(await toArchive(chats.filter((chat) => chat && !isEmpty(chat))));
   element("a", { href, download: "moonlet-conversations.json" }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
@@ -75,7 +72,7 @@ async function importAll(file) {
   try {
     for (const chat of chats.reverse()) await store.save(chat).then(() => count++);
   } finally {
-    update({ problem: "", note: `Imported ${count} of ${chats.length} from ${file.name}.` });
+    update({ note: `Imported ${count} of ${chats.length} from ${file.name}.` });
     await refreshList();
   }
 }
@@ -84,10 +81,12 @@ async function importAll(file) {
 store.otherTabs.onmessage = async () => {
   await refreshList();
   const { chat } = state, summary = state.summaries.find(({ id }) => id === chat.id);
+  if (!summary && (await stored(store.wasDeleted(chat.id)))) return deletedElsewhere(chat);
   if (!summary || summary.revision === chat.revision) return;
   const newer = await stored(store.load(chat.id));
   const drafting = ({ draft }) => draft.text || draft.files.length;
-  const busy = state.work || state.editing || state.storageProblem || drafting(chat);
+  const editing = state.renaming || chat.messages.some(({ id }) => state.edits.has(id));
+  const busy = state.work || editing || state.storageProblem || drafting(chat);
   if (newer && state.chat === chat && !busy && !drafting(newer) && newer.messages.at(-1)?.ending !== "interrupted") update({ chat: newer });
 };
 

@@ -1,13 +1,13 @@
 // The draft, and the ways to add to it and send it.
 import { newMessage } from "./conversation.js";
-import { button, byId, drawChildren, setText } from "./dom.js";
+import { button, byId, drawChildren, onEscape, setText } from "./dom.js";
 import { KINDS, readFile } from "./files.js";
 import { submitOnEnter } from "./log.js";
 import { record } from "./microphone.js";
 import { answer } from "./reply.js";
 import { checkSettings } from "./settings.js";
 import { speaker } from "./speaker.js";
-import { capabilities, changed, guarded, refreshModel, state, stop, update } from "./state.js";
+import { capabilities, changed, draw, guarded, refreshModel, state, stop, update } from "./state.js";
 import { talk } from "./talk.js";
 
 export const kinds = () => capabilities().inputs.filter((kind) => kind in KINDS);
@@ -26,7 +26,7 @@ export function drawComposer() {
   byId("record").disabled = Boolean(work?.talking);
   byId("talk").disabled = Boolean(work || recording);
   setText(byId("stop"), work?.talking ? "Hang up" : "Stop");
-  byId("stop").hidden = !work;
+  byId("stop").hidden = !work && !speaker.playing;
   byId("send").hidden = Boolean(work);
 }
 
@@ -38,22 +38,22 @@ function detach(id) {
 let attaching = Promise.resolve();  // files join in the order given, and before the draft is sent
 
 function attach(given) {
-  const files = [...given];
+  const files = [...given], { chat } = state;
   attaching = attaching.then(guarded(async () => {
-    if (!state.model) await refreshModel();
+    if (!state.model) await refreshModel(state.chat);
     const refused = new Map();  // names, by the reason
     for (const each of files) {
       try {
         const file = await readFile(each);
         if (!kinds().includes(file.kind)) throw new Error(`this model takes ${kindsInWords("conjunction") || "only text"}`);
-        state.chat.draft.files.push(file);
+        chat.draft.files.push(file);
       } catch ({ message }) {
         refused.set(message, [...(refused.get(message) ?? []), each.name]);
       }
     }
     const listed = (names) => `${new Intl.ListFormat("en").format(names)} ${names.length > 1 ? "were" : "was"}`;
     state.problem = [...refused].map(([reason, names]) => `${listed(names)} left out: ${reason}.`).join(" ");
-    changed();
+    changed(chat);
   }));
 }
 
@@ -86,6 +86,12 @@ async function send(event) {
   byId("scroller").scrollTop = byId("scroller").scrollHeight;
 }
 
+function hush() {
+  speaker.silence();
+  stop();
+  draw();
+}
+
 byId("composer").onsubmit = guarded(send);
 byId("prompt").onkeydown = submitOnEnter;
 byId("prompt").oninput = ({ target }) => {
@@ -94,7 +100,7 @@ byId("prompt").oninput = ({ target }) => {
 };
 // The second click of a double click would stop what the first began.
 byId("record").onclick = ({ detail }) => detail > 1 || (state.recording ? stopRecording() : startRecording());
-byId("stop").onclick = ({ detail }) => detail > 1 || stop();
+byId("stop").onclick = ({ detail }) => detail > 1 || hush();
 byId("talk").onclick = guarded(() => {
   checkSettings();
   talk();
@@ -104,11 +110,7 @@ byId("files").onchange = ({ target }) => {
   attach(target.files);
   target.value = "";
 };
-document.onkeydown = ({ key, isComposing }) => {
-  if (key !== "Escape" || isComposing) return;
-  speaker.silence();
-  stop();
-};
+document.onkeydown = onEscape(hush);
 document.onpaste = (event) => {
   // Office programs copy a picture of the text along with the text.
   if (!event.clipboardData.files.length || event.clipboardData.types.includes("text/rtf")) return;

@@ -2,7 +2,7 @@
 import { dataUrl, newId } from "./files.js";
 
 // As they are typed. An empty one is left to the server.
-export const NO_SETTINGS = { system: "", temperature: "", length: "", thinking: "", voice: "", tools: "" };
+export const NO_SETTINGS = { system: "", temperature: "", length: "", thinking: "", voice: "", tools: "", model: "" };
 
 export const newChat = (settings) => ({
   id: newId(),

@@ -17,6 +17,13 @@ export function form(className, submit, ...children) {
   return element("form", { className, onsubmit }, ...children);
 }
 
+// Escape cancels only the innermost thing, so it goes no further.
+export const onEscape = (cancel) => (event) => {
+  if (event.key !== "Escape" || event.isComposing) return;
+  event.stopPropagation();
+  cancel();
+};
+
 // Setting the same text again would lose a selection, and make a screen reader repeat it.
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;

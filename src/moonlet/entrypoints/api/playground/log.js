@@ -1,12 +1,11 @@
 // Draws the conversation's messages, with what can be done to each.
-import { button, byId, copyButton, drawChildren, element, form, setText } from "./dom.js";
+import { button, byId, copyButton, drawChildren, element, form, onEscape, setText } from "./dom.js";
 import { preview, releasePreviews } from "./files.js";
 import { drawMarkdown } from "./markdown.js";
 import { answer, requestFor } from "./reply.js";
 import { checkSettings } from "./settings.js";
 import { asCurl, asPython } from "./snippets.js";
-import { speaker } from "./speaker.js";
-import { capabilities, changed, guarded, shownMessages, state, update } from "./state.js";
+import { capabilities, changed, draw, guarded, shownMessages, state } from "./state.js";
 
 let shown;  // the conversation whose messages the handlers hold
 let lastHeight = 0;
@@ -18,7 +17,7 @@ export function drawLog() {
     releasePreviews();
     lastHeight = 0;
   }
-  byId("log").ariaBusy = Boolean(state.live);
+  byId("log").ariaBusy = Boolean(state.work?.live);
   drawChildren(byId("log"), shownMessages().map((message) => [
     message.id,
     () => element("article", { className: message.role, ariaLabel: message.role === "user" ? "You" : "The model" }),
@@ -35,29 +34,29 @@ const askAgain = guarded((count, changes) => {
 
 function partsOf(message) {
   const { role, text, transcript, reasoning, calls, problem } = message;
-  const live = message === state.live, busy = Boolean(state.work), editing = state.editing === message.id;
+  const live = message === state.work?.live, busy = Boolean(state.work), edit = state.edits.get(message.id);
   const thinking = live && !text && !calls.length, files = message.files.map((file) => filePart(message, file));
   const status = statusOf(message, live), line = (className, properties) => () => element("p", { className, ...properties });
   return [
     ...(role === "user" ? files : []),
     reasoning && [["reasoning", thinking], () => fold(thinking), (node) => setText(node.lastChild, reasoning)],
     // After an edit that could not be sent, the text that was kept shows above it.
-    (!editing || state.unsentEdit !== null) && text && (role === "user"
+    (!edit || edit.failed) && text && (role === "user"
       ? ["text", line("text"), (node) => setText(node, text)]
       : ["answer", () => element("div", { className: "answer" }), (node) => drawMarkdown(node, text)]),
-    editing && ["editor", () => editor(message)],
+    edit && ["editor", () => editor(message, edit), (node) => (node.querySelector(".primary").disabled = busy)],
     transcript && ["transcript", line("transcript"), (node) => setText(node, transcript)],
     ...calls.map((call, index) => [[index, call.arguments, call.sent, busy], () => callCard(message, call, busy)]),
     ...(role === "user" ? [] : files),
     problem && ["problem", line("failure", { role: "alert" }), (node) => setText(node, problem)],
     status && ["figures", line("figures"), (node) => setText(node, status)],
-    !live && !editing && [["actions", busy, Boolean(text || transcript)], () => actions(message, busy)],
+    !live && !edit && [["actions", busy, Boolean(text || transcript)], () => actions(message, busy)],
   ];
 }
 
 function statusOf(message, live) {
   if (live) return message.figures || (message.text ? "" : "Reading…");
-  if (message.unsent && shownMessages()[placeOf(message) + 1] !== state.live) return "Not sent, and left out of later requests";
+  if (message.unsent && shownMessages()[placeOf(message) + 1] !== state.work?.live) return "Not sent, and left out of later requests";
   return [message.figures, message.ending].filter(Boolean).join(" · ");
 }
 
@@ -82,12 +81,14 @@ function actions(message, disabled) {
     state.chat.messages.splice(placeOf(message), 1);
     changed();
   };
-  const edit = () => {
-    update({ editing: message.id, unsentEdit: null });
-    byId("log").querySelector(".editor textarea").focus();
+  const edit = ({ target }) => {
+    const article = target.closest("article");
+    state.edits.set(message.id, { text: message.text, failed: false });
+    draw();
+    article.querySelector(".editor textarea").focus();
   };
   const program = (label, write) => {
-    const text = async () => write((await requestFor(shownMessages().slice(0, placeOf(message)))).body);
+    const text = async () => write((await requestFor(state.chat, state.model, shownMessages().slice(0, placeOf(message)))).body);
     return copyButton(label, text, { title: `Copy the request as ${label}` });
   };
   const reply = message.role === "assistant", worded = message.text || message.transcript;
@@ -101,22 +102,24 @@ function actions(message, disabled) {
 }
 
 // The user's message is answered anew. The model's is only changed.
-function editor(message) {
-  const value = state.unsentEdit ?? message.text;
-  const field = element("textarea", { value, ariaLabel: "The message's text", required: !message.files.length });
-  const asks = message.role === "user", cancel = () => update({ editing: null });
+function editor(message, edit) {
+  const field = element("textarea", { value: edit.text, ariaLabel: "The message's text", required: !message.files.length });
+  const asks = message.role === "user";
+  const cancel = () => {
+    state.edits.delete(message.id);
+    draw();
+  };
   const submit = () => {
-    if (asks) return askAgain(placeOf(message) + 1, { text: field.value, unsent: true });
-    message.text = field.value;
-    state.editing = null;
+    if (state.work) return;
+    if (asks) return askAgain(placeOf(message) + 1, { text: edit.text, unsent: true });
+    message.text = edit.text;
+    state.edits.delete(message.id);
     changed();
   };
-  field.onkeydown = (event) => {
-    if (event.key === "Escape") cancel();
-    else if (asks) submitOnEnter(event);
-  };
+  field.oninput = () => (edit.text = field.value);
+  if (asks) field.onkeydown = submitOnEnter;
   const buttons = [element("button", { className: "primary" }, asks ? "Send again" : "Save"), button("Cancel", cancel)];
-  return form("editor", submit, field, element("div", { className: "row" }, ...buttons));
+  return Object.assign(form("editor", submit, field, element("div", { className: "row" }, ...buttons)), { onkeydown: onEscape(cancel) });
 }
 
 export function submitOnEnter(event) {
@@ -127,21 +130,20 @@ export function submitOnEnter(event) {
 
 // A result stays in its field until the server has taken it. The model is asked once every call has one.
 function callCard(message, call, disabled) {
-  const field = element("input", { value: call.result, placeholder: "The tool's result", ariaLabel: "The tool's result", required: true, disabled });
+  const field = element("textarea", { value: call.result, rows: 1, placeholder: "The tool's result", ariaLabel: "The tool's result", required: true, disabled });
+  field.onkeydown = submitOnEnter;
   field.oninput = () => {
     call.result = field.value;
     changed();
   };
   const submit = () => {
-    const missing = [...field.closest("article").querySelectorAll(".result input")].find((other) => !other.value);
+    const missing = [...field.closest("article").querySelectorAll(".result textarea")].find((other) => !other.value);
     if (missing) missing.focus();
     else askAgain(placeOf(message) + 1);
   };
   const result = call.sent ? element("pre", {}, call.result) : form("row result", submit, field, element("button", { disabled }, "Send result"));
   return element("div", { className: "call" }, "Calls ", element("strong", {}, call.name), element("pre", {}, call.arguments), result);
 }
-
-byId("log").addEventListener("play", () => state.work?.talking || speaker.silence(), { capture: true });
 
 // The view follows a growing reply, unless the reader has scrolled up.
 new ResizeObserver(() => {

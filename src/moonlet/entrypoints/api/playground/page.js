@@ -5,10 +5,11 @@ import { isEmpty, newChat } from "./conversation.js";
 import { byId, setText } from "./dom.js";
 import { drawLog } from "./log.js";
 import { drawSettings } from "./settings.js";
-import { capabilities, hasUnsavedChanges, open, painters, refreshList, refreshModel, state, stored, update } from "./state.js";
+import { speaker } from "./speaker.js";
+import { capabilities, chatOf, open, painters, refreshList, refreshModel, state, stored, update, wouldLoseWork } from "./state.js";
 import * as store from "./store.js";
 
-const RETRY_MS = 2000;
+const RETRY_MS = 2000, RETRYING = "Trying again…";
 
 function drawFrame() {
   const { inputs, voices, reasoning, tools } = capabilities(), name = state.model?.id ?? "";
@@ -27,31 +28,32 @@ function drawFrame() {
 
 function drawPage() {
   const focused = document.activeElement;
+  speaker.follow(state.work?.live);
   [drawFrame, drawChats, drawSettings, drawLog, drawComposer].forEach((paint) => paint());
   // A keyboard's user is not left nowhere when a control goes. On a touch screen this would raise the keyboard.
   if ((!focused.isConnected || focused.hidden || focused.disabled) && !matchMedia("(pointer: coarse)").matches) byId("prompt").focus();
 }
 
 async function addressed() {
-  return (await stored(store.load(location.hash.slice(1)))) ?? newChat(await stored(store.latestSettings()));
+  return (await stored(chatOf(location.hash.slice(1)))) ?? newChat(await stored(store.latestSettings()));
 }
 
 async function connect() {
   try {
-    await refreshModel();
-    update({ note: "" });
+    await refreshModel(state.chat);
+    if (state.note.endsWith(RETRYING)) update({ note: "" });
   } catch (error) {
-    update({ note: `${error.message} Trying again…` });
+    update({ note: `${error.message} ${RETRYING}` });
     setTimeout(connect, RETRY_MS);
   }
 }
 
 state.chat = await addressed();
 state.chat.draft.text ||= byId("prompt").value;  // typed while the page was loading
-painters.push(drawPage);
+painters.add(drawPage);
 refreshList();
 connect();
 onhashchange = async () => open(await addressed());
 onbeforeunload = (event) => {
-  if (hasUnsavedChanges()) event.preventDefault();
+  if (wouldLoseWork()) event.preventDefault();
 };

@@ -4,14 +4,14 @@ import { newId } from "./files.js";
 import * as server from "./server.js";
 import { LABELS, options } from "./settings.js";
 import { soundFile, speaker } from "./speaker.js";
-import { capabilities, mayLeave, progressed, refreshModel, state, update, work } from "./state.js";
+import { about, capabilities, changed, draw, mayLeave, progressed, refreshModel, startWork, state } from "./state.js";
 
 // Over less than this, a rate tells how the network bunched the chunks.
 const RATE_TOKENS = 10, RATE_SECONDS = 0.25;
 
-export async function requestFor(history) {
-  const { messages, places } = await apiMessages(state.chat.settings.system.trim(), turnsOf(history, capabilities()));
-  return { body: { model: state.model?.id, messages, ...options() }, places };
+export async function requestFor({ settings }, model, history) {
+  const { messages, places } = await apiMessages(settings.system.trim(), turnsOf(history, capabilities(model)));
+  return { body: { model: model?.id, messages, ...options(settings, model) }, places };
 }
 
 // Answers the first `count` messages, with `changes` to the last of them.
@@ -22,43 +22,44 @@ export function answer(count, changes) {
   const history = messages.slice(0, count);
   // If the page is closed during the reply, this ending is the one that was saved.
   const reply = newMessage("assistant", { ending: "interrupted" });
-  state.live = reply;
   speaker.silence();
   if (changes || branches || hasContent(messages[count])) {
-    work((signal) => attempt(reply, history, { changes, branches }, signal));
+    startWork((work) => attempt(work, history, { changes, branches }), { live: reply });
   } else {
     state.chat.messages = [...history, reply];
-    work((signal) => write(reply, history, signal));
+    startWork((work) => write(work, history), { live: reply });
   }
 }
 
 // The new exchange is only shown while it is written. The conversation changes once the reply is whole, so a failure,
 // a stop or a closed tab leaves it as it was. If it had gone on from there, a copy of it takes the new exchange.
-async function attempt(reply, history, { changes, branches }, signal) {
-  const asked = history.at(-1);
+async function attempt(work, history, { changes, branches }) {
+  const { chat, live: reply } = work, asked = history.at(-1);
   if (changes) history = [...history.slice(0, -1), { ...asked, ...changes, id: newId() }];
   const messages = [...history, reply];
-  update({ attempt: messages });
-  const finished = await write(reply, history, signal);
-  state.attempt = null;
-  if (finished && hasAnswer(reply)) {
-    if (branches) state.chat = branchOf(state.chat, messages);
-    else state.chat.messages = messages;
+  work.attempt = messages;
+  draw();
+  const finished = await write(work, history);
+  if (!finished || !hasAnswer(reply)) {
+    state.problem = reply.problem;
+    state.note = about(chat, `The new reply ${finished ? "had no answer" : "was not finished"}, so nothing was replaced.`);
+    if (changes) state.edits.get(asked.id).failed = true;
     return;
   }
-  state.problem = reply.problem;
-  state.note = `The new reply ${finished ? "had no answer" : "was not finished"}, so nothing was replaced.`;
-  if (changes) Object.assign(state, { editing: asked.id, unsentEdit: changes.text });
+  if (changes) state.edits.delete(asked.id);
+  if (!branches) return void (chat.messages = messages);
+  const branch = branchOf(chat, messages);
+  if (chat === state.chat) state.chat = branch;
+  work.done.then(() => changed(branch));  // last, so that it comes first in the list
 }
 
 // Resolves to whether the reply came to its end.
-async function write(reply, history, signal) {
+async function write({ chat, live: reply, signal }, history) {
   const sound = [];
   let request;
   let finished = false;
   try {
-    await refreshModel(signal);
-    request = await requestFor(history);
+    request = await requestFor(chat, await refreshModel(chat, signal), history);
     request.places.forEach((file) => delete file.problem);
     const count = meter(), asked = history.at(-1);
     let ending = "";
@@ -71,15 +72,15 @@ async function write(reply, history, signal) {
         reply.calls[index] ??= { id, name: piece.name, arguments: "", result: "", sent: false };
         reply.calls[index].arguments += piece.arguments;
       }
-      if (audio?.data) sound.push(speaker.play(audio.data));
+      if (audio?.data) sound.push(speaker.play(reply, audio.data));
       if (usage?.completion_tokens) reply.figures = count(usage.completion_tokens);
       if (choice?.finish_reason === "length") ending = "cut off at the limit";
-      progressed();
+      progressed(chat);
     }
     reply.ending = ending;
     finished = true;
   } catch (error) {
-    speaker.silence();
+    if (chat === state.chat) speaker.silence();
     reply.calls = [];  // one that was cut short cannot be answered
     reply.ending = signal.aborted ? "stopped" : "";
     if (!signal.aborted) reply.problem = blame(error, request?.places ?? []);

@@ -1,9 +1,10 @@
 // The page's calls to the API. It asks for the key whenever the server wants one.
-import { byId } from "./dom.js";
+import { byId, onEscape } from "./dom.js";
 
 export const BASE = new URL("v1", location.href).href;
 export const key = () => sessionStorage.getItem("key");
 
+byId("lock").onkeydown = onEscape(() => {});
 byId("lock").onsubmit = () => {
   sessionStorage.setItem("key", byId("key").value.trim());
   byId("key").value = "";
@@ -22,7 +23,7 @@ async function request(path, options) {
     if (response.ok) return response;
     if (response.status !== 401) {
       const body = await response.json().catch(() => null);
-      throw refusal(body?.error ?? { message: `The server answered ${response.status}.` });
+      throw refusal(body?.error?.message ? body.error : { message: `The server answered ${response.status}.` });
     }
     byId("refused").hidden = !key();
     byId("lock").showModal();
@@ -30,9 +31,16 @@ async function request(path, options) {
   }
 }
 
-export async function model(signal) {
-  return (await (await request("models", { signal })).json().catch(failing(BROKEN))).data[0];
+const get = async (path, signal) => (await request(path, { signal })).json().catch(failing(BROKEN));
+
+// Those that can chat. One that the server has not looked at yet has no capabilities here, and `model` gives them.
+export async function models(signal) {
+  const chatting = (await get("models", signal)).data.filter(({ task = "generate" }) => task === "generate");
+  const isAlias = (model) => !model.parent && chatting.find(({ root }) => root === model.root) !== model;
+  return chatting.filter((model) => !isAlias(model));
 }
+
+export const model = (id, signal) => get(`models/${id.split("/").map(encodeURIComponent).join("/")}`, signal);
 
 export async function* chunks(body, signal) {
   const streamed = { ...body, stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
@@ -53,7 +61,8 @@ export async function* chunks(body, signal) {
 }
 
 // A browser can set no header on a WebSocket, so the key is offered as a subprotocol.
-export function realtime() {
+export function realtime(model) {
   if (/[^\w!#$%&'*+.^`|~-]/.test(key() ?? "")) throw new Error("To talk, the API key must be of letters, digits, dots and dashes.");
-  return new WebSocket(`${BASE.replace(/^http/, "ws")}/realtime`, ["realtime", ...(key() ? [`openai-insecure-api-key.${key()}`] : [])]);
+  const url = `${BASE.replace(/^http/, "ws")}/realtime?${new URLSearchParams({ model })}`;
+  return new WebSocket(url, ["realtime", ...(key() ? [`openai-insecure-api-key.${key()}`] : [])]);
 }

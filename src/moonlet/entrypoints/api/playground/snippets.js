@@ -11,17 +11,31 @@ export function asCurl(body) {
 
 export function asPython({ chat_template_kwargs, ...body }) {
   if (chat_template_kwargs) body.extra_body = { chat_template_kwargs };
+  if (body.audio) body.audio = { ...body.audio, format: "wav" };
+  const imports = [body.audio && "import base64", key() && "import os"].filter(Boolean);
   return [
-    ...(key() ? ["import os", ""] : []),
+    ...(imports.length ? [...imports, ""] : []),
     "from openai import OpenAI",
     "",
     `client = OpenAI(base_url=${literal(BASE)}, api_key=${key() ? 'os.environ["API_KEY"]' : '"none"'})`,
     "reply = client.chat.completions.create(",
     ...Object.entries(body).map(([name, value]) => `    ${name}=${literal(value).replaceAll("\n", "\n    ")},`),
     ")",
-    "print(reply.choices[0].message.content)\n",
+    "message = reply.choices[0].message",
+    ...(body.audio ? SAVE_SOUND : ["if message.content:", "    print(message.content)"]),
+    ...(body.tools ? ["for call in message.tool_calls or []:", "    print(call.function.name, call.function.arguments)"] : []),
+    "",
   ].join("\n");
 }
+
+const SAVE_SOUND = [
+  "if message.audio:",
+  "    print(message.audio.transcript)",
+  '    with open("reply.wav", "wb") as file:',
+  "        file.write(base64.b64decode(message.audio.data))",
+  "elif message.content:",
+  "    print(message.content)",
+];
 
 // JSON is Python, but for three words outside its strings.
 const WORDS = { true: "True", false: "False", null: "None" };

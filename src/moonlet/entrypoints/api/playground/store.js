@@ -7,6 +7,8 @@ const VERSION = 1;
 // The list is read often and files are large, so each stands apart from the text. A file's key is [chat, file].
 const STORES = ["summaries", "chats", "files", "settings"];
 const filesKeys = (id) => IDBKeyRange.bound([id], [id, []]);
+// A deletion leaves this key among the settings, so that a tab which still holds the chat does not bring it back.
+const deletionKey = (id) => ["deleted", id];
 
 export const otherTabs = new BroadcastChannel("moonlet");
 
@@ -45,20 +47,22 @@ export const load = (id) => transact("readonly", async ({ summaries, chats, file
   return { ...chat, revision: (await summaries.get(id)).revision };
 });
 
-// If another tab has saved the chat since this one read it, it gets a new id, and both are kept. Resolves to whether so.
+// If another tab has saved the chat since this one read it, it gets a new id, and both are kept.
+// Resolves to "saved", "forked" or "deleted".
 export function save(chat) {
   if (waiting.has(chat)) return waiting.get(chat);
   const revision = newId();
   const saved = transact("readwrite", async (stores) => {
+    if (await stores.settings.get(deletionKey(chat.id))) return "deleted";
     const stored = await stores.summaries.get(chat.id), forked = Boolean(stored) && stored.revision !== chat.revision;
     if (forked) Object.assign(chat, { id: newId(), name: `${titleOf(chat)} (copy)` });
     const kept = await stores.files.getAllKeys(filesKeys(chat.id));
     waiting.delete(chat);
     await (isEmpty(chat) ? erase(stores, chat.id) : write(stores, chat, revision, kept.map(([, file]) => file)));
-    return forked;
-  }).then((forked) => {
+    return forked ? "forked" : "saved";
+  }).then((outcome) => {
     chat.revision = revision;
-    return forked;
+    return outcome;
   }).finally(() => waiting.get(chat) === saved && waiting.delete(chat));
   waiting.set(chat, saved);
   return saved;
@@ -76,7 +80,9 @@ function write({ summaries, chats, files }, chat, revision, kept) {
 
 const erase = ({ summaries, chats, files }, id) => Promise.all([summaries.delete(id), chats.delete(id), files.delete(filesKeys(id))]);
 
-export const remove = (id) => transact("readwrite", (stores) => erase(stores, id));
+export const remove = (id) => transact("readwrite", (stores) => Promise.all([erase(stores, id), stores.settings.put(true, deletionKey(id))]));
+
+export const wasDeleted = (id) => transact("readonly", ({ settings }) => settings.get(deletionKey(id)));
 
 // Those with which a new conversation starts.
 export const latestSettings = () => transact("readonly", ({ settings }) => settings.get("latest"));

@@ -1,36 +1,47 @@
 // A spoken exchange over the Realtime API. The server finds the turns, and they join the conversation like any other.
-import { newMessage, turnsOf } from "./conversation.js";
-import { dataUrl, fromBase64 } from "./files.js";
+import { historyOf } from "./call-history.js";
+import { hasContent, newMessage } from "./conversation.js";
+import { fromBase64 } from "./files.js";
 import { aborted, listen } from "./microphone.js";
 import * as server from "./server.js";
-import { options } from "./settings.js";
+import { SILENT, options, wrongSetting } from "./settings.js";
 import { RATE, byteLength, soundFile, speaker } from "./speaker.js";
-import { changed, draw, progressed, refreshModel, state, work } from "./state.js";
+import { capabilities, changed, draw, painters, progressed, refreshModel, startWork, state } from "./state.js";
 
 const LISTENING = "Listening. Speak at any time.";
 
 export function talk() {
   speaker.silence();
-  work(async (signal) => {
+  startWork(async (work) => {
+    const { chat, controller, signal } = work;
     try {
-      await refreshModel(signal);
-      await Promise.race([converse(signal), aborted(signal)]);
+      await Promise.race([converse(work, await refreshModel(chat, signal)), aborted(signal)]);
     } catch (error) {
       if (!signal.aborted) throw error;
     } finally {
-      state.work.controller.abort();
+      controller.abort();
     }
   }, { talking: true, status: "Connecting…" });
 }
 
 // Throws when the line closes.
-async function converse(signal) {
-  const opening = [{ type: "session.update", session: session() }, ...(await history())];
+async function converse(work, model) {
+  const { chat, signal } = work, { items, leftOut } = await historyOf(chat.messages);
   if (signal.aborted) return;
-  const socket = server.realtime();
+  if (leftOut.length) state.note = `A call cannot take ${new Intl.ListFormat("en").format(leftOut)}.`;
+  const socket = server.realtime(model.id);
   const send = (event) => socket.readyState === WebSocket.OPEN && socket.send(JSON.stringify(event));
-  const line = new Line(send);
+  const line = new Line(work, send);
+
+  let sent;
+  const sendSettings = () => {
+    if (wrongSetting()) return;
+    const session = sessionOf(chat.settings, model);
+    if (JSON.stringify(session) !== sent) send({ type: "session.update", session });
+    sent = JSON.stringify(session);
+  };
   signal.addEventListener("abort", () => {
+    painters.delete(sendSettings);
     socket.close();
     line.hangUp();
   });
@@ -38,39 +49,41 @@ async function converse(signal) {
     socket.onclose = ({ reason }) => reject(new Error(reason || "The voice connection to the server has closed."));
     socket.onmessage = ({ data }) => line.receive(JSON.parse(data));
     socket.onopen = () => {
-      opening.forEach(send);
-      listen(signal, (audio) => send({ type: "input_audio_buffer.append", audio })).then(() => signal.aborted || tell(LISTENING), reject);
+      sendSettings();
+      painters.add(sendSettings);
+      items.forEach((item) => send({ type: "conversation.item.create", item }));
+      listen(signal, (audio) => send({ type: "input_audio_buffer.append", audio })).then(() => line.tell(LISTENING), reject);
     };
   });
 }
 
-function tell(status) {
-  state.work.status = status;
-  draw();
-}
-
-function session() {
-  const { temperature, max_tokens, audio } = options();
-  const sound = { input: { transcription: {} }, output: { voice: audio?.voice } };
-  return { type: "realtime", instructions: state.chat.settings.system.trim(), temperature, max_output_tokens: max_tokens, audio: sound };
-}
-
-// The line is told the words and the pictures so far.
-function history() {
-  const turns = turnsOf(state.chat.messages.filter((message) => !message.unsent), { inputs: ["image"] });
-  return Promise.all(turns.filter(({ text, files }) => text || files.length).map(async ({ role, text, files }) => {
-    const content = await Promise.all(files.map(async (file) => ({ type: "input_image", image_url: await dataUrl(file) })));
-    if (text) content.push({ type: role === "user" ? "input_text" : "output_text", text });
-    return { type: "conversation.item.create", item: { type: "message", role, content } };
-  }));
+// It names every setting, so that one which has been emptied goes back to the server's default.
+function sessionOf(settings, model) {
+  const { temperature = null, max_tokens = "inf", audio, chat_template_kwargs: switches } = options(settings, model);
+  const voice = settings.voice === SILENT ? undefined : audio?.voice ?? capabilities(model).voices[0];
+  return {
+    type: "realtime",
+    instructions: settings.system.trim(),
+    temperature,
+    max_output_tokens: max_tokens,
+    reasoning: switches ? { effort: switches.thinking ? "medium" : "minimal" } : null,
+    output_modalities: [voice ? "audio" : "text"],
+    audio: { input: { transcription: {} }, output: { voice } },
+  };
 }
 
 class Line {
   #messages = new Map();  // by the id of the server's item
   #reply = null;  // the latest: { message, sound, item }
 
-  constructor(send) {
+  constructor(work, send) {
+    this.work = work;
     this.send = send;
+  }
+
+  tell(status) {
+    this.work.status = status;
+    draw();
   }
 
   receive(event) {
@@ -78,11 +91,11 @@ class Line {
     switch (event.type) {
       case "input_audio_buffer.speech_started":
         this.#interrupt();
-        return tell("Hearing you…");
+        return this.tell("Hearing you…");
       case "input_audio_buffer.committed":
         this.#messages.set(event.item_id, this.#add(newMessage("user")));
         this.send({ type: "conversation.item.retrieve", item_id: event.item_id });
-        tell(LISTENING);
+        this.tell(LISTENING);
         break;
       case "conversation.item.retrieved": {
         const [{ audio, transcript }] = event.item.content;
@@ -94,16 +107,16 @@ class Line {
         if (message) message.transcript = event.transcript;
         break;
       case "response.created":
-        state.live = this.#add(newMessage("assistant", { ending: "interrupted" }));
-        this.#reply = { message: state.live, sound: [] };
+        this.work.live = this.#add(newMessage("assistant", { ending: "interrupted" }));
+        this.#reply = { message: this.work.live, sound: [] };
         break;
       case "response.output_text.delta":
       case "response.output_audio_transcript.delta":
         this.#reply.message.text += event.delta;
-        return progressed();
+        return progressed(this.work.chat);
       case "response.output_audio.delta":
         this.#messages.set((this.#reply.item = event.item_id), this.#reply.message);
-        return void this.#reply.sound.push(speaker.play(event.delta));
+        return void this.#reply.sound.push(speaker.play(this.#reply.message, event.delta));
       case "response.done": {
         const { status, status_details: details } = event.response;
         const ending = { cancelled: "interrupted", incomplete: "cut off at the limit" }[status] ?? "";
@@ -117,29 +130,32 @@ class Line {
       default:
         return;
     }
-    changed();
+    changed(this.work.chat);
   }
 
   hangUp() {
     speaker.silence();
-    if (state.live) this.#keepSound();
+    if (this.work.live) this.#keepSound();
+    // The sound of the last turn may not have come back yet.
+    const { chat } = this.work, turns = [...this.#messages.values()];
+    chat.messages = chat.messages.filter((message) => hasContent(message) || !turns.includes(message));
   }
 
   #add(message) {
-    state.chat.messages.push(message);
+    this.work.chat.messages.push(message);
     return message;
   }
 
   #keepSound() {
     const { message, sound } = this.#reply;
     if (sound.length) message.files = [soundFile("Speech", sound)];
-    state.live = null;
+    this.work.live = null;
   }
 
   // The model is to remember only what the user heard of its reply.
   #interrupt() {
     const left = speaker.silence(), { item, message, sound } = this.#reply ?? {};
-    if (!item || !(left || state.live)) return;
+    if (!item || !(left || this.work.live)) return;
     const heard = Math.max(0, byteLength(sound) / 2 / RATE - left);
     this.send({ type: "conversation.item.truncate", item_id: item, content_index: 0, audio_end_ms: Math.floor(1000 * heard) });
     this.send({ type: "conversation.item.retrieve", item_id: item });

@@ -258,12 +258,16 @@ class Session(RealtimeModel):
         return RetentionRatio() if self.truncation == "auto" else self.truncation
 
 
+# Elsewhere, null leaves a field as it is, because some clients send it for every field that they do not set.
+_RESET_BY_NULL = (*AudioInputConfig.nullable, "temperature", "reasoning")
+
+
 def _merged(current: Json, changes: Json) -> Json:
     merged = dict(current)
     for name, value in changes.items():
         if name in _MERGED_OBJECTS and isinstance(value, dict):
             merged[name] = _merged(current.get(name) or {}, value)
-        elif value is not None or name in AudioInputConfig.nullable:
+        elif value is not None or name in _RESET_BY_NULL:
             merged[name] = value
     return merged
 
