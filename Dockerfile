@@ -15,10 +15,14 @@ EXPOSE 8000
 ENTRYPOINT ["moonlet"]
 
 # torch's GPU builds bring Triton and the vendor's libraries. Triton compiles its launcher when it first starts.
+# NCCL and RCCL load libibverbs and a card's provider for InfiniBand and RoCE. Without those they fall back to TCP.
 FROM base AS gpu
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev libibverbs1 ibverbs-providers \
+    && rm -rf /var/lib/apt/lists/*
 
 FROM gpu AS cuda
+# GKE mounts the host's driver and its tools here, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$(ls /wheel/*.whl)[vad]"
 
 FROM gpu AS rocm

@@ -25,6 +25,7 @@ spec:
           args:
             - serve
             - Qwen/Qwen3-Omni-30B-A3B-Instruct
+            - --device=cuda # without it, a pod whose driver is missing would serve from its CPU
             - --tensor-parallel-size=2
             - --host=0.0.0.0
             - --shutdown-timeout=120

@@ -35,6 +35,7 @@ spec:
             args:
               - serve
               - *model
+              - --device=cuda # without it, a pod whose driver is missing would serve from its CPU
               - --tensor-parallel-size=8
               - --pipeline-parallel-size=$(LWS_GROUP_SIZE)
               - --nnodes=$(LWS_GROUP_SIZE)
@@ -91,6 +92,7 @@ spec:
             args: # all other settings come from the leader
               - serve
               - *model
+              - --device=cuda
               - --tensor-parallel-size=8
               - --pipeline-parallel-size=$(LWS_GROUP_SIZE)
               - --nnodes=$(LWS_GROUP_SIZE)

@@ -8,7 +8,9 @@ import yaml
 from kubernetes_validate import ValidationError, validate
 
 from fixtures.servers import serving_here
+from moonlet import LoadError
 from moonlet.entrypoints.cli.launch import parse
+from moonlet.loading.hardware import device_of
 
 VERSION = "1.34"
 FILES = sorted((Path(__file__).parents[1] / "deploy").glob("*.yaml"))
@@ -92,3 +94,11 @@ def test_probes_scrapes_and_services_find_the_server(llama):
             assert chosen == [True, *[False] * len(workers)] and service["ports"][0]["targetPort"] == "http"
     with serving_here(llama) as server:
         assert {path: server.http.get(path).status_code for path in paths} == {"/health": 200, "/metrics": 200}
+
+
+@each_file
+def test_a_pod_that_finds_no_gpu_fails_and_does_not_take_the_cpu(resources, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    for index in range(len(pods(resources))):
+        with pytest.raises(LoadError, match="--device is cuda"):
+            device_of(launch(resources, index)[1].settings)

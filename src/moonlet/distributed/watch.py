@@ -17,6 +17,9 @@ from moonlet.ipc.process import ChildProcess
 _BEAT_SECONDS = 0.25
 _CAUSE_SECONDS = 2  # for which a rank that has seen only a symptom waits to be told the cause
 SILENT_SECONDS = 10  # without a heartbeat
+# The limit until every rank is ready. torch holds the GIL, and so stops the heartbeat, while CUDA starts, and the
+# driver starts a machine's processes one after another.
+STARTING_SECONDS = 300
 STALLED_SECONDS = 15  # with work to do, and no rank's model thread using the processor
 
 
@@ -38,6 +41,8 @@ class Watch:
         self._lock = threading.Lock()
         self._stopped = threading.Event()
         self._heartbeats = [_Counter()] * process.size
+        self._is_ready = False
+        self._all_are_ready = False
         self._progress = _Counter()  # any rank counts it up when its model thread has used the processor
         self._parent_pid = os.getppid() if process.local_rank and not process.torchrun else None
 
@@ -48,6 +53,10 @@ class Watch:
         # There are two threads, since a call to a store whose host hangs never returns.
         for job in self._exchange_heartbeats, self._check_ranks:
             threading.Thread(target=job, name="moonlet-watch", daemon=True).start()
+
+    def mark_ready(self) -> None:
+        """Call this once the rank has loaded and warmed up its model."""
+        self._is_ready = True
 
     def stop(self) -> None:
         self._stopped.set()
@@ -75,15 +84,24 @@ class Watch:
 
     def _exchange_heartbeats(self) -> None:
         previous_cpu_seconds = 0.0
+        has_told_ready = False
         try:
             while not self._stopped.is_set():
                 cpu_seconds = time.clock_gettime(self._cpu_clock)
                 has_worked = cpu_seconds > previous_cpu_seconds
                 previous_cpu_seconds = cpu_seconds
                 self._progress = self._progress.updated(self._store.add("progress", int(has_worked)))
+                # A rank beats before it says that it is ready, and the beats are read after that count. So the short
+                # limit never applies to a beat from the start.
+                num_ready = self._store.add("ready", 0)
+                is_ready = self._is_ready
                 for rank, heartbeat in enumerate(self._heartbeats):
                     increment = int(rank == self._process.rank)
                     self._heartbeats[rank] = heartbeat.updated(self._store.add(f"beat/{rank}", increment))
+                self._all_are_ready = num_ready == self._process.size
+                if is_ready and not has_told_ready:
+                    self._store.add("ready", 1)
+                    has_told_ready = True
                 if self._store.check(["failure"]):
                     self.fail(self._store.get("failure").decode())
                 self._stopped.wait(_BEAT_SECONDS)
@@ -104,14 +122,13 @@ class Watch:
             self._check_heartbeats(now)
 
     def _check_heartbeats(self, now: float) -> None:
+        limit = SILENT_SECONDS if self._all_are_ready else STARTING_SECONDS
         # A rank that has not joined yet has no beat to miss.
-        silent = [
-            rank for rank, beat in enumerate(self._heartbeats) if beat.value and now - beat.changed_at > SILENT_SECONDS
-        ]
+        silent = [rank for rank, beat in enumerate(self._heartbeats) if beat.value and now - beat.changed_at > limit]
         if not silent:
             return
         # This rank's own beat stops showing only when the store, and so rank 0, hangs.
         culprit = 0 if self._process.rank in silent else silent[0]
         if culprit == self._process.rank - self._process.local_rank and self._parent_pid == os.getppid():
             os.kill(os.getppid(), signal.SIGKILL)  # nobody else is left to end the process that started this one
-        self.fail(f"Rank {culprit} has not answered for {SILENT_SECONDS} s.")
+        self.fail(f"Rank {culprit} has not answered for {limit} s.")
