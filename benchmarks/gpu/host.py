@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
+from tokenizers import Tokenizer
 
 from benchmarks.machine import launched, moonlet
 from fixtures import miniatures
@@ -23,15 +24,34 @@ from moonlet.scheduler.scheduler import Limits, Scheduler
 from moonlet.scheduler.sequence import Sequence
 from moonlet.worker.model_input import ModelInput
 
-STREAMS, CONTEXT, STEPS = 256, 8000, 120
+STREAMS = 256
+CONTEXT = 8000
+STEPS = 120
 
-# Every process of the server runs this first. A decode step then leaves the logits that it had when it was captured.
-# It sleeps, which takes no CPU time: steps are counted by the client, so the engine must not run ahead of the API.
+# Every process of the server runs this first. A decode step then only sleeps, which takes no CPU time: steps are
+# counted by the client, so the engine must not run ahead of the API. Each stream's samples give way to those of a text.
 FREE_MODEL = """
+import itertools
 import time
 from moonlet.kernels.cpu.backend import Native
+from moonlet.worker import batch_sampler
+
 Native.capture = lambda self, step: (step(), lambda: time.sleep(0.08))[1]
+sample = batch_sampler.sample_on_host
+text = {tokens}
+steps = itertools.count()
+
+def recite(*arguments):
+    start = next(steps) % (len(text) // 2)
+    return text[start : start + len(sample(*arguments))]
+
+batch_sampler.sample_on_host = recite
 """
+TEXT = 'The café opens at nine.\n\nIt serves "tea", coffee and <b>cake</b> until the last guest has gone home. ' * 40
+PROMPTS = {
+    "/v1/completions": {"prompt": [50] * CONTEXT},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "~" * CONTEXT}]},
+}
 
 
 def step_message_bytes() -> int:
@@ -49,14 +69,15 @@ def step_message_bytes() -> int:
     return max(sizes[1:])
 
 
-async def _seconds(url: str, processes: list[psutil.Process]) -> list[float]:
+async def _seconds(url: str, route: str, processes: list[psutil.Process]) -> list[float]:
     """Each process's CPU time for a step, once all streams are running."""
-    body = {"prompt": [50] * CONTEXT, "max_tokens": 4000, "ignore_eos": True, "temperature": 0, "stream": True}
-    text, tokens = json.dumps(body), [0] * STREAMS
+    body = PROMPTS[route] | {"max_tokens": 4000, "ignore_eos": True, "temperature": 0, "stream": True}
+    text = json.dumps(body)
+    tokens = [0] * STREAMS
 
     async def stream(number: int) -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(url).port)
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(text)}\r\n\r\n"
+        head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(text)}\r\n\r\n"
         writer.write((head + text).encode())
         try:
             while data := await reader.read(2**16):
@@ -79,31 +100,31 @@ async def _seconds(url: str, processes: list[psutil.Process]) -> list[float]:
     return [each / steps for each in seconds]
 
 
-def step_milliseconds(program: str | None = None, rounds: int = 3) -> dict[str, float]:
-    """Medians of the CPU time under the engine's GIL, and under the API's if that is another.
-
-    Another installation's `program` is served as it is by default.
-    """
+def step_milliseconds(route: str = "/v1/completions", program: str | None = None, rounds: int = 3) -> dict[str, float]:
+    """Medians of the CPU time of the engine's process and of the API's. `program` is another installation's."""
     with tempfile.TemporaryDirectory() as folder:
         model = miniatures.edited(miniatures.llama(Path(folder, "a")), Path(folder, "b"), max_position_embeddings=12288)
-        Path(folder, "sitecustomize.py").write_text(FREE_MODEL)
-        own, *words = moonlet(str(model), "--threads", "1", "--device", "cpu")
-        command = [program, *words] if program else [own, *words, "--engine-process"]
-        with mock.patch.dict(os.environ, PYTHONPATH=folder), launched(command) as server:
-            processes = [*psutil.Process(server.pid).children(), psutil.Process(server.pid)]
-            found = [asyncio.run(_seconds(server.client.url, processes)) for _ in range(rounds)]
+        tokens = Tokenizer.from_file(str(Path(model, "tokenizer.json"))).encode(TEXT, add_special_tokens=False).ids
+        Path(folder, "sitecustomize.py").write_text(FREE_MODEL.format(tokens=tokens))
+        own, *words = moonlet(str(model), "--threads", "1", "--device", "cpu", "--engine-process")
+        with mock.patch.dict(os.environ, PYTHONPATH=folder), launched([program or own, *words]) as server:
+            api = psutil.Process(server.pid)
+            [engine] = api.children()
+            found = [asyncio.run(_seconds(server.client.url, route, [engine, api])) for _ in range(rounds)]
     medians = (1000 * statistics.median(each) for each in zip(*found, strict=True))
-    return dict(zip(("engine", "API"), medians, strict=False))
+    return dict(zip(("engine", "API"), medians, strict=True))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--route", choices=PROMPTS, default="/v1/completions")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--beside", metavar="PROGRAM", help="another installation's `moonlet`, to compare with")
-    beside = parser.parse_args().beside
+    options = parser.parse_args()
     print(f"step message: {step_message_bytes() / 1000:.1f} kB")
-    for program in None, *filter(None, [beside]):
-        times = ", ".join(f"{name} {value:.2f} ms" for name, value in step_milliseconds(program).items())
-        print(f"{program or 'this one'}: {times}")
+    for program in None, *filter(None, [options.beside]):
+        times = step_milliseconds(options.route, program, options.rounds)
+        print(f"{program or 'this one'}: " + ", ".join(f"{name} {value:.2f} ms" for name, value in times.items()))
 
 
 if __name__ == "__main__":

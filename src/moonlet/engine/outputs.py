@@ -1,6 +1,5 @@
 """The front's side of running sequences. Tokens become events, and the core is told what a grammar allows next."""
 
-import itertools
 import os
 import sys
 import threading
@@ -50,7 +49,7 @@ class CompletionState:
 
 
 class OutputProcessor:
-    """It needs no locks: the thread that pops a completion from the dictionary sends its final event."""
+    """The completions need no lock: the thread that pops one from the dictionary sends its final event."""
 
     send: Callable[[Command], object]  # set once the core is there
 
@@ -58,14 +57,17 @@ class OutputProcessor:
         self.stats = Stats()
         self.stopped: EngineError | None = None
         self._completions: dict[int, CompletionState] = {}
-        self._first_ids = itertools.count(0, 2**32)  # the gap leaves room for any request's sequences
+        # Each step looks every id up in several dictionaries, which is fastest for small, consecutive numbers.
+        self._next_id = 0
+        self._id_lock = threading.Lock()
         threads = max(1, (os.cpu_count() or 1) // 4)
         self._slow_guides = ThreadPoolExecutor(threads, "moonlet-guide", _lower_priority)
 
     def submit(self, request: Request, completions: Sequence[CompletionState]) -> range:
         """Returns the ids of the request's sequences."""
-        first_id = next(self._first_ids)
-        ids = range(first_id, first_id + len(completions))
+        with self._id_lock:
+            ids = range(self._next_id, self._next_id + len(completions))
+            self._next_id = ids.stop
         self._completions.update(zip(ids, completions, strict=True))
         if self.stopped:
             self._fail(ids, self.stopped)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from moonlet.common.errors import MoonletError
 from moonlet.engine.intake import Intake
-from moonlet.engine.mailbox import Mailbox
+from moonlet.engine.mailbox import Mailbox, Shortcut, Step
 from moonlet.engine.outputs import CompletionState, Output, OutputProcessor
 from moonlet.engine.request import Request
 from moonlet.inputs.chat.events import Event, Finish
@@ -61,9 +61,9 @@ class Replies:
                 if _is_final(events):
                     return
 
-    async def steps(self) -> AsyncGenerator[list[tuple[int, list[Event]]], None]:
-        """Yields the steps that are ready. Each is a completion's index with its events of one step."""
-        mailbox = Mailbox(self._interval)
+    async def steps(self, shortcut: Shortcut | None = None) -> AsyncGenerator[list[Step], None]:
+        """Yields the steps that are ready, except for those that the `Mailbox`'s `shortcut` takes."""
+        mailbox = Mailbox(self._interval, shortcut)
         unfinished = len(self)
         with self.running(mailbox.put):
             while unfinished:

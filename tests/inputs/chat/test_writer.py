@@ -1,13 +1,17 @@
+import random
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from moonlet import SamplingParams, Token
-from moonlet.inputs.chat.events import fold
+from moonlet.inputs.chat.events import CallStart, fold
 from moonlet.inputs.chat.markers import Markers
 from moonlet.inputs.chat.parser import Parser
 from moonlet.inputs.chat.tokenizer import Tokenizer
 from moonlet.inputs.chat.writer import ReplyWriter
+from tests.inputs.chat.test_parser import FAMILIES, Growing
 
 
 class Pieces(Tokenizer):
@@ -70,3 +74,32 @@ def test_special_tokens(skip, text):
 def test_a_stop_token_is_counted_but_not_shown():
     reply = write([b"a", b"."], end="stop", stop_token_ids=[1])
     assert (reply.text, reply.token_ids, reply.finish_reason, reply.stop_reason) == ("a", [0, 1], "stop", 1)
+
+
+_FRAGMENTS = ["a", "b c", " ", "\n", "月", "<", "think>", "</think>", "◁think▷", "◁/", "think▷", "<function=f>", "{}"]
+_FRAGMENTS += ['{"name": "f", "arguments": ', "}", "</function>", b"\xe6", b"\x9c\x88"]
+
+
+def trace_of(family, seed, has_short_way):
+    """All that can be seen of a writer and its parser after each token of a random reply."""
+    markers, control = FAMILIES[family]
+    tokenizer = Growing(control)
+    vocabulary = [*tokenizer.control.values(), *(tokenizer.encode_text(each)[0] for each in _FRAGMENTS)]
+    generator = random.Random(seed)
+    params = SamplingParams(max_tokens=30, stop=generator.choice([[], ["b c\n"], ["月a", "c}"]]))
+    parser = Parser(markers, tokenizer)
+    if not has_short_way:
+        parser.prose_kind = lambda: None
+    writer = ReplyWriter(parser, params, [0], {generator.choice([-1, 1, 99, 99])}, set())
+    trace = []
+    while not writer.finished:
+        events = writer.add(Token(generator.choice(vocabulary), None))
+        trace += [replace(each, id="") if isinstance(each, CallStart) else each for each in events]
+        trace += [writer.take_answer_tokens(), parser.previous_state, parser.state, parser.after_marker]
+    return trace
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_short_way_for_prose_gives_what_the_parser_gives(family):
+    for seed in range(200):
+        assert trace_of(family, seed, has_short_way=True) == trace_of(family, seed, has_short_way=False)

@@ -14,6 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from moonlet.entrypoints.api.body import Body, parse_body, read_body
 from moonlet.entrypoints.api.errors import ApiError
+from moonlet.entrypoints.api.http_protocol import chunked_transport
 from moonlet.entrypoints.api.memory import is_small, stop_if_abandoned
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.record import CLIENT_LEFT, current_record
@@ -23,11 +24,12 @@ Handler = Callable[[Body], Awaitable[Response]]
 
 _PIECE_BYTES = 2**20
 _ITEMS_AT_ONCE = 256
+# Escaping all non-ASCII text keeps line separators and lone surrogates out of the stream.
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 def to_json(value: object) -> str:
-    # Escaping all non-ASCII text keeps line separators and lone surrogates out of the stream.
-    return json.dumps(value, separators=(",", ":"))
+    return _ENCODER.encode(value)
 
 
 def json_response(value: object, status: int = 200) -> Response:
@@ -103,8 +105,24 @@ class EventStream(StreamingResponse):
         self._last_write = time.monotonic()
         # A large event goes out in pieces, and a keep-alive must not land between them.
         self._writing = asyncio.Lock()
+        self._transport: asyncio.WriteTransport | None = None
+
+    def can_write_now(self) -> bool:
+        """Whether all that was written before has left, so that `write_now` keeps the order and piles nothing up."""
+        transport = self._transport
+        if transport is None or self._writing.locked():
+            return False
+        return not (transport.get_write_buffer_size() or transport.is_closing())
+
+    def write_now(self, text: str) -> None:
+        """Writes text that is not empty while the generator of events waits. `http_protocol.py` says why."""
+        assert self._transport
+        data = text.encode()
+        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        self._last_write = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._transport = chunked_transport(scope)
         async with aclosing(self._events):
             await _unless_disconnected(self._stream(send), receive)
 

@@ -31,6 +31,9 @@ class ReplyWriter:
         self._checker = checker
         self._stop_strings = params.stop_strings
         self._stop_scanner = Scanner()
+        self._tokenizer = parser.tokenizer
+        self._marker_characters = parser.marker_characters | {string[0] for string in self._stop_strings}
+        self._prose_kind: type[Reasoning | Text] | None = None  # what an ordinary token is now, if nothing is held back
 
         self.finished = False
         self._num_tokens = 0
@@ -50,6 +53,31 @@ class ReplyWriter:
     def add(self, token: Token) -> list[Event]:
         """Raises `RequestError` if the token finishes a call or an answer that does not fit its schema."""
         self._num_tokens += 1
+        if self._prose_kind and self._num_tokens != self._params.max_tokens and token.id not in self._stop_tokens:
+            text = self._tokenizer.plain_text(token.id)
+            if text and self._marker_characters.isdisjoint(text):
+                return self._add_prose(token, self._prose_kind(text))
+        events = self._add_any(token)
+        self._prose_kind = None if self._stop_scanner.held else self._parser.prose_kind()
+        return events
+
+    def take_answer_tokens(self) -> list[int]:
+        """The answer's new tokens, without reasoning, calls or a stop string."""
+        tokens = self._answer_tokens
+        self._answer_tokens = []
+        return tokens
+
+    def _add_prose(self, token: Token, piece: Reasoning | Text) -> list[Event]:
+        """Does what `_add_any` would for a token that can begin no marker or stop string, in a fifth of the time."""
+        if type(piece) is Text:
+            self._answer_tokens.append(token.id)
+        else:
+            self._num_reasoning_tokens += 1
+        if self._checker:
+            self._checker.observe([piece])
+        return [token, piece]
+
+    def _add_any(self, token: Token) -> list[Event]:
         is_stop = token.id in self._stop_tokens
         is_last = is_stop or self._num_tokens == self._params.max_tokens
         pieces = self._parser.feed(token.id, hidden=self._is_hidden(token.id))
@@ -67,12 +95,6 @@ class ReplyWriter:
         if self._checker:
             self._checker.observe(events)
         return [token, *events]
-
-    def take_answer_tokens(self) -> list[int]:
-        """The answer's new tokens, without reasoning, calls or a stop string."""
-        tokens = self._answer_tokens
-        self._answer_tokens = []
-        return tokens
 
     def _is_hidden(self, token: int) -> bool:
         if token in self._stop_tokens and not self._params.include_stop_str_in_output:

@@ -47,6 +47,10 @@ class ChatTranslator(ChoicesTranslator):
         self._calls: dict[int, _ToolCallDeltas] = {}
         self._speech: dict[int, _AudioDeltas] = {}
 
+    @property
+    def writes_bare_text(self) -> bool:
+        return not (self._options.logprobs or self._options.audio_format)
+
     def body(self, replies: Sequence[Sequence[Event]]) -> Json:
         choices = []
         for index, events in enumerate(replies):

@@ -1,14 +1,14 @@
 """The envelope that chat completions and completions share: numbered choices, and usage."""
 
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from moonlet.entrypoints.api.dialects.fields import OpenAiRequest
 from moonlet.entrypoints.api.dialects.logprobs import LogprobWriter
 from moonlet.entrypoints.api.errors import ApiError
-from moonlet.entrypoints.api.transport import Json, event, keep_alive_comment
-from moonlet.inputs.chat.events import Event, Finish, Start, Token, Usage
+from moonlet.entrypoints.api.transport import Json, event, keep_alive_comment, to_json
+from moonlet.inputs.chat.events import Event, Finish, Reasoning, Start, Text, Token, Usage
 from moonlet.inputs.chat.tokenizer import Tokenizer
 
 
@@ -24,8 +24,11 @@ class ChoicesTranslator(ABC):
         self.tokenizer = tokenizer
         self.logprobs = LogprobWriter(tokenizer, request.return_tokens_as_token_ids)
         self.num_choices = num_prompts * request.n
-        self._usages: dict[int, Usage] = {}
+        self._usages: dict[int, Usage] = {}  # They count a reply's own tokens only once it has finished.
+        self._num_tokens: dict[int, int] = {}
         self._finished: set[int] = set()
+        # Most steps are one token of prose. This has their events, cut where the text goes, by reply and kind of text.
+        self._templates: dict[tuple[int, type], list[str]] = {}
 
     @abstractmethod
     def chunks(self, index: int, events: Sequence[Event]) -> Iterator[Json]:
@@ -39,10 +42,24 @@ class ChoicesTranslator(ABC):
     def body(self, replies: Sequence[Sequence[Event]]) -> Json:
         """The choices of an unstreamed reply, and the fields that stand beside them."""
 
-    def step(self, index: int, events: Sequence[Event]) -> Iterator[str]:
+    @property
+    @abstractmethod
+    def writes_bare_text(self) -> bool:
+        """Whether the chunks for a token of prose depend on nothing but its text, as far as this route's options go."""
+
+    def step(self, index: int, events: Sequence[Event]) -> list[str]:
+        if len(events) == 2:
+            token, piece = events
+            # The first step of a reply has its `Start`, and makes its templates.
+            template = self._templates.get((index, type(piece)))
+            if template and type(token) is Token:
+                self._num_tokens[index] += 1
+                return [to_json(piece.text).join(template)]  # type: ignore[union-attr]
         self._count(index, events)
-        for chunk in self.chunks(index, events):
-            yield self._frame(chunk)
+        frames = [self._frame(chunk) for chunk in self.chunks(index, events)]
+        if isinstance(events[0], Start) and index not in self._finished:
+            self._make_templates(index)
+        return frames
 
     def keep_alive(self) -> str:
         """The chunk has a choice, because many clients read `choices[0]` of every chunk."""
@@ -100,15 +117,26 @@ class ChoicesTranslator(ABC):
             data["usage"] = self._usage()
         return event(data)
 
+    def _make_templates(self, index: int) -> None:
+        options = self._request.stream_options
+        reports_usage = options.include_usage and options.continuous_usage_stats
+        if reports_usage or self._request.return_token_ids or not self.writes_bare_text:
+            return
+        mark = uuid.uuid4().hex  # The head holds the client's own id, which must not be taken for it.
+        for kind in Text, Reasoning:
+            frames = "".join(self._frame(chunk) for chunk in self.chunks(index, [Token(0, None), kind(mark)]))
+            self._templates[index, kind] = frames.split(to_json(mark))
+
     def _count(self, index: int, events: Sequence[Event]) -> None:
         for each in events:
             if isinstance(each, Start):
                 self._usages[index] = Usage(len(each.prompt_token_ids), 0, each.cached_tokens, 0)
+                self._num_tokens[index] = 0
             elif isinstance(each, Token):
-                usage = self._usages[index]
-                self._usages[index] = replace(usage, completion_tokens=usage.completion_tokens + 1)
+                self._num_tokens[index] += 1
             elif isinstance(each, Finish):
                 self._usages[index] = each.usage
+                self._num_tokens[index] = each.usage.completion_tokens
                 self._finished.add(index)
 
     def _usage(self) -> Json:
@@ -116,7 +144,7 @@ class ChoicesTranslator(ABC):
         replies = self._usages.values()
         prompts = [usage for index, usage in self._usages.items() if index % self._request.n == 0]
         prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
-        completion_tokens = sum(usage.completion_tokens for usage in replies)
+        completion_tokens = sum(self._num_tokens.values())
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
