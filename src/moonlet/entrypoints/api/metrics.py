@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from moonlet.engine.engine import Engine
 from moonlet.engine.messages import CoreInfo, Stats
 from moonlet.entrypoints.api.record import RequestRecord
+from moonlet.entrypoints.api.token_metrics import TokenSeries, token_families
 
 _SECOND_BUCKETS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
 _TOKEN_BUCKETS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
@@ -19,7 +20,6 @@ _TOKEN_BUCKETS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens read.",
     "prompt_tokens_cached": "Prompt tokens that were not computed again.",
-    "generation_tokens": "Tokens generated.",
     "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
     "external_prefix_cache_queries": "Prompt tokens looked up in its slower tiers.",
@@ -27,7 +27,6 @@ _COUNTERS = {
 }
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
-    "inter_token_latency_seconds": "Between the tokens of a reply.",
     "e2e_request_latency_seconds": "From arrival to the end.",
     "request_queue_time_seconds": "From arrival to the first step.",
     "request_prefill_time_seconds": "From the first step to the first token.",
@@ -54,6 +53,7 @@ class EngineSeries:
     histograms: dict[str, Histogram]
     finished: dict[str, Counter]  # by finish reason
     cached: dict[str, Counter]  # by the tier that the tokens came from
+    tokens: TokenSeries
 
     def count(self, **amounts: float) -> None:
         for name, amount in amounts.items():
@@ -118,6 +118,7 @@ class Metrics(Collector):
                 histograms={name: metric.labels(self._model, number) for name, metric in histograms.items()},
                 finished={reason: finished.labels(self._model, number, reason) for reason in _FINISH_REASONS},
                 cached={source: cached.labels(self._model, number, source) for source in _CACHE_SOURCES},
+                tokens=TokenSeries(_SECOND_BUCKETS),
             )
             for number in range(engines)
         ]
@@ -141,7 +142,8 @@ class Metrics(Collector):
                     families[reading.name] = family
                 label_values = [self._model, number, *reading.labels.values()]
                 families[reading.name].add_metric([str(value) for value in label_values], reading.value)
-        return iter(families.values())
+        yield from families.values()
+        yield from token_families(_LABELS, self._model, [series.tokens for series in self.series])
 
     def _readings_by_engine(self) -> Iterator[list[_ScrapedValue]]:
         if self.engine is None:

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from moonlet.engine.replies import Replies
 from moonlet.entrypoints.api.metrics import EngineSeries, Metrics
 from moonlet.entrypoints.api.record import RequestRecord
+from moonlet.entrypoints.api.token_metrics import TokenSeries
 from moonlet.inputs.chat.events import Event, Finish, Start, Token
 
 _RECORDED_PARAMETERS = ("n", "max_tokens", "temperature", "top_p", "top_k", "seed", "priority")
 
 
-@dataclass
+@dataclass(slots=True)
 class _ReplyTimes:
+    tokens: TokenSeries  # of the engine that writes the reply
     scheduled: float
     first_token: float
     last_token: float
@@ -38,14 +40,13 @@ class RequestTracker:
 
     def step(self, index: int, events: Sequence[Event]) -> None:
         now = time.monotonic()
-        series = self._series(index)
         for event in events:
-            if isinstance(event, Token):
-                self._on_token(series, self._times[index], now)
-            elif isinstance(event, Start):
-                self._on_start(series, index, event, now)
-            elif isinstance(event, Finish):
-                self._on_finish(series, index, event, now)
+            if type(event) is Token:
+                self._on_token(self._times[index], now)
+            elif type(event) is Start:
+                self._on_start(self._series(index), index, event, now)
+            elif type(event) is Finish:
+                self._on_finish(self._series(index), index, event, now)
 
     def end(self, outcome: str) -> None:
         """`outcome` is the finish reason of the replies that have not finished."""
@@ -65,7 +66,7 @@ class RequestTracker:
 
     def _on_start(self, series: EngineSeries, index: int, start: Start, now: float) -> None:
         scheduled = self._replies.scheduled_at(index)
-        self._times[index] = _ReplyTimes(scheduled, first_token=now, last_token=now)
+        self._times[index] = _ReplyTimes(series.tokens, scheduled, first_token=now, last_token=now)
         record = self._record
         record.scheduled = record.scheduled or scheduled
         record.first_token = record.first_token or now
@@ -95,11 +96,11 @@ class RequestTracker:
         for source, hits in {"device": device_hits, **hits_by_tier}.items():
             series.cached[source].inc(hits)
 
-    def _on_token(self, series: EngineSeries, times: _ReplyTimes, now: float) -> None:
-        series.counters["generation_tokens"].inc()
+    def _on_token(self, times: _ReplyTimes, now: float) -> None:
+        times.tokens.generated += 1
         self._record.completion_tokens += 1
         if now != times.first_token:
-            series.observe(inter_token_latency_seconds=now - times.last_token)
+            times.tokens.observe_latency(now - times.last_token)
         times.last_token = now
 
     def _on_finish(self, series: EngineSeries, index: int, finish: Finish, now: float) -> None:

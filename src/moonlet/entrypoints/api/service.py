@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from moonlet.common.errors import RequestError
 from moonlet.common.lru import LruCache
 from moonlet.common.sampling import SamplingParams
 from moonlet.engine.engine import Engine
+from moonlet.engine.mailbox import Shortcut
 from moonlet.engine.replies import Replies
 from moonlet.engine.request import Request
 from moonlet.entrypoints.api.errors import ApiError
@@ -26,7 +28,7 @@ from moonlet.entrypoints.api.shared_state import SharedState, Transcript
 from moonlet.entrypoints.api.tenants import current_tenant
 from moonlet.entrypoints.api.transport import EventStream, Json, json_response, keep_alive_comment
 from moonlet.inputs.chat.conversation import Conversation
-from moonlet.inputs.chat.events import Event, Start
+from moonlet.inputs.chat.events import Event, Start, Token
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.prompt import Prompt
 
@@ -170,15 +172,29 @@ class Service:
         if not stream:
             return await self._whole_response(replies, translator)
         translated = _TranslatedStream(translator)
-        events = translated.events(self.steps(replies))
-        return EventStream(events, self.options.sse_keep_alive_interval, keep_alive_event=translated.keep_alive)
+        events = translated.events(self.steps(replies, translated.write_now))
+        response = EventStream(events, self.options.sse_keep_alive_interval, keep_alive_event=translated.keep_alive)
+        translated.response = weakref.proxy(response)  # A cycle would keep the prompt until the next collection.
+        return response
 
-    async def steps(self, replies: Replies) -> AsyncGenerator[list[_Step], None]:
-        """Run the replies, and yield the steps that are ready together. Closing this cancels them."""
+    async def steps(self, replies: Replies, shortcut: Shortcut | None = None) -> AsyncGenerator[list[_Step], None]:
+        """Run the replies, and yield the steps that are ready together, unless the `shortcut` takes them.
+
+        Closing this cancels them.
+        """
         tracker = RequestTracker(self.metrics, replies, current_record())
+
+        def tracked_shortcut(ready: list[_Step]) -> bool:
+            assert shortcut
+            if not shortcut(ready):
+                return False
+            for index, events in ready:
+                tracker.step(index, events)
+            return True
+
         outcome = "abort"
         try:
-            async with aclosing(replies.steps()) as steps:
+            async with aclosing(replies.steps(tracked_shortcut if shortcut else None)) as steps:
                 async for ready in steps:
                     for index, events in ready:
                         tracker.step(index, events)
@@ -207,6 +223,8 @@ class Service:
 class _TranslatedStream:
     """Turns steps into server-sent events, and keeps the keep-alive timer from calling a translator that is busy."""
 
+    response: EventStream
+
     def __init__(self, translator: Translator) -> None:
         self._translator = translator
         self._may_keep_alive = True
@@ -215,6 +233,18 @@ class _TranslatedStream:
         if not self._may_keep_alive:
             return keep_alive_comment()
         return self._translator.keep_alive()
+
+    def write_now(self, ready: list[_Step]) -> bool:
+        """Write small steps straight to a client that keeps up. Return whether that was possible."""
+        first_event = ready[0][1][0]
+        is_one_token = len(ready) == 1 and isinstance(first_event, Token) and not first_event.logprobs
+        if not is_one_token and (_step_bytes(ready) > ALLOWANCE or _has_prompt_logprobs(ready)):
+            return False
+        if not self.response.can_write_now():
+            return False
+        if text := self._translate(ready):
+            self.response.write_now(text)
+        return True
 
     async def events(self, steps: AsyncGenerator[list[_Step], None]) -> AsyncGenerator[str, None]:
         failure = None
@@ -235,7 +265,10 @@ class _TranslatedStream:
         yield "".join(self._translator.end(failure))
 
     def _translate(self, ready: Sequence[_Step]) -> str:
-        return "".join(text for index, events in ready for text in self._translator.step(index, events))
+        texts: list[str] = []
+        for index, events in ready:
+            texts += self._translator.step(index, events)
+        return "".join(texts)
 
     async def _translate_in_thread(self, ready: Sequence[_Step]) -> str:
         self._may_keep_alive = False

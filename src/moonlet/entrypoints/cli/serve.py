@@ -19,6 +19,7 @@ from moonlet.engine.data_parallel.headless import serve_headless
 from moonlet.engine.engine import Engine
 from moonlet.entrypoints.api import logs
 from moonlet.entrypoints.api.app import create_app
+from moonlet.entrypoints.api.http_protocol import HttpProtocol
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.traces import exporter_module
@@ -61,6 +62,7 @@ def _serve(launch: LaunchLine[ServerOptions]) -> None:
         service = Service(engine, options)
         config = uvicorn.Config(
             create_app(service),
+            http=HttpProtocol,
             log_config=None,
             log_level=options.uvicorn_log_level or "warning",
             access_log=False,

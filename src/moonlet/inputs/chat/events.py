@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import msgspec
+
 from moonlet.common.sampling import Logprobs
 from moonlet.inputs.chat.conversation import ToolCall
 
@@ -17,23 +19,21 @@ class Start:
     prompt_logprobs: Sequence[Logprobs]  # if asked for; from the second token on
 
 
-@dataclass(frozen=True)
-class Token:
+# The next three are made for every token, and msgspec makes an object several times as fast as a dataclass does.
+class Token(msgspec.Struct, frozen=True):
     """A generated token, markers and the end token included. Any text that it completes follows it."""
 
     id: int
     logprobs: Logprobs | None
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(msgspec.Struct, frozen=True):
     """The next piece of the answer."""
 
     text: str
 
 
-@dataclass(frozen=True)
-class Reasoning:
+class Reasoning(msgspec.Struct, frozen=True):
     """The next piece of the model's thinking."""
 
     text: str

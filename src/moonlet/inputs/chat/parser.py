@@ -119,6 +119,22 @@ class Parser:
             return self._flush() + self._follow(self._marker_tokens[token])
         return self._read(self._utf8.decode(b"" if hidden else self.tokenizer.bytes_of(token)))
 
+    def prose_kind(self) -> type[Reasoning | Text] | None:
+        """Returns the kind of piece that `feed` would now make of a token, whole and with no change of state.
+
+        That holds for a token that is whole characters, is no control token, and has none of `marker_characters`.
+        The caller may then skip `feed`. None means that something is held back, or that the reply is not in prose.
+        """
+        is_settled = self.previous_state is self.state and not self.after_marker
+        if not is_settled or self._held or self._skipped or self._scanner.held or self._utf8.getstate()[0]:
+            return None
+        return {ParserState.REASONING: Reasoning, ParserState.ANSWER: Text}.get(self.state)
+
+    @property
+    def marker_characters(self) -> set[str]:
+        """The characters with which a marker in the text, or its padding, may begin."""
+        return {marker[0] for markers in self._text_markers.values() for marker in markers} | set(self._padding)
+
     def finish(self, complete: bool) -> list[Piece]:
         """Releases what was held back. A reply that is not `complete` was cut off."""
         pieces = self._flush()

@@ -39,6 +39,7 @@ class Tokenizer(ABC):
         self.control = control
         self.special = frozenset(special)
         self._bytes = {id: name.encode() for name, id in control.items()}  # other tokens join as they are met
+        self._plain_texts = dict.fromkeys([*control.values(), *special], "")
         self._split = alternatives(control).split
 
     @abstractmethod
@@ -81,6 +82,15 @@ class Tokenizer(ABC):
         if token not in self._bytes:
             self._bytes[token] = self._ordinary_bytes(token)
         return self._bytes[token]
+
+    def plain_text(self, token: int) -> str:
+        """The token's text. It is empty for a control token, and for one that is not whole characters."""
+        if token not in self._plain_texts:
+            try:
+                self._plain_texts[token] = self.bytes_of(token).decode()
+            except UnicodeDecodeError:
+                self._plain_texts[token] = ""
+        return self._plain_texts[token]
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")

@@ -77,6 +77,10 @@ class CompletionTranslator(ChoicesTranslator):
         self.request = request
         self._text_offsets: defaultdict[int, int] = defaultdict(int)  # characters so far, by reply
 
+    @property
+    def writes_bare_text(self) -> bool:
+        return self.request.logprobs is None
+
     def body(self, replies: Sequence[Sequence[Event]]) -> Json:
         return {"choices": [self._choice(index, events) for index, events in enumerate(replies)]}
 
