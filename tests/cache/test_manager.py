@@ -20,10 +20,10 @@ def keys_of(tokens):
 def test_only_committed_pages_are_found():
     cache = CacheManager(PAGES, PAGE_SIZE)
     allocation = cache.allocate(keys_of([1] * 7), 7, 6)
-    assert cache.match(keys_of([1] * 7), 6) == []
+    assert cache.match(keys_of([1] * 7), 6).position == 0
     cache.commit(allocation, 5)
-    assert cache.match(keys_of([1] * 7), 6) == allocation.pages[:2]
-    assert cache.match(keys_of([1] * 7), 3) == allocation.pages[:1]
+    assert cache.match(keys_of([1] * 7), 6).position == 4
+    assert cache.match(keys_of([1] * 7), 3).position == 2
 
 
 def test_a_request_that_does_not_fit_changes_nothing():
@@ -37,7 +37,7 @@ def test_a_request_that_does_not_fit_changes_nothing():
 def test_pages_past_the_given_keys_are_not_shared():
     cache = CacheManager(PAGES, PAGE_SIZE)
     cache.commit(cache.allocate(GivenPageKeys([b"a"]), 6, 5), 6)
-    assert cache.allocate(GivenPageKeys([b"a"]), 6, 5).num_hit_pages == 1
+    assert cache.allocate(GivenPageKeys([b"a"]), 6, 5).num_hit_tokens == PAGE_SIZE
 
 
 class CacheUsers(RuleBasedStateMachine):
@@ -53,6 +53,7 @@ class CacheUsers(RuleBasedStateMachine):
         self.cache = CacheManager(PAGES, PAGE_SIZE, transfers=self.tiers if offloads else None)
         self.running = {}  # The tokens of each allocation.
         self.preempted = []
+        self.loading = []
 
     def pick(self, index):
         return list(self.running)[index % len(self.running)]
@@ -63,8 +64,10 @@ class CacheUsers(RuleBasedStateMachine):
         allocation = self.cache.allocate(keys_of(tokens), len(tokens), len(tokens) - 1)
         if allocation:
             self.running[allocation] = tokens
+            if allocation.loading:
+                self.loading.append(allocation)
         else:
-            assert self.cache.pool.available == available < self.cache.pages_for(len(tokens))
+            assert self.cache.pool.available == available < len(tokens) / PAGE_SIZE
 
     @precondition(lambda self: self.preempted)
     @rule()
@@ -76,7 +79,7 @@ class CacheUsers(RuleBasedStateMachine):
     def compute_with_a_draft(self, index, draft, num_accepted):
         allocation = self.pick(index)
         tokens = self.running[allocation]
-        if allocation.loading or not self.cache.extend(allocation, len(tokens) + len(draft)):
+        if allocation in self.loading or not self.cache.extend(allocation, len(tokens) + len(draft)):
             return
         for page_index in range(allocation.num_committed_pages, len(allocation.pages)):
             page = allocation.pages[page_index]
@@ -100,6 +103,10 @@ class CacheUsers(RuleBasedStateMachine):
         self.cache.connector.transfer()
         self.tiers.work(reads, writes)
         self.cache.connector.transfer()
+        for allocation in self.loading.copy():
+            if not allocation.loading:
+                self.loading.remove(allocation)
+                assert allocation not in self.running or self.cache.finish_loading(allocation)
 
     @rule(external=st.sampled_from([False, False, False, True]))
     def reset(self, external):

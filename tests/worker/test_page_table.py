@@ -12,7 +12,7 @@ def test_pages_stay_between_steps_whatever_the_order_and_a_row_can_be_taken_over
         positions = np.zeros((sum(stops) - sum(starts), 1), np.float32)
         step = ModelInput(rows, starts, stops, [1] * len(rows), new_pages, positions)
         table.update(step, size)
-        assert table.device_slots(step, torch.tensor(step.lengths)).tolist() == table.slots(step)
+        assert table.device_slots(step, torch.tensor(step.lengths)).tolist() == [table.slots(step)]
         return table.slots(step)
 
     assert run([2, 0], [15, 0], [17, 1], [(2, 0, 7), (2, 1, 5), (0, 0, 3)], 2) == [7 * 16 + 15, 5 * 16, 3 * 16]

@@ -15,6 +15,7 @@ class MediaSpan(NamedTuple):
     stop: int
     digest: bytes
     cost: int  # The cost of encoding the span's item. It is 0 for an item's later spans.
+    bidirectional: bool = False  # Its tokens see each other, so no chunk may end inside it.
 
 
 class PageKeys(Protocol):
@@ -23,6 +24,9 @@ class PageKeys(Protocol):
         """Pages from this one on have no key, so they are never shared."""
 
     def key(self, page: int) -> bytes: ...
+
+    def key_of_tokens(self, count: int) -> bytes:
+        """Returns a key for exactly the first `count` tokens. It is no page's key."""
 
 
 def cache_namespace(tenant: str, salt: str) -> bytes:
@@ -56,15 +60,24 @@ class TokenPageKeys:
             self._keys.append(self._hash_next_page())
         return self._keys[page]
 
+    def key_of_tokens(self, count: int) -> bytes:
+        """No token after them counts, so a draft model's last entry may be for another. That can only spoil a draft."""
+        page = max(0, count - 1) // self._page_size
+        digest = self._hash(self.key(page - 1) if page else self._namespace, page * self._page_size, count, lookahead=0)
+        return hashlib.sha256(digest).digest()
+
     def copy_from(self, other: "TokenPageKeys", num_shared_tokens: int) -> None:
         """Takes over the keys of a sequence that starts with the same tokens, to save hashing them again."""
         self._keys = other._keys[: (num_shared_tokens - self._lookahead) // self._page_size]
 
     def _hash_next_page(self) -> bytes:
         start = len(self._keys) * self._page_size
-        stop = start + self._page_size
-        digest = hashlib.sha256(self._keys[-1] if self._keys else self._namespace)
-        digest.update(array("q", self._tokens[start : stop + self._lookahead]))
+        previous = self._keys[-1] if self._keys else self._namespace
+        return self._hash(previous, start, start + self._page_size, self._lookahead)
+
+    def _hash(self, previous: bytes, start: int, stop: int, lookahead: int) -> bytes:
+        digest = hashlib.sha256(previous)
+        digest.update(array("q", self._tokens[start : stop + lookahead]))
         # Placeholder tokens are the same for every picture, so media count by their own digests.
         for span in self._media:
             if span.start < stop and span.stop > start:
@@ -82,3 +95,6 @@ class GivenPageKeys:
 
     def key(self, page: int) -> bytes:
         return self._keys[page]
+
+    def key_of_tokens(self, count: int) -> bytes:
+        raise ValueError("Only whole pages of these inputs have keys.")

@@ -2,21 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-
-from moonlet.cache.hashing import PageKeys
-
-
-@dataclass(eq=False)
-class Allocation:
-    """The pages of one running sequence. Only the cache manager and its connector change it."""
-
-    keys: PageKeys
-    pages: list[int]
-    num_hit_pages: int  # The prefix cache supplied this many, from memory or from a slower tier.
-    num_committed_pages: int  # This many have been offered to other sequences.
-    loading: bool = False  # The connector is still filling pages, so the sequence cannot run yet.
-    loaded_pages: dict[str, int] = field(default_factory=dict)  # The hits that came from each slower tier.
 
 
 class PagePool:
@@ -27,7 +12,7 @@ class PagePool:
         self.ref_counts = [0] * count
         # This is a stack, so that the pages used last come back first and untouched memory stays untouched.
         self._free = list(reversed(range(count)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # The least recently used page comes first.
+        self._idle: OrderedDict[int, None] = OrderedDict()  # The next page to be evicted comes first.
         self._page_of_key: dict[bytes, int] = {}
         self._key_of_page: dict[int, bytes] = {}
 
@@ -39,10 +24,12 @@ class PagePool:
         """Returns the page that holds this prefix. Unless it is claimed, the next `claim` may evict it."""
         return self._page_of_key.get(key)
 
+    def can_claim(self, count: int, shared: Sequence[int] = ()) -> bool:
+        return count <= self.available - sum(page in self._idle for page in shared)
+
     def claim(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
         """Returns the `shared` pages and `count` new ones. If there are too few, it changes nothing."""
-        num_idle_shared = sum(page in self._idle for page in shared)
-        if count > self.available - num_idle_shared:
+        if not self.can_claim(count, shared):
             return None
         for page in shared:
             self._idle.pop(page, None)
@@ -59,7 +46,22 @@ class PagePool:
             self._page_of_key[key] = page
             self._key_of_page[page] = key
 
-    def release(self, pages: Sequence[int]) -> None:
+    def forget(self, key: bytes) -> None:
+        page = self._page_of_key.pop(key, None)
+        if page is None:
+            return
+        del self._key_of_page[page]
+        if page in self._idle:
+            del self._idle[page]
+            self._free.append(page)
+
+    def touch(self, pages: Sequence[int]) -> None:
+        """Puts those of the pages that are idle last in the order of eviction."""
+        for page in reversed(pages):
+            if page in self._idle:
+                self._idle.move_to_end(page)
+
+    def release(self, pages: Sequence[int], evict_first: bool = False) -> None:
         # A prefix is useless without its start, so the last page is released first and evicted first.
         for page in reversed(pages):
             self.ref_counts[page] -= 1
@@ -67,6 +69,8 @@ class PagePool:
                 continue
             if page in self._key_of_page:
                 self._idle[page] = None
+                if evict_first:
+                    self._idle.move_to_end(page, last=False)
             else:
                 self._free.append(page)
 

@@ -47,3 +47,4 @@ class Prompt:
     spans: Sequence[Span] = ()  # in order
     # float32 [tokens, axes]. None means 0, 1, 2, ...; either way the reply counts on from the largest.
     positions: NDArray[Any] | None = None
+    branch_points: Sequence[int] = ()  # later prompts are likely to share exactly this many tokens with it

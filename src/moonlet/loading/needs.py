@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from moonlet.cache.layout import PLAIN, CacheLayout, CacheNeeds
+from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.kernels.platform import Platform
 from moonlet.weights.loader import WeightInfo
 from moonlet.weights.policy import Offload, Placement, Policy
@@ -24,6 +26,25 @@ class MemoryNeeds:
     offload: Offload = field(default_factory=Offload)
     has_mtp_head: bool = False  # the engine drafts with the checkpoint's own head
     is_text_encoder: bool = False  # it keeps no cache, and `encoder_bytes` is the working memory of a batch
+    cache: CacheNeeds = field(default_factory=CacheNeeds)
+    layout: CacheLayout = PLAIN  # `among` sets it
+
+    def among(self, ranks: Sequence[CacheNeeds]) -> "MemoryNeeds":
+        """Returns the same needs, with the cache laid out as suits all the ranks of the engine."""
+        return replace(self, layout=CacheLayout.of(ranks, PAGE_SIZE))
+
+    @property
+    def page_bytes(self) -> int:
+        return PAGE_SIZE * self.token_bytes if self.layout.is_plain else self.layout.page_bytes(self.cache, PAGE_SIZE)
+
+    @property
+    def slot_bytes(self) -> int:
+        """What each running sequence takes besides its pages."""
+        return self.layout.slot_bytes(self.cache)
+
+    def sequence_bytes(self, length: int) -> int:
+        """Returns what a running sequence takes of the cache, to reach this length."""
+        return self.layout.pages_for(length, PAGE_SIZE) * self.page_bytes + self.slot_bytes
 
     @property
     def home(self) -> Placement:

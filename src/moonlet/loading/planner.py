@@ -32,10 +32,11 @@ def rank_budget(settings: EngineConfig, hardware: Hardware, own_weights: int, lo
 
 
 def tightest(plans: Sequence[MemoryPlan]) -> MemoryPlan:
-    """Returns the first plan, cut down to the pages and the context that every rank has."""
+    """Returns the first plan, cut down to the pages, the slots and the context that every rank has."""
     pages = min(plan.pages for plan in plans)
     context_length = min(plan.context_length for plan in plans)
-    return replace(plans[0], pages=pages, context_length=context_length)
+    slots = min((plan.slots for plan in plans if plan.slots), default=0)
+    return replace(plans[0], pages=pages, context_length=context_length, slots=slots)
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Layout:
         policy = Policy.of(self.spec.settings, bool(self.hardware.gpus))
         # The last data-parallel engine stands for all, since no other has a larger share of the experts.
         last_engine = range(parallel.all_ranks - parallel.ranks, parallel.all_ranks)
-        return [self.spec.estimate(policy, rank) for rank in last_engine] * parallel.data_parallel_size
+        ranks = [self.spec.estimate(policy, rank) for rank in last_engine]
+        return [needs.among([each.cache for each in ranks]) for needs in ranks] * parallel.data_parallel_size
 
     @cached_property
     def whole(self) -> MemoryNeeds:

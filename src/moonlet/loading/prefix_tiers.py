@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from moonlet.cache.spec import PagedSpec
 from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.distributed.mesh import Mesh
@@ -68,7 +69,7 @@ def open_offload_worker(
         writers = mesh.host_group("writers")
         digest = readers.gather(torch.tensor(list(digest), dtype=torch.uint8)).numpy().tobytes()
     # The ranks that split a layer all hold the same latent cache, so they can share its files.
-    all_latent = all(each.latent for each in worker.network.decoder.cache_specs)
+    all_latent = all(isinstance(each, PagedSpec) and each.latent for each in worker.network.decoder.cache_specs)
     share = worker.rank.pp_rank, 0 if all_latent else worker.rank.tp_rank
     return OffloadWorker(worker.cache, tiers, f"{digest.hex()} {share}", readers, writers)
 
@@ -78,6 +79,7 @@ def _page_facts(spec: ModelSpec, needs: MemoryNeeds, worker: Worker) -> Iterator
     ops = worker.ops
     yield _FORMAT, version("moonlet"), spec.settings.pages_hash()
     yield ops.name, str(ops.device.type), ops.precision, ops.packer and ops.packer.version
+    yield needs.layout.windows, needs.layout.state_pages
     yield sum(piece.placement.backend == "cpu" for piece in needs.weights)
     yield processor_config(spec.checkpoint)
     for checkpoint in _checkpoints(spec, worker.rank.leads):

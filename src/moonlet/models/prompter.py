@@ -18,6 +18,7 @@ from moonlet.inputs.chat.template_fit import fit_to_template
 from moonlet.inputs.chat.tokenizer import JsonTokenizer, Tokenizer
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.prompt import Prompt, Span
+from moonlet.models.branch_points import find_branch_points
 from moonlet.models.expansion import Expansion, Expansions, Run
 from moonlet.models.options import Options
 from moonlet.models.processor_files import advised_sampling, chat_template, eos_token_ids, token_names
@@ -58,6 +59,7 @@ class Prompter:
     audio_window = 0.0
     markers = Markers()
     budget: Budget  # The engine sets it, once it knows how long the context is.
+    finds_branch_points = False  # The engine sets it if its cache cannot resume a prompt at just any page.
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
         self.reader = reader
@@ -109,7 +111,12 @@ class Prompter:
         self._check_length(characters + _CHARACTERS_PER_MESSAGE * len(conversation.messages), "messages")
         markup = self.render(conversation)
         self._check_length(len(markup), "messages")
-        return self.filled(markup, conversation)
+        prompt = self.filled(markup, conversation)
+        if not self.finds_branch_points:
+            return prompt
+        return replace(
+            prompt, branch_points=find_branch_points(conversation, prompt.tokens, self._tokens_without_media)
+        )
 
     def filled(self, markup: str, conversation: Conversation) -> Prompt:
         """Puts the conversation's media into the slots of `markup`, in order, and tokenizes the result."""
@@ -241,6 +248,11 @@ class Prompter:
             expanded += [tokens[place]] * run.count
             done = place + 1
         return Prompt([*expanded, *tokens[done:]], spans)
+
+    def _tokens_without_media(self, conversation: Conversation) -> list[int]:
+        opening = self.tokenizer.opening if conversation.add_special_tokens else ()
+        with conversation.account.scratch():
+            return [*opening, *self._encode(self.render(conversation), conversation.account)]
 
     def _encode(self, markup: str, account: Account) -> list[int]:
         with account.scratch(_TOKENIZER_BYTES_PER_CHARACTER * len(markup)) as keep:

@@ -22,9 +22,16 @@ class StepBudget:
         self.tokens += part.tokens
         self.encoder_cost += part.encoder_cost
 
-    def spend(self, sequence: Sequence, start: int) -> int:
-        """Pays for as many of the sequence's tokens from `start` on as it can, and returns where they stop."""
-        stop = min(sequence.num_tokens, start + self.tokens)
+    def spend(self, sequence: Sequence, start: int, limit: int) -> int:
+        """Pays for as many of the sequence's tokens in [start, limit) as it can, and returns where they stop.
+
+        An image whose tokens see each other is taken whole or not at all. One at the start may overdraw the budget.
+        """
+        stop = min(limit, start + self.tokens)
+        for span in sequence.media:
+            if span.bidirectional and span.start < stop < span.stop and start < stop:
+                is_first = span.start <= sequence.num_computed_tokens
+                stop = span.stop if is_first and span.stop <= limit else max(start, span.start)
         for span in sequence.media:
             if not (span.cost and start <= span.start < stop):
                 continue
@@ -33,5 +40,5 @@ class StepBudget:
                 break
             self.encoder_cost -= span.cost
             self.has_encoded = True
-        self.tokens -= stop - start
+        self.tokens = max(0, self.tokens - (stop - start))
         return stop

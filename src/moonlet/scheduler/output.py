@@ -27,6 +27,10 @@ class Chunk(NamedTuple):
     row: int  # The sequence's row in the page table.
     first_new_page: int  # The column of that row at which `new_pages` go.
     new_pages: Sequence[int]
+    new_window_pages: Sequence[tuple[int, int, int]] = ()  # Each is a page table after the first, a column and a page.
+    # For recurrent layers, as `scheduler/states.py` explains. The rejected draft tokens are not replayed.
+    num_replayed: int = 0
+    num_tentative: int = 0
 
 
 class SchedulerOutput(NamedTuple):

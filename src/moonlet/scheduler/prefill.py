@@ -18,12 +18,17 @@ class PrefillPlanner:
         self,
         admit: Callable[[Sequence], bool],
         waits_for_older: Callable[[Sequence], bool],
+        max_stop: Callable[[Sequence, int], int],
         step_tokens: int,
         num_free_rows: int,
     ) -> None:
-        """`admit` starts a waiting sequence if there is room for it."""
+        """`admit` starts a waiting sequence if there is room for it.
+
+        `max_stop` is told where a prompt's chunk could end, and returns how far the cache lets it go.
+        """
         self._admit = admit
         self._waits_for_older = waits_for_older
+        self._max_stop = max_stop
         self._step_tokens = step_tokens
         self._num_free_rows = num_free_rows
         self._stops: dict[Sequence, int] = {}
@@ -112,7 +117,7 @@ class PrefillPlanner:
         if sequence.paused or sequence.allocation.loading:
             return
         start = self._stops.get(sequence, sequence.num_computed_tokens)
-        stop = budget.spend(sequence, start)
+        stop = budget.spend(sequence, start, self._max_stop(sequence, start + budget.tokens))
         if stop > start:
             self._stops[sequence] = stop
 

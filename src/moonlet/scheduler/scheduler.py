@@ -6,13 +6,16 @@ from collections import abc
 from dataclasses import dataclass
 
 from moonlet.cache.connector import PageTransfers
+from moonlet.cache.layout import PLAIN, WINDOW_HEADROOM, CacheLayout
 from moonlet.cache.manager import CacheManager
+from moonlet.cache.snapshots import StateCopies
 from moonlet.scheduler import tenants
 from moonlet.scheduler.budget import StepBudget
 from moonlet.scheduler.output import LAST_SAMPLED, Chunk, ModelOutput, SchedulerOutput
 from moonlet.scheduler.prefill import PrefillPlanner
 from moonlet.scheduler.sequence import Sequence
 from moonlet.scheduler.speculation import DraftPlanner
+from moonlet.scheduler.states import StatePlanner
 from moonlet.scheduler.tenants import TenantQueue
 
 
@@ -25,6 +28,7 @@ class Limits:
     encoder_cost: int  # The most in a step, though one media item always gets through.
     prefix_caching: bool = True
     pp_size: int = 1  # The sequences decode in this many groups, which keeps every stage of a pipeline busy.
+    layout: CacheLayout = PLAIN
 
 
 class Scheduler:
@@ -34,14 +38,23 @@ class Scheduler:
     """
 
     def __init__(
-        self, limits: Limits, transfers: PageTransfers | None = None, draft_planner: DraftPlanner | None = None
+        self,
+        limits: Limits,
+        transfers: PageTransfers | None = None,
+        draft_planner: DraftPlanner | None = None,
+        copies: StateCopies | None = None,
     ) -> None:
         self.limits = limits
-        self.cache = CacheManager(limits.pages, limits.page_size, limits.prefix_caching, transfers)
+        self.cache = CacheManager(
+            limits.pages, limits.page_size, limits.prefix_caching, transfers, limits.layout, copies
+        )
         self.draft_planner = draft_planner
         self.sequences: dict[int, Sequence] = {}
         self.running: list[Sequence] = []
         self.preemptions = 0
+        self.recomputed_tokens = 0  # Their pages were cached, but no state or window to resume from.
+        self._states = StatePlanner(self.cache) if limits.layout.state_pages else None
+        self._ending: dict[int, Sequence] = {}  # These are removed, but their states are saved once their steps end.
         self._queues: dict[str, TenantQueue] = {}
         self._loading: list[Sequence] = []  # These are running, but wait for pages from a slower tier.
         self._free_rows = list(reversed(range(limits.sequences)))
@@ -56,15 +69,21 @@ class Scheduler:
         self.sequences[sequence.id] = sequence
         self._enqueue(sequence)
 
-    def remove(self, sequence_id: int) -> None:
-        """Forgets a sequence that has failed or been cancelled. It does nothing if the sequence is not here."""
+    def remove(self, sequence_id: int, failed: bool = False) -> None:
+        """Forgets a sequence that has ended or been cancelled. It does nothing if the sequence is not here."""
         sequence = self.sequences.pop(sequence_id, None)
         if sequence is None:
             return
         sequence.finished = True
         queue = self._queues[sequence.tenant]
         if sequence.allocation:
-            self._release(sequence)
+            self._stop_running(sequence)
+            if failed:
+                self._free(sequence)
+            elif self._states and sequence.num_steps_in_flight:
+                self._ending[sequence_id] = sequence
+            else:
+                self._end(sequence)
         else:
             queue.waiting.remove(sequence)
         if not queue.waiting and not queue.running:
@@ -85,6 +104,8 @@ class Scheduler:
     def schedule(self) -> SchedulerOutput:
         """Plans the next step. Earlier steps may still be under way, as long as steps run in order."""
         created_at = time.perf_counter()
+        if self._states:
+            self._states.save_due()
         if self._loading:
             self._start_loaded()
         self._extend_running()
@@ -113,7 +134,9 @@ class Scheduler:
             num_draft_tokens += len(draft)
             chunks.append(self._make_chunk(sequence, sequence.num_tokens, draft))
         if has_prompts:
-            planner = PrefillPlanner(self._admit, self._waits_for_older, self.limits.tokens, len(self._free_rows))
+            planner = PrefillPlanner(
+                self._admit, self._waits_for_older, self._max_stop, self.limits.tokens, len(self._free_rows)
+            )
             stops = planner.plan(self._queues.values(), StepBudget(spare_tokens, self.limits.encoder_cost))
             chunks += [self._make_chunk(sequence, stop) for sequence, stop in stops.items()]
         return SchedulerOutput(chunks, num_draft_tokens, created_at)
@@ -132,13 +155,18 @@ class Scheduler:
 
         It returns the new tokens of each sequence, up to any stop token. Sequences that end or fail are removed.
         """
+        if self._states:
+            self._states.save_due()
         new_tokens = {}
         for chunk in output.chunks:
-            sequence = self.sequences.get(chunk.sequence_id)
+            sequence = self.sequences.get(chunk.sequence_id) or self._ending.get(chunk.sequence_id)
             if sequence is None:
                 continue
             if not result.partial:
                 sequence.num_steps_in_flight -= 1
+            if sequence.finished:
+                self._update_ending(sequence, chunk, result)
+                continue
             if chunk.num_logits:
                 sequence.num_tokens -= sequence.num_placeholders
                 sequence.num_placeholders = 0
@@ -147,9 +175,10 @@ class Scheduler:
             if sequence.finished:
                 result.errors.pop(sequence.id, None)  # It came from a row after the sequence's end.
             elif sequence.id in result.errors:
-                self.remove(sequence.id)
+                self.remove(sequence.id, failed=True)
+            if sequence.allocation and not self._take_back_rejected(sequence, result):
+                self._preempt(sequence)
             if sequence.allocation:  # Otherwise it has failed or been preempted, and has lost what was computed.
-                sequence.num_computed_tokens -= result.num_rejected.get(sequence.id, 0)
                 num_final = sequence.num_tokens - 1 if chunk.num_logits else chunk.stop
                 self.cache.commit(sequence.allocation, num_final, flush=chunk.start < sequence.prefill_stop)
             if sequence.finished:
@@ -157,6 +186,25 @@ class Scheduler:
         if self.draft_planner:
             self.draft_planner.observe(output, result)
         return new_tokens
+
+    def _take_back_rejected(self, sequence: Sequence, result: ModelOutput) -> bool:
+        """Returns False if the rejected rows have changed a state, which then has to be computed again."""
+        num_rejected = result.num_rejected.get(sequence.id, 0)
+        if not num_rejected:
+            return True
+        sequence.num_computed_tokens -= num_rejected
+        # If a later step has the sequence, the device has left the rejected rows out of its replay.
+        has_later_step = sequence.num_steps_in_flight > (1 if result.partial else 0)
+        return self._states is None or has_later_step or self._states.take_back(sequence, num_rejected)
+
+    def _update_ending(self, sequence: Sequence, chunk: Chunk, result: ModelOutput) -> None:
+        assert sequence.allocation
+        if sequence.id in result.errors or not self._take_back_rejected(sequence, result):
+            self._free(self._ending.pop(sequence.id))
+            return
+        self.cache.commit(sequence.allocation, min(chunk.stop, len(sequence.tokens) - 1))
+        if not sequence.num_steps_in_flight:
+            self._end(self._ending.pop(sequence.id))
 
     def _append(self, sequence: Sequence, tokens: list[int]) -> list[int]:
         sequence.forced_tokens = ()
@@ -175,28 +223,42 @@ class Scheduler:
         tokens += draft
         num_logits = 1 + len(draft) if stop == sequence.num_tokens else 0
         next_token = sequence.tokens[stop] if stop < len(sequence.tokens) else None
-        pages = sequence.allocation.pages
-        first_new_page = sequence.num_pages_sent
+        first_row, *window_rows = sequence.allocation.rows
+        first_new_page, new_pages = first_row.take_unsent()
+        new_window_pages = []
+        for table, row in enumerate(window_rows, 1):
+            first_column, pages = row.take_unsent()
+            new_window_pages += [(table, column, page) for column, page in enumerate(pages, first_column)]
+        state_rows = self._states.plan_chunk(sequence, stop, len(draft)) if self._states else (0, 0)
 
         stop += len(draft)
         sequence.num_computed_tokens = stop
-        sequence.num_pages_sent = len(pages)
         sequence.num_steps_in_flight += 1
         sequence.scheduled_at = sequence.scheduled_at or time.monotonic()
-        new_pages = pages[first_new_page:]
-        return Chunk(sequence.id, start, stop, num_logits, tokens, next_token, sequence.row, first_new_page, new_pages)
+        places = sequence.row, first_new_page, new_pages, new_window_pages
+        return Chunk(sequence.id, start, stop, num_logits, tokens, next_token, *places, *state_rows)
+
+    def _max_stop(self, sequence: Sequence, wanted_stop: int) -> int:
+        """Layers with a window get their pages for a prompt chunk by chunk."""
+        assert sequence.allocation
+        stop = self._states.max_stop(sequence) if self._states else sequence.num_tokens
+        self.cache.extend_toward(sequence.allocation, min(stop, wanted_stop))
+        return min(stop, sequence.allocation.capacity)
 
     def _fit_draft(self, sequence: Sequence, draft: list[int]) -> list[int]:
         """Cuts a draft to the pages that can be had, since no sequence is preempted for draft tokens."""
         assert sequence.allocation
         self.cache.extend(sequence.allocation, sequence.num_tokens + len(draft))
-        return draft[: len(sequence.allocation.pages) * self.limits.page_size - sequence.num_tokens]
+        return draft[: sequence.allocation.capacity - sequence.num_tokens]
 
     def _admit(self, sequence: Sequence) -> bool:
         """Claims pages for the whole prompt at once, so that half-computed prompts never starve each other."""
         if not self._free_rows or sequence.num_steps_in_flight:
             return False
-        sequence.allocation = self.cache.allocate(sequence.page_keys, sequence.num_tokens, sequence.max_reused_tokens)
+        slot = self._free_rows[-1]
+        sequence.allocation = self.cache.allocate(
+            sequence.page_keys, sequence.num_tokens, sequence.max_reused_tokens, slot, sequence.branch_points
+        )
         if sequence.allocation is None:
             return False
         sequence.row = self._free_rows.pop()
@@ -214,21 +276,28 @@ class Scheduler:
         sequence.first_refusal = sequence.first_refusal or next(self._clock)
         needed = self.cache.pages_to_claim(sequence.page_keys, sequence.num_tokens, sequence.max_reused_tokens)
         passed = [each.allocation for each in self.running if each.admission > sequence.first_refusal]
-        return needed > self.cache.pool.available + sum(len(each.pages) for each in passed if each)
+        return needed > self.cache.pool.available + sum(each.num_pages for each in passed if each)
 
     def _count_hits(self, sequence: Sequence) -> None:
-        assert sequence.allocation
-        page_size = self.limits.page_size
-        sequence.num_computed_tokens = sequence.allocation.num_hit_pages * page_size
+        allocation = sequence.allocation
+        assert allocation
+        sequence.num_computed_tokens = allocation.num_hit_tokens
+        if not allocation.loading:
+            self.recomputed_tokens += allocation.num_matched_tokens - allocation.num_hit_tokens
         if not sequence.scheduled_at:
             sequence.num_cached_tokens = sequence.num_computed_tokens
-            sequence.loaded_tokens = {tier: n * page_size for tier, n in sequence.allocation.loaded_pages.items()}
+            sequence.loaded_tokens = allocation.loaded_tokens
 
     def _start_loaded(self) -> None:
         for sequence in list(self._loading):
-            if sequence.allocation and not sequence.allocation.loading:
+            assert sequence.allocation
+            if sequence.allocation.loading:
+                continue
+            if self.cache.finish_loading(sequence.allocation):
                 self._loading.remove(sequence)
                 self._count_hits(sequence)
+            else:
+                self._preempt(sequence)
 
     def _admit_by_preemption(self) -> None:
         """Lets each tenant's next sequence take the place of one from a tenant that has more than its share."""
@@ -247,32 +316,46 @@ class Scheduler:
 
     def _extend_running(self) -> None:
         """Gives every running sequence room for its known tokens, and preempts sequences if pages run out."""
-        page_size = self.limits.page_size
         for sequence in self.running.copy():
-            while sequence.allocation and sequence.num_tokens > len(sequence.allocation.pages) * page_size:
-                if not self.cache.extend(sequence.allocation, sequence.num_tokens):
-                    self._preempt(tenants.victim_when_out_of_pages(self._queues.values()))
+            while sequence.allocation and sequence.num_tokens > sequence.allocation.capacity:
+                # Only a prompt with windows can lack more than this.
+                needed = min(sequence.num_tokens, sequence.num_computed_tokens + WINDOW_HEADROOM)
+                if self.cache.extend(sequence.allocation, needed) or self._pages_come_back(sequence):
+                    break
+                self._preempt(tenants.victim_when_out_of_pages(self._queues.values()))
+
+    def _pages_come_back(self, sequence: Sequence) -> bool:
+        """Whether the steps under way will free pages of this prompt, so that it can wait for those."""
+        return sequence.num_computed_tokens < sequence.prefill_stop and sequence.num_steps_in_flight > 0
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._release(sequence)
+        self._stop_running(sequence)
+        self._free(sequence)
         self._enqueue(sequence)
         sequence.preempted = True
         self.preemptions += 1
 
     def _enqueue(self, sequence: Sequence) -> None:
         num_known = sequence.num_tokens - sequence.num_placeholders
-        hits = self.cache.match(sequence.page_keys, min(sequence.max_reused_tokens, num_known - 1))
-        sequence.num_uncached_tokens = sequence.num_tokens - len(hits) * self.limits.page_size
+        match = self.cache.match(sequence.page_keys, min(sequence.max_reused_tokens, num_known - 1))
+        sequence.num_uncached_tokens = sequence.num_tokens - match.position
         self._queues.setdefault(sequence.tenant, TenantQueue()).enqueue(sequence)
 
-    def _release(self, sequence: Sequence) -> None:
-        assert sequence.allocation
-        self.cache.free(sequence.allocation)
+    def _end(self, sequence: Sequence) -> None:
+        if self._states:
+            self._states.save_end(sequence)
+        self._free(sequence)
+
+    def _stop_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._queues[sequence.tenant].running.remove(sequence)
         if sequence in self._loading:
             self._loading.remove(sequence)
+
+    def _free(self, sequence: Sequence) -> None:
+        assert sequence.allocation
+        self.cache.free(sequence.allocation)
         self._free_rows.append(sequence.row)
         sequence.allocation = None
-        sequence.num_pages_sent = 0
         sequence.num_computed_tokens = 0
+        sequence.num_tentative = 0

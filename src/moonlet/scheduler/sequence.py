@@ -4,8 +4,8 @@ import sys
 from collections import abc
 from dataclasses import dataclass, field
 
+from moonlet.cache.allocation import Allocation
 from moonlet.cache.hashing import MediaSpan, PageKeys
-from moonlet.cache.pool import Allocation
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +23,8 @@ class Sequence:
     max_length: int = sys.maxsize
     stop_tokens: abc.Set[int] = frozenset()
     reuses_prefix: bool = True  # Prompt logprobs need the logits of every token, and the cache holds none.
+    branch_points: abc.Sequence[int] = ()  # Later prompts are likely to share exactly this many tokens with it.
+    has_grammar: bool = False
 
     # These three come from one counter of the scheduler's, so they tell what happened first.
     arrival: int = 0
@@ -40,10 +42,10 @@ class Sequence:
     # The tokens that a step is sampling on the device, if all its draft tokens are accepted.
     num_placeholders: int = 0
     num_steps_in_flight: int = 0
+    num_tentative: int = 0  # The last computed tokens, which the states of recurrent layers have yet to take in.
 
     allocation: Allocation | None = None  # It is None unless the sequence is running.
-    row: int = -1  # The sequence's row in the worker's page table.
-    num_pages_sent: int = 0  # The pages that are already in that row.
+    row: int = -1  # The sequence's row in the worker's page tables, and the slot of its states.
 
     # These describe the first admission only, since a hit after a preemption saves the caller nothing.
     num_cached_tokens: int = 0

@@ -84,4 +84,4 @@ def _over_in_pages(queues: Collection[TenantQueue], newcomer: TenantQueue, neede
 
 
 def _num_pages(sequence: Sequence) -> int:
-    return len(sequence.allocation.pages) if sequence.allocation else 0
+    return sequence.allocation.num_pages if sequence.allocation else 0

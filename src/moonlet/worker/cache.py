@@ -10,9 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moonlet.cache.spec import CacheSpec, HiddenStateSpec
+from moonlet.cache.spec import HiddenStateSpec, PagedSpec
 from moonlet.kernels.interface import PAGE_SIZE, Ops
 from moonlet.kernels.transfer import Download, upload
+
+_WORD_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -37,16 +39,44 @@ class StateCache:
         self.layout = ""  # It describes the bytes of a page.
         self._ops = ops
         self._views: list[Tensor] = []
+        self._snapshot_words: list[Tensor] = []
 
-    def allocate(self, specs: Sequence[CacheSpec]) -> list[Any]:
+    def allocate(self, specs: Sequence[PagedSpec | HiddenStateSpec]) -> list[Any]:
         """Returns a new cache for each spec, with undefined contents."""
         caches = [self._new_cache(spec) for spec in specs]
         for cache in caches:
             for view in cache.page_views:
-                self._views.append(view)
-                self.page_bytes += view[0].nbytes
-                self.layout += f"{view.dtype}{list(view.shape[1:])}"
+                self._add_view(view)
         return caches
+
+    def reserve_snapshots(self, state_bytes: int, num_pages: int) -> int:
+        """Lets that many pages hold a snapshot of `state_bytes`, and returns the size that it has there.
+
+        Snapshots lie in the caches that have been allocated so far. A draft model's come later and stay out of it,
+        because it may write to a page after its sequence has lost it.
+        """
+        missing_bytes = -(-state_bytes // num_pages) - self.page_bytes
+        if missing_bytes > 0:
+            self._add_view(self._ops.empty((self.spare_page + 1, -(-missing_bytes // _WORD_BYTES)), torch.int64))
+        self._snapshot_words = self._words()
+        self.layout += f"{state_bytes} in {num_pages}"
+        return num_pages * self.page_bytes
+
+    def write_snapshot(self, pages: Sequence[int], data: Tensor) -> None:
+        index = upload(pages, self._ops.device)
+        for words, part in self._snapshot_parts(len(pages), data):
+            words.index_copy_(0, index, part)
+
+    def read_snapshot(self, pages: Sequence[int], out: Tensor) -> None:
+        index = upload(pages, self._ops.device)
+        for words, part in self._snapshot_parts(len(pages), out):
+            torch.index_select(words, 0, index, out=part)
+
+    def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        source_index = upload(sources, self._ops.device)
+        target_index = upload(targets, self._ops.device)
+        for words in self._words():
+            words[target_index] = words[source_index]
 
     def read_pages(self, pages: Sequence[int]) -> Download:
         """Returns their bytes as `[pages, page_bytes]`."""
@@ -62,11 +92,22 @@ class StateCache:
         for words, columns in zip(all_words, rows.split(widths, 1), strict=True):
             words[index] = columns.unflatten(1, words.shape[1:])
 
+    def _add_view(self, view: Tensor) -> None:
+        self._views.append(view)
+        self.page_bytes += view[0].nbytes
+        self.layout += f"{view.dtype}{list(view.shape[1:])}"
+
+    def _snapshot_parts(self, num_pages: int, data: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Returns each tensor of the cache with the part of a snapshot that it holds, as `[pages, ...]`."""
+        parts = data.view(torch.int64).split([num_pages * words[0].numel() for words in self._snapshot_words])
+        pairs = zip(self._snapshot_words, parts, strict=True)
+        return [(words, part.view(num_pages, *words.shape[1:])) for words, part in pairs]
+
     def _words(self) -> list[Tensor]:
         """Indexing copies one element at a time, so the elements are made as wide as they can be."""
         return [view.view(torch.int64) for view in self._views]
 
-    def _new_cache(self, spec: CacheSpec) -> Any:
+    def _new_cache(self, spec: PagedSpec | HiddenStateSpec) -> Any:
         num_pages = self.spare_page + 1
         if isinstance(spec, HiddenStateSpec):
             return HiddenStateCache(self._ops.empty((num_pages * PAGE_SIZE, spec.width), torch.float32))

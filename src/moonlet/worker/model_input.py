@@ -29,6 +29,10 @@ class ModelInput(NamedTuple):
     # These say which `DeviceInputs` rank 0 has, so that the other ranks can receive them.
     has_device_tokens: bool = False
     has_rewind: bool = False
+    new_window_pages: Sequence[tuple[int, int, int, int]] = ()  # Each is a page table, a row, a column and a page.
+    # These have a value for each chunk, as in `Chunk`. They may be empty if all are 0.
+    num_replayed: Sequence[int] = ()
+    num_tentative: Sequence[int] = ()
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk], positions: NDArray[Any], **fields: Any) -> "ModelInput":
@@ -39,6 +43,11 @@ class ModelInput(NamedTuple):
             [chunk.num_logits for chunk in chunks],
             page_table_changes(chunks),
             positions,
+            new_window_pages=[
+                (table, chunk.row, column, page) for chunk in chunks for table, column, page in chunk.new_window_pages
+            ],
+            num_replayed=_unless_zeros([chunk.num_replayed for chunk in chunks]),
+            num_tentative=_unless_zeros([chunk.num_tentative for chunk in chunks]),
             **fields,
         )
 
@@ -97,3 +106,7 @@ def page_table_changes(chunks: Sequence[Chunk]) -> list[tuple[int, int, int]]:
         if chunk.new_pages
         for column, page in enumerate(chunk.new_pages, chunk.first_new_page)
     ]
+
+
+def _unless_zeros(values: list[int]) -> list[int]:
+    return values if any(values) else []

@@ -12,36 +12,48 @@ from moonlet.worker.model_input import ModelInput
 
 
 class PageTable:
-    """A slot is a token's place in the cache: its page times `PAGE_SIZE`, plus its place in that page."""
+    """A slot is a token's place in the cache: its page times `PAGE_SIZE`, plus its place in that page.
 
-    def __init__(self, num_rows: int, max_pages: int, spare_page: int, device: torch.device) -> None:
+    Each group of layers with a window has one more table, after the first. Columns that have left a window keep the
+    numbers of pages that may now be another sequence's.
+    """
+
+    def __init__(
+        self, num_rows: int, max_pages: int, spare_page: int, device: torch.device, num_tables: int = 1
+    ) -> None:
         # One more row holds the spare page, for the rows that pad a batch.
-        table = np.zeros((num_rows + 1, max_pages), np.int32)
-        table[num_rows, 0] = spare_page
+        tables = np.zeros((num_tables, num_rows + 1, max_pages), np.int32)
+        tables[:, num_rows, 0] = spare_page
+        self.num_tables = num_tables
         self._device = device
         self._padding_row = num_rows
-        self._table = upload(table, device)
-        self._host_table: list[list[int]] = [[] for _ in range(num_rows)] + [[spare_page]]
+        self._tables = upload(tables, device)
+        self._host_table: list[list[int]] = [[] for _ in range(num_rows)] + [[spare_page]]  # It is the first table.
         self._step_rows: list[int] = []
-        self.of_step = upload(np.zeros((num_rows, max_pages), np.int32), device)  # The kernels read a row per chunk.
+        # The kernels read a row for each chunk. Every table starts at a multiple of 16 bytes.
+        self.all_of_step = upload(np.zeros((num_tables, -(-num_rows // 4) * 4, max_pages), np.int32), device)
+        self.of_step = self.all_of_step[0]
 
     def update(self, step: ModelInput, size: int, row_per_token: bool = False) -> None:
         """Takes in the step's new pages, and fills the first `size` rows of `of_step`."""
         own_rows = step.for_each_row(step.table_rows) if row_per_token else step.table_rows
         step_rows = [*own_rows, *[self._padding_row] * (size - len(own_rows))]
-        if step.new_pages:
+        if step.new_pages or step.new_window_pages:
             for row, column, page in step.new_pages:
-                self._host_table[row][column:] = [page]
-            rows, columns, pages = upload(np.array(step.new_pages, np.int32), self._device).unbind(1)
-            self._table[rows, columns] = pages
+                own = self._host_table[row]
+                own += [0] * (column - len(own))  # A sequence with a window may be resumed without its start.
+                own[column:] = [page]
+            changes = [*((0, *change) for change in step.new_pages), *step.new_window_pages]
+            tables, rows, columns, pages = upload(np.array(changes, np.int32), self._device).unbind(1)
+            self._tables[tables, rows, columns] = pages
         elif step_rows == self._step_rows:
             return
         self._step_rows = step_rows
-        width = max(len(self._host_table[row]) for row in step_rows)
-        self.of_step[:size, :width] = self._table[:, :width].index_select(0, upload(step_rows, self._device))
+        width = max(len(self._host_table[row]) for row in step_rows)  # No other table has more columns.
+        self.all_of_step[:, :size, :width] = self._tables[..., :width].index_select(1, upload(step_rows, self._device))
 
     def slots(self, step: ModelInput) -> list[int]:
-        """Returns the slot of each row of the step that was last given to `update`."""
+        """Returns the slot in the first table of each row of the step that was last given to `update`."""
         table = self._host_table
         return [
             table[row][(length - 1) // PAGE_SIZE] * PAGE_SIZE + (length - 1) % PAGE_SIZE
@@ -49,10 +61,11 @@ class PageTable:
         ]
 
     def device_slots(self, step: ModelInput, lengths: Tensor) -> Tensor:
-        """Returns the same for rows whose lengths only the device knows."""
-        rows = upload(step.for_each_row(step.table_rows), self._device)
+        """Returns `[tables, rows]` slots from the lengths on the device, which may include those of padding."""
+        padding = [self._padding_row] * (len(lengths) - step.num_rows)
+        rows = upload([*step.for_each_row(step.table_rows), *padding], self._device)
         positions = lengths - 1
-        return self._table[rows, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        return self._tables[:, rows, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
 
     def sequence_slots(self, row: int, positions: Iterable[int]) -> list[int]:
         pages = self._host_table[row]

@@ -189,12 +189,13 @@ class TextStage:
     ) -> _Completion:
         params = request.params
         tokens = array("i", request.prompt.tokens[: request.read_until])
+        lookahead = 1 if self.executor.worker.draft else 0  # A draft model caches each state with the next token.
         page_keys = TokenPageKeys(
             tokens,
             self.scheduler.limits.page_size,
             cache_namespace(request.tenant, request.cache_salt),
             media,
-            lookahead=1 if self.executor.worker.draft else 0,  # A draft model caches each state with the next token.
+            lookahead,
         )
         sequence = Sequence(
             id,
@@ -207,6 +208,9 @@ class TextStage:
             max_length=len(tokens) + (params.max_tokens or 0),
             stop_tokens=request.stop_tokens,
             reuses_prefix=index > 0 or params.prompt_logprobs is None,
+            # The same prompt may come again, or serve the other completions, and then only its last token is computed.
+            branch_points=[*(point - lookahead for point in request.prompt.branch_points), len(tokens) - 1],
+            has_grammar=allowed is not None,
         )
         return _Completion(request, index, sequence, page_keys, allowed)
 
@@ -239,5 +243,6 @@ def _media_spans(prompt: Prompt) -> list[MediaSpan]:
         digest = span.item.digest
         if prompt.positions is not None:  # The same frames at another pace have other positions, and so other keys.
             digest = hashlib.sha256(digest + prompt.positions[span.start : span.stop].tobytes()).digest()
-        spans.append(MediaSpan(span.start, span.stop, digest, cost=0 if span.row else span.item.cost))
+        cost = 0 if span.row else span.item.cost
+        spans.append(MediaSpan(span.start, span.stop, digest, cost, span.item.bidirectional))
     return spans

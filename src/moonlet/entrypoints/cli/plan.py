@@ -15,7 +15,7 @@ from moonlet.entrypoints.cli.layouts import layout_table
 from moonlet.entrypoints.cli.table import table
 from moonlet.loading.hardware import Hardware
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.loading.needs import widening_notices
+from moonlet.loading.needs import MemoryNeeds, widening_notices
 from moonlet.loading.placement import ASSUMED_BANDWIDTH, describe_offload, token_seconds
 from moonlet.loading.planner import Layout
 from moonlet.weights.policy import QUANTIZED
@@ -42,6 +42,8 @@ def run(launch: LaunchLine[PlanOptions]) -> None:
     for notice in *asked.spec.checkpoint.notices, *widening_notices(whole.weights):
         print(notice)
     print(f"The cache takes {whole.token_bytes / 1e3:.1f} kB a token; the model has {whole.model_length:,} positions.")
+    for line in _cache_lines(whole, layouts):
+        print(line)
     print(f"The ceiling is one stream reading its weights at {bandwidth / 1e9:,.0f} GB/s ({bandwidth_source}).\n")
 
     best = _best(layouts, bandwidth)
@@ -53,6 +55,24 @@ def run(launch: LaunchLine[PlanOptions]) -> None:
     if best is not asked:
         print("As it is stored it does not fit well, so this line lowers its precision:")
     print(*_launch_lines(best.spec.settings), sep="\n")
+
+
+def _cache_lines(whole: MemoryNeeds, layouts: Sequence[Layout]) -> Iterator[str]:
+    """Yields what windows and states change in the size of the cache."""
+    if any(whole.layout.windows):
+        length = layouts[0].spec.settings.scheduler.max_model_len or whole.model_length
+        yield f"Layers with a window free their older tokens, so {length:,} take {size(whole.sequence_bytes(length))}."
+    if whole.cache.state_bytes:
+        line = f"The recurrent layers keep {size(whole.cache.state_bytes)} of state for each sequence"
+        running = next((layout for layout in layouts if layout.runs), None)
+        if running:
+            line += f"; there is room for {running.memory().slots:,} to run at once ({_precision(running)})"
+        yield f"{line}."
+
+
+def _precision(layout: Layout) -> str:
+    model = layout.spec.settings.model
+    return model.quantization or ("as stored" if model.dtype == "auto" else model.dtype)
 
 
 def _hardware(options: PlanOptions, settings: EngineConfig) -> Hardware:
@@ -129,9 +149,8 @@ def _token_seconds(layout: Layout, bandwidth: float) -> float:
 
 def _row(layout: Layout, bandwidth: float) -> list[str]:
     speed = 1 / _token_seconds(layout, bandwidth)
-    model = layout.spec.settings.model
     return [
-        model.quantization or ("as stored" if model.dtype == "auto" else model.dtype),
+        _precision(layout),
         size(layout.whole.weight_bytes),
         size(max(needs.resident_bytes for needs in layout.placed)),
         f"{layout.memory().context_length:,}" if layout.runs else "does not fit",

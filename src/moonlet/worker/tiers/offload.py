@@ -70,6 +70,9 @@ class OffloadWorker:
         """The bytes that all ranks have loaded from each tier, and stored there."""
         return {tier.name: counts for tier, counts in zip(self._tiers, self._traffic.tolist(), strict=True)}
 
+    def find(self, refs: list[PageRef]) -> Future[list[bool]]:
+        return self._read_thread.submit(self._find, self._labels(refs))
+
     def fetch(self, refs: list[PageRef]) -> Future[list[str]]:
         data = np.empty((len(refs), self._cache.page_bytes), np.uint8)
         self._fetched.append(data)
@@ -94,6 +97,10 @@ class OffloadWorker:
 
     def _labels(self, refs: Sequence[PageRef]) -> list[Label]:
         return [Label(ref.last_used, self._name_prefix + ref.key) for ref in refs]
+
+    def _find(self, labels: Sequence[Label]) -> list[bool]:
+        missing = [not any(tier.touch(label) for tier in self._tiers) for label in labels]
+        return [not is_missing for is_missing in self._combine(self._readers, np.zeros_like(self._traffic), missing)]
 
     def _fetch(self, labels: Sequence[Label], data: Bytes) -> list[str]:
         traffic = np.zeros_like(self._traffic)
