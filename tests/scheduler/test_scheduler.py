@@ -1,12 +1,14 @@
 import random
-from collections import Counter, deque
+from collections import Counter
 
 import pytest
 
+from fixtures.pretend_engine import PretendEngine, PretendWorkers
 from fixtures.scheduling import PAGE_SIZE, run_step, scheduler_of, sequence_of
 from fixtures.tiers import SlowTiers
 from moonlet.cache.hashing import MediaSpan
-from moonlet.scheduler.output import LAST_SAMPLED, ModelOutput
+from moonlet.cache.layout import CacheLayout
+from moonlet.scheduler.output import ModelOutput
 from moonlet.scheduler.speculation import DraftPlanner
 
 
@@ -147,107 +149,55 @@ class NoisyProposer:
         pass
 
 
-class PretendEngine:
-    """It drives a scheduler as the text stage does, and checks what each chunk would read from the cache."""
-
-    def __init__(self, scheduler, memory, overlaps):
-        self.scheduler = scheduler
-        self.memory = memory  # For each page and place in it, all that the real cache would depend on.
-        self.overlaps = overlaps
-        self.sequences = {}
-        self.texts = {}  # They include the tokens that the scheduler has yet to learn.
-        self.table = {}
-        self.executed = deque()
-        self.sampled = None
-
-    def add(self, sequence):
-        self.sequences[sequence.id] = sequence
-        self.texts[sequence.id] = list(sequence.tokens)
-        self.scheduler.add(sequence)
-
-    def step(self):
-        scheduled = self.scheduler.schedule()
-        busy = bool(scheduled.chunks or self.executed or self.sampled)
-        assert sum(chunk.stop - chunk.start for chunk in scheduled.chunks) <= self.scheduler.limits.tokens
-        for chunk in scheduled.chunks:
-            self.execute(chunk)
-        if scheduled.chunks:
-            self.executed.append(scheduled)
-        if self.sampled:
-            self.scheduler.update(*self.sampled)
-            self.sampled = None
-        if self.executed and (not scheduled.chunks or len(self.executed) == self.scheduler.limits.pp_size):
-            oldest = self.executed.popleft()
-            result = self.sample(oldest)
-            if self.overlaps:
-                self.scheduler.add_placeholders(oldest, result.tokens)
-                self.sampled = oldest, result
-            else:
-                self.scheduler.update(oldest, result)
-        return busy
-
-    def execute(self, chunk):
-        text = self.texts[chunk.sequence_id]
-        start, tokens = chunk.start, list(chunk.tokens)
-        if tokens[0] == LAST_SAMPLED:
-            start -= self.sampled[1].num_rejected.get(chunk.sequence_id, 0)
-            tokens[0] = text[-1]
-        assert tokens[0] == text[start]
-        assert not chunk.num_logits or start + len(tokens) - chunk.num_logits == len(text) - 1
-        pages = self.table[chunk.row] = self.table.get(chunk.row, [])[: chunk.first_new_page] + chunk.new_pages
-        inputs = text[:start] + tokens
-        sequence = self.sequences[chunk.sequence_id]
-        for position in range(len(inputs)):
-            page, place = pages[position // PAGE_SIZE], position % PAGE_SIZE
-            media = [span.digest for span in sequence.media if span.start <= position]
-            history = inputs[: position + 1], media, sequence.tenant
-            if position >= start:
-                assert self.scheduler.cache.pool.ref_counts[page] == 1
-                self.memory[page] = self.memory.get(page, {}) | {place: history}
-            assert self.memory[page][place] == history
-
-    def sample(self, scheduled):
-        result = ModelOutput()
-        for chunk in scheduled.chunks:
-            sequence, text = self.sequences[chunk.sequence_id], self.texts[chunk.sequence_id]
-            if not chunk.num_logits or sequence.finished:
-                continue
-            new = []
-            draft = chunk.tokens[1:] if chunk.num_logits > 1 else []
-            while not sequence.paused and len(new) < chunk.num_logits and new == draft[: len(new)]:
-                new.append(sum(text + new) % 2)
-            text += new
-            result.num_rejected[sequence.id] = chunk.num_logits - len(new)
-            if new:
-                result.tokens[sequence.id] = new
-        return result
+LAYOUTS = [
+    CacheLayout(),
+    CacheLayout(state_pages=2),
+    CacheLayout(windows=(None, 6, 6)),
+    CacheLayout(windows=(5,)),
+    CacheLayout(windows=(None, 3, 9), state_pages=1),
+]
 
 
 def random_sequence(id):
-    prompt = random.choices([0, 1], [9, 1], k=random.randint(1, 20))
+    prompt = random.choices([0, 1], [19, 1], k=random.randint(1, 20))
     media = [MediaSpan(len(prompt) // 2, len(prompt), random.choice([b"a", b"b"]), 5)] if random.random() < 0.3 else []
-    max_length = len(prompt) + random.randint(1, 12)
-    return sequence_of(id, prompt, media, random.choice("aab"), priority=random.randint(0, 1), max_length=max_length)
+    return sequence_of(
+        id,
+        prompt,
+        media,
+        random.choice("aab"),
+        priority=random.randint(0, 1),
+        max_length=len(prompt) + random.randint(1, 12),
+        branch_points=[random.randrange(len(prompt)), len(prompt) - 1],
+        has_grammar=random.random() < 0.5,
+    )
 
 
-def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind(monkeypatch):
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind(monkeypatch, layout):
     monkeypatch.setattr("moonlet.scheduler.tuner.Tuner.widths", lambda _, drafts, *rest: [*map(len, drafts)])
-    for seed in range(400):
+    for module in "cache.layout", "cache.manager", "scheduler.scheduler":
+        monkeypatch.setattr(f"moonlet.{module}.WINDOW_HEADROOM", 4)
+    fewest_pages = layout.pages_for(32, PAGE_SIZE)  # The longest request needs these.
+    cached_tokens = loaded_tokens = 0
+    for seed in range(150):
         random.seed(seed)
-        memory = {}
+        workers = PretendWorkers(layout)
         lag = random.choice([None, 1, 3])  # The tiers do a job of each kind every so many steps.
-        tiers = SlowTiers(memory)
+        tiers = SlowTiers(workers.memory)
         scheduler = scheduler_of(
             tiers if lag else None,
-            pages=random.randint(8, 16),  # The longest request needs 8.
+            workers,
+            pages=random.randint(fewest_pages, 2 * fewest_pages + 4 * layout.snapshot_pages),
             sequences=random.randint(1, 6),
             tokens=random.randint(1, 24),
             encoder_cost=random.randint(0, 8),
             prefix_caching=random.random() < 0.8,
             pp_size=random.choice([1, 1, 2, 3]),
+            layout=layout,
         )
         scheduler.draft_planner = random.choice([None, DraftPlanner(NoisyProposer(), 3, 24)])
-        engine = PretendEngine(scheduler, memory, overlaps=random.random() < 0.5)
+        engine = PretendEngine(scheduler, workers, overlaps=random.random() < 0.5)
         arrivals = {sequence: random.randint(0, 15) for sequence in map(random_sequence, range(random.randint(1, 10)))}
         cancelled = set()
 
@@ -262,16 +212,20 @@ def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind
             paused = any(sequence.paused for sequence in scheduler.sequences.values())
             busy = engine.step()
             assert busy or paused or not scheduler.sequences or (lag and scheduler.cache.connector.pending), seed
-            owners = Counter(page for sequence in scheduler.running for page in sequence.allocation.pages)
+            allocations = [sequence.allocation for sequence in arrivals if sequence.allocation]
+            owners = Counter(page for allocation in allocations for page in allocation.pages)
             assert scheduler.cache.pool.ref_counts == [owners[page] for page in range(scheduler.limits.pages)]
             if lag:
                 tiers.work(now % lag == 0, now % lag == 0)
                 scheduler.cache.connector.transfer()
             if now == 20:
                 scheduler.cache.reset()
-            if now > 15 and not scheduler.sequences:
+            if now > 15 and not scheduler.sequences and not busy:
                 break
 
         assert not scheduler.sequences and scheduler.cache.usage == 0, seed
         for sequence in arrivals.keys() - cancelled:
             assert sequence.tokens == engine.texts[sequence.id] and len(sequence.tokens) == sequence.max_length
+            cached_tokens += sequence.num_cached_tokens
+            loaded_tokens += sum(sequence.loaded_tokens.values())
+    assert cached_tokens > loaded_tokens > 0
