@@ -32,7 +32,7 @@ class PageTable:
         self._step_rows: list[int] = []
         # The kernels read a row for each chunk. Every table starts at a multiple of 16 bytes.
         self.all_of_step = upload(np.zeros((num_tables, -(-num_rows // 4) * 4, max_pages), np.int32), device)
-        self.of_step = self.all_of_step[0]
+        self.of_step = self.all_of_step[0, :num_rows]
 
     def update(self, step: ModelInput, size: int, row_per_token: bool = False) -> None:
         """Takes in the step's new pages, and fills the first `size` rows of `of_step`."""

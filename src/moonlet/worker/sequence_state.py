@@ -1,5 +1,7 @@
 """What the executor keeps for a sequence between steps."""
 
+from collections.abc import Set
+
 from moonlet.inputs.prompt import Prompt
 from moonlet.worker.encoder_cache import SequenceMedia
 from moonlet.worker.sampler import Sampler
@@ -18,6 +20,7 @@ class SequenceState:
         logprobs: int | None = None,
         prompt_logprobs: int | None = None,
         wants_media_states: bool = False,
+        undraftable: Set[int] = frozenset(),
     ) -> None:
         """`num_prompt_tokens` may be less than the prompt has, if only its start is to be computed."""
         self.num_prompt_tokens = num_prompt_tokens
@@ -26,6 +29,7 @@ class SequenceState:
         self.logprobs = logprobs
         self.prompt_logprobs = prompt_logprobs
         self.wants_media_states = wants_media_states
+        self.undraftable = undraftable  # A draft token among these counts as rejected, even if it is then sampled.
 
         self.prompt_positions = prompt.positions
         # After the prompt, a token's position is its index plus this.

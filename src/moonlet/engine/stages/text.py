@@ -226,6 +226,8 @@ class TextStage:
             logprobs=request.params.logprobs,
             prompt_logprobs=request.params.prompt_logprobs if completion.index == 0 else None,
             wants_media_states=bool(request.voice),
+            # The device would otherwise take a state past the end of its reply, before the host has seen that end.
+            undraftable=request.stop_tokens if self.scheduler.limits.layout.state_pages else frozenset(),
         )
         self.scheduler.add(completion.sequence)
         self.executor.add_sequence(completion.sequence.id, state)
