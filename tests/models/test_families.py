@@ -45,7 +45,7 @@ def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
     check(folder, tmp_path / "unpacked", quantization="mxfp4")
 
 
-@pytest.mark.parametrize("chunk", [1024])
+@pytest.mark.parametrize("chunk", [7, 1024])
 def test_the_tokens_of_one_of_gemmas_images_see_each_other(tmp_path, chunk):
     photos = [picture(101, 70), picture(20, 30, 1)]
     messages = user("Compare", image_part(photos[0]), image_part(photos[1]), "in a few words. " * 3)

@@ -29,7 +29,7 @@ from moonlet.scheduler.speculation import DraftPlanner, DraftStats
 from moonlet.speech.talker import Talker
 from moonlet.worker.executor import Executor
 from moonlet.worker.pooling_executor import PoolingExecutor
-from moonlet.worker.ranks import GroupTransfers
+from moonlet.worker.ranks import GroupStateCopies, GroupTransfers
 
 _ENCODER_COST_PER_TOKEN = 4  # Each rank's encoder budget for a step is this many times the token budget.
 
@@ -47,9 +47,10 @@ class EngineCore:
             encoder_cost=_ENCODER_COST_PER_TOKEN * loaded.step_tokens * settings.parallel.tensor_parallel_size,
             prefix_caching=settings.cache.enable_prefix_caching,
             pp_size=settings.parallel.pipeline_parallel_size,
+            layout=loaded.capacity.layout,
         )
         transfers = GroupTransfers(loaded.workers, offload.batch_size) if offload else None
-        scheduler = Scheduler(limits, transfers, _draft_planner(loaded))
+        scheduler = Scheduler(limits, transfers, _draft_planner(loaded), GroupStateCopies(loaded.workers))
         self._caches = [scheduler.cache]
 
         self.speech = None
@@ -93,6 +94,7 @@ class EngineCore:
             waiting=scheduler.num_waiting,
             cache_usage=scheduler.cache.usage,
             preemptions=scheduler.preemptions,
+            recomputed_tokens=scheduler.recomputed_tokens,
             drafts=scheduler.draft_planner.stats if scheduler.draft_planner else DraftStats(),
             experts=self.loaded.tiers.traffic,
             offloaded=self._offload.traffic if self._offload else {},

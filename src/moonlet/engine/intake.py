@@ -50,6 +50,7 @@ class Intake:
         self.grammars = GrammarCompiler(
             prompter.tokenizer, self._vocab_size, self._end_tokens, config.chat.max_schema_bytes
         )
+        prompter.finds_branch_points = info.limits.prefix_caching and not info.limits.layout.is_plain
         prompter.budget = Budget(
             tokens=self._context_length,
             characters=config.chat.max_prompt_chars or max(10**6, 16 * self._context_length),

@@ -84,6 +84,7 @@ class Stats(NamedTuple):
     waiting: int = 0
     cache_usage: float = 0
     preemptions: int = 0
+    recomputed_tokens: int = 0  # they matched cached pages, but the cache had no state or window to resume from
     drafts: DraftStats = DraftStats()
     experts: Mapping[Tier, Traffic] = {}
     offloaded: Mapping[str, Sequence[int]] = {}  # the bytes loaded from each tier of the prefix cache, and stored there

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moonlet.kernels.interface import Paging
+from moonlet.kernels.state_batch import StateBatch
 
 
 class Extent(NamedTuple):
@@ -33,6 +34,11 @@ class ForwardBatch:
     aux_hidden_states: Tensor
     # [media rows, n, hidden]. Part i is added to those rows after layer i. Without `media_rows`, it has every row.
     deepstack: Tensor | None = None
+    # Layers with a window have page tables of their own. If there are such, this has the paging of each layer.
+    layer_pagings: Sequence[Paging] = ()
+    # These two are for `RecurrentCache`.
+    states: StateBatch | None = None
+    tentative_rows: Tensor | None = None  # int32, padded with -1
 
     # A replayed step has none of the rest, because they change between replays.
     extents: Sequence[Extent] = ()
@@ -51,3 +57,7 @@ class ForwardBatch:
         rows = torch.arange(len(lengths), device=lengths.device)
         last_seen = rows.masked_fill(sees_next, len(rows)).flip(0).cummin(0).values.flip(0)
         return replace(self, key_ends=lengths[last_seen])
+
+    def of_layer(self, index: int) -> "ForwardBatch":
+        """Returns the batch for one of this rank's layers, which are counted from 0."""
+        return replace(self, paging=self.layer_pagings[index]) if self.layer_pagings else self

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from moonlet.cache.spec import PagedSpec
+from moonlet.cache.spec import LayerSpec, PagedSpec
 from moonlet.distributed.rank import Rank
 from moonlet.kernels.interface import Ops, move_into
 from moonlet.layers.basic import Norm
@@ -20,7 +20,8 @@ from moonlet.weights.loader import Loader
 class Attention(Protocol):
     """A mixer. It declares what it keeps between steps, and adds its result to the residual in place."""
 
-    cache_spec: PagedSpec
+    @property
+    def cache_spec(self) -> LayerSpec: ...
 
     def __call__(self, x: Tensor, batch: ForwardBatch, cache: Any, residual: Tensor, /) -> None: ...
 
@@ -80,7 +81,7 @@ class LayerStack(Protocol):
     row_width: int
 
     @property
-    def cache_specs(self) -> list[PagedSpec]: ...
+    def cache_specs(self) -> Sequence[LayerSpec]: ...
 
     def forward(self, hidden: Tensor, batch: ForwardBatch, caches: Sequence[Any]) -> None:
         """Takes `[rows, row_width]` through this rank's layers in place. `caches` has one for each cache spec."""
@@ -171,7 +172,7 @@ class Decoder:
         return Block(load, self.config, *self._layer(load, index))
 
     @property
-    def cache_specs(self) -> list[PagedSpec]:
+    def cache_specs(self) -> list[LayerSpec]:
         return [block.attention.cache_spec for block in self.blocks]
 
     def forward(self, hidden: Tensor, batch: ForwardBatch, caches: Sequence[Any]) -> None:
@@ -188,7 +189,8 @@ class Decoder:
             skips_rows = may_skip_rows and layer == self.config.layers - 1
             spec = block.attention.cache_spec
             has_window = isinstance(spec, PagedSpec) and spec.window
-            block(hidden, window_batch if has_window else batch, cache, batch.output_rows if skips_rows else None)
+            layer_batch = (window_batch if has_window else batch).of_layer(layer - self.layers.start)
+            block(hidden, layer_batch, cache, batch.output_rows if skips_rows else None)
             is_read = layer == self.layers[-1] or layer + 1 in batch.captured_layers or layer < num_deepstack
             if is_read and batch.partial_sums is not None:
                 self.ops.host(partial(move_into, hidden, batch.partial_sums))

@@ -73,6 +73,7 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
 
     source = spec.source(ops.device)
     needs = spec.survey(source, policy, process.number)
+    needs = needs.among(mesh.exchange("cache", needs.cache) if mesh else [needs.cache])
     hardware = hardware_of(ops.device, process)
     memory = plan_rank_memory(settings, needs, hardware, process, mesh)
     needs = needs.with_offload(memory.offload)
@@ -108,10 +109,11 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     if process.number == 0 and settings.speculative.asks_for_mtp and not needs.has_mtp_head:
         log.warning(f"--speculative-config has no effect: {spec.checkpoint.name} has no MTP head that can be read.")
     sequences = min(settings.scheduler.max_num_seqs, step_tokens)  # Each needs a token of every step.
+    sequences = min(sequences, memory.slots or sequences)
     draft_rows = min(sequences * (1 + speculation.tokens), step_tokens, _MAX_DRAFT_ROWS) if speculation else 0
     # Offloaded experts set the pace of a prompt, and would have to compute the rows that pad a graph.
     prompt_rows = 0 if needs.offloaded_bytes else max_prompt_rows(platform, step_tokens)
-    capacity = Capacity(memory.pages, sequences, memory.context_length, draft_rows, prompt_rows)
+    capacity = Capacity(memory.pages, sequences, memory.context_length, draft_rows, prompt_rows, memory.layout)
     # The exchange is a barrier too. Without it, the quick ranks would time out in their first collective.
     reads_disk = mesh and any(mesh.exchange("loaded", bool(tiers.slots)))
     worker = Worker(network, capacity, not settings.device.enforce_eager, mesh, tiers if reads_disk else None)

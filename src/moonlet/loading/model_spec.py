@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from moonlet.cache.spec import bytes_per_token
+from moonlet.cache.layout import CacheNeeds
 from moonlet.common.errors import LoadError
 from moonlet.common.pooling import Task
 from moonlet.config.engine import EngineConfig
@@ -156,15 +156,18 @@ class ModelSpec:
                 "--enable-dp-attention, --data-parallel-size runs whole replicas."
             )
         config = network.decoder.config
-        token_bytes = _cache_bytes_per_token(network, policy)
+        has_mtp_head = bool(network.draft_layers) and self.draft is None
+        speculation = self.settings.speculative.speculation(policy.platform.gpu_kernels, has_mtp_head)
+        cache = _cache_needs(network, policy, speculation.tokens if speculation else 0)
         return MemoryNeeds(
             policy.platform,
             weights,
-            token_bytes,
+            cache.token_bytes,
             input_limit(self.settings, self.pooling, config.context_length),
             config.hidden,
             network.encoder_bytes,
-            has_mtp_head=bool(network.draft_layers) and self.draft is None,
+            has_mtp_head=has_mtp_head,
+            cache=cache,
         )
 
     def _encoder_needs(self, encoder: TextEncoder, policy: Policy, weights: list[WeightInfo]) -> MemoryNeeds:
@@ -175,7 +178,7 @@ class ModelSpec:
         return MemoryNeeds(policy.platform, weights, 0, length, encoder.hidden_size, batch_bytes, is_text_encoder=True)
 
 
-def _cache_bytes_per_token(network: Network, policy: Policy) -> int:
+def _cache_needs(network: Network, policy: Policy, draft_tokens: int) -> CacheNeeds:
     element_bytes = policy.precision.cache.itemsize
     scaled = not policy.platform.gpu_kernels and element_bytes == 1  # a CPU's 8-bit cache holds scaled integers
-    return bytes_per_token(network.cache_specs, element_bytes, scaled)
+    return CacheNeeds.of(network.decoder.cache_specs, network.cache_specs, element_bytes, scaled, draft_tokens)

@@ -163,4 +163,4 @@ def _fixed_bytes(settings: EngineConfig, needs: MemoryNeeds) -> int:
 
 def _context_bytes(settings: EngineConfig, needs: MemoryNeeds) -> int:
     length = settings.scheduler.max_model_len or min(needs.model_length, _USEFUL_CONTEXT)
-    return settings.cache.kv_cache_memory_bytes or (length + 2 * PAGE_SIZE) * needs.token_bytes
+    return settings.cache.kv_cache_memory_bytes or needs.sequence_bytes(length + 2 * PAGE_SIZE)

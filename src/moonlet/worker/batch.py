@@ -5,6 +5,7 @@ to `Indices`, give its values and its padding in `BatchInputs`, and hand it on i
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise, takewhile
 from typing import Any, NamedTuple
 
@@ -12,12 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moonlet.kernels.interface import PAGE_SIZE, Ops, Paging
+from moonlet.kernels.interface import PAGE_SIZE, Paging
+from moonlet.kernels.state_batch import StateBatch
 from moonlet.kernels.transfer import upload
 from moonlet.layers.batch import Extent, ForwardBatch
 from moonlet.layers.decoder import LayerStack
+from moonlet.worker.host_filled import HostFilledBuffer
+from moonlet.worker.layer_caches import LayerCaches
 from moonlet.worker.model_input import DeviceInputs, ModelInput
-from moonlet.worker.page_table import PageTable
 
 
 class BatchShape(NamedTuple):
@@ -65,16 +68,20 @@ class RowBuffers:
 class BatchInputs:
     """The buffers of steps with up to `max_rows`. A captured step reads nothing else that changes between steps."""
 
-    def __init__(self, model: LayerStack, max_rows: int, page_table: PageTable, spare_page: int) -> None:
+    def __init__(self, model: LayerStack, max_rows: int, caches: LayerCaches) -> None:
         self._model = model
-        self._page_table = page_table
-        self._spare_page = spare_page
+        self._caches = caches
+        self._page_table = caches.page_table
+        self._spare_page = caches.spare_page
         # Triton compiles a kernel anew for another alignment, so each field starts at a multiple of 16 bytes.
         width = (max_rows // 4 + 1) * 4
-        self._indices = _HostFilledBuffer((len(Indices._fields), width), np.int32, model.ops)
-        self._positions = _HostFilledBuffer((max_rows, model.rotary.axis_count), np.float32, model.ops)
+        self._indices = HostFilledBuffer((len(Indices._fields), width), np.int32, model.ops)
+        self._positions = HostFilledBuffer((max_rows, model.rotary.axis_count), np.float32, model.ops)
         self.indices = Indices(*self._indices.tensor)
         self._bounds = 1, 1
+        self._slots_by_table = None
+        if self._page_table.num_tables > 1:
+            self._slots_by_table = model.ops.empty((self._page_table.num_tables, width), torch.int32)
 
     def fill(self, step: ModelInput, inputs: DeviceInputs, shape: BatchShape) -> None:
         """Writes the step into the buffers, padded to the shape."""
@@ -94,15 +101,29 @@ class BatchInputs:
             self.indices.tokens[:count] = inputs.tokens
         if inputs.rewind is not None:
             lengths = self.indices.lengths[:count].sub_(inputs.rewind)
-            self.indices.slots[:count] = self._page_table.device_slots(step, lengths)
+            self.indices.slots[:count] = self._page_table.device_slots(step, lengths)[0]
             self._positions.tensor[:count].sub_(inputs.rewind[:, None])
+        if self._slots_by_table is not None:
+            lengths = self.indices.lengths[: shape.rows]
+            self._slots_by_table[:, : shape.rows] = self._page_table.device_slots(step, lengths)
+        if self._caches.slots:
+            self._caches.slots.fill(step, shape.rows, shape.row_per_sequence)
 
     def batch(self, shape: BatchShape, buffers: RowBuffers, **fields: Any) -> ForwardBatch:
         positions = self._positions.tensor[: shape.rows]
         page_table = self._page_table.of_step
-        return build_batch(
+        if self._caches.slots:
+            fields["states"], fields["tentative_rows"] = self._caches.slots.batch(*shape)
+        batch = build_batch(
             self._model, shape, self.indices, page_table, positions, buffers, lambda: self._bounds, **fields
         )
+        if self._slots_by_table is None:
+            return batch
+        pagings = [
+            replace(batch.paging, slots=slots[: shape.rows], page_table=table[: shape.sequences])
+            for slots, table in zip(self._slots_by_table.unbind(), self._page_table.all_of_step.unbind(), strict=True)
+        ]
+        return replace(batch, layer_pagings=[pagings[table] for table in self._caches.table_of_layer])
 
     def _values(self, step: ModelInput, shape: BatchShape) -> Indices:
         return Indices(
@@ -154,13 +175,13 @@ def empty_step(model: LayerStack) -> ModelInput:
 
 
 def eager_batch(
-    model: LayerStack, step: ModelInput, inputs: DeviceInputs, page_table: PageTable, spare_page: int
+    model: LayerStack, step: ModelInput, inputs: DeviceInputs, caches: LayerCaches
 ) -> tuple[Tensor, ForwardBatch]:
     """Returns the tokens and the batch in new tensors, for a step of any shape."""
     device = model.ops.device
     extents = _extents(step.query_starts, step.stops)
     shape = _exact_shape(extents)
-    own_inputs = BatchInputs(model, shape.rows, page_table, spare_page)
+    own_inputs = BatchInputs(model, shape.rows, caches)
     own_inputs.fill(step, inputs, shape)
     batch = own_inputs.batch(
         shape,
@@ -170,6 +191,8 @@ def eager_batch(
         media_rows=None if inputs.media is None else upload(step.media_rows, device),
         deepstack=None if inputs.media is None else inputs.media[:, 1:],
     )
+    if batch.tentative_rows is not None:  # No graph fixes their number here.
+        batch = replace(batch, tentative_rows=batch.tentative_rows[: sum(step.num_tentative)])
     return own_inputs.indices.tokens[: shape.rows], batch
 
 
@@ -193,20 +216,11 @@ def fixed_batch(model: LayerStack, pages: Sequence[Sequence[int]], spans: Sequen
     positions = upload(np.array(places, np.float32)[:, None].repeat(model.rotary.axis_count, 1), device)
     page_table = _upload_int32(pages, device)
     buffers = RowBuffers(model, len(places))
-    return build_batch(model, _exact_shape(extents), indices, page_table, positions, buffers, extents=extents)
-
-
-class _HostFilledBuffer:
-    """A fixed buffer on the device, which the host fills through an array. On a CPU the two are the same memory."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: Any, ops: Ops) -> None:
-        self.array = np.zeros(shape, dtype)
-        self.tensor = upload(self.array, ops.device)
-        self._is_separate = ops.platform.is_gpu
-
-    def upload(self) -> None:
-        if self._is_separate:
-            self.tensor.copy_(upload(self.array.copy(), self.tensor.device))
+    shape = _exact_shape(extents)
+    zeros = _upload_int32([0] * len(spans), device)  # Recurrent layers read the first slot, and keep nothing.
+    states = StateBatch(indices.query_starts, slots=zeros, num_kept=zeros, decoding=shape.decoding)
+    fields = {"extents": extents, "states": states, "tentative_rows": zeros[:1]}
+    return build_batch(model, shape, indices, page_table, positions, buffers, **fields)
 
 
 def _extents(query_starts: Sequence[int], lengths: Sequence[int]) -> list[Extent]:

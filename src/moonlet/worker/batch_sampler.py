@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,14 @@ class LogitRun(NamedTuple):
     def sampled_draft(self) -> Sequence[int]:
         """A grammar's mask is known only for the next token, so its sequence samples one row at a time."""
         return () if self.state.sampler.allowed else self.draft
+
+    @property
+    def acceptable_draft(self) -> Sequence[int]:
+        """The start of `sampled_draft` that may be accepted."""
+        undraftable = self.state.undraftable
+        if not undraftable:
+            return self.sampled_draft
+        return list(takewhile(lambda token: token not in undraftable, self.sampled_draft))
 
 
 class AcceptedOnDevice(NamedTuple):
@@ -74,7 +83,8 @@ class SampledBatch:
         firsts = np.cumsum(lengths + 1) - lengths - 1
         drafts = np.full((len(self.runs), lengths.max()), _NO_DRAFT)
         for index, run in enumerate(self.runs):
-            drafts[index, : lengths[index]] = run.sampled_draft
+            acceptable = run.acceptable_draft
+            drafts[index, : len(acceptable)] = acceptable
         indices = np.minimum(firsts[:, None] + np.arange(lengths.max()), len(self.rows) - 1)
 
         matches = tokens[upload(indices, tokens.device)] == upload(drafts, tokens.device)
@@ -91,7 +101,7 @@ class SampledBatch:
         for run in self.runs:
             sampler = run.state.sampler
             num_sampled = 1 + len(run.sampled_draft)
-            accepted = _accepted_tokens(tokens[offset : offset + num_sampled], run.draft)
+            accepted = _accepted_tokens(tokens[offset : offset + 1 + len(run.acceptable_draft)], run.draft)
             offset += num_sampled
             if run.state.logprobs is not None:
                 output.logprobs[run.sequence_id] = logprobs[logprobs_offset : logprobs_offset + len(accepted)]

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moonlet.kernels.interface import PAGE_SIZE
+from moonlet.cache.layout import PLAIN, CacheLayout
 from moonlet.kernels.transfer import upload
 from moonlet.layers.decoder import Decoder, LayerStack
 from moonlet.layers.vocabulary import Embedding
 from moonlet.worker.batch import BatchInputs, BatchShape, RowBuffers, eager_batch, empty_step
 from moonlet.worker.cache import StateCache
+from moonlet.worker.layer_caches import LayerCaches
 from moonlet.worker.model_input import DeviceInputs, ModelInput
-from moonlet.worker.page_table import PageTable
 from moonlet.worker.prompt_graphs import PromptGraphs
 from moonlet.worker.warm_up import warm_up_layers
 
@@ -25,6 +25,7 @@ class Capacity(NamedTuple):
     length: int  # The most tokens in a sequence.
     draft_rows: int = 0  # The most rows in a step with drafts.
     prompt_rows: int = 0  # The most rows in a GPU's graph of a step with prompt tokens.
+    layout: CacheLayout = PLAIN  # It is the decoder's. A draft model uses only the first page table.
 
     @property
     def decode_rows(self) -> int:
@@ -70,6 +71,7 @@ class ModelRunner:
         captured_layers: Sequence[int] = (),
         media_layers: Sequence[int] = (),
         deepstack: int = 0,
+        layout: CacheLayout = PLAIN,
     ) -> None:
         """Without `embed`, steps bring their embeddings. `head` is the decoder that turns states into logits.
 
@@ -78,12 +80,20 @@ class ModelRunner:
         """
         ops = model.ops
         max_rows = capacity.decode_rows
-        max_sequences = max(max_rows, capacity.sequences + 1)  # The padding of a step with prompts is one more.
         self.model = model
-        self.page_table = PageTable(max_sequences, -(-capacity.length // PAGE_SIZE), cache.spare_page, ops.device)
+        self.caches = LayerCaches(
+            ops,
+            model.cache_specs,
+            cache,
+            layout,
+            sequences=capacity.sequences,
+            decode_rows=max_rows,
+            length=capacity.length,
+            replay=replay,
+        )
+        self.page_table = self.caches.page_table
         self.empty_step = empty_step(model)
-        self._caches = cache.allocate(model.cache_specs)
-        self._spare_page = cache.spare_page
+        self._caches = self.caches.by_layer
         self._embed = embed
         self._head = head
         self._replay = replay
@@ -92,7 +102,7 @@ class ModelRunner:
         self._min_mode = StepMode.DECODE
 
         prompt_rows = capacity.prompt_rows if self.uses_graphs else 0
-        self._inputs = BatchInputs(model, max(max_rows, prompt_rows), self.page_table, cache.spare_page)
+        self._inputs = BatchInputs(model, max(max_rows, prompt_rows), self.caches)
         self._buffers = RowBuffers(model, max_rows, captured_layers)
         self._hidden = ops.empty((max_rows, model.row_width), torch.float32).zero_()
         self._logits = ops.empty((max_rows, head.config.logits_width), torch.float32) if head else self._hidden[:0]
@@ -143,6 +153,15 @@ class ModelRunner:
         return mode is not StepMode.EAGER
 
     def run(self, step: ModelInput, inputs: DeviceInputs) -> ForwardOutput:
+        slots = self.caches.slots
+        if slots is None:
+            return self._run(step, inputs)
+        slots.before_step(step, inputs.rewind)
+        output = self._run(step, inputs)
+        slots.after_step(step)
+        return output
+
+    def _run(self, step: ModelInput, inputs: DeviceInputs) -> ForwardOutput:
         mode = max(self.mode_of(step), self._min_mode)
         if mode is StepMode.DECODE:
             return self._replay_decode(step, inputs)
@@ -160,7 +179,7 @@ class ModelRunner:
         return ForwardOutput(hidden, logits, aux_hidden_states)
 
     def _run_eagerly(self, step: ModelInput, inputs: DeviceInputs) -> tuple[Tensor, Tensor]:
-        tokens, batch = eager_batch(self.model, step, inputs, self.page_table, self._spare_page)
+        tokens, batch = eager_batch(self.model, step, inputs, self.caches)
         hidden = inputs.embeds
         if hidden is None:
             assert self._embed

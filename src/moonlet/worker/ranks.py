@@ -127,12 +127,31 @@ class WorkerGroup:
         return votes
 
 
+class GroupStateCopies:
+    """The cache manager's `StateCopies`, made on every rank."""
+
+    def __init__(self, workers: WorkerGroup) -> None:
+        self._workers = workers
+
+    def load_state(self, slot: int, pages: list[int]) -> None:
+        self._workers.broadcast(Worker.load_state, slot, pages)
+
+    def save_state(self, slot: int, num_replayed: int, pages: list[int]) -> None:
+        self._workers.broadcast(Worker.save_state, slot, num_replayed, pages)
+
+    def copy_pages(self, sources: list[int], targets: list[int]) -> None:
+        self._workers.broadcast(Worker.copy_pages, sources, targets)
+
+
 class GroupTransfers:
     """The KV connector's `PageTransfers`, made on every rank. Each rank moves its own share of a page."""
 
     def __init__(self, workers: WorkerGroup, batch_size: int) -> None:
         self._workers = workers
         self.batch_size = batch_size
+
+    def find(self, refs: list[PageRef]) -> Future[list[bool]]:
+        return self._workers.broadcast(Worker.find_pages, refs)
 
     def fetch(self, refs: list[PageRef]) -> Future[list[str]]:
         return self._workers.broadcast(Worker.fetch_pages, refs)

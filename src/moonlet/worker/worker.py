@@ -64,6 +64,7 @@ class Worker:
             captured_layers=network.draft_layers,
             media_layers=(decoder.config.aux_layer,) if network.speech and decoder.config.aux_layer is not None else (),
             deepstack=decoder.config.deepstack,
+            layout=capacity.layout,
         )
         self.draft = None
         if network.draft:
@@ -160,7 +161,28 @@ class Worker:
         while self._encoded:
             self._mesh.peers.send(self._encoded.pop(0), 0)
 
-    # `cache.connector.PageTransfers` describes the next five.
+    # `cache.snapshots.StateCopies` describes the next three. A pipeline stage may have no recurrent layer.
+
+    @remote
+    def load_state(self, slot: int, pages: list[int]) -> None:
+        if self.runner.caches.slots:
+            self.runner.caches.slots.load(slot, pages)
+
+    @remote
+    def save_state(self, slot: int, num_replayed: int, pages: list[int]) -> None:
+        if self.runner.caches.slots:
+            self.runner.caches.slots.save(slot, num_replayed, pages)
+
+    @remote
+    def copy_pages(self, sources: list[int], targets: list[int]) -> None:
+        self.cache.copy_pages(sources, targets)
+
+    # `cache.connector.PageTransfers` describes the next six.
+
+    @remote
+    def find_pages(self, refs: list[PageRef]) -> Future[list[bool]]:
+        assert self.offload
+        return self.offload.find(refs)
 
     @remote
     def fetch_pages(self, refs: list[PageRef]) -> Future[list[str]]:

@@ -224,6 +224,8 @@ def _engine_readings(info: CoreInfo, stats: Stats) -> Iterator[_ScrapedValue]:
     yield _gauge("num_requests_running", "Requests that hold cache pages.", stats.running)
     yield _gauge("kv_cache_usage_perc", "Share of the cache in use, 0 to 1.", stats.cache_usage)
     yield _counter("num_preemptions", "Requests that gave up their pages.", stats.preemptions)
+    about = "Prompt tokens that matched the prefix cache, but were computed again for want of a state or a window."
+    yield _counter("prefix_cache_recomputed_tokens", about, stats.recomputed_tokens)
     yield _gauge(
         "cache_config_info",
         "The cache's settings.",

@@ -61,7 +61,7 @@ def _rank_table(layout: Layout) -> str:
     rows = [["Rank", "Weights", "Cache a token", f"For {length:,} tokens"]]
     for rank, needs in enumerate(layout.ranks):
         per_token = f"{needs.token_bytes / 1e3:.1f} kB"
-        rows.append([str(rank), size(needs.resident_bytes), per_token, size(needs.token_bytes * length)])
+        rows.append([str(rank), size(needs.resident_bytes), per_token, size(needs.sequence_bytes(length))])
     return table(rows)
 
 
