@@ -100,6 +100,18 @@ struct DeltaRule {
     float beta;
   };
 
+  struct TokenRun {
+    int64_t first_row, count, head;
+    Token tokens[run_tokens];
+  };
+
+  // In the state a block's rows are a power of two apart, and would compete for a few sets of the L1 cache. So each
+  // thread works on copies of its own, whose rows are adjacent.
+  struct StateBlock {
+    float* data;
+    int64_t stride;
+  };
+
   void run(Team& team) const {
     const int64_t blocks = ceil_div(v.width, block_columns);
     // Tasks that split a head each prepare its tokens, so heads are split only where threads would be idle.
@@ -119,16 +131,22 @@ struct DeltaRule {
     float* state = states + (batch.slots[sequence] * v.heads + head) * k.width * v.width;
     const float* next_state = head + 1 < v.heads ? state + k.width * v.width : state;
 
-    Token tokens[run_tokens];
-    for (int64_t done = 0, count; done < length; done += count) {
-      count = std::min(run_tokens, (done < kept ? kept : length) - done);
-      for (int64_t t = 0; t < count; t++) tokens[t] = prepare(start + done + t, head, vectors + t * 4 * padded, padded);
+    TokenRun run;
+    run.head = head;
+    for (int64_t done = 0; done < length; done += run.count) {
+      run.first_row = start + done;
+      run.count = std::min(run_tokens, (done < kept ? kept : length) - done);
+      for (int64_t t = 0; t < run.count; t++) run.tokens[t] = prepare(run.first_row + t, head, vectors + t * 4 * padded, padded);
+      const bool loads = done == 0 || done == kept, stores = done + run.count == kept;
       for (int64_t index = first_block; index < end_block; index++) {
-        float* block = memory + (index - first_block) * block_size;
         const int64_t column = index * block_columns;
-        if (done == 0) gather(state, column, block);
-        sweep_run(block, tokens, count, start + done, head, column, next_state + index * block_size);
-        if (done + count == kept) scatter(block, column, state);
+        const StateBlock stored{state + column, v.width};
+        // A decoded token's blocks can all take the same place, which then stays in the L1 cache.
+        const StateBlock own{memory + (loads && stores ? 0 : (index - first_block) * block_size), block_columns};
+        const bool is_whole = column + block_columns <= v.width;
+        if (loads && !is_whole) copy_to_padded(state, column, own.data);
+        sweep(run, column, loads && is_whole ? stored : own, own.data, stores && is_whole ? stored : own, next_state + index * block_size);
+        if (stores && !is_whole) copy_from_padded(own.data, column, state);
       }
     }
   }
@@ -163,15 +181,6 @@ struct DeltaRule {
     return logarithm < least_log_decay ? Floats{} : exp(logarithm);
   }
 
-  // In the state a block's rows are a power of two apart, and would compete for a few sets of the L1 cache.
-  void gather(const float* state, int64_t column, float* block) const {
-    for (int64_t i = 0; i < k.width; i++) load_columns(state + i * v.width, column, *(Columns*)(block + i * block_columns));
-  }
-
-  void scatter(const float* block, int64_t column, float* state) const {
-    for (int64_t i = 0; i < k.width; i++) store_columns(state + i * v.width, column, *(const Columns*)(block + i * block_columns));
-  }
-
   INLINE void load_columns(const float* row, int64_t column, Columns& to) const {
     UNROLL for (int j = 0; j < block_vectors; j++) to[j] = load(row + column + j * lanes, std::max<int64_t>(0, v.width - column - j * lanes));
   }
@@ -180,36 +189,61 @@ struct DeltaRule {
     UNROLL for (int j = 0; j < block_vectors; j++) store(row + column + j * lanes, from[j], std::max<int64_t>(0, v.width - column - j * lanes));
   }
 
-  // Meanwhile it fetches a block's worth of memory at `coming`, since decoding waits for the states more than it computes.
-  __attribute__((noinline)) void sweep_run(float* block, const Token* tokens, int64_t count, int64_t first_row, int64_t head, int64_t column, const float* coming) const {
+  // Copies the columns from `column` on, with zeros for those past the end of a row.
+  void copy_to_padded(const float* state, int64_t column, float* block) const {
+    for (int64_t i = 0; i < k.width; i++) load_columns(state + i * v.width, column, *(Columns*)(block + i * block_columns));
+  }
+
+  void copy_from_padded(const float* block, int64_t column, float* state) const {
+    for (int64_t i = 0; i < k.width; i++) store_columns(state + i * v.width, column, *(const Columns*)(block + i * block_columns));
+  }
+
+  // Takes a block through a run of tokens. It is read `from` one place and left at another, and lies at `own` in between.
+  // Decoding waits for memory, so the first two passes each fetch half a block's worth at `coming`.
+  __attribute__((noinline)) void sweep(const TokenRun& run, int64_t column, StateBlock from, float* own, StateBlock to, const float* coming) const {
     const int64_t rows = k.width;
+    constexpr int fetched = block_columns / 2;
     Columns recalled = {};  // (decay * S)^T k
-    for (int64_t i = 0; i < rows; i++) {
-      prefetch<block_columns * sizeof(float)>((const char*)(coming + i * block_columns));
-      UNROLL for (int j = 0; j < block_vectors; j++) add_product(recalled[j], load(block + i * block_columns + j * lanes), splat(tokens[0].decayed_key[i]));
+    const float* first_key = run.tokens[0].decayed_key;
+    for (int64_t i = 0; i < rows; i++, coming += fetched) {
+      prefetch<1>((const char*)coming);
+      UNROLL for (int j = 0; j < block_vectors; j++) {
+        const Floats stored = load(from.data + i * from.stride + j * lanes);
+        store(own + i * block_columns + j * lanes, stored);
+        add_product(recalled[j], stored, splat(first_key[i]));
+      }
     }
 
-    for (int64_t t = 0; t < count; t++) {
-      const Token token = tokens[t];
-      const float* next_key = tokens[std::min(t + 1, count - 1)].decayed_key;
+    for (int64_t t = 0; t < run.count; t++) {
+      const Token token = run.tokens[t];
+      const bool is_last = t + 1 == run.count;
+      const float* next_key = run.tokens[is_last ? t : t + 1].decayed_key;
+      const StateBlock target = is_last ? to : StateBlock{own, block_columns};
       Columns change, output = {};
-      load_columns(v.at(first_row + t, head), column, change);
+      load_columns(v.at(run.first_row + t, run.head), column, change);
       UNROLL for (int j = 0; j < block_vectors; j++) {
         change[j] = (change[j] - recalled[j]) * token.beta;
         recalled[j] = Floats{};
       }
-      for (int64_t i = 0; i < rows; i++) {
-        Columns& stored = *(Columns*)(block + i * block_columns);
+      auto apply = [&](int64_t i) {
         Columns row;
         const Floats decay = splat(token.decay[i]), key = splat(token.key[i]);
-        UNROLL for (int j = 0; j < block_vectors; j++) stored[j] = row[j] = fma(change[j], key, stored[j] * decay);
+        UNROLL for (int j = 0; j < block_vectors; j++) {
+          row[j] = fma(change[j], key, load(own + i * block_columns + j * lanes) * decay);
+          store(target.data + i * target.stride + j * lanes, row[j]);
+        }
         const Floats query = splat(token.query[i]), next = splat(next_key[i]);
         UNROLL for (int j = 0; j < block_vectors; j++) {
           add_product(output[j], row[j], query);
           add_product(recalled[j], row[j], next);
         }
+      };
+      if (t == 0) {
+        for (int64_t i = 0; i < rows; i++) prefetch<1>((const char*)(coming + i * fetched)), apply(i);
+      } else {
+        for (int64_t i = 0; i < rows; i++) apply(i);
       }
-      store_columns(out.at(first_row + t, head), column, output);
+      store_columns(out.at(run.first_row + t, run.head), column, output);
     }
   }
 };
