@@ -26,7 +26,7 @@ class QwenVisionConfig(JsonConfig, kw_only=True):
     patch_size: PositiveInt
     temporal_patch_size: PositiveInt
     spatial_merge_size: PositiveInt
-    deepstack_visual_indexes: list[NonNegativeInt]
+    deepstack_visual_indexes: list[NonNegativeInt] = []
     image_size: PositiveInt | None = None
     num_position_embeddings: PositiveInt | None = None
 

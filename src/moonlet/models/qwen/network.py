@@ -1,9 +1,10 @@
 """Qwen3 is Llama's decoder with a norm on each head's query and key. Qwen3-VL puts a vision encoder in front of it."""
 
+from moonlet.layers.decoder import Decoder
 from moonlet.models.decoders.gqa import gqa_decoder
 from moonlet.models.family import Network, Wanted
 from moonlet.models.processor_files import read_processor
-from moonlet.models.qwen.config import Qwen3Config, QwenImageProcessor, QwenVlConfig
+from moonlet.models.qwen.config import Qwen3Config, QwenImageProcessor, QwenVisionConfig, QwenVlConfig
 from moonlet.models.qwen.vision_encoder import VL_NAMES, QwenVisionEncoder
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader
@@ -24,9 +25,15 @@ def vl_network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
         head=wanted.head,
         deepstack=len(config.vision_config.deepstack_visual_indexes),
     )
+    return with_vision_encoder(decoder, config.vision_config, checkpoint, load, wanted)
+
+
+def with_vision_encoder(
+    decoder: Decoder, config: QwenVisionConfig, checkpoint: Checkpoint, load: Loader, wanted: Wanted
+) -> Network:
     encoder_load = wanted.encoders(load, "model.visual.")
     if encoder_load is None:
         return Network(decoder)
     processor = read_processor(checkpoint, QwenImageProcessor)
-    encoder = QwenVisionEncoder(config.vision_config, processor, encoder_load.at("model.visual"), VL_NAMES)
+    encoder = QwenVisionEncoder(config, processor, encoder_load.at("model.visual"), VL_NAMES)
     return Network(decoder, {"image": encoder}, encoder_bytes=encoder.working_bytes, blanks={"image": encoder.blank})

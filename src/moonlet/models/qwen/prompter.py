@@ -10,19 +10,19 @@ from moonlet.models.processor_files import added_tokens
 from moonlet.models.prompter import Prompter
 from moonlet.weights.checkpoint import Checkpoint
 
-# How text is split before BPE. Only tokenizer.json holds it, which some checkpoints lack.
-_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-
 
 class QwenPrompter(Prompter):
     end_tokens = ("<|im_end|>", "<|endoftext|>")
     splits_reasoning = True
     markers = Markers(THINKING["qwen3"], CALLS["hermes"])
+    # How text is split before BPE. Only tokenizer.json holds it, which some checkpoints lack.
+    split_pattern = (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+        r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
 
     def use_template(self, source: str) -> None:
-        """Only its template, which writes calls in XML, tells Qwen3-Coder from the other models."""
+        """Only the template tells the models that write their calls in XML, such as Qwen3-Coder, from the others."""
         super().use_template(source)
         call_format = "qwen3_coder" if "<function=" in source else "hermes"
         self.markers = replace(self.markers, calls=CALLS[call_format])
@@ -32,7 +32,7 @@ class QwenPrompter(Prompter):
             return super().load_tokenizer(checkpoint)
         vocabulary = checkpoint.text("vocab.json")
         merges = checkpoint.text("merges.txt")
-        return JsonTokenizer.from_merges(vocabulary, merges, _PATTERN, added_tokens(checkpoint))
+        return JsonTokenizer.from_merges(vocabulary, merges, self.split_pattern, added_tokens(checkpoint))
 
     def makers_sampling(self, thinking: bool) -> Mapping[str, Any]:
         if thinking:
