@@ -28,11 +28,11 @@ class MtpHead:
         self.row_width = config.hidden
         self._target = target
 
-        self._embedding_norm = Norm.rms(load, names.embedding_norm, config.hidden, config.eps)
-        self._hidden_norm = Norm.rms(load, names.hidden_norm, config.hidden, config.eps)
+        self._embedding_norm = Norm.rms(load, names.embedding_norm, config.hidden, config.eps, config.norm_offset)
+        self._hidden_norm = Norm.rms(load, names.hidden_norm, config.hidden, config.eps, config.norm_offset)
         self._projection = Linear.load(load, names.projection, config.hidden, 2 * config.hidden)
         self._block = target.build_block(load.at(names.block).in_layer(len(target.layers)), config.layers)
-        self._final_norm = Norm.rms(load, names.final_norm, config.hidden, config.eps)
+        self._final_norm = Norm.rms(load, names.final_norm, config.hidden, config.eps, config.norm_offset)
 
     @property
     def cache_specs(self) -> list[PagedSpec]:

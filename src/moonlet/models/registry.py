@@ -63,6 +63,19 @@ _ENTRIES = [
         sees=True,
         has_experts=True,
     ),
+    Entry(
+        "Qwen3.5 to 3.8",
+        {
+            "Qwen3_5ForConditionalGeneration": qwen.HYBRID_VL,
+            "Qwen3_5MoeForConditionalGeneration": qwen.HYBRID_VL,
+            "Qwen3_5ForCausalLM": qwen.HYBRID_TEXT,
+            "Qwen3_5MoeForCausalLM": qwen.HYBRID_TEXT,
+        },
+        "Qwen/Qwen3.6-35B-A3B",
+        sees=True,
+        has_experts=True,
+    ),
+    Entry("Qwen3-Next", {"Qwen3NextForCausalLM": qwen.NEXT}, "Qwen/Qwen3-Next-80B-A3B-Instruct", has_experts=True),
     Entry("Qwen2.5", {"Qwen2ForCausalLM": qwen.QWEN2, "Qwen2MoeForCausalLM": qwen.QWEN2}, "Qwen/Qwen2.5-7B-Instruct"),
     Entry(
         "Qwen2.5-VL", {"Qwen2_5_VLForConditionalGeneration": qwen.QWEN2_5_VL}, "Qwen/Qwen2.5-VL-7B-Instruct", sees=True

@@ -24,6 +24,7 @@ class GqaTextConfig(TextConfig, kw_only=True):
     # A family's config sets these where its layers differ from Llama's.
     output_bias: ClassVar[bool | None] = None  # whether `o_proj` has a bias, if not as `attention_bias` says
     attention_sinks: ClassVar[bool] = False
+    output_gate: ClassVar[bool] = False
     norm_offset: ClassVar[float] = 0.0
     interleaved_mrope: ClassVar[bool] = True
 
@@ -116,6 +117,7 @@ def gqa_attention(block: Loader, config: GqaTextConfig, layer: int, qk_norm: boo
         norm_offset=config.norm_offset,
         window=config.window(layer),
         sinks=config.attention_sinks,
+        output_gate=config.output_gate,
     )
 
 

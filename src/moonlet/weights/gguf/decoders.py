@@ -1,7 +1,7 @@
 """Rebuilds a text model's original config.json and tensor names from a GGUF file."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +9,7 @@ from gguf import ExpertGatingFuncType
 
 from moonlet.common.errors import LoadError
 from moonlet.weights.checkpoint import Config, UnknownArchitecture
+from moonlet.weights.gguf import qwen_hybrid
 from moonlet.weights.gguf.header import Header, Metadata
 from moonlet.weights.gguf.names import Views, numbered, renamed, views_of
 from moonlet.weights.gguf.tensors import GgufTensor, View
@@ -42,20 +43,26 @@ class GgufDecoder:
 
     architecture: str  # the file's name for it
     config: Config
-    views: Views
+    views: Mapping[str, GgufTensor]
 
     def tensors(self, body: str = "model", head: str = "lm_head") -> dict[str, GgufTensor]:
         block = _GRANITE_BLOCK if self.architecture == "granitemoe" else _BLOCK
         ends = {"token_embd": f"{body}.embed_tokens", "output_norm": f"{body}.norm", "output": head}
+        if self.architecture in qwen_hybrid.ARCHITECTURES:
+            block = block | qwen_hybrid.BLOCK
+            ends |= qwen_hybrid.mtp_names(self.config, block)
         return renamed(self.views, ends | numbered("blk", f"{body}.layers", self.config["num_hidden_layers"], block))
 
 
 def decoder_of(header: Header, name: str) -> GgufDecoder:
     architecture = header.metadata.get("general.architecture")
-    if architecture not in _CONFIGS:
+    if architecture not in _CONFIGS and architecture not in qwen_hybrid.ARCHITECTURES:
         raise UnknownArchitecture(name, str(architecture), bool(header.metadata.get(f"{architecture}.expert_count")))
     keys = header.under(f"{architecture}.")
     views = views_of(header)
+    if architecture in qwen_hybrid.ARCHITECTURES:
+        config = qwen_hybrid.config_of(architecture, keys, views, _shared_config(keys, views))
+        return GgufDecoder(architecture, config, qwen_hybrid.original_tensors(architecture, views, config))
     config = _shared_config(keys, views) | _CONFIGS[architecture](keys)
     if feature := _unsupported(architecture, keys, views, config.get("qk_rope_head_dim") or config["head_dim"]):
         raise LoadError(f"{name} {feature}, which moonlet does not support.")

@@ -146,8 +146,8 @@ def _qwen(text: GgufDecoder, file: _Mmproj) -> GgufModel:
 
 def _qwen_vl(text: GgufDecoder, file: _Mmproj) -> GgufModel:
     vision, tensors, names = _qwen_vision(text, file, "deepstack_merger_list", ("norm", "linear_fc1", "linear_fc2"))
-    has_experts = "num_experts" in text.config
-    architecture = "Qwen3VLMoeForConditionalGeneration" if has_experts else "Qwen3VLForConditionalGeneration"
+    series = "Qwen3_5" if text.architecture.startswith("qwen35") else "Qwen3VL"
+    architecture = f"{series}{'Moe' if 'num_experts' in text.config else ''}ForConditionalGeneration"
     processor = {
         "image_processor": file.normalization | {"size": {"shortest_edge": 65_536, "longest_edge": 16_777_216}},
         "video_processor": file.normalization,
@@ -238,7 +238,7 @@ _PROJECTORS = {
     "idefics3": _Projector(("llama",), "<image>", _smolvlm),
     "kimik25": _Projector(("deepseek2",), "<|media_begin|>", _kimi_k25),
     "kimivl": _Projector(("deepseek2",), "<|media_start|>", _kimi_vl),
-    "qwen3vl_merger": _Projector(("qwen3vl", "qwen3vlmoe"), "<|image_pad|>", _qwen),
+    "qwen3vl_merger": _Projector(("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"), "<|image_pad|>", _qwen),
 }
 
 

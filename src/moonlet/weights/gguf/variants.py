@@ -10,7 +10,7 @@ from moonlet.common.errors import LoadError
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TAG = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]+)*|B?FP?(?:16|32)|(?:MX|NV)FP4\w*)(?![a-z0-9])", re.I)
-_NOT_A_MODEL = re.compile(r"mmproj|^imatrix|imatrix\.gguf", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"mmproj|^mtp-|^imatrix|imatrix\.gguf", re.IGNORECASE)
 _DEFAULT_VARIANT = "Q4_K_M"
 
 

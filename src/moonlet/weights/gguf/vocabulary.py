@@ -26,6 +26,7 @@ _CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = _CONTRACTIONS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_QWEN35 = f"(?i:{_CONTRACTIONS})|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES
 _DEEPSEEK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 
 
@@ -40,6 +41,7 @@ _SPLITTINGS = {
         ("gpt-2", "refact"): _Splitting([_GPT2]),
         ("smollm", "starcoder"): _Splitting([r"\p{N}", _GPT2]),
         ("qwen2", "deepseek-r1-qwen"): _Splitting([_gpt4(r"\p{N}")], nfc=True),
+        ("qwen35",): _Splitting([_QWEN35], nfc=True),
         ("llama-bpe", "llama3", "llama-v3"): _Splitting([_gpt4(r"\p{N}{1,3}")], ignore_merges=True, adds_bos=True),
         ("deepseek-v3",): _Splitting([r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK]),
         ("kimi-k2",): _Splitting([]),  # the family brings its pattern, as no file of Moonshot's has it
