@@ -119,6 +119,7 @@ class JsonTokenizer(Tokenizer):
         except Exception as error:
             raise LoadError(f"vocab.json and merges.txt cannot be read ({error}); download them again.") from None
         steps = tokenizers.pre_tokenizers
+        tokenizer.decoder = tokenizers.decoders.ByteLevel()
         tokenizer.normalizer = tokenizers.normalizers.NFC()
         tokenizer.pre_tokenizer = steps.Sequence(
             [
@@ -177,7 +178,11 @@ class JsonTokenizer(Tokenizer):
     def _encode(self, text: str) -> list[int]:
         # The batch form lets go of the GIL, so a long prompt does not hold up the engine's thread.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        # A SentencePiece model has control tokens among its own pieces, and so may find one in a user's text.
+        spelled = {token for token in self._control_ids.intersection(ids) if self.bytes_of(token).decode() in text}
+        if not spelled:
+            return ids
+        return [each for id in ids for each in (self._longest_matches(self.bytes_of(id)) if id in spelled else [id])]
 
     def encode_verbatim(self, text: str) -> list[int]:
         if self._is_byte_level:
