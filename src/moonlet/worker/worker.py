@@ -3,23 +3,32 @@
 The executor calls the `@remote` methods on every rank that they concern, in the same order.
 """
 
+import gc
+import logging
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from moonlet.cache.connector import PageRef
+from moonlet.common.errors import EngineError, LoadError, MoonletError, RankError
+from moonlet.common.heap import trim_heap
 from moonlet.distributed.mesh import Mesh
 from moonlet.inputs.prompt import MediaItem
 from moonlet.ipc.rpc import remote
 from moonlet.kernels.transfer import upload
 from moonlet.layers.experts.cache import ExpertCache
 from moonlet.models.family import Network
+from moonlet.weights.lora.factors import Factors
+from moonlet.weights.part import ALL
+from moonlet.weights.update import WeightUpdate
+from moonlet.worker.adapters import AdapterSlots
 from moonlet.worker.cache import StateCache
 from moonlet.worker.draft_worker import DraftWorker
 from moonlet.worker.model_input import DeviceInputs, ModelInput
@@ -28,11 +37,29 @@ from moonlet.worker.pipeline import PipelineLink
 from moonlet.worker.tiers.offload import OffloadWorker
 from moonlet.worker.warm_up import warm_up_network
 
+log = logging.getLogger(__name__)
+
 _NO_DEVICE_INPUTS = DeviceInputs()
+
+
+class WeightKeeper(Protocol):
+    """What loading gives a worker, so that it can put its weights away and replace them."""
+
+    def offload(self, keep_in_ram: bool) -> None:
+        """Gives back the weights' memory. The network must not run until `restore`."""
+
+    def restore(self) -> None: ...
+
+    def prepare(self, update: WeightUpdate) -> Network:
+        """Builds a network from new weights, and leaves the old one as it is."""
+
+    def finish(self, commit: bool) -> None:
+        """Lets go of the old weights, or else of the prepared ones."""
 
 
 class Worker:
     offload: OffloadWorker | None = None  # Loading sets it if the prefix cache has slower tiers.
+    weights: WeightKeeper  # Loading sets it.
 
     def __init__(
         self,
@@ -43,38 +70,53 @@ class Worker:
         expert_tiers: ExpertCache | None = None,
     ) -> None:
         """`expert_tiers` is given if some rank of a split model reads experts from disk, where a read may fail."""
-        decoder = network.decoder
         self.network = network
-        self.ops = decoder.ops
-        self.rank = decoder.rank
+        self.ops = network.decoder.ops
+        self.rank = network.decoder.rank
         self.expert_tiers = expert_tiers
+        self.adapters = AdapterSlots(network.decoder.adapters)
         self.device_inputs = _NO_DEVICE_INPUTS  # Rank 0 sets them before `execute`, since a call carries no tensors.
+        self._capacity = capacity
+        self._replay = replay
         self._mesh = mesh
-        self._pipeline = PipelineLink(decoder, mesh) if mesh and self.rank.pp_size > 1 else None
-
-        warm_up_network(network)
-        self.cache = StateCache(self.ops, capacity.pages)
-        self.runner = ModelRunner(
-            decoder,
-            self.cache,
-            capacity,
-            replay,
-            embed=decoder.embed if self.rank.pp_rank == 0 else None,
-            head=None if self._pipeline else decoder,
-            captured_layers=network.draft_layers,
-            media_layers=(decoder.config.aux_layer,) if network.speech and decoder.config.aux_layer is not None else (),
-            deepstack=decoder.config.deepstack,
-            layout=capacity.layout,
-        )
-        self.draft = None
-        if network.draft:
-            self.draft = DraftWorker(network.draft, decoder.config.hidden, self.cache, capacity, replay, mesh)
-        self._media_states = self.cache.allocate(network.media_state_specs)
+        self._prepared: tuple[Network, WeightUpdate] | None = None
+        self._weights_id = ""  # It is empty for the weights that the engine started with.
 
         self._unfinished: deque[tuple[Callable[[], ForwardOutput], ModelInput, list[int]]] = deque()
-        self._final_states = torch.empty(0)
+        self._last_finished: tuple[ModelInput, Tensor] | None = None  # The step, and the states of its `output_rows`.
         self._read_failures: list[str] = []
         self._encoded: list[Tensor] = []
+        self._allocate()
+
+    def _allocate(self) -> None:
+        """Makes the caches, and the runners that capture steps on them."""
+        network = self.network
+        decoder = network.decoder
+        capacity = self._capacity
+        self._pipeline = PipelineLink(decoder, self._mesh) if self._mesh and self.rank.pp_size > 1 else None
+        self.cache = StateCache(self.ops, capacity.pages)
+        speech_layer = decoder.config.aux_layer if network.speech else None
+        with self.adapters.capturing():
+            warm_up_network(network)
+            self.runner = ModelRunner(
+                decoder,
+                self.cache,
+                capacity,
+                self._replay,
+                embed=decoder.embed if self.rank.pp_rank == 0 else None,
+                head=None if self._pipeline else decoder,
+                captured_layers=network.draft_layers,
+                media_layers=() if speech_layer is None else (speech_layer,),
+                deepstack=decoder.config.deepstack,
+                layout=capacity.layout,
+            )
+        self.draft = None
+        if network.draft:
+            self.draft = DraftWorker(
+                network.draft, decoder.config.hidden, self.cache, capacity, self._replay, self._mesh
+            )
+        self._media_states = self.cache.allocate(network.media_state_specs)
+        self._routed_experts = self.cache.allocate(decoder.routing_log.cache_specs if decoder.routing_log else ())
 
     @remote
     def execute(self, step: ModelInput) -> None:
@@ -90,8 +132,9 @@ class Worker:
     def finish(self) -> ForwardOutput:
         """Returns the output of the oldest step, on the first stage. It is valid until the next step starts."""
         get_output, step, media_slots = self._unfinished.popleft()
-        output = get_output()
-        self._final_states = output.hidden
+        with self.adapters.for_head(step, ALL) if self._pipeline else nullcontext():
+            output = get_output()
+        self._last_finished = step, output.hidden
         if media_slots:
             # The talker's layer is the last in the list.
             states = output.aux_hidden_states[upload(step.media_rows, self.ops.device), -1]
@@ -101,7 +144,10 @@ class Worker:
     @remote
     def exact_logits(self, indices: list[int]) -> Tensor:
         """Returns the logits of some `output_rows` of the step last finished, from the whole head."""
-        return self.network.decoder.exact_logits(self._final_states[upload(indices, self.ops.device)])
+        assert self._last_finished
+        step, final_states = self._last_finished
+        with self.adapters.for_head(step, indices):
+            return self.network.decoder.exact_logits(final_states[upload(indices, self.ops.device)])
 
     @remote
     def run_draft(self, step: ModelInput) -> Tensor:
@@ -118,6 +164,13 @@ class Worker:
     def media_states(self, slots: list[int]) -> Tensor:
         """Returns the hidden states that were kept for the talker, for the media tokens in these slots."""
         return self._media_states[0].states[upload(slots, self.ops.device)]
+
+    def routed_experts(self, slots: list[int]) -> NDArray[Any]:
+        """Returns the experts that the tokens in these slots have chosen, as `[tokens, layers, top_k]`."""
+        decoder = self.network.decoder
+        assert decoder.routing_log
+        rows = self._routed_experts[0].states[upload(slots, self.ops.device)]
+        return decoder.routing_log.by_layer(rows, decoder.config.layers)
 
     @remote
     def read_failures(self) -> list[str]:
@@ -209,6 +262,75 @@ class Worker:
         assert self.offload
         return self.offload.clear()
 
+    # `engine/operations.py` describes these. A rank that fails returns its error, and so stays in step.
+
+    @remote
+    def add_adapter(self, id: int, factors: dict[str, Factors]) -> MoonletError | None:
+        return _error_of(partial(self.adapters.add, id, factors))
+
+    @remote
+    def remove_adapter(self, id: int) -> None:
+        self.adapters.remove(id)
+
+    @remote
+    def release_cache(self) -> None:
+        """No step can run until `restore_cache`."""
+        for name in "cache", "runner":
+            vars(self).pop(name, None)
+        self.draft = None
+        self._pipeline = None
+        self._last_finished = None
+        self._media_states = []
+        self._routed_experts = []
+        if self.offload:
+            self.offload.detach()
+
+    @remote
+    def restore_cache(self) -> MoonletError | None:
+        error = _error_of(self._allocate)
+        if self.offload and not error:
+            self.offload.attach(self.cache, self._weights_id)
+        return error
+
+    @remote
+    def offload_weights(self, keep_in_ram: bool) -> MoonletError | None:
+        error = _error_of(partial(self.weights.offload, keep_in_ram))
+        self.free_unused_memory()
+        return error
+
+    @remote
+    def restore_weights(self) -> MoonletError | None:
+        return _error_of(self.weights.restore)
+
+    @remote
+    def prepare_weights(self, update: WeightUpdate) -> MoonletError | None:
+        def prepare() -> None:
+            network = self.weights.prepare(update)
+            if not self.adapters.fit(network.decoder.adapters):
+                raise LoadError("The new weights are stored in other formats; unload the adapters before the update.")
+            self._prepared = network, update
+
+        return _error_of(prepare)
+
+    @remote
+    def finish_weights(self, commit: bool) -> None:
+        if commit and self._prepared is None:
+            raise EngineError("The updated weights, which the other replicas serve, could not be loaded.")
+        self.weights.finish(commit)
+        if commit and self._prepared:
+            self.network, update = self._prepared
+            self._weights_id = update.id
+            self.adapters.move_to(self.network.decoder.adapters)
+        self._prepared = None
+
+    @remote
+    def free_unused_memory(self) -> None:
+        gc.unfreeze()  # A core's process has put all that it loaded out of the collector's sight.
+        gc.collect()  # Captured steps and their buffers refer to each other.
+        trim_heap()
+        if self.ops.platform.is_cuda:
+            torch.cuda.empty_cache()
+
     @remote
     def stop(self) -> None:
         """Rank 0 calls this last, from `Mesh.close`."""
@@ -219,7 +341,7 @@ class Worker:
     def _execute(self, step: ModelInput) -> None:
         if self._pipeline and self.rank.pp_rank:
             inputs, earlier_states = self._pipeline.receive(step)
-            output = self.runner.run(step, inputs)
+            output = self._run(step, inputs)
             self._pipeline.send(step, output.hidden, output.aux_hidden_states + earlier_states, inputs.media)
         else:
             self._execute_first_stage(step)
@@ -229,7 +351,7 @@ class Worker:
         self.device_inputs = _NO_DEVICE_INPUTS
         if self.rank.tp_size > 1:
             inputs = self._share_with_peers(step, inputs)
-        output = self.runner.run(step, inputs)
+        output = self._run(step, inputs)
 
         media_slots = []
         if step.media_rows and self._media_states:
@@ -240,6 +362,14 @@ class Worker:
             self._unfinished.append((self._pipeline.expect_return(step), step, media_slots))
         else:
             self._unfinished.append((lambda: output, step, media_slots))
+
+    def _run(self, step: ModelInput, inputs: DeviceInputs) -> ForwardOutput:
+        with self.adapters.for_step(step):
+            output = self.runner.run(step, inputs)
+        if routing_log := self.network.decoder.routing_log:
+            slots = upload(self.runner.page_table.slots(step), self.ops.device)
+            self._routed_experts[0].states[slots] = routing_log.of_step(step.num_rows)
+        return output
 
     def _share_with_peers(self, step: ModelInput, inputs: DeviceInputs) -> DeviceInputs:
         def share(tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -256,3 +386,19 @@ class Worker:
             tokens=share(inputs.tokens, (step.num_rows,), torch.int32) if step.has_device_tokens else None,
             rewind=share(inputs.rewind, (step.num_rows,), torch.int32) if step.has_rewind else None,
         )
+
+
+def _error_of(work: Callable[[], object]) -> MoonletError | None:
+    """Returns what went wrong, unless it dooms the engine. The error is new, so that it keeps no frame alive."""
+    try:
+        work()
+    except (RankError, torch.AcceleratorError):
+        raise
+    except MoonletError as error:
+        return type(error)(str(error))
+    except (MemoryError, torch.OutOfMemoryError):
+        return EngineError("There is not enough memory for it.")
+    except Exception as error:
+        log.exception("An operation on the engine failed.")
+        return EngineError(f"It failed ({type(error).__name__}); the log has the cause.")
+    return None

@@ -1,0 +1,130 @@
+"""The low-rank updates that LoRA adapters add to a weight, in the one layout that every backend reads.
+
+An update is B A, where A is `[rank, inputs]` and B is `[outputs, rank]`. The kernels find each adapter's matrices
+through a table of addresses. So an adapter takes only the memory that its own rank needs, and a captured step stays
+valid while adapters come and go.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+NO_ADAPTER = -1  # the slot of a row that belongs to the base model
+BLOCK = 64  # inputs and outputs are padded with zeros to a multiple of this
+DESCRIPTOR_FIELDS = 5  # the address of a segment's values and that of its scales, its rank, its start and its stop
+
+
+class Segment(NamedTuple):
+    """One adapter's update to the outputs [start, stop) of each matrix of a stack.
+
+    A matrix's values are A as `[rank, inputs]`, followed by B as `[outputs / BLOCK, rank, BLOCK]`.
+    """
+
+    values: Tensor  # [matrices, rank * (padded inputs + padded outputs)]
+    scales: Tensor  # float32 [matrices, rank]. Each component of A x is multiplied by its own.
+    start: int
+    stop: int
+
+    @classmethod
+    def pack(cls, a: Tensor, b: Tensor, scales: Tensor, start: int, dtype: torch.dtype) -> "Segment":
+        """Takes float32 `[matrices, rank, inputs]`, `[matrices, outputs, rank]` and `[matrices, rank]`."""
+        b = b.mT
+        stop = start + b.shape[2]
+        if dtype == torch.int8:
+            a, a_steps = _rounded(a)
+            b, b_steps = _rounded(b)
+            scales = scales * a_steps * b_steps
+        a = _padded(a.to(dtype))
+        b = _padded(b.to(dtype)).unflatten(2, (-1, BLOCK)).transpose(1, 2)
+        return cls(torch.cat((a.flatten(1), b.flatten(1)), dim=1), scales.contiguous(), start, stop)
+
+    @property
+    def rank(self) -> int:
+        return self.scales.shape[1]
+
+    def factors(self, matrix: int, inputs: int) -> tuple[Tensor, Tensor]:
+        """Returns one matrix's A with the scales applied, and its B, in float32."""
+        values = self.values[matrix].float()
+        a_size = self.rank * (inputs + -inputs % BLOCK)
+        a = values[:a_size].view(self.rank, -1)[:, :inputs]
+        b = values[a_size:].view(-1, self.rank, BLOCK).transpose(1, 2).flatten(0, 1)
+        return a * self.scales[matrix, :, None], b[: self.stop - self.start]
+
+
+class LowRankTable:
+    """The updates to one stack of matrices, for each slot that may hold an adapter."""
+
+    def __init__(
+        self, shape: tuple[int, int, int], slots: int, max_segments: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        """`shape` is the stack's matrices, outputs and inputs. A gated matrix has both the gate's and the up's."""
+        self.count, self.outputs, self.inputs = shape
+        self.dtype = dtype
+        # A segment of rank 0 is not there.
+        self.descriptors = torch.zeros((slots, max_segments, DESCRIPTOR_FIELDS), dtype=torch.int64, device=device)
+        self.segments: dict[int, list[Segment]] = {}  # by slot. They own the memory that the descriptors point at.
+
+    def set_slot(self, slot: int, segments: Sequence[Segment]) -> None:
+        """Copies the segments to the table's device, unless they are there. None of them may share an output."""
+        if not segments and slot not in self.segments:
+            return
+        device = self.descriptors.device
+        placed = [each._replace(values=each.values.to(device), scales=each.scales.to(device)) for each in segments]
+        rows = [[each.values.data_ptr(), each.scales.data_ptr(), each.rank, each.start, each.stop] for each in placed]
+        rows += [[0] * DESCRIPTOR_FIELDS] * (self.descriptors.shape[1] - len(rows))
+        self.descriptors[slot].copy_(torch.tensor(rows))
+        self.segments[slot] = placed
+
+
+def low_rank(
+    x: Tensor,
+    table: LowRankTable,
+    slots: Tensor,
+    out: Tensor,
+    scale: float,
+    accumulate: bool,
+    first: int,
+    chosen: Tensor | None,
+    weights: Tensor | None,
+) -> None:
+    """The plain form of `Backend.low_rank`, which reads the slots on the host."""
+    looks_up = not x.is_floating_point()
+    if chosen is None:
+        heads = x.shape[1] if x.ndim == 3 else 1
+        matrices = torch.arange(heads, device=x.device).expand(len(x), heads) + (0 if looks_up else first)
+    else:
+        matrices = chosen - first
+    updates = torch.zeros((*matrices.shape, table.outputs), device=x.device)
+
+    for slot in slots.unique().tolist():
+        for matrix in matrices[slots == slot].unique().tolist():
+            if not 0 <= matrix < table.count:
+                continue
+            tokens, places = torch.where((slots[:, None] == slot) & (matrices == matrix))
+            for segment in table.segments.get(slot, ()):
+                a, b = segment.factors(matrix, table.inputs)
+                if looks_up:
+                    columns = x[tokens] - first
+                    nearest = columns.clamp(0, table.inputs - 1)
+                    shrunk = a.T[nearest] * (columns == nearest)[:, None]
+                else:
+                    shrunk = (x[tokens, places] if x.ndim == 3 else x[tokens]).float() @ a.T
+                updates[tokens, places, segment.start : segment.stop] = scale * shrunk @ b.T
+
+    if weights is not None:
+        updates = (updates * weights[:, :, None]).sum(1)
+    updates = updates.view(out.shape)
+    out.copy_(out + updates if accumulate else updates)
+
+
+def _padded(rows: Tensor) -> Tensor:
+    return F.pad(rows, (0, -rows.shape[-1] % BLOCK))
+
+
+def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each row as whole numbers from -127 to 127, and what a 1 is worth in that row."""
+    steps = rows.abs().amax(-1).clamp(min=1e-18) / 127
+    return (rows / steps[..., None]).round(), steps

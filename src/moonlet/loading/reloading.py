@@ -1,0 +1,98 @@
+"""Builds a running model's network again from new weights, beside the one that it is to replace."""
+
+import secrets
+from dataclasses import dataclass, replace
+
+from moonlet.common.errors import LoadError
+from moonlet.loading.adapters import new_sites
+from moonlet.loading.machine import available_memory
+from moonlet.loading.model_spec import ModelSpec
+from moonlet.loading.needs import MemoryNeeds
+from moonlet.models.family import Network
+from moonlet.weights.loader import Loader
+from moonlet.weights.policy import ON_CPU, ON_DISK, Policy
+from moonlet.weights.registry import WeightRegistry
+from moonlet.weights.store_files import StoreFolder
+from moonlet.weights.units import size
+from moonlet.weights.update import WeightUpdate
+
+_GROWTH_ON_GPU = 1.05  # The cache was sized beside the first weights, and only this much more is sure to fit.
+
+
+def check_update(spec: ModelSpec, update: WeightUpdate) -> WeightUpdate:
+    """Checks every name, shape and number while the model goes on serving. Returns the update with its fingerprint."""
+    update = update.with_fingerprint(spec.checkpoint)
+    update.check_newest(spec.checkpoint)
+    whole = _with_real_weights(spec)
+    source = update.source(spec.checkpoint)
+    whole.measure(source, Policy.of(spec.settings, gpu=False), rank=0, estimating=False)
+    source.check_all_used()
+    return update._replace(id=secrets.token_hex(16))
+
+
+@dataclass
+class Reloader:
+    """It implements `worker.worker.WeightKeeper`, which says what each method is for."""
+
+    spec: ModelSpec
+    loader: Loader  # the one that built the first network
+    rank: int
+    needs: MemoryNeeds
+    registry: WeightRegistry  # of the network that is served
+    prepared: WeightRegistry | None = None
+
+    def offload(self, keep_in_ram: bool) -> None:
+        self._check_movable()
+        self.registry.save(StoreFolder(self.spec.settings.model.weight_cache_dir).path, keep_in_ram)
+        self.registry.release()
+
+    def restore(self) -> None:
+        self.registry.restore()
+
+    def finish(self, commit: bool) -> None:
+        if commit:
+            assert self.prepared
+            self.registry.release()  # The old weights may share a mapping with something that lives on.
+            self.registry = self.prepared
+        self.prepared = None
+
+    def _check_movable(self) -> None:
+        if self.needs.bytes_at(ON_DISK):
+            raise LoadError("A model with experts on disk can neither sleep nor take new weights.")
+
+    def prepare(self, update: WeightUpdate) -> Network:
+        """The new weights stay out of the store on disk, which would otherwise gain a file at each step of training."""
+        self._check_movable()
+        spec = _with_real_weights(self.spec)
+        source = update.source(spec.checkpoint)
+        policy = self.loader.policy
+        self._check_room(spec.measure(source, policy, self.rank, estimating=False))
+        registry = WeightRegistry()
+        sites = new_sites(spec.settings, policy, self.loader.ops)
+        network = spec.build(replace(self.loader, source=source, adapters=sites, registry=registry))
+        if update.with_fingerprint(spec.checkpoint) != update:
+            raise LoadError("The files of the new weights have changed since they were checked.")
+        self.prepared = registry
+        return network
+
+    def _check_room(self, needs: MemoryNeeds) -> None:
+        if needs.has_mtp_head != self.needs.has_mtp_head:
+            raise LoadError(
+                "Only one of the old and the new weights has an MTP head. Start with --speculative-config none."
+            )
+        in_ram = needs.bytes_at(ON_CPU)
+        if in_ram > available_memory():
+            raise LoadError(
+                f"The new weights need {size(in_ram)} of RAM beside the old ones, and {size(available_memory())} is "
+                "available. Put the engine to sleep first, which frees the old ones."
+            )
+        if needs.platform.is_gpu and needs.resident_bytes > _GROWTH_ON_GPU * self.needs.resident_bytes:
+            raise LoadError(
+                f"The new weights take {size(needs.resident_bytes)} of the GPU, and the old ones "
+                f"{size(self.needs.resident_bytes)}. Save them in the type that the model was started with."
+            )
+
+
+def _with_real_weights(spec: ModelSpec) -> ModelSpec:
+    """A trainer may start the model with dummy weights, and send the first real ones as an update."""
+    return spec.changed(load_format="auto") if spec.has_dummy_weights and spec.draft is None else spec
