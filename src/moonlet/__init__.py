@@ -24,6 +24,7 @@ from moonlet.inputs.chat.events import (
 )
 
 if TYPE_CHECKING:
+    from moonlet.entrypoints.offline.adapters import LoRARequest
     from moonlet.entrypoints.offline.arguments import AsyncEngineArgs, EngineArgs
     from moonlet.entrypoints.offline.async_llm import AsyncLLM, AsyncLLMEngine
     from moonlet.entrypoints.offline.llm import LLM
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 # These are imported on first use, because importing torch takes seconds, which `moonlet --help` should not pay.
 _LAZY = {
+    "adapters": ("LoRARequest",),
     "arguments": ("AsyncEngineArgs", "EngineArgs"),
     "async_llm": ("AsyncLLM", "AsyncLLMEngine"),
     "llm": ("LLM",),
@@ -52,6 +54,7 @@ __all__ = [
     "EngineError",
     "Event",
     "Finish",
+    "LoRARequest",
     "LoadError",
     "Logprobs",
     "MoonletError",

@@ -6,6 +6,7 @@ from typing import Any, Self, get_type_hints
 from moonlet.common.errors import LoadError
 from moonlet.config.cache import CacheConfig
 from moonlet.config.device import DeviceConfig, OffloadConfig
+from moonlet.config.lora import LoraConfig
 from moonlet.config.model import ModelConfig
 from moonlet.config.options import choices_of, flag_name, hash_values
 from moonlet.config.parallel import ParallelConfig
@@ -28,6 +29,7 @@ class EngineConfig:
     sampling: SamplingConfig
     chat: ChatConfig
     media: MediaConfig
+    lora: LoraConfig
 
     @classmethod
     def from_flags(cls, **flags: Any) -> Self:
@@ -91,7 +93,7 @@ class EngineConfig:
             notices += [f"{flag_name(name)} has no effect: prefix caching is off." for name in tiers]
         if "prefix_cache_size" in changed and not self.cache.prefix_cache_dir:
             notices.append("--prefix-cache-size has no effect without --prefix-cache-dir.")
-        return notices + self.speculative.notices()
+        return notices + self.speculative.notices() + self.lora.notices()
 
 
 _CONFIG_CLASSES = get_type_hints(EngineConfig)

@@ -44,6 +44,7 @@ def _limit(text: str) -> int:
 
 
 HONOURED_VARIABLES = {
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": HonouredVariable("allow_runtime_lora_updating", _switch),
     "VLLM_API_KEY": HonouredVariable("api_key", lambda key: [api_key(key)]),
     "VLLM_BATCH_INVARIANT": HonouredVariable("batch_invariant", _switch),
     "VLLM_ENABLE_V1_MULTIPROCESSING": HonouredVariable("engine_process", _switch),
@@ -56,12 +57,13 @@ HONOURED_VARIABLES = {
     "VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB": HonouredVariable("max_media_bytes", lambda text: _limit(text) * 2**20),
     "VLLM_MAX_N_SEQUENCES": HonouredVariable("max_n", _limit),
     "VLLM_ROCM_QUICK_REDUCE_QUANTIZATION": HonouredVariable("all_reduce_quantization", _compression),
+    "VLLM_SERVER_DEV_MODE": HonouredVariable("server_dev_mode", _switch),
 }
 
 REFUSED_VARIABLES = {
     "VLLM_DP_SIZE": RefusedVariable("Use `--data-parallel-size`.", ("1",)),
-    "VLLM_LORA_RESOLVER_CACHE_DIR": RefusedVariable("LoRA adapters are not loaded."),
-    "VLLM_LORA_RESOLVER_HF_REPO_LIST": RefusedVariable("LoRA adapters are not loaded."),
+    "VLLM_LORA_RESOLVER_CACHE_DIR": RefusedVariable("Use `--lora-modules` or /v1/load_lora_adapter."),
+    "VLLM_LORA_RESOLVER_HF_REPO_LIST": RefusedVariable("Use `--lora-modules` or /v1/load_lora_adapter."),
     "VLLM_MAX_AUDIO_CLIP_FILESIZE_MB": RefusedVariable("Use `--max-body-bytes` and `--max-audio-seconds`."),
     "VLLM_MAX_MEDIA_REQUEST_DOWNLOAD_SIZE_MB": RefusedVariable("Use `--max-media-bytes` and `--limit-mm-per-prompt`."),
     "VLLM_MEDIA_CONNECTOR": RefusedVariable("No outside code is loaded.", ("http",)),

@@ -496,6 +496,51 @@ _OTHER_SPELLINGS = [
     ),
 ]
 
+_ADAPTERS = [
+    Flag("--enable-lora", None, "Let requests use LoRA adapters. `--lora-modules` implies it."),
+    Flag(
+        "--lora-modules",
+        nonempty,
+        "The adapters to load at the start, each as `NAME=PATH` or as JSON with a `name` and a `path`. A path is a "
+        "folder or a name on the Hub.",
+        many=True,
+    ),
+    Flag("--max-loras", int, "The most adapters in one step. Requests for others wait. The default is 256."),
+    Flag("--max-lora-rank", int, "Refuse adapters of a higher rank. By default any rank is taken."),
+    Flag(
+        "--max-cpu-loras",
+        int,
+        "The most adapters that are kept in memory while idle. The others are read again when a request names them. "
+        "By default all are kept.",
+    ),
+    Flag(
+        "--allow-runtime-lora-updating",
+        None,
+        "Serve the routes that load and unload adapters. `VLLM_ALLOW_RUNTIME_LORA_UPDATING` does the same.",
+    ),
+]
+
+_TRAINING = [
+    Flag(
+        "--server-dev-mode",
+        None,
+        "Serve the routes that pause the engine, put it to sleep and update its weights. `VLLM_SERVER_DEV_MODE` does "
+        "the same.",
+    ),
+    Flag(
+        "--logprobs-mode",
+        str,
+        "What is reported for generated tokens. Raw values are the model's own, and processed ones are those that "
+        "the token was sampled from, after biases, penalties, grammars, temperature, min-p, top-k and top-p.",
+    ),
+    Flag(
+        "--return-sampling-mask",
+        None,
+        "On `/inference/v1/generate`, report the tokens that min-p, top-k and top-p left at each position.",
+    ),
+    Flag("--enable-return-routed-experts", None, "Report the experts that each token was routed to, in every layer."),
+]
+
 FLAGS: dict[str, list[Flag]] = {
     "Model": _MODEL,
     "Server": _SERVER,
@@ -505,6 +550,8 @@ FLAGS: dict[str, list[Flag]] = {
     "Several devices": _PARALLELISM,
     "Replies": _REPLIES,
     "Media": _MEDIA,
+    "Adapters": _ADAPTERS,
+    "Training": _TRAINING,
     "Limits": _LIMITS,
     "Other spellings": _OTHER_SPELLINGS,
     "Accepted from vLLM": foreign_flags("serve", "noticed"),

@@ -8,6 +8,7 @@ from moonlet.common.errors import LoadError
 from moonlet.config.options import Options, option
 
 ContentFormat = Literal["auto", "string", "openai"]
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 ReasoningParser = Literal["deepseek_r1", "kimi", "kimi_k2", "qwen3"]
 ToolCallParser = Literal["deepseek_v31", "granite", "hermes", "kimi_k2", "qwen3_coder"]
 
@@ -20,7 +21,10 @@ class SamplingConfig(Options):
     seed: int | None = None
     generation_config: Literal["auto", "vllm"] = "auto"
     override_generation_config: Mapping[str, Any] = field(default_factory=dict)
-    max_logprobs: int = option(20, minimum=0)
+    max_logprobs: int = option(20, minimum=-1)  # -1 sets no limit
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    return_sampling_mask: bool = False
+    enable_return_routed_experts: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -16,3 +16,7 @@ class SchedulerConfig(Options):
     def step_tokens(self, gpu: bool) -> int:
         """Returns the token budget of a step."""
         return self.max_num_batched_tokens or (8192 if gpu else 1024)
+
+    def max_rows(self, gpu: bool) -> int:
+        """Returns the most rows that a layer is given at once. A GPU's warm-up may have more than any step."""
+        return max(self.step_tokens(gpu), 1024)

@@ -10,7 +10,9 @@ from moonlet.common.pooling import PoolingParams, Task
 from moonlet.common.sampling import SamplingParams
 from moonlet.config.engine import EngineConfig
 from moonlet.distributed.process_rank import ProcessRank
+from moonlet.engine.adapters import AdapterRegistry, NamedAdapter
 from moonlet.engine.attachments import default_options
+from moonlet.engine.control import EngineControl
 from moonlet.engine.core_client import EngineProcess
 from moonlet.engine.data_parallel.router import DataParallelRouter
 from moonlet.engine.intake import Intake, operators_sampling
@@ -50,8 +52,8 @@ class Engine:
 
     def __init__(self, settings: EngineConfig, trusted: bool = False) -> None:
         """If `trusted`, requests come from the operator, and their media may be any file or address."""
-        self.settings = settings
         spec = ModelSpec.of(settings)
+        self.settings = spec.settings
         process = ProcessRank.of(settings, os.environ)
         rank = process.rank or settings.parallel.local_engines.start * settings.parallel.ranks
         if rank:
@@ -59,6 +61,8 @@ class Engine:
         operators_sampling(settings)  # so that a wrong value shows before the long wait
         self.prompter = _prompter(spec, trusted)
         self.tokenizer = self.prompter.tokenizer
+        self.stored_quantization = spec.checkpoint.quantization
+        self.adapters = AdapterRegistry(spec)
 
         self.tasks = spec.tasks
         self.outputs = PoolingProcessor(settings.parallel.data_parallel_size) if spec.pooling else OutputProcessor()
@@ -70,7 +74,13 @@ class Engine:
         self.memory = self.info.memory
         self.intake = Intake(settings, self.info, self.prompter)
         self.pooling = PoolingIntake(spec, self.prompter, self.intake) if spec.pooling else None
+        self.control = EngineControl(spec, self.outputs, speaks=bool(self.info.voices))
         _engines.add(self)
+        try:
+            self.adapters.connect(self.outputs.calls)
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def stopped(self) -> EngineError | None:
@@ -135,15 +145,22 @@ class Engine:
         return self.prompter.prompt(self.intake.resolve(replace(conversation, tenant=tenant)))
 
     def request(
-        self, asked: Conversation | Prompt, params: SamplingParams, cache_salt: str = "", tenant: str = ""
+        self,
+        asked: Conversation | Prompt,
+        params: SamplingParams,
+        cache_salt: str = "",
+        tenant: str = "",
+        adapter: NamedAdapter | None = None,
     ) -> Request:
         self.require("generate")
         if self.stopped:
             raise self.stopped
         if isinstance(asked, Prompt):
-            return self.intake.request(asked, params, cache_salt, tenant)
-        conversation = self.intake.resolve(replace(asked, tenant=tenant))
-        return self.intake.request(self.prompter.prompt(conversation), params, cache_salt, tenant, conversation)
+            request = self.intake.request(asked, params, cache_salt, tenant)
+        else:
+            conversation = self.intake.resolve(replace(asked, tenant=tenant))
+            request = self.intake.request(self.prompter.prompt(conversation), params, cache_salt, tenant, conversation)
+        return self.adapters.apply(request, adapter)
 
     def recital(self, text: str, voice: str, cue: str, params: SamplingParams, tenant: str = "") -> Request:
         """Makes a request to have `text` spoken as it is, as though it were the answer to a user's `cue`."""

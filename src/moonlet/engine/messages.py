@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from moonlet.common.errors import EngineError, MoonletError
 from moonlet.common.sampling import Logprobs
+from moonlet.engine.operations import Operation
 from moonlet.engine.request import EngineCoreRequest
 from moonlet.inputs.chat.events import Audio
 from moonlet.inputs.chat.guide import Allowed
@@ -64,7 +65,15 @@ class ResetPrefixCache(_Command, frozen=True):
     external: bool  # whether the slower tiers are emptied too
 
 
-Command = AddRequest | AddPoolingRequest | Abort | SetAllowedTokens | AddSpeechText | ResetPrefixCache
+NO_REPLY = -1
+
+
+class Call(_Command, frozen=True):
+    id: int  # for the reply, or `NO_REPLY`
+    operation: Operation
+
+
+Command = AddRequest | AddPoolingRequest | Abort | SetAllowedTokens | AddSpeechText | ResetPrefixCache | Call
 
 
 class PrefillResult(NamedTuple):
@@ -101,6 +110,9 @@ class EngineCoreOutputs:
     sounds: dict[int, SpeechOutput] = field(default_factory=dict)
     pooled: dict[int, NDArray[Any]] = field(default_factory=dict)  # a pooling model has these in place of tokens
     failures: dict[int, MoonletError] = field(default_factory=dict)
+    aborted: list[int] = field(default_factory=list)  # a pause has ended these sequences
+    routed_experts: dict[int, NDArray[Any]] = field(default_factory=dict)  # [newly computed tokens, layers, top_k]
+    replies: dict[int, MoonletError | None] = field(default_factory=dict)  # by the id of their `Call`
     stats: Stats | None = None
 
 

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from moonlet.common.errors import EngineError, MoonletError
+from moonlet.engine.calls import CoreCalls
 from moonlet.engine.messages import (
     Abort,
     AddRequest,
@@ -18,6 +19,7 @@ from moonlet.engine.messages import (
     SetAllowedTokens,
     Stats,
 )
+from moonlet.engine.provenance import Provenance
 from moonlet.engine.request import Request
 from moonlet.engine.stages.stage import failure
 from moonlet.inputs.chat.events import Event, Finish, Token
@@ -46,6 +48,7 @@ class CompletionState:
     text_finish: Finish | None = None  # held back while the speech goes on
     guide_overrun: float = 0
     engine: int = 0  # the data-parallel rank that generates it
+    provenance: Provenance = field(default_factory=Provenance)
 
 
 class OutputProcessor:
@@ -56,6 +59,8 @@ class OutputProcessor:
     def __init__(self) -> None:
         self.stats = Stats()
         self.stopped: EngineError | None = None
+        self.calls = CoreCalls(lambda command: self.send(command))
+        self.weight_version = "default"  # It changes only while no core has a step under way, or by a new label.
         self._completions: dict[int, CompletionState] = {}
         # Each step looks every id up in several dictionaries, which is fastest for small, consecutive numbers.
         self._next_id = 0
@@ -92,6 +97,7 @@ class OutputProcessor:
     def stop(self, reason: EngineError) -> None:
         self.stopped = self.stopped or reason
         self._fail(list(self._completions), self.stopped)
+        self.calls.stop(self.stopped)
 
     def deliver(self, outputs: EngineCoreOutputs) -> None:
         self.stats = outputs.stats or self.stats
@@ -111,6 +117,18 @@ class OutputProcessor:
                 completion.put((completion.index, events))
         for id, cause in outputs.failures.items():
             self._fail([id], cause)
+        for id in outputs.aborted:
+            self._end_early(id)
+        if outputs.replies:
+            self.calls.settle(outputs.replies)
+
+    def _end_early(self, id: int) -> None:
+        """The completion keeps what it has so far."""
+        completion = self._completions.pop(id, None)
+        self.send(Abort([id]))  # The router and the talker have yet to hear of it.
+        if completion:
+            events = completion.writer.abort() if not completion.text_finish else [completion.text_finish]
+            completion.put((completion.index, completion.provenance.added_to(events)))
 
     def _add_token(self, id: int, completion: CompletionState, token: int, outputs: EngineCoreOutputs) -> None:
         writer = completion.writer
@@ -122,6 +140,11 @@ class OutputProcessor:
             events += writer.start(prefilled.cached_tokens, prefilled.prompt_logprobs)
         if not writer.finished:
             events += writer.add(Token(token, outputs.logprobs.get(id)))
+            completion.provenance.add_token(self.weight_version)
+        if id in outputs.routed_experts:
+            completion.provenance.routed_experts.append(outputs.routed_experts[id])
+        if writer.finished:
+            events = completion.provenance.added_to(events)
 
         if completion.spoken:
             self.send(AddSpeechText(id, writer.take_answer_tokens(), writer.finished))

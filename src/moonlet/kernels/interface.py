@@ -19,6 +19,7 @@ from torch import Tensor
 from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.codec import Codec
 from moonlet.kernels.formats import WeightFormat
+from moonlet.kernels.low_rank import LowRankTable, low_rank
 from moonlet.kernels.matrix import Matrix, MatrixSpec
 from moonlet.kernels.platform import Platform
 from moonlet.kernels.recurrent import Decay, DeltaInputs
@@ -185,11 +186,36 @@ class Backend(ABC, Generic[Weight, Cache]):
         out: Tensor | None = None,
         accumulate: bool = False,
         first: int = 0,
+        addend: Tensor | None = None,
     ) -> Tensor:
         """scale * activation(x W^T + bias), written or added to `out`. Head h meets matrix `first` + h.
 
         With a gated weight, `activation` takes the place of the gate's SiLU.
+
+        A float32 `addend` of `[tokens, outputs]` is added like a bias. For a gated weight it has the gate's outputs and
+        then the up projection's.
         """
+
+    def low_rank(
+        self,
+        x: Tensor,
+        table: LowRankTable,
+        slots: Tensor,
+        out: Tensor,
+        *,
+        scale: float = 1.0,
+        accumulate: bool = True,
+        first: int = 0,
+        chosen: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> None:
+        """scale * B A x, written or added to `out`, where each token's int32 slot says whose A and B are meant.
+
+        Head h meets matrix `first` + h. With `chosen`, the heads of `out` are a token's choices, which meet their
+        experts as in `experts`, and `x` may have one row for them all. With `weights` too, those rows are weighted and
+        summed into one. An int32 `x` of `[tokens]` holds token ids, which stand for one-hot rows from `first` on.
+        """
+        low_rank(x, table, slots, out, scale, accumulate, first, chosen, weights)
 
     def refine(self, x: Tensor, weight: Weight, out: Tensor, runs: int, scale: float = 1.0) -> None:
         """`out` estimates `linear`. In each row, the `runs` runs with the highest peaks get their true values."""
@@ -236,10 +262,16 @@ class Backend(ABC, Generic[Weight, Cache]):
         out: Tensor,
         first: int = 0,
         swiglu: ClampedSwiglu | None = None,
+        *,
+        addend: Tensor | None = None,
+        neurons: Tensor | None = None,
     ) -> None:
         """Add the weighted outputs of each token's chosen experts to `out`.
 
         The stacks start at expert `first`, and choices outside them are skipped.
+
+        LoRA needs the last two, which are contiguous. A float32 `addend` of `[tokens, top_k, 2 * width]` is added to
+        the gate and the up projection of each choice. `neurons` of `[tokens, top_k, width]` get the inputs of `down`.
         """
 
     @abstractmethod

@@ -46,11 +46,14 @@ class Stack:
     def matrix(self, index: int) -> Matrix:
         return Matrix(self.format, **{name: tensor[index] for name, tensor in self.tensors.items()})
 
-    def product(self, index: int, x: Tensor) -> Tensor:
-        return x.float() @ self.matrix(index).float().T
+    def product(self, index: int, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        y = x.float() @ self.matrix(index).float().T
+        return y if addend is None else y + addend
 
-    def apply(self, index: int, x: Tensor, gate_activation: Activation | None = None) -> Tensor:
-        y = self.product(index, x)
+    def apply(
+        self, index: int, x: Tensor, gate_activation: Activation | None = None, addend: Tensor | None = None
+    ) -> Tensor:
+        y = self.product(index, x, addend)
         if not self.gated:
             return y
         gate, up = y.chunk(2, dim=-1)
@@ -115,9 +118,10 @@ class Reference(Backend[Stack, SlotCache]):
         out: Tensor | None = None,
         accumulate: bool = False,
         first: int = 0,
+        addend: Tensor | None = None,
     ) -> Tensor:
         if x.ndim == 2:
-            y = weight.apply(first, x, activation)
+            y = weight.apply(first, x, activation, addend)
         else:
             y = torch.stack([weight.apply(first + head, x[:, head], activation) for head in range(x.shape[1])], dim=1)
         if bias is not None:
@@ -162,16 +166,24 @@ class Reference(Backend[Stack, SlotCache]):
         out: Tensor,
         first: int = 0,
         swiglu: ClampedSwiglu | None = None,
+        *,
+        addend: Tensor | None = None,
+        neurons: Tensor | None = None,
     ) -> None:
         for expert in chosen.unique().tolist():
             index = expert - first
             if 0 <= index < len(down.values):
                 tokens, places = torch.where(chosen == expert)
+                own_addend = None if addend is None else addend[tokens, places]
                 if swiglu is None:
-                    y = down.apply(index, gate_up.apply(index, x[tokens]))
+                    inner = gate_up.apply(index, x[tokens], addend=own_addend)
+                    y = down.apply(index, inner)
                 else:
-                    neurons = _clamped_swiglu(gate_up.product(index, x[tokens]) + swiglu.gate_up_bias[index], swiglu)
-                    y = down.apply(index, neurons) + swiglu.down_bias[index]
+                    products = gate_up.product(index, x[tokens], own_addend)
+                    inner = _clamped_swiglu(products + swiglu.gate_up_bias[index], swiglu)
+                    y = down.apply(index, inner) + swiglu.down_bias[index]
+                if neurons is not None:
+                    neurons[tokens, places] = inner.to(neurons.dtype)
                 out.index_add_(0, tokens, (y * weights[tokens, places, None]).to(out.dtype))
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor | None = None) -> Tensor:

@@ -148,6 +148,8 @@ class Decoder:
         self._window_cos_sin = config.window_rotary.on(load.ops) if config.window_rotary else None
         self.row_width = config.hidden
         self.prefix = load.prefix
+        self.adapters = load.adapters
+        self.routing_log = load.routing_log
         self._layer = layer
 
         # The first stage of a pipeline holds both ends of the model.
@@ -181,8 +183,9 @@ class Decoder:
         if self._window_cos_sin:
             window_batch = replace(batch, cos_sin=self._window_cos_sin(batch.positions))
         num_deepstack = 0 if batch.deepstack is None else batch.deepstack.shape[1]
-        # The last MLP skips the rows that nobody reads. Engines that share experts count on all rows in every layer.
-        may_skip_rows = not self.rank.engines and self.config.layers not in batch.captured_layers
+        # The last MLP skips the rows that nobody reads. Shared experts, adapters and the routing log count on all rows.
+        needs_all_rows = self.rank.engines or self.adapters or self.routing_log
+        may_skip_rows = not needs_all_rows and self.config.layers not in batch.captured_layers
         if self.rank.pp_rank == 0:
             self._capture(0, hidden, batch)
         for layer, block, cache in zip(self.layers, self.blocks, caches, strict=True):

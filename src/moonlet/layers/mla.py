@@ -8,8 +8,8 @@ from torch import Tensor
 
 from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.interface import Heads, Paging
-from moonlet.layers.basic import Linear, Norm, Projections
-from moonlet.layers.batch import ForwardBatch
+from moonlet.layers.basic import HeadLinear, Linear, Norm, Projections
+from moonlet.layers.batch import Extent, ForwardBatch
 from moonlet.weights.loader import Loader, Part
 from moonlet.weights.policy import Role
 
@@ -62,17 +62,17 @@ class MLA:
         # Each head has this many outputs of `kv_b_proj`, which make its key and then its value.
         head_width = c.qk_nope_dim + c.v_head_dim
 
-        def head_rows(head: int, start: int, stop: int, transposed: bool = False) -> list[Part]:
+        def head_rows(head: int, start: int, stop: int, transposed: bool = False) -> Part:
             rows = slice(head * head_width + start, head * head_width + stop)
-            return [Part("kv_b_proj", (c.heads * head_width, c.kv_lora_rank), outputs=rows, transposed=transposed)]
+            return Part("kv_b_proj", (c.heads * head_width, c.kv_lora_rank), outputs=rows, transposed=transposed)
 
         # The two forms round this matrix along different axes, and agree only if it is rounded finely.
         fine = load.with_role(Role.SENSITIVE)
         heads = range(c.heads)[load.rank.heads(c.heads)]
-        self.absorb = fine.pack(*(head_rows(head, 0, c.qk_nope_dim, transposed=True) for head in heads))
-        self.values = fine.pack(*(head_rows(head, c.qk_nope_dim, head_width) for head in heads))
+        self.absorb = HeadLinear(fine, (head_rows(head, 0, c.qk_nope_dim, transposed=True) for head in heads))
+        self.values = HeadLinear(fine, (head_rows(head, c.qk_nope_dim, head_width) for head in heads))
         prefill_only = fine.as_duplicate().with_read_share(0)
-        self.keys = prefill_only.pack(*(head_rows(head, 0, c.qk_nope_dim) for head in heads))
+        self.keys = HeadLinear(prefill_only, (head_rows(head, 0, c.qk_nope_dim) for head in heads))
         value_columns = load.rank.heads(c.heads, c.v_head_dim)
         self.output = Linear.fuse(load, Part("o_proj", (c.hidden, c.heads * c.v_head_dim), inputs=value_columns))
 
@@ -91,9 +91,9 @@ class MLA:
         for sequences, tokens, expanded in self._pieces(batch):
             operands = q[tokens], batch.cos_sin[tokens], cache, batch.paging.of(sequences, tokens), out[tokens]
             if expanded:
-                self._expanded(*operands, batch.extents[sequences.start].keys)
+                self._expanded(*operands, batch.extents[sequences.start])
             else:
-                self._absorbed(*operands)
+                self._absorbed(*operands, tokens)
         self.output.add_to(residual, out.flatten(1))
 
     def _pieces(self, batch: ForwardBatch) -> list[tuple[slice, slice, bool]]:
@@ -115,18 +115,19 @@ class MLA:
             pieces.append((slice(run[0], run[-1] + 1), tokens, alone is not None))
         return pieces
 
-    def _absorbed(self, q: Tensor, cos_sin: Tensor, cache: Any, paging: Paging, out: Tensor) -> None:
+    def _absorbed(self, q: Tensor, cos_sin: Tensor, cache: Any, paging: Paging, out: Tensor, rows: slice) -> None:
         c = self.config
         ops = self.ops
         query = ops.empty((*q.shape[:2], c.kv_lora_rank + c.qk_rope_dim))
-        ops.linear(q[..., : c.qk_nope_dim], self.absorb, out=query[..., : c.kv_lora_rank])
+        self.absorb(q[..., : c.qk_nope_dim], rows, out=query[..., : c.kv_lora_rank])
         ops.rope(q[..., c.qk_nope_dim :], cos_sin, adjacent=True, out=query[..., c.kv_lora_rank :])
-        ops.linear(ops.paged_attention(query, cache, paging, c.scale), self.values, out=out)
+        self.values(ops.paged_attention(query, cache, paging, c.scale), rows, out=out)
 
-    def _expanded(self, q: Tensor, cos_sin: Tensor, cache: Any, paging: Paging, out: Tensor, length: int) -> None:
+    def _expanded(self, q: Tensor, cos_sin: Tensor, cache: Any, paging: Paging, out: Tensor, extent: Extent) -> None:
         """It expands as many heads at a time as the backend has room for."""
         c = self.config
         ops = self.ops
+        length = extent.keys
         ops.rope(q[..., c.qk_nope_dim :], cos_sin, adjacent=True)
         cached = ops.cached_keys(cache, paging.page_table[0], length)
         latent, rotary_key = cached.split([c.kv_lora_rank, c.qk_rope_dim], dim=2)
@@ -137,7 +138,7 @@ class MLA:
             queries = q[:, first : first + group_size]
             latents = latent.expand(-1, queries.shape[1], -1)
             k = ops.empty((length, *queries.shape[1:]))
-            ops.linear(latents, self.keys, out=k[..., : c.qk_nope_dim], first=first)
+            self.keys(latents, extent.start, out=k[..., : c.qk_nope_dim], first=first)
             k[..., c.qk_nope_dim :] = rotary_key
-            v = ops.linear(latents, self.values, first=first)
+            v = self.values(latents, extent.start, first=first)
             out[:, first : first + group_size] = ops.attention(queries, k, v, begins, paging.lengths, c.scale)

@@ -65,9 +65,15 @@ class MoE:
         load.skip(*(part for index in others for part in expert(index, ALL)))
         loaded = self.own[:1] if load.estimating else self.own  # an estimate multiplies the first expert's size
         experts = [expert(index, share) for index in loaded]
+        self._layer = load.layer or 0
+        self._routing_log = load.routing_log if self.count > 1 else None  # One expert alone is a shared expert.
+        if self._routing_log:
+            self._routing_log.add_layer(load.ops, self._layer, self.count, routing.top_k)
         if experts:
             own_swiglu = None if swiglu is None else _share_of(swiglu, self.own, share)
             self.experts = _placed(load, experts, self.own, routing.top_k / self.count, own_swiglu)
+            self.gate_up_site = load.site(*(parts[:2] for parts in experts))
+            self.down_site = load.site(*(parts[2:] for parts in experts))
             if isinstance(self.experts, OnDisk) and load.layer is not None:
                 self.experts.read_ahead(load.layer, self._choose)
 
@@ -79,8 +85,22 @@ class MoE:
         return Summed(shared, self)
 
     def __call__(self, x: Tensor, residual: Tensor) -> None:
+        if not (self.own or self._routing_log):
+            return
+        chosen, weights = self._choose(x)
+        if self._routing_log:
+            self._routing_log.note(self.ops, self._layer, chosen)
         if self.own:
-            self.experts(x, *self._choose(x), residual)
+            self._add_experts(x, chosen, weights, residual)
+
+    def _add_experts(self, x: Tensor, chosen: Tensor, weights: Tensor, residual: Tensor) -> None:
+        addend = self.gate_up_site.updates(x, chosen, self.own.start) if self.gate_up_site else None
+        if addend is None or self.down_site is None:
+            self.experts(x, chosen, weights, residual)
+            return
+        neurons = self.ops.empty((*chosen.shape, self.down_site.table.inputs))
+        self.experts(x, chosen, weights, residual, addend, neurons)
+        self.down_site.add_to(residual, neurons, chosen=chosen, weights=weights, first=self.own.start)
 
     def _choose(self, x: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.router(x, out=self.ops.empty((len(x), self.count), torch.float32))

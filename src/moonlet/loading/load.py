@@ -19,6 +19,7 @@ from moonlet.kernels.interface import Ops
 from moonlet.kernels.platform import Platform
 from moonlet.layers.exchange import Exchange
 from moonlet.layers.experts.cache import ExpertCache
+from moonlet.loading.adapters import new_sites
 from moonlet.loading.draft import open_draft
 from moonlet.loading.hardware import Hardware, device_of
 from moonlet.loading.machine import cpus_of_rank, usable_cores
@@ -29,10 +30,12 @@ from moonlet.loading.placement import plan_rank
 from moonlet.loading.planner import Layout, rank_budget, tightest
 from moonlet.loading.prefix_tiers import identify_weights, open_offload_worker, open_tiers
 from moonlet.loading.progress import Progress
+from moonlet.loading.reloading import Reloader
 from moonlet.loading.weight_cache import open_store, tune_kernels
 from moonlet.models.family import Network
 from moonlet.weights.loader import Loader, WeightInfo
 from moonlet.weights.policy import Policy
+from moonlet.weights.registry import WeightRegistry
 from moonlet.worker.model_runner import Capacity
 from moonlet.worker.prompt_graphs import max_prompt_rows
 from moonlet.worker.ranks import WorkerGroup
@@ -45,7 +48,6 @@ _MAX_DRAFT_ROWS = 256  # A wider step is bound by arithmetic, and drafts gain no
 
 @dataclass(frozen=True)
 class Loaded:
-    network: Network
     workers: WorkerGroup
     memory: MemoryPlan
     capacity: Capacity
@@ -53,6 +55,11 @@ class Loaded:
     threads: int
     speculation: Speculation | None
     tiers: ExpertCache
+
+    @property
+    def network(self) -> Network:
+        """An update of the weights replaces it."""
+        return self.workers.worker.network
 
 
 def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh | None = None) -> Loaded:
@@ -97,11 +104,14 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
         loaded_bytes += piece.nbytes
         progress(loaded_bytes, total_bytes)
 
+    sites = new_sites(settings, policy, ops)
+    registry = WeightRegistry()
     cpu_ops = backends.get("cpu", ops)
     tune_kernels(settings, needs, cpu_ops)
     with open_store(spec, process.number, needs, cpu_ops.packer) or nullcontext() as store:
         tiers = ExpertCache(store, memory.expert_cache)
-        network = spec.build(Loader(source, policy, backends, rank, store, tiers, report=report))
+        loader = Loader(source, policy, backends, rank, expert_cache=tiers)
+        network = spec.build(replace(loader, store=store, report=report, adapters=sites, registry=registry))
     progress(total_bytes, total_bytes)
 
     step_tokens = settings.scheduler.step_tokens(platform.gpu_kernels)
@@ -117,6 +127,7 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     # The exchange is a barrier too. Without it, the quick ranks would time out in their first collective.
     reads_disk = mesh and any(mesh.exchange("loaded", bool(tiers.slots)))
     worker = Worker(network, capacity, not settings.device.enforce_eager, mesh, tiers if reads_disk else None)
+    worker.weights = Reloader(spec, loader, process.number, needs, registry)
     if mesh:
         mesh.exchange("ready", True)
     if page_tiers:
@@ -124,7 +135,7 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     if not spec.has_dummy_weights:  # only now, so that a commit which cannot be loaded does not displace one that can
         for checkpoint in filter(None, (spec.checkpoint, spec.draft)):
             checkpoint.files.mark_served()
-    return Loaded(network, WorkerGroup(worker, mesh), memory, capacity, step_tokens, threads, speculation, tiers)
+    return Loaded(WorkerGroup(worker, mesh), memory, capacity, step_tokens, threads, speculation, tiers)
 
 
 def claim_processors(settings: EngineConfig, process: ProcessRank, platform: Platform) -> int:

@@ -26,6 +26,7 @@ from moonlet.weights.checkpoint import Checkpoint, UnknownArchitecture
 from moonlet.weights.loader import Loader, WeightInfo
 from moonlet.weights.opening import open_checkpoint
 from moonlet.weights.policy import QUANTIZED, Policy, Role
+from moonlet.weights.routing_log import RoutingLog
 from moonlet.weights.source import Source
 
 log = logging.getLogger(__name__)
@@ -56,8 +57,12 @@ class ModelSpec:
             checkpoint = open_checkpoint(settings, update)
         except UnknownArchitecture as error:
             raise refusal(error.name, error.architecture, has_experts=error.has_experts) from None
+        if checkpoint.adapter:
+            settings = settings.with_flags(enable_lora=True)
         family = family_of(checkpoint)
         pooling = checked_pooling(settings, checkpoint, family)
+        if pooling and settings.lora.enabled:
+            raise LoadError("LoRA adapters work only with models that generate; merge the adapter into this one.")
         if isinstance(family, EncoderFamily):
             settings = with_encoder_dtype(settings)
         return cls(settings, checkpoint, family, open_draft(settings, update), pooling)
@@ -111,7 +116,11 @@ class ModelSpec:
             network = self.family.network(self.checkpoint, loader, replace(wanted, head=None))
             head = decoder_head(self.checkpoint, loader, self.pooling, network.decoder.config)
             return replace(network, pooling_head=head)
-        network = self.family.network(self.checkpoint, loader, wanted)
+        if self.settings.sampling.enable_return_routed_experts:
+            network = self._with_routing_log(loader, wanted)
+        else:
+            network = self.family.network(self.checkpoint, loader, wanted)
+        loader = loader.beside_decoder()
         if self.draft:
             return with_draft(network, self.draft, loader, self.has_dummy_weights)
         if self.settings.speculative.wants_mtp_head(self.has_dummy_weights):
@@ -122,14 +131,27 @@ class ModelSpec:
         assert isinstance(self.family, EncoderFamily) and self.pooling
         return self.family.encoder(self.checkpoint, loader, self.pooling)
 
+    def _with_routing_log(self, loader: Loader, wanted: Wanted) -> Network:
+        assert isinstance(self.family, Family)
+        parallel = self.settings.parallel
+        if parallel.pipeline_parallel_size > 1 or parallel.shares_experts:
+            raise LoadError("--enable-return-routed-experts does not work with pipelines or with shared experts.")
+        routing_log = RoutingLog(self.settings.scheduler.max_rows(loader.policy.platform.gpu_kernels))
+        network = self.family.network(self.checkpoint, replace(loader, routing_log=routing_log), wanted)
+        if not routing_log.layers:
+            raise LoadError(
+                f"--enable-return-routed-experts needs routed experts, and {self.checkpoint.name} has none."
+            )
+        return network
+
     def prompter(self, reader: MediaReader) -> Prompter:
         return self.family.prompter(self.checkpoint, reader)
 
     def survey(self, source: Source, policy: Policy, rank: int = 0) -> MemoryNeeds:
         """Returns a rank's needs, after checking the name and shape of every tensor against the source."""
         if self.has_dummy_weights:
-            return self._measure(source, policy, rank, estimating=True)
-        needs = self._measure(source, policy, rank, estimating=False)
+            return self.measure(source, policy, rank, estimating=True)
+        needs = self.measure(source, policy, rank, estimating=False)
         source.check_all_used()
         if rank == 0:
             for notice in *self.checkpoint.notices, *widening_notices(needs.weights):
@@ -139,9 +161,9 @@ class ModelSpec:
     def estimate(self, policy: Policy, rank: int = 0) -> MemoryNeeds:
         """Is a quick `survey` that downloads no weights, and looks only at the first expert of each layer."""
         source = self.source() if self.has_dummy_weights else self.checkpoint.source_for_estimates
-        return self._measure(source, policy, rank, estimating=True)
+        return self.measure(source, policy, rank, estimating=True)
 
-    def _measure(self, source: Source, policy: Policy, rank: int, estimating: bool) -> MemoryNeeds:
+    def measure(self, source: Source, policy: Policy, rank: int, estimating: bool) -> MemoryNeeds:
         weights: list[WeightInfo] = []
         backends = dict.fromkeys(("cpu", "gpu"), Reference(policy.precision))
         loader = Loader(

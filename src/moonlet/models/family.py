@@ -64,6 +64,8 @@ class Network:
     def cache_specs(self) -> list[CacheSpec]:
         """All that this rank caches for each token of a sequence."""
         specs: list[CacheSpec] = [*self.decoder.cache_specs, *self.media_state_specs]
+        if self.decoder.routing_log:
+            specs += self.decoder.routing_log.cache_specs
         if self.draft:
             specs += self.draft.cache_specs
         if self.speech:

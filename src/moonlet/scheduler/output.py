@@ -51,6 +51,7 @@ class ModelOutput:
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # For this step's part of the prompt.
     preferred: set[int] = field(default_factory=set)  # Their token is one that their grammar lets the model prefer.
     media_states: dict[int, Any] = field(default_factory=dict)  # A prompt's hidden states for the talker, as a tensor.
+    routed_experts: dict[int, Any] = field(default_factory=dict)  # An array for the tokens that are newly computed.
     errors: dict[int, Exception] = field(default_factory=dict)  # An error comes after any tokens of its sequence.
     # A grammar's mask depends on the token before, so a sequence with a grammar has its draft tokens verified one at a
     # time. While this is set, another output follows for the same step.

@@ -97,6 +97,13 @@ class Scheduler:
             sequence.paused = paused
             sequence.forced_tokens = forced_tokens
 
+    def preempt_all(self) -> None:
+        """Has every running sequence computed again. No step may be under way."""
+        for sequence in self.running.copy():
+            self._stop_running(sequence)
+            self._free(sequence)
+            self._enqueue(sequence)
+
     def add_embedding(self, sequence_id: int) -> None:
         """Records that a sequence whose inputs are embeddings has been given one more."""
         self.sequences[sequence_id].num_tokens += 1

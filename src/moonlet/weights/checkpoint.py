@@ -44,6 +44,7 @@ class Checkpoint(ABC):
         self.files = files
         self.name = files.name
         self.tokenizer_files: TokenizerFiles | None = None  # set if --tokenizer names another tokenizer
+        self.adapter: Files | None = None  # set if the user has named an adapter, whose base this is
 
     @property
     @abstractmethod

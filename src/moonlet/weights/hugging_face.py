@@ -1,6 +1,7 @@
 """A checkpoint as transformers saves it: safetensors files, with JSON and text files beside them."""
 
 import hashlib
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -37,11 +38,15 @@ class _QuantizationFile(JsonConfig):
     quantization: Config = {}  # ModelOpt nests its settings under this key
 
 
+class IsAdapter(LoadError):
+    """The files are a LoRA adapter's, where a model's were expected."""
+
+
 class HuggingFaceCheckpoint(Checkpoint):
     def __init__(self, files: Files) -> None:
         super().__init__(files)
         if files.has("adapter_config.json") and not files.has("config.json"):
-            raise LoadError(f"{self.name} is an adapter; merge it into its base model, and serve the result.")
+            raise IsAdapter(f"{self.name} is an adapter, and not a model.")
         if not files.has("config.json"):
             raise LoadError(f"{self.name} has no config.json, so it is not a model in the Hugging Face layout.")
         files.fetch_metadata()
@@ -54,7 +59,11 @@ class HuggingFaceCheckpoint(Checkpoint):
         return shards_among(self.files.sizes, set(self._weight_map.values()))
 
     def source(self) -> Source:
-        return AnyLayout(self._entries, self.parse(LayoutConfig), *readers_for(self._scheme))
+        return self.source_of(self.tensors)
+
+    def source_of(self, tensors: Mapping[str, FileTensor]) -> Source:
+        """Reads some other tensors as this checkpoint's config describes them."""
+        return AnyLayout(tensors, self.parse(LayoutConfig), *readers_for(self._scheme))
 
     def dummy(self, seed: int, device: torch.device) -> Source:
         return Dummy(self._scheme, seed, device)
@@ -71,7 +80,7 @@ class HuggingFaceCheckpoint(Checkpoint):
         return self.files.read(name)
 
     @cached_property
-    def _entries(self) -> dict[str, FileTensor]:
+    def tensors(self) -> dict[str, FileTensor]:
         return read_headers(self.files, self.weight_files, self._weight_map)
 
     @cached_property

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +14,9 @@ from moonlet.config.model import ModelConfig
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.files import Files, split_model_name
 from moonlet.weights.gguf.variants import is_gguf, only_gguf
-from moonlet.weights.hugging_face import HuggingFaceCheckpoint
+from moonlet.weights.hugging_face import HuggingFaceCheckpoint, IsAdapter
+from moonlet.weights.lora.opening import base_of, files_on_disk, open_adapter
+from moonlet.weights.lora.peft import is_adapter
 from moonlet.weights.tokenizer_files import TokenizerFiles
 
 if TYPE_CHECKING:
@@ -24,8 +27,32 @@ log = logging.getLogger(__name__)
 
 def open_checkpoint(settings: EngineConfig, update: bool = True) -> Checkpoint:
     """With `update`, a model whose weights are on disk already is brought up to date, if the Hub allows."""
-    checkpoint = _open_model(settings.model, update)
-    checkpoint.tokenizer_files = _open_tokenizer(settings.model)
+    config = settings.model
+    if any(map(is_adapter, files_on_disk(config.model, config.revision, config.download_dir))):
+        return _open_base(config, update)
+    try:
+        checkpoint = _open_model(config, update)
+    except IsAdapter:
+        return _open_base(config, update)
+    checkpoint.tokenizer_files = _open_tokenizer(config)
+    return checkpoint
+
+
+def _open_base(config: ModelConfig, update: bool) -> Checkpoint:
+    """Opens the base of the adapter that is named as the model. A tokenizer that was saved with the adapter wins."""
+    adapter = open_adapter(config.model, config.revision, config.download_dir)
+    name, revision = base_of(adapter)
+    advice = "Name the base as the model, and the adapter in --lora-modules."
+    if name is None:
+        raise LoadError(f"{adapter.name} is an adapter that does not name its base. {advice}")
+    try:
+        checkpoint = _open_model(replace(config, model=name, revision=revision), update)
+    except LoadError as error:
+        raise LoadError(f"{adapter.name} is an adapter whose base cannot be opened. {error} {advice}") from None
+    checkpoint.adapter = adapter
+    checkpoint.tokenizer_files = _open_tokenizer(config)
+    if checkpoint.tokenizer_files is None and adapter.has("tokenizer.json"):
+        checkpoint.tokenizer_files = TokenizerFiles(adapter)
     return checkpoint
 
 

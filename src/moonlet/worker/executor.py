@@ -8,6 +8,7 @@ from collections.abc import Set
 from itertools import islice
 
 from moonlet.common.errors import EngineError
+from moonlet.config.requests import SamplingConfig
 from moonlet.inputs.chat.guide import Allowed
 from moonlet.kernels.transfer import upload
 from moonlet.scheduler.output import PROPOSED, ModelOutput, SchedulerOutput
@@ -23,18 +24,30 @@ _SCORED_AT_ONCE = 64  # The logits of this many prompt positions are held togeth
 
 
 class Executor:
-    def __init__(self, workers: WorkerGroup) -> None:
+    def __init__(self, workers: WorkerGroup, sampling: SamplingConfig | None = None) -> None:
+        self._sampling = sampling or SamplingConfig()
         self.workers = workers
         self.worker = workers.worker
         self.sequences: dict[int, SequenceState] = {}
         self.draft = DraftRunner(workers) if self.worker.draft else None
         self.builder = StepBuilder(workers, self.sequences, self.draft)
         self.max_steps_in_flight = self.worker.rank.pp_size
-        self.overlaps = self.worker.ops.platform.gpu_kernels
+        self._reports_routing = self.worker.network.decoder.routing_log is not None
+        # Routed experts are read from the cache, which a later step could have written to.
+        self.overlaps = self.worker.ops.platform.gpu_kernels and not self._reports_routing
 
         head = self.worker.network.decoder.head
-        self._sampler = BatchSampler(self.worker.ops, workers.exact_logits if head and head.refines else None)
+        exact_logits = workers.exact_logits if head and head.refines else None
+        self._sampler = BatchSampler(self.worker.ops, exact_logits, self._sampling)
         self._last_sampled: SampledBatch | None = None
+
+    def renewed(self) -> "Executor":
+        """Returns an executor of the same sequences, for workers that have a new cache and maybe new weights."""
+        other = Executor(self.workers, self._sampling)
+        for sequence_id, state in self.sequences.items():
+            state.media.outputs = {}
+            other.add_sequence(sequence_id, state)
+        return other
 
     def add_sequence(self, sequence_id: int, state: SequenceState) -> None:
         self.sequences[sequence_id] = state
@@ -113,12 +126,24 @@ class Executor:
             draft_model_waits = self.draft and _may_go_on(step)
             step.unsampled = step.unread.read(output)
             step.unread = self._last_sampled = None
+            if self._reports_routing:
+                self._read_routed_experts(step, output)
             if step.unsampled:
                 output.partial = True
                 step.output = ModelOutput()
             elif draft_model_waits:
                 self._run_draft_model(step)
         return output
+
+    def _read_routed_experts(self, step: PendingStep, output: ModelOutput) -> None:
+        """They come from the cache, so a prefix hit has them too. A sequence's last token has not been routed yet."""
+        for chunk in step.chunks:
+            state = self.sequences.get(chunk.sequence_id)
+            if state and output.tokens.get(chunk.sequence_id):
+                positions = range(state.num_routed_tokens, state.num_prompt_tokens + state.sampler.length - 1)
+                slots = self.worker.runner.page_table.sequence_slots(chunk.row, positions)
+                output.routed_experts[chunk.sequence_id] = self.worker.routed_experts(slots)
+                state.num_routed_tokens = positions.stop
 
     def _finish_forward(self, step: PendingStep) -> None:
         step.forward_output = self.workers.on_first_stage(Worker.finish)

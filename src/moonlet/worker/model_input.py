@@ -26,6 +26,7 @@ class ModelInput(NamedTuple):
     media_rows: Sequence[int] = ()  # The rows that an encoder fills.
     scored_rows: Sequence[int] = ()  # The rows whose final states give prompt logprobs.
     captured_layers: Sequence[int] = ()  # The layers whose input states are wanted for every row.
+    adapter_ids: Sequence[int] = ()  # It has one for each chunk, and 0 for the base model.
     # These say which `DeviceInputs` rank 0 has, so that the other ranks can receive them.
     has_device_tokens: bool = False
     has_rewind: bool = False

@@ -21,6 +21,7 @@ class SequenceState:
         prompt_logprobs: int | None = None,
         wants_media_states: bool = False,
         undraftable: Set[int] = frozenset(),
+        adapter_id: int = 0,
     ) -> None:
         """`num_prompt_tokens` may be less than the prompt has, if only its start is to be computed."""
         self.num_prompt_tokens = num_prompt_tokens
@@ -30,6 +31,8 @@ class SequenceState:
         self.prompt_logprobs = prompt_logprobs
         self.wants_media_states = wants_media_states
         self.undraftable = undraftable  # A draft token among these counts as rejected, even if it is then sampled.
+        self.adapter_id = adapter_id
+        self.num_routed_tokens = 0  # The tokens whose routed experts have been reported.
 
         self.prompt_positions = prompt.positions
         # After the prompt, a token's position is its index plus this.

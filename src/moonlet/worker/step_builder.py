@@ -102,6 +102,7 @@ class StepBuilder:
             tokens=tokens,
             media_rows=media_rows,
             scored_rows=scored_rows,
+            adapter_ids=[self._sequences[chunk.sequence_id].adapter_id for chunk in step.chunks],
             captured_layers=self._media_step_layers if media_rows else self._draft_layers,
         )
         if media_pieces:

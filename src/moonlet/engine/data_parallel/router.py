@@ -12,18 +12,20 @@ from concurrent.futures import Future
 from functools import partial
 from importlib.util import find_spec
 
-from moonlet.common.errors import EngineError, LoadError
+from moonlet.common.errors import EngineError, LoadError, MoonletError
 from moonlet.config.engine import EngineConfig
 from moonlet.distributed.process_rank import LOOPBACK, ProcessRank
 from moonlet.distributed.rendezvous import open_store
 from moonlet.engine.core_client import EngineProcess, RemoteCore
 from moonlet.engine.data_parallel.balance import EngineLoad, choose_engine, routing_keys
+from moonlet.engine.data_parallel.calls import BroadcastCalls
 from moonlet.engine.data_parallel.remote import ADDRESS_FLAG, HeadlessListener
 from moonlet.engine.messages import (
     Abort,
     AddPoolingRequest,
     AddRequest,
     AddSpeechText,
+    Call,
     Command,
     CoreInfo,
     EngineCoreOutputs,
@@ -31,6 +33,7 @@ from moonlet.engine.messages import (
     SetAllowedTokens,
     Stats,
 )
+from moonlet.engine.operations import ClearCache
 from moonlet.engine.outputs import OutputProcessor
 from moonlet.loading.machine import available_memory
 from moonlet.loading.model_spec import ModelSpec
@@ -66,6 +69,7 @@ class DataParallelRouter:
         self._loads: dict[int, EngineLoad] = {}  # of the engines that serve, with the one last chosen at the end
         self._engine_of_sequence: dict[int, int] = {}
         self._lock = threading.RLock()  # the garbage collector may abort a dropped stream on a thread that holds it
+        self._calls = BroadcastCalls()
         self._closing = threading.Event()
         self._ready = Future[None]()
 
@@ -99,6 +103,13 @@ class DataParallelRouter:
             case Abort():
                 for engine, ids in self._release(command.ids).items():
                     self.clients[engine].send(Abort(ids))
+            case Call():
+                with self._lock:
+                    self._calls.begin(command, self._loads)
+                    for engine, load in self._loads.items():
+                        if isinstance(command.operation, ClearCache):
+                            load.reset_prefix_cache()
+                        self.clients[engine].send(command)
             case ResetPrefixCache():
                 with self._lock:
                     for engine, load in self._loads.items():
@@ -159,6 +170,9 @@ class DataParallelRouter:
         if outputs.stats:
             self.stats[engine] = outputs.stats
             outputs.stats = None
+        if outputs.replies:
+            with self._lock:
+                outputs.replies = self._calls.answer(engine, outputs.replies)
         # The front aborts every other sequence when it ends, which releases it.
         ended = [*outputs.failures, *outputs.pooled, *(id for id, sound in outputs.sounds.items() if sound.last)]
         if ended:
@@ -203,6 +217,8 @@ class DataParallelRouter:
             self.infos[engine] = info
             self._loads[engine] = EngineLoad(info.memory.pages)
             if self._ready.done():
+                for call in self._calls.to_catch_up():
+                    self.clients[engine].send(call)
                 log.warning(f"Replica {engine} is serving again.")
             elif len(self.infos) == len(self.stats):
                 self._loads = dict(sorted(self._loads.items()))
@@ -215,6 +231,7 @@ class DataParallelRouter:
                 self._engine_of_sequence.pop(id, None)
             self.stats[engine] = Stats()
             others_serve = bool(self._loads)
+            replies = self._calls.lose(engine)
             if not self._ready.done():
                 self._closing.set()
                 self._ready.set_exception(LoadError(reason))
@@ -227,7 +244,8 @@ class DataParallelRouter:
         else:
             message = f"Replica {engine} has stopped, and will be started again. {reason}"
             log.warning(message)
-            self._front.deliver(EngineCoreOutputs(failures=dict.fromkeys(lost_ids, EngineError(message))))
+            failures: dict[int, MoonletError] = dict.fromkeys(lost_ids, EngineError(message))
+            self._front.deliver(EngineCoreOutputs(failures=failures, replies=replies))
 
 
 class _EngineFront:

@@ -49,6 +49,7 @@ class TextStage:
         self.executor = executor
         self.sequences: dict[int, _Completion] = {}
         self.awaiting_grammar: set[int] = set()  # The front has yet to say which tokens may follow their last.
+        self.paused = False  # The steps under way are finished, and no other is begun.
         self._speech = speech
         self._executed: deque[_Step] = deque()  # These are not sampled yet.
         self._sampled: _Step | None = None  # It is not read yet.
@@ -92,7 +93,7 @@ class TextStage:
         A GPU executes this step while the last is read. Its sampling must wait for that, because penalties and
         grammars depend on the last token. A sequence that turns out to have ended wastes its rows of one step.
         """
-        scheduled = self.scheduler.schedule()
+        scheduled = SchedulerOutput([], 0, 0) if self.paused else self.scheduler.schedule()
         if scheduled.chunks:
             self._executed.append(self._execute(scheduled))
         if self._sampled:
@@ -142,7 +143,7 @@ class TextStage:
             if id in self.sequences:
                 self.sequences[id].prompt_logprobs += logprobs
 
-        outputs = [EngineCoreOutputs(preferred=result.preferred)]
+        outputs = [EngineCoreOutputs(preferred=result.preferred, routed_experts=result.routed_experts)]
         for id, tokens in new_tokens.items():
             completion = self.sequences[id]
             if not completion.has_output:
@@ -218,6 +219,8 @@ class TextStage:
         request = completion.request
         sampler = Sampler(request.params, request.rules, request.seed(completion.index), request.prompt.tokens)
         sampler.allowed = completion.first_allowed
+        if request.adapter and request.adapter.changes_head:
+            sampler.favours_unlikely_tokens = True  # as the base model rates them
         state = SequenceState(
             request.prompt,
             completion.sequence.num_tokens,
@@ -228,6 +231,7 @@ class TextStage:
             wants_media_states=bool(request.voice),
             # The device would otherwise take a state past the end of its reply, before the host has seen that end.
             undraftable=request.stop_tokens if self.scheduler.limits.layout.state_pages else frozenset(),
+            adapter_id=request.adapter.id if request.adapter else 0,
         )
         self.scheduler.add(completion.sequence)
         self.executor.add_sequence(completion.sequence.id, state)

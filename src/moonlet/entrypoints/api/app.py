@@ -15,9 +15,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moonlet.common.errors import ContextLengthError
-from moonlet.entrypoints.api import codex, playground, status
+from moonlet.entrypoints.api import adapter_routes, codex, playground, status, trainer_routes
 from moonlet.entrypoints.api.audio import speech
-from moonlet.entrypoints.api.dialects import anthropic, chat, completions, responses, tokens, transcriptions
+from moonlet.entrypoints.api.dialects import anthropic, chat, completions, generate, responses, tokens, transcriptions
 from moonlet.entrypoints.api.dialects.fields import ModelRequest
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.gate import Gate, OriginGate
@@ -41,6 +41,7 @@ _POSTS: dict[str, tuple[type[ModelRequest], Endpoint]] = {
     "/v1/audio/transcriptions": (transcriptions.TranscriptionRequest, transcriptions.create),
     "/v1/audio/translations": (transcriptions.TranslationRequest, transcriptions.create),
     "/v1/audio/speech": (speech.SpeechRequest, speech.create),
+    "/inference/v1/generate": (generate.GenerateRequest, generate.create),
     "/tokenize": (tokens.TokenizeRequest, tokens.tokenize),
     "/detokenize": (tokens.DetokenizeRequest, tokens.detokenize),
     **pooling.POSTS,
@@ -82,6 +83,8 @@ def build_app(models: ServedModels) -> FastAPI:
     describe_bodies(app, {path: schema for path, (schema, _) in _POSTS.items()})
     _add_realtime_route(app, models)
     status.add_routes(app, models)
+    adapter_routes.add_routes(app, models)
+    trainer_routes.add_routes(app, models)
     _add_stored_response_routes(app, models)
     for path in playground.FILES:
         app.router.add_route(path, lambda request: playground.respond(request.scope["path"]), include_in_schema=False)

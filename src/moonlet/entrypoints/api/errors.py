@@ -15,6 +15,7 @@ CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
 # The engine calls every conversation `messages`. These routes have another name for it, or none.
 _PROMPT_PARAMS = {
     "/v1/completions": "prompt",
+    "/inference/v1/generate": "token_ids",
     "/v1/responses": "input",
     "/v1/responses/input_tokens": "input",
     "/v1/audio/speech": "input",

@@ -19,6 +19,16 @@ from moonlet.entrypoints.api.tenants import NO_KEY, acting_for
 from moonlet.entrypoints.api.transport import error_response, send_paced
 
 _PUBLIC_PATHS = ("/health", "/ping", *playground.FILES)
+# The requests that wait for a paused engine may fill the server, and must not keep out those that would let them run.
+_RESUMING_PATHS = (
+    "/pause",
+    "/resume",
+    "/sleep",
+    "/wake_up",
+    "/update_weights",
+    "/v1/load_lora_adapter",
+    "/load_lora_adapter",
+)
 # A browser can set no header on a WebSocket, so it offers its key as a subprotocol.
 _KEY_SUBPROTOCOL = "openai-insecure-api-key."
 
@@ -118,7 +128,7 @@ def _offered_keys(scope: Scope) -> Iterator[str]:
 
 def _counts_as_open(scope: Scope) -> bool:
     """Probes and the other small GETs are answered at once, also when the server is full."""
-    if scope["path"] in _PUBLIC_PATHS:
+    if scope["path"] in _PUBLIC_PATHS or scope["path"] in _RESUMING_PATHS:
         return False
     return scope["method"] == "POST" or scope["path"].startswith("/v1/responses/")
 

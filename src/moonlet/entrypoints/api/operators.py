@@ -14,3 +14,10 @@ def require_operator(shared: SharedState, enabled: bool, flag: str) -> None:
         raise ApiError(403, f"This route is for the server's operator, and is off. {flag} turns it on.")
     if current_tenant() != shared.tenants.operator:
         raise ApiError(403, "This route is for the server's operator, and needs the first key of --api-key.")
+
+
+def require_opt_in(shared: SharedState, enabled: bool, variable: str) -> None:
+    """Does the same for a route that vLLM has only with `variable` set. Its clients take a 404 to mean that."""
+    if not enabled:
+        raise ApiError(404, f"This route is off. {variable} turns it on.")
+    require_operator(shared, enabled, variable)

@@ -38,6 +38,8 @@ class ServerOptions:
     enable_force_include_usage: bool = False
     return_tokens_as_token_ids: bool = False
     shutdown_timeout: int = 30
+    allow_runtime_lora_updating: bool = False
+    server_dev_mode: bool = False
 
     log_format: str = "text"
     uvicorn_log_level: str | None = None

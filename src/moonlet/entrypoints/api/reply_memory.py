@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from moonlet.engine.request import Request
-from moonlet.inputs.chat.events import Audio, Event, Token
+from moonlet.inputs.chat.events import Audio, Event, Finish, Token
 
 _PROMPT_TOKEN_BYTES = 16
 _EVENT_BYTES = 128
@@ -26,6 +26,9 @@ def event_bytes(events: Iterable[Event]) -> int:
         size += _EVENT_BYTES
         if isinstance(event, Token) and event.logprobs:
             size += _LOGPROB_BYTES * (1 + len(event.logprobs.top))
+            size += _PROMPT_TOKEN_BYTES * len(event.logprobs.sampling_mask or ())
+        elif isinstance(event, Finish) and event.routed_experts is not None:
+            size += _AUDIO_COPIES * event.routed_experts.nbytes  # It takes the same way.
         elif isinstance(event, Audio):
             size += _AUDIO_COPIES * len(event.pcm)
     return size

@@ -65,7 +65,7 @@ class RequestTracker:
         return self._metrics.series[self._replies.engine_of(index)]
 
     def _on_start(self, series: EngineSeries, index: int, start: Start, now: float) -> None:
-        scheduled = self._replies.scheduled_at(index)
+        scheduled = self._replies.scheduled_at(index) or now  # A pause may end a reply that was never scheduled.
         self._times[index] = _ReplyTimes(series.tokens, scheduled, first_token=now, last_token=now)
         record = self._record
         record.scheduled = record.scheduled or scheduled
@@ -109,7 +109,7 @@ class RequestTracker:
         tokens = finish.usage.completion_tokens
         self._longest_reply = max(self._longest_reply, tokens)
         self._record.finish_reasons.add(finish.reason)
-        series.finished["length" if finish.reason == "length" else "stop"].inc()
+        series.finished["stop" if finish.reason == "tool_calls" else finish.reason].inc()
         series.observe(
             e2e_request_latency_seconds=now - self._submitted,
             request_inference_time_seconds=now - times.scheduled,

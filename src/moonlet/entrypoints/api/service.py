@@ -1,6 +1,7 @@
 """What every endpoint works with: one model as the caller's key sees it, and the way from requests to a response."""
 
 import asyncio
+import copy
 import secrets
 import time
 import weakref
@@ -11,9 +12,10 @@ from typing import Protocol
 
 from starlette.responses import PlainTextResponse, Response
 
-from moonlet.common.errors import RequestError
+from moonlet.common.errors import LoadError, RequestError
 from moonlet.common.lru import LruCache
 from moonlet.common.sampling import SamplingParams
+from moonlet.engine.adapters import NamedAdapter
 from moonlet.engine.engine import Engine
 from moonlet.engine.mailbox import Shortcut
 from moonlet.engine.replies import Replies
@@ -79,24 +81,37 @@ class Service:
         self.metrics = self.shared.metrics.attach(engine, self.names[0], self.budget)
         self.residency = Residency()
         self._loaded_at = int(time.time())
+        self._adapter: NamedAdapter | None = None
+        for name in engine.adapters.names:
+            if name in self.names:
+                raise LoadError(f"{name} is the name of both the model and an adapter in --lora-modules.")
 
     @property
     def offered_names(self) -> Sequence[str]:
         """The values of a request's `model` that this service answers."""
-        return self.names
+        return [*self.names, *self.engine.adapters.names]
 
     def for_name(self, name: str | None) -> "Service":
         """Return the service as a request sees it that has asked for one of the `offered_names`."""
-        return self
+        adapter = self.engine.adapters.find(name)
+        if adapter is None:
+            self.check_model(name)  # An adapter may have been unloaded a moment ago.
+            return self
+        adapted = copy.copy(self)
+        adapted.names = [adapter.name]
+        adapted._adapter = adapter
+        return adapted
 
     def card(self, name: str) -> Json:
         """Return the entry of /v1/models for one of the `offered_names`."""
+        adapter = self.engine.adapters.find(name)
         return {
             "id": name,
             "object": "model",
             "created": self._loaded_at,
             "owned_by": "moonlet",
-            "root": self.engine.settings.model.model,
+            "root": adapter.path if adapter else self.engine.settings.model.model,
+            "parent": self.names[0] if adapter else None,
             "status": "loaded",
             "max_model_len": self.engine.memory.context_length,
             "capabilities": self.engine.capabilities,
@@ -116,8 +131,8 @@ class Service:
         return self.engine.encode_plain(text, add_special_tokens, current_account())
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.offered_names:
-            raise unknown_model(name, self.offered_names)
+        if name and name not in self.names:
+            raise unknown_model(name, self.names)
 
     def prompt(self, conversation: Conversation) -> Prompt:
         """Endpoints call this and the next two methods, not the engine's, so that all work carries its tenant."""
@@ -126,7 +141,7 @@ class Service:
     def request(self, asked: Conversation | Prompt, params: SamplingParams, cache_salt: str = "") -> Request:
         if isinstance(asked, Conversation):
             asked = replace(asked, account=current_account())
-        return self._after_reset(self.engine.request(asked, params, cache_salt, current_tenant()))
+        return self._after_reset(self.engine.request(asked, params, cache_salt, current_tenant(), self._adapter))
 
     def recital(self, text: str, voice: str, cue: str, params: SamplingParams) -> Request:
         return self._after_reset(self.engine.recital(text, voice, cue, params, current_tenant()))
@@ -169,8 +184,12 @@ class Service:
         if count > self.options.max_n:
             raise RequestError(f"must be at most {self.options.max_n} (--max-n)", "n")
         replies = await self.prepare(requests, count)
-        if not stream:
-            return await self._whole_response(replies, translator)
+        response = self._stream(replies, translator) if stream else await self._whole_response(replies, translator)
+        if self.options.server_dev_mode:
+            response.headers["X-Weight-Version"] = self.engine.control.weight_version
+        return response
+
+    def _stream(self, replies: Replies, translator: Translator) -> Response:
         translated = _TranslatedStream(translator)
         events = translated.events(self.steps(replies, translated.write_now))
         response = EventStream(events, self.options.sse_keep_alive_interval, keep_alive_event=translated.keep_alive)

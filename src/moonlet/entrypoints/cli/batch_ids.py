@@ -16,6 +16,8 @@ from moonlet.entrypoints.cli.batch_input import BatchLine
 from moonlet.entrypoints.cli.commands import BatchOptions
 from moonlet.loading.hardware import uses_gpu
 from moonlet.weights.checkpoint import Checkpoint
+from moonlet.weights.lora.opening import open_adapter
+from moonlet.weights.lora.peft import read_adapter
 from moonlet.weights.opening import open_checkpoint
 
 ID_PREFIX = "batch_req_"
@@ -59,7 +61,14 @@ _TEMPLATE_OPTIONS = (
     "convert",
     "pooler_config",
 )
-_SAMPLING_OPTIONS = ("seed", "generation_config", "override_generation_config")
+_SAMPLING_OPTIONS = (
+    "seed",
+    "generation_config",
+    "override_generation_config",
+    "logprobs_mode",
+    "return_sampling_mask",
+    "enable_return_routed_experts",
+)
 _MEDIA_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs", "max_video_tokens")
 
 # These only decide whether a line is refused, so they do not matter to a line that has been answered.
@@ -67,6 +76,8 @@ _LIMIT_OPTIONS = (
     "language_model_only",
     "speech",
     "max_logprobs",
+    "enable_lora",
+    "max_lora_rank",
     "max_prompt_chars",
     "max_schema_bytes",
     "limit_mm_per_prompt",
@@ -183,9 +194,14 @@ def _changed_options(settings: EngineConfig, checkpoint: Checkpoint) -> dict[str
 
 def _weights(settings: EngineConfig, checkpoint: Checkpoint) -> list[str]:
     """Weights are known by their contents, so that a job can go on with another copy, or on another machine."""
+    modules = sorted(settings.lora.modules.items())
+    adapters = {name: open_adapter(path, None, settings.model.download_dir) for name, path in modules}
+    if checkpoint.adapter:
+        adapters[""] = checkpoint.adapter
+    adapter_digests = [f"{name}={read_adapter(files).digest}" for name, files in adapters.items()]
     if settings.model.load_format == "dummy":
-        return ["dummy"]
-    return sorted(_sampled_digest(path) for path in checkpoint.shards())
+        return ["dummy", *adapter_digests]
+    return sorted(_sampled_digest(path) for path in checkpoint.shards()) + adapter_digests
 
 
 def _sampled_digest(path: Path) -> str:

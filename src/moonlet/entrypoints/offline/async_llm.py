@@ -2,17 +2,19 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from moonlet.common.errors import RequestError
 from moonlet.common.sampling import RequestOutputKind, SamplingParams
 from moonlet.engine.replies import Replies
 from moonlet.engine.request import Request
-from moonlet.entrypoints.offline.llm import LoadedModel, refuse_lora
+from moonlet.entrypoints.offline.adapters import LoRARequest, adapters_for
+from moonlet.entrypoints.offline.llm import LoadedModel
 from moonlet.entrypoints.offline.outputs import OutputBuilder, RequestOutput
 from moonlet.entrypoints.offline.prompts import PromptReader, PromptType, prompt_text
 from moonlet.inputs.chat.events import Event
@@ -36,10 +38,9 @@ class AsyncLLM(LoadedModel):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `sampling_params.output_kind` says. Closing the generator cancels the request."""
-        refuse_lora(lora_request)
         params = replace(sampling_params or SamplingParams())
         if request_id is None:
             request_id = f"unnamed-{next(self._ids)}"
@@ -54,7 +55,7 @@ class AsyncLLM(LoadedModel):
             arrivals.put_nowait(None)
 
         # The request runs in a task of its own, so that `abort` can cancel it while the caller is not iterating.
-        task = asyncio.create_task(self._run(prompt, params, arrivals))
+        task = asyncio.create_task(self._run(partial(self._prepare, prompt, params, lora_request), arrivals))
         self._tasks[request_id] = task
         task.add_done_callback(on_end)
         try:
@@ -82,14 +83,16 @@ class AsyncLLM(LoadedModel):
     def shutdown(self) -> None:
         self.close()
 
-    async def _run(self, prompt: PromptType, params: SamplingParams, arrivals: asyncio.Queue[_Arrival | None]) -> None:
-        replies = await asyncio.get_running_loop().run_in_executor(self._preparing, self._prepare, prompt, params)
+    async def _run(self, prepare: Callable[[], Replies], arrivals: asyncio.Queue[_Arrival | None]) -> None:
+        replies = await asyncio.get_running_loop().run_in_executor(self._preparing, prepare)
         async with aclosing(replies.steps()) as stream:
             async for steps in stream:
                 arrivals.put_nowait((replies.requests[0], steps))
 
-    def _prepare(self, prompt: PromptType, params: SamplingParams) -> Replies:
-        return self._engine.replies([PromptReader(self._engine).request(prompt, params)])
+    def _prepare(self, prompt: PromptType, params: SamplingParams, lora_request: LoRARequest | None) -> Replies:
+        engine = self._engine
+        [adapter] = adapters_for(engine, lora_request, 1)
+        return engine.replies([engine.adapters.apply(PromptReader(engine).request(prompt, params), adapter)])
 
 
 AsyncLLMEngine = AsyncLLM

@@ -3,13 +3,17 @@
 import gc
 import itertools
 import os
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from typing import Any, Self, Unpack
 
 from moonlet.common.errors import EngineError, MoonletError, RequestError
 from moonlet.common.sampling import SamplingParams
+from moonlet.engine.adapters import NamedAdapter
+from moonlet.engine.control import NamedTensors
 from moonlet.engine.engine import Engine
+from moonlet.engine.request import Request
+from moonlet.entrypoints.offline.adapters import LoRARequest, LoRARequests, adapters_for
 from moonlet.entrypoints.offline.arguments import settings_of
 from moonlet.entrypoints.offline.conversations import ChatOptions, ConversationReader, Messages
 from moonlet.entrypoints.offline.outputs import OutputBuilder, RequestOutput
@@ -74,66 +78,100 @@ class LLM(LoadedModel):
         sampling_params: Params = None,
         *,
         use_tqdm: object = True,
-        lora_request: None = None,
+        lora_request: LoRARequests = None,
         return_exceptions: bool = False,
     ) -> list[RequestOutput]:
         """Continues text or token ids, with no chat template. Names of control tokens in the text are those tokens."""
-        refuse_lora(lora_request)
         reader = PromptReader(self._engine)
         if isinstance(prompts, str | Mapping):
-            return self._run_one(reader, prompts, sampling_params, return_exceptions)
+            return self._run_one(reader, prompts, sampling_params, lora_request, return_exceptions)
         items = list(prompts)
         if items and _is_token_id(items[0]):
-            return self._run_one(reader, items, sampling_params, return_exceptions)
-        return self._run_list(reader, items, sampling_params, bool(use_tqdm), return_exceptions)
+            return self._run_one(reader, items, sampling_params, lora_request, return_exceptions)
+        return self._run_list(reader, items, sampling_params, lora_request, bool(use_tqdm), return_exceptions)
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
         use_tqdm: object = True,
-        lora_request: None = None,
+        lora_request: LoRARequests = None,
         *,
         return_exceptions: bool = False,
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Answers conversations. Messages are OpenAI's, and media may also be paths, bytes, Pillow images or arrays."""
-        refuse_lora(lora_request)
         reader = ConversationReader(self._engine, options)
         if isinstance(messages, list | tuple) and messages and isinstance(messages[0], Sequence):
-            return self._run_list(reader, messages, sampling_params, bool(use_tqdm), return_exceptions)
-        return self._run_one(reader, messages, sampling_params, return_exceptions)
+            return self._run_list(reader, messages, sampling_params, lora_request, bool(use_tqdm), return_exceptions)
+        return self._run_one(reader, messages, sampling_params, lora_request, return_exceptions)
 
     def stream(
-        self, messages: Messages, sampling_params: SamplingParams | None = None, **options: Unpack[ChatOptions]
+        self,
+        messages: Messages,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Generator[Event, None, None]:
         """Yields the events of one `chat` as they happen. Closing or dropping the generator cancels the request."""
         params = sampling_params or SamplingParams()
         if params.n > 1:
             raise RequestError("a stream has one reply", "n")
         request = ConversationReader(self._engine, options).request(messages, params)
-        yield from self._engine.replies([request]).events()
+        [adapter] = adapters_for(self._engine, lora_request, 1)
+        yield from self._engine.replies([self._engine.adapters.apply(request, adapter)]).events()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The fields that are None take the checkpoint's defaults when a request is made."""
         return SamplingParams()
 
-    def _run_one(self, reader: _Reader, prompt: Any, params: Params, return_exceptions: bool) -> list[Any]:
+    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """Gives back the memory of the weights and the cache until `wake_up`. Requests wait meanwhile."""
+        self._engine.control.sleep(level, mode)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """`tags` may name only "weights" or "kv_cache". Requests run again once both are back."""
+        self._engine.control.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self._engine.control.is_sleeping
+
+    def update_weights(self, weights: str | os.PathLike[str] | NamedTensors, weight_version: str | None = None) -> None:
+        """Takes a folder with all the weights, or some tensors by name. If it raises, the old weights stay."""
+        if isinstance(weights, str | os.PathLike):
+            self._engine.control.update_from_folder(os.fspath(weights), weight_version)
+        else:
+            self._engine.control.update_from_tensors(weights, weight_version)
+
+    def get_weight_version(self) -> str:
+        return self._engine.control.weight_version
+
+    def _run_one(
+        self, reader: _Reader, prompt: Any, params: Params, loras: LoRARequests, return_exceptions: bool
+    ) -> list[Any]:
         """A single prompt has no progress bar, and its error has no index."""
-        [(_, result)] = self._results(reader, [prompt], _for_each(params, 1))
+        [(_, result)] = self._results(reader, [prompt], _for_each(params, 1), adapters_for(self._engine, loras, 1))
         if isinstance(result, MoonletError) and (self._engine.stopped or not return_exceptions):
             raise result
         return [result]
 
     def _run_list(
-        self, reader: _Reader, prompts: Sequence[Any], params: Params, show_progress: bool, return_exceptions: bool
+        self,
+        reader: _Reader,
+        prompts: Sequence[Any],
+        params: Params,
+        loras: LoRARequests,
+        show_progress: bool,
+        return_exceptions: bool,
     ) -> list[Any]:
         all_params = _for_each(params, len(prompts))
+        adapters = adapters_for(self._engine, loras, len(prompts))
         if not return_exceptions:
             self._check_ahead(reader, prompts, all_params)
         results: dict[int, _Result] = {}
         progress = shown_progress("Prompts", "{:,}".format) if show_progress else nullcontext(lambda done, total: None)
-        with progress as report, closing(self._results(reader, prompts, all_params)) as stream:
+        with progress as report, closing(self._results(reader, prompts, all_params, adapters)) as stream:
             for number, result in stream:
                 if isinstance(result, MoonletError) and (self._engine.stopped or not return_exceptions):
                     raise _with_index(result, reader, number)
@@ -154,12 +192,20 @@ class LLM(LoadedModel):
                 raise _with_index(error, reader, number) from None
 
     def _results(
-        self, reader: _Reader, prompts: Sequence[Any], params: Sequence[SamplingParams]
+        self,
+        reader: _Reader,
+        prompts: Sequence[Any],
+        params: Sequence[SamplingParams],
+        adapters: Sequence[NamedAdapter | None],
     ) -> Generator[tuple[int, _Result], None, None]:
         """Yields each prompt's number and result, in the order in which they end."""
         engine = self._engine
         request_ids = [next(self._ids) for _ in prompts]
-        outcomes = run_all(engine, len(prompts), lambda number: reader.request(prompts[number], params[number]))
+
+        def prepare(number: int) -> Request:
+            return engine.adapters.apply(reader.request(prompts[number], params[number]), adapters[number])
+
+        outcomes = run_all(engine, len(prompts), prepare)
         with closing(outcomes):
             for number, outcome in outcomes:
                 if isinstance(outcome, MoonletError):
@@ -171,11 +217,6 @@ class LLM(LoadedModel):
                 for index, events in enumerate(completions):
                     builder.add(request, index, events)
                 yield number, builder.cumulative()
-
-
-def refuse_lora(lora_request: object) -> None:
-    if lora_request is not None:
-        raise RequestError("adapters are not supported; merge one into the checkpoint", "lora_request")
 
 
 def _is_token_id(item: object) -> bool:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from moonlet.common.sampling import Logprobs, SamplingParams
 from moonlet.engine.request import Request
-from moonlet.inputs.chat.events import Event, Finish, Reply, Start, Text, Token, fold
+from moonlet.inputs.chat.events import Event, Finish, Reply, Start, Text, Token, WeightVersionSpan, fold
 from moonlet.inputs.chat.tokenizer import Tokenizer
 
 
@@ -32,6 +33,8 @@ class CompletionOutput:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     reply: Reply | None = field(default=None, repr=False)  # the parsed completion, once it has ended by itself
+    weight_versions: Sequence[WeightVersionSpan] = ()  # once it has ended
+    routed_experts: Any = field(default=None, repr=False)  # an array of [all tokens but the last, layers, top_k]
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -77,6 +80,8 @@ class OutputBuilder:
                     completion.text += event.text
                 case Finish():
                     self._finish(completion, request)
+                    completion.weight_versions = event.weight_versions
+                    completion.routed_experts = event.routed_experts
 
     def abort(self) -> None:
         for completion in self._output.outputs:

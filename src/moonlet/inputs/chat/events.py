@@ -1,8 +1,8 @@
 """The events that a reply is made of as it is written. `fold` collects them into a whole `Reply`."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import msgspec
 
@@ -73,12 +73,24 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class WeightVersionSpan:
+    """The generated tokens [start, end) were made by this version of the weights."""
+
+    version: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
 class Finish:
     """The last event."""
 
-    reason: Literal["stop", "length", "tool_calls"]
+    reason: Literal["stop", "length", "tool_calls", "abort"]  # the last is for a reply that a pause has ended
     stop_reason: str | int | None  # the stop string or requested stop token that matched
     usage: Usage
+    weight_versions: Sequence[WeightVersionSpan] = field(default=(), compare=False, repr=False)
+    # With --enable-return-routed-experts, an array of [all tokens but the last, layers, top_k].
+    routed_experts: Any = field(default=None, compare=False, repr=False)
 
 
 Event = Start | Token | Reasoning | Text | CallStart | CallArguments | Audio | Finish

@@ -96,6 +96,12 @@ class ReplyWriter:
             self._checker.observe(events)
         return [token, *events]
 
+    def abort(self) -> list[Event]:
+        """Ends the reply where it is, which may be before its start."""
+        events: list[Event] = [] if self._num_tokens else [Start(self._prompt, 0, ())]
+        rest, _ = self._cut_at_stop_string(self._parser.finish(complete=False), is_last=True)
+        return [*events, *rest, self._finish("abort", None)]
+
     def _is_hidden(self, token: int) -> bool:
         if token in self._stop_tokens and not self._params.include_stop_str_in_output:
             return True
@@ -137,7 +143,7 @@ class ReplyWriter:
             self._pending_tokens = []
             self._pending_text = ""
 
-    def _finish(self, reason: Literal["stop", "length"], stop_reason: str | int | None) -> Finish:
+    def _finish(self, reason: Literal["stop", "length", "abort"], stop_reason: str | int | None) -> Finish:
         self.finished = True
         usage = Usage(len(self._prompt), self._num_tokens, self._num_cached_tokens, self._num_reasoning_tokens)
         made_calls = reason == "stop" and self._parser.calls.count > 0

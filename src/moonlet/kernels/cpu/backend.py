@@ -27,6 +27,7 @@ from moonlet.kernels.interface import (
     Precision,
     Routing,
 )
+from moonlet.kernels.low_rank import LowRankTable
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.recurrent import MAX_TAPS, Decay, DeltaInputs
 from moonlet.kernels.state_batch import StateBatch
@@ -81,6 +82,7 @@ class Native(Backend[Panels, Pages]):
         out: Tensor | None = None,
         accumulate: bool = False,
         first: int = 0,
+        addend: Tensor | None = None,
     ) -> Tensor:
         shape = (*x.shape[:-1], weight.outputs)
         if out is None:
@@ -88,8 +90,31 @@ class Native(Backend[Panels, Pages]):
         rows = _rows(x)
         assert first + rows[2] <= weight.count and rows[3] == weight.inputs and out.shape == shape
         finish = weight.gated, bias, _ACTIVATIONS.index(activation), accumulate, float(scale)
-        self._call("linear", *rows, *_rows(out), *weight.fields, first, *finish)
+        self._call("linear", *rows, *_rows(out), *weight.fields, first, *finish, *_rows(addend))
         return out
+
+    def low_rank(
+        self,
+        x: Tensor,
+        table: LowRankTable,
+        slots: Tensor,
+        out: Tensor,
+        *,
+        scale: float = 1.0,
+        accumulate: bool = True,
+        first: int = 0,
+        chosen: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> None:
+        looks_up = x.dtype == torch.int32
+        rows = _rows(None if looks_up else x)
+        assert (looks_up or rows[3] == table.inputs) and out.shape[-1] == table.outputs
+        assert slots.dtype == torch.int32 and len(slots) == len(x) == len(out)
+        heads = max(1, rows[2]) if chosen is None else _indices(chosen).shape[1]
+        stack = table.descriptors, table.descriptors.shape[1], table.count, table.inputs, TYPES[table.dtype]
+        choices = slots, slots.stride(0), heads, first, chosen, weights
+        token_ids = _indices(x) if looks_up else None
+        self._call("low_rank", *rows, *_rows(out), token_ids, *stack, *choices, accumulate, float(scale))
 
     def refine(self, x: Tensor, weight: Panels, out: Tensor, runs: int, scale: float = 1.0) -> None:
         assert x.shape[1] == weight.inputs and out.shape == (len(x), weight.outputs) and not weight.gated
@@ -148,10 +173,14 @@ class Native(Backend[Panels, Pages]):
         out: Tensor,
         first: int = 0,
         swiglu: ClampedSwiglu | None = None,
+        *,
+        addend: Tensor | None = None,
+        neurons: Tensor | None = None,
     ) -> None:
         assert x.shape[1] == gate_up.inputs and gate_up.outputs == down.inputs and out.shape == (len(x), down.outputs)
         choices = _indices(chosen), weights, first, down.count, chosen.shape[1], down.places
-        self._call("experts", *_rows(x), *_rows(out), *gate_up.fields, *down.fields, *choices, *_swiglu(swiglu, down))
+        extras = *_swiglu(swiglu, down), addend, neurons
+        self._call("experts", *_rows(x), *_rows(out), *gate_up.fields, *down.fields, *choices, *extras)
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor | None = None) -> Tensor:
         assert weight.shape == x.shape[-1:]

@@ -16,10 +16,12 @@ from moonlet.kernels.gpu.card import Card
 from moonlet.kernels.gpu.codec import TritonCodec
 from moonlet.kernels.gpu.decode import decode
 from moonlet.kernels.gpu.delta_rule import delta_rule
+from moonlet.kernels.gpu.low_rank import low_rank
 from moonlet.kernels.gpu.routing import route
 from moonlet.kernels.gpu.sample import sample
 from moonlet.kernels.gpu.stream import Stream
-from moonlet.kernels.interface import Activation, GateActivation, Heads, Paging, Precision, Routing
+from moonlet.kernels.interface import Activation, ClampedSwiglu, GateActivation, Heads, Paging, Precision, Routing
+from moonlet.kernels.low_rank import LowRankTable
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.platform import Platform
 from moonlet.kernels.recurrent import Decay, DeltaInputs
@@ -27,7 +29,8 @@ from moonlet.kernels.reference import Reference, SlotCache
 from moonlet.kernels.state_batch import StateBatch
 from moonlet.kernels.transfer import borrowed
 
-_UNRECORDABLE = ("experts", "paged_attention", "capture")  # in the reference, the first two read tensors on the host
+# In the reference, the first three read tensors on the host.
+_UNRECORDABLE = ("experts", "low_rank", "paged_attention", "capture")
 _WATCHDOG_SECONDS = 0.3  # three of its rounds
 
 
@@ -66,12 +69,30 @@ class Triton(Reference):
         out: Tensor | None = None,
         accumulate: bool = False,
         first: int = 0,
+        addend: Tensor | None = None,
     ) -> Tensor:
         if out is None:
             out = x.new_empty((*x.shape[:-1], weight.outputs))
         x = x if weight.values.dtype == torch.float32 else self._narrow(x)
-        matmul.linear(self.stream, _by_head(x), weight, bias, activation, scale, _by_head(out), accumulate, first)
+        matmul.linear(
+            self.stream, _by_head(x), weight, bias, activation, scale, _by_head(out), accumulate, first, addend
+        )
         return out
+
+    def low_rank(
+        self,
+        x: Tensor,
+        table: LowRankTable,
+        slots: Tensor,
+        out: Tensor,
+        *,
+        scale: float = 1.0,
+        accumulate: bool = True,
+        first: int = 0,
+        chosen: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> None:
+        low_rank(self.stream, x, table, slots, _by_head(out), scale, accumulate, first, chosen, weights)
 
     def embed(self, table: Any, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
         rowwise.embed(self.stream, table, tokens, scale, out, first)
@@ -80,9 +101,21 @@ class Triton(Reference):
         return route(self.stream, logits, routing, bias)
 
     def experts(
-        self, x: Tensor, gate_up: Any, down: Any, chosen: Tensor, weights: Tensor, out: Tensor, first: int = 0
+        self,
+        x: Tensor,
+        gate_up: Any,
+        down: Any,
+        chosen: Tensor,
+        weights: Tensor,
+        out: Tensor,
+        first: int = 0,
+        swiglu: ClampedSwiglu | None = None,
+        *,
+        addend: Tensor | None = None,
+        neurons: Tensor | None = None,
     ) -> None:
-        experts.experts(self.stream, self._narrow(x), gate_up, down, chosen, weights, out, first)
+        assert swiglu is None
+        experts.experts(self.stream, self._narrow(x), gate_up, down, chosen, weights, out, first, addend, neurons)
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor | None = None) -> Tensor:
         if out is None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from moonlet.kernels.gpu.card import blocks, power_of_two
 from moonlet.kernels.gpu.matmul import (
     add_up,
+    addend_of,
     count_splits,
     multiply,
     outputs_of,
@@ -37,6 +38,7 @@ def _by_choice(
     w: tl.tuple,
     chosen: tl.tensor,
     weights: tl.tensor,
+    addend: tl.tensor,
     room: tl.tuple,
     first: tl.tensor,
     splits: tl.tensor,
@@ -70,6 +72,8 @@ def _by_choice(
 
     sums, last = add_up(sums, live, room, place, split, splits)
     if last:
+        if addend is not None:
+            sums += addend_of(addend, choice + tl.arange(0, T.TOKENS), live, block, T)
         y, columns = outputs_of(sums, block, T)
         at = out + (row + tl.arange(0, T.TOKENS))[:, None] * out_stride + columns[None, :]
         inside = live[:, None] & (columns < T.OUTPUTS)[None, :]
@@ -108,6 +112,7 @@ def _by_expert(
     w: tl.tuple,
     order: tl.tensor,
     counts: tl.tensor,
+    addend: tl.tensor,
     choices: tl.tensor,
     C: tl.constexpr,
 ) -> None:
@@ -125,6 +130,8 @@ def _by_expert(
         live = places < tl.load(counts + expert)
         choice = tl.load(order + expert * choices + places, live, 0).to(tl.int64)
         sums = multiply(x + choice // C.SHARING * x_stride, live, w, expert, block, 0, T.STEPS, T)
+        if addend is not None:
+            sums += addend_of(addend, choice, live, block, T)
         y, columns = outputs_of(sums, block, T)
         tl.store(
             out + choice[:, None] * T.OUTPUTS + columns[None, :], y, live[:, None] & (columns < T.OUTPUTS)[None, :]
@@ -157,14 +164,32 @@ def _combine(
 
 
 def experts(
-    stream: Stream, x: Tensor, gate_up: Packed, down: Packed, chosen: Tensor, weights: Tensor, out: Tensor, first: int
+    stream: Stream,
+    x: Tensor,
+    gate_up: Packed,
+    down: Packed,
+    chosen: Tensor,
+    weights: Tensor,
+    out: Tensor,
+    first: int,
+    addend: Tensor | None = None,
+    neurons: Tensor | None = None,
 ) -> None:
     for way in stream.variants((_unsorted, _sorted), _unsorted if chosen.numel() <= UNSORTED_CHOICES else _sorted):
-        way(stream, x, gate_up, down, chosen, weights, out, first)
+        way(stream, x, gate_up, down, chosen, weights, out, first, addend, neurons)
 
 
 def _unsorted(
-    stream: Stream, x: Tensor, gate_up: Packed, down: Packed, chosen: Tensor, weights: Tensor, out: Tensor, first: int
+    stream: Stream,
+    x: Tensor,
+    gate_up: Packed,
+    down: Packed,
+    chosen: Tensor,
+    weights: Tensor,
+    out: Tensor,
+    first: int,
+    addend: Tensor | None = None,
+    neurons: Tensor | None = None,
 ) -> None:
     chosen = chosen[:UNSORTED_CHOICES]  # a warm-up may bring more, and there are only so many counters
     top_k = chosen.shape[1]
@@ -173,18 +198,36 @@ def _unsorted(
         tile = tiles_of(stream.card, weight, x)[0]
         programs = rows * tile.BLOCKS
         splits = count_splits(stream.card, tile, programs) if weights is None else top_k
-        operands = x, x.stride(0), out, out.stride(0), weight.planes, chosen, weights
+        operands = (
+            x,
+            x.stride(0),
+            out,
+            out.stride(0),
+            weight.planes,
+            chosen,
+            weights,
+            addend if weights is None else None,
+        )
         layout = room_for_splits(stream, tile, programs, splits), first, splits
         sizes = {"TOP_K": top_k, "EXPERTS": len(weight.values)}
         stream.launch(product_task(_by_choice, programs * splits, *operands, *layout, out=out, tile=tile, **sizes))
 
-    inner = x.new_empty((chosen.numel(), gate_up.outputs))
+    inner = x.new_empty((chosen.numel(), gate_up.outputs)) if neurons is None else neurons.flatten(0, 1)
     product(x, gate_up, inner, chosen.numel(), None)
     product(inner, down, out, len(chosen), weights)
 
 
 def _sorted(
-    stream: Stream, x: Tensor, gate_up: Packed, down: Packed, chosen: Tensor, weights: Tensor, out: Tensor, first: int
+    stream: Stream,
+    x: Tensor,
+    gate_up: Packed,
+    down: Packed,
+    chosen: Tensor,
+    weights: Tensor,
+    out: Tensor,
+    first: int,
+    addend: Tensor | None = None,
+    neurons: Tensor | None = None,
 ) -> None:
     count = len(down.values)
     choices = chosen.numel()
@@ -193,20 +236,21 @@ def _sorted(
     counts = chosen.new_empty(count)
     stream.launch(Task(_sort, count, (chosen, order, counts, choices, first), Constants(BLOCK=1024), (order, counts)))
 
-    def product(x: Tensor, weight: Packed, sharing: int) -> Tensor:
-        result = x.new_empty((choices, weight.outputs))
+    def product(x: Tensor, weight: Packed, sharing: int, result: Tensor, addend: Tensor | None = None) -> Tensor:
         tiles = tiles_of(stream.card, weight, x)[:3]
         # A second tile reads its expert again, so the first has room for somewhat more than the average.
         best = next((tile for tile in tiles if tile.TOKENS * count >= 1.25 * choices), tiles[-1])
         for tile in stream.variants(tiles, best):
             programs = min(choices, choices // tile.TOKENS + count) * tile.BLOCKS  # the most that any routing needs
-            operands = x, x.stride(0), result, weight.planes, order, counts, choices
+            operands = x, x.stride(0), result, weight.planes, order, counts, addend, choices
             sizes = {"SHARING": sharing, "EXPERTS": count, "EXPERT_BLOCK": power_of_two(count)}
             task = product_task(_by_expert, programs, *operands, out=result, tile=tile, **sizes)
             stream.launch(task._replace(joins=None))  # it fills the card by itself
         return result
 
-    results = product(product(x, gate_up, top_k), down, 1)
+    inner = x.new_empty((choices, gate_up.outputs)) if neurons is None else neurons.flatten(0, 1)
+    product(x, gate_up, top_k, inner, addend)
+    results = product(inner, down, 1, x.new_empty((choices, down.outputs)))
     across = blocks(down.outputs, 512)
     constants = Constants(EXPERTS=count, TOP_K=top_k, WIDTH=down.outputs, BLOCK=512, BLOCKS=across)
     stream.launch(

@@ -151,6 +151,16 @@ def add_up(
 
 
 @triton.jit
+def addend_of(addend: tl.tensor, rows: tl.tensor, live: tl.tensor, block: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """A block of some `rows` of a contiguous addend, in the order of the sums of `multiply`."""
+    COLUMNS: tl.constexpr = T.ROWS // 2 if T.GATED else T.ROWS
+    columns = block * COLUMNS + tl.arange(0, T.ROWS) % COLUMNS
+    places = columns + tl.arange(0, T.ROWS) // COLUMNS * T.OUTPUTS
+    at = addend + rows.to(tl.int64)[None, :] * T.F.ROWS + places[:, None]
+    return tl.load(at, live[None, :] & (columns < T.OUTPUTS)[:, None], 0.0)
+
+
+@triton.jit
 def outputs_of(sums: tl.tensor, block: tl.tensor, T: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """`[TOKENS, columns]`, and which columns those are."""
     y = tl.trans(sums)
@@ -171,6 +181,7 @@ def _linear(
     out_head: tl.tensor,
     w: tl.tuple,
     bias: tl.tensor,
+    addend: tl.tensor,
     scale: tl.tensor,
     room: tl.tuple,
     tokens: tl.tensor,
@@ -196,6 +207,8 @@ def _linear(
     if T.SPLITS:
         sums, last = add_up(sums, live, room, place, split, splits)
     if last:
+        if addend is not None:
+            sums += addend_of(addend, token, live, block, T)
         y, columns = outputs_of(sums, block, T)
         if bias is not None:
             y += tl.load(bias + columns, columns < T.OUTPUTS)[None, :]
@@ -223,6 +236,7 @@ def linear(
     out: Tensor,
     accumulate: bool,
     first: int,
+    addend: Tensor | None = None,
 ) -> None:
     """`x` and `out` are `[tokens, heads, width]`."""
     card = stream.card
@@ -239,7 +253,7 @@ def linear(
     for tile in stream.variants(tiles, best):
         programs = count(tile)
         splits = count_splits(card, tile, programs)
-        operands = x, *x.stride()[:2], out, *out.stride()[:2], weight.planes, bias, float(scale)
+        operands = x, *x.stride()[:2], out, *out.stride()[:2], weight.planes, bias, addend, float(scale)
         layout = room_for_splits(stream, tile, programs, splits), tokens, first, splits
         options = {"ACTIVATION": activation, "ACCUMULATE": accumulate}
         stream.launch(product_task(_linear, programs * splits, *operands, *layout, out=out, tile=tile, **options))

@@ -47,10 +47,9 @@ class OffloadWorker:
     ) -> None:
         """The quickest tier comes first. `identity` stands for all that decides a page, except its key and layout."""
         self.batch_size = max(1, _BATCH_BYTES // cache.page_bytes)
-        self._cache = cache
         self._tiers = tiers
         self._identity = identity
-        self._name_prefix = hashlib.sha256(f"{identity} {cache.layout}".encode()).hexdigest()[:32] + "-"
+        self.attach(cache)
         self._readers = readers
         self._writers = writers
         self._read_thread = _JobThread()
@@ -58,6 +57,15 @@ class OffloadWorker:
         self._write_thread.submit(cache.platform.make_current)  # It waits for copies from the device.
         self._fetched: deque[Bytes] = deque()
         self._traffic = np.zeros((len(tiers), 2), np.int64)
+
+    def attach(self, cache: StateCache, weights: str = "") -> None:
+        """`weights` tells updated weights from all others, so that they find none of the older pages."""
+        self._cache = cache
+        self._name_prefix = hashlib.sha256(f"{self._identity}{weights} {cache.layout}".encode()).hexdigest()[:32] + "-"
+
+    def detach(self) -> None:
+        """Lets go of the cache's memory. No page may be moved until `attach`."""
+        vars(self).pop("_cache", None)
 
     def for_cache(self, cache: StateCache) -> "OffloadWorker":
         """Returns a worker on the same tiers for another cache, which only this rank has."""

@@ -108,7 +108,7 @@ class BlockTranslator(ABC):
                 case CallArguments():
                     yield from self._extend("call", each.text)
                 case Finish():
-                    yield from self._close(cut_off=each.reason == "length")
+                    yield from self._close(cut_off=each.reason in ("length", "abort"))
 
     def _extend(self, kind: BlockKind, text: str) -> Iterator[Json]:
         if not self.blocks or self.blocks[-1].kind != kind:

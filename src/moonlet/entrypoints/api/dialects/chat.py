@@ -53,7 +53,7 @@ class ChatRequest(OpenAiRequest, ChatPromptFields):
 
 
 async def create(service: Service, request: ChatRequest) -> Response:
-    request.apply_server_defaults(service.options)
+    request.apply_server_defaults(service.options, service.engine.settings)
     if request.top_logprobs and not request.logprobs:
         raise RequestError("needs logprobs to be true", "top_logprobs")
     if request.echo and request.logprobs and request.prompt_logprobs is None:

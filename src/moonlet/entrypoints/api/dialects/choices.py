@@ -1,8 +1,15 @@
 """The envelope that chat completions and completions share: numbered choices, and usage."""
 
+import base64
+import io
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from moonlet.entrypoints.api.dialects.fields import OpenAiRequest
 from moonlet.entrypoints.api.dialects.logprobs import LogprobWriter
@@ -90,6 +97,11 @@ class ChoicesTranslator(ABC):
         if events and isinstance(finish := events[-1], Finish):
             choice["finish_reason"] = finish.reason
             choice["stop_reason"] = finish.stop_reason
+            if self._request.with_weight_versions:
+                choice["weight_versions"] = list(map(asdict, finish.weight_versions))
+            if finish.routed_experts is not None:
+                first = min(self._request.routed_experts_prompt_start, finish.usage.prompt_tokens)
+                choice["routed_experts"] = _npy_in_base64(finish.routed_experts[first:])
         return choice
 
     def prompt_fields(self, events: Sequence[Event]) -> Json:
@@ -152,3 +164,9 @@ class ChoicesTranslator(ABC):
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
             "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in replies)},
         }
+
+
+def _npy_in_base64(values: NDArray[Any]) -> str:
+    file = io.BytesIO()
+    np.save(file, values)
+    return base64.b64encode(file.getvalue()).decode()

@@ -44,7 +44,7 @@ class CompletionRequest(OpenAiRequest):
 
 
 async def create(service: Service, request: CompletionRequest) -> Response:
-    request.apply_server_defaults(service.options)
+    request.apply_server_defaults(service.options, service.engine.settings)
     if request.thinking_token_budget not in (None, -1):
         raise RequestError("completions do not tell reasoning from the answer", "thinking_token_budget")
     prompts = request.prompts

@@ -135,7 +135,7 @@ class ResponseTranslator(BlockTranslator):
     def result(self, finish: Finish) -> Json:
         response = self._head | {"status": "completed", "usage": self._usage(finish.usage)}
         response["output"] = [self._item(block) for block in self.blocks]
-        if finish.reason == "length":
+        if finish.reason in ("length", "abort"):
             response["status"] = "incomplete"
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         if self._store:

@@ -94,6 +94,8 @@ struct Experts {
   int64_t first_expert, expert_count, top_k;  // choices outside the stacks are skipped
   const int32_t* places;                      // if given, each expert's matrix; one with none is -1, and skipped
   ClampedSwiglu swiglu;
+  const float* addend;                        // if given, [choices][gate, up][width]
+  float* neurons;                             // if given, [choices][width], and it gets a copy of `hidden`
 
   int64_t matrix(int64_t expert) const { return places ? places[expert] : expert; }
 
@@ -110,6 +112,7 @@ struct Experts {
     const int64_t choices = grouping.starts[expert_count], width = down.inputs;
     Rows hidden{team.shared<float>(Commons::hidden, choices * width), choices, 1, width, width, 0};
     expand(team, grouping, hidden);
+    if (neurons) team.evenly(choices, [&](int64_t i) { std::copy_n(hidden.at(i), width, neurons + grouping.choices[i] * width); });
     contract(team, grouping, hidden);
   }
 
@@ -146,8 +149,10 @@ struct Experts {
           [&](int64_t i) { return inputs.row(g.choices[first + i] / (int32_t)top_k); },
           [&](int64_t i, int64_t strip) { return hidden.at(first + i) + strip * strip_rows / 2; },
           [&](int64_t i, int64_t strip, const Strip& sums) {
-            if (swiglu.gate_up_bias) swiglu.store_gated(hidden.at(first + i), hidden.width, strip, sums, expert);
-            else store_gated(hidden.at(first + i), hidden.width, strip, sums);
+            Strip total;
+            if (addend) add_to_strip(total, sums, addend + g.choices[first + i] * 2 * hidden.width, hidden.width, strip, true);
+            if (swiglu.gate_up_bias) swiglu.store_gated(hidden.at(first + i), hidden.width, strip, addend ? total : sums, expert);
+            else store_gated(hidden.at(first + i), hidden.width, strip, addend ? total : sums);
           });
     });
   }

@@ -5,6 +5,7 @@
 #include "experts.h"
 #include "interleave.h"
 #include "linear.h"
+#include "low_rank.h"
 #include "quantize.h"
 #include "recurrent.h"
 #include "refine.h"
@@ -49,6 +50,7 @@ EXPORT const Op moonlet_embed_packed = op<EmbedPacked>();
 EXPORT const Op moonlet_experts = op<Experts>();
 EXPORT const Op moonlet_interleave = op<Interleave>();
 EXPORT const Op moonlet_linear = op<Linear>();
+EXPORT const Op moonlet_low_rank = op<LowRank>();
 EXPORT const Op moonlet_norm = op<Norm>();
 EXPORT const Op moonlet_quantize = op<Quantize>();
 EXPORT const Op moonlet_refine = op<Refine>();

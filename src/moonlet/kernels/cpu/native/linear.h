@@ -14,6 +14,7 @@ struct Linear {
   Activation activation;
   int64_t accumulate;
   double scale;
+  Rows addend;  // it has no data unless there is one
 
   void run(Team& team) const {
     Inputs inputs(team, Commons::inputs, x, weight);
@@ -25,7 +26,11 @@ struct Linear {
           weight, slabs.along(slab, first_matrix + head, first_matrix + std::min(head + 1, x.heads - 1)), inputs, std::min(span, x.tokens - first),
           [&](int64_t token) { return inputs.row(first + token, head); },
           [&](int64_t token, int64_t strip) { return out.at(first + token, head) + (strip * strip_rows >> gated); },
-          [&](int64_t token, int64_t strip, const Strip& sums) { finish(out.at(first + token, head), strip, sums); });
+          [&](int64_t token, int64_t strip, const Strip& sums) {
+            Strip total;
+            if (addend.data) add_to_strip(total, sums, addend.at(first + token), out.width, strip, gated);
+            finish(out.at(first + token, head), strip, addend.data ? total : sums);
+          });
     });
   }
 

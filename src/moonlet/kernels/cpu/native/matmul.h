@@ -195,6 +195,15 @@ template <int Panels = strip_panels, class F> INLINE void each_panel(int64_t str
   }
 }
 
+// Adds to a strip's sums its part of a row of `width` outputs, which for a gated matrix are followed by as many more.
+INLINE void add_to_strip(Strip& total, const Strip& sums, const float* addend, int64_t width, int64_t strip, bool gated) {
+  UNROLL for (int p = 0; p < strip_panels; p++) {
+    const int64_t column = (strip * strip_panels + p) / (gated ? 2 : 1) * lanes;
+    total[p] = sums[p];
+    if (column < width) total[p] += load(addend + (gated && p % 2 ? width : 0) + column, width - column);
+  }
+}
+
 // A gated matrix alternates panels of gate rows and up rows, so a strip gives two finished panels.
 // The activation is SiLU unless another is named.
 INLINE void store_gated(float* row, int64_t width, int64_t strip, const Strip& sums, Activation activation = Activation::none) {
