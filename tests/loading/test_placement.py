@@ -86,7 +86,7 @@ def test_the_speed_adds_up_each_tiers_reads():
     assert token_seconds(settings, [needs]) == pytest.approx(GIB * (3.5 / 1e12 + 1 / 50e9 + 0.75 / 2e9))
     assert describe_offload(settings, [needs]).startswith(
         "17.2 GB of experts, those of 4 of 10 layers, run on the CPU and are read from disk, with 4.3 GB kept in RAM: "
-        "about 2.3 tokens a second"
+        "a ceiling of 2.3 tokens a second"
     )
 
 

@@ -89,7 +89,8 @@ def describe_offload(settings: EngineConfig, ranks: Sequence[MemoryNeeds], bandw
         facts.append(f"are read from disk, with {size(needs.offload.cache_bytes)} kept in RAM")
         assumptions.append(f"the disk reads {ASSUMED_BANDWIDTH['disk'] / 1e9:.0f} GB/s")
     speed = float(f"{1 / token_seconds(settings, ranks, bandwidth):.2g}")  # rounded to two significant digits
-    return f"{experts} {' and '.join(facts)}: about {speed:,g} tokens a second, if {' and '.join(assumptions)}."
+    ceiling = f"a ceiling of {speed:,g} tokens a second"
+    return f"{experts} {' and '.join(facts)}: {ceiling}, if {' and '.join(assumptions)}."
 
 
 def _asked_offload(settings: EngineConfig, needs: MemoryNeeds) -> Offload:

@@ -53,6 +53,13 @@ def open_store(spec: ModelSpec, rank: int, needs: MemoryNeeds, packer: Packer | 
     return WeightStore(path, checkpoint.origin, key, packer, entries, entries_on_disk)
 
 
+def store_bytes(spec: ModelSpec, needs: MemoryNeeds) -> int:
+    """Returns about how much disk a rank's store takes."""
+    if not (needs.bytes_at(ON_DISK) or _is_worth_caching(spec, needs)):
+        return 0
+    return sum(weight.nbytes for weight in needs.weights if weight.entry and weight.placement.backend == "cpu")
+
+
 def _is_worth_caching(spec: ModelSpec, needs: MemoryNeeds) -> bool:
     model = spec.settings.model
     if not model.weight_cache or spec.has_dummy_weights:

@@ -9,6 +9,7 @@ from moonlet.common.errors import LoadError, RequestError, prompt_too_long
 from moonlet.config.requests import ContentFormat
 from moonlet.inputs.account import UNLIMITED, Account
 from moonlet.inputs.chat.conversation import THINKING_SWITCHES, Conversation, Media, Message, ToolCall
+from moonlet.inputs.chat.fill_in import fill_format
 from moonlet.inputs.chat.history import in_call_order, without_billing_line
 from moonlet.inputs.chat.markers import Markers
 from moonlet.inputs.chat.markup import Escaper, Markup, alternatives, well_formed
@@ -148,6 +149,13 @@ class Prompter:
         """
         self._check_length(len(text), "prompt")
         return [*(self.tokenizer.opening if opened else ()), *self._encode(well_formed(text), account)]
+
+    def encode_gap(self, prefix: str, suffix: str, opened: bool = True, account: Account = UNLIMITED) -> list[int]:
+        """Tokenizes a prompt that asks for what belongs between two texts, such as the halves of a file."""
+        self._check_length(len(prefix) + len(suffix), "prompt")
+        layout = fill_format(self.tokenizer.control).layout
+        markup = layout.format(prefix=self.escape(prefix), suffix=self.escape(suffix))
+        return [*(self.tokenizer.opening if opened else ()), *self._encode(markup, account)]
 
     def render(self, conversation: Conversation) -> str:
         if self._template is None:

@@ -83,7 +83,7 @@ def test_data_parallel_layouts_hold_a_cache_for_each_engine(plan):
 def test_a_model_that_does_not_fit_gets_its_experts_moved(plan):
     experts = 60 * 384 * 3 * 7168 * 2048 * 4.5 / 8 / 1e9
     output = plan(KIMI_K2, "--devices 36GB --memory 768GB --language-model-only")
-    assert f"{experts:.1f} GB of experts, those of 60 of 60 layers, run on the CPU: about 3." in output
+    assert f"{experts:.1f} GB of experts, those of 60 of 60 layers, run on the CPU: a ceiling of 3." in output
     output = plan(QWEN3_OMNI, "--memory 8GiB --no-speech")
     assert "16.3 GB of experts are read from disk" in output and launched(output)[0].model.quantization == "int4"
 

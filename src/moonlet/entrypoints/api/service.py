@@ -31,6 +31,7 @@ from moonlet.entrypoints.api.tenants import current_tenant
 from moonlet.entrypoints.api.transport import EventStream, Json, json_response, keep_alive_comment
 from moonlet.inputs.chat.conversation import Conversation
 from moonlet.inputs.chat.events import Event, Start, Token
+from moonlet.inputs.chat.fill_in import fill_format
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.prompt import Prompt
 
@@ -129,6 +130,16 @@ class Service:
 
     def encode_plain(self, text: str, add_special_tokens: bool) -> list[int]:
         return self.engine.encode_plain(text, add_special_tokens, current_account())
+
+    def gap_request(
+        self, prefix: str, suffix: str, params: SamplingParams, add_special_tokens: bool = True, cache_salt: str = ""
+    ) -> Request:
+        """Ask for the text between two others."""
+        tokens = self.engine.prompter.encode_gap(prefix, suffix, add_special_tokens, current_account())
+        stops = [*params.stop_token_ids, *fill_format(self.engine.tokenizer.control).stop_token_ids]
+        return self.request(
+            Prompt(tokens), params if params.ignore_eos else replace(params, stop_token_ids=stops), cache_salt
+        )
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import sys
 import time
 from pathlib import Path
@@ -12,6 +11,7 @@ from moonlet.entrypoints.cli.commands import BenchOptions
 from moonlet.entrypoints.cli.load import Client, Json
 from moonlet.entrypoints.cli.saving import write_atomically
 from moonlet.entrypoints.cli.table import table
+from moonlet.entrypoints.cli.workloads import workload
 
 # Each latency has a title in the table, and a short name in vLLM's result files.
 _LATENCIES = {
@@ -27,6 +27,7 @@ _VLLM_NAMES = {
     "prompt_tokens": "total_input_tokens",
     "output_tokens": "total_output_tokens",
     "requests_per_second": "request_throughput",
+    "good_requests_per_second": "request_goodput",
     "output_tokens_per_second": "output_throughput",
     "total_tokens_per_second": "total_token_throughput",
 }
@@ -43,8 +44,8 @@ def run(options: BenchOptions) -> int:
         options.seed,
         options.extra_body,
     )
+    prompts, reply_lengths = zip(*workload(client, options), strict=True)
     client.chat(client.prompt(8), 1)  # warms the server up, and shows a wrong address or key at once
-    prompts, reply_lengths = _workload(client, options)
 
     drafted_before, accepted_before = client.drafts()
     report = client.load(prompts, reply_lengths, options.concurrency, options.request_rate)
@@ -55,6 +56,7 @@ def run(options: BenchOptions) -> int:
 
     figures = report.figures()
     figures["accepted_share"] = (accepted_after - accepted_before) / drafted if drafted else None
+    figures["good_requests_per_second"] = report.goodput(options.goodput) if options.goodput else None
     print(json.dumps(figures, indent=2) if options.json else _summary(figures, options.concurrency, drafted))
     if result_path:
         _save(_result(figures, options), result_path, options.append_result)
@@ -62,26 +64,6 @@ def run(options: BenchOptions) -> int:
         print(f"{len(report.failures)} requests failed. {report.failures[0]}", file=sys.stderr)
         return 1
     return 0
-
-
-def _workload(client: Client, options: BenchOptions) -> tuple[list[list[Json]], list[int]]:
-    """Returns the prompts, and the length of the reply to each."""
-    lengths = random.Random(options.seed)
-
-    def varied(tokens: int) -> int:
-        spread = int(tokens * options.random_range_ratio)
-        return lengths.randint(tokens - spread, tokens + spread)
-
-    count = options.requests or 4 * options.concurrency
-    prompts = [client.prompt(varied(options.input_tokens), options.image) for _ in range(count)]
-    if options.random_prefix_len:
-        prefix = client.words("system", options.random_prefix_len)
-        for messages in prompts:
-            if messages[0]["role"] == "system":
-                messages[0]["content"] = f"{prefix['content']} {messages[0]['content']}"
-            else:
-                messages.insert(0, prefix)
-    return prompts, [varied(options.output_tokens) for _ in prompts]
 
 
 def _summary(figures: Json, concurrency: int, drafted: float) -> str:
@@ -98,6 +80,8 @@ def _summary(figures: Json, concurrency: int, drafted: float) -> str:
         f"A second: {figures['output_tokens_per_second']:,.1f} output tokens, "
         f"{figures['total_tokens_per_second']:,.1f} in all, {figures['requests_per_second']:.2f} requests",
     ]
+    if figures["good_requests_per_second"] is not None:
+        lines.append(f"Goodput: {figures['good_requests_per_second']:.2f} requests a second met every limit")
     if drafted:
         lines.append(f"Drafts: {figures['accepted_share']:.0%} of {drafted:,.0f} tokens were accepted")
     return "\n".join(lines)

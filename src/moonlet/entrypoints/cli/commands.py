@@ -12,25 +12,16 @@ from moonlet.config.flag_values import amount, json_object
 from moonlet.config.flags import FLAGS, SERVE_FLAGS
 from moonlet.config.foreign_flags import foreign_flags
 from moonlet.entrypoints.api.options import ServerOptions
+from moonlet.entrypoints.cli.known_gpus import GPUS, GpuModel, gpu_named
 
-
-class GpuModel(NamedTuple):
-    memory: float  # in bytes
-    bandwidth: float  # in bytes a second
-
-
-# These are the makers' figures.
-GPUS = {
-    "H100": GpuModel(80e9, 3.35e12),
-    "H200": GpuModel(141e9, 4.8e12),
-    "MI300X": GpuModel(192e9, 5.3e12),
-    "MI355X": GpuModel(288e9, 8e12),
-}
+_GPU_NAMES = ", ".join(gpu.name for gpu in GPUS)
+_DATASETS = "random", "prefix_repetition", "sharegpt", "custom"
 
 
 class Devices(NamedTuple):
     number: int
     memory: int
+    model: GpuModel | None = None
 
 
 def quantity(text: str) -> int:
@@ -49,8 +40,28 @@ def devices(text: str) -> Devices:
     if not match:
         raise ValueError("it must be like 8x141GB or 8xH200")
     number, kind = match.groups()
-    memory = int(GPUS[kind].memory) if kind in GPUS else quantity(kind)
-    return Devices(int(number or 1), memory)
+    model = gpu_named(kind)
+    if not model and not kind[0].isdigit():
+        raise ValueError(f"it must be a size, as in 8x141GB, or one of {_GPU_NAMES}")
+    return Devices(int(number or 1), int(model.memory) if model else quantity(kind), model)
+
+
+def dataset_name(text: str) -> str:
+    if text not in _DATASETS:
+        raise ValueError(f"it must be one of {', '.join(_DATASETS)}")
+    return text
+
+
+def output_length(text: str) -> int | None:
+    """As in vLLM, -1 leaves the length to the data set."""
+    return None if text == "-1" else count(text)
+
+
+def objective(text: str) -> tuple[str, float]:
+    latency, _, milliseconds = text.partition(":")
+    if latency not in ("ttft", "tpot", "e2el") or not re.fullmatch(r"\d+(\.\d+)?", milliseconds):
+        raise ValueError("it must be ttft, tpot or e2el with a limit in milliseconds, as in ttft:500")
+    return latency, float(milliseconds)
 
 
 def count(text: str) -> int:
@@ -120,7 +131,14 @@ class BenchOptions:
     requests: int | None = None
     concurrency: int = 1
     input_tokens: int = 128
-    output_tokens: int = 128
+    output_tokens: int | None = None
+    dataset_name: str | None = None
+    dataset_path: str | None = None
+    disable_shuffle: bool = False
+    oversample: bool = True
+    num_prefixes: int | None = None
+    suffix_tokens: int = 256
+    goodput: Sequence[tuple[str, float]] = ()
     random_range_ratio: float = 0
     random_prefix_len: int = 0
     image: tuple[int, int] | None = None
@@ -222,8 +240,7 @@ _PLAN = [
     Flag(
         "--devices",
         devices,
-        "Plan for these GPUs instead of this machine, as in `8x141GB` or `8xH200`. "
-        f"The known names are {', '.join(GPUS)}.",
+        f"Plan for these GPUs instead of this machine, as in `8x141GB` or `8xH200`. The known names are {_GPU_NAMES}.",
     ),
     Flag(
         "--memory", quantity, "Plan for this much free RAM, as in `32GB`. Without `--devices`, the plan is for a CPU."
@@ -245,10 +262,41 @@ _BENCH = [
     Flag("--concurrency --max-concurrency", count, "How many requests may be open at once."),
     Flag("--request-rate", rate, "How many requests arrive in a second, on average and at random times."),
     Flag("--input-tokens --input-len --random-input-len", count, "About how many tokens each random prompt has."),
-    Flag("--output-tokens --output-len --random-output-len", count, "How many tokens each reply has."),
+    Flag(
+        "--output-tokens --output-len --random-output-len --sharegpt-output-len --custom-output-len "
+        "--prefix-repetition-output-len",
+        output_length,
+        "How many tokens each reply has. The default is 128 for random prompts, and otherwise what the data set says.",
+    ),
+    Flag("--dataset-path", str, "Take the prompts from this ShareGPT or JSONL file."),
+    Flag(
+        "--dataset-name",
+        dataset_name,
+        "`random`, `prefix_repetition` for random prompts that share prefixes, or `sharegpt` or `custom` for a file.",
+    ),
+    Flag("--disable-shuffle", None, "Send a file's requests in its order."),
+    Flag("--oversample", None, "Repeat the requests of a file that has fewer than `--requests`."),
     Flag("--random-range-ratio", fraction, "Vary both lengths at random, by up to this share in either direction."),
     Flag(
-        "--random-prefix-len", amount, "Start every prompt with about this many more tokens, which all prompts share."
+        "--random-prefix-len --prefix-repetition-prefix-len",
+        amount,
+        "Start every prompt with a shared prefix of about this many tokens. `prefix_repetition` has 256.",
+    ),
+    Flag(
+        "--num-prefixes --prefix-repetition-num-prefixes",
+        count,
+        "How many different prefixes the prompts take in turn. The default is 1, and 10 for `prefix_repetition`.",
+    ),
+    Flag(
+        "--suffix-tokens --prefix-repetition-suffix-len",
+        count,
+        "About how many tokens follow the prefix, for `prefix_repetition`.",
+    ),
+    Flag(
+        "--goodput",
+        objective,
+        "Also count the requests that meet all of these limits in milliseconds, as in `ttft:500 tpot:50 e2el:9000`.",
+        many=True,
     ),
     Flag("--image", picture_size, "Add a random picture of this size to each prompt, as in `1024x768`."),
     Flag(

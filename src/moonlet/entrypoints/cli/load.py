@@ -38,6 +38,15 @@ class RequestTiming:
     prompt_tokens: int
     output_tokens: int
 
+    @property
+    def time_per_token(self) -> float:
+        """The mean for the tokens after the first, or 0 if there are none."""
+        return (self.ended - self.arrivals[0]) / (self.output_tokens - 1) if self.output_tokens > 1 else 0
+
+    def meets(self, latency: str, milliseconds: float) -> bool:
+        seconds = {"ttft": self.arrivals[0], "tpot": self.time_per_token, "e2el": self.ended}
+        return 1000 * seconds[latency] <= milliseconds
+
 
 @dataclass(frozen=True)
 class Report:
@@ -45,15 +54,15 @@ class Report:
     failures: Sequence[str]
     seconds: float
 
+    def goodput(self, limits: Sequence[tuple[str, float]]) -> float:
+        """Returns how many requests a second kept within the limits, each a latency's name and milliseconds."""
+        return sum(all(timing.meets(*limit) for limit in limits) for timing in self.timings) / self.seconds
+
     def figures(self) -> Json:
         first_token_times = [timing.arrivals[0] for timing in self.timings]
         request_times = [timing.ended for timing in self.timings]
         gaps = [later - earlier for timing in self.timings for earlier, later in pairwise(timing.arrivals)]
-        token_times = [
-            (timing.ended - timing.arrivals[0]) / (timing.output_tokens - 1)
-            for timing in self.timings
-            if timing.output_tokens > 1
-        ]
+        token_times = [timing.time_per_token for timing in self.timings if timing.output_tokens > 1]
         prompt = sum(timing.prompt_tokens for timing in self.timings)
         output = sum(timing.output_tokens for timing in self.timings)
         return {

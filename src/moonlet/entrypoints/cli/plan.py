@@ -6,12 +6,16 @@ import math
 import shlex
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.config.options import flag_name
-from moonlet.entrypoints.cli.commands import GPUS, PlanOptions
+from moonlet.entrypoints.cli.commands import PlanOptions
+from moonlet.entrypoints.cli.known_gpus import GPUS, gpu_named
 from moonlet.entrypoints.cli.launch import LaunchLine
 from moonlet.entrypoints.cli.layouts import layout_table
+from moonlet.entrypoints.cli.plan_costs import disk_lines, memory_line
 from moonlet.entrypoints.cli.table import table
 from moonlet.loading.hardware import Hardware
 from moonlet.loading.model_spec import ModelSpec
@@ -52,6 +56,7 @@ def run(launch: LaunchLine[PlanOptions]) -> None:
     offloading = describe_offload(best.spec.settings, best.placed, bandwidth)
     if offloading:
         print(offloading)
+    print(memory_line(best), *disk_lines(best), sep="\n")
     if best is not asked:
         print("As it is stored it does not fit well, so this line lowers its precision:")
     print(*_launch_lines(best.spec.settings), sep="\n")
@@ -95,9 +100,14 @@ def _bandwidth(options: PlanOptions, hardware: Hardware) -> tuple[float, str]:
     """Returns bytes a second, and where the figure comes from."""
     if options.bandwidth:
         return options.bandwidth, "as given"
-    for name, gpu in GPUS.items():
-        if hardware.gpus and gpu.memory <= hardware.memory < 1.1 * gpu.memory:  # makers' gigabytes are often GiB
-            return gpu.bandwidth, f"an {name}'s"
+    if options.devices:
+        # A size names a card only if no other has it.
+        alike = [gpu for gpu in GPUS if gpu.memory == options.devices.memory]
+        gpu = options.devices.model or (alike[0] if len(alike) == 1 else None)
+    else:
+        gpu = gpu_named(torch.cuda.get_device_name()) if hardware.gpus else None
+    if gpu:
+        return gpu.bandwidth, f"that of the {gpu.name}"
     return ASSUMED_BANDWIDTH["gpu" if hardware.gpus else "ram"], "assumed; set --bandwidth"
 
 

@@ -26,8 +26,8 @@ class CompletionRequest(OpenAiRequest):
     prompt: str | list[StrictInt] | list[str | list[StrictInt]]
     logprobs: int | None = None
     add_special_tokens: bool = True
+    suffix: str | None = None
 
-    suffix: Annotated[Any, Unsupported("filling in before a suffix is not supported", "")] = None
     top_logprobs: Annotated[Any, Unsupported("on this route, logprobs is the number of alternatives")] = None
     messages: Annotated[Any, Unsupported(_NO_TEMPLATE)] = None
     tools: Annotated[Any, Unsupported(_NO_TEMPLATE)] = None
@@ -47,6 +47,8 @@ async def create(service: Service, request: CompletionRequest) -> Response:
     request.apply_server_defaults(service.options, service.engine.settings)
     if request.thinking_token_budget not in (None, -1):
         raise RequestError("completions do not tell reasoning from the answer", "thinking_token_budget")
+    if request.suffix and request.echo:
+        raise RequestError("a reply cannot follow the prompt when it is to stand before a suffix", "echo")
     prompts = request.prompts
     limit = service.options.max_open_requests
     if len(prompts) > 1 and len(prompts) * request.n > limit:
@@ -60,6 +62,10 @@ async def create(service: Service, request: CompletionRequest) -> Response:
     )
 
     def prepare(prompt: str | Sequence[int]) -> Request:
+        if request.suffix:
+            if not isinstance(prompt, str):
+                raise RequestError("with a suffix, the prompt must be text", "prompt")
+            return service.gap_request(prompt, request.suffix, params, request.add_special_tokens, request.cache_salt)
         if isinstance(prompt, str):
             prompt = service.encode_plain(prompt, request.add_special_tokens)
         return service.request(Prompt(prompt), params, request.cache_salt)

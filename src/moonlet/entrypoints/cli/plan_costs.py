@@ -1,0 +1,57 @@
+"""The part of `moonlet plan` that says what a launch line downloads, and where its disk and memory go."""
+
+from collections.abc import Iterator
+
+from moonlet.loading.memory_plan import working_bytes
+from moonlet.loading.planner import Layout
+from moonlet.loading.weight_cache import store_bytes
+from moonlet.weights.policy import QUANTIZED
+from moonlet.weights.units import size
+
+
+def memory_line(layout: Layout) -> str:
+    """Accounts for all the memory of the fullest GPU, or of the machine."""
+    settings = layout.spec.settings
+    hardware = layout.hardware
+    ranks = layout.placed[: settings.parallel.local_ranks or settings.parallel.ranks]
+    if hardware.gpus:
+        ranks = [max(layout.placed, key=lambda needs: needs.resident_bytes)]
+    cache_tokens = layout.memory().cache_tokens
+    expert_cache = 0 if hardware.gpus else sum(needs.offload.cache_bytes for needs in ranks)
+    uses = {
+        "for weights": sum(needs.resident_bytes for needs in ranks) - expert_cache,
+        "for recently used experts": expert_cache,
+        "for the KV cache": sum(cache_tokens * needs.token_bytes for needs in ranks),
+        "for activations and other working memory": sum(working_bytes(settings, needs) for needs in ranks),
+        "beyond --gpu-memory-utilization": hardware.memory - hardware.budget(settings),
+    }
+    uses["left free"] = hardware.memory - sum(uses.values())
+    parts = [f"{size(nbytes)} {use}" for use, nbytes in uses.items() if nbytes > 0]
+    owner = "a GPU's" if hardware.gpus else "the machine's"
+    return f"Of {owner} {size(hardware.memory)}: {', '.join(parts)}."
+
+
+def disk_lines(layout: Layout) -> Iterator[str]:
+    spec = layout.spec
+    checkpoint = spec.checkpoint
+    if checkpoint.has_weights:
+        download = sum(checkpoint.files.sizes[name] for name in checkpoint.files.to_download(checkpoint.weight_files))
+    else:
+        download = layout.changed(quantization=None, dtype="auto").whole.weight_bytes
+    if spec.has_dummy_weights:
+        download = 0
+    ranks_per_machine = spec.settings.parallel.local_ranks or spec.settings.parallel.ranks
+    repacked = sum(store_bytes(spec, needs) for needs in layout.placed[:ranks_per_machine])
+
+    line = f"It downloads {size(download)}" if download else "It downloads nothing"
+    if repacked:
+        line += f", and keeps {size(repacked)} of repacked weights on disk"
+    if download:
+        who = "each machine" if spec.settings.parallel.nnodes > 1 else "it"
+        line += f", so {who} needs {size(download + repacked)} of disk"
+    yield f"{line}."
+    if download and spec.settings.model.quantization in QUANTIZED:
+        yield (
+            "A checkpoint that is already quantized is a smaller download. Name one in place of the model, without "
+            "--quantization: a GGUF file as OWNER/NAME:Q4_K_M, or an AWQ, GPTQ or FP8 repository as OWNER/NAME."
+        )
