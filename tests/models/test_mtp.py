@@ -5,6 +5,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from fixtures import families, hybrids
 from fixtures.drafts import NO_DRAFTS, draft_planner_of, widest  # noqa: F401
 from fixtures.eagle import LATENT
 from fixtures.miniatures import DECODER, _save
@@ -33,6 +34,22 @@ def deepseek(tmp_path_factory):
     return folder, head
 
 
+@pytest.fixture
+def glm(tmp_path):
+    head = PlainHead(transformers.AutoModelForCausalLM.from_pretrained(families.glm(tmp_path), dtype=torch.float32))
+    head.save_as_layer(tmp_path)
+    return tmp_path, head
+
+
+@pytest.fixture
+def qwen(tmp_path):
+    """Its last layer has full attention, as the head's has."""
+    hybrids.text(tmp_path, experts=True, layer_types=["linear_attention"] * 3 + ["full_attention"])
+    head = PlainHead(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32))
+    head.save_as_qwen(tmp_path)
+    return tmp_path, head
+
+
 def needs_of(folder, **flags):
     return ModelSpec.of(EngineConfig.from_flags(model=str(folder), **flags)).estimate(Policy())
 
@@ -42,6 +59,8 @@ def needs_of(folder, **flags):
     ("family", "settings"),
     [
         ("deepseek", {}),
+        ("glm", {}),
+        ("qwen", {}),
         ("deepseek", {"expert_cache": 200_000}),
         pytest.param("deepseek", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}, marks=pytest.mark.slow),
     ],

@@ -16,12 +16,12 @@ def memory_line(layout: Layout) -> str:
     ranks = layout.placed[: settings.parallel.local_ranks or settings.parallel.ranks]
     if hardware.gpus:
         ranks = [max(layout.placed, key=lambda needs: needs.resident_bytes)]
-    cache_tokens = layout.memory().cache_tokens
+    memory = layout.memory()
     expert_cache = 0 if hardware.gpus else sum(needs.offload.cache_bytes for needs in ranks)
     uses = {
         "for weights": sum(needs.resident_bytes for needs in ranks) - expert_cache,
         "for recently used experts": expert_cache,
-        "for the KV cache": sum(cache_tokens * needs.token_bytes for needs in ranks),
+        "for the KV cache": sum(memory.pages * needs.page_bytes + memory.slots * needs.slot_bytes for needs in ranks),
         "for activations and other working memory": sum(working_bytes(settings, needs) for needs in ranks),
         "beyond --gpu-memory-utilization": hardware.memory - hardware.budget(settings),
     }
