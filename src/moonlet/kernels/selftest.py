@@ -136,6 +136,11 @@ def _attention(ops: Ops, random: Random) -> Tensor:
     return ops.attention(q, k, v, begins, ends, 0.1)
 
 
+def _packed_attention(ops: Ops, random: Random) -> Tensor:
+    q, k, v = random(3, 50, 2, 20)
+    return ops.packed_attention(q, k, v, _indices(ops, [0, 1, 10, 50]), 0.2)
+
+
 def _paged_attention(latent: bool, ops: Ops, random: Random) -> Tensor:
     """A decoding sequence and a prompt, which share their pages."""
     slots = _indices(ops, range(70))
@@ -227,6 +232,7 @@ _CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
     "rope": ("rope", _rope),
     "cache write": ("store", _store),
     "tower attention": ("attention", _attention),
+    "packed attention": ("packed_attention", _packed_attention),
     "paged attention": ("paged_attention", partial(_paged_attention, False)),
     "latent attention": ("paged_attention", partial(_paged_attention, True)),
     "causal convolution": ("causal_conv", _causal_conv),

@@ -112,7 +112,7 @@ class _DrainingServer(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """uvicorn calls this ten times a second, and exits when it returns True."""
-        if counter % 10 == 5 and not self.server_state.tasks:
+        if counter % 10 == 5 and not self.server_state.tasks and "generate" in self._engine.tasks:
             self._engine.intake.grammars.prepare()  # an idle server gets ready for its first grammar
         if not self.fault and self._engine.stopped:
             self.fault = self._engine.stopped

@@ -268,6 +268,13 @@ class Native(Backend[Panels, Pages]):
         self._call("gate", *_rows(x), *_rows(gates), *_rows(out), gain, float(eps), activation == "sigmoid")
         return out
 
+    def packed_attention(self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, scale: float) -> Tensor:
+        assert q.shape == k.shape == v.shape
+        out = self.empty(q.shape)
+        rows = (field for x in (q, k, v, out) for field in _rows(x))
+        self._call("attend_packed", *rows, _indices(starts), len(starts) - 1, float(scale))
+        return out
+
     def sample(self, scores: Tensor, settings: Tensor) -> Tensor:
         assert settings.dtype == torch.float64 and settings.shape == (len(scores), 5) and settings.is_contiguous()
         tokens = self.empty((len(scores),), torch.int64)

@@ -6,6 +6,7 @@
 #include "interleave.h"
 #include "linear.h"
 #include "low_rank.h"
+#include "packed_attention.h"
 #include "quantize.h"
 #include "recurrent.h"
 #include "refine.h"
@@ -39,6 +40,7 @@ template <class Arguments> constexpr Op op() {
 }
 
 EXPORT const Op moonlet_add_norm = op<AddNorm>();
+EXPORT const Op moonlet_attend_packed = op<PackedAttention>();
 EXPORT const Op moonlet_attention = op<Attention>();
 EXPORT const Op moonlet_causal_conv = op<CausalConv>();
 EXPORT const Op moonlet_delta_rule = op<DeltaRule>();
