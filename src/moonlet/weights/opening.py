@@ -1,4 +1,4 @@
-"""Finds the checkpoint that a user names, in a folder or on the Hub."""
+"""Finds the checkpoint that a user names, in a folder, among another program's downloads, or on the Hub."""
 
 import logging
 from collections.abc import Callable
@@ -17,6 +17,8 @@ from moonlet.weights.gguf.variants import is_gguf, only_gguf
 from moonlet.weights.hugging_face import HuggingFaceCheckpoint, IsAdapter
 from moonlet.weights.lora.opening import base_of, files_on_disk, open_adapter
 from moonlet.weights.lora.peft import is_adapter
+from moonlet.weights.other_apps.lm_studio import find_lm_studio_model
+from moonlet.weights.other_apps.ollama import find_ollama_model
 from moonlet.weights.tokenizer_files import TokenizerFiles
 
 if TYPE_CHECKING:
@@ -40,7 +42,7 @@ def open_checkpoint(settings: EngineConfig, update: bool = True) -> Checkpoint:
 
 def _open_base(config: ModelConfig, update: bool) -> Checkpoint:
     """Opens the base of the adapter that is named as the model. A tokenizer that was saved with the adapter wins."""
-    adapter = open_adapter(config.model, config.revision, config.download_dir)
+    adapter = open_adapter(config.model, config.revision, config.download_dir, config.local_files_only)
     name, revision = base_of(adapter)
     advice = "Name the base as the model, and the adapter in --lora-modules."
     if name is None:
@@ -68,8 +70,23 @@ def _open_model(config: ModelConfig, update: bool) -> Checkpoint:
         return _read_checkpoint(config, variant, Files(name, folder))
     if is_gguf(name):
         raise LoadError(f"There is no file {config.model}.")
+    if not config.revision and (downloaded := _open_from_other_app(config)):
+        return downloaded
     repository = _repository(name, config.revision, config)
-    return _open_from_hub(repository, partial(_read_checkpoint, config, variant), update, config.load_format == "dummy")
+    read = partial(_read_checkpoint, config, variant)
+    if config.local_files_only:
+        return _open_from_cache(repository, read, config.load_format == "dummy")
+    return _open_from_hub(repository, read, update, config.load_format == "dummy")
+
+
+def _open_from_other_app(config: ModelConfig) -> Checkpoint | None:
+    if ollama := find_ollama_model(config.model):
+        if ollama.projector and not config.mmproj:
+            config = replace(config, mmproj=str(ollama.projector))
+        return _read_checkpoint(config, ollama.weights.name, Files(ollama.name, ollama.blobs))
+    if lm_studio := find_lm_studio_model(config.model):
+        return _read_checkpoint(config, lm_studio.files[0], Files(lm_studio.name, lm_studio.folder))
+    return None
 
 
 def _read_checkpoint(config: ModelConfig, variant: str | None, files: Files) -> Checkpoint:
@@ -94,6 +111,15 @@ def _repository(name: str, revision: str | None, config: ModelConfig) -> "Reposi
     from moonlet.weights.hub.cache import Repository  # a model in a folder need not import the Hub client
 
     return Repository(name, revision, config.download_dir)
+
+
+def _open_from_cache(repository: "Repository", read: Callable[[Files], Checkpoint], dummy: bool) -> Checkpoint:
+    cached = _cached_checkpoint(repository, read)
+    if cached and (cached.has_weights or dummy):
+        return cached
+    if not cached and repository.has_weights():
+        read(repository.snapshots()[0])  # this raises the reason why those files cannot be used
+    raise LoadError(f"{repository.name} is not on this disk in full; `moonlet pull` downloads it.")
 
 
 def _open_from_hub(
@@ -155,12 +181,13 @@ def _open_tokenizer(config: ModelConfig) -> TokenizerFiles | None:
     if path.exists():
         return TokenizerFiles(Files(name, path if path.is_dir() else path.parent))
     try:
-        return _tokenizer_from_hub(_repository(split_model_name(name)[0], config.tokenizer_revision, config))
+        repository = _repository(split_model_name(name)[0], config.tokenizer_revision, config)
+        return _tokenizer_from_hub(repository, config.local_files_only)
     except LoadError as error:
         raise LoadError(f"--tokenizer: {error}") from None
 
 
-def _tokenizer_from_hub(repository: "Repository") -> TokenizerFiles:
+def _tokenizer_from_hub(repository: "Repository", local_files_only: bool) -> TokenizerFiles:
     from huggingface_hub import constants
 
     from moonlet.weights.hub.files import HubFiles
@@ -169,8 +196,10 @@ def _tokenizer_from_hub(repository: "Repository") -> TokenizerFiles:
     for snapshot in repository.snapshots():
         with suppress(LoadError):
             cached = cached or TokenizerFiles(snapshot)
-    if cached and constants.HF_HUB_OFFLINE:
+    if cached and (constants.HF_HUB_OFFLINE or local_files_only):
         return cached
+    if local_files_only:
+        raise LoadError(f"{repository.name} is not on this disk.")
     try:
         files = HubFiles(repository, fail_fast=cached is not None)
         latest = TokenizerFiles(files)

@@ -14,14 +14,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from moonlet.common.errors import ContextLengthError
-from moonlet.entrypoints.api import adapter_routes, codex, playground, status, trainer_routes
+from moonlet.common.errors import ContextLengthError, MoonletError
+from moonlet.entrypoints.api import adapter_routes, codex, management, playground, status, trainer_routes
 from moonlet.entrypoints.api.audio import speech
 from moonlet.entrypoints.api.dialects import anthropic, chat, completions, generate, responses, tokens, transcriptions
 from moonlet.entrypoints.api.dialects.fields import ModelRequest
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.gate import Gate, OriginGate
+from moonlet.entrypoints.api.nearest_route import unknown_route
 from moonlet.entrypoints.api.observer import Observer
+from moonlet.entrypoints.api.ollama import routes as ollama
 from moonlet.entrypoints.api.openapi import describe_bodies
 from moonlet.entrypoints.api.pooling import routes as pooling
 from moonlet.entrypoints.api.served_models import ServedModels, SingleModel
@@ -62,12 +64,12 @@ def build_app(models: ServedModels) -> FastAPI:
         openapi_url=None if options.disable_fastapi_docs else "/openapi.json",
         docs_url=None,
         redoc_url=None,
-        lifespan=partial(_lifespan, options.max_open_requests, traces),
+        lifespan=partial(_lifespan, models, traces),
         # FastAPI's own spans hold whole paths, and so the ids that open stored responses.
         telemetry={"tracing": False, "logs": False},
     )
-    for kind in HTTPException, ApiError:
-        app.add_exception_handler(kind, lambda request, error: error_response(request.scope["path"], error))
+    for kind in HTTPException, ApiError, MoonletError:
+        app.add_exception_handler(kind, _error_page)
 
     # A request passes these from the last to the first.
     app.add_middleware(Gate, models.shared)
@@ -80,7 +82,9 @@ def build_app(models: ServedModels) -> FastAPI:
 
     for path, (schema, endpoint) in _POSTS.items():
         app.post(path)(_post_route(models, schema, endpoint))
-    describe_bodies(app, {path: schema for path, (schema, _) in _POSTS.items()})
+    describe_bodies(app, {path: schema for path, (schema, _) in _POSTS.items()} | ollama.BODIES)
+    ollama.add_routes(app, models)
+    management.add_routes(app, models)
     _add_realtime_route(app, models)
     status.add_routes(app, models)
     adapter_routes.add_routes(app, models)
@@ -89,6 +93,15 @@ def build_app(models: ServedModels) -> FastAPI:
     for path in playground.FILES:
         app.router.add_route(path, lambda request: playground.respond(request.scope["path"]), include_in_schema=False)
     return app
+
+
+async def _error_page(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException) and error.status_code in (404, 405):  # only the router raises these
+        response = error_response(path, unknown_route(request.app.routes, request.method, path))
+        response.headers.update(error.headers or {})
+        return response
+    return error_response(path, error)
 
 
 def _post_route(
@@ -149,11 +162,12 @@ def _without_prefix(app: ASGIApp, prefix: str) -> ASGIApp:
 
 
 @asynccontextmanager
-async def _lifespan(max_open_requests: int, traces: Traces | None, app: FastAPI) -> AsyncIterator[None]:
+async def _lifespan(models: ServedModels, traces: Traces | None, app: FastAPI) -> AsyncIterator[None]:
     # Threads block while they wait for memory or for a media URL. With fewer threads than requests, the request that
     # would free the memory might never get one.
-    executor = ThreadPoolExecutor(2 * max_open_requests, "moonlet-prepare")
+    executor = ThreadPoolExecutor(2 * models.shared.options.max_open_requests, "moonlet-prepare")
     asyncio.get_running_loop().set_default_executor(executor)
-    yield
+    async with models.running():
+        yield
     if traces:
         await asyncio.to_thread(traces.close)

@@ -154,7 +154,8 @@ def _spaced_out(size: int) -> Iterator[None]:
 
 
 def validate(fields: dict[str, Any], schema: type[Body]) -> Body:
-    for name in fields.keys() - schema.model_fields.keys() - _ignored_fields:
+    takes_any_field = schema.model_config.get("extra") == "allow"
+    for name in () if takes_any_field else fields.keys() - schema.model_fields.keys() - _ignored_fields:
         if len(_ignored_fields) < _MAX_IGNORED_FIELDS:
             _ignored_fields.add(name)
             log.warning(f"Requests have the field {name[:60]!r}, which moonlet ignores.")

@@ -1,11 +1,11 @@
-"""Turns every failure into an HTTP status and a body in OpenAI's or Anthropic's shape."""
+"""Turns every failure into an HTTP status and a body in OpenAI's, Anthropic's or Ollama's shape."""
 
 import logging
 from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from moonlet.common.errors import ContextLengthError, EngineError, RequestError
+from moonlet.common.errors import ContextLengthError, EngineError, LoadError, RequestError
 from moonlet.entrypoints.api.record import current_record
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ _PROMPT_PARAMS = {
     "/v1/audio/transcriptions": "file",
     "/v1/audio/translations": "file",
     "/v1/realtime": None,
+    "/api/generate": "prompt",
 }
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -49,7 +50,7 @@ class ApiError(Exception):
                 return error
             case RequestError():
                 return _bad_request(error)
-            case EngineError():
+            case EngineError() | LoadError():
                 return cls(500, str(error))
             case RecursionError():
                 return cls(400, "The request is nested too deeply.")
@@ -62,6 +63,9 @@ class ApiError(Exception):
         """OpenAI's SDKs type `code` as a string or null, and those of typed languages cannot read a number there."""
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"error": {"message": self.message, "type": kind, "param": self.field, "code": self.code}}
+
+    def ollama(self) -> dict[str, Any]:
+        return {"error": self.message}
 
     def anthropic(self) -> dict[str, Any]:
         default_kind = "api_error" if self.status >= 500 else "invalid_request_error"

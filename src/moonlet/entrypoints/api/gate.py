@@ -14,6 +14,7 @@ from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.origins import OriginPolicy
 from moonlet.entrypoints.api.record import current_record
+from moonlet.entrypoints.api.served_models import holding_models
 from moonlet.entrypoints.api.shared_state import SharedState
 from moonlet.entrypoints.api.tenants import NO_KEY, acting_for
 from moonlet.entrypoints.api.transport import error_response, send_paced
@@ -84,6 +85,7 @@ class Gate:
             try:
                 tenant = self._authenticate(scope)
                 admission.enter_context(acting_for(tenant))
+                admission.enter_context(holding_models(is_session=not is_http))
                 if is_http:  # a WebSocket has a limit of its own, and takes memory for each event
                     if _counts_as_open(scope):
                         admission.enter_context(self._shared.open_requests.slot())

@@ -24,6 +24,7 @@ def configure(options: ServerOptions) -> None:
     verbose_enough = options.uvicorn_log_level in (None, "info", "debug", "trace")
     logs_requests = options.enable_log_requests or (verbose_enough and not options.disable_uvicorn_access_log)
     log.setLevel(logging.INFO if logs_requests else logging.WARNING)
+    logging.getLogger("moonlet.models").setLevel(logging.INFO if verbose_enough else logging.WARNING)
     for handler in logging.getLogger().handlers:
         handler.setFormatter(_JsonFormatter() if options.log_format == "json" else _TextFormatter())
         handler.addFilter(_is_not_wire_dump)
@@ -38,6 +39,7 @@ def log_request(record: RequestRecord, options: ServerOptions) -> None:
         "client": record.client,
         "method": record.method,
         "path": shorten_hex(record.path)[:_MAX_NAME_LENGTH],
+        "model": record.model,
         "status": record.status,
         "seconds": record.since_arrival(record.ended),
         "id": request_id and request_id[:_MAX_NAME_LENGTH],

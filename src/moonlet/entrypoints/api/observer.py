@@ -38,7 +38,7 @@ class Observer:
                 record.status = message["status"]
             await send(message)
 
-        adds_load = record.method == "POST" and record.path.startswith("/v1/")
+        adds_load = record.method == "POST" and record.path.startswith(("/v1/", "/api/"))
         if adds_load:
             self._shared.load += 1
         token = current.set(record)

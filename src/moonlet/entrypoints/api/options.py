@@ -2,16 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from moonlet.common.errors import LoadError
+from moonlet.config.engine import EngineConfig
 from moonlet.config.options import flag_name
-from moonlet.entrypoints.api.origins import check_allowed_origins
+from moonlet.entrypoints.api.origins import check_allowed_origins, is_loopback
 
 _CHOICES: dict[str, Sequence[object]] = {
     "ssl_cert_reqs": (0, 1, 2),
     "log_format": ("text", "json"),
     "uvicorn_log_level": (None, "trace", "debug", "info", "warning", "error", "critical"),
 }
+
+
+class ModelEntry(NamedTuple):
+    """One of several models."""
+
+    settings: EngineConfig
+    names: Sequence[str]  # replies carry the first
+    max_length: int | None = None  # the server's --max-model-len, which is only a bound for each model
+
+    @property
+    def offered_names(self) -> list[str]:
+        """Its own names, and those of its adapters."""
+        return [*self.names, *self.settings.lora.modules]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +56,9 @@ class ServerOptions:
     allow_runtime_lora_updating: bool = False
     server_dev_mode: bool = False
 
+    memory_limit: int | None = None
+    enable_model_management: bool = False
+
     log_format: str = "text"
     uvicorn_log_level: str | None = None
     disable_uvicorn_access_log: bool = False
@@ -68,6 +86,8 @@ class ServerOptions:
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
             raise LoadError("The other --ssl flags need --ssl-certfile; without it the server would speak plain HTTP.")
         check_allowed_origins(self.allowed_origins or ())
+        if self.enable_model_management and not self.api_key and not is_loopback(self.host):
+            raise LoadError("--enable-model-management needs an --api-key, unless the server listens on loopback.")
 
     @property
     def quiet_paths(self) -> list[str]:

@@ -68,7 +68,7 @@ class OriginPolicy:
             return None
         host = headers.get("host")
         origin = headers.get("origin")
-        on_loopback = not self._listens_everywhere and _is_loopback(local_address)
+        on_loopback = not self._listens_everywhere and is_loopback(local_address)
         # A server on the network is meant to be reached by names that it cannot know, so there only pages are checked.
         checks_host = not self._has_keys and (on_loopback or origin is not None)
         if host and checks_host and not self._allows_host(host, on_loopback):
@@ -89,7 +89,7 @@ class OriginPolicy:
             return True
         if "." not in name and not on_loopback:  # a machine of the local network
             return True
-        return _is_loopback(name) or name in self._hosts or name.endswith(_PRIVATE_DOMAINS)
+        return is_loopback(name) or name in self._hosts or name.endswith(_PRIVATE_DOMAINS)
 
     def _allows_origin(self, header: str, headers: Mapping[str, str]) -> bool:
         if header == "null":
@@ -98,7 +98,7 @@ class OriginPolicy:
         if origin is None:
             return False
         is_listed = origin in self._origins or origin.scheme in self._schemes
-        return is_listed or _is_loopback(origin.host) or _is_own(origin, headers)
+        return is_listed or is_loopback(origin.host) or _is_own(origin, headers)
 
 
 def _is_own(origin: Origin, headers: Mapping[str, str]) -> bool:
@@ -109,7 +109,7 @@ def _is_own(origin: Origin, headers: Mapping[str, str]) -> bool:
     return origin == parse_origin(f"{origin.scheme}://{headers.get('host', '')}")
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     address = _ip_address(host)
     if address:
         return address.is_loopback

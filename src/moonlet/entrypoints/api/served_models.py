@@ -1,13 +1,49 @@
 """How a request finds the `Service` of the model that it names."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import NamedTuple
 
-from moonlet.common.errors import EngineError
+from moonlet.common.errors import EngineError, RequestError
+from moonlet.entrypoints.api.description import ModelDescription
 from moonlet.entrypoints.api.record import current_record
 from moonlet.entrypoints.api.service import Service, unknown_model
 from moonlet.entrypoints.api.shared_state import SharedState
 from moonlet.entrypoints.api.transport import Json
+from moonlet.loading.sharing import Footprint
+
+
+class ModelHolder(NamedTuple):
+    """A request or a WebSocket, which keeps its model loaded while it lasts."""
+
+    releases: ExitStack
+    is_session: bool
+
+
+_holder: ContextVar[ModelHolder] = ContextVar("holder")
+
+
+@contextmanager
+def holding_models(is_session: bool) -> Iterator[None]:
+    with ExitStack() as releases:
+        token = _holder.set(ModelHolder(releases, is_session))
+        releases.callback(_holder.reset, token)
+        yield
+
+
+def current_holder() -> ModelHolder:
+    return _holder.get()
+
+
+class LoadedModel(NamedTuple):
+    service: Service
+    description: ModelDescription
+    footprint: Footprint
+    idle_seconds: float
 
 
 class ServedModels(ABC):
@@ -15,15 +51,21 @@ class ServedModels(ABC):
 
     shared: SharedState
     default_label = ""  # the `model_name` in the metrics of a request that reaches no model
+    unloads = True  # whether a model may leave memory while the server runs
 
     async def service(self, name: str | None) -> Service:
         """Return the named model, or without a name the default one, after loading it if need be.
 
         The model stays loaded until the current request's response, or its WebSocket, has ended.
         """
+        name = name and await self._listed_name(name)
         service = await self._acquire(name)
         current_record().model = service.names[0]
         return service.for_name(name)
+
+    async def _listed_name(self, name: str) -> str:
+        """Return the name in /v1/models for which a request's `model` stands."""
+        return name
 
     @abstractmethod
     async def _acquire(self, name: str | None) -> Service: ...
@@ -36,9 +78,39 @@ class ServedModels(ABC):
     async def card(self, name: str) -> Json:
         """Return one model's entry in full, without loading its weights."""
 
-    @property
     @abstractmethod
-    def loaded(self) -> Sequence[Service]: ...
+    async def offers(self, name: str) -> bool: ...
+
+    @abstractmethod
+    async def descriptions(self) -> dict[str, ModelDescription]:
+        """Describe the model behind each name that /v1/models lists."""
+
+    @abstractmethod
+    async def description(self, name: str | None) -> ModelDescription: ...
+
+    @abstractmethod
+    async def unload_when_idle(self, name: str | None) -> None: ...
+
+    @abstractmethod
+    def loaded_models(self) -> list[LoadedModel]: ...
+
+    @property
+    def loaded(self) -> list[Service]:
+        return [model.service for model in self.loaded_models()]
+
+    def running(self) -> AbstractAsyncContextManager[None]:
+        """The server answers requests within this block."""
+        return nullcontext()
+
+    async def abort(self, reason: str) -> None:
+        """End every request with this error."""
+        for service in self.loaded:
+            await asyncio.to_thread(service.engine.abort, reason)
+
+    def close(self) -> None:
+        """Unlike the other methods, this one blocks, and any thread may call it."""
+        for service in self.loaded:
+            service.engine.close()
 
     @property
     def stopped(self) -> EngineError | None:
@@ -49,10 +121,13 @@ class ServedModels(ABC):
 class SingleModel(ServedModels):
     """One model, which is loaded before the server starts and lives as long as it does."""
 
+    unloads = False
+
     def __init__(self, service: Service) -> None:
         self._service = service
         self.shared = service.shared
         self.default_label = service.names[0]
+        self._description = ModelDescription(service.engine.settings)
 
     async def _acquire(self, name: str | None) -> Service:
         if name and name not in self._service.offered_names:
@@ -64,11 +139,27 @@ class SingleModel(ServedModels):
 
     async def card(self, name: str) -> Json:
         service = await self._acquire(name)
-        return service.card(name)
+        return service.card(name or service.names[0])
 
-    @property
-    def loaded(self) -> Sequence[Service]:
-        return [self._service]
+    async def offers(self, name: str) -> bool:
+        return name in self._service.offered_names
+
+    async def descriptions(self) -> dict[str, ModelDescription]:
+        return dict.fromkeys(self._service.offered_names, self._description)
+
+    async def description(self, name: str | None) -> ModelDescription:
+        await self._acquire(name)
+        return self._description
+
+    async def unload_when_idle(self, name: str | None) -> None:
+        await self._acquire(name)
+        raise RequestError("this server has one model and never unloads it; with --memory-limit it would", "keep_alive")
+
+    def loaded_models(self) -> list[LoadedModel]:
+        engine = self._service.engine
+        memory = "gpu" if engine.info.on_gpu else "ram"
+        footprint = Counter({memory: engine.memory.weight_bytes + engine.memory.cache_bytes})
+        return [LoadedModel(self._service, self._description, footprint, idle_seconds=0)]
 
     @property
     def stopped(self) -> EngineError | None:

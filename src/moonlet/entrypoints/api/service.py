@@ -5,9 +5,9 @@ import copy
 import secrets
 import time
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol
 
 from starlette.responses import PlainTextResponse, Response
@@ -18,6 +18,7 @@ from moonlet.common.sampling import SamplingParams
 from moonlet.engine.adapters import NamedAdapter
 from moonlet.engine.engine import Engine
 from moonlet.engine.mailbox import Shortcut
+from moonlet.engine.model_pool import Residency
 from moonlet.engine.replies import Replies
 from moonlet.engine.request import Request
 from moonlet.entrypoints.api.errors import ApiError
@@ -38,6 +39,7 @@ from moonlet.inputs.prompt import Prompt
 _Step = tuple[int, list[Event]]  # the index of a reply, and its events in one step
 
 _MAX_LISTED_NAMES = 20
+SERVER_SENT_EVENTS = "text/event-stream"
 
 
 class Translator(Protocol):
@@ -58,14 +60,6 @@ class Translator(Protocol):
 
     def whole(self, replies: Sequence[Sequence[Event]]) -> Json | str:
         """Return the body of a response that is not streamed."""
-
-
-@dataclass
-class Residency:
-    """How long a model stays loaded once it is idle. A server with a single model never unloads it."""
-
-    pinned: bool = False  # it has changed since it was loaded, so loading it again would lose that
-    keep_alive: float | None = None  # in seconds. With None it stays until another model needs its memory
 
 
 class Service:
@@ -114,6 +108,7 @@ class Service:
             "root": adapter.path if adapter else self.engine.settings.model.model,
             "parent": self.names[0] if adapter else None,
             "status": "loaded",
+            "task": main_task(self.engine.tasks),
             "max_model_len": self.engine.memory.context_length,
             "capabilities": self.engine.capabilities,
         }
@@ -189,21 +184,30 @@ class Service:
         return await asyncio.to_thread(work)
 
     async def respond(
-        self, requests: Callable[[], Sequence[Request]], translator: Translator, stream: bool, count: int = 1
+        self,
+        requests: Callable[[], Sequence[Request]],
+        translator: Translator,
+        stream: bool,
+        count: int = 1,
+        media_type: str = SERVER_SENT_EVENTS,
     ) -> Response:
         """Prepare the requests, and answer with `count` replies to each."""
         if count > self.options.max_n:
             raise RequestError(f"must be at most {self.options.max_n} (--max-n)", "n")
         replies = await self.prepare(requests, count)
-        response = self._stream(replies, translator) if stream else await self._whole_response(replies, translator)
+        if stream:
+            response = self._stream(replies, translator, media_type)
+        else:
+            response = await self._whole_response(replies, translator)
         if self.options.server_dev_mode:
             response.headers["X-Weight-Version"] = self.engine.control.weight_version
         return response
 
-    def _stream(self, replies: Replies, translator: Translator) -> Response:
-        translated = _TranslatedStream(translator)
+    def _stream(self, replies: Replies, translator: Translator, media_type: str) -> Response:
+        filler = keep_alive_comment() if media_type == SERVER_SENT_EVENTS else ""  # Other streams have no comments.
+        translated = _TranslatedStream(translator, filler)
         events = translated.events(self.steps(replies, translated.write_now))
-        response = EventStream(events, self.options.sse_keep_alive_interval, keep_alive_event=translated.keep_alive)
+        response = EventStream(events, self.options.sse_keep_alive_interval, media_type, translated.keep_alive)
         translated.response = weakref.proxy(response)  # A cycle would keep the prompt until the next collection.
         return response
 
@@ -255,13 +259,15 @@ class _TranslatedStream:
 
     response: EventStream
 
-    def __init__(self, translator: Translator) -> None:
+    def __init__(self, translator: Translator, filler: str) -> None:
+        """`filler` keeps the stream alive while the translator is busy."""
+        self._filler = filler
         self._translator = translator
         self._may_keep_alive = True
 
     def keep_alive(self) -> str:
         if not self._may_keep_alive:
-            return keep_alive_comment()
+            return self._filler
         return self._translator.keep_alive()
 
     def write_now(self, ready: list[_Step]) -> bool:
@@ -307,12 +313,17 @@ class _TranslatedStream:
         return text
 
 
-def unknown_model(name: str, offered: Sequence[str]) -> ApiError:
+def main_task(tasks: Collection[str]) -> str:
+    """Return what a model is chiefly for."""
+    return next((task for task in ("generate", "embed", "score", "classify") if task in tasks), min(tasks))
+
+
+def unknown_model(name: str, offered: Sequence[str], hint: str = "") -> ApiError:
     listed = ", ".join(offered[:_MAX_LISTED_NAMES]) or "no model"
     if len(offered) > _MAX_LISTED_NAMES:
         listed += " and more, which /v1/models lists"
     return ApiError(
-        404, f"The model {name[:200]!r} does not exist; this server has {listed}.", "model", "model_not_found"
+        404, f"The model {name[:200]!r} does not exist; this server has {listed}.{hint}", "model", "model_not_found"
     )
 
 

@@ -68,8 +68,11 @@ def error_response(path: str, error: Exception) -> Response:
     """Return the error in the shape that clients of this path expect, and note its reason for the log."""
     failure = ApiError.of(error)
     current_record().error = failure.log_message
-    body = failure.anthropic() if path.startswith("/v1/messages") else failure.openai()
-    return json_response(body, failure.status)
+    if path.startswith("/v1/messages"):
+        return json_response(failure.anthropic(), failure.status)
+    if path.startswith("/api/"):
+        return json_response(failure.ollama(), failure.status)
+    return json_response(failure.openai(), failure.status)
 
 
 def event(data: object, name: str | None = None) -> str:

@@ -5,9 +5,14 @@ import json
 import os
 import shlex
 import socket
+import textwrap
 
 from moonlet.engine.engine import Engine
+from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.service import Service
+from moonlet.entrypoints.api.several_models import SeveralModels
+from moonlet.entrypoints.cli.table import table
+from moonlet.loading.sharing import Footprint
 from moonlet.weights.units import size
 
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -34,8 +39,39 @@ moonlet is serving {engine.settings.model.model} at {url}/v1, with a playground 
   context  {engine.memory.context_length:,} tokens
   access   {_access(host, bool(service.options.api_key))}
 
-{_curl_line(service, url)}
+{_curl_line(service.options, url, service)}
 """
+
+
+def banner_of_several(models: SeveralModels, listener: socket.socket, tls: bool) -> str:
+    host, port = listener.getsockname()[:2]
+    url = _url(host, port, tls)
+    options = models.shared.options
+    if models.offers_disk:
+        what = "the models on this disk"
+        listing = "  Each is loaded at its first request. `moonlet list` shows them, and `moonlet pull` adds one."
+    else:
+        what = f"{len(models.named)} models" if len(models.named) > 1 else models.named[0].name
+        rows = [["Model", "Memory", "Context", ""]]
+        for model in models.named:
+            state = "loaded" if model.service else "loads on request"
+            rows.append([model.name, memory_text(model.footprint), f"{model.context_length:,}", state])
+        listing = textwrap.indent(table(rows), "  ")
+    return f"""
+moonlet is serving {what} at {url}/v1, with a playground at {url}
+
+{listing}
+
+  memory   {memory_text(models.pool.capacity)} for models
+  access   {_access(host, bool(options.api_key))}
+
+{_curl_line(options, url, next(iter(models.loaded), None))}
+"""
+
+
+def memory_text(footprint: Footprint) -> str:
+    ram = size(footprint["ram"])
+    return f"{size(footprint['gpu'])} of each GPU and {ram} of RAM" if footprint["gpu"] else ram
 
 
 def _url(host: str, port: int, tls: bool) -> str:
@@ -86,11 +122,15 @@ def _access(host: str, has_key: bool) -> str:
     return f"{where}, {'with a key' if has_key else 'without a key'}"
 
 
-def _curl_line(service: Service, url: str) -> str:
+def _curl_line(options: ServerOptions, url: str, service: Service | None) -> str:
+    """While no model is loaded, the line lists the models."""
+    authorization = []
+    if options.api_key:
+        key = "$VLLM_API_KEY" if os.environ.get("VLLM_API_KEY") in options.api_key else "YOUR_KEY"
+        authorization.append(f'-H "Authorization: Bearer {key}"')
+    if service is None:
+        return " ".join(["curl", shlex.quote(f"{url}/v1/models"), *authorization])
     path, fields = next(example for task, example in _EXAMPLES.items() if task in service.engine.tasks)
-    words = ["curl", shlex.quote(url + path), "-H 'Content-Type: application/json'"]
-    if service.options.api_key:
-        key = "$VLLM_API_KEY" if os.environ.get("VLLM_API_KEY") in service.options.api_key else "YOUR_KEY"
-        words.append(f'-H "Authorization: Bearer {key}"')
     body = {"model": service.names[0], **fields}
-    return " ".join([*words, "-d", shlex.quote(json.dumps(body))])
+    headers = ["-H 'Content-Type: application/json'", *authorization]
+    return " ".join(["curl", shlex.quote(url + path), *headers, "-d", shlex.quote(json.dumps(body))])

@@ -168,6 +168,17 @@ class RemoveOptions(DiskOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PullOptions:
+    """It has only the flags of a model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PsOptions:
+    url: str = "http://127.0.0.1:8000"
+    api_key: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class BatchOptions(ServerOptions):
     input_file: str | None = None
     output_file: str | None = None
@@ -358,12 +369,16 @@ _DISK = [
     Flag("--weight-cache-dir", str, "The folder with the repacked weights, if it is not `~/.cache/moonlet`."),
 ]
 _REMOVE = [*_DISK, Flag("--yes -y", None, "Remove the model without asking first.")]
+_PS = [
+    Flag("--url", str, "The server's address. It may also be the first argument."),
+    Flag("--api-key", str, "The server's key. `OPENAI_API_KEY` does the same."),
+]
 
 _COMMANDS = [
     Subcommand(
         name="serve",
         summary="Start an OpenAI-compatible server and a playground",
-        arguments="MODEL",
+        arguments="[MODEL...]",
         positional="model",
         options=ServerOptions,
         flags=FLAGS,
@@ -396,6 +411,23 @@ _COMMANDS = [
         options=PlanOptions,
         flags={"moonlet plan": _PLAN},
         takes_model=True,
+    ),
+    Subcommand(
+        name="pull",
+        summary="Download a model",
+        arguments="MODEL",
+        positional="model",
+        options=PullOptions,
+        flags={},
+        takes_model=True,
+    ),
+    Subcommand(
+        name="ps",
+        summary="Show the models that a server has loaded",
+        arguments="[URL]",
+        positional="url",
+        options=PsOptions,
+        flags={"moonlet ps": _PS},
     ),
     Subcommand(name="list", summary="Show the models on this disk", options=DiskOptions, flags={"moonlet list": _DISK}),
     Subcommand(

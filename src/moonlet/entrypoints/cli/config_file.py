@@ -7,6 +7,7 @@ A value means what it would on the command line. YAML's own types would turn the
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -21,15 +22,9 @@ _SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": Fa
 
 
 def read_config_file(path: str, flags: Mapping[str, Flag]) -> FlagValues:
-    """As on the command line, a key that is given twice has its last value, and dotted paths are applied last."""
-    values: FlagValues = {}
+    """The key `models` has no flag. Its value is a list with the values of each model."""
     try:
-        entries = sorted(_entries(_root(path)), key=lambda entry: "." in entry[0].value)
-        for key, node in entries:
-            try:
-                _read_entry(key.value, node, flags, values)
-            except LoadError as error:
-                raise LoadError(f"Line {key.start_mark.line + 1} of {path}: {error}") from None
+        return _read_mapping(_root(path), flags, path)
     except OSError as error:
         raise LoadError(f"--config cannot read {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
@@ -39,6 +34,44 @@ def read_config_file(path: str, flags: Mapping[str, Flag]) -> FlagValues:
         raise LoadError(f"Line {line} of {path} is not valid YAML. {hint}") from None
     except (yaml.YAMLError, RecursionError):
         raise LoadError(f"--config cannot read {path}: it is not valid YAML.") from None
+
+
+def read_model_object(fields: Mapping[str, Any], flags: Mapping[str, Flag]) -> FlagValues:
+    """Reads one model's flags from parsed JSON, which is YAML too."""
+    try:
+        return _read_model(yaml.compose(json.dumps(fields, ensure_ascii=False), yaml.SafeLoader), flags, path=None)
+    except yaml.YAMLError:
+        raise LoadError("A model's flags cannot hold control characters.") from None
+
+
+class _LineError(LoadError):
+    """An error that already names its line."""
+
+
+def _read_mapping(mapping: yaml.MappingNode, flags: Mapping[str, Flag], path: str | None) -> FlagValues:
+    """As on the command line, a key that is given twice has its last value, and dotted paths are applied last."""
+    values: FlagValues = {}
+    for key, node in sorted(_entries(mapping), key=lambda entry: "." in entry[0].value):
+        try:
+            if key.value != "models":
+                _read_entry(key.value, node, flags, values)
+            elif isinstance(node, yaml.SequenceNode) and node.value:
+                values["models"] = [_read_model(item, flags, path) for item in node.value]
+            else:
+                raise LoadError("models must be a list with at least one model.")
+        except LoadError as error:
+            if path is None or isinstance(error, _LineError):
+                raise
+            raise _LineError(f"Line {key.start_mark.line + 1} of {path}: {error}") from None
+    return values
+
+
+def _read_model(node: yaml.Node, flags: Mapping[str, Flag], path: str | None) -> FlagValues:
+    if isinstance(node, yaml.ScalarNode):
+        return {"model": _text(flags["--model"], node)}
+    values = _read_mapping(node, flags, path) if isinstance(node, yaml.MappingNode) else {}
+    if "model" not in values or "models" in values:
+        raise LoadError("each of the models must be a name, or flags that include `model: NAME`.")
     return values
 
 

@@ -18,6 +18,7 @@ from moonlet.config.parallel import ParallelConfig
 from moonlet.entrypoints.cli.commands import COMMANDS, Subcommand
 from moonlet.entrypoints.cli.config_file import read_config_file
 from moonlet.entrypoints.cli.manual import describe
+from moonlet.entrypoints.cli.model_list import ModelList
 from moonlet.entrypoints.cli.spelling import find_flag
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class LaunchLine(Generic[CommandOptions]):
     settings: EngineConfig
     options: CommandOptions
     notices: Sequence[str]
+    models: ModelList | None = None  # set if a server has several; `settings` then has no model, and their defaults
 
 
 def parse(arguments: Sequence[str], environment: Mapping[str, str], command: Subcommand = COMMANDS["serve"]) -> Any:
@@ -49,7 +51,13 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str], command: Sub
             log.warning(no_effect_notice(without_effect))
         return command.options(**values)
 
-    if command.name == "chat" and "url" in values:
+    models = None
+    if command.name == "serve" and _serves_several(values):
+        models = ModelList(values, command.all_flags, environment)
+        values["model"] = ""
+    elif "models" in values:
+        raise LoadError(f"Only `moonlet serve` takes a list of models, and `moonlet {command.name}` takes one.")
+    elif command.name == "chat" and "url" in values:
         _check_remote_chat(values)
     elif not values.get("model"):
         parser.error(f"name a model, as in: moonlet {command.name} HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -58,8 +66,17 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str], command: Sub
     own_fields = {each.name for each in fields(command.options)} & flag_fields if command.serves else set()
     settings, without_effect = take_engine_config(values, command.all_flags, environment, own_fields)
     _check_headless(settings.parallel, values.get("headless", False))
+    if models:
+        without_effect = list(dict.fromkeys(without_effect + models.without_effect))
     notices = [no_effect_notice(without_effect)] if without_effect else []
-    return LaunchLine(settings, command.options(**values), notices)
+    return LaunchLine(settings, command.options(**values), notices, models)
+
+
+def _serves_several(values: FlagValues) -> bool:
+    """With a limit on memory, or with routes that add more, even one model is served as one of several."""
+    if "models" in values or "model" not in values:
+        return True
+    return bool(values.get("memory_limit") or values.get("enable_model_management"))
 
 
 def _read_flags(arguments: Sequence[str], command: Subcommand, parser: argparse.ArgumentParser) -> FlagValues:
@@ -117,7 +134,9 @@ def _take_positional(values: FlagValues, command: Subcommand, parser: argparse.A
         values.setdefault("input_tokens", 1024)
     if words and command.positional:
         values[command.positional] = words.pop(0)
-    if words:
+    if words and command.name == "serve":
+        values["models"] = [*({"model": word} for word in words), *values.get("models", [])]
+    elif words:
         parser.error(f"unexpected argument {words[-1]!r}")
 
 

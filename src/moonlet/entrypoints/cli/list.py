@@ -13,7 +13,8 @@ def run(options: DiskOptions) -> None:
         return
     rows = [["Model", "Downloaded", "Packed weights"]]
     for model in models:
-        rows.append([model.name, _size_or_dash(model.downloaded_bytes), _size_or_dash(model.packed_bytes)])
+        downloaded = f"by {model.kept_by}" if model.kept_by else _size_or_dash(model.downloaded_bytes)
+        rows.append([model.name, downloaded, _size_or_dash(model.packed_bytes)])
     print(table(rows))
 
 

@@ -18,14 +18,16 @@ from moonlet.distributed.process_rank import ProcessRank
 from moonlet.engine.data_parallel.headless import serve_headless
 from moonlet.engine.engine import Engine
 from moonlet.entrypoints.api import logs
-from moonlet.entrypoints.api.app import create_app
+from moonlet.entrypoints.api.app import build_app
 from moonlet.entrypoints.api.http_protocol import HttpProtocol
 from moonlet.entrypoints.api.options import ServerOptions
+from moonlet.entrypoints.api.served_models import ServedModels, SingleModel
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.traces import exporter_module
-from moonlet.entrypoints.cli.banner import banner
+from moonlet.entrypoints.cli.banner import banner, banner_of_several
 from moonlet.entrypoints.cli.interrupts import leaving_on_interrupt
 from moonlet.entrypoints.cli.launch import LaunchLine
+from moonlet.entrypoints.cli.several import dry_run_several, start_models
 from moonlet.loading.follower import follow
 from moonlet.loading.hardware import device_of
 
@@ -34,7 +36,9 @@ _FAILING_SECONDS = 3
 
 
 def run(launch: LaunchLine[ServerOptions]) -> None:
-    if launch.options.dry_run:
+    if launch.options.dry_run and launch.models:
+        dry_run_several(launch)
+    elif launch.options.dry_run:
         from moonlet.entrypoints.cli.dry_run import dry_run  # a real start need not wait for its imports
 
         dry_run(launch)
@@ -47,6 +51,8 @@ def _serve(launch: LaunchLine[ServerOptions]) -> None:
     options = launch.options
     process = ProcessRank.of(launch.settings, os.environ)
     logs.configure(options)
+    if launch.models and process.torchrun:
+        raise LoadError("A model whose ranks torchrun starts needs a server of its own.")
     if process.rank:
         follow(launch.settings, process)
     if launch.settings.parallel.data_parallel_size > 1 and (options.headless or launch.settings.parallel.node_rank):
@@ -57,11 +63,18 @@ def _serve(launch: LaunchLine[ServerOptions]) -> None:
         exporter_module()  # raises now if the package is missing, and not after the model has loaded
     # The port is taken before the long wait, but refuses connections until the model is ready.
     with _bind(options.host, options.port) as listener:
-        gc.disable()  # loading makes many objects, and little garbage
-        engine = Engine(for_serving(launch.settings, process))
-        service = Service(engine, options)
+        models: ServedModels
+        if launch.models:
+            gc.freeze()  # now, since what a model leaves in this process must be collected when it is unloaded
+            models = start_models(launch)
+            ready = banner_of_several(models, listener, tls is not None)
+        else:
+            gc.disable()  # loading makes many objects, and little garbage
+            service = Service(Engine(for_serving(launch.settings, process)), options)
+            models = SingleModel(service)
+            ready = banner(service, listener, tls is not None)
         config = uvicorn.Config(
-            create_app(service),
+            build_app(models),
             http=HttpProtocol,
             log_config=None,
             log_level=options.uvicorn_log_level or "warning",
@@ -71,15 +84,16 @@ def _serve(launch: LaunchLine[ServerOptions]) -> None:
         )
         config.load()
         config.ssl = tls
-        gc.freeze()  # so that collections, which pause every stream, skip all that was loaded
+        if not models.unloads:
+            gc.freeze()  # so that collections, which pause every stream, skip all that was loaded
         gc.enable()
         listener.listen(config.backlog)
-        print(banner(service, listener, tls is not None), flush=True)
-        server = _DrainingServer(config, engine, options.shutdown_timeout)
+        print(ready, flush=True)
+        server = _DrainingServer(config, models, options.shutdown_timeout)
         try:
             server.run([listener])
         finally:
-            engine.close()
+            models.close()
     if server.fault:
         raise server.fault
 
@@ -97,9 +111,9 @@ def for_serving(settings: EngineConfig, process: ProcessRank) -> EngineConfig:
 class _DrainingServer(uvicorn.Server):
     """After SIGTERM, running requests get `shutdown_timeout` seconds. Then, or on Ctrl-C, they end with an error."""
 
-    def __init__(self, config: uvicorn.Config, engine: Engine, shutdown_timeout: float) -> None:
+    def __init__(self, config: uvicorn.Config, models: ServedModels, shutdown_timeout: float) -> None:
         super().__init__(config)
-        self._engine = engine
+        self._models = models
         self._shutdown_timeout = shutdown_timeout
         self._interrupted = False
         self._exit_at = math.inf
@@ -112,28 +126,30 @@ class _DrainingServer(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """uvicorn calls this ten times a second, and exits when it returns True."""
-        if counter % 10 == 5 and not self.server_state.tasks and "generate" in self._engine.tasks:
-            self._engine.intake.grammars.prepare()  # an idle server gets ready for its first grammar
-        if not self.fault and self._engine.stopped:
-            self.fault = self._engine.stopped
+        if counter % 10 == 5 and not self.server_state.tasks:
+            for service in self._models.loaded:
+                if "generate" in service.engine.tasks:
+                    service.engine.intake.grammars.prepare()  # an idle server gets ready for its first grammar
+        if not self.fault and self._models.stopped:
+            self.fault = self._models.stopped
             self._exit_at = time.monotonic() + _FAILING_SECONDS
         return await super().on_tick(counter) or time.monotonic() > self._exit_at
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         draining = asyncio.ensure_future(super().shutdown(sockets))
         deadline = time.monotonic() + self._shutdown_timeout
-        while not (draining.done() or self._interrupted or self._engine.stopped) and time.monotonic() < deadline:
+        while not (draining.done() or self._interrupted or self._models.stopped) and time.monotonic() < deadline:
             await asyncio.wait([draining], timeout=0.1)
         if not draining.done():
             reason = "The server was interrupted." if self._interrupted else "The server is shutting down."
-            await asyncio.to_thread(self._engine.abort, reason)
+            await self._models.abort(reason)
             await asyncio.wait([draining], timeout=_FAILING_SECONDS)
             # The clients that remain do not read their error, or are still sending.
             for connection in list(self.server_state.connections):
                 connection.transport.abort()
             await asyncio.wait([draining], timeout=_FAILING_SECONDS)
-        # The engine is closed here, because uvicorn goes on to raise its signal again.
-        await asyncio.to_thread(self._engine.close)
+        # The engines are closed here, because uvicorn goes on to raise its signal again.
+        await asyncio.to_thread(self._models.close)
 
 
 def _tls(options: ServerOptions) -> ssl.SSLContext | None:

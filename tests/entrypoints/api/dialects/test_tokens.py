@@ -16,3 +16,12 @@ def test_tokenize_and_detokenize(server, fields, ending):
     text = server.http.post("/detokenize", json={"tokens": reply["tokens"]}).json()["prompt"]
     assert text.endswith(ending) and text == "".join(reply["token_strs"])
     assert server.http.post("/tokenize", json={"prompt": text}).json() == reply | {"token_strs": None}
+
+
+@pytest.mark.parametrize("path", ["/v1/messages/count_tokens", "/v1/responses/input_tokens"])
+def test_a_count_leaves_room_for_the_reply_as_the_request_does(k2, path):
+    context = k2.engine.memory.context_length
+    text = "word " * context
+    body = {"messages": [{"role": "user", "content": text}]} if "messages" in path else {"input": text}
+    counted = k2.http.post(path, json=body | {"truncate_prompt_tokens": -1, "max_tokens": 48})
+    assert counted.json()["input_tokens"] == context - 48

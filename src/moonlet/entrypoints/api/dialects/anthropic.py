@@ -156,5 +156,5 @@ async def create(service: Service, request: MessagesRequest) -> Response:
 
 async def count_tokens(service: Service, request: MessagesRequest) -> Response:
     prompt = await asyncio.to_thread(lambda: service.prompt(request.conversation(service)))
-    count = request.counted(len(prompt.tokens), service.engine.memory.context_length)
+    count = request.counted(prompt, service.engine.memory.context_length)
     return json_response({"input_tokens": count})

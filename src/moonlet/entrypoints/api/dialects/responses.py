@@ -203,7 +203,7 @@ async def count_tokens(service: Service, request: ResponsesRequest) -> Response:
     def count() -> int:
         items = gather_items(request.input, request.previous_response_id, store)
         prompt = service.prompt(request.to_conversation(service, items, ResponsesToolset()))
-        return request.counted(len(prompt.tokens), service.engine.memory.context_length)
+        return request.counted(prompt, service.engine.memory.context_length)
 
     return json_response({"object": "response.input_tokens", "input_tokens": await asyncio.to_thread(count)})
 

@@ -1,0 +1,117 @@
+"""What can be said of a model from its files on disk, without loading its weights."""
+
+import asyncio
+import hashlib
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from moonlet.common.errors import LoadError
+from moonlet.config.engine import EngineConfig
+from moonlet.engine.engine import capabilities_of, make_prompter
+from moonlet.entrypoints.api.transport import Json
+from moonlet.loading.model_spec import ModelSpec
+from moonlet.loading.needs import MemoryNeeds
+from moonlet.weights.gguf.variants import variants
+from moonlet.weights.policy import Policy
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    """What the files' headers say."""
+
+    tasks: frozenset[str]
+    family: str
+    is_gguf: bool
+    quantization: str
+    parameters: int
+    hidden_size: int
+    model_length: int
+    files: list[Path]
+    version: str  # it changes whenever those files do
+    size: int
+    modified: float
+
+
+@dataclass(frozen=True)
+class PromptAbilities:
+    """What the tokenizer and the chat template say, which take longer to read."""
+
+    capabilities: Json
+    template: str
+
+
+class ModelDescription:
+    """Each part is read once, and again if the weight files have changed. It raises what loading would raise."""
+
+    def __init__(self, settings: EngineConfig) -> None:
+        self.settings = settings.with_flags(local_files_only=True)
+        self._summary: ModelSummary | None = None
+        self.known_abilities: PromptAbilities | None = None
+        self._lock = asyncio.Lock()
+
+    async def summary(self) -> ModelSummary:
+        async with self._lock:
+            if self._summary is None or self._summary.version != _version(self._summary.files):
+                self.known_abilities = None
+                self._summary = await asyncio.to_thread(_summarize, self.settings)
+            return self._summary
+
+    async def last_summary(self) -> ModelSummary:
+        """This is for a model that is loaded, whose files may since have been replaced or deleted."""
+        return self._summary or await self.summary()
+
+    async def abilities(self) -> PromptAbilities:
+        await self.summary()
+        async with self._lock:
+            if self.known_abilities is None:
+                self.known_abilities = await asyncio.to_thread(_read_abilities, self.settings)
+            return self.known_abilities
+
+
+def _summarize(settings: EngineConfig) -> ModelSummary:
+    spec = ModelSpec.of(settings, update=False)
+    checkpoint = spec.checkpoint
+    single_rank = spec.changed(tensor_parallel_size=1, pipeline_parallel_size=1, enable_expert_parallel=False)
+    needs = single_rank.estimate(Policy())
+    files = [] if spec.has_dummy_weights else checkpoint.shards()
+    try:
+        stats = [file.stat() for file in files]
+    except OSError as error:
+        raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    return ModelSummary(
+        tasks=spec.tasks,
+        family=str(checkpoint.config.get("model_type", "")),
+        is_gguf=checkpoint.quantization == "gguf",
+        quantization=next(iter(variants(checkpoint.weight_files)), None) or needs.weight_formats,
+        parameters=_count_parameters(needs),
+        hidden_size=needs.hidden_size,
+        model_length=needs.model_length,
+        files=files,
+        version=_version(files),
+        size=sum(stat.st_size for stat in stats),
+        modified=max((stat.st_mtime for stat in stats), default=0),
+    )
+
+
+def _count_parameters(needs: MemoryNeeds) -> int:
+    """Only matrices are counted, since norms and biases add a few parts in ten thousand."""
+    entries = [weight.entry for weight in needs.weights if weight.entry and weight.essential_bytes]
+    return sum(entry.records * matrix.outputs * matrix.inputs for entry in entries for matrix in entry.specs)
+
+
+def _version(files: list[Path]) -> str:
+    try:
+        identities = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    except OSError:
+        return ""
+    return hashlib.sha256(ascii(identities).encode()).hexdigest()
+
+
+def _read_abilities(settings: EngineConfig) -> PromptAbilities:
+    spec = ModelSpec.of(settings, update=False)
+    prompter = make_prompter(spec, trusted=False)
+    with closing(prompter.reader):
+        return PromptAbilities(
+            capabilities_of(settings, spec.tasks, prompter, voices=[]), prompter.template_source or ""
+        )
