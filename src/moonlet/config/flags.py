@@ -22,7 +22,8 @@ _MODEL = [
     Flag(
         "--model --model-path",
         str,
-        "The model's name on the Hugging Face Hub, or its folder. It may also be the first argument.",
+        "The model's name on the Hugging Face Hub, in Ollama or in LM Studio, or its folder. It may also be the first "
+        "argument.",
     ),
     Flag("--config", nonempty, "Read flags from this YAML file. Flags on the command line win over it.", "translated"),
     Flag(
@@ -39,6 +40,7 @@ _MODEL = [
     ),
     Flag("--tokenizer-revision", str, "The branch, tag or commit of the tokenizer on the Hub."),
     Flag("--download-dir", str, "Keep downloads in this folder instead of the Hugging Face cache."),
+    Flag("--local-files-only", None, "Use the model as it is on this disk, and never ask the Hub."),
     Flag(
         "--mmproj",
         str,
@@ -150,6 +152,21 @@ _SERVER = [
         "--sse-keep-alive-interval",
         float,
         "After this many seconds of silence, a stream sends an event that keeps it open. With 0 it sends none.",
+    ),
+]
+
+_SEVERAL_MODELS = [
+    Flag(
+        "--memory-limit",
+        space,
+        "The RAM for the server and all its loaded models together, as in `16GB`. Idle models are unloaded to stay "
+        "within it. The default is what is free at the start.",
+    ),
+    Flag(
+        "--enable-model-management",
+        None,
+        "Turn on the routes that add, replace, download and remove models. They take the first `--api-key`, and "
+        "need one unless the server listens on loopback.",
     ),
 ]
 
@@ -544,6 +561,7 @@ _TRAINING = [
 FLAGS: dict[str, list[Flag]] = {
     "Model": _MODEL,
     "Server": _SERVER,
+    "Several models": _SEVERAL_MODELS,
     "Logs and traces": _LOGS,
     "Engine": _ENGINE,
     "Models larger than memory": _OFFLOADING,

@@ -21,6 +21,7 @@ class ModelConfig(Options):
     model: str = field(metadata={"per_machine": True})
     revision: str | None = option(None, per_machine=True)
     download_dir: str | None = option(None, per_machine=True)
+    local_files_only: bool = option(False, per_machine=True)
     mmproj: str | None = option(None, per_machine=True)
     tokenizer: str | None = option(None, per_machine=True)
     tokenizer_revision: str | None = option(None, per_machine=True)

@@ -48,7 +48,8 @@ class AdapterRegistry:
         if spec.checkpoint.adapter:
             self.default = self._checked(spec.settings.model.model, spec.settings.model.model, spec.checkpoint.adapter)
         for name, path in self._config.modules.items():
-            self._named[name] = self._checked(name, path, open_adapter(path, None, self._download_dir))
+            files = open_adapter(path, None, self._download_dir, spec.settings.model.local_files_only)
+            self._named[name] = self._checked(name, path, files)
 
     def connect(self, calls: CoreCalls) -> None:
         """Gives the adapters to the cores, once those have loaded the model."""

@@ -18,9 +18,11 @@ from moonlet.config.engine import EngineConfig
 from moonlet.distributed.process_rank import ProcessRank
 from moonlet.engine.core_server import HEARTBEAT_SECONDS, CoreServer, shift_clock
 from moonlet.engine.messages import AddRequest, Command, CoreInfo, EngineCoreOutputs, Front
+from moonlet.ipc.fork_server import ForkedProcess
 from moonlet.ipc.process import ChildProcess
 from moonlet.ipc.rpc import Connection, remote
 
+CORE_PROGRAM = "moonlet.engine.core_server:EngineCoreProc"
 SHUTDOWN_SECONDS = 30  # for the ranks to end in order
 # Beats are counted, and not timed, so that a machine that was suspended as a whole has missed none.
 _SUSPECT_BEATS = 3
@@ -172,8 +174,9 @@ class RemoteCore(ABC):
 class EngineProcess(RemoteCore):
     """A core in a child process."""
 
-    def __init__(self, front: Front, name: str = "The engine's process") -> None:
-        self.child = ChildProcess("moonlet.engine.core_server:EngineCoreProc")
+    def __init__(self, front: Front, name: str = "The engine's process", child: ForkedProcess | None = None) -> None:
+        """`child` is a process that already runs `CORE_PROGRAM`. Without one, a new one is started."""
+        self.child = child or ChildProcess(CORE_PROGRAM)
         super().__init__(self.child.connection, front, name)
 
     def _disconnect(self, grace_seconds: float) -> None:

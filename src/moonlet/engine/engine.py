@@ -28,6 +28,7 @@ from moonlet.inputs.chat.conversation import Conversation, Message
 from moonlet.inputs.chat.markers import CALLS, THINKING
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.prompt import Prompt
+from moonlet.ipc.fork_server import ForkServer
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.models.expansion import Expansions
 from moonlet.models.prompter import Prompter
@@ -50,8 +51,11 @@ class Engine:
     Its methods fetch media, tokenize and compile grammars, so keep them off an event loop.
     """
 
-    def __init__(self, settings: EngineConfig, trusted: bool = False) -> None:
-        """If `trusted`, requests come from the operator, and their media may be any file or address."""
+    def __init__(self, settings: EngineConfig, trusted: bool = False, fork_server: ForkServer | None = None) -> None:
+        """If `trusted`, requests come from the operator, and their media may be any file or address.
+
+        If the core is to have a process of its own, a `fork_server` starts that sooner.
+        """
         spec = ModelSpec.of(settings)
         self.settings = spec.settings
         process = ProcessRank.of(settings, os.environ)
@@ -59,14 +63,14 @@ class Engine:
         if rank:
             raise LoadError(f"This process is rank {rank}, and only `moonlet serve` can be one of the later ranks.")
         operators_sampling(settings)  # so that a wrong value shows before the long wait
-        self.prompter = _prompter(spec, trusted)
+        self.prompter = make_prompter(spec, trusted)
         self.tokenizer = self.prompter.tokenizer
         self.stored_quantization = spec.checkpoint.quantization
         self.adapters = AdapterRegistry(spec)
 
         self.tasks = spec.tasks
         self.outputs = PoolingProcessor(settings.parallel.data_parallel_size) if spec.pooling else OutputProcessor()
-        self.client = _start_core(spec, self.outputs, process)
+        self.client = _start_core(spec, self.outputs, process, fork_server)
         self.outputs.send = self.client.send
         self.abort = self.client.abort
         self.info = self.client.info
@@ -96,16 +100,7 @@ class Engine:
 
     @property
     def capabilities(self) -> dict[str, object]:
-        prompter = self.prompter
-        media = [] if self.settings.model.language_model_only else [*prompter.slots]
-        documents = ["pdf"] if "image" in media else []
-        return {
-            "tasks": sorted(self.tasks),
-            "inputs": ["text", *media, *documents],
-            "voices": self.info.voices,
-            "reasoning": self.pooling is None and prompter.markers.thinking is not None,
-            "tools": self.pooling is None and prompter.takes_tools and prompter.markers.calls is not None,
-        }
+        return capabilities_of(self.settings, self.tasks, self.prompter, self.info.voices)
 
     def require(self, task: Task) -> None:
         """Refuses a task that this model does not do, and says what it does."""
@@ -177,11 +172,29 @@ class Engine:
         return Replies(requests, self.intake, self.outputs, 0 if self.info.on_gpu else _CPU_STREAM_INTERVAL)
 
 
-def _start_core(spec: ModelSpec, front: OutputProcessor, process: ProcessRank) -> CoreClient:
+def capabilities_of(
+    settings: EngineConfig, tasks: frozenset[Task], prompter: Prompter, voices: Sequence[str]
+) -> dict[str, object]:
+    media = [] if settings.model.language_model_only else [*prompter.slots]
+    documents = ["pdf"] if "image" in media else []
+    generates = "generate" in tasks
+    return {
+        "tasks": sorted(tasks),
+        "inputs": ["text", *media, *documents],
+        "voices": voices,
+        "reasoning": generates and prompter.markers.thinking is not None,
+        "tools": generates and prompter.takes_tools and prompter.markers.calls is not None,
+    }
+
+
+def _start_core(
+    spec: ModelSpec, front: OutputProcessor, process: ProcessRank, fork_server: ForkServer | None
+) -> CoreClient:
     if spec.settings.parallel.data_parallel_size > 1:
         return DataParallelRouter(spec, front)
     if spec.settings.device.engine_process:
-        return EngineProcess(front).load(spec.settings, process)
+        child = fork_server.fork() if fork_server else None
+        return EngineProcess(front, child=child).load(spec.settings, process)
     return EngineLoop(spec, front, process)
 
 
@@ -190,7 +203,7 @@ def _close(client: CoreClient, reader: MediaReader) -> None:
     client.close()
 
 
-def _prompter(spec: ModelSpec, trusted: bool) -> Prompter:
+def make_prompter(spec: ModelSpec, trusted: bool) -> Prompter:
     settings = spec.settings
     reader = MediaReader(settings.media, trusted)
     prompter = spec.prompter(reader)

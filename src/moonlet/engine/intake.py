@@ -36,6 +36,24 @@ def operators_sampling(config: EngineConfig) -> SamplingParams:
         raise LoadError(f"--override-generation-config is wrong. {error}") from None
 
 
+def truncated_prompt(prompt: Prompt, params: SamplingParams, context_length: int) -> Prompt:
+    """Returns what the model reads of a prompt, after `truncate_prompt_tokens`."""
+    keep = params.truncate_prompt_tokens
+    if keep == -1:
+        # As in vLLM, the prompt leaves room for `max_tokens`.
+        reserved = params.max_tokens
+        if reserved is None or reserved >= context_length:
+            reserved = 1
+        keep = context_length - reserved
+    if keep is None or keep >= len(prompt.tokens):
+        return prompt
+    if keep == 0:
+        raise RequestError("would leave nothing of the prompt", "truncate_prompt_tokens")
+    if prompt.spans:
+        raise RequestError("a prompt with media cannot be truncated", "truncate_prompt_tokens")
+    return Prompt(prompt.tokens[:keep] if params.truncation_side == "right" else prompt.tokens[-keep:])
+
+
 class Intake:
     def __init__(self, config: EngineConfig, info: CoreInfo, prompter: Prompter) -> None:
         self._config = config
@@ -82,7 +100,7 @@ class Intake:
         tenant: str,
         conversation: Conversation | None = None,
     ) -> Request:
-        prompt = self._truncated(prompt, params)
+        prompt = truncated_prompt(prompt, params, self._context_length)
         self._check_prompt(prompt, params, "messages" if conversation else "prompt")
         self._check_params(params, is_chat=conversation is not None)
 
@@ -121,22 +139,6 @@ class Intake:
     def check_tokens(self, tokens: Collection[int] | None, field: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
             raise RequestError(f"token ids must be from 0 to {self._vocab_size - 1}", field)
-
-    def _truncated(self, prompt: Prompt, params: SamplingParams) -> Prompt:
-        keep = params.truncate_prompt_tokens
-        if keep == -1:
-            # As in vLLM, the prompt leaves room for `max_tokens`.
-            reserved = params.max_tokens
-            if reserved is None or reserved >= self._context_length:
-                reserved = 1
-            keep = self._context_length - reserved
-        if keep is None or keep >= len(prompt.tokens):
-            return prompt
-        if keep == 0:
-            raise RequestError("would leave nothing of the prompt", "truncate_prompt_tokens")
-        if prompt.spans:
-            raise RequestError("a prompt with media cannot be truncated", "truncate_prompt_tokens")
-        return Prompt(prompt.tokens[:keep] if params.truncation_side == "right" else prompt.tokens[-keep:])
 
     def _check_prompt(self, prompt: Prompt, params: SamplingParams, field: str) -> None:
         length = len(prompt.tokens)

@@ -51,7 +51,7 @@ class Connection:
     def __init__(self, channel: Channel, target: object = None) -> None:
         """The other side's calls go to the methods of `target`."""
         self.target = target
-        self._channel = channel
+        self.channel = channel
         self._ids = itertools.count()
         self._pending: dict[int, tuple[Future[Any], Any]] = {}  # each with the type of its result
         self._lock = threading.Lock()
@@ -101,7 +101,7 @@ class Connection:
     def receive(self) -> None:
         """Handles the next message. A call runs on this thread. Raises an `OSError` if the connection is lost."""
         try:
-            data = self._channel.receive()
+            data = self.channel.receive()
             if len(data) < _HEADER.size or data[0] > max(_MessageKind):
                 raise ConnectionError("what came is not a message of moonlet's")
         except OSError as error:
@@ -119,7 +119,7 @@ class Connection:
             self._settle(id, body, failed=kind == _MessageKind.ERROR)
 
     def _send(self, kind: _MessageKind, id: int, value: object, name: str = "") -> None:
-        self._channel.send(encode(value, prefix=_HEADER.pack(kind, id, name.encode())))
+        self.channel.send(encode(value, prefix=_HEADER.pack(kind, id, name.encode())))
 
     def _run(self, name: str, body: memoryview) -> object:
         method: Any = getattr(type(self.target), name, None)
@@ -135,7 +135,7 @@ class Connection:
         except Exception as error:
             reply = encode(_sendable(error), prefix=_HEADER.pack(_MessageKind.ERROR, id, b""))
         try:
-            self._channel.send(reply)
+            self.channel.send(reply)
         except OSError as error:
             self._fail_pending(error)
             raise

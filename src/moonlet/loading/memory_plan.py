@@ -126,15 +126,21 @@ def _num_slots(settings: EngineConfig, needs: MemoryNeeds, cache_bytes: int) -> 
     return max(1, min(settings.scheduler.max_num_seqs, room // needs.slot_bytes))
 
 
-def _default_cache_bytes(settings: EngineConfig, needs: MemoryNeeds, length: int, room: int) -> int:
+def cache_bytes_for_one_context(needs: MemoryNeeds, length: int) -> int:
+    """Returns a cache that holds one sequence of this length with its snapshots, after the slots' share."""
     snapshot_bytes = _SNAPSHOTS_OF_A_CONTEXT * needs.layout.snapshot_pages * needs.page_bytes
     one_context = needs.sequence_bytes(length + PAGE_SIZE) + snapshot_bytes
+    if needs.slot_bytes:
+        return one_context * _CACHE_PER_SLOT_BYTES // (_CACHE_PER_SLOT_BYTES - 1)
+    return one_context
+
+
+def _default_cache_bytes(settings: EngineConfig, needs: MemoryNeeds, length: int, room: int) -> int:
+    one_context = cache_bytes_for_one_context(needs, length)
     # Pages that have left a window are still of use in the prefix cache, so they count here.
     all_contexts = max(one_context, (length + PAGE_SIZE) * needs.token_bytes) * settings.scheduler.max_num_seqs
     if needs.platform.is_gpu:
         return min(room, 2 * all_contexts)
-    if needs.slot_bytes:  # The slots take their share first.
-        one_context = one_context * _CACHE_PER_SLOT_BYTES // (_CACHE_PER_SLOT_BYTES - 1)
     # A full prefix cache stays resident, so half of the room is left to the rest of the machine,
     # unless a context that was asked for needs it.
     limit = room if settings.scheduler.max_model_len else room // 2

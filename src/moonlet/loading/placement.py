@@ -12,8 +12,8 @@ from moonlet.weights.policy import ON_CPU, ON_DISK, Offload
 from moonlet.weights.units import size
 
 ASSUMED_BANDWIDTH = {"gpu": 1e12, "ram": 50e9, "disk": 2e9}  # bytes a second: a recent card, a desktop, an NVMe drive
-_USEFUL_CONTEXT = 16384  # room is kept for this many tokens, unless a length is asked for
-_HOST_WORKING_BYTES = 2**31  # the RAM that a GPU rank needs for itself
+USEFUL_CONTEXT = 16384  # room is kept for this many tokens, unless a length is asked for
+HOST_WORKING_BYTES = 2**31  # the RAM that a GPU rank needs for itself
 _EXPERT_CACHE_SHARE = 0.9  # of the RAM that is left, since the cache fills at once and the machine needs some too
 
 
@@ -125,7 +125,7 @@ def _spill_to_disk(settings: EngineConfig, needs: MemoryNeeds, host_budget: Call
     """If RAM cannot hold the experts that a GPU offloads, they go on to the disk."""
     if not needs.platform.is_gpu or not needs.offloaded_bytes:
         return needs
-    room = host_budget() - _HOST_WORKING_BYTES - settings.offloading_bytes
+    room = host_budget() - HOST_WORKING_BYTES - settings.offloading_bytes
     wanted = needs.offload.cache_bytes or needs.bytes_at(ON_CPU)
     if wanted <= room:
         return needs
@@ -163,5 +163,5 @@ def _fixed_bytes(settings: EngineConfig, needs: MemoryNeeds) -> int:
 
 
 def _context_bytes(settings: EngineConfig, needs: MemoryNeeds) -> int:
-    length = settings.scheduler.max_model_len or min(needs.model_length, _USEFUL_CONTEXT)
+    length = settings.scheduler.max_model_len or min(needs.model_length, USEFUL_CONTEXT)
     return settings.cache.kv_cache_memory_bytes or needs.sequence_bytes(length + 2 * PAGE_SIZE)

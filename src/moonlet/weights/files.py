@@ -10,6 +10,8 @@ from moonlet.common.errors import LoadError
 
 _METADATA_SUFFIXES = (".json", ".jinja", ".txt", ".model")
 _LARGEST_METADATA_FILE = 10**8
+# sentence-transformers keeps its modules in folders such as 1_Pooling. Other folders hold copies for other programs.
+_METADATA_FOLDER = re.compile(r"\d+_[^/]+|additional_chat_templates")
 
 
 class Files:
@@ -47,7 +49,7 @@ class Files:
 
     def fetch_metadata(self) -> None:
         """Downloads the configs, the tokenizer and the chat template."""
-        small_files = [name for name, size in self.sizes.items() if size < _LARGEST_METADATA_FILE and "/" not in name]
+        small_files = [name for name, size in self.sizes.items() if size < _LARGEST_METADATA_FILE and _is_in_use(name)]
         self.fetch([name for name in small_files if name.endswith(_METADATA_SUFFIXES)], quietly=True)
 
     def download(self, names: Sequence[str], quietly: bool) -> None:
@@ -71,6 +73,11 @@ class Files:
         if missing.endswith(".safetensors") and any(name.startswith("pytorch_model") for name in self.sizes):
             return "; moonlet does not read pickled weights, so save them as safetensors"
         return ""
+
+
+def _is_in_use(name: str) -> bool:
+    folder, _, _ = name.rpartition("/")
+    return not folder or bool(_METADATA_FOLDER.fullmatch(folder))
 
 
 def split_model_name(model: str) -> tuple[str, str | None]:

@@ -1,4 +1,4 @@
-"""The models that take up disk: those in the Hugging Face cache, and any that has packed weights."""
+"""The models that take up disk: downloads of moonlet, Ollama and LM Studio, and any that has packed weights."""
 
 import shutil
 from collections import defaultdict
@@ -14,6 +14,8 @@ from moonlet.common.errors import LoadError
 from moonlet.weights.files import split_model_name
 from moonlet.weights.gguf.variants import choose_variant, variants
 from moonlet.weights.hub.partial_files import partial_files
+from moonlet.weights.other_apps.lm_studio import find_lm_studio_model, lm_studio_models
+from moonlet.weights.other_apps.ollama import find_ollama_model, ollama_models
 from moonlet.weights.store_files import StoreFile, StoreFolder
 
 
@@ -46,6 +48,7 @@ class ModelOnDisk:
     gguf_files: list[str] = field(default_factory=list)  # set if this is one of the GGUF variants there
     download: CachedFiles | None = None  # None for a folder of the user's own, which is never touched
     stores: list[StoreFile] = field(default_factory=list)
+    kept_by: str = ""  # the other program that has downloaded it. Its files are never touched either
 
     @property
     def origin(self) -> str:
@@ -90,16 +93,24 @@ class Disk:
     def models(self) -> list[ModelOnDisk]:
         """Each GGUF variant counts as a model, and so does a download that was interrupted."""
         found = {model.origin: model for repository in self._folders for model in self._models_in(repository)}
-        for origin, stores in self._stores.items():
-            if origin not in found:
-                location, file = (origin, None) if Path(origin).is_dir() else split_model_name(origin)
-                found[origin] = ModelOnDisk(origin, location, [file] if file else [])
-            found[origin].stores = stores
-        return sorted(found.values(), key=lambda model: model.name.lower())
+        models = [*found.values(), *_models_of_other_apps()]  # several of Ollama's names may share one file
+        for origin in self._stores.keys() - {model.origin for model in models}:
+            location, file = (origin, None) if Path(origin).is_dir() else split_model_name(origin)
+            models.append(ModelOnDisk(origin, location, [file] if file else []))
+        for model in models:
+            model.stores = self._stores.get(model.origin, [])
+        return sorted(models, key=lambda model: model.name.lower())
 
     def named(self, name: str) -> ModelOnDisk:
         """A repository's name without a variant stands for all its variants."""
         location, variant = self._locate(name)
+        other_apps = find_ollama_model(name) or find_lm_studio_model(name)
+        if other_apps and location not in self._folders:
+            name = other_apps.name
+            for model in self.models():
+                if model.kept_by and model.name == name and model.stores:
+                    return model
+            raise LoadError(f"Another program has downloaded {name}, and moonlet keeps nothing of it.")
         models = [model for model in self.models() if model.location == location]
         if not models and (variant or location not in self._caches):
             raise LoadError(f"Nothing of {name} is kept on this disk; `moonlet list` shows what is.")
@@ -149,6 +160,14 @@ class Disk:
             commits = [revision.commit_hash for repo in cache.repos for revision in repo.revisions]
             finished = cache.delete_revisions(*commits)
         return CachedFiles(finished, self._folders[repository])
+
+
+def _models_of_other_apps() -> Iterator[ModelOnDisk]:
+    for ollama in ollama_models():
+        with suppress(LoadError):  # its weights are not on this disk
+            yield ModelOnDisk(ollama.name, str(ollama.blobs.resolve()), [ollama.weights.name], kept_by="Ollama")
+    for lm_studio in lm_studio_models():
+        yield ModelOnDisk(lm_studio.name, str(lm_studio.folder.resolve()), lm_studio.files, kept_by="LM Studio")
 
 
 def _file_names(repo: CachedRepoInfo) -> dict[CachedFileInfo, str]:

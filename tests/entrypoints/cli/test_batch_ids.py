@@ -8,6 +8,7 @@ COVERED_OTHERWISE = [
     "tokenizer",
     "tokenizer_revision",
     "download_dir",
+    "local_files_only",
     "mmproj",
     "load_format",
     "weight_cache",

@@ -30,7 +30,9 @@ def files_on_disk(name: str, revision: str | None, download_dir: str | None) -> 
         return []
 
 
-def open_adapter(name: str, revision: str | None = None, download_dir: str | None = None) -> Files:
+def open_adapter(
+    name: str, revision: str | None = None, download_dir: str | None = None, local_files_only: bool = False
+) -> Files:
     """An adapter on the Hub is brought up to date. If the Hub cannot be reached, the copy on disk serves."""
     on_disk = files_on_disk(name, revision, download_dir)
     if not is_hub_name(name):
@@ -44,8 +46,10 @@ def open_adapter(name: str, revision: str | None = None, download_dir: str | Non
     from moonlet.weights.hub.files import HubFiles
 
     cached = next((files for files in on_disk if files.has(CONFIG_FILE) and files.has(WEIGHTS_FILE)), None)
-    if cached and constants.HF_HUB_OFFLINE:
+    if cached and (constants.HF_HUB_OFFLINE or local_files_only):
         return cached
+    if local_files_only:
+        raise LoadError(f"The adapter {name} is not on this disk; `moonlet pull` downloads it.")
     try:
         latest = HubFiles(Repository(name, revision, download_dir), fail_fast=cached is not None)
         if latest.has(CONFIG_FILE):

@@ -8,11 +8,13 @@ from pydantic import Field
 
 from moonlet.common.errors import RequestError
 from moonlet.common.sampling import SamplingParams, StructuredOutputsParams
+from moonlet.engine.intake import truncated_prompt
 from moonlet.entrypoints.api.dialects.base import ApiObject, Harmless, Unsupported
 from moonlet.entrypoints.api.dialects.output_formats import CONSTRAINTS, read_output_format
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.record import current_record
 from moonlet.entrypoints.api.transport import Json
+from moonlet.inputs.prompt import Prompt
 
 _BEAM_SEARCH = "beam search is not supported"
 _TRANSFER = "cache transfer between servers is not supported"
@@ -157,11 +159,10 @@ class SingleReplyRequest(TextRequest):
     modalities: Annotated[Any, Unsupported("only chat completions can answer with speech", [], ["text"])] = None
     audio: Annotated[Any, Unsupported("only chat completions can answer with speech")] = None
 
-    def counted(self, prompt_tokens: int, context_length: int) -> int:
+    def counted(self, prompt: Prompt, context_length: int) -> int:
         """How many of a prompt's tokens the model would read, after `truncate_prompt_tokens`."""
-        if self.truncate_prompt_tokens == -1:
-            return min(prompt_tokens, context_length - 1)
-        return min(prompt_tokens, self.truncate_prompt_tokens or prompt_tokens)
+        params = SamplingParams(max_tokens=self.token_limit, truncate_prompt_tokens=self.truncate_prompt_tokens)
+        return len(truncated_prompt(prompt, params, context_length).tokens)
 
 
 class StreamOptions(ApiObject):
