@@ -211,8 +211,10 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class Logprobs:
-    """The model's own log-probabilities at one position, before temperature, penalties and biases."""
+    """The log-probabilities at one position. They are the model's own, unless --logprobs-mode says otherwise."""
 
     value: float  # of the token at this position
     rank: int  # 1 for the likeliest token
     top: tuple[tuple[int, float], ...]  # (token id, log-probability), likeliest first
+    # With --return-sampling-mask, the tokens that could have been sampled. It is None if no filter applies.
+    sampling_mask: tuple[int, ...] | None = None

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 
 from moonlet.config.engine import EngineConfig
+from moonlet.engine.core_operator import CoreOperator
 from moonlet.engine.messages import (
     Abort,
     AddPoolingRequest,
     AddRequest,
     AddSpeechText,
+    Call,
     Command,
     CoreInfo,
     EngineCoreOutputs,
@@ -60,9 +62,11 @@ class EngineCore:
             self._caches.append(talker.scheduler.cache)
         self.text: TextStage
         if loaded.network.pooling_head is None:
-            self.text = TextStage(scheduler, Executor(loaded.workers), self.speech)
+            self.text = TextStage(scheduler, Executor(loaded.workers, settings.sampling), self.speech)
         else:
             self.text = PoolingStage(scheduler, PoolingExecutor(loaded.workers, loaded.network.pooling_head))
+        self._operator = CoreOperator(self.text, loaded.workers, settings.lora.slots)
+        self._admission = self._operator.admission
         self._stages: list[Stage] = [self.text, self.speech] if self.speech else [self.text]
         self._connectors = [cache.connector for cache in self._caches if cache.connector]
 
@@ -91,7 +95,7 @@ class EngineCore:
         scheduler = self.text.scheduler
         return Stats(
             running=len(scheduler.running),
-            waiting=scheduler.num_waiting,
+            waiting=scheduler.num_waiting + len(self._admission.held_ids),
             cache_usage=scheduler.cache.usage,
             preemptions=scheduler.preemptions,
             recomputed_tokens=scheduler.recomputed_tokens,
@@ -107,10 +111,14 @@ class EngineCore:
             case AddRequest(ids, request) if request.script and self.speech:
                 self.speech.recite(ids, request)
             case AddRequest():
-                self.text.add(command)
+                if not self._admission.holds(command):
+                    self.text.add(command)
+            case Call():
+                self._operator.handle(command)
             case AddPoolingRequest() if isinstance(self.text, PoolingStage):
                 self.text.add_prompts(command)
             case Abort(ids):
+                self._admission.remove(ids)
                 for id in ids:
                     self._remove(id)
             case ResetPrefixCache(external):
@@ -124,21 +132,29 @@ class EngineCore:
     def step(self) -> Iterator[EngineCoreOutputs]:
         """If it yields nothing, there is no work until the next command."""
         idle = True
+        for outputs in self._operator.before_step():
+            idle = False
+            yield outputs
         for stage in self._stages:
             for outputs in stage.step():
                 idle = False
                 for id in outputs.failures:
                     self._remove(id)
                 yield outputs
-        if self._connectors and self.text.holds_its_pages and transfer_pages(self._connectors, idle) and idle:
+        yield from self._operator.after_step(idle)
+        if self._connectors and self._may_move_pages and transfer_pages(self._connectors, idle) and idle:
             yield EngineCoreOutputs()
         if self._workers.serve_other_engines():
             yield EngineCoreOutputs()
 
     def close(self) -> None:
         self._workers.leave_other_engines()
-        if self.text.holds_its_pages:
+        if self._may_move_pages:
             store_remaining_pages(self._connectors)
+
+    @property
+    def _may_move_pages(self) -> bool:
+        return self._operator.has_cache and self.text.holds_its_pages
 
     def _remove(self, id: int) -> None:
         for stage in self._stages:

@@ -155,7 +155,7 @@ class Intake:
             self.check_tokens(getattr(params, name), name)
         max_logprobs = self._config.sampling.max_logprobs
         for name in ("logprobs", "prompt_logprobs"):
-            if (getattr(params, name) or 0) > max_logprobs:
+            if 0 <= max_logprobs < (getattr(params, name) or 0):
                 raise RequestError(f"at most {max_logprobs} alternatives (--max-logprobs)", name)
         if params.thinking_token_budget not in (None, -1) and not is_chat and self._prompter.markers.thinking:
             raise RequestError("applies only to chat, since a plain completion is not parsed", "thinking_token_budget")

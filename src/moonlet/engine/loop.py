@@ -172,5 +172,6 @@ class EngineLoop:
         stats = core.stats
         if stats != self._stats:
             outputs.stats = self._stats = stats
-        if outputs.tokens or outputs.pooled or outputs.sounds or outputs.failures or outputs.stats:
+        has_results = outputs.tokens or outputs.pooled or outputs.sounds or outputs.failures or outputs.aborted
+        if has_results or outputs.replies or outputs.stats:
             self._front.deliver(outputs)

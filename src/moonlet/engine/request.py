@@ -12,6 +12,16 @@ _MAX_INTEGER = 2**63 - 1  # messages between processes hold integers of 64 bits
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter that the cores hold."""
+
+    id: int  # from 1 on
+    digest: str  # of its contents
+    changes_embedding: bool
+    changes_head: bool
+
+
+@dataclass(frozen=True)
 class EngineCoreRequest:
     """The part of a request that the core needs. It holds no text, and can be sent to another process."""
 
@@ -27,6 +37,7 @@ class EngineCoreRequest:
     script: Sequence[int] = ()  # tokens that the talker reads out as the answer, with no help from the text model
     read_until: int | None = None  # only so many tokens are computed, for the prefix cache. `max_tokens` must be 0
     tenant: str = ""  # one for each API key. Tenants share no cache, and take turns in the queue
+    adapter: Adapter | None = None
 
     def seed(self, index: int) -> int:
         """Returns the seed of one of the `n` completions."""
@@ -43,6 +54,9 @@ class Request(EngineCoreRequest):
         values = {field.name: getattr(self, field.name) for field in fields(EngineCoreRequest)}
         values["params"] = _core_params(self.params)
         values["cache_salt"] = self.cache_salt and ascii(self.cache_salt)  # half a surrogate pair cannot be sent
+        if self.adapter:
+            # Every cache is divided by the salt. A client's own ends in a quote, so it cannot pass for an adapter's.
+            values["cache_salt"] += self.adapter.digest
         return EngineCoreRequest(**values)
 
 

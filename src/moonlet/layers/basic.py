@@ -1,6 +1,6 @@
 """Linear layers and norms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -10,13 +10,18 @@ from torch import Tensor
 
 from moonlet.kernels.interface import Activation, Ops
 from moonlet.weights.loader import Loader, Part
+from moonlet.weights.lora.sites import AdapterSite
 
 
 @dataclass(frozen=True)
 class Linear:
+    """With a `site`, each row also gets the update of its own LoRA adapter."""
+
     ops: Ops
     weight: Any
     bias: Tensor | None = None
+    site: AdapterSite | None = None
+    gated: bool = False
 
     @classmethod
     def load(cls, load: Loader, module: str, *shape: int, bias: bool = False) -> "Linear":
@@ -31,13 +36,42 @@ class Linear:
         biases = [whole[part.module][part.outputs] for part in parts if bias]
         # Where ranks split the inputs their results are summed, and the bias must count once.
         repeated = load.rank.tp_rank > 0 and parts[0].inputs != slice(None)
-        return cls(load.ops, load.pack(parts), torch.cat(biases) if bias and not repeated else None)
+        return cls(load.ops, load.pack(parts), torch.cat(biases) if bias and not repeated else None, load.site(parts))
+
+    @classmethod
+    def gate_up(cls, load: Loader, gate: Part, up: Part) -> "Linear":
+        """Its outputs are the activated gate's times the up projection's."""
+        return cls(load.ops, load.pack([gate, up], gated=True), site=load.site([gate, up]), gated=True)
 
     def __call__(self, x: Tensor, activation: Activation | None = None, out: Tensor | None = None) -> Tensor:
-        return self.ops.linear(x, self.weight, self.bias, activation, out=out)
+        if self.site and (activation or self.gated):
+            return self.ops.linear(x, self.weight, self.bias, activation, out=out, addend=self.site.updates(x))
+        out = self.ops.linear(x, self.weight, self.bias, activation, out=out)
+        if self.site:
+            self.site.add_to(out, x)
+        return out
 
     def add_to(self, residual: Tensor, x: Tensor, scale: float = 1.0) -> None:
         self.ops.linear(x, self.weight, self.bias, scale=scale, out=residual, accumulate=True)
+        if self.site:
+            self.site.add_to(residual, x, scale=scale)
+
+
+class HeadLinear:
+    """A matrix for each head, for rows of `[tokens, heads, width]`."""
+
+    def __init__(self, load: Loader, parts: Iterable[Part]) -> None:
+        stack = [[part] for part in parts]
+        self.ops = load.ops
+        self.weight = load.pack(*stack)
+        self.site = load.site(*stack)
+
+    def __call__(self, x: Tensor, rows: slice | int, out: Tensor | None = None, first: int = 0) -> Tensor:
+        """`rows` says which of the step's rows these are, as `AdapterSite.add_to` takes it."""
+        out = self.ops.linear(x, self.weight, out=out, first=first)
+        if self.site:
+            self.site.add_to(out, x, rows, first=first)
+        return out
 
 
 class Projections:

@@ -30,7 +30,7 @@ class GatedMLP:
         if self.empty:
             load.skip(gate, up, down)
         else:
-            self.gate_up = Linear(load.ops, load.pack([gate, up], gated=True))
+            self.gate_up = Linear.gate_up(load, gate, up)
             self.down = Linear.fuse(load, down)
 
     def __call__(self, x: Tensor, residual: Tensor) -> None:

@@ -1,5 +1,6 @@
 """The embedding and the LM head. Tensor-parallel ranks split both by token."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -34,11 +35,15 @@ class Embedding:
             self.table = head.weight if head else load.with_read_share(0).pack([part])
         else:
             self.table = load.table(f"{module}.weight", vocabulary, hidden, tokens=self.tokens)
+        # To an adapter, the table is a matrix that multiplies one-hot inputs.
+        self.site = load.site([Part(module, (hidden, vocabulary), inputs=self.tokens)], kind="embedding")
 
     def __call__(self, tokens: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = self.ops.empty((len(tokens), self.hidden), torch.float32)
         self.ops.embed(self.table, tokens, self.scale, out, self.tokens.start)
+        if self.site:
+            self.site.add_to(out, tokens, scale=self.scale, first=self.tokens.start)
         if self.peers:
             self.ops.host(partial(self.peers.sum, out))
         return out
@@ -67,6 +72,8 @@ class Head:
         self.refines = refined_share < 1 / 8 and rough.spec_of([[part]]) != fine.spec_of([[part]])
         self.weight = fine.with_read_share(refined_share if self.refines else 1).pack([part])
         self.rough = rough.pack([part]) if self.refines else self.weight
+        # An adapter has this name for the head even where that is tied to the embedding.
+        self.site = replace(load, prefix="").site([replace(part, module="lm_head")], kind="head")
 
     def __call__(self, x: Tensor, out: Tensor | None = None, exact: bool = False) -> Tensor:
         if out is None:
@@ -75,6 +82,8 @@ class Head:
         self.ops.linear(x, self.weight if exact else self.rough, scale=self.scale, out=own)
         if self.refines and not exact:
             self.ops.refine(x, self.weight, own, _REFINED_RUNS, self.scale)
+        if self.site:  # `refine` has not seen this, so a row whose adapter changes the head must ask for `exact`.
+            self.site.add_to(own, x, scale=self.scale)
         if self.rank.peers:
             self.ops.host(partial(self._gather, out))
         return out

@@ -18,12 +18,15 @@ from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.gpu.staging import staged
 from moonlet.kernels.interface import Ops
 from moonlet.kernels.matrix import Matrix, MatrixSpec
+from moonlet.weights.lora.sites import AdapterSite, AdapterSites, SiteKind
 from moonlet.weights.mapping import file_backed_copy
 from moonlet.weights.part import ALL as ALL
 from moonlet.weights.part import Part as Part
 from moonlet.weights.part import flattened
 from moonlet.weights.policy import FormatChoice, Placement, Policy, Role
 from moonlet.weights.records import Records
+from moonlet.weights.registry import WeightRegistry
+from moonlet.weights.routing_log import RoutingLog
 from moonlet.weights.source import Source, format_name
 from moonlet.weights.store import StoreEntry, WeightStore
 from moonlet.weights.super_weights import protect_super_weights
@@ -65,6 +68,9 @@ class Loader:
     duplicate: bool = False  # the same weights are also loaded in another format or split
     prefix: str = ""
     layer: int | None = None  # counted from the rank's first layer
+    adapters: AdapterSites | None = None  # set if LoRA adapters are served
+    routing_log: RoutingLog | None = None  # set if the routed experts are reported
+    registry: WeightRegistry | None = None
 
     @property
     def placement(self) -> Placement:
@@ -96,7 +102,20 @@ class Loader:
 
     def unsharded(self) -> "Loader":
         """Returns the loader for a part that is not split over ranks, and that decoding text does not read."""
-        return replace(self, rank=Rank(), read_share=0)
+        return replace(self.beside_decoder(), rank=Rank(), read_share=0)
+
+    def beside_decoder(self) -> "Loader":
+        """Returns the loader for a part whose rows are not those of the decoder's steps, such as a draft model."""
+        return replace(self, adapters=None, routing_log=None)
+
+    def site(self, *stack: Sequence[Part], kind: SiteKind = "layer") -> AdapterSite | None:
+        """Returns the place where adapters update a weight, or None if none can.
+
+        The layer must then apply it, to all of a step's rows. An adapter for a weight without a site is refused.
+        """
+        if self.adapters is None or (kind == "layer" and self.layer is None):
+            return None
+        return self.adapters.add([list(map(self._named, parts)) for parts in stack], kind)
 
     def has(self, module: str) -> bool:
         return self.source.has(self.prefix + module)
@@ -129,7 +148,9 @@ class Loader:
         if self.surveying:
             return placeholder
         table = stored.read()[tokens]
-        return table.to(self.ops.device) if self.ops.platform.is_gpu else file_backed_copy(table)
+        table = table.to(self.ops.device) if self.ops.platform.is_gpu else file_backed_copy(table)
+        self._register(table, file_backed=not table.untyped_storage().resizable())
+        return table
 
     def pack(self, *stack: Sequence[Part], gated: bool = False) -> Any:
         """Returns one of the backend's weights, or None in a survey."""
@@ -141,17 +162,22 @@ class Loader:
         When estimating, a stack may hold just its first matrix.
         """
         entry, choices = self._plan_entry(stacks, gated, count)
+        if self.adapters and self.layer is not None:
+            self.adapters.note_packed([self._named(part) for stack in stacks for part in stack[0]])
         if self.surveying:
             self._survey(entry, stacks, choices)
             return [None] * len(stacks)
         if self.store and self.ops.packer:
             weights = self.store.weights(entry, self._read_records(entry, stacks, choices))
             if weights:
+                self._register(weights, file_backed=True)
                 return weights
-        return [
+        weights = [
             self.ops.pack(self._read_stack(stack, spec, choice), count, spec.gated)
             for stack, spec, choice in zip(stacks, entry.specs, choices, strict=True)
         ]
+        self._register(weights, file_backed=False)
+        return weights
 
     def leave_on_disk(self, stacks: Sequence[Stack], gated: Sequence[bool], count: int) -> Records:
         """Is like `pack_together`, but the matrices are only packed into the store, and not loaded."""
@@ -224,10 +250,16 @@ class Loader:
         )
         self.report(weight)
 
+    def _register(self, weight: object, file_backed: bool) -> None:
+        if self.registry:
+            self.registry.add(weight, file_backed)
+
     def _locate(self, part: Part) -> Part:
+        return self.source.locate(self._named(part))
+
+    def _named(self, part: Part) -> Part:
         # `dataclasses.replace` would be slow here, since this runs several times for every expert.
-        named = Part(self.prefix + part.module, part.shape, part.outputs, part.inputs, part.index, part.transposed)
-        return self.source.locate(named)
+        return Part(self.prefix + part.module, part.shape, part.outputs, part.inputs, part.index, part.transposed)
 
     def _read_records(
         self, entry: StoreEntry, stacks: Sequence[Stack], choices: Sequence[FormatChoice]

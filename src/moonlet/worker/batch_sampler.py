@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moonlet.config.requests import SamplingConfig
 from moonlet.kernels.interface import NOT_FINITE, Ops
 from moonlet.kernels.transfer import Download, upload
 from moonlet.scheduler.output import ModelOutput
 from moonlet.worker.logits import process_logits
-from moonlet.worker.logprobs import PendingLogprobs
-from moonlet.worker.sample import sample, sample_on_host
+from moonlet.worker.logprobs import Masks, PendingLogprobs
+from moonlet.worker.processed import is_filtered, processed_logits
+from moonlet.worker.sample import SamplingRow, sample, sample_on_host
 from moonlet.worker.sampler import NUM_LIKELY_TOKENS, Sampler
 from moonlet.worker.sequence_state import SequenceState
 
@@ -127,11 +129,18 @@ class SampledBatch:
 
 
 class BatchSampler:
-    def __init__(self, ops: Ops, exact_logits: Callable[[list[int]], Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        ops: Ops,
+        exact_logits: Callable[[list[int]], Tensor] | None = None,
+        config: SamplingConfig | None = None,
+    ) -> None:
         """If the step's logits are estimates, `exact_logits` computes some rows of them again from the whole head."""
         self._ops = ops
         self._exact_logits = exact_logits
         self._on_host = not ops.platform.is_gpu
+        self._config = config or SamplingConfig()
+        self._reports_processed = self._config.logprobs_mode.startswith("processed")
 
     def sample(self, step_logits: Tensor, runs: Sequence[LogitRun]) -> SampledBatch:
         """It may change the rows of `step_logits` that it samples."""
@@ -151,11 +160,12 @@ class BatchSampler:
                 drafted_from.append(draft_token)
         logits = step_logits if len(rows) == len(step_logits) else step_logits[upload(rows, self._ops.device)]
 
-        # The log-probabilities are the model's own, so they are taken before the logits are processed.
+        # Raw values are the model's own, so they are taken before the logits are processed.
         if num_alternatives:
             asking = upload(list(num_alternatives), self._ops.device)
             raw = self._exact_logits([rows[i] for i in num_alternatives]) if self._exact_logits else logits[asking]
-            logprobs = raw.log_softmax(1)
+            if self._exact_logits and (self._reports_processed or self._config.return_sampling_mask):
+                logits[asking] = raw  # The token must be sampled from the very values that are reported.
         if self._exact_logits and any(s.has_rules or s.allowed or s.favours_unlikely_tokens for s in samplers):
             self._process_estimates(logits, samplers, rows)
         else:
@@ -171,8 +181,32 @@ class BatchSampler:
         pending_logprobs = None
         if num_alternatives:
             own_tokens = tokens[asking] if isinstance(tokens, Tensor) else torch.tensor(tokens)[asking]
-            pending_logprobs = PendingLogprobs(logprobs, own_tokens, list(num_alternatives.values()))
+            own_settings = [settings[index] for index in num_alternatives]
+            counts = list(num_alternatives.values())
+            pending_logprobs = self._report(raw, logits, asking, own_settings, own_tokens, counts)
         return SampledBatch(runs, rows, tokens, pending_logprobs, logits)
+
+    def _report(
+        self,
+        raw: Tensor,
+        scores: Tensor,
+        asking: Tensor,
+        settings: Sequence[SamplingRow],
+        tokens: Tensor,
+        num_alternatives: Sequence[int],
+    ) -> PendingLogprobs:
+        """`scores` has every row after biases, penalties and grammars. The rest have only the rows `asking`."""
+        reported = raw
+        masks = None
+        if self._reports_processed or self._config.return_sampling_mask:
+            processed = processed_logits(scores[asking], settings, tokens)
+            if self._reports_processed:
+                reported = processed
+            if self._config.return_sampling_mask:
+                masks = Masks(processed, list(map(is_filtered, settings)))
+        if self._config.logprobs_mode.endswith("logprobs"):
+            reported = reported.log_softmax(1)
+        return PendingLogprobs(reported, tokens, num_alternatives, masks)
 
     def _process_estimates(self, logits: Tensor, samplers: Sequence[Sampler], rows: list[int]) -> None:
         """Processes a CPU's logits, of which only the best are exact. A row that picks among the others is redone.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moonlet.cache.connector import PageRef
-from moonlet.common.errors import EngineError, RankError
+from moonlet.common.errors import EngineError, MoonletError, RankError
 from moonlet.distributed.lockstep import Vote
 from moonlet.distributed.mesh import Mesh
 from moonlet.inputs.prompt import MediaItem
@@ -51,13 +51,23 @@ class WorkerGroup:
     def exact_logits(self, indices: list[int]) -> Tensor:
         return self.on_first_stage(Worker.exact_logits, indices)
 
-    def gather_later(self, method: Callable[[Worker], Result]) -> Callable[[], list[Result]]:
+    def attempt(
+        self, method: Callable[[Worker, *Arguments], MoonletError | None], *arguments: *Arguments
+    ) -> MoonletError | None:
+        """Calls a method that returns its error on every rank, and returns the first error."""
+        if not self._mesh:
+            return method(self.worker, *arguments)
+        return next(filter(None, self.gather_later(method, *arguments)()), None)
+
+    def gather_later(
+        self, method: Callable[[Worker, *Arguments], Result], *arguments: *Arguments
+    ) -> Callable[[], list[Result]]:
         """Calls the method on every rank, and returns the way to wait for all their results."""
         mesh = self._mesh
         assert mesh
         with in_step(mesh):
-            futures = {rank: mesh.connections[rank].call(method) for rank in self._others}
-            own = method(self.worker)
+            futures = {rank: mesh.connections[rank].call(method, *arguments) for rank in self._others}
+            own = method(self.worker, *arguments)
 
         def wait() -> list[Result]:
             with in_step(mesh):

@@ -55,18 +55,30 @@ def sample_on_host(scores: Tensor, rows: Sequence[SamplingRow], draft: Sequence[
     return tokens
 
 
-def _sample_one(scores: Floats, best: int, row: SamplingRow) -> int:
+def kept_tokens(scores: Floats, row: SamplingRow) -> NDArray[np.intp]:
+    """Returns the tokens that `sample_on_host` picks among."""
+    weights = _weights(scores, int(scores.argmax()), row)
+    kept = _top_tokens(weights, row) if row.top_k < len(weights) or row.top_p < 1 else np.arange(len(weights))
+    return kept[weights[kept] > 0]
+
+
+def _weights(scores: Floats, best: int, row: SamplingRow) -> Floats:
     """A weight is a probability that is scaled so that the best token's is 1."""
     weights = torch.from_numpy(scores - scores[best]).div_(min(row.temperature, 1e38)).exp_().numpy()
     if row.min_p:
         weights *= weights >= row.min_p
-    kept = _kept_tokens(weights, row) if row.top_k < len(weights) or row.top_p < 1 else None
+    return weights
+
+
+def _sample_one(scores: Floats, best: int, row: SamplingRow) -> int:
+    weights = _weights(scores, best, row)
+    kept = _top_tokens(weights, row) if row.top_k < len(weights) or row.top_p < 1 else None
     cumulative = torch.from_numpy(weights if kept is None else weights[kept]).cumsum(0, dtype=torch.float64).numpy()
     index = int(cumulative.searchsorted(cumulative[-1] * row.uniform, "right"))
     return index if kept is None else int(kept[index])
 
 
-def _kept_tokens(weights: Floats, row: SamplingRow) -> NDArray[np.intp]:
+def _top_tokens(weights: Floats, row: SamplingRow) -> NDArray[np.intp]:
     """Returns the tokens that top-k and top-p leave, in the order of the vocabulary."""
     if row.top_k < len(weights):
         ranked = np.partition(weights, -int(row.top_k))[-int(row.top_k) :]

@@ -37,38 +37,42 @@ class BesideGpu:
         self._sent: Download | None = None
         self.shared: Callable[[Tensor, Tensor], None] | None = None  # the GPU's work for the meantime
 
-    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
+    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor, *lora: Tensor) -> None:
         if not self.shared:
-            return self._gpu.pause(self._at_once, x, chosen, weights, out)
-        self._gpu.pause(self._start, x, chosen, weights, out)
+            return self._gpu.pause(self._at_once, x, chosen, weights, out, *lora)
+        self._gpu.pause(self._start, x, chosen, weights, out, *lora)
         self.shared(x, out)
-        return self._gpu.pause(self._finish, out)
+        return self._gpu.pause(self._finish, out, *lora)
 
-    def _at_once(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
-        self._start(x, chosen, weights, out)
-        self._finish(out)
+    def _at_once(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor, *lora: Tensor) -> None:
+        self._start(x, chosen, weights, out, *lora)
+        self._finish(out, *lora)
 
-    def _start(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
+    def _start(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor, *lora: Tensor) -> None:
         experts = self._in_ram
         known = self._tiers.break_even
         self._sent = None
         if self._gpu.warming_up:
             if experts and self._kind and self._kind not in known:
-                self._group(experts, next(self._groups(experts)))(x, chosen, weights, out)
+                self._group(experts, next(self._groups(experts)))(x, chosen, weights, out, *lora)
                 known[self._kind] = self._break_even(experts)
         elif experts and len(x) * self._share > known.get(self._kind, math.inf):
             for group in self._groups(experts):
-                self._group(experts, group)(x, chosen, weights, out)
+                self._group(experts, group)(x, chosen, weights, out, *lora)
             self._tiers.count("streamed", len(experts.own), self._size)
         else:
-            self._sent = Download(x, chosen, weights)
+            self._sent = Download(x, chosen, weights, *lora[:1])
 
-    def _finish(self, out: Tensor) -> None:
+    def _finish(self, out: Tensor, *lora: Tensor) -> None:
         if self._sent:
-            x, chosen, weights = self._sent.tensors()
+            x, chosen, weights, *host_lora = self._sent.tensors()
             self._sent = None
             result = torch.zeros(out.shape)
-            self._experts(x.float(), chosen, weights.float(), result)
+            if lora:
+                host_lora.append(torch.zeros(lora[1].shape))
+            self._experts(x.float(), chosen, weights.float(), result, *host_lora)
+            if lora:
+                lora[1].copy_(upload(host_lora[1].numpy(), out.device))
             out.add_(upload(result.numpy(), out.device))
             if self._in_ram:
                 self._tiers.count("ram", int(np.count_nonzero(choices_of(chosen, self._in_ram.own))), self._size)

@@ -1,8 +1,8 @@
 """Experts in the memory of the backend that multiplies them."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +11,16 @@ from torch import Tensor
 from moonlet.kernels.interface import ClampedSwiglu, Ops
 from moonlet.weights.part import ALL
 
-# A rank's experts of one layer, wherever they live. It is called with the `x`, `chosen`, `weights` and `out` of the op.
-Experts = Callable[[Tensor, Tensor, Tensor, Tensor], None]
+
+class Experts(Protocol):
+    """A rank's experts of one layer, wherever they live."""
+
+    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor, /, *lora: Tensor) -> None:
+        """These are the arguments of the op. With adapters, `lora` has its `addend` and its `neurons`."""
+
+
+def lora_arguments(lora: Sequence[Tensor]) -> dict[str, Tensor]:
+    return dict(zip(("addend", "neurons"), lora, strict=False))
 
 
 @dataclass(frozen=True)
@@ -23,8 +31,9 @@ class InMemory:
     own: range
     swiglu: ClampedSwiglu | None = None
 
-    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
-        self.ops.experts(x, self.gate_up, self.down, chosen, weights, out, self.own.start, self.swiglu)
+    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor, *lora: Tensor) -> None:
+        stacks = self.gate_up, self.down
+        self.ops.experts(x, *stacks, chosen, weights, out, self.own.start, self.swiglu, **lora_arguments(lora))
 
 
 def swiglu_on(ops: Ops, swiglu: ClampedSwiglu, experts: slice = ALL) -> ClampedSwiglu:

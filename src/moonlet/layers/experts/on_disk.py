@@ -12,7 +12,7 @@ from torch import Tensor
 from moonlet.common.errors import EngineError
 from moonlet.kernels.interface import ClampedSwiglu, Ops
 from moonlet.layers.experts.cache import READERS, ExpertCache
-from moonlet.layers.experts.in_memory import choices_of
+from moonlet.layers.experts.in_memory import choices_of, lora_arguments
 from moonlet.weights.records import Records
 from moonlet.weights.store import stacks
 
@@ -54,10 +54,10 @@ class OnDisk:
         if before and len(self._slots.worth) >= _SLOTS_TO_PREFETCH:
             before._next = self
 
-    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
-        self._ops.pause(self._step, x, chosen, weights, out)
+    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor, *lora: Tensor) -> None:
+        self._ops.pause(self._step, x, chosen, weights, out, *lora)
 
-    def _step(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
+    def _step(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor, *lora: Tensor) -> None:
         choices = choices_of(chosen, self._own)
         kept = 0.5 ** (len(x) / _HALF_LIFE)
         self._use = kept * self._use + (1 - kept) / len(x) * choices
@@ -74,7 +74,8 @@ class OnDisk:
                     self._next._begin(likely)
                 self._run.fill(-1)
                 self._run[run] = self._places[run]
-                self._ops.experts(x, self._gate_up, self._down, chosen, weights, out, self._own.start, self._swiglu)
+                operands = x, self._gate_up, self._down, chosen, weights, out
+                self._ops.experts(*operands, self._own.start, self._swiglu, **lora_arguments(lora))
                 self._slots.worth[self._places[run]] = self._use[run]
                 self._claim(wanted, claims)
         except Exception as error:

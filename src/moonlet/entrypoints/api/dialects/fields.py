@@ -4,10 +4,11 @@ import time
 import uuid
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from moonlet.common.errors import RequestError
 from moonlet.common.sampling import SamplingParams, StructuredOutputsParams
+from moonlet.config.engine import EngineConfig
 from moonlet.engine.intake import truncated_prompt
 from moonlet.entrypoints.api.dialects.base import ApiObject, Harmless, Unsupported
 from moonlet.entrypoints.api.dialects.output_formats import CONSTRAINTS, read_output_format
@@ -87,7 +88,6 @@ class GenerationRequest(ModelRequest):
     repetition_detection: Annotated[Any, Unsupported("a reply is not ended for repeating itself")] = None
     logprob_token_ids: Annotated[Any, Unsupported("only the likeliest tokens can be reported")] = None
     return_token_offsets: Annotated[Any, Unsupported("the offsets of tokens are not reported")] = None
-    routed_experts_prompt_start: Annotated[Any, Unsupported("routed experts are not reported")] = None
 
     def sampling(self, **own: Any) -> SamplingParams:
         """`own` are the parameters that the dialect spells in its own way. Those that are None are not set."""
@@ -154,6 +154,7 @@ class SingleReplyRequest(TextRequest):
     prompt_logprobs: Annotated[Any, Unsupported(_CHAT_ONLY, None)] = None
     return_token_ids: Annotated[Any, Unsupported(_CHAT_ONLY)] = None
     return_prompt_text: Annotated[Any, Unsupported(_CHAT_ONLY)] = None
+    routed_experts_prompt_start: Annotated[Any, Unsupported(_CHAT_ONLY)] = None
     return_tokens_as_token_ids: Annotated[Any, Unsupported(_CHAT_ONLY)] = None
     functions: Annotated[Any, Unsupported("send these as tools")] = None
     modalities: Annotated[Any, Unsupported("only chat completions can answer with speech", [], ["text"])] = None
@@ -182,8 +183,17 @@ class OpenAiRequest(TextRequest):
     return_token_ids: bool = False
     return_prompt_text: bool = False
     return_tokens_as_token_ids: bool = False
+    routed_experts_prompt_start: int = Field(0, ge=0)
+    _with_weight_versions: bool = PrivateAttr(False)
 
-    def apply_server_defaults(self, options: ServerOptions) -> None:
+    @property
+    def with_weight_versions(self) -> bool:
+        return self._with_weight_versions
+
+    def apply_server_defaults(self, options: ServerOptions, settings: EngineConfig) -> None:
+        if self.routed_experts_prompt_start and not settings.sampling.enable_return_routed_experts:
+            raise RequestError("needs --enable-return-routed-experts", "routed_experts_prompt_start")
+        self._with_weight_versions = options.server_dev_mode  # Otherwise the weights never change.
         if options.enable_force_include_usage:
             self.stream_options.include_usage = True
         if "return_tokens_as_token_ids" not in self.model_fields_set:
