@@ -9,11 +9,11 @@ from fixtures.grammars import tool
 from fixtures.miniatures import TEMPLATE, trained_tokenizer, write_json
 from fixtures.oracle import assert_matches, greedy
 from fixtures.replies import chat_reply
-from moonlet import LLM, RequestError, SamplingParams
+from moonlet import LLM, SamplingParams
 from moonlet.inputs.chat.markers import CALLS
 
 TOOLS = [tool({"properties": {"a": {"type": "integer"}}})]
-SECTION, CALL, ARGUMENTS, END_CALL, END_SECTION, _ = vars(CALLS["deepseek_v31"]).values()
+SECTION, CALL, ARGUMENTS, END_CALL, END_SECTION, *_ = vars(CALLS["deepseek_v31"]).values()
 
 
 @pytest.fixture(scope="module")
@@ -57,8 +57,3 @@ def test_deepseeks_own_reasoning_and_calls(deepseek, script):
         reply = chat_reply(llm, "Go", SamplingParams(max_tokens=99), tools=TOOLS)
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("Hm.", "On it.", "tool_calls")
     assert [(call.name, call.arguments) for call in reply.tool_calls] == [("f", '{"a": 1}')]
-
-
-def test_tools_in_the_older_format_are_refused_by_name(deepseek):
-    with LLM(deepseek, chat_template=TEMPLATE + "```json") as llm, pytest.raises(RequestError, match="V3 and R1"):
-        llm.chat("Go", tools=TOOLS)

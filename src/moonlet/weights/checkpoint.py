@@ -13,6 +13,7 @@ from moonlet.common.errors import LoadError
 from moonlet.kernels.interface import CPU
 from moonlet.weights.config_schema import parse_config
 from moonlet.weights.files import Files
+from moonlet.weights.overrides import with_overrides
 from moonlet.weights.source import Source
 from moonlet.weights.tokenizer_files import TokenizerFiles
 
@@ -45,6 +46,7 @@ class Checkpoint(ABC):
         self.name = files.name
         self.tokenizer_files: TokenizerFiles | None = None  # set if --tokenizer names another tokenizer
         self.adapter: Files | None = None  # set if the user has named an adapter, whose base this is
+        self._is_overridden = False
 
     @property
     @abstractmethod
@@ -64,6 +66,11 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def _read_own(self, name: str) -> bytes: ...
+
+    def override(self, overrides: Config) -> None:
+        """Applies --hf-overrides."""
+        self.config = with_overrides(self.config, overrides)
+        self._is_overridden = True
 
     def has(self, name: str) -> bool:
         other = self._other_files_for(name)
@@ -98,6 +105,8 @@ class Checkpoint(ABC):
 
     def describe(self, name: str) -> str:
         """Names a file in an error message."""
+        if name == "config.json" and self._is_overridden:
+            return f"{name} of {self.name} with --hf-overrides"
         return f"{name} of {(self._other_files_for(name) or self.files).name}"
 
     @property

@@ -54,6 +54,11 @@ class HuggingFaceCheckpoint(Checkpoint):
         self._scheme = self._read_scheme()
         self.quantization = self._scheme.method
 
+    def override(self, overrides: Config) -> None:
+        super().override(overrides)
+        self._scheme = self._read_scheme()
+        self.quantization = self._scheme.method
+
     @cached_property
     def weight_files(self) -> list[str]:
         return shards_among(self.files.sizes, set(self._weight_map.values()))

@@ -15,7 +15,7 @@ from moonlet.inputs.chat.parser import Parser
 from moonlet.inputs.chat.tokenizer import Tokenizer
 from moonlet.inputs.chat.writer import ReplyWriter
 
-SECTION, CALL, ARGUMENTS, END_CALL, END_SECTION, _ = vars(CALLS["kimi_k2"]).values()
+SECTION, CALL, ARGUMENTS, END_CALL, END_SECTION, *_ = vars(CALLS["kimi_k2"]).values()
 FAMILIES = {
     "vl": (Markers(THINKING["kimi"]), []),
     "k2": (

@@ -71,7 +71,7 @@ def test_advice_on_sampling_and_every_end_token_are_passed_on(llama):
     assert advice == {"temperature": 0.6, "top_k": 20, "eos_token_id": [0, 2]}
 
 
-@pytest.mark.parametrize("keys", [{"model": "llama"}, {"pre": "falcon"}, {"pre": None}])
+@pytest.mark.parametrize("keys", [{"model": "rwkv"}, {"pre": "falcon"}, {"pre": None}])
 def test_another_tokenizer_is_refused_by_name(keys, llama):
     with pytest.raises(LoadError, match=rf"file\.gguf .* {next(iter(keys.values()))!r}"):
         files(llama, **keys)

@@ -56,24 +56,23 @@ class JsonCallReader:
 
     def __init__(self, writer: CallWriter) -> None:
         self._writer = writer
-        self._depth = 0
+        self._nesting = _Nesting()
         self._call_depth = 0  # the depth of a call's own keys: 1, or 2 in a list
-        self._in_string = False
-        self._after_backslash = False
         self._begin_call()
 
     def feed(self, text: str) -> tuple[list[CallEvent], str | None]:
         """Returns the events, and once the value is complete, the text after it. The value starts with `{` or `[`."""
         events: list[CallEvent] = []
+        nesting = self._nesting
         if not self._call_depth:
             self._call_depth = 2 if text.startswith("[") else 1
         for index, character in enumerate(text):
-            if self._depth == self._call_depth and not self._in_string and character in ":,}":
+            if nesting.depth == self._call_depth and not nesting.in_string and character in ":,}":
                 events += self._end_key_or_value(character)
-            elif self._depth >= self._call_depth:
+            elif nesting.depth >= self._call_depth:
                 self._characters.append(character)
-            self._track_nesting(character)
-            if not self._depth:
+            nesting.follow(character)
+            if not nesting.depth:
                 return events, text[index + 1 :]
         if self._has_name and self._key == "arguments":
             events += self._writer.arguments(self._take_text())
@@ -112,18 +111,56 @@ class JsonCallReader:
         self._characters = []
         return text
 
-    def _track_nesting(self, character: str) -> None:
+
+class NamedCallReader:
+    """Follows a call that has its name before its JSON arguments: DeepSeek-V3's, and that of Mistral's later models."""
+
+    def __init__(self, writer: CallWriter) -> None:
+        self._writer = writer
+        self._head: list[str] | None = []  # all that stands before the arguments, or None once they have begun
+        self._nesting = _Nesting()
+
+    def feed(self, text: str) -> tuple[list[CallEvent], str | None]:
+        """Returns the events, and once the arguments are complete, the text after them."""
+        events: list[CallEvent] = []
+        if self._head is not None:
+            head, brace, rest = text.partition("{")
+            self._head.append(head)
+            if not brace:
+                return [], None
+            name = re.split(r"[\s\[`]", "".join(self._head).strip())[0]
+            self._head = None
+            text = brace + rest
+            if not name:
+                return [], text
+            events += self._writer.start(name)
+        for index, character in enumerate(text):
+            self._nesting.follow(character)
+            if not self._nesting.depth:
+                return [*events, *self._writer.arguments(text[: index + 1]), *self._writer.end()], text[index + 1 :]
+        return events + self._writer.arguments(text), None
+
+
+class _Nesting:
+    """Where a place in a JSON text is."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.in_string = False
+        self._after_backslash = False
+
+    def follow(self, character: str) -> None:
         if self._after_backslash:
             self._after_backslash = False
-        elif self._in_string:
-            self._in_string = character != '"'
+        elif self.in_string:
+            self.in_string = character != '"'
             self._after_backslash = character == "\\"
         elif character == '"':
-            self._in_string = True
+            self.in_string = True
         elif character in "{[":
-            self._depth += 1
+            self.depth += 1
         elif character in "}]":
-            self._depth -= 1
+            self.depth -= 1
 
 
 def _string_value(text: str) -> str:

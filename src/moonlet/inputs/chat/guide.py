@@ -64,10 +64,7 @@ class Guide:
         if self._forced:
             return Allowed(only=self._forced[0], preferred=list(self._openers), forced=list(self._forced))
         if self._matcher:
-            mask = self._matcher.compute_bitmask()
-            if self._matcher.is_error():
-                raise self._too_complex(self._matcher)
-            return Allowed(mask=mask, preferred=list(self._openers), forced=self._matcher.compute_ff_tokens())
+            return self._allowed_by(self._matcher)
         if self._calls and self._parser.undecided_text == XmlCalls.bare_opener[:-1]:
             return Allowed(banned=[*self._banned, *self._calls.bad_opener_endings])
         return Allowed(banned=self._banned)
@@ -89,12 +86,18 @@ class Guide:
                 self._matcher.consume_token(token)
         elif self._calls_matcher and parser.state not in (ParserState.REASONING, ParserState.ANSWER):
             # A token that ends an opener written as text may hold the start of the call as well.
-            self._calls_matcher.try_consume_tokens(parser.tokenizer.encode_text(parser.after_marker))
+            self._calls_matcher.try_consume_tokens(parser.tokenizer.encode_verbatim(parser.after_marker))
             self._matcher = self._calls_matcher
+
+    def _allowed_by(self, matcher: "LLMatcher") -> Allowed:
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            raise self._too_complex(matcher)
+        return Allowed(mask=mask, preferred=list(self._openers), forced=matcher.compute_ff_tokens())
 
     def _choose_constraint(self) -> None:
         """Called while the text is free. It may force tokens, or put the answer's grammar in force."""
-        encode = self._parser.tokenizer.encode
+        encode = self._parser.tokenizer.encode_output
         thinking = self._parser.markers.thinking
         if thinking and self._parser.state is ParserState.REASONING:
             self._may_think = False
@@ -105,9 +108,9 @@ class Guide:
             return
 
         call_format = self._parser.markers.calls if self._calls else None
-        openers = [thinking.open] if thinking and self._may_think else []
-        if thinking and thinking.padded and self._reasoning_tokens:
-            self._forced += encode("\n\n")
+        openers = [thinking.before + thinking.open] if thinking and self._may_think else []
+        if thinking and thinking.padded and thinking.after and self._reasoning_tokens:
+            self._forced += encode(thinking.after)
             self._reasoning_tokens = 0
         elif call_format and self._must_call:
             self._forced += encode(call_format.openers[0])

@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby, pairwise
 
 from moonlet.inputs.chat.conversation import Message
 from moonlet.inputs.chat.messages import compact
@@ -52,6 +52,37 @@ def in_call_order(messages: Sequence[Message]) -> list[Message]:
         for target, source in zip(results, sorted(results, key=answered.__getitem__), strict=True):
             ordered[target] = messages[source]
     return ordered
+
+
+def one_call_per_turn(messages: Sequence[Message]) -> list[Message]:
+    """Gives each of a turn's calls a turn of its own, followed by its result, for models that make one at a time."""
+    result: list[Message] = []
+    starts = [index for index, message in enumerate(messages) if message.role == "assistant" or not index]
+    for start, stop in pairwise([*starts, len(messages)]):
+        turn = messages[start:stop]
+        calls = turn[0].tool_calls
+        if len(calls) < 2:
+            result += turn
+            continue
+        answered = answered_calls(turn)
+        pieces = [[Message("assistant", tool_calls=[call])] for call in calls]
+        pieces[0] = [replace(turn[0], tool_calls=calls[:1])]
+        for index, message in enumerate(turn[1:], 1):
+            pieces[answered.get(index, -1)].append(message)
+        result += chain.from_iterable(pieces)
+    return result
+
+
+def text_before_calls(messages: Sequence[Message]) -> list[Message]:
+    """Some templates print either the text of a turn or its calls, so each gets a turn of its own."""
+    result = []
+    for message in messages:
+        if message.tool_calls and any(message.parts):
+            result.append(replace(message, tool_calls=()))
+            result.append(Message(message.role, tool_calls=message.tool_calls))
+        else:
+            result.append(message)
+    return result
 
 
 def without_billing_line(messages: Sequence[Message]) -> list[Message]:

@@ -1,6 +1,7 @@
 """How models mark reasoning and tool calls in their output. The names are vLLM's parser names."""
 
-from collections.abc import Container
+import json
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -10,6 +11,8 @@ class Thinking:
     open: str
     close: str
     padded: bool = False  # newlines next to the markers are layout, not text
+    before: str = ""  # what a `padded` model writes before the opener
+    after: str = "\n\n"  # and after the closer
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class TaggedCalls:
     end_call: str
     end_section: str
     numbered: bool = False  # a name is written as `functions.NAME:N`
+    fenced: bool = False  # `arguments` follows the word "function"; then come the name and a block of Markdown
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -29,23 +33,73 @@ class TaggedCalls:
 
 
 @dataclass(frozen=True)
-class JsonCalls:
-    """An opener, then `{"name": ..., "arguments": ...}` and the closer; or, with no closer, a list of those."""
+class OpenedCalls:
+    """A call follows one of the openers, and a reader of its own takes it from there."""
 
     openers: tuple[str, ...]
     closer: str | None = None
+    inner_markers: ClassVar[tuple[str, ...]] = ()  # the reader gets these as text, even if they are special tokens
+
+    def bare_openers(self, tool_names: Collection[str]) -> Sequence[str]:
+        """The first words of a call that the model may write without an opener."""
+        return ()
 
 
 @dataclass(frozen=True)
-class XmlCalls:
+class JsonCalls(OpenedCalls):
+    """An opener, then `{"name": ..., "arguments": ...}` and the closer; or, with no closer, a list of those."""
+
+
+@dataclass(frozen=True)
+class LlamaCalls(OpenedCalls):
+    """One `{"name": ..., "parameters": ...}`, most often without an opener.
+
+    Only the name of one of the tools tells that from an answer in JSON.
+    """
+
+    def bare_openers(self, tool_names: Collection[str]) -> Sequence[str]:
+        names = [json.dumps(name, ensure_ascii=False) for name in tool_names]
+        return [f'{{{kind}"name": {name},' for name in names for kind in ("", '"type": "function", ')]
+
+
+@dataclass(frozen=True)
+class MistralCalls(OpenedCalls):
+    """An opener and a list in JSON. In later models each call is an opener, a name, `[ARGS]` and JSON."""
+
+    inner_markers: ClassVar[tuple[str, ...]] = ("[CALL_ID]", "[ARGS]")
+
+
+@dataclass(frozen=True)
+class GlmCalls(OpenedCalls):
+    """An opener, a name, each key and each value between markers, and the closer. GLM-4.5 puts them on lines."""
+
+    inner_markers: ClassVar[tuple[str, ...]] = (
+        "<arg_key>",
+        "</arg_key>",
+        "<arg_value>",
+        "</arg_value>",
+        "</tool_call>",
+    )
+
+
+@dataclass(frozen=True)
+class XmlCalls(OpenedCalls):
     """An opener, `<function=NAME>`, each value on lines of its own in `<parameter=KEY>`, and the closer."""
 
-    openers: tuple[str, ...]
-    closer: str
     bare_opener: ClassVar[str] = "<function="  # Qwen3-Coder often starts a call with this, and no opener
 
+    def bare_openers(self, tool_names: Collection[str]) -> Sequence[str]:
+        return (self.bare_opener,)
 
-Calls = TaggedCalls | JsonCalls | XmlCalls
+
+@dataclass(frozen=True)
+class HarmonyCalls:
+    """gpt-oss addresses a message to a function. `harmony.py` has the parser and the guide of its whole format."""
+
+    openers: tuple[str, ...] = ("<|channel|>",)
+
+
+Calls = TaggedCalls | OpenedCalls | HarmonyCalls
 
 
 @dataclass(frozen=True)
@@ -63,19 +117,27 @@ class Markers:
 
 THINKING = {
     "deepseek_r1": Thinking("<think>", "</think>", padded=True),
+    "glm45": Thinking("<think>", "</think>", padded=True, before="\n", after=""),
     "kimi": Thinking("◁think▷", "◁/think▷"),
     "kimi_k2": Thinking("<think>", "</think>"),
+    "mistral": Thinking("[THINK]", "[/THINK]"),
+    "openai_gptoss": Thinking("<|channel|>analysis<|message|>", "<|end|>"),
     "qwen3": Thinking("<think>", "</think>", padded=True),
 }
 
+_DEEPSEEK = (
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁call▁begin｜>",
+    "<｜tool▁sep｜>",
+    "<｜tool▁call▁end｜>",
+    "<｜tool▁calls▁end｜>",
+)
+
 CALLS: dict[str, Calls] = {
-    "deepseek_v31": TaggedCalls(
-        "<｜tool▁calls▁begin｜>",
-        "<｜tool▁call▁begin｜>",
-        "<｜tool▁sep｜>",
-        "<｜tool▁call▁end｜>",
-        "<｜tool▁calls▁end｜>",
-    ),
+    "deepseek_v3": TaggedCalls(*_DEEPSEEK, fenced=True),
+    "deepseek_v31": TaggedCalls(*_DEEPSEEK),
+    "glm45": GlmCalls(("<tool_call>",), "</tool_call>"),
+    "glm47": GlmCalls(("<tool_call>",), "</tool_call>"),
     "granite": JsonCalls(("<|tool_call|>", "<tool_call>")),
     "hermes": JsonCalls(("<tool_call>",), "</tool_call>"),
     "kimi_k2": TaggedCalls(
@@ -86,5 +148,8 @@ CALLS: dict[str, Calls] = {
         "<|tool_calls_section_end|>",
         numbered=True,
     ),
+    "llama3_json": LlamaCalls(("<|python_tag|>",)),
+    "mistral": MistralCalls(("[TOOL_CALLS]",)),
+    "openai": HarmonyCalls(),
     "qwen3_coder": XmlCalls(("<tool_call>",), "</tool_call>"),
 }

@@ -1,17 +1,19 @@
 """Splits a model's output into reasoning, answer and tool calls as it is written."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from enum import IntEnum, auto
 
-from moonlet.inputs.chat.calls import CallEvent, CallWriter, JsonCallReader, tagged_name
+from moonlet.inputs.chat.calls import CallEvent, CallWriter, JsonCallReader, NamedCallReader, tagged_name
 from moonlet.inputs.chat.events import Reasoning, Text
-from moonlet.inputs.chat.markers import JsonCalls, Markers, TaggedCalls, XmlCalls
+from moonlet.inputs.chat.glm_calls import GlmCallReader
+from moonlet.inputs.chat.markers import GlmCalls, LlamaCalls, Markers, MistralCalls, OpenedCalls, TaggedCalls, XmlCalls
 from moonlet.inputs.chat.scanner import Scanner
 from moonlet.inputs.chat.tokenizer import Tokenizer
 from moonlet.inputs.chat.xml_calls import ParameterTypes, XmlCallReader
 
 Piece = Reasoning | Text | CallEvent
+CallReader = JsonCallReader | NamedCallReader | XmlCallReader
 
 _WHITESPACE = " \n\r\t"
 _PROMPT_ENDING_TOKENS = 16  # enough for any marker, even one that is spelled out
@@ -21,13 +23,13 @@ class ParserState(IntEnum):
     REASONING = auto()
     ANSWER = auto()
     SECTION = auto()  # between tagged calls
-    NAME = auto()  # in a tagged call's name
+    NAME = auto()  # in a tagged call's name, or in the header of one of gpt-oss's messages
     ARGUMENTS = auto()  # in a tagged call's arguments
     OPENED = auto()  # after the opener of a call in JSON or XML
     CALL = auto()  # in a call in JSON or XML
 
 
-def _transitions(markers: Markers) -> dict[ParserState, dict[str, ParserState]]:
+def _transitions(markers: Markers, bare_openers: Collection[str]) -> dict[ParserState, dict[str, ParserState]]:
     """The markers that each state listens for, and where they lead. One that leads to the same state is dropped."""
     in_prose: dict[str, ParserState] = {}
     only_in_answer: dict[str, ParserState] = {}
@@ -48,13 +50,12 @@ def _transitions(markers: Markers) -> dict[ParserState, dict[str, ParserState]]:
         table[ParserState.SECTION] = in_section
         table[ParserState.ARGUMENTS] = in_section
         table[ParserState.NAME] = in_section | {calls.arguments: ParserState.ARGUMENTS}
-    elif isinstance(calls, JsonCalls | XmlCalls):
+    elif isinstance(calls, OpenedCalls):
         in_prose |= dict.fromkeys(calls.openers, ParserState.OPENED)
         if calls.closer:
             in_prose[calls.closer] = ParserState.ANSWER
-        if isinstance(calls, XmlCalls):
-            # In its reasoning, a model may write out a call that it is only considering.
-            only_in_answer[calls.bare_opener] = ParserState.OPENED
+        # In its reasoning, a model may write out a call that it is only considering.
+        only_in_answer = dict.fromkeys(bare_openers, ParserState.OPENED)
 
     table[ParserState.REASONING] = in_prose
     table[ParserState.ANSWER] = in_prose | only_in_answer
@@ -73,10 +74,16 @@ class Parser:
         tokenizer: Tokenizer,
         prompt: Sequence[int] = (),
         parameter_types: ParameterTypes | None = None,
+        tool_names: Collection[str] = (),
+        starts_turn: bool = False,
     ) -> None:
-        """The end of the `prompt` tells where the reply starts, since a template may ignore the thinking switch."""
+        """The end of the `prompt` tells where the reply starts, since a template may ignore the thinking switch.
+
+        If the reply `starts_turn`, the layout that a model writes before its first word is dropped.
+        """
         self.markers = markers
         self.tokenizer = tokenizer
+        self.tool_names = tool_names
         self._parameter_types = parameter_types
 
         thinking = markers.thinking
@@ -88,9 +95,12 @@ class Parser:
         self.after_marker = ""  # the part of a call that came in the same token as its opener
         self.calls = CallWriter()
 
-        self._transitions = _transitions(markers)
+        opened = markers.calls if isinstance(markers.calls, OpenedCalls) else OpenedCalls(())
+        self._bare_openers = frozenset(opened.bare_openers(tool_names))
+        self._transitions = _transitions(markers, self._bare_openers)
         control = tokenizer.control
         self._marker_tokens = {control[each]: each for each in self._transitions[ParserState.ANSWER] if each in control}
+        self._inner_tokens = {control[each] for each in opened.inner_markers if each in control}
         self._text_markers = {
             state: [marker for marker in moves if marker not in control] for state, moves in self._transitions.items()
         }
@@ -98,9 +108,16 @@ class Parser:
 
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # a token may end inside a character
         self._scanner = Scanner()
-        self._reader: JsonCallReader | XmlCallReader = JsonCallReader(self.calls)
+        self._reader: CallReader = JsonCallReader(self.calls)
+        self._fenced_reader: NamedCallReader | None = None  # of a fenced call, until its arguments have ended
         self._held = ""  # a call's name, or text that the next marker decides about
         self._skipped = self._padding if starts_in_reasoning else ""  # characters to drop until other text comes
+        if starts_turn and self.prompt_has_thinking:
+            self._skipped = self._padding
+        if starts_turn and tokenizer.adds_prefix_space:
+            self._skipped += " "
+        # Llama may put a semicolon between its calls.
+        self._after_call = _WHITESPACE + ";" if isinstance(markers.calls, LlamaCalls) else _WHITESPACE
 
     @property
     def undecided_text(self) -> str:
@@ -115,6 +132,8 @@ class Parser:
         """A `hidden` token has no text, but is still a marker if it is one."""
         self.previous_state = self.state
         self.after_marker = ""
+        if self.state is ParserState.CALL and token in self._inner_tokens:
+            return self._read(self._utf8.decode(self.tokenizer.bytes_of(token)))
         if token in self._marker_tokens:
             return self._flush() + self._follow(self._marker_tokens[token])
         return self._read(self._utf8.decode(b"" if hidden else self.tokenizer.bytes_of(token)))
@@ -167,7 +186,7 @@ class Parser:
         pieces = self._write(before)
         if marker:
             pieces += self._follow(marker)
-        if marker == XmlCalls.bare_opener:
+        if marker and marker in self._bare_openers:
             rest = marker + rest  # it is also the start of the call
         self.after_marker = rest
         return pieces, rest
@@ -178,21 +197,31 @@ class Parser:
         self._held += text.removesuffix(body)
         if not body:
             return [], ""
-        if body[0] == "<" and isinstance(self.markers.calls, XmlCalls):
-            self._reader = XmlCallReader(self.calls, self._parameter_types)
-        elif body[0] in "{[":
-            self._reader = JsonCallReader(self.calls)
-        else:
+        reader = self._reader_for(body[0])
+        if reader is None:
             return self._return_to_answer(), body
+        self._reader = reader
         self.state = ParserState.CALL
         self._held = ""
         return [], body
+
+    def _reader_for(self, first_character: str) -> CallReader | None:
+        call_format = self.markers.calls
+        if first_character in "{[":
+            return JsonCallReader(self.calls)
+        if isinstance(call_format, XmlCalls) and first_character == "<":
+            return XmlCallReader(self.calls, self._parameter_types)
+        if isinstance(call_format, GlmCalls):
+            return GlmCallReader(self.calls, self._parameter_types)
+        if isinstance(call_format, MistralCalls):
+            return NamedCallReader(self.calls)
+        return None
 
     def _read_call(self, text: str) -> tuple[list[Piece], str]:
         events, rest = self._reader.feed(text)
         if rest is not None:
             self.state = ParserState.ANSWER
-            self._skipped = _WHITESPACE
+            self._skipped = self._after_call
         return list(events), rest or ""
 
     def _return_to_answer(self) -> list[Piece]:
@@ -206,10 +235,24 @@ class Parser:
         if self.state is ParserState.NAME:
             self._held += text
         elif self.state is ParserState.ARGUMENTS:
-            return list(self.calls.arguments(text))
+            return self._write_arguments(text)
         elif self.state in (ParserState.REASONING, ParserState.ANSWER):
             return self._write_prose(text)
         return []
+
+    def _write_arguments(self, text: str) -> list[Piece]:
+        if not self._is_fenced:
+            return list(self.calls.arguments(text))
+        if self._fenced_reader is None:
+            return []
+        events, rest = self._fenced_reader.feed(text)
+        if rest is not None:
+            self._fenced_reader = None
+        return list(events)
+
+    @property
+    def _is_fenced(self) -> bool:
+        return isinstance(self.markers.calls, TaggedCalls) and self.markers.calls.fenced
 
     def _write_prose(self, text: str) -> list[Piece]:
         text = text.lstrip(self._skipped)
@@ -231,10 +274,12 @@ class Parser:
         if state is self.state and state is not ParserState.NAME:
             return []
 
-        name = tagged_name(self._held) if self.state is ParserState.NAME else ""
+        name = tagged_name(self._held) if self.state is ParserState.NAME and not self._is_fenced else ""
         events = self.calls.start(name) if name else []
         if state is not ParserState.ARGUMENTS:
             events += self.calls.end()
+        elif self._is_fenced:
+            self._fenced_reader = NamedCallReader(self.calls)
         elif not name:
             state = ParserState.SECTION
 

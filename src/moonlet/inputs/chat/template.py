@@ -78,12 +78,21 @@ class Template:
         has_own_format = "sample_value" in as_object and not any(spelling in as_object for spelling in spellings)
         return not has_own_format
 
+    @cached_property
+    def calls_need_null_content(self) -> bool:
+        """Whether a turn's calls are printed only if its content is None, as in DeepSeek-V3's first template."""
+        text = json.dumps(_SAMPLE_ARGUMENTS)
+        return text not in self._render_turn(text, "") and text in self._render_turn(text, None)
+
     def _render_call(self, arguments: object) -> str:
+        return self._render_turn(arguments, None if self.calls_need_null_content else "")
+
+    def _render_turn(self, arguments: object, content: str | None) -> str:
         call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": arguments}}
         return self._try_render(
             [
                 {"role": "user", "content": _SAMPLE_TEXT},
-                {"role": "assistant", "content": "", "tool_calls": [call]},
+                {"role": "assistant", "content": content, "tool_calls": [call]},
                 {"role": "tool", "content": _SAMPLE_TEXT, "tool_call_id": call["id"], "name": "f"},
             ]
         )

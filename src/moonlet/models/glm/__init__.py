@@ -10,7 +10,7 @@ from moonlet.models.decoders.gqa import GqaTextConfig, gqa_attention, gqa_rotary
 from moonlet.models.decoders.grouped_moe import GroupedMoeConfig, dense_or_grouped_moe
 from moonlet.models.decoders.mla import MlaTextConfig, mla_decoder
 from moonlet.models.family import Family, Network, Wanted
-from moonlet.models.prompter import Prompter
+from moonlet.models.template_prompter import TemplatePrompter
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.config_schema import NonNegativeInt, PositiveFloat
 from moonlet.weights.loader import Loader
@@ -49,7 +49,7 @@ def flash_network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Netwo
     return Network(mla_decoder(checkpoint.parse(GlmFlashConfig), load))
 
 
-class GlmPrompter(Prompter):
+class GlmPrompter(TemplatePrompter):
     end_tokens = ("<|endoftext|>", "<|user|>", "<|observation|>")
     typeable = ("/nothink",)  # A user turns thinking off with this word.
     splits_reasoning = True

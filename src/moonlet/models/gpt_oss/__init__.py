@@ -2,6 +2,6 @@
 
 from moonlet.models.family import Family
 from moonlet.models.gpt_oss.network import network
-from moonlet.models.prompter import Prompter
+from moonlet.models.gpt_oss.prompter import HarmonyPrompter
 
-FAMILY = Family(network, Prompter)
+FAMILY = Family(network, HarmonyPrompter)

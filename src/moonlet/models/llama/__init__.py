@@ -1,8 +1,8 @@
-"""Llama, as SmolLM2 uses it."""
+"""Llama 3, and the models that share its architecture, such as SmolLM2."""
 
 from moonlet.models.decoders.gqa import GqaTextConfig, gqa_decoder
 from moonlet.models.family import Family, Network, Wanted
-from moonlet.models.prompter import Prompter
+from moonlet.models.template_prompter import TemplatePrompter
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader
 
@@ -11,4 +11,9 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
     return Network(gqa_decoder(checkpoint.parse(GqaTextConfig), load))
 
 
-FAMILY = Family(network, Prompter)
+class LlamaPrompter(TemplatePrompter):
+    end_tokens = ("<|eot_id|>", "<|eom_id|>")
+    splits_reasoning = True
+
+
+FAMILY = Family(network, LlamaPrompter)

@@ -2,7 +2,7 @@
 
 from moonlet.models.decoders.gqa import SlidingTextConfig, gqa_decoder
 from moonlet.models.family import Family, Network, Wanted
-from moonlet.models.prompter import Prompter
+from moonlet.models.template_prompter import TemplatePrompter
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader
 
@@ -17,4 +17,4 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
     return Network(gqa_decoder(checkpoint.parse(MistralConfig), load))
 
 
-FAMILY = Family(network, Prompter)
+FAMILY = Family(network, TemplatePrompter)

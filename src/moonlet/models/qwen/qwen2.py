@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from msgspec import field
 
+from moonlet.inputs.chat.markers import CALLS, Markers
 from moonlet.models.decoders.gqa import SlidingTextConfig, gqa_decoder
 from moonlet.models.family import Network, Wanted
 from moonlet.models.qwen.prompter import QwenPrompter
@@ -33,6 +34,8 @@ def network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> Network:
 
 
 class Qwen2Prompter(QwenPrompter):
+    markers = Markers(calls=CALLS["hermes"])
+
     def makers_sampling(self, thinking: bool) -> Mapping[str, Any]:
         """The advice of Qwen3's model cards is not for these models."""
         return {}

@@ -7,6 +7,7 @@ Settings that the file does not have at all get the values of the published mode
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from moonlet.weights.checkpoint import Config
 from moonlet.weights.gguf.decoders import GgufDecoder
 from moonlet.weights.gguf.header import Header
 from moonlet.weights.gguf.names import Names, numbered, renamed, under, views_of
-from moonlet.weights.gguf.tensors import GgufTensor, JoinedRows, StackedFrames
+from moonlet.weights.gguf.tensors import GgufTensor, JoinedRows, OffsetGain, StackedFrames
 from moonlet.weights.gguf.vocabulary import GgufVocabulary
 from moonlet.weights.part import Shape
 
@@ -36,8 +37,12 @@ class _Mmproj:
         self.heads = self.vision["attention.head_count"]
         self.layers = self.count_layers("v")
         self.mlp_width = math.prod(self.views["v.blk.0.ffn_up.weight"].shape) // self.width
-        self.side = math.isqrt(math.prod(self.views["v.position_embd.weight"].shape) // self.width)  # in patches
         self.normalization = {key: self.vision[key] for key in ("image_mean", "image_std")}
+
+    @cached_property
+    def side(self) -> int:
+        """The side of the table of learned positions, in patches."""
+        return math.isqrt(math.prod(self.views["v.position_embd.weight"].shape) // self.width)
 
     def count_layers(self, encoder: str) -> int:
         """`encoder` is "v" for vision or "a" for audio."""
@@ -62,20 +67,38 @@ def _block_names(norms: tuple[str, str], output: str, mlp: tuple[str, str], **qk
 _SEPARATE_QKV = {f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"}
 
 
-def _smolvlm(text: GgufDecoder, file: _Mmproj) -> GgufModel:
+def _siglip(file: _Mmproj) -> tuple[Config, Names]:
     mlp = "mlp.fc1", "mlp.fc2"
     if file.views["v.blk.0.ffn_up.weight"].shape[1] != file.width:  # early converters swapped the two
         mlp = mlp[::-1]
     block = _block_names(("layer_norm1", "layer_norm2"), "self_attn.out_proj", mlp, **_SEPARATE_QKV)
-    encoder = numbered("v.blk", "encoder.layers", file.layers, block) | {
+    names = numbered("v.blk", "encoder.layers", file.layers, block) | {
         "v.patch_embd": "embeddings.patch_embedding",
         "v.position_embd": "embeddings.position_embedding",
         "v.post_ln": "post_layernorm",
     }
+    return {**file.sizes(), "patch_size": file.patch, "image_size": file.side * file.patch}, names
+
+
+def _gemma3(text: GgufDecoder, file: _Mmproj) -> GgufModel:
+    vision, encoder = _siglip(file)
+    projector = {"mm.input_projection": "mm_input_projection", "mm.soft_emb_norm": "mm_soft_emb_norm"}
+    names = under("vision_tower.vision_model", encoder) | under("multi_modal_projector", projector)
+    tokens = (file.side // file.vision.get("projector.scale_factor", 4)) ** 2
+    config = _multimodal_config(text, "Gemma3ForConditionalGeneration")
+    config |= {"vision_config": vision, "mm_tokens_per_image": tokens}
+    gain = "mm.soft_emb_norm.weight"
+    encoders = renamed({**file.views, gain: OffsetGain(file.views[gain])}, names)
+    tensors = text.tensors("language_model.model", "language_model.lm_head") | encoders
+    return GgufModel(config, tensors, {"image_processor": file.normalization})
+
+
+def _smolvlm(text: GgufDecoder, file: _Mmproj) -> GgufModel:
+    vision, encoder = _siglip(file)
     names = under("model.vision_model", encoder) | {"mm.model.fc": "model.connector.modality_projection.proj"}
     config = {
         **_multimodal_config(text, "SmolVLMForConditionalGeneration"),
-        "vision_config": {**file.sizes(), "patch_size": file.patch, "image_size": file.side * file.patch},
+        "vision_config": vision,
         "scale_factor": file.vision["projector.scale_factor"],
     }
     longest_edge = file.vision.get("preproc_image_size")
@@ -84,11 +107,17 @@ def _smolvlm(text: GgufDecoder, file: _Mmproj) -> GgufModel:
     return GgufModel(config, tensors, {"image_processor": file.normalization | size})
 
 
-def _kimi_vl(text: GgufDecoder, file: _Mmproj) -> GgufModel:
+def _joined_qkv(file: _Mmproj) -> dict[str, GgufTensor]:
+    """Takes the queries, keys and values out of the file's views, and returns them as the original's one matrix."""
     tensors = dict[str, GgufTensor]()
     for name in [name for name in file.views if ".attn_q." in name]:
         parts = [file.views.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
         tensors[name.replace("attn_q", "attn_qkv")] = JoinedRows(parts)
+    return tensors
+
+
+def _kimi_vl(text: GgufDecoder, file: _Mmproj) -> GgufModel:
+    tensors = _joined_qkv(file)
     projector = under("multi_modal_projector", {"mm.input_norm": "pre_norm", "mm.1": "linear_1", "mm.2": "linear_2"})
     limit = 16384 if "2506" in file.header.metadata.get("general.name", "") else 4096  # that release raised it
     config = _multimodal_config(text, "KimiVLForConditionalGeneration") | {
@@ -138,6 +167,34 @@ def _kimi_tensors(
     }
     encoders = renamed(file.views | qkv, under("vision_tower", encoder) | projector)
     return text.tensors("language_model.model", "language_model.lm_head") | encoders
+
+
+def _qwen2_5_vl(text: GgufDecoder, file: _Mmproj) -> GgufModel:
+    period = file.vision["n_wa_pattern"]  # One block in so many attends over the whole picture.
+    vision = {
+        "hidden_size": file.width,
+        "intermediate_size": file.mlp_width,
+        "depth": file.layers,
+        "num_heads": file.heads,
+        "out_hidden_size": text.config["hidden_size"],
+        "patch_size": file.patch,
+        "fullatt_block_indexes": list(range(period - 1, file.layers, period)),
+        "window_size": file.vision.get("window_size", 112),
+        "tokens_per_second": 2,
+    }
+    block = _block_names(
+        ("norm1", "norm2"), "attn.proj", ("mlp.up_proj", "mlp.down_proj"), attn_qkv="attn.qkv", ffn_gate="mlp.gate_proj"
+    )
+    names = numbered("v.blk", "blocks", file.layers, block) | {"v.patch_embd": "patch_embed.proj"}
+    names |= under("merger", {"v.post_ln": "ln_q", "mm.0": "mlp.0", "mm.2": "mlp.2"})
+    rearranged = _joined_qkv(file) | {"v.patch_embd.weight": _kernel_of_frames(file)}
+    tensors = text.tensors() | renamed({**file.views, **rearranged}, under("visual", names))
+    config = _multimodal_config(text, "Qwen2_5_VLForConditionalGeneration") | {"vision_config": vision}
+    return GgufModel(config, tensors, {"image_processor": file.normalization})
+
+
+def _kernel_of_frames(file: _Mmproj) -> GgufTensor:
+    return StackedFrames([file.views.pop(f"v.patch_embd.weight{frame}") for frame in ("", ".1")])
 
 
 def _qwen(text: GgufDecoder, file: _Mmproj) -> GgufModel:
@@ -219,7 +276,7 @@ def _qwen_vision(
     for n, layer in enumerate(deepstack_layers):
         stored = (f"v.deepstack.{layer}.{name}" for name in ("norm", "fc1", "fc2"))
         names |= under(f"{deepstack}.{n}", dict(zip(stored, merger, strict=True)))
-    kernel = StackedFrames([file.views.pop(f"v.patch_embd.weight{frame}") for frame in ("", ".1")])
+    kernel = _kernel_of_frames(file)
     return config, {**file.views, "v.patch_embd.weight": kernel}, names
 
 
@@ -235,9 +292,11 @@ class _Projector(NamedTuple):
 
 
 _PROJECTORS = {
+    "gemma3": _Projector(("gemma3",), "<start_of_image>", _gemma3),
     "idefics3": _Projector(("llama",), "<image>", _smolvlm),
     "kimik25": _Projector(("deepseek2",), "<|media_begin|>", _kimi_k25),
     "kimivl": _Projector(("deepseek2",), "<|media_start|>", _kimi_vl),
+    "qwen2.5vl_merger": _Projector(("qwen2vl",), "<|image_pad|>", _qwen2_5_vl),
     "qwen3vl_merger": _Projector(("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"), "<|image_pad|>", _qwen),
 }
 

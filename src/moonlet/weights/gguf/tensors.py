@@ -108,6 +108,19 @@ class View(GgufTensor):
         return Matrix.from_codes(self.format, **parts) if "codes" in parts else Matrix(self.format, **parts)
 
 
+class OffsetGain(GgufTensor):
+    """The gain of one of Gemma's norms. Its checkpoint has the distance from one, and the converter adds the one."""
+
+    format = WeightFormat.floats(torch.float32)
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self.shape = view.shape
+
+    def matrix(self, rows: slice) -> Matrix:
+        return Matrix.of(self._view.read().float().view(self.shape[0], -1)[rows] - 1)
+
+
 class JoinedRows(GgufTensor):
     """Small tensors, concatenated along their rows."""
 

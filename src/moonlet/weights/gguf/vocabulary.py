@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from gguf import TokenType
@@ -34,6 +34,14 @@ def _gpt4(digits: str) -> str:
     return "|".join([f"(?i:{_CONTRACTIONS})", _LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
 
 
+def _by_case(ending: str, digits: str) -> str:
+    """GPT-4o and Tekken start a new word at a capital letter."""
+    upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    words = f"{_LEAD}{upper}*{lower}+{ending}", f"{_LEAD}{upper}+{lower}*{ending}"
+    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
+
+
 _SPLITTINGS = {
     name: splitting
     for names, splitting in {
@@ -43,6 +51,9 @@ _SPLITTINGS = {
         ("qwen2", "deepseek-r1-qwen"): _Splitting([_gpt4(r"\p{N}")], nfc=True),
         ("qwen35",): _Splitting([_QWEN35], nfc=True),
         ("llama-bpe", "llama3", "llama-v3"): _Splitting([_gpt4(r"\p{N}{1,3}")], ignore_merges=True, adds_bos=True),
+        ("glm4",): _Splitting([_gpt4(r"\p{N}{1,3}")], ignore_merges=True),
+        ("gpt-4o",): _Splitting([_by_case(f"(?i:{_CONTRACTIONS})?", r"\p{N}{1,3}")], ignore_merges=True),
+        ("tekken",): _Splitting([_by_case("", r"\p{N}")], ignore_merges=True, adds_bos=True),
         ("deepseek-v3",): _Splitting([r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK]),
         ("kimi-k2",): _Splitting([]),  # the family brings its pattern, as no file of Moonshot's has it
     }.items()
@@ -67,25 +78,30 @@ class GgufVocabulary:
         self._sampling = header.under("general.sampling.")
         self.template: str = header.metadata.get("tokenizer.chat_template", "")
         model = self._keys.get("model")
-        if model != "gpt2":
-            raise LoadError(f"The tokenizer of {name} is {model!r}; moonlet reads only byte-level BPE ('gpt2').")
+        if model not in ("gpt2", "llama"):
+            known = "byte-level BPE ('gpt2') and SentencePiece ('llama')"
+            raise LoadError(f"The tokenizer of {name} is {model!r}; moonlet reads {known}.")
         pre = self._keys.get("pre")
-        if pre not in _SPLITTINGS:
+        if model == "gpt2" and pre not in _SPLITTINGS:
             raise LoadError(f"{name} splits text as {pre!r} (tokenizer.ggml.pre), not as {', '.join(_SPLITTINGS)}.")
         self._tokens: list[str] = self._keys["tokens"]
         self._types: list[int] = self._keys["token_type"]
         self._added = {
             id: {"content": token, "special": type != TokenType.USER_DEFINED and not _MARKER.match(token)}
             for id, (token, type) in enumerate(zip(self._tokens, self._types, strict=True))
-            if type not in (TokenType.NORMAL, TokenType.UNUSED)
+            if type not in (TokenType.NORMAL, TokenType.UNUSED, TokenType.BYTE)
         }
         is_kimi = header.metadata.get("general.architecture") == "deepseek2" and self.has_added("<|im_middle|>")
         if pre == "kimi-k2" and not is_kimi:
             raise LoadError(f"{name} has Kimi's tokenizer in another family's model, which moonlet does not support.")
+        if model == "llama":
+            tokenizer = partial(self._sentencepiece, self._keys["scores"])
+        else:
+            tokenizer = partial(self._byte_level, _SPLITTINGS[pre])
         self.files: dict[str, Callable[[], str]] = {
             "tokenizer_config.json": lambda: json.dumps(self._tokenizer_config()),
             "generation_config.json": lambda: json.dumps(self._generation_config()),
-            "tokenizer.json": cache(lambda: json.dumps(self._tokenizer(_SPLITTINGS[pre]))),
+            "tokenizer.json": cache(lambda: json.dumps(tokenizer())),
         }
 
     def has_added(self, token: str) -> bool:
@@ -105,7 +121,37 @@ class GgufVocabulary:
         advice = {key: round(self._sampling[own], 6) for own, key in _SAMPLING.items() if own in self._sampling}
         return {**advice, "eos_token_id": [id for id in map(self._id, ("eos", "eot", "eom")) if id is not None]}
 
-    def _tokenizer(self, splitting: _Splitting) -> Config:
+    def _sentencepiece(self, scores: Sequence[float]) -> Config:
+        """SentencePiece joins the two neighbours that make the piece with the best score, which BPE does by rank."""
+        pieces = [token.replace(" ", "▁") for token in self._tokens]  # The converter gave added pieces real spaces.
+        ids = {piece: id for id, piece in enumerate(pieces) if self._types[id] != TokenType.UNUSED}
+        joinable = [
+            piece for piece, id in ids.items() if self._types[id] == TokenType.NORMAL or not piece.strip("▁\n\t")
+        ]
+        merges = [
+            (piece[:cut], piece[cut:])
+            for piece in sorted(joinable, key=lambda piece: -scores[ids[piece]])
+            for cut in reversed(range(1, len(piece)))
+            if piece[:cut] in ids and piece[cut:] in ids
+        ]
+        as_spelled = dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
+        added = [
+            {"id": id, **entry, **as_spelled, "content": pieces[id], "normalized": pieces[id] != self._tokens[id]}
+            for id, entry in self._added.items()
+        ]
+        has_prefix = self._keys.get("add_space_prefix", True)
+        prefix = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+        decoders = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}]
+        return {
+            "added_tokens": added,
+            "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+            "pre_tokenizer": prefix if has_prefix else None,
+            "model": {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True},
+            "post_processor": self._bos_processor() if self._keys.get("add_bos_token", True) else None,
+            "decoder": {"type": "Sequence", "decoders": decoders},
+        }
+
+    def _byte_level(self, splitting: _Splitting) -> Config:
         as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         splits = [
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

@@ -2,7 +2,16 @@
 
 from collections.abc import Callable, Sequence
 
-from moonlet.inputs.chat.markers import Calls, JsonCalls, TaggedCalls, XmlCalls
+from moonlet.inputs.chat.markers import (
+    Calls,
+    GlmCalls,
+    HarmonyCalls,
+    LlamaCalls,
+    MistralCalls,
+    OpenedCalls,
+    TaggedCalls,
+    XmlCalls,
+)
 from moonlet.inputs.chat.structured.any_order import any_order
 from moonlet.inputs.chat.structured.functions import FunctionSpec, any_arguments
 from moonlet.inputs.chat.structured.input_grammar import CustomToolGrammar
@@ -12,16 +21,17 @@ from moonlet.inputs.chat.structured.shapes import ConstantsShape, Leaf, ObjectSh
 
 SpellMarker = Callable[[str], str]  # gives a marker in Lark, as its control token or as text
 
-_END_OF_VALUE = literal("\n</parameter>\n")
-_HOLDS_END_OF_VALUE = r"/(?s:.*)\n<\/parameter>(?s:.*)/"
-
 
 def call_grammar(
     call_format: Calls, functions: Sequence[FunctionSpec], spell: SpellMarker, single: bool, hold_arguments: bool
 ) -> str:
     """Without `hold_arguments`, only strict functions and custom tools are held to more than their names."""
     rules = RuleSet()
-    writer = _XmlArguments(rules) if isinstance(call_format, XmlCalls) else _JsonArguments(rules)
+    writer: _JsonArguments | _XmlArguments = _JsonArguments(rules)
+    if isinstance(call_format, XmlCalls):
+        writer = _XmlArguments(rules)
+    elif isinstance(call_format, GlmCalls):
+        writer = _GlmArguments(rules, spell)
     arguments = {}
     for function in functions:
         if function.input_grammar and function.input_grammar.can_be_embedded:
@@ -33,10 +43,20 @@ def call_grammar(
     match call_format:
         case TaggedCalls():
             start = _tagged_calls(call_format, arguments, spell, single)
-        case JsonCalls():
-            start = _json_calls(rules, call_format, arguments, spell, single)
         case XmlCalls():
             start = _xml_calls(rules, call_format, arguments, spell, single)
+        case GlmCalls():
+            call = rules.rule(any_of(f"{literal(name)} {rule}" for name, rule in arguments.items()))
+            start = call if single else rf'{call} ("\n"? {spell(call_format.openers[0])} {call})*'
+        case LlamaCalls():
+            start = _llama_call(call_format, arguments)
+        case MistralCalls() if _is_token("[ARGS]", spell):
+            start = _named_calls(rules, call_format, arguments, spell, single)
+        case HarmonyCalls():
+            # The guide holds the header itself, and tells the grammar the name.
+            start = any_of(f"{literal(name)} {spell('<|message|>')} {rule}" for name, rule in arguments.items())
+        case _:
+            start = _json_calls(rules, call_format, arguments, spell, single)
     return rules.grammar(start)
 
 
@@ -44,13 +64,39 @@ def _tagged_calls(call_format: TaggedCalls, arguments: dict[str, str], spell: Sp
     bodies = []
     for name, rule in arguments.items():
         head = f"{literal(f'functions.{name}:')} /[0-9]{{1,5}}/" if call_format.numbered else literal(name)
-        bodies.append(f"{head} {spell(call_format.arguments)} {rule}")
+        if call_format.fenced:
+            bodies.append(rf'"function" {spell(call_format.arguments)} {head} "\n```json\n" {rule} "\n```"')
+        else:
+            bodies.append(f"{head} {spell(call_format.arguments)} {rule}")
     call = f"({spell(call_format.call)} {any_of(bodies)} {spell(call_format.end_call)})"
+    if call_format.fenced and not single:
+        return rf'({call} "\n"?)+ {spell(call_format.end_section)}'
     return f"{call}{'' if single else '+'} {spell(call_format.end_section)}"
 
 
+def _llama_call(call_format: LlamaCalls, arguments: dict[str, str]) -> str:
+    """Llama 3 makes one call in a turn. The white space is there because a token may run on past a bare opener."""
+    key = r'/[ \n]{0,8}"(parameters|arguments)": ?/'
+    return any_of(
+        f'{any_of(map(literal, call_format.bare_openers([name])))} {key} {rule} "}}"'
+        for name, rule in arguments.items()
+    )
+
+
+def _named_calls(
+    rules: RuleSet, call_format: MistralCalls, arguments: dict[str, str], spell: SpellMarker, single: bool
+) -> str:
+    call_id = f"({spell('[CALL_ID]')} /[0-9A-Za-z]{{9}}/)?" if _is_token("[CALL_ID]", spell) else ""
+    call = rules.rule(any_of(f"{literal(name)} {call_id} {spell('[ARGS]')} {rule}" for name, rule in arguments.items()))
+    return call if single else f"{call} ({spell(call_format.openers[0])} {call})*"
+
+
+def _is_token(marker: str, spell: SpellMarker) -> bool:
+    return spell(marker) != literal(marker)
+
+
 def _json_calls(
-    rules: RuleSet, call_format: JsonCalls, arguments: dict[str, str], spell: SpellMarker, single: bool
+    rules: RuleSet, call_format: OpenedCalls, arguments: dict[str, str], spell: SpellMarker, single: bool
 ) -> str:
     """The name comes first, whatever the model's habit: the arguments cannot be held to a schema before it is known."""
     bodies = [literal(f'{{"name": {literal(name)}, "arguments": ') + f" {rule}" for name, rule in arguments.items()]
@@ -66,6 +112,7 @@ def _xml_calls(
     rules: RuleSet, call_format: XmlCalls, arguments: dict[str, str], spell: SpellMarker, single: bool
 ) -> str:
     """Qwen3-Coder often leaves out the opener, and then sometimes the closer, so both are optional."""
+    assert call_format.closer
     bodies = [literal(f"{call_format.bare_opener}{name}>\n") + f" {rule}" for name, rule in arguments.items()]
     block = rules.rule(rf'"\n"? {any_of(bodies)} ("\n"? {spell(call_format.closer)})?')
     return block if single else rf'{block} (("\n"? {spell(call_format.openers[0])})? {block})*'
@@ -89,6 +136,10 @@ class _JsonArguments:
 class _XmlArguments:
     """A string is bare text up to the closing tag, and any other value is JSON."""
 
+    _closer = '"</function>"'
+    _end_of_value = literal("\n</parameter>\n")
+    _holds_end_of_value = r"/(?s:.*)\n<\/parameter>(?s:.*)/"
+
     def __init__(self, rules: RuleSet) -> None:
         self._rules = rules
         self._json = JsonRules(rules, JsonStyle())
@@ -102,23 +153,24 @@ class _XmlArguments:
 
     def custom_input(self, grammar: CustomToolGrammar) -> str:
         text = grammar.write(self._rules, in_json=False)
-        value = self._bare_value(text) if grammar.is_terminal else f"{text} {_END_OF_VALUE}"
-        return self._rules.rule(f'{_parameter_tag("input")} {value} "</function>"')
+        value = self._bare_value(text) if grammar.is_terminal else f"{text} {self._end_of_value}"
+        return self._rules.rule(f"{self._listed_key('input')} {value} {self._closer}")
 
     def _parameters(self, shape: ObjectShape) -> str:
-        members = [(_parameter_tag(key), self._value(node)) for key, node in (shape.required | shape.optional).items()]
+        members = [
+            (self._listed_key(key), self._value(node)) for key, node in (shape.required | shape.optional).items()
+        ]
         others = []
         for terminal, node in shape.others:
             conditions = [terminal, r"/[^<>\n]+/"]
             if shape.listed:
                 conditions.append("~" + any_of(map(literal, shape.listed)))
-            tag = self._rules.terminal(rf'"<parameter=" {all_of(conditions)} ">\n"')
-            others.append(f"{tag} {self._value(node)}")
+            others.append(f"{self._other_key(all_of(conditions))} {self._value(node)}")
         return any_order(
             self._rules,
             members,
             len(shape.required),
-            closer='"</function>"',
+            closer=self._closer,
             other=any_of(others) if others else None,
             at_least=shape.min_keys,
             at_most=shape.max_keys,
@@ -135,19 +187,52 @@ class _XmlArguments:
             else:
                 in_json.append(shape)
         if ANY_TEXT in texts:
-            return self._rules.rule(f"{ANY_TEXT} {_END_OF_VALUE}", "[lazy]")
+            return self._any_text()
         choices = [self._bare_value(any_of(texts))] if texts else []
         if in_json:
-            choices.append(f"{self._json.rule(in_json)} {_END_OF_VALUE}")
+            choices.append(f"{self._json.rule(in_json)} {self._end_of_value}")
         return any_of(choices)
 
     def _bare_value(self, text: str) -> str:
         """The reader ends a value at the first closing tag, so the text may not hold one."""
-        return self._rules.terminal(f"{all_of([text, '~' + _HOLDS_END_OF_VALUE])} {_END_OF_VALUE}")
+        return self._rules.terminal(f"{all_of([text, '~' + self._holds_end_of_value])} {self._end_of_value}")
+
+    def _any_text(self) -> str:
+        return self._rules.rule(f"{ANY_TEXT} {self._end_of_value}", "[lazy]")
+
+    def _listed_key(self, key: str) -> str:
+        return literal(f"<parameter={key}>\n")
+
+    def _other_key(self, terminal: str) -> str:
+        return self._rules.terminal(rf'"<parameter=" {terminal} ">\n"')
 
 
-def _parameter_tag(key: str) -> str:
-    return literal(f"<parameter={key}>\n")
+class _GlmArguments(_XmlArguments):
+    """GLM's tags are control tokens, which cannot be a part of a terminal."""
+
+    _holds_end_of_value = r"/(?s:.*)<\/arg_value>(?s:.*)/"
+
+    def __init__(self, rules: RuleSet, spell: SpellMarker) -> None:
+        super().__init__(rules)
+        self._spell = spell
+        self._closer = rf'"\n"? {spell("</tool_call>")}'
+        self._end_of_value = spell("</arg_value>")
+
+    def _bare_value(self, text: str) -> str:
+        if not _is_token("</arg_value>", self._spell):
+            return super()._bare_value(text)
+        return f"{self._rules.terminal(all_of([text, '~' + self._holds_end_of_value]))} {self._end_of_value}"
+
+    def _any_text(self) -> str:
+        return self._bare_value(ANY_TEXT)
+
+    def _listed_key(self, key: str) -> str:
+        return self._other_key(literal(key))
+
+    def _other_key(self, terminal: str) -> str:
+        spell = self._spell
+        key = self._rules.terminal(terminal)
+        return rf'"\n"? {spell("<arg_key>")} {key} {spell("</arg_key>")} "\n"? {spell("<arg_value>")}'
 
 
 def _as_object_shape(constant: dict[str, object]) -> ObjectShape:

@@ -128,6 +128,21 @@ class GrammarCompiler:
 
         return self._cached(tenant, [repr(call_format), tools, single, hold_arguments], "tools", compile)
 
+    def masker(self) -> Callable[[Collection[int]], bytes]:
+        """Returns the function from some tokens to the mask that allows them, which is as long as a grammar's."""
+        num_bits = 8 * self._mask_bytes
+
+        def mask_of(tokens: Collection[int]) -> bytes:
+            bits = np.zeros(num_bits, bool)
+            bits[list(tokens)] = True
+            return np.packbits(bits, bitorder="little").tobytes()
+
+        return mask_of
+
+    @cached_property
+    def _mask_bytes(self) -> int:
+        return len(self._matcher('start: "a"', {}).compute_bitmask())
+
     def _spell_marker(self, marker: str) -> str:
         control = self._tokenizer.control
         return f"<[{control[marker]}]>" if marker in control else literal(marker)
