@@ -48,6 +48,11 @@ _MODEL = [
         "the model.",
     ),
     Flag(
+        "--hf-overrides",
+        json_object,
+        "Keys that replace those of config.json, as JSON. Model cards use it to turn on a longer context.",
+    ),
+    Flag(
         "--runner",
         str,
         "Whether the model generates text, or gives embeddings and scores. By default its files decide.",

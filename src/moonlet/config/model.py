@@ -26,6 +26,7 @@ class ModelConfig(Options):
     tokenizer: str | None = option(None, per_machine=True)
     tokenizer_revision: str | None = option(None, per_machine=True)
 
+    hf_overrides: dict[str, Any] = field(default_factory=dict)
     load_format: LoadFormat = "auto"
     dtype: Dtype = "auto"
     quantization: Quantization | None = None

@@ -9,8 +9,11 @@ from moonlet.config.options import Options, option
 
 ContentFormat = Literal["auto", "string", "openai"]
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
-ReasoningParser = Literal["deepseek_r1", "kimi", "kimi_k2", "qwen3"]
-ToolCallParser = Literal["deepseek_v31", "granite", "hermes", "kimi_k2", "qwen3_coder"]
+ReasoningParser = Literal["deepseek_r1", "glm45", "kimi", "kimi_k2", "mistral", "openai_gptoss", "qwen3"]
+ToolCallParser = Literal[
+    "deepseek_v3", "deepseek_v31", "glm45", "glm47", "granite", "hermes", "kimi_k2", "llama3_json", "mistral", "openai",
+    "qwen3_coder",
+]  # fmt: skip
 
 # The sampling parameters whose defaults --override-generation-config can set.
 OVERRIDABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")

@@ -25,6 +25,7 @@ from moonlet.engine.replies import Replies
 from moonlet.engine.request import Request
 from moonlet.inputs.account import UNLIMITED, Account
 from moonlet.inputs.chat.conversation import Conversation, Message
+from moonlet.inputs.chat.formats import check_markers
 from moonlet.inputs.chat.markers import CALLS, THINKING
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.prompt import Prompt
@@ -220,6 +221,7 @@ def make_prompter(spec: ModelSpec, trusted: bool) -> Prompter:
         prompter.markers = replace(prompter.markers, thinking=THINKING[settings.chat.reasoning_parser])
     if settings.chat.tool_call_parser:
         prompter.markers = replace(prompter.markers, calls=CALLS[settings.chat.tool_call_parser])
+    check_markers(prompter.markers, prompter.tokenizer)
     return prompter
 
 

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from moonlet.common.errors import LoadError, RequestError, prompt_too_long
@@ -13,7 +14,9 @@ from moonlet.engine.attachments import with_media_resolved
 from moonlet.engine.messages import CoreInfo
 from moonlet.engine.request import Request
 from moonlet.inputs.chat.conversation import THINKING_SWITCHES, Conversation
+from moonlet.inputs.chat.formats import parser_type
 from moonlet.inputs.chat.guide import Guide
+from moonlet.inputs.chat.harmony import HarmonyGuide, HarmonyParser
 from moonlet.inputs.chat.markers import Markers
 from moonlet.inputs.chat.parser import Parser
 from moonlet.inputs.chat.structured.checks import OutputChecker
@@ -209,9 +212,15 @@ class Intake:
         tokenizer = self._prompter.tokenizer
         if request.conversation is None:
             return Parser(Markers(), tokenizer)
+        markers = self._prompter.markers
+        # A grammar may ask for an answer that starts with white space.
+        starts_turn = not request.conversation.continue_final_message and not request.params.structured_outputs
+        new_parser = partial(
+            parser_type(markers), tokenizer=tokenizer, prompt=request.prompt.tokens, starts_turn=starts_turn
+        )
         if calls is None:
-            return Parser(replace(self._prompter.markers, calls=None), tokenizer, request.prompt.tokens)
-        return Parser(self._prompter.markers, tokenizer, request.prompt.tokens, calls.parameter_types)
+            return new_parser(replace(markers, calls=None))
+        return new_parser(markers, parameter_types=calls.parameter_types, tool_names=list(calls.functions))
 
     def _guide(
         self, request: Request, parser: Parser, answer: CompiledGrammar | None, calls: CompiledGrammar | None
@@ -229,7 +238,10 @@ class Intake:
         if answer is None and calls is None and budget is None:
             return None
         must_call = conversation is not None and conversation.tool_choice == "required"
-        return Guide(parser, self._end_tokens, budget=budget, answer=answer, calls=calls, must_call=must_call)
+        options: dict[str, Any] = {"budget": budget, "answer": answer, "calls": calls, "must_call": must_call}
+        if isinstance(parser, HarmonyParser):
+            return HarmonyGuide(parser, self._end_tokens, self.grammars.masker(), **options)
+        return Guide(parser, self._end_tokens, **options)
 
 
 def _continues_text(conversation: Conversation | None) -> bool:

@@ -24,6 +24,7 @@ def open_draft(settings: EngineConfig, update: bool = True) -> Checkpoint | None
         revision=speculation.revision,
         load_format="dummy" if settings.model.load_format == "dummy" else "auto",
         mmproj=None,
+        hf_overrides={},
         tokenizer=None,
         tokenizer_revision=None,
     )

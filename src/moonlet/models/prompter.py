@@ -47,7 +47,7 @@ class Prompter:
     # The kinds that the template does not know. We write their slots as text.
     foreign_kinds: ClassVar[Collection[str]] = ()
     # The placeholder tokens, whose embeddings the encoders replace.
-    pads: ClassVar[Collection[str]] = ()
+    pads: Collection[str] = ()
     # The keys that `mm_processor_kwargs` may have.
     media_options: ClassVar[Collection[str]] = ()
     # Tokens that end a reply, beyond those that the checkpoint names.
@@ -183,7 +183,11 @@ class Prompter:
         if conversation.content_format != "auto":
             for message in variables.get("messages", ()):
                 message["content"] = self._in_format(message["content"], conversation.content_format)
-        return self._template.render(variables)
+        return self._template.render(self.amended(variables))
+
+    def amended(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """A last step before the template. The variables are escaped by now, so a family may add its control tokens."""
+        return variables
 
     def _in_format(self, content: str | list[dict[str, str]], format: ContentFormat) -> str | list[dict[str, str]]:
         """The content is already escaped, so joining its text with media slots lets no text pass for a slot."""

@@ -29,7 +29,13 @@ log = logging.getLogger(__name__)
 
 def open_checkpoint(settings: EngineConfig, update: bool = True) -> Checkpoint:
     """With `update`, a model whose weights are on disk already is brought up to date, if the Hub allows."""
-    config = settings.model
+    checkpoint = _open_model_or_base(settings.model, update)
+    if settings.model.hf_overrides:
+        checkpoint.override(settings.model.hf_overrides)
+    return checkpoint
+
+
+def _open_model_or_base(config: ModelConfig, update: bool) -> Checkpoint:
     if any(map(is_adapter, files_on_disk(config.model, config.revision, config.download_dir))):
         return _open_base(config, update)
     try:

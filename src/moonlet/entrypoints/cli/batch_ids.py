@@ -49,6 +49,7 @@ _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 # The options that change answers. The others, such as threads, ranks and caches, at most change how sums are rounded.
+_CONFIG_OPTIONS = ("hf_overrides",)
 _PRECISION_OPTIONS = ("dtype", "quantization", "quantize_towers", "kv_cache_dtype", "all_reduce_quantization")
 _TEMPLATE_OPTIONS = (
     "chat_template",
@@ -155,8 +156,9 @@ class ResultIds:
 
         served_names = sorted(options.served_model_name) or [settings.model.model]
         server_limits = [served_names, options.max_body_bytes, options.max_json_depth, options.max_n]
+        model = files(_MODEL_FILES) | given(_CONFIG_OPTIONS)
         facts = {
-            "another model, other weights or another tokenizer": [files(_MODEL_FILES), _weights(settings, checkpoint)],
+            "another model, other weights or another tokenizer": [model, _weights(settings, checkpoint)],
             "another precision or kind of device": [given(_PRECISION_OPTIONS), uses_gpu(settings)],
             "another chat template or other parsers": [given(_TEMPLATE_OPTIONS), files(_TEMPLATE_FILES)],
             "other sampling defaults or another seed": [given(_SAMPLING_OPTIONS), files(["generation_config.json"])],

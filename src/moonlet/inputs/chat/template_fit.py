@@ -13,6 +13,7 @@ from itertools import groupby, takewhile
 
 from moonlet.common.errors import RequestError
 from moonlet.inputs.chat.conversation import Conversation, Media, Message, Tool, ToolCall
+from moonlet.inputs.chat.history import text_before_calls
 from moonlet.inputs.chat.messages import compact
 
 Render = Callable[[Conversation], str]
@@ -145,18 +146,6 @@ def _results_as_user(messages: Sequence[Message]) -> list[Message]:
     ]
 
 
-def _text_before_calls(messages: Sequence[Message]) -> list[Message]:
-    """Some templates print either the text of a turn or its calls, so each gets a turn of its own."""
-    result = []
-    for message in messages:
-        if message.tool_calls and any(message.parts):
-            result.append(replace(message, tool_calls=()))
-            result.append(Message(message.role, tool_calls=message.tool_calls))
-        else:
-            result.append(message)
-    return result
-
-
 def _calls_as_text(messages: Sequence[Message]) -> list[Message]:
     result = []
     for message in messages:
@@ -202,7 +191,7 @@ def _joined(parts: Sequence[str | Media], separator: str) -> str | Sequence[str 
 _REPAIRS: dict[str, tuple[Repair, ...]] = {
     "system": (_merge_leading_system, _later_system_as_user, _join_text_parts, _system_as_user),
     "user": (_join_text_parts, _merge_same_role),
-    "assistant": (_join_text_parts, _text_before_calls, _calls_as_text, _merge_same_role),
+    "assistant": (_join_text_parts, text_before_calls, _calls_as_text, _merge_same_role),
     "tool": (_join_text_parts, _results_as_user),
     "call": (_calls_as_text,),
     "tools": (_add_system,),

@@ -27,11 +27,13 @@ _PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
 class XmlCallReader:
     """Values have no quotes, so only the tool's schema tells the number 5 from the string "5"."""
 
+    steps = _STEPS
+
     def __init__(self, writer: CallWriter, parameter_types: ParameterTypes | None) -> None:
         self._writer = writer
         self._parameter_types = parameter_types
         self._scanner = Scanner()
-        self._step = "start"
+        self._step = next(iter(self.steps))
         self._pieces: list[str] = []  # of what is being read
         self._name = ""
         self._has_parameters = False
@@ -41,14 +43,14 @@ class XmlCallReader:
         """Returns the events, and once the call is complete, the text after it."""
         events: list[CallEvent] = []
         while text and self._step != "end":
-            before, ending, text = self._scanner.feed(text, _STEPS[self._step])
+            before, ending, text = self._scanner.feed(text, self.steps[self._step])
             if self._step == "value" and self._value_types == {"string"}:
                 # A string is passed on as it comes, since it may be a whole file.
                 events += self._writer.arguments(_json_string(before)[1:-1])
             else:
                 self._pieces.append(before)
             if ending:
-                next_step = _STEPS[self._step][ending]
+                next_step = self.steps[self._step][ending]
                 events += self._end_step("".join(self._pieces), next_step)
                 self._pieces = []
                 self._step = next_step

@@ -1,17 +1,16 @@
 """Qwen3's prompts, on which those of the models that see and hear build."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from moonlet.inputs.chat.markers import CALLS, THINKING, Markers
 from moonlet.inputs.chat.tokenizer import JsonTokenizer, Tokenizer
 from moonlet.models.processor_files import added_tokens
-from moonlet.models.prompter import Prompter
+from moonlet.models.template_prompter import TemplatePrompter
 from moonlet.weights.checkpoint import Checkpoint
 
 
-class QwenPrompter(Prompter):
+class QwenPrompter(TemplatePrompter):
     end_tokens = ("<|im_end|>", "<|endoftext|>")
     splits_reasoning = True
     markers = Markers(THINKING["qwen3"], CALLS["hermes"])
@@ -20,12 +19,6 @@ class QwenPrompter(Prompter):
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
         r"|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
-
-    def use_template(self, source: str) -> None:
-        """Only the template tells the models that write their calls in XML, such as Qwen3-Coder, from the others."""
-        super().use_template(source)
-        call_format = "qwen3_coder" if "<function=" in source else "hermes"
-        self.markers = replace(self.markers, calls=CALLS[call_format])
 
     def load_tokenizer(self, checkpoint: Checkpoint) -> Tokenizer:
         if checkpoint.has("tokenizer.json"):

@@ -39,7 +39,7 @@ class AnthropicToolChoice(ApiObject):
 
 class OutputConfig(ApiObject):
     format: Json | None = None
-    effort: Harmless = None  # the models have one level of effort, and `thinking` switches it on
+    effort: str | int | None = None  # for the models that have levels; only `thinking` switches reasoning on or off
     task_budget: Annotated[Any, Unsupported("the model cannot plan for a budget; use max_tokens")] = None
 
 
@@ -123,6 +123,8 @@ class MessagesRequest(SingleReplyRequest, PromptFields):
         if not messages:
             raise RequestError("must hold at least one message with content", "messages")
         last = messages[-1]
+        if self.output_config.effort:
+            self.chat_template_kwargs = {"reasoning_effort": self.output_config.effort, **self.chat_template_kwargs}
         return self.build_conversation(
             messages,
             tools.functions(),
