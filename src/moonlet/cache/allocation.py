@@ -48,6 +48,7 @@ class Allocation:
 
     rows: list[PageRow] = field(default_factory=list)  # There is one for each page table.
     capacity: int = 0  # Every row has pages up to this token.
+    has_unsent: bool = False  # The rows have pages that the workers do not know yet.
     num_hit_tokens: int = 0  # The prefix cache supplied this many, from memory or from a slower tier.
     num_matched_tokens: int = 0  # Their pages were cached. Those past the hit lacked a state, or a window's pages.
     num_committed_pages: int = 0  # This many columns have been offered to other sequences.
@@ -61,6 +62,16 @@ class Allocation:
     staged_pages: list[int] = field(default_factory=list)  # It holds these in place of its rows while they are filled.
     loaded_pages: dict[str, int] = field(default_factory=dict)  # How many came from each slower tier.
     loaded_tokens: dict[str, int] = field(default_factory=dict)  # The share of the hit that each of those tiers has.
+
+    def take_unsent(self) -> tuple[int, list[int], list[tuple[int, int, int]]]:
+        """Returns the `first_new_page`, the `new_pages` and the `new_window_pages` of the sequence's next chunk."""
+        self.has_unsent = False
+        first_row, *window_rows = self.rows
+        window_pages = []
+        for table, row in enumerate(window_rows, 1):
+            first_column, pages = row.take_unsent()
+            window_pages += [(table, column, page) for column, page in enumerate(pages, first_column)]
+        return *first_row.take_unsent(), window_pages
 
     @property
     def pages(self) -> list[int]:

@@ -201,6 +201,7 @@ class CacheManager:
         remaining = iter(pages)
         for row, count in zip(allocation.rows, counts, strict=True):
             row.pages += islice(remaining, count)
+        allocation.has_unsent = True
         allocation.capacity = min(row.stop for row in allocation.rows) * self.page_size
 
     def _release_pages(self, allocation: Allocation) -> None:

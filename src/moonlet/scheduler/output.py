@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
+
 from moonlet.common.sampling import Logprobs
 
 # These stand in `Chunk.tokens` for tokens that only the device knows.
@@ -11,7 +13,8 @@ LAST_SAMPLED = -1  # The last token that the previous step has sampled for this 
 PROPOSED = -2  # A draft token that the draft model is to propose.
 
 
-class Chunk(NamedTuple):
+# A step may have hundreds of these, and a struct is several times as quick to make and to read as a named tuple.
+class Chunk(msgspec.Struct, frozen=True, gc=False):
     """The positions [start, stop) of one sequence, to be computed in one step.
 
     If it starts with `LAST_SAMPLED`, its positions assume that the previous step accepted all its draft tokens. The

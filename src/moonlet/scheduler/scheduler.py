@@ -122,9 +122,11 @@ class Scheduler:
         decoding = []
         has_prompts = bool(self.num_waiting)
         for sequence in self.running:
-            if sequence.is_prefilling:
+            if sequence.paused:
+                continue
+            if sequence.num_computed_tokens < sequence.prefill_stop:
                 has_prompts = True
-            elif sequence.num_uncomputed_tokens == 1 and not sequence.paused:
+            elif sequence.num_computed_tokens == sequence.num_tokens - 1:
                 decoding.append(sequence)
         group_size = -(-len(self.running) // self.limits.pp_size)
         del decoding[min(group_size, self.limits.tokens) :]
@@ -136,9 +138,10 @@ class Scheduler:
         num_draft_tokens = 0
         chunks = []
         for sequence in decoding:
-            draft = drafts.get(sequence.id)
-            draft = self._fit_draft(sequence, draft[: spare_tokens - num_draft_tokens]) if draft else []
-            num_draft_tokens += len(draft)
+            draft: abc.Sequence[int] = ()
+            if drafts and drafts.get(sequence.id):
+                draft = self._fit_draft(sequence, drafts[sequence.id][: spare_tokens - num_draft_tokens])
+                num_draft_tokens += len(draft)
             chunks.append(self._make_chunk(sequence, sequence.num_tokens, draft))
         if has_prompts:
             planner = PrefillPlanner(
@@ -174,7 +177,7 @@ class Scheduler:
             if sequence.finished:
                 self._update_ending(sequence, chunk, result)
                 continue
-            if chunk.num_logits:
+            if chunk.num_logits and sequence.num_placeholders:
                 sequence.num_tokens -= sequence.num_placeholders
                 sequence.num_placeholders = 0
             if tokens := result.tokens.get(sequence.id):
@@ -183,7 +186,7 @@ class Scheduler:
                 result.errors.pop(sequence.id, None)  # It came from a row after the sequence's end.
             elif sequence.id in result.errors:
                 self.remove(sequence.id, failed=True)
-            if sequence.allocation and not self._take_back_rejected(sequence, result):
+            if result.num_rejected and sequence.allocation and not self._take_back_rejected(sequence, result):
                 self._preempt(sequence)
             if sequence.allocation:  # Otherwise it has failed or been preempted, and has lost what was computed.
                 num_final = sequence.num_tokens - 1 if chunk.num_logits else chunk.stop
@@ -215,35 +218,44 @@ class Scheduler:
 
     def _append(self, sequence: Sequence, tokens: list[int]) -> list[int]:
         sequence.forced_tokens = ()
-        for count, token in enumerate(tokens, 1):
+        num_before = sequence.num_tokens
+        for token in tokens:
             sequence.tokens.append(token)
             sequence.num_tokens += 1
             if token in sequence.stop_tokens or sequence.num_tokens >= sequence.max_length:
                 sequence.finished = True
-                return tokens[:count]
+                return tokens[: sequence.num_tokens - num_before]
         return tokens
 
     def _make_chunk(self, sequence: Sequence, stop: int, draft: abc.Sequence[int] = ()) -> Chunk:
-        assert sequence.allocation
+        allocation = sequence.allocation
+        assert allocation
         start = sequence.num_computed_tokens
-        tokens = [LAST_SAMPLED] if sequence.num_placeholders else list(sequence.tokens[start:stop])
-        tokens += draft
+        known = sequence.tokens
+        tokens = [LAST_SAMPLED, *draft] if sequence.num_placeholders else [*known[start:stop], *draft]
         num_logits = 1 + len(draft) if stop == sequence.num_tokens else 0
-        next_token = sequence.tokens[stop] if stop < len(sequence.tokens) else None
-        first_row, *window_rows = sequence.allocation.rows
-        first_new_page, new_pages = first_row.take_unsent()
-        new_window_pages = []
-        for table, row in enumerate(window_rows, 1):
-            first_column, pages = row.take_unsent()
-            new_window_pages += [(table, column, page) for column, page in enumerate(pages, first_column)]
-        state_rows = self._states.plan_chunk(sequence, stop, len(draft)) if self._states else (0, 0)
+        next_token = known[stop] if stop < len(known) else None
+        first_new_page, new_pages, new_window_pages = allocation.take_unsent() if allocation.has_unsent else (0, (), ())
+        num_replayed, num_tentative = self._states.plan_chunk(sequence, stop, len(draft)) if self._states else (0, 0)
 
         stop += len(draft)
         sequence.num_computed_tokens = stop
         sequence.num_steps_in_flight += 1
         sequence.scheduled_at = sequence.scheduled_at or time.monotonic()
-        places = sequence.row, first_new_page, new_pages, new_window_pages
-        return Chunk(sequence.id, start, stop, num_logits, tokens, next_token, *places, *state_rows)
+        return Chunk(
+            sequence.id,
+            start,
+            stop,
+            num_logits,
+            tokens,
+            next_token,
+            sequence.row,
+            first_new_page,
+            new_pages,
+            new_window_pages,
+            num_replayed,
+            num_tentative,
+        )
 
     def _max_stop(self, sequence: Sequence, wanted_stop: int) -> int:
         """Layers with a window get their pages for a prompt chunk by chunk."""

@@ -3,6 +3,7 @@
 from collections import abc, deque
 from dataclasses import dataclass, field, replace
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -152,7 +153,7 @@ class Talker:
         for chunk in scheduled:
             utterance = self._utterances[chunk.sequence_id]
             # A stalled utterance may be catching up on its opening, or after a preemption. That makes no frame.
-            chunks.append(chunk if utterance.partial_input is None else chunk._replace(num_logits=0))
+            chunks.append(chunk if utterance.partial_input is None else msgspec.structs.replace(chunk, num_logits=0))
             embeds += utterance.embeds[chunk.start : chunk.stop]
             positions += utterance.positions[chunk.start : chunk.stop]
         all_axes = torch.stack(torch.broadcast_tensors(*positions)).expand(-1, talker.rotary.axis_count)

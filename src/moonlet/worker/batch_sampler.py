@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from moonlet.worker.sequence_state import SequenceState
 _NO_DRAFT = NOT_FINITE - 1  # It pads a draft, and equals no sampled token.
 
 
-class LogitRun(NamedTuple):
+class LogitRun(msgspec.Struct, frozen=True, gc=False):
     """A sequence's consecutive rows of logits: one for its last token, and one for each draft token after that."""
 
     sequence_id: int
@@ -102,6 +103,14 @@ class SampledBatch:
         offset = logprobs_offset = 0
         for run in self.runs:
             sampler = run.state.sampler
+            if not run.draft and tokens[offset] != NOT_FINITE and run.state.logprobs is None:
+                # This is the usual case of what follows, in a third of the time.
+                sampler.accept(tokens[offset])
+                output.tokens[run.sequence_id] = [tokens[offset]]
+                if sampler.took_preferred:
+                    output.preferred.add(run.sequence_id)
+                offset += 1
+                continue
             num_sampled = 1 + len(run.sampled_draft)
             accepted = _accepted_tokens(tokens[offset : offset + 1 + len(run.acceptable_draft)], run.draft)
             offset += num_sampled
@@ -144,20 +153,8 @@ class BatchSampler:
 
     def sample(self, step_logits: Tensor, runs: Sequence[LogitRun]) -> SampledBatch:
         """It may change the rows of `step_logits` that it samples."""
-        rows: list[int] = []
-        samplers = []
-        drafted_from: list[int | None] = []
-        num_alternatives = {}  # By the index in `rows`.
-        for run in runs:
-            sampler = run.state.sampler
-            for offset, draft_token in enumerate((None, *run.sampled_draft)):
-                if draft_token is not None:
-                    sampler = sampler.after(draft_token)
-                if run.state.logprobs is not None:
-                    num_alternatives[len(rows)] = run.state.logprobs
-                rows.append(run.first_row + offset)
-                samplers.append(sampler)
-                drafted_from.append(draft_token)
+        rows, samplers, drafted_from, counts = _rows_of(runs)
+        num_alternatives = {index: count for index, count in enumerate(counts) if count is not None}
         logits = step_logits if len(rows) == len(step_logits) else step_logits[upload(rows, self._ops.device)]
 
         # Raw values are the model's own, so they are taken before the logits are processed.
@@ -182,8 +179,8 @@ class BatchSampler:
         if num_alternatives:
             own_tokens = tokens[asking] if isinstance(tokens, Tensor) else torch.tensor(tokens)[asking]
             own_settings = [settings[index] for index in num_alternatives]
-            counts = list(num_alternatives.values())
-            pending_logprobs = self._report(raw, logits, asking, own_settings, own_tokens, counts)
+            own_counts = list(num_alternatives.values())
+            pending_logprobs = self._report(raw, logits, asking, own_settings, own_tokens, own_counts)
         return SampledBatch(runs, rows, tokens, pending_logprobs, logits)
 
     def _report(
@@ -231,6 +228,32 @@ class BatchSampler:
             exact = self._exact_logits([rows[index] for index in redone])
             process_logits(exact, [samplers[index] for index in redone])
             logits[redone] = exact
+
+
+class _Rows(NamedTuple):
+    """These have a value for each row that is to be sampled."""
+
+    rows: list[int]  # Its place in the step's logits.
+    samplers: list[Sampler]
+    drafted_from: list[int | None]  # The draft token that it was computed from. It is empty in a step without drafts.
+    num_alternatives: list[int | None]  # It is None if the row's log-probabilities are not wanted.
+
+
+def _rows_of(runs: Sequence[LogitRun]) -> _Rows:
+    if not any(run.draft for run in runs):
+        first_rows = [run.first_row for run in runs]
+        return _Rows(first_rows, [run.state.sampler for run in runs], [], [run.state.logprobs for run in runs])
+    found = _Rows([], [], [], [])
+    for run in runs:
+        sampler = run.state.sampler
+        for offset, draft_token in enumerate((None, *run.sampled_draft)):
+            if draft_token is not None:
+                sampler = sampler.after(draft_token)
+            found.rows.append(run.first_row + offset)
+            found.samplers.append(sampler)
+            found.drafted_from.append(draft_token)
+            found.num_alternatives.append(run.state.logprobs)
+    return found
 
 
 def _accepted_tokens(sampled: list[int], draft: Sequence[int]) -> list[int]:

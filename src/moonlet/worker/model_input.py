@@ -45,7 +45,10 @@ class ModelInput(NamedTuple):
             page_table_changes(chunks),
             positions,
             new_window_pages=[
-                (table, chunk.row, column, page) for chunk in chunks for table, column, page in chunk.new_window_pages
+                (table, chunk.row, column, page)
+                for chunk in chunks
+                if chunk.new_window_pages
+                for table, column, page in chunk.new_window_pages
             ],
             num_replayed=_unless_zeros([chunk.num_replayed for chunk in chunks]),
             num_tentative=_unless_zeros([chunk.num_tentative for chunk in chunks]),

@@ -1,6 +1,7 @@
 """The pages of every running sequence. They stay on the device, and a step brings only those that are new."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import count
 
 import numpy as np
 import torch
@@ -38,19 +39,18 @@ class PageTable:
         """Takes in the step's new pages, and fills the first `size` rows of `of_step`."""
         own_rows = step.for_each_row(step.table_rows) if row_per_token else step.table_rows
         step_rows = [*own_rows, *[self._padding_row] * (size - len(own_rows))]
-        if step.new_pages or step.new_window_pages:
-            for row, column, page in step.new_pages:
-                own = self._host_table[row]
-                own += [0] * (column - len(own))  # A sequence with a window may be resumed without its start.
-                own[column:] = [page]
-            changes = [*((0, *change) for change in step.new_pages), *step.new_window_pages]
-            tables, rows, columns, pages = upload(np.array(changes, np.int32), self._device).unbind(1)
-            self._tables[tables, rows, columns] = pages
-        elif step_rows == self._step_rows:
-            return
-        self._step_rows = step_rows
-        width = max(len(self._host_table[row]) for row in step_rows)  # No other table has more columns.
-        self.all_of_step[:, :size, :width] = self._tables[..., :width].index_select(1, upload(step_rows, self._device))
+        for row, column, page in step.new_pages:
+            own = self._host_table[row]
+            own += [0] * (column - len(own))  # A sequence with a window may be resumed without its start.
+            own[column:] = [page]
+        changes = [*((0, *change) for change in step.new_pages), *step.new_window_pages]
+        has_same_rows = step_rows == self._step_rows
+        if changes:
+            # Most steps have one row for each sequence of the step before, so only their new pages need copying.
+            has_same_rows = has_same_rows and len(own_rows) == len(step.table_rows)
+            self._write(changes, step_rows if has_same_rows else None)
+        if not has_same_rows:
+            self._gather(step_rows)
 
     def slots(self, step: ModelInput) -> list[int]:
         """Returns the slot in the first table of each row of the step that was last given to `update`."""
@@ -70,3 +70,18 @@ class PageTable:
     def sequence_slots(self, row: int, positions: Iterable[int]) -> list[int]:
         pages = self._host_table[row]
         return [pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE for position in positions]
+
+    def _write(self, changes: Sequence[tuple[int, int, int, int]], step_rows: list[int] | None) -> None:
+        """Each change is a table, a row, a column and a page. With `step_rows`, it also goes into `all_of_step`."""
+        tables, rows, columns, pages = upload(np.array(changes, np.int32), self._device).unbind(1)
+        self._tables[tables, rows, columns] = pages
+        if step_rows:
+            place_of = dict(zip(step_rows, count()))
+            places = upload(np.array([place_of[row] for _, row, _, _ in changes], np.int32), self._device)
+            self.all_of_step[tables, places, columns] = pages
+
+    def _gather(self, step_rows: list[int]) -> None:
+        self._step_rows = step_rows
+        width = max([len(self._host_table[row]) for row in step_rows])  # No other table has more columns.
+        gathered = self._tables[..., :width].index_select(1, upload(step_rows, self._device))
+        self.all_of_step[:, : len(step_rows), :width] = gathered

@@ -64,8 +64,12 @@ class StepBuilder:
     def build(self, scheduled: SchedulerOutput, previous: SampledBatch | None) -> PendingStep:
         """`previous` has the tokens that `LAST_SAMPLED` stands for."""
         step = PendingStep(ModelOutput())
-        pairs = [(self._sequences[chunk.sequence_id], chunk) for chunk in scheduled.chunks]
-        with_media = [(state.media, chunk) for state, chunk in pairs if state.media.spans and not state.failed]
+        states = [self._sequences[chunk.sequence_id] for chunk in scheduled.chunks]
+        with_media = [
+            (state.media, chunk)
+            for state, chunk in zip(states, scheduled.chunks, strict=True)
+            if state.media.spans and not state.failed
+        ]
         if with_media:
             self.encoder_cache.prepare(with_media)
 
@@ -73,7 +77,7 @@ class StepBuilder:
         media_rows: list[int] = []
         media_pieces: list[Tensor] = []
         scored_rows: list[int] = []
-        for state, chunk in pairs:
+        for state, chunk in zip(states, scheduled.chunks, strict=True):
             if state.media.outputs and not state.failed:
                 try:
                     offsets, pieces = self.encoder_cache.take(state.media, chunk)
@@ -96,13 +100,15 @@ class StepBuilder:
         if not step.chunks:
             return step
 
+        if len(step.chunks) < len(states):
+            states = [self._sequences[chunk.sequence_id] for chunk in step.chunks]
         step.model_input = ModelInput.of(
             step.chunks,
-            self._positions(step.chunks),
+            self._positions(step.chunks, states),
             tokens=tokens,
             media_rows=media_rows,
             scored_rows=scored_rows,
-            adapter_ids=[self._sequences[chunk.sequence_id].adapter_id for chunk in step.chunks],
+            adapter_ids=[state.adapter_id for state in states],
             captured_layers=self._media_step_layers if media_rows else self._draft_layers,
         )
         if media_pieces:
@@ -111,14 +117,16 @@ class StepBuilder:
             self._fill_from_device(step, previous)
         return step
 
-    def _positions(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
+    def _positions(self, chunks: Sequence[Chunk], states: Sequence[SequenceState]) -> NDArray[np.float32]:
         counted: list[float] = []
         given = []
-        for chunk in chunks:
-            state = self._sequences[chunk.sequence_id]
+        for chunk, state in zip(chunks, states, strict=True):
             if state.prompt_positions is not None and chunk.start < len(state.prompt_positions):
                 given.append((len(counted), state.prompt_positions[chunk.start : chunk.stop]))
-            counted += [index + state.position_shift for index in range(chunk.start, chunk.stop)]
+            if chunk.stop == chunk.start + 1:
+                counted.append(chunk.start + state.position_shift)
+            else:
+                counted += [index + state.position_shift for index in range(chunk.start, chunk.stop)]
         positions = np.array(counted, np.float32)[:, None]
         if self._num_axes > 1:
             positions = positions.repeat(self._num_axes, 1)

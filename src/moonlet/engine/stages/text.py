@@ -152,12 +152,14 @@ class TextStage:
                 except Exception as error:
                     result.errors[id] = error
                     continue
-            for index, token in enumerate(tokens):
-                if index == len(outputs):
-                    outputs.append(EngineCoreOutputs())
-                outputs[index].tokens[id] = token
-                if id in result.logprobs:
-                    outputs[index].logprobs[id] = result.logprobs[id][index]
+            outputs[0].tokens[id] = tokens[0]
+            if len(tokens) > 1:
+                outputs += [EngineCoreOutputs() for _ in range(len(outputs), len(tokens))]
+                for later, token in zip(outputs[1:], tokens[1:], strict=False):
+                    later.tokens[id] = token
+            if id in result.logprobs:
+                for own, token_logprobs in zip(outputs, result.logprobs[id][: len(tokens)], strict=False):
+                    own.logprobs[id] = token_logprobs
             if completion.sequence.finished and id not in result.errors:
                 self.remove(id)
             elif completion.first_allowed:

@@ -4,8 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import msgspec
-
 from moonlet.common.sampling import Logprobs
 from moonlet.inputs.chat.conversation import ToolCall
 
@@ -19,21 +17,24 @@ class Start:
     prompt_logprobs: Sequence[Logprobs]  # if asked for; from the second token on
 
 
-# The next three are made for every token, and msgspec makes an object several times as fast as a dataclass does.
-class Token(msgspec.Struct, frozen=True):
+# The next three are made for every token. They are not frozen, since that takes three times as long to make.
+@dataclass(slots=True, unsafe_hash=True)
+class Token:
     """A generated token, markers and the end token included. Any text that it completes follows it."""
 
     id: int
     logprobs: Logprobs | None
 
 
-class Text(msgspec.Struct, frozen=True):
+@dataclass(slots=True, unsafe_hash=True)
+class Text:
     """The next piece of the answer."""
 
     text: str
 
 
-class Reasoning(msgspec.Struct, frozen=True):
+@dataclass(slots=True, unsafe_hash=True)
+class Reasoning:
     """The next piece of the model's thinking."""
 
     text: str
