@@ -2,12 +2,16 @@
 
 import base64
 import json
+import shutil
 import wave
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
+from fixtures.firefox import ENTER, firefox
 from fixtures.playground import (
     PNG,
     TOOLS,
@@ -23,6 +27,7 @@ from fixtures.playground import (
     texts,
 )
 from fixtures.samples import sound_file, tone
+from fixtures.servers import serving_several_here
 
 pytestmark = pytest.mark.slow
 
@@ -285,3 +290,56 @@ def test_the_releases_export_opens_whole(page, asked):
     page.set_input_files("#archive", RELEASE / "export.json")
     press(page, "Café?")
     assert_is_the_releases_conversation(page, asked)
+
+
+# Several models, and another browser.
+
+
+def test_each_conversation_picks_its_model(visit, llama, smolvlm):
+    # Playwright keeps an event loop running in this thread, and the start needs one of its own.
+    with ThreadPoolExecutor(1) as thread, ExitStack() as stack:
+        server = thread.submit(stack.enter_context, serving_several_here(llama, smolvlm)).result()
+        page = visit(server.url)
+        page.click("#toggle")
+        page.fill("#length", "2")
+        say(page, "One")
+        expect(page.locator("#attach")).to_be_hidden()
+        page.click("#clear")
+        page.select_option("#picker", index=1)
+        expect(page.locator("#attach")).to_be_visible()
+        with page.expect_request("**/chat/completions") as request:
+            say(page, "Two")
+        assert request.value.post_data_json["model"] == str(smolvlm)
+        press(page, "One")
+        expect(page.locator("#picker")).to_have_value(str(llama))
+        expect(page.locator("#attach")).to_be_hidden()
+
+
+def test_firefox_chats_speaks_keeps_and_imports(server, script, asked, tmp_path):
+    if not (program := shutil.which("firefox-esr") or shutil.which("firefox")):
+        pytest.skip("needs Firefox")
+    (tmp_path / "a.png").write_bytes(PNG)
+    (tmp_path / "profile").mkdir()
+    script(server.engine, "**Yes**, $x^2$.<|im_end|>")
+    with firefox(program, tmp_path / "profile") as tab:
+        tab.goto(server.url)
+        tab.click("#toggle")
+        tab.wait_for("voice.options.length > 2")
+        tab.click("#temperature")
+        tab.type("0")
+        tab.evaluate("voice.value = 'chelsie'; voice.dispatchEvent(new Event('input', { bubbles: true }))")
+        tab.pick("#files", tmp_path / "a.png")
+        tab.click("#prompt")
+        tab.type(f"Look{ENTER}")
+        tab.find(".assistant .actions")
+        assert [media.kind for media in asked[0].media] == ["image"] and asked[0].voice
+
+        tab.evaluate("import('/playground/store.js').then((store) => store.list())")
+        tab.reload()
+        tab.find(".answer strong + .math msup")
+        tab.wait_for("log.querySelector('img').naturalWidth === 64 && log.querySelector('audio').duration > 0")
+
+        tab.pick("#archive", RELEASE / "export.json")
+        tab.click("#list .title[title='Café?']")
+        tab.wait_for("log.querySelector('img')?.naturalWidth === 8")
+        assert tab.evaluate("problem.textContent")["value"] == "" and tab.errors == []
