@@ -1,12 +1,14 @@
 import os
 
-os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported, which transformers may do
+import torch
+
+# This is read when triton is imported, which transformers may do.
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 
 import random
 from types import SimpleNamespace
 
 import pytest
-import torch
 from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
@@ -47,6 +49,17 @@ def own_weight_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", HF_HOME)  # downloads stay where they are
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def only_the_tests_of_gpus_take_the_card():
+    """Other tests start many models at once, and some are of what only a CPU does."""
+    with pytest.MonkeyPatch.context() as patch:
+        if torch.cuda.is_available():
+            torch.cuda.init()  # The variable is read only until now, so it hides the card from child processes alone.
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            patch.setattr("moonlet.loading.hardware._looks_for_gpu", lambda settings: False)
         yield
 
 

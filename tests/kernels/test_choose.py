@@ -1,7 +1,10 @@
+import sys
+
 import pytest
 import torch
 
 from moonlet import LoadError
+from moonlet.config.device import DeviceConfig
 from moonlet.kernels import cpu
 from moonlet.kernels.choose import choose_backend
 from moonlet.kernels.cpu.backend import Native
@@ -33,3 +36,26 @@ def test_kernels_that_fail_their_self_test_are_passed_over(monkeypatch, caplog):
     monkeypatch.setattr(Native, "rope", lambda ops, *args, **kwargs: ops.name == first or rope(ops, *args, **kwargs))
     assert choose_backend("auto", CPU_DEFAULT, CPU, 2).name != first
     assert f"The {first} kernels failed the rope self-test" in caplog.text
+
+
+def test_a_gpu_without_a_working_triton_gets_torchs_kernels(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "moonlet.kernels.gpu.backend", None)
+    assert choose_backend("auto", EXACT, torch.device("meta"), 1).name == "torch"
+    [line] = caplog.messages
+    assert "Triton did not start" in line and "torch's own kernels" in line
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch", "reference"])
+def test_an_override_is_refused_where_triton_is_not_in_use(kernels):
+    with pytest.raises(LoadError, match="--kernel-override"):
+        choose_backend(kernels, EXACT, CPU, 1, {"linear": "torch"})
+
+
+@pytest.mark.parametrize("text", ["", "linear", "linear=cublas", "=torch", "linear=torch,", "rope=torch,rope=triton"])
+def test_an_override_that_cannot_be_read_is_refused(text):
+    assert DeviceConfig(kernel_override="rope=torch, norm = triton").kernel_overrides == {
+        "rope": "torch",
+        "norm": "triton",
+    }
+    with pytest.raises(LoadError, match="--kernel-override"):
+        DeviceConfig(kernel_override=text)

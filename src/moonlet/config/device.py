@@ -12,13 +12,14 @@ from moonlet.config.options import Options, hash_values, option
 INSTRUCTION_SETS: dict[str, str] = {
     each["name"]: each["flags"] for each in json.loads(Path(__file__).with_name("instruction_sets.json").read_bytes())
 }
-_KERNELS = ("auto", *INSTRUCTION_SETS, "triton", "reference")
+_KERNELS = ("auto", *INSTRUCTION_SETS, "triton", "torch", "reference")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceConfig(Options):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     kernels: str = field(default="auto", metadata={"choices": _KERNELS, "per_machine": True})
+    kernel_override: str | None = option(None, per_machine=True)
     threads: int | None = option(None, minimum=1, per_machine=True)
     gpu_memory_utilization: float = option(0.92, per_machine=True)
     enforce_eager: bool = False
@@ -31,16 +32,33 @@ class DeviceConfig(Options):
             raise LoadError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
             )
+        _parse_overrides(self.kernel_override)
         if self.device == "cuda" and not self.may_use_gpu:
             raise LoadError(f"--kernels {self.kernels} is for a CPU, and --device is cuda.")
 
     @property
     def may_use_gpu(self) -> bool:
-        return self.kernels in ("auto", "triton", "reference")
+        return self.kernels in ("auto", "triton", "torch", "reference")
+
+    @property
+    def kernel_overrides(self) -> dict[str, str]:
+        """The implementation for each op that --kernel-override names. The backend knows which ops there are."""
+        return _parse_overrides(self.kernel_override)
 
     def compute_hash(self) -> str:
         """Covers the options that change results once the backend has been chosen."""
         return hash_values(self.batch_invariant)
+
+
+def _parse_overrides(text: str | None) -> dict[str, str]:
+    overrides = {}
+    for item in [] if text is None else str(text).split(","):
+        op, _, implementation = (part.strip() for part in item.partition("="))
+        if not op or implementation not in ("triton", "torch"):
+            raise LoadError(f"--kernel-override takes OP=torch or OP=triton, separated by commas, not {item!r}.")
+        if overrides.setdefault(op, implementation) != implementation:
+            raise LoadError(f"--kernel-override gives {op} to both torch and triton.")
+    return overrides
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,12 +2,14 @@
 
 import logging
 import os
+from collections.abc import Mapping
 
 import torch
 
 from moonlet.common.errors import LoadError
 from moonlet.kernels.cpu.backend import Native
 from moonlet.kernels.cpu.library import Library, usable_instruction_sets
+from moonlet.kernels.gpu.floor.backend import Floor
 from moonlet.kernels.interface import CPU, CPU_DEFAULT, EXACT, Ops, Precision
 from moonlet.kernels.platform import Platform
 from moonlet.kernels.reference import Reference
@@ -16,17 +18,25 @@ from moonlet.kernels.selftest import self_test
 log = logging.getLogger(__name__)
 
 
-def choose_backend(wanted: str, precision: Precision, device: torch.device, threads: int) -> Ops:
+def choose_backend(
+    wanted: str, precision: Precision, device: torch.device, threads: int, overrides: Mapping[str, str] | None = None
+) -> Ops:
     """`wanted` is a value of --kernels. Only "auto" falls back to another backend, and says so."""
+    gpu_kernels = Platform.of(device, wanted).gpu_kernels
+    if overrides and (wanted in ("reference", "torch") or not gpu_kernels):
+        raise LoadError("--kernel-override chooses between Triton's kernels and torch's, and Triton's are not in use.")
     if wanted == "reference":
         return Reference(precision, device)
+    if wanted == "torch":
+        return Floor(precision, device)
     try:
-        if Platform.of(device, wanted).gpu_kernels:
-            return _triton(precision, device)
-        return _native(wanted, precision, threads)
+        return _triton(precision, device, overrides or {}) if gpu_kernels else _native(wanted, precision, threads)
     except LoadError as error:
-        if wanted != "auto":
+        if wanted != "auto" or overrides:
             raise
+        if gpu_kernels:
+            log.warning(f"{error} torch's own kernels are used instead.")
+            return Floor(precision, device)
         log.warning(f"{error} The slow reference kernels are used instead.")
         return Reference(precision, device)
 
@@ -36,7 +46,7 @@ def choose_beside_gpu(precision: Precision, threads: int) -> Ops:
     return choose_backend("auto", EXACT if precision.activations == torch.float32 else CPU_DEFAULT, CPU, threads)
 
 
-def _triton(precision: Precision, device: torch.device) -> Ops:
+def _triton(precision: Precision, device: torch.device, overrides: Mapping[str, str]) -> Ops:
     if not Platform(device).is_gpu and os.environ.get("TRITON_INTERPRET") != "1":
         raise LoadError("The triton kernels need a GPU, or TRITON_INTERPRET=1 to be interpreted on a CPU.")
     try:
@@ -45,12 +55,7 @@ def _triton(precision: Precision, device: torch.device) -> Ops:
         ops = Triton(precision, device)
     except Exception as error:  # not installed, or it found no C compiler for its launcher
         raise LoadError(f"Triton did not start ({error}); it comes with torch's GPU builds, and needs gcc.") from None
-    for check, op, fault in self_test(ops):
-        if fault:
-            had_graphs = ops.graphs
-            ops.fall_back(op)
-            graphs = ", and graphs are off" if had_graphs and not ops.graphs else ""
-            log.warning(f"The {check} kernel failed its self-test ({fault}); the reference replaces it{graphs}.")
+    ops.start_checking(overrides)
     return ops
 
 

@@ -9,7 +9,7 @@ import torch
 class Platform:
     """A device, and the kind of kernels that run on it.
 
-    The two can differ. Triton's interpreter runs the GPU kernels on a CPU, so that a machine without a card can test
+    The two can differ. The floor and Triton's interpreter run on a CPU too, so that a machine without a card can test
     the GPU's whole path, and the tests' pretend card is a device of its own that is not CUDA's.
     """
 
@@ -19,7 +19,7 @@ class Platform:
     @classmethod
     def of(cls, device: torch.device, kernels: str = "auto") -> "Platform":
         """`kernels` is the value of --kernels."""
-        return cls(device, gpu_kernels=device.type != "cpu" or kernels == "triton")
+        return cls(device, gpu_kernels=device.type != "cpu" or kernels in ("triton", "torch"))
 
     @property
     def is_gpu(self) -> bool:

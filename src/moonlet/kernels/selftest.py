@@ -1,4 +1,8 @@
-"""Every op on a tiny input against the reference, run before a backend is trusted."""
+"""Every op on a tiny input against the reference.
+
+A CPU's kernels pass it before they are trusted. A GPU's are checked at the model's own shapes instead (`gpu/checks`),
+and meet this test in `moonlet doctor`, which needs no model for it.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -26,10 +30,11 @@ class Verdict(NamedTuple):
 
 
 def self_test(ops: Ops) -> Iterator[Verdict]:
-    """A check uses only its own op and those checked before it, so a caller can replace each that fails as it goes."""
+    """A check uses only its own op and those checked before it, so the first that fails names the cause."""
+    gpu_kernels = ops.platform.gpu_kernels
     reference = Reference(ops.precision, ops.device)
-    rounds_otherwise = ops.cache_dtype.itemsize == 1 and not ops.compiles  # to int8, and the reference to E4M3
-    for name, (op, check) in (_CHECKS | (_GPU_CHECKS if ops.compiles else _CPU_CHECKS)).items():
+    rounds_otherwise = ops.cache_dtype.itemsize == 1 and not gpu_kernels  # to int8, and the reference to E4M3
+    for name, (op, check) in (_CHECKS | (_GPU_CHECKS if gpu_kernels else _CPU_CHECKS)).items():
         try:
             got, wanted = (check(backend, _random(ops.device)).float() for backend in (ops, reference))
             # Loose enough for int8 activations. A wrong instruction is off by far more.

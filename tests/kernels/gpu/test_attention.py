@@ -2,7 +2,7 @@ import pytest
 
 from moonlet.kernels.reference import Reference
 from tests.kernels.cpu import test_attention as cpu_tests
-from tests.kernels.gpu.common import HALF, backend, close
+from tests.kernels.gpu.common import SIXTEEN_BITS, backend, close
 
 
 def check(ops, shape, heads, sizes):
@@ -13,8 +13,9 @@ def check(ops, shape, heads, sizes):
 
 
 @pytest.mark.parametrize(("shape", "heads"), cpu_tests.SHAPES)
-def test_prompts_among_decoding_sequences(shape, heads):
-    check(backend(HALF, 1), shape, heads, [(1, 17), (20, 20), (1, 100), (33, 129)])
+@pytest.mark.parametrize("precision", SIXTEEN_BITS)
+def test_prompts_among_decoding_sequences(shape, heads, precision):
+    check(backend(precision, 1), shape, heads, [(1, 17), (20, 20), (1, 100), (33, 129)])
 
 
 @pytest.mark.parametrize(("tokens", "window", "causal"), [(1, 1, False), (150, 104, False), (130, 7, True)])

@@ -13,13 +13,11 @@ from fixtures.oracle import greedy
 from fixtures.replies import chat_reply, generate_reply
 from fixtures.samples import image_part, media_part, picture, sound_file, tone, user
 from moonlet import LLM, SamplingParams
-from moonlet.kernels.choose import choose_backend
-from moonlet.kernels.gpu import experts, rotary
-from moonlet.kernels.interface import CPU, EXACT
+from moonlet.kernels.interface import EXACT
 from moonlet.kernels.selftest import self_test
 from moonlet.layers import mla
 from moonlet.layers.experts.beside_gpu import BesideGpu
-from tests.kernels.gpu.common import FP8, HALF, backend
+from tests.kernels.gpu.common import FP8, backend
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +54,8 @@ def test_each_family_gives_the_reference_tokens(name, dtype, on_card, request, m
     model = request.getfixturevalue(name)
     messages = "Hi" if name == "granite" else user(image_part(picture(28, 56)), "Hi")
     options = {"mm_processor_kwargs": {"do_image_splitting": False}} if name == "smolvlm" else {}
-    llm, driver = on_card(model, dtype=dtype, max_num_batched_tokens=14)
+    # A step of up to 16 tokens replays a graph, and a larger one runs eagerly.
+    llm, driver = on_card(model, dtype=dtype, max_num_batched_tokens=20 if name == "kimi_k2" else 14)
     with llm, LLM(model, dtype="float32", kernels="reference") as cpu:
         replies = [chat_reply(each, messages, greedy(3), **options) for each in (llm, cpu)]
     assert_same(*replies, 1e-3 if dtype == "float32" else 0.03)
@@ -147,18 +146,6 @@ def test_whole_requests_on_the_fallback(make, kimi_k2, on_card):
 @pytest.mark.parametrize("precision", [EXACT, FP8])
 def test_the_self_test(precision):
     assert [verdict for verdict in self_test(backend(precision)) if verdict.fault] == []
-
-
-@pytest.mark.parametrize(
-    ("module", "name", "broken", "graphs"),
-    [(rotary, "rope", lambda *args: 1 / 0, True), (experts, "experts", lambda *args: None, False)],
-)
-def test_a_kernel_that_fails_is_replaced_with_one_line(module, name, broken, graphs, monkeypatch, caplog):
-    monkeypatch.setattr(module, name, broken)
-    ops = choose_backend("triton", HALF, CPU, 1)
-    [line] = caplog.messages
-    assert line.startswith(f"The {name} kernel failed") and ("graphs are off" in line) != graphs
-    assert ops.graphs == graphs and type(getattr(ops, name).__self__).name == "reference"
 
 
 def test_the_pretend_card_notices_what_it_is_there_for():

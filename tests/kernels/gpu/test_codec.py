@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from moonlet.kernels.codec import Codec
+from moonlet.kernels.gpu.codec import TritonCodec
 from tests.kernels.gpu.common import backend
 
 
@@ -21,3 +22,11 @@ def test_each_step_reads_and_writes_the_plain_codecs_bytes(bits):
     alike(expanded(plain, codec.compress(values, 3), 7000), expanded(plain, slices, 7000))
     alike(*(expanded(plain, each.add(slices)[None], 2560) for each in (codec, plain)))
     torch.testing.assert_close(expanded(codec, slices, 7000), expanded(plain, slices, 7000))
+
+
+def test_kernels_that_fail_their_check_give_way_to_the_plain_codec(monkeypatch, caplog):
+    ops = backend()
+    ops.start_checking({})
+    assert type(ops.codec(4)) is TritonCodec and not caplog.messages
+    monkeypatch.setattr(TritonCodec, "add", lambda codec, slices: slices[0])
+    assert type(ops.codec(4)) is Codec and "torch replaces it" in caplog.text

@@ -1,4 +1,7 @@
-"""What the compilers make of the kernels, and what the real models launch."""
+"""What the compilers make of the kernels, and what the real models launch.
+
+The tests that are marked `compiler` take minutes. `make test-tritons` runs them with the oldest Triton and the newest.
+"""
 
 import json
 import os
@@ -15,29 +18,37 @@ from fixtures.gpu_offline import CARDS
 
 pytestmark = pytest.mark.slow
 
-NVIDIA = [name for name, card in CARDS.items() if not card.amd]
-KERNELS = "by_choice by_expert combine cos_sin decode embed fused linear merge norm prefill recode rope route sample"
-KERNELS += " sort store"
+KERNELS = "by_choice by_expert combine cos_sin embed fused linear merge norm paged recode rope route sample sort store"
+KERNELS += " unpaged conv_rows conv_starts delta_chunked delta_recurrent gate low_rank"
 
 
 @cache
-def compiled(architecture):
-    command = [sys.executable, "-m", "tests.kernels.gpu.compiling", architecture]
+def compiled(*arguments):
+    command = [sys.executable, "-m", "tests.kernels.gpu.compiling", *arguments]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-@pytest.mark.parametrize("architecture", CARDS)
-def test_every_kernel_compiles_at_the_real_shapes_within_shared_memory(architecture):
+def assert_usable(kernels):
+    assert [kernel for kernel in kernels if "error" in kernel] == []
+    assert [kernel for kernel in kernels if kernel["shared"] > CARDS[kernel["card"]].shared_bytes] == []
+    assert [kernel for kernel in kernels if kernel.get("hazards")] == []
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("architecture", ["sm_90", "gfx942"])
+def test_every_kind_of_kernel_compiles_within_shared_memory_and_overwrites_no_operand(architecture):
     kernels = compiled(architecture)
-    assert [kernel for kernel in kernels if kernel["shared"] > CARDS[architecture].shared_bytes] == []
-    assert {kernel["kernel"][1:] for kernel in kernels} == set(KERNELS.split())
+    assert_usable(kernels)
+    assert {kernel["kernel"][1:] for kernel in kernels} >= set(KERNELS.split())
 
 
-def test_no_product_on_hopper_has_its_operand_overwritten():
-    assert [kernel for kernel in compiled("sm_90") if kernel["hazards"]] == []
+def test_the_largest_kernels_compile_for_every_card():
+    kernels = compiled("--largest", *CARDS)
+    assert_usable(kernels)
+    assert {kernel["card"] for kernel in kernels} == set(CARDS)
 
 
 def test_the_scan_finds_a_write_that_comes_round_the_loop_before_a_wait():
@@ -50,18 +61,13 @@ def test_the_scan_finds_a_write_that_comes_round_the_loop_before_a_wait():
     assert hazards(listing("HMUL2.BF16_V2 R12, R2, R3", "0x1")) == []
 
 
-def test_the_self_test_goes_round_every_tile_of_the_tensor_cores():
-    kernels = [kernel for kernel in compiled("sm_90") if kernel["for"] == "large int4 matmul"]
-    assert {kernel["tokens"] for kernel in kernels if kernel["tensor_cores"]} == {16, 64, 128}
-
-
-@pytest.mark.parametrize("architecture", NVIDIA)
+@pytest.mark.parametrize("architecture", [name for name, card in CARDS.items() if not card.amd])
 def test_decoding_unpacks_an_int4_weight_in_few_instructions_and_loads_keys_ahead(architecture):
-    kernels = [kernel for kernel in compiled(architecture) if kernel["for"] == "models"]
-    widest = 64 if architecture == "sm_90" else 16  # larger tiles wait for arithmetic, and not for memory
-    int4 = [each for each in kernels if each.get("bits") == 4 and each["tensor_cores"] and each["tokens"] <= widest]
+    kernels = [kernel for kernel in compiled("--largest", *CARDS) if kernel["card"] == architecture]
+    int4 = [kernel for kernel in kernels if kernel.get("bits") == 4 and kernel["tensor_cores"]]
     assert int4 and max(kernel["instructions"] for kernel in int4) <= 3.5
-    assert all(kernel["copies_ahead"] and kernel["stages"] == 5 for kernel in kernels if kernel["kernel"] == "_decode")
+    decoding = next(kernel for kernel in kernels if kernel["kernel"] == "_paged")
+    assert decoding["copies_ahead"] and decoding["stages"] == 5
 
 
 @pytest.mark.parametrize("architecture", ["sm_90", "gfx942"])

@@ -4,7 +4,7 @@ import torch
 from fixtures.formats import FORMATS, random_matrix
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.interface import EXACT
-from tests.kernels.gpu.common import HALF, backend, both, close
+from tests.kernels.gpu.common import HALF, SIXTEEN_BITS, backend, both, close
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -14,7 +14,9 @@ def test_float32_weights_are_exactly_the_stored_ones(name):
     assert torch.equal(out[:2], matrix.float()[[2, 31]]) and not out[2:].any()
 
 
-@pytest.mark.parametrize(("precision", "architecture"), [(HALF, "sm_90"), (HALF, "gfx950"), (EXACT, "sm_80")])
+@pytest.mark.parametrize(
+    ("precision", "architecture"), [(SIXTEEN_BITS[-1], "sm_90"), (HALF, "gfx950"), (EXACT, "sm_80")]
+)
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_multiplies(name, precision, architecture):
     inputs = 256 if precision == EXACT else 512

@@ -6,10 +6,10 @@ from moonlet.kernels.gpu.matmul import tiles_of
 from moonlet.kernels.interface import EXACT
 from tests.kernels.cpu import test_matmul as cpu_tests
 from tests.kernels.cpu.test_matmul import FLOATS, FORMATS, matrix
-from tests.kernels.gpu.common import HALF, backend, both, close
+from tests.kernels.gpu.common import HALF, SIXTEEN_BITS, backend, both, close
 
 
-@pytest.mark.parametrize("precision", [EXACT, HALF])
+@pytest.mark.parametrize("precision", [EXACT, *SIXTEEN_BITS])
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("tokens", [1, 16, 17, 65, 131])
 def test_linear_on_each_tile(precision, format, tokens):
@@ -39,6 +39,11 @@ def test_linear_on_more_tiles_than_one_square(gpu):
 @pytest.mark.filterwarnings("ignore:overflow")
 def test_activations(gpu, activation):
     cpu_tests.test_activations_over_their_whole_range(gpu, activation)
+
+
+def test_a_gate_takes_the_activation_that_is_named(gpu):
+    x = torch.randn(3, 32)
+    assert_close(*(ops.linear(x, weight, None, "gelu_tanh") for ops, weight in both(gpu(), [matrix(70, 32, 8)], True)))
 
 
 def test_linear_by_head_into_a_view(gpu):

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from moonlet.cache.spec import PagedSpec
-from moonlet.kernels.interface import Heads
+from moonlet.kernels.interface import EXACT, Heads
+from moonlet.kernels.reference import Reference
 from tests.kernels.cpu import test_rowwise as cpu_tests
 from tests.kernels.gpu.common import FP8, backend
 
@@ -20,6 +21,20 @@ def test_rope(gpu, width, adjacent):
 @pytest.mark.parametrize("sizes", [(24, 24, 24, False), (43, 27, 16, True), (8, 0, 8, False)])
 def test_the_fused_cache_write(gpu, sizes):
     cpu_tests.test_the_cache_write_normalizes_and_rotates(gpu, *sizes)
+
+
+def test_a_cache_write_may_rotate_the_start_of_each_head(gpu):
+    q, k, v = torch.randn(3, 2, 2, 40)
+    gains = torch.randn(2, 40)
+    cos_sin = torch.randn(2, 16)
+
+    def stored(ops):
+        cache = ops.new_cache(PagedSpec(2, 40, 40), 1)
+        heads = Heads(k.clone(), v, q.clone(), *gains, 1e-5, rotates_start=True)
+        ops.store(cache, heads, torch.arange(2).int(), cos_sin)
+        return heads.q, cache.keys[:2]
+
+    torch.testing.assert_close(stored(gpu()), stored(Reference(EXACT)))
 
 
 def test_an_fp8_cache_takes_a_byte_a_value_and_saturates():

@@ -9,8 +9,12 @@ from pathlib import Path
 
 import torch
 
+from moonlet.config.engine import EngineConfig
+from moonlet.entrypoints.cli.commands import DoctorOptions
+from moonlet.entrypoints.cli.launch import LaunchLine
 from moonlet.kernels.cpu.backend import Native
 from moonlet.kernels.cpu.library import Library, usable_instruction_sets
+from moonlet.kernels.gpu.floor.backend import Floor
 from moonlet.kernels.interface import CPU_DEFAULT, Ops, Precision
 from moonlet.kernels.selftest import self_test
 from moonlet.loading.machine import available_memory, usable_cores
@@ -18,12 +22,31 @@ from moonlet.weights.units import size
 
 _PACKAGES = "moonlet torch triton numpy tokenizers tiktoken llguidance pillow pillow-heif av pypdfium2 fastapi uvicorn"
 _FEATURES = "avx2 fma f16c avx512f avx512bw avx512_vnni avx_vnni amx_int8 asimd asimddp i8mm sve"
+_BFLOAT16 = Precision(torch.bfloat16, torch.bfloat16)
+_FIRST_GPU = torch.device("cuda", 0)
 
 
-def run(options: None) -> int:
-    """Returns 1 if a self-test fails, or if there are no fast kernels at all."""
+def run(launch: LaunchLine[DoctorOptions] | None) -> int:
+    """Returns 1 if a kernel is wrong or fails, or if there are no fast kernels at all."""
     _print_versions()
     _print_devices()
+    return 0 if (_check_model(launch.settings) if launch else _self_tests()) else 1
+
+
+def _check_model(settings: EngineConfig) -> bool:
+    """Starts the model as `serve` would, which checks its kernels or reads the verdicts that an earlier start left."""
+    from moonlet.engine.engine import Engine  # A broken library that it needs must not hide the lines above.
+
+    print("\nKernels of the model", flush=True)
+    with contextlib.closing(Engine(settings, trusted=True)) as engine:
+        info = engine.info
+    _line("backend", f"{info.kernels} on {info.device}")
+    for line in info.kernel_report.lines:
+        print(f"  {line}")
+    return not info.kernel_report.has_faults
+
+
+def _self_tests() -> bool:
     print("\nSelf-tests")
     passed = []
     try:
@@ -33,7 +56,8 @@ def run(options: None) -> int:
         _line("CPU kernels", f"missing ({error}); reinstall with a C++ compiler, or a CPU runs many times slower")
     if torch.cuda.device_count():
         passed.append(_test("triton", _triton))
-    return 0 if passed and all(passed) else 1
+        passed.append(_test("torch", partial(Floor, _BFLOAT16, _FIRST_GPU)))
+    return bool(passed) and all(passed)
 
 
 def _print_versions() -> None:
@@ -90,7 +114,7 @@ def _native(instruction_set: str) -> Ops:
 def _triton() -> Ops:
     from moonlet.kernels.gpu.backend import Triton
 
-    return Triton(Precision(torch.bfloat16, torch.bfloat16), torch.device("cuda", 0))
+    return Triton(_BFLOAT16, _FIRST_GPU)
 
 
 def _test(name: str, make: Callable[[], Ops]) -> bool:

@@ -14,7 +14,10 @@ from torch import Tensor
 from moonlet.kernels.gpu.card import Card, blocks, power_of_two
 from moonlet.kernels.gpu.stream import Stream
 from moonlet.kernels.gpu.task import Constants, Task
-from moonlet.kernels.interface import PAGE_SIZE, Paging
+from moonlet.kernels.interface import PAGE_SIZE
+
+PROMPT_ROWS = 128  # in the largest tile
+_BLOCKS = 3  # of keys, that shared memory should hold
 
 
 @triton.jit
@@ -42,12 +45,13 @@ def attend(
     end: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
-    out_at: tl.tensor,
+    sink: tl.tensor,
     C: tl.constexpr,
-) -> tl.tensor:
-    """Writes the attention of a tile's rows over the keys in [low, high), and gives the logarithms of their masses.
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns a tile's attention over the keys in [low, high) as two blocks, and the logarithms of its rows' masses.
 
-    A row is a `token` and a `member` of the cached `head`'s queries. It sees the keys in [begin, end).
+    A row is a `token` and a `member` of the cached `head`'s queries. It sees the keys in [begin, end), and its `sink`
+    is one more score, which has no value.
     """
     q, q_token, k, k_slot, v, v_slot, scale = operands
     q_at = q + token * q_token + (head * C.SHARING + member) * C.Q_HEAD
@@ -58,6 +62,9 @@ def attend(
     # The peak starts finite, so that a wholly masked block gives 2^0 and not NaN.
     peak = tl.full((C.QUERIES,), -1e30, tl.float32)
     mass = tl.full((C.QUERIES,), 0, tl.float32)
+    if sink is not None:
+        peak = tl.maximum(peak, sink)
+        mass = tl.exp2(sink - peak)
     sums = tl.full((C.QUERIES, C.VALUE_MAIN), 0, tl.float32)
     if C.VALUE_REST:
         rest_sums = tl.full((C.QUERIES, C.VALUE_REST), 0, tl.float32)
@@ -92,65 +99,42 @@ def attend(
             rest_sums = tl.dot(weights.to(q_main.dtype), v_rest, rest_sums * decay[:, None], input_precision="ieee")
 
     mass = tl.maximum(mass, 1e-30)  # a row may see none of these keys
-    _put(out_at, live, sums / mass[:, None], 0, C.VALUE_CUT)
+    main = sums / mass[:, None]
+    rest = rest_sums / mass[:, None] if C.VALUE_REST else main
+    return main, rest, peak + tl.log2(mass)
+
+
+@triton.jit
+def put_values(at: tl.tensor, live: tl.tensor, main: tl.tensor, rest: tl.tensor, C: tl.constexpr) -> None:
+    """Writes the two blocks that `attend` returns to the rows at `at`."""
+    _put(at, live, main, 0, C.VALUE_CUT)
     if C.VALUE_REST:
-        _put(out_at, live, rest_sums / mass[:, None], C.VALUE_CUT, C.VALUE_WIDTH)
-    return peak + tl.log2(mass)
+        _put(at, live, rest, C.VALUE_CUT, C.VALUE_WIDTH)
 
 
-@triton.jit(
-    do_not_specialize=["table_stride", "first_sequence", "count", "heads"],
-    do_not_specialize_on_alignment=["begins", "ends", "starts", "table"],
-)
-def _prefill(
+@triton.jit(do_not_specialize=["tokens", "heads"], do_not_specialize_on_alignment=["begins", "ends"])
+def _unpaged(
     base: tl.tensor,
     operands: tl.tuple,
     out: tl.tensor,
     begins: tl.tensor,
     ends: tl.tensor,
-    starts: tl.tensor,
-    table: tl.tensor,
-    table_stride: tl.tensor,
-    first_sequence: tl.tensor,
-    count: tl.tensor,
+    tokens: tl.tensor,
     heads: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """With a page `table`, `count` is of sequences. Without, it is of tokens."""
     # The last tiles of a prompt see the most keys, so they are begun first.
     tiles = tl.num_programs(0) // heads
     tile = tiles - 1 - tl.program_id(0) % tiles
     head = tl.program_id(0) // tiles
-    start = 0
-    stop = count
-    if table is not None:
-        # Sequence s has the tiles from starts[s] * SHARING / QUERIES + s on, which leaves it enough.
-        tile += tl.load(starts + first_sequence) * C.SHARING // C.QUERIES + first_sequence
-        sequence = first_sequence
-        beyond = count
-        while sequence + 1 < beyond:
-            middle = (sequence + beyond) // 2
-            reached = tl.load(starts + middle) * C.SHARING // C.QUERIES + middle <= tile
-            sequence = tl.where(reached, middle, sequence)
-            beyond = tl.where(reached, beyond, middle)
-        start = tl.load(starts + sequence)
-        stop = tl.load(starts + sequence + 1)
-        tile -= start * C.SHARING // C.QUERIES + sequence
-        table += sequence * table_stride
-    if start + tile * C.QUERIES // C.SHARING >= stop:
-        return
-
     rows = tile * C.QUERIES + tl.arange(0, C.QUERIES)
-    live = start + rows // C.SHARING < stop
+    live = rows // C.SHARING < tokens
     member = rows % C.SHARING
-    token = tl.minimum(start + rows // C.SHARING, stop - 1).to(tl.int64)
-    out_at = out + ((token * heads + head) * C.SHARING + member) * C.VALUE_WIDTH
+    token = tl.minimum(rows // C.SHARING, tokens - 1).to(tl.int64)
+    begin = tl.load(begins + token)
     end = tl.load(ends + token)
-    if begins is None:
-        attend(operands, head, token, member, live, table, None, end, 0, tl.max(end), out_at, C)
-    else:
-        begin = tl.load(begins + token)
-        attend(operands, head, token, member, live, table, begin, end, tl.min(begin), tl.max(end), out_at, C)
+    main, rest, _ = attend(operands, head, token, member, live, None, begin, end, tl.min(begin), tl.max(end), None, C)
+    put_values(out + ((token * heads + head) * C.SHARING + member) * C.VALUE_WIDTH, live, main, rest, C)
 
 
 class AttentionCall:
@@ -173,14 +157,12 @@ class AttentionCall:
             self.sizes |= {f"{name}_CUT": cut, f"{name}_WIDTH": width, f"{name}_MAIN": main, f"{name}_REST": rest}
 
     def over(self, begins: Tensor, ends: Tensor) -> None:
-        self._prefill(len(self.out), 0, begins, ends, None, None, 0, 0, len(self.out))
-
-    def prompts(self, paging: Paging) -> None:
-        """The sequences after those that are decoding."""
-        table = paging.page_table
-        first = paging.decoding
-        layout = None, paging.lengths, paging.query_starts, table, table.stride(0), first, len(table)
-        self._prefill(len(self.out) - first, len(table) - first, *layout)
+        """Launches attention without pages, where query i sees the keys in [begins[i], ends[i])."""
+        tile = self.tile(PROMPT_ROWS, paged=False)
+        tokens = len(self.out)
+        programs = blocks(tokens * self.sharing, tile.QUERIES) * self.heads
+        arguments = self.operands, self.out, begins, ends, tokens, self.heads
+        self.stream.launch(Task(_unpaged, programs, arguments, tile, (self.out,), None, tile.warps, tile.stages))
 
     def tile(self, rows: int, paged: bool, **more: Any) -> Constants:
         """For up to so many rows at a time."""
@@ -198,15 +180,6 @@ class AttentionCall:
         warps = 8 if queries * sizes["VALUE_MAIN"] > 8192 else 4
         stages = _stages(card, keys * key_bytes, queries * key_width * size, paged)
         return Constants(QUERIES=queries, KEYS=keys, warps=warps, stages=stages, **sizes, **more)
-
-    def _prefill(self, tokens: int, spare_tiles: int, *layout: Any) -> None:
-        tile = self.tile(128, paged=spare_tiles > 0)
-        programs = (blocks(tokens * self.sharing, tile.QUERIES) + spare_tiles) * self.heads
-        arguments = self.operands, self.out, *layout, self.heads
-        self.stream.launch(Task(_prefill, programs, arguments, tile, (self.out,), None, tile.warps, tile.stages))
-
-
-_BLOCKS = 3  # of keys, that shared memory should hold
 
 
 def _stages(card: Card, block_bytes: int, query_bytes: int, paged: bool) -> int:

@@ -1,63 +1,74 @@
-"""The GPU backend. The reference can read its weights and its cache, and so can stand in for any op."""
+"""The GPU backend: Triton's kernels, each of which gives way to the floor where it is wrong, fails or is slower."""
 
-import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moonlet.kernels.codec import Codec
-from moonlet.kernels.gpu import experts, matmul, packing, recurrent, rotary, rowwise
+from moonlet.kernels.gpu import experts, matmul, packing, paged, recurrent, rotary, rowwise
 from moonlet.kernels.gpu.attention import AttentionCall
 from moonlet.kernels.gpu.card import Card
+from moonlet.kernels.gpu.checks import trial
+from moonlet.kernels.gpu.checks.choices import KernelChoices, checked
 from moonlet.kernels.gpu.codec import TritonCodec
-from moonlet.kernels.gpu.decode import decode
 from moonlet.kernels.gpu.delta_rule import delta_rule
+from moonlet.kernels.gpu.floor.backend import Floor
 from moonlet.kernels.gpu.low_rank import low_rank
 from moonlet.kernels.gpu.routing import route
 from moonlet.kernels.gpu.sample import sample
 from moonlet.kernels.gpu.stream import Stream
-from moonlet.kernels.interface import Activation, ClampedSwiglu, GateActivation, Heads, Paging, Precision, Routing
+from moonlet.kernels.interface import (
+    Activation,
+    ClampedSwiglu,
+    GateActivation,
+    Heads,
+    KernelReport,
+    Paging,
+    Precision,
+    Routing,
+)
 from moonlet.kernels.low_rank import LowRankTable
 from moonlet.kernels.matrix import Matrix
-from moonlet.kernels.platform import Platform
 from moonlet.kernels.recurrent import Decay, DeltaInputs
-from moonlet.kernels.reference import Reference, SlotCache
+from moonlet.kernels.reference import SlotCache
 from moonlet.kernels.state_batch import StateBatch
-from moonlet.kernels.transfer import borrowed
 
-# In the reference, the first three read tensors on the host.
-_UNRECORDABLE = ("experts", "low_rank", "paged_attention", "capture")
-_WATCHDOG_SECONDS = 0.3  # three of its rounds
+log = logging.getLogger(__name__)
+
+_NEAR_TIES = 0.01  # the share of rows in which rounding may change a choice of experts or of a token
 
 
-class Triton(Reference):
+class Triton(Floor):
     name = "triton"
-    scratch_bytes = 2**30
     compiles = True
-    graphs = True
-    fuses = True
 
     def __init__(self, precision: Precision, device: torch.device, stream: Stream | None = None) -> None:
         super().__init__(precision, device)
-        self.platform = Platform(device, gpu_kernels=True)
         self.stream = stream or Stream(Card.of(device), device)
-        self._first_graph: Any = None  # it keeps the memory pool alive, which torch cannot revive
-        self._open_graph = ExitStack()
-        self._segments: list[Callable[[], object]] | None = None  # while recording: graphs, and the pauses between
+        # The floor is an object of its own, so that an op of it that is made of other ops stays on the floor.
+        self.floor = Floor(precision, device, within=self)
+        self.choices = KernelChoices(self, self.floor, self.stream)
+
+    def start_checking(self, overrides: Mapping[str, str]) -> None:
+        """From now on, each kind of call is checked and raced when it is first met, which a warm-up sees to."""
+        self.choices.start_checking(overrides)
 
     def fall_back(self, op: str) -> None:
-        """Use the reference for one op from now on."""
-        setattr(self, op, getattr(Reference(self.precision, self.device), op))
-        self.graphs &= op not in _UNRECORDABLE
-        self.fuses = False  # torch's own kernels would overtake those that are held back
+        """Uses the floor for one op from now on."""
+        self.choices.overrides[op] = "torch"
+
+    def report(self) -> KernelReport:
+        return self.choices.report()
 
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> packing.Packed:
         return packing.pack(self.stream.card, self.device, matrices, count, gated)
 
+    @checked(x=trial.any_heads, out=trial.any_heads_output, addend=trial.rows)
     def linear(
         self,
         x: Tensor,
@@ -79,6 +90,14 @@ class Triton(Reference):
         )
         return out
 
+    @checked(
+        x=trial.rows_or_ids,
+        table=trial.adapters,
+        slots=trial.adapter_slots,
+        out=trial.any_heads_output,
+        chosen=trial.chosen_experts,
+        weights=trial.rows,
+    )
     def low_rank(
         self,
         x: Tensor,
@@ -94,12 +113,22 @@ class Triton(Reference):
     ) -> None:
         low_rank(self.stream, x, table, slots, _by_head(out), scale, accumulate, first, chosen, weights)
 
+    @checked(tokens=trial.token_ids, out=trial.output)
     def embed(self, table: Any, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
         rowwise.embed(self.stream, table, tokens, scale, out, first)
 
+    @checked(_NEAR_TIES, logits=trial.rows)
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return route(self.stream, logits, routing, bias)
 
+    @checked(
+        x=trial.rows,
+        chosen=trial.chosen_experts,
+        weights=trial.rows,
+        out=trial.output,
+        addend=trial.rows,
+        neurons=trial.rows,
+    )
     def experts(
         self,
         x: Tensor,
@@ -114,57 +143,76 @@ class Triton(Reference):
         addend: Tensor | None = None,
         neurons: Tensor | None = None,
     ) -> None:
-        assert swiglu is None
-        experts.experts(self.stream, self._narrow(x), gate_up, down, chosen, weights, out, first, addend, neurons)
+        experts.experts(
+            self.stream, self._narrow(x), gate_up, down, chosen, weights, out, first, swiglu, addend, neurons
+        )
 
+    @checked(x=trial.rows, out=trial.output)
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = self.empty(x.shape)
         rowwise.norm(self.stream, _by_head(x), None, weight, bias, eps, _by_head(out))
         return out
 
+    @checked(x=trial.updated, branch=trial.updated)
     def add_norm(self, x: Tensor, branch: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = self.empty(x.shape)
         rowwise.norm(self.stream, _by_head(x), branch, weight, None, eps, _by_head(out))
         return out
 
+    @checked(positions=trial.positions)
     def cos_sin(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
         return rotary.cos_sin(self.stream, positions, frequencies, axes, amplitude)
 
+    @checked(x=trial.updated, cos_sin=trial.rows, out=trial.output)
     def rope(self, x: Tensor, cos_sin: Tensor, adjacent: bool, out: Tensor | None = None) -> None:
         rotary.rope(self.stream, x, cos_sin, adjacent, x if out is None else out)
 
+    @checked(slots=trial.shuffled_slots, cache=trial.empty_cache, heads=trial.new_heads, cos_sin=trial.rows)
     def store(
         self, cache: SlotCache, heads: Heads, slots: Tensor, cos_sin: Tensor | None = None, adjacent: bool = False
     ) -> None:
         rotary.store(self.stream, cache, heads, slots, cos_sin, adjacent)
 
-    def paged_attention(self, q: Tensor, cache: SlotCache, paging: Paging, scale: float) -> Tensor:
-        attention = AttentionCall(self.stream, self._narrow(q), cache.keys, cache.values, scale, cache.latent)
-        if paging.decoding:
-            decode(attention, paging)
-        if paging.decoding < len(paging.page_table):
-            attention.prompts(paging)
-        return attention.out
+    @checked(q=trial.rows, cache=trial.full_cache, paging=trial.ragged_paging)
+    def paged_attention(
+        self,
+        q: Tensor,
+        cache: SlotCache,
+        paging: Paging,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if self.warming_up and not trial.only_decodes(paging):  # A step that only decodes has verdicts of its own.
+            self.paged_attention(q, cache, replace(paging, decoding=len(paging.page_table)), scale, window, sinks)
+        call = AttentionCall(self.stream, self._narrow(q), cache.keys, cache.values, scale, cache.latent)
+        paged.paged_attention(call, paging, window, sinks)
+        return call.out
 
+    @checked(q=trial.any_heads, k=trial.any_heads, v=trial.any_heads, begins=trial.first_keys, ends=trial.key_ends)
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
-        attention = AttentionCall(self.stream, self._narrow(q), k, v, scale)
-        attention.over(begins, ends)
-        return attention.out
+        call = AttentionCall(self.stream, self._narrow(q), k, v, scale)
+        call.over(begins, ends)
+        return call.out
 
+    @checked(_NEAR_TIES, scores=trial.peaked_scores, settings=trial.sampling_settings)
     def sample(self, scores: Tensor, settings: Tensor) -> Tensor:
         return sample(self.stream, scores, settings)
 
+    @checked(x=trial.rows, history=trial.states, batch=trial.state_batch)
     def causal_conv(self, x: Tensor, weight: Tensor, history: Tensor, batch: StateBatch) -> Tensor:
         out = x.new_empty(x.shape)
         recurrent.causal_conv(self.stream, x, weight, history, batch, out)
         return out
 
+    @checked(inputs=trial.delta_inputs, states=trial.states, batch=trial.state_batch)
     def delta_rule(self, inputs: DeltaInputs, decay: Decay, states: Tensor, batch: StateBatch) -> Tensor:
         out = self.empty(inputs.v.shape)
         delta_rule(self.stream, inputs, decay, states, batch, out)
         return out
 
+    @checked(x=trial.rows, gates=trial.rows)
     def gate(
         self, x: Tensor, gates: Tensor, activation: GateActivation, gain: Tensor | None = None, eps: float = 0.0
     ) -> Tensor:
@@ -173,12 +221,11 @@ class Triton(Reference):
         return out
 
     def codec(self, bits: int) -> Codec:
-        return TritonCodec(self.stream, bits)
-
-    def batch_sizes(self, most: int) -> list[int]:
-        """A graph costs memory and start-up time, and rows of padding cost little."""
-        sizes = [1, 2, 4, *range(8, 64, 8), *range(64, most, 32)]
-        return [size for size in sizes if size < most] + [most]
+        codec = TritonCodec(self.stream, bits)
+        if self.choices.race and (fault := codec.fault(self.dtype)):
+            log.warning(f"The kernel that compresses all-reduces failed its check ({fault}); torch replaces it.")
+            return Codec(bits)
+        return codec
 
     def host(self, work: Callable[[], object]) -> None:
         self.stream.flush()
@@ -186,48 +233,24 @@ class Triton(Reference):
 
     def pause(self, work: Callable[..., object], *tensors: Tensor) -> None:
         with self.stream.fusing(on=False):
-            if self._segments is None:
-                work(*tensors)
-            else:
-                self._open_graph.close()
-                self._segments += [partial(work, *map(borrowed, tensors)), self._open_graph.enter_context(self.graph())]
+            super().pause(work, *tensors)
 
     @property
     def warming_up(self) -> bool:
         return self.stream.warming_up
 
-    def warm_up(self) -> AbstractContextManager[None]:
-        return self.stream.warm_up()
+    @contextmanager
+    def warm_up(self) -> Iterator[None]:
+        with self.stream.warm_up():
+            yield
+        self.choices.settle()
 
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
         def fused() -> None:
-            with self.stream.fusing() if self.fuses else nullcontext():
+            with self.stream.fusing():
                 step()
 
-        fused()  # compiles the kernels and connects the ranks, neither of which a graph can record
-        return self.record(fused) if self.graphs and self.platform.is_gpu else fused
-
-    def record(self, step: Callable[[], object]) -> Callable[[], object]:
-        if torch.version.hip and torch.__version__ < "2.13":
-            # Asking after an earlier collective breaks a capture there, so RCCL's watchdog must have seen them all end.
-            torch.cuda.synchronize(self.device)
-            time.sleep(_WATCHDOG_SECONDS)
-        try:
-            with self._open_graph:
-                segments = self._segments = [self._open_graph.enter_context(self.graph())]
-                step()
-        finally:
-            self._segments = None
-        return lambda: [segment() for segment in segments]
-
-    @contextmanager
-    def graph(self) -> Iterator[Callable[[], object]]:
-        """Gives the way to replay what is queued in the block."""
-        graph = torch.cuda.CUDAGraph()
-        # Graphs never run at the same time, so they share memory. NCCL's watchdog is another thread, and may go on.
-        with torch.cuda.graph(graph, self._first_graph and self._first_graph.pool(), capture_error_mode="thread_local"):
-            yield graph.replay
-        self._first_graph = self._first_graph or graph
+        return super().capture(fused)
 
     def _narrow(self, x: Tensor) -> Tensor:
         if x.dtype != self.dtype:

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
-import triton
 
 _TUNING_VERSION = 1
 
@@ -38,6 +37,8 @@ class Card:
             return cls("Triton's interpreter", "sm_90", 1, 2**18)
         if "TRITON_HOME" not in os.environ:  # beside the models, so that a container's one volume keeps both
             os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
+        import triton  # The floor uses this module too, and runs where Triton is missing.
+
         driver = triton.runtime.driver.active
         name = torch.cuda.get_device_name(device)
         found = driver.utils.get_device_properties(device.index)
@@ -52,6 +53,8 @@ class Card:
     @property
     def ptx(self) -> bool:
         """Whether a kernel may hold NVIDIA's assembly."""
+        import triton
+
         return not (self.amd or triton.knobs.runtime.interpret)
 
     @property

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moonlet.kernels.codec import Codec
 from moonlet.kernels.gpu.card import blocks
+from moonlet.kernels.gpu.checks.faults import cause_of
 from moonlet.kernels.gpu.stream import Stream
 from moonlet.kernels.gpu.task import Constants, Task
 
@@ -94,6 +95,22 @@ class TritonCodec(Codec):
 
     def expand(self, slices: Tensor, out: Tensor) -> None:
         self._recode("expand", slices, out, len(out), slices.shape)
+
+    def fault(self, dtype: torch.dtype) -> str | None:
+        """Returns why the kernels cannot be used, or None if a sum of two ranks' values comes out as torch's does."""
+        values = torch.randn(2**13, generator=torch.Generator().manual_seed(0)).to(dtype).to(self._stream.device)
+
+        def summed(codec: Codec) -> Tensor:
+            out = torch.zeros_like(values[: len(values) // 2])
+            codec.expand(codec.add(codec.compress(values, 2))[None], out)
+            return out.float()
+
+        wanted = summed(Codec(self.bits))
+        try:
+            error = (summed(self) - wanted).norm() / wanted.norm()
+        except Exception as failure:  # Compilers raise all kinds.
+            return cause_of(failure)
+        return None if error < 0.5 / 2 ** (self.bits - 1) + 0.02 else "it is wrong"  # A tie may round either way.
 
     def _recode(self, step: str, source: Tensor, out: Tensor, length: int, shape: torch.Size) -> None:
         sizes = Constants(STEP=step, BITS=self.bits, GROUPS=64)

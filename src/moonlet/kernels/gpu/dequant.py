@@ -1,4 +1,4 @@
-"""From packed weights to a tile of floats, in registers, for every `WeightFormat`. `packing` draws the layout.
+"""From packed weights to a tile of floats, in registers, for every `WeightFormat`. `arrangement` draws the layout.
 
 Nothing here moves a value between threads: Triton then reads the packed words straight in the tensor cores' order.
 `F` is a `Packed`'s layout.
@@ -176,10 +176,12 @@ def _groups(
         scales = (stored & 15).to(tl.float32)
         offsets = (stored >> 4 & 15).to(tl.float32)
     else:
-        scales = _widened(stored, F.SCALES)
+        SCALES: tl.constexpr = F.SCALES
+        scales = _widened(stored, SCALES)
         offsets = scales
         if w.offsets is not None:
-            offsets = _widened(tl.load(w.offsets + at, inside, 0), F.SCALES if F.OFFSETS == "minimum" else None)
+            OFFSETS: tl.constexpr = F.SCALES if F.OFFSETS == "minimum" else None
+            offsets = _widened(tl.load(w.offsets + at, inside, 0), OFFSETS)
     if w.super_scales is not None:
         at = matrix * (F.INPUTS // F.SUPER_SIZE * F.ROWS) + (_quotient(inputs, F.SUPER_SIZE) * F.ROWS + rows)
         scales *= tl.load(w.super_scales + at, inside, 0).to(tl.float32)

@@ -4,6 +4,8 @@ A choice is one (token, expert) pair, numbered token * top_k + k. Intermediate r
 each is written once, nothing is padded, and a token's sum always has the same order.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,9 +14,10 @@ from moonlet.kernels.gpu.card import blocks, power_of_two
 from moonlet.kernels.gpu.matmul import (
     add_up,
     addend_of,
+    columns_of,
     count_splits,
+    gate_and_up,
     multiply,
-    outputs_of,
     product_task,
     room_for_splits,
     steps_of,
@@ -23,12 +26,55 @@ from moonlet.kernels.gpu.matmul import (
 from moonlet.kernels.gpu.packing import Packed
 from moonlet.kernels.gpu.stream import Stream
 from moonlet.kernels.gpu.task import Constants, Task
+from moonlet.kernels.interface import ClampedSwiglu
 
 # Up to this many choices rarely share an expert, so each reads its own and nothing is sorted.
 UNSORTED_CHOICES = 32
 
 
-@triton.jit(do_not_specialize=["first", "splits"])
+class _Matrices(NamedTuple):
+    """One of the two stacks, with a row of biases for each expert if it has them."""
+
+    weight: Packed
+    bias: Tensor | None = None
+    alpha: float = 1.0  # This and `limit` are `ClampedSwiglu`'s, and count only for a gated stack with biases.
+    limit: float = 0.0
+    addend: Tensor | None = None  # It has a row for each choice.
+
+    @property
+    def operands(self) -> tuple[object, ...]:
+        return self.weight.planes, self.bias, self.alpha, self.limit, self.addend
+
+
+@triton.jit
+def _outputs(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    expert: tl.tensor,
+    block: tl.tensor,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """Returns `[TOKENS, columns]` of one expert, after its biases and its gate."""
+    columns = columns_of(block, T)[None, :]
+    if T.GATED:
+        gate, up = gate_and_up(sums, T)
+        if bias is None:
+            y = gate * tl.sigmoid(gate) * up
+        else:
+            at = bias + expert * 2 * T.OUTPUTS + columns
+            gate = tl.minimum(gate + tl.load(at, columns < T.OUTPUTS), limit)
+            up = tl.clamp(up + tl.load(at + T.OUTPUTS, columns < T.OUTPUTS), -limit, limit)
+            y = (up + 1) * gate * tl.sigmoid(alpha * gate)
+    else:
+        y = tl.trans(sums)
+        if bias is not None:
+            y += tl.load(bias + expert * T.OUTPUTS + columns, columns < T.OUTPUTS)
+    return y
+
+
+@triton.jit(do_not_specialize=["first", "splits"], do_not_specialize_on_alignment=["bias"])
 def _by_choice(
     base: tl.tensor,
     x: tl.tensor,
@@ -36,9 +82,12 @@ def _by_choice(
     out: tl.tensor,
     out_stride: tl.tensor,
     w: tl.tuple,
+    bias: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    addend: tl.tensor,
     chosen: tl.tensor,
     weights: tl.tensor,
-    addend: tl.tensor,
     room: tl.tuple,
     first: tl.tensor,
     splits: tl.tensor,
@@ -64,21 +113,27 @@ def _by_choice(
         first_step = 0
         last_step = T.STEPS
     expert = tl.load(chosen + choice) - first
-    last_step = tl.where((expert >= 0) & (expert < C.EXPERTS), last_step, 0)  # it may be another rank's
+    own = (expert >= 0) & (expert < C.EXPERTS)  # it may be another rank's
+    last_step = tl.where(own, last_step, 0)
     inputs = x + source * x_stride + tl.full((T.TOKENS,), 0, tl.int32)
     sums = multiply(inputs, live, w, expert, block, first_step, last_step, T)
     if weights is not None:
+        if bias is not None:
+            outputs = columns_of(block, T)[:, None]
+            sums += tl.load(bias + expert * T.OUTPUTS + outputs, own & (outputs < T.OUTPUTS), 0.0)
         sums *= tl.load(weights + choice)
 
     sums, last = add_up(sums, live, room, place, split, splits)
     if last:
         if addend is not None:
             sums += addend_of(addend, choice + tl.arange(0, T.TOKENS), live, block, T)
-        y, columns = outputs_of(sums, block, T)
+        columns = columns_of(block, T)
         at = out + (row + tl.arange(0, T.TOKENS))[:, None] * out_stride + columns[None, :]
         inside = live[:, None] & (columns < T.OUTPUTS)[None, :]
-        if weights is not None:
-            y += tl.load(at, inside).to(tl.float32)
+        if weights is None:
+            y = _outputs(sums, bias, alpha, limit, tl.where(own, expert, 0), block, T)
+        else:
+            y = tl.trans(sums) + tl.load(at, inside).to(tl.float32)
         tl.store(at, y, inside)
 
 
@@ -103,16 +158,19 @@ def _sort(
     tl.store(counts + expert, found)
 
 
-@triton.jit(do_not_specialize=["choices"])
+@triton.jit(do_not_specialize=["choices"], do_not_specialize_on_alignment=["bias"])
 def _by_expert(
     base: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
     out: tl.tensor,
     w: tl.tuple,
+    bias: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    addend: tl.tensor,
     order: tl.tensor,
     counts: tl.tensor,
-    addend: tl.tensor,
     choices: tl.tensor,
     C: tl.constexpr,
 ) -> None:
@@ -132,7 +190,8 @@ def _by_expert(
         sums = multiply(x + choice // C.SHARING * x_stride, live, w, expert, block, 0, T.STEPS, T)
         if addend is not None:
             sums += addend_of(addend, choice, live, block, T)
-        y, columns = outputs_of(sums, block, T)
+        y = _outputs(sums, bias, alpha, limit, expert, block, T)
+        columns = columns_of(block, T)
         tl.store(
             out + choice[:, None] * T.OUTPUTS + columns[None, :], y, live[:, None] & (columns < T.OUTPUTS)[None, :]
         )
@@ -172,87 +231,81 @@ def experts(
     weights: Tensor,
     out: Tensor,
     first: int,
-    addend: Tensor | None = None,
-    neurons: Tensor | None = None,
+    swiglu: ClampedSwiglu | None,
+    addend: Tensor | None,
+    neurons: Tensor | None,
 ) -> None:
+    if swiglu is None:
+        stacks = _Matrices(gate_up, addend=addend), _Matrices(down)
+    else:
+        gated = _Matrices(gate_up, swiglu.gate_up_bias, float(swiglu.alpha), float(swiglu.limit), addend)
+        stacks = gated, _Matrices(down, swiglu.down_bias)
+    neurons = x.new_empty((chosen.numel(), gate_up.outputs)) if neurons is None else neurons.flatten(0, 1)
     for way in stream.variants((_unsorted, _sorted), _unsorted if chosen.numel() <= UNSORTED_CHOICES else _sorted):
-        way(stream, x, gate_up, down, chosen, weights, out, first, addend, neurons)
+        way(stream, x, *stacks, neurons, chosen, weights, out, first)
 
 
 def _unsorted(
     stream: Stream,
     x: Tensor,
-    gate_up: Packed,
-    down: Packed,
+    gate_up: _Matrices,
+    down: _Matrices,
+    neurons: Tensor,
     chosen: Tensor,
     weights: Tensor,
     out: Tensor,
     first: int,
-    addend: Tensor | None = None,
-    neurons: Tensor | None = None,
 ) -> None:
     chosen = chosen[:UNSORTED_CHOICES]  # a warm-up may bring more, and there are only so many counters
     top_k = chosen.shape[1]
 
-    def product(x: Tensor, weight: Packed, out: Tensor, rows: int, weights: Tensor | None) -> None:
-        tile = tiles_of(stream.card, weight, x)[0]
+    def product(x: Tensor, matrices: _Matrices, out: Tensor, rows: int, weights: Tensor | None) -> None:
+        tile = tiles_of(stream.card, matrices.weight, x)[0]
         programs = rows * tile.BLOCKS
         splits = count_splits(stream.card, tile, programs) if weights is None else top_k
-        operands = (
-            x,
-            x.stride(0),
-            out,
-            out.stride(0),
-            weight.planes,
-            chosen,
-            weights,
-            addend if weights is None else None,
-        )
+        operands = x, x.stride(0), out, out.stride(0), *matrices.operands, chosen, weights
         layout = room_for_splits(stream, tile, programs, splits), first, splits
-        sizes = {"TOP_K": top_k, "EXPERTS": len(weight.values)}
+        sizes = {"TOP_K": top_k, "EXPERTS": len(matrices.weight.values)}
         stream.launch(product_task(_by_choice, programs * splits, *operands, *layout, out=out, tile=tile, **sizes))
 
-    inner = x.new_empty((chosen.numel(), gate_up.outputs)) if neurons is None else neurons.flatten(0, 1)
-    product(x, gate_up, inner, chosen.numel(), None)
-    product(inner, down, out, len(chosen), weights)
+    product(x, gate_up, neurons, chosen.numel(), None)
+    product(neurons, down, out, len(chosen), weights)
 
 
 def _sorted(
     stream: Stream,
     x: Tensor,
-    gate_up: Packed,
-    down: Packed,
+    gate_up: _Matrices,
+    down: _Matrices,
+    neurons: Tensor,
     chosen: Tensor,
     weights: Tensor,
     out: Tensor,
     first: int,
-    addend: Tensor | None = None,
-    neurons: Tensor | None = None,
 ) -> None:
-    count = len(down.values)
+    count = len(down.weight.values)
     choices = chosen.numel()
     top_k = chosen.shape[1]
     order = chosen.new_empty((count, choices))
     counts = chosen.new_empty(count)
     stream.launch(Task(_sort, count, (chosen, order, counts, choices, first), Constants(BLOCK=1024), (order, counts)))
 
-    def product(x: Tensor, weight: Packed, sharing: int, result: Tensor, addend: Tensor | None = None) -> Tensor:
-        tiles = tiles_of(stream.card, weight, x)[:3]
+    def product(x: Tensor, matrices: _Matrices, sharing: int, result: Tensor) -> None:
+        tiles = tiles_of(stream.card, matrices.weight, x)[:3]
         # A second tile reads its expert again, so the first has room for somewhat more than the average.
         best = next((tile for tile in tiles if tile.TOKENS * count >= 1.25 * choices), tiles[-1])
         for tile in stream.variants(tiles, best):
             programs = min(choices, choices // tile.TOKENS + count) * tile.BLOCKS  # the most that any routing needs
-            operands = x, x.stride(0), result, weight.planes, order, counts, addend, choices
+            operands = x, x.stride(0), result, *matrices.operands, order, counts, choices
             sizes = {"SHARING": sharing, "EXPERTS": count, "EXPERT_BLOCK": power_of_two(count)}
             task = product_task(_by_expert, programs, *operands, out=result, tile=tile, **sizes)
             stream.launch(task._replace(joins=None))  # it fills the card by itself
-        return result
 
-    inner = x.new_empty((choices, gate_up.outputs)) if neurons is None else neurons.flatten(0, 1)
-    product(x, gate_up, top_k, inner, addend)
-    results = product(inner, down, 1, x.new_empty((choices, down.outputs)))
-    across = blocks(down.outputs, 512)
-    constants = Constants(EXPERTS=count, TOP_K=top_k, WIDTH=down.outputs, BLOCK=512, BLOCKS=across)
+    results = x.new_empty((choices, down.weight.outputs))
+    product(x, gate_up, top_k, neurons)
+    product(neurons, down, 1, results)
+    across = blocks(down.weight.outputs, 512)
+    constants = Constants(EXPERTS=count, TOP_K=top_k, WIDTH=down.weight.outputs, BLOCK=512, BLOCKS=across)
     stream.launch(
         Task(_combine, len(x) * across, (results, chosen, weights, out, out.stride(0), first), constants, (out,))
     )

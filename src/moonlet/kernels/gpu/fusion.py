@@ -48,8 +48,12 @@ class Launch:
     def open(self) -> bool:
         return self.beside[0].joins is not None
 
+    @property
+    def tasks(self) -> list[Task]:
+        return self.beside + self.after
+
     def task(self, counter: Tensor) -> Task:
-        tasks = self.beside + self.after
+        tasks = self.tasks
         if len(tasks) == 1:
             return tasks[0]
         borders = [0, *accumulate(task.programs for task in self.beside)]

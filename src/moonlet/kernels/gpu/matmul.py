@@ -97,6 +97,7 @@ def multiply(
     The other rows must be there to read too.
     """
     COLUMNS: tl.constexpr = T.ROWS // 2 if T.GATED else T.ROWS  # a gated tile has the gate's rows, then the up's
+    F: tl.constexpr = T.F
     WIDE: tl.constexpr = w.main.dtype.element_ty == tl.float32
     DTYPE: tl.constexpr = tl.float32 if WIDE else inputs.dtype.element_ty
     columns = block * COLUMNS + tl.arange(0, T.ROWS) % COLUMNS
@@ -110,8 +111,8 @@ def multiply(
 
     sums = tl.full((T.ROWS, T.TOKENS), 0, tl.float32)
     for step in range(first_step, last_step):
-        x = load_tile(inputs, live, step * T.DEPTH, T.DEPTH, T.F.INPUTS).to(DTYPE)
-        tile = weights(w, matrix, rows, real, step, T.F, T.DEPTH, DTYPE)
+        x = load_tile(inputs, live, step * T.DEPTH, T.DEPTH, F.INPUTS).to(DTYPE)
+        tile = weights(w, matrix, rows, real, step, F, T.DEPTH, DTYPE)
         sums = tl.dot(tile, tl.trans(x), sums, input_precision="ieee")
         if T.WAITS and w.main.dtype.element_ty != DTYPE:
             # Hopper's tensor cores go on reading their registers, which the next step would overwrite.
@@ -161,13 +162,27 @@ def addend_of(addend: tl.tensor, rows: tl.tensor, live: tl.tensor, block: tl.ten
 
 
 @triton.jit
-def outputs_of(sums: tl.tensor, block: tl.tensor, T: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """`[TOKENS, columns]`, and which columns those are."""
-    y = tl.trans(sums)
-    if T.GATED:
-        gate, up = tl.split(tl.permute(tl.reshape(y, (T.TOKENS, 2, T.ROWS // 2)), (0, 2, 1)))
-        y = gate * tl.sigmoid(gate) * up
-    return y, block * y.shape[1] + tl.arange(0, y.shape[1])
+def gate_and_up(sums: tl.tensor, T: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the two halves of a gated tile, each `[TOKENS, columns]`."""
+    return tl.split(tl.permute(tl.reshape(tl.trans(sums), (T.TOKENS, 2, T.ROWS // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def columns_of(block: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """Returns the outputs that a block of the matrix gives."""
+    COLUMNS: tl.constexpr = T.ROWS // 2 if T.GATED else T.ROWS
+    return block * COLUMNS + tl.arange(0, COLUMNS)
+
+
+@triton.jit
+def _activated(y: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    if C.ACTIVATION == "silu":
+        y *= tl.sigmoid(y)
+    elif C.ACTIVATION == "gelu":
+        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067812)
+    elif C.ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        y *= tl.sigmoid(1.5957691216 * (y + 0.044715 * y * y * y))
+    return y
 
 
 @triton.jit(do_not_specialize=["tokens", "first", "splits"])
@@ -209,15 +224,16 @@ def _linear(
     if last:
         if addend is not None:
             sums += addend_of(addend, token, live, block, T)
-        y, columns = outputs_of(sums, block, T)
+        columns = columns_of(block, T)
+        if T.GATED:
+            gate, up = gate_and_up(sums, T)
+            y = _activated(gate, C) * up
+        else:
+            y = tl.trans(sums)
         if bias is not None:
             y += tl.load(bias + columns, columns < T.OUTPUTS)[None, :]
-        if C.ACTIVATION == "silu":
-            y *= tl.sigmoid(y)
-        elif C.ACTIVATION == "gelu":
-            y *= 0.5 + 0.5 * tl.erf(y * 0.7071067812)
-        elif C.ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-            y *= tl.sigmoid(1.5957691216 * (y + 0.044715 * y * y * y))
+        if not T.GATED:
+            y = _activated(y, C)
         y *= scale
         at = out + token[:, None] * out_token + head * out_head + columns[None, :]
         inside = live[:, None] & (columns < T.OUTPUTS)[None, :]
@@ -236,12 +252,14 @@ def linear(
     out: Tensor,
     accumulate: bool,
     first: int,
-    addend: Tensor | None = None,
+    addend: Tensor | None,
 ) -> None:
     """`x` and `out` are `[tokens, heads, width]`."""
     card = stream.card
     tokens, heads, _ = x.shape
     tiles = tiles_of(card, weight, x)
+    if weight.gated:
+        activation = activation or "silu"
 
     def count(tile: Constants) -> int:
         return heads * blocks(tokens, tile.TOKENS) * tile.BLOCKS

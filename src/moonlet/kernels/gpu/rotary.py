@@ -61,10 +61,11 @@ def _move(
     WIDTH: tl.constexpr,
     NORMED: tl.constexpr,
     ROTARY: tl.constexpr,
+    ROTARY_START: tl.constexpr,
     ADJACENT: tl.constexpr,
     LIMIT: tl.constexpr,
 ) -> None:
-    """One token's heads: normalize the first `NORMED` of each, rotate the last `ROTARY`, and clamp to `LIMIT`."""
+    """One token's heads: normalize the first `NORMED`, rotate `ROTARY` from `ROTARY_START` on, clamp to `LIMIT`."""
     heads = tl.arange(0, _padded(HEADS))[:, None]
     columns = tl.arange(0, _padded(WIDTH))[None, :]
     at = source + heads * source_head
@@ -74,8 +75,8 @@ def _move(
         factor = tl.rsqrt(tl.sum(tl.where(columns < NORMED, x * x, 0.0), 1) / NORMED + eps)[:, None]
         x = tl.where(columns < NORMED, x * factor * tl.load(gain + columns, columns < NORMED), x)
     if ROTARY:
-        place = tl.maximum(columns - (WIDTH - ROTARY), 0)
-        turned = (columns >= WIDTH - ROTARY) & (columns < WIDTH)
+        turned = (columns >= ROTARY_START) & (columns < ROTARY_START + ROTARY)
+        place = tl.where(turned, columns - ROTARY_START, 0)
         if ADJACENT:
             pair = place // 2
             sign = place % 2 * 2 - 1
@@ -86,8 +87,9 @@ def _move(
             distance = ROTARY // 2
         others = columns - sign * distance
         partner = tl.load(at + others, inside & turned, 0.0).to(tl.float32)
-        if NORMED == WIDTH:
-            partner *= factor * tl.load(gain + others, turned)
+        if NORMED > ROTARY_START:
+            normed = turned & (others < NORMED)
+            partner *= tl.where(normed, factor * tl.load(gain + others, normed, 0.0), 1.0)
         x = x * tl.load(cos_sin + pair, turned, 1.0) + partner * sign * tl.load(
             cos_sin + ROTARY // 2 + pair, turned, 0.0
         )
@@ -111,7 +113,7 @@ def _rope(
     x = x + token * x_token
     out = out + token * out_token
     cos_sin = cos_sin + token * C.WIDTH
-    _move(x, C.X_HEAD, out, C.OUT_HEAD, None, 0.0, cos_sin, C.HEADS, C.WIDTH, 0, C.WIDTH, C.ADJACENT, 0)
+    _move(x, C.X_HEAD, out, C.OUT_HEAD, None, 0.0, cos_sin, C.HEADS, C.WIDTH, 0, C.WIDTH, 0, C.ADJACENT, 0)
 
 
 def rope(stream: Stream, x: Tensor, cos_sin: Tensor, adjacent: bool, out: Tensor) -> None:
@@ -144,19 +146,51 @@ def _store(
         cos_sin += token * C.ROTARY
     if q is not None:
         q += token * q_token
-        _move(q, C.Q_HEAD, q, C.Q_HEAD, q_gain, eps, cos_sin, C.QUERY_HEADS, C.WIDTH, C.NORMED, C.ROTARY, C.ADJACENT, 0)
+        _move(
+            q,
+            C.Q_HEAD,
+            q,
+            C.Q_HEAD,
+            q_gain,
+            eps,
+            cos_sin,
+            C.QUERY_HEADS,
+            C.WIDTH,
+            C.NORMED,
+            C.ROTARY,
+            C.START,
+            C.ADJACENT,
+            0,
+        )
     k = k + token * k_token
     keys = keys + row * C.WIDTH
-    _move(k, C.K_HEAD, keys, C.WIDTH, k_gain, eps, cos_sin, C.HEADS, C.WIDTH, C.NORMED, C.ROTARY, C.ADJACENT, C.LIMIT)
+    _move(
+        k,
+        C.K_HEAD,
+        keys,
+        C.WIDTH,
+        k_gain,
+        eps,
+        cos_sin,
+        C.HEADS,
+        C.WIDTH,
+        C.NORMED,
+        C.ROTARY,
+        C.START,
+        C.ADJACENT,
+        C.LIMIT,
+    )
     if v is not None:
         v = v + token * v_token
         values = values + row * C.VALUE_WIDTH
-        _move(v, C.V_HEAD, values, C.VALUE_WIDTH, None, eps, None, C.HEADS, C.VALUE_WIDTH, 0, 0, False, C.LIMIT)
+        _move(v, C.V_HEAD, values, C.VALUE_WIDTH, None, eps, None, C.HEADS, C.VALUE_WIDTH, 0, 0, 0, False, C.LIMIT)
 
 
 def store(
     stream: Stream, cache: SlotCache, heads: Heads, slots: Tensor, cos_sin: Tensor | None, adjacent: bool
 ) -> None:
+    width = cache.keys.shape[2]
+    rotary = 0 if cos_sin is None else cos_sin.shape[1]
     task = Task.light(
         _store,
         len(slots),
@@ -166,10 +200,11 @@ def store(
         **head_strides(Q_HEAD=heads.q, K_HEAD=heads.k, V_HEAD=heads.v),
         QUERY_HEADS=0 if heads.q is None else heads.q.shape[1],
         HEADS=cache.keys.shape[1],
-        WIDTH=cache.keys.shape[2],
+        WIDTH=width,
         VALUE_WIDTH=cache.values.shape[2],
         NORMED=0 if heads.k_gain is None else len(heads.k_gain),
-        ROTARY=0 if cos_sin is None else cos_sin.shape[1],
+        ROTARY=rotary,
+        START=0 if heads.rotates_start else width - rotary,
         ADJACENT=adjacent,
         LIMIT=0 if cache.keys.dtype in (torch.float32, torch.bfloat16) else torch.finfo(cache.keys.dtype).max,
     )

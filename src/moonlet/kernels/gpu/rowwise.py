@@ -26,16 +26,17 @@ def _embed(
     first: tl.tensor,
     C: tl.constexpr,
 ) -> None:
+    F: tl.constexpr = C.F
     token = (tl.program_id(0) - base) // C.STEPS
     step = (tl.program_id(0) - base) % C.STEPS
     row = tl.load(tokens + token + tl.arange(0, 1)) - first
     columns = step * C.DEPTH + tl.arange(0, C.DEPTH)[None, :]
-    own = (row >= 0) & (row < C.F.ROWS)
+    own = (row >= 0) & (row < F.ROWS)
     if w.scales is None:
-        found = load_tile(w.main + row.to(tl.int64) * stride, own, step * C.DEPTH, C.DEPTH, C.F.INPUTS).to(tl.float32)
+        found = load_tile(w.main + row.to(tl.int64) * stride, own, step * C.DEPTH, C.DEPTH, F.INPUTS).to(tl.float32)
     else:
-        found = weights(w, tl.zeros((), tl.int64), row, own, step, C.F, C.DEPTH, tl.float32)
-    tl.store(out + token.to(tl.int64) * out_stride + columns, found * scale, columns < C.F.INPUTS)
+        found = weights(w, tl.zeros((), tl.int64), row, own, step, F, C.DEPTH, tl.float32)
+    tl.store(out + token.to(tl.int64) * out_stride + columns, found * scale, columns < F.INPUTS)
 
 
 def embed(stream: Stream, table: Tensor | Packed, tokens: Tensor, scale: float, out: Tensor, first: int) -> None:

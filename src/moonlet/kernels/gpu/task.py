@@ -11,7 +11,11 @@ FEW_TOKENS = 16  # up to here, a step's time goes to launches and to reading wei
 
 
 class Constants:
-    """What a kernel is compiled for, as attributes. Triton tells its variants apart by their text."""
+    """What a kernel is compiled for, as attributes. Triton tells its variants apart by their text.
+
+    Triton 3.6 passes only numbers and types from one jitted function to another by itself. An attribute of another
+    kind must first be given a name that is annotated with `tl.constexpr`.
+    """
 
     def __init__(self, **values: Any) -> None:
         vars(self).update(values)
