@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NEWEST ?= build/newest
 
-.PHONY: serve test test-quick test-install install-newest test-newest lint docs
+.PHONY: serve test test-quick test-install test-tritons test-triton-oldest test-triton-newest install-newest test-newest lint docs
 
 serve: .venv/installed
 	$(BIN)/moonlet serve $(MODEL) $(FLAGS)
@@ -16,6 +16,17 @@ test-quick: .venv/installed
 
 test-install: .venv/installed
 	$(BIN)/pytest -m install
+
+# The GPU kernels go through the compilers of the oldest Triton that pyproject.toml admits and of the newest release.
+TRITON_oldest := triton==$(shell sed -n 's/.*"triton>=\([0-9.]*\).*/\1/p' pyproject.toml)
+TRITON_newest := triton
+
+test-tritons: .venv/installed
+	$(MAKE) --jobs 2 test-triton-oldest test-triton-newest
+
+test-triton-oldest test-triton-newest: test-triton-%: .venv/installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/triton-$* '$(TRITON_$*)'
+	PYTHONPATH=$(abspath build/triton-$*) $(BIN)/pytest -m compiler tests/kernels/gpu/test_compiling.py
 
 # Users get the newest Python and the newest release of every dependency, and the development environment has neither.
 # The Python comes from the first of conda-forge, uv's downloads and pyenv that works. Only the tests' oracle is pinned.

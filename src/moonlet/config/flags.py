@@ -278,7 +278,13 @@ _ENGINE = [
     Flag(
         "--kernels",
         str,
-        "The kernels to use: those for a CPU's instruction set, Triton's for a GPU, or the reference in plain torch.",
+        "The kernels to use: those for a CPU's instruction set, `triton` or `torch` for a GPU, or the slow reference.",
+    ),
+    Flag(
+        "--kernel-override",
+        str,
+        "On a GPU, give some ops to `torch` or to `triton` whatever the start-up checks would find, as in "
+        "`experts=torch,linear=triton`. `moonlet doctor MODEL` lists the ops.",
     ),
     Flag(
         "--threads",

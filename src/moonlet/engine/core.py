@@ -83,6 +83,7 @@ class EngineCore:
             sample_rate=speech.sample_rate if speech else 0,
             device=platform.device_name if platform.is_cuda else f"CPU, {self.loaded.threads} threads",
             kernels=decoder.ops.name,
+            kernel_report=decoder.ops.report(),
             on_gpu=platform.gpu_kernels,
         )
 

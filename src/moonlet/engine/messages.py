@@ -18,6 +18,7 @@ from moonlet.engine.request import EngineCoreRequest
 from moonlet.inputs.chat.events import Audio
 from moonlet.inputs.chat.guide import Allowed
 from moonlet.inputs.pooling_prompt import PoolingPrompt
+from moonlet.kernels.interface import KernelReport
 from moonlet.layers.experts.cache import Tier, Traffic
 from moonlet.loading.memory_plan import MemoryPlan
 from moonlet.scheduler.scheduler import Limits
@@ -127,6 +128,7 @@ class CoreInfo(NamedTuple):
     device: str
     kernels: str
     on_gpu: bool
+    kernel_report: KernelReport
 
 
 class Front(Protocol):

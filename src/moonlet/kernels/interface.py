@@ -111,6 +111,14 @@ class Routing:
     top_groups: int = 1
 
 
+class KernelReport(NamedTuple):
+    """What a backend's checks at the model's own shapes found, as `moonlet doctor` prints it."""
+
+    lines: Sequence[str] = ()
+    has_faults: bool = False
+    ops_on_floor: Sequence[str] = ()  # torch runs these in the place of Triton, for some cases or sizes at least.
+
+
 class Packer(Protocol):
     """A backend's layout of weights as plain bytes, which may then lie anywhere, as in a file."""
 
@@ -380,6 +388,9 @@ class Backend(ABC, Generic[Weight, Cache]):
 
     def codec(self, bits: int) -> Codec:
         return Codec(bits)
+
+    def report(self) -> KernelReport:
+        return KernelReport()
 
     def batch_sizes(self, most: int) -> Sequence[int]:
         """The sizes to capture at start-up, to which decode steps are padded. If none, each is captured as it comes."""

@@ -33,7 +33,8 @@ def load_encoder(spec: ModelSpec, progress: Progress, process: ProcessRank) -> L
     platform = Platform.of(device_of(settings, process.slot, process.slots), settings.device.kernels)
     policy = Policy.of(settings, platform.is_gpu)
     threads = claim_processors(settings, process, platform)
-    ops = choose_backend(settings.device.kernels, policy.precision, platform.device, threads)
+    overrides = settings.device.kernel_overrides
+    ops = choose_backend(settings.device.kernels, policy.precision, platform.device, threads, overrides)
     for notice in settings.without_effect(platform.gpu_kernels):
         log.warning(notice)
 

@@ -72,7 +72,8 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     platform = Platform.of(device_of(settings, process.slot, process.slots), settings.device.kernels)
     policy = Policy.of(settings, platform.is_gpu)
     threads = claim_processors(settings, process, platform)
-    ops = choose_backend(settings.device.kernels, policy.precision, platform.device, threads)
+    overrides = settings.device.kernel_overrides
+    ops = choose_backend(settings.device.kernels, policy.precision, platform.device, threads, overrides)
     ops.invariant = settings.device.batch_invariant and not platform.gpu_kernels
     if process.number == 0:
         for notice in settings.without_effect(platform.gpu_kernels):

@@ -44,6 +44,7 @@ class EncoderCore:
             sample_rate=0,
             device=platform.device_name if platform.is_cuda else f"CPU, {loaded.threads} threads",
             kernels=encoder.ops.name,
+            kernel_report=encoder.ops.report(),
             on_gpu=platform.gpu_kernels,
         )
         self._scheduler = PackingScheduler(limits.tokens, limits.sequences)

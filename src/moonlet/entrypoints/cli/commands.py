@@ -121,6 +121,11 @@ class PlanOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DoctorOptions:
+    """It has none of its own, and takes the engine's with a model."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class BenchOptions:
     url: str | None = None
     host: str = "127.0.0.1"
@@ -195,7 +200,7 @@ class Subcommand:
     summary: str
     arguments: str = ""  # as the usage line shows them
     positional: str | None = None  # the field that the first argument sets
-    options: type | None
+    options: type
     flags: Mapping[str, Sequence[Flag]]
     takes_model: bool = False  # it loads or plans a model, and so takes the engine's flags
     serves: bool = False  # its options are a server's
@@ -447,7 +452,13 @@ _COMMANDS = [
         flags={"moonlet bench": _BENCH},
     ),
     Subcommand(
-        name="doctor", summary="Test this installation, and describe it for a bug report", options=None, flags={}
+        name="doctor",
+        summary="Test this installation, and describe it for a bug report",
+        arguments="[MODEL]",
+        positional="model",
+        options=DoctorOptions,
+        flags={},
+        takes_model=True,
     ),
 ]
 COMMANDS = {command.name: command for command in _COMMANDS}

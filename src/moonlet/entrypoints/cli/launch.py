@@ -39,11 +39,11 @@ class LaunchLine(Generic[CommandOptions]):
 
 
 def parse(arguments: Sequence[str], environment: Mapping[str, str], command: Subcommand = COMMANDS["serve"]) -> Any:
-    """Returns a `LaunchLine`, or only the options if the command takes no model."""
+    """Returns a `LaunchLine`, or only the options if the command takes no model. A bare `doctor` gets None."""
     parser = _parser(command)
     values = _read_flags(arguments, command, parser)
     _take_positional(values, command, parser)
-    if not command.options:
+    if command.name == "doctor" and not values:
         return None
     if not command.takes_model:
         without_effect = resolve_flags(values, command.all_flags)

@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     try:
         parsed = parse(rest, os.environ, command)
-        if command.takes_model:
+        if command.takes_model and parsed:
             for notice in parsed.notices:
                 print(notice, file=sys.stderr)
         return _import_command(command.name).run(parsed) or 0
