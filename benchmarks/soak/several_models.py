@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=500)
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--reloads", type=int, default=3, help="for each model")
-    parser.add_argument("--limit", type=float, default=4.2, help="in GB")
+    parser.add_argument("--limit", type=float, default=3.5, help="in GB")
     arguments = parser.parse_args()
 
     flags = ["--memory-limit", f"{arguments.limit}GB", "--log-level", "warning"]

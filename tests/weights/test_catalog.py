@@ -27,7 +27,7 @@ def test_ollamas_names(home):  # noqa: F811
         "manifests/registry.ollama.ai/library/llama3.2/.DS_Store",
     ]:
         name_in_ollama(home, path, manifest)
-    assert names_on_disk(None) == ["hf.co/maker/Model-GGUF:Q4_K_M", "llama3.2:latest", "someone/tuned:8b"]
+    assert list(names_on_disk(None)) == ["hf.co/maker/Model-GGUF:Q4_K_M", "llama3.2:latest", "someone/tuned:8b"]
     for spelled in "llama3.2", "Llama3.2:latest", "library/llama3.2", "registry.ollama.ai/library/llama3.2:latest":
         assert name_on_disk(spelled, None) == "llama3.2:latest"
     assert name_on_disk("someone/tuned", None) is None
@@ -75,7 +75,7 @@ def test_lm_studios_names_and_moved_folders(home, llama):  # noqa: F811
     q8 = gguf_files.decoder(llama).write(folder / "Tiny-Q8_0.gguf")
     (folder / "Tiny-Q4_K_M.gguf").touch()
     (folder / "mmproj-F16.gguf.part").touch()
-    assert names_on_disk(None) == ["maker/Tiny-GGUF:Q4_K_M", "maker/Tiny-GGUF:Q8_0"]
+    assert list(names_on_disk(None)) == ["maker/Tiny-GGUF:Q4_K_M", "maker/Tiny-GGUF:Q8_0"]
     assert name_on_disk("tiny", None) == name_on_disk("maker/Tiny-GGUF", None) == "maker/Tiny-GGUF:Q4_K_M"
     assert opened("tiny@q8_0").shards() == opened("maker/Tiny-GGUF:Q8_0").shards() == [q8]
     assert name_on_disk("maker/Tiny-GGUF:Q2_K", None) is None
@@ -88,5 +88,5 @@ def test_pull_makes_a_model_usable_without_the_hub(hub, llama):
     assert not hub.downloads
     assert main(["pull", "someone/model"]) == 0
     hub.faults[""] = (404, "RepoNotFound")
-    assert names_on_disk(None) == ["someone/model"]
+    assert list(names_on_disk(None)) == ["someone/model"]
     assert not opened("someone/model", local_files_only=True).needs_download

@@ -10,10 +10,11 @@ from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.engine.engine import capabilities_of, make_prompter
 from moonlet.entrypoints.api.transport import Json
+from moonlet.loading.hardware import Hardware
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.needs import MemoryNeeds
+from moonlet.loading.planner import Layout
 from moonlet.weights.gguf.variants import variants
-from moonlet.weights.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,7 @@ class ModelDescription:
 def _summarize(settings: EngineConfig) -> ModelSummary:
     spec = ModelSpec.of(settings, update=False)
     checkpoint = spec.checkpoint
-    single_rank = spec.changed(tensor_parallel_size=1, pipeline_parallel_size=1, enable_expert_parallel=False)
-    needs = single_rank.estimate(Policy())
+    needs = Layout(spec, Hardware(gpus=0, memory=0)).whole
     files = [] if spec.has_dummy_weights else checkpoint.shards()
     try:
         stats = [file.stat() for file in files]

@@ -162,6 +162,7 @@ async def _delete(models: SeveralModels, request: OllamaModelRequest) -> Respons
     while model.waiting or model.state != "unloaded":
         await asyncio.sleep(_PROGRESS_SECONDS / 10)
     await asyncio.to_thread(on_disk.remove)
+    models.forget_removal(model)
     return Response()
 
 

@@ -48,7 +48,7 @@ class SeveralModels(ServedModels, Collector):
         self.named: list[OfferedModel] = []  # by the operator. The first is the default
         self._found: dict[str, OfferedModel] = {}  # on disk
         self._withdrawn: set[str] = set()  # those on disk that the operator has removed
-        self._unusable: dict[str, str] = {}  # the reason that was last logged for each
+        self._unusable: dict[str, object] = {}  # those on disk that cannot be opened, each with its files' version
         self.offers_disk = False
         self._changing = asyncio.Lock()
         shared.metrics.registry.register(self)
@@ -176,6 +176,10 @@ class SeveralModels(ServedModels, Collector):
             self._withdrawn.update(model.entry.names)
         return model
 
+    def forget_removal(self, model: OfferedModel) -> None:
+        """Offer a removed model again if it is found on disk. This is for one whose files have been deleted."""
+        self._withdrawn.difference_update(model.entry.names)
+
     async def offer_download(self, name: str) -> None:
         """Make sure that requests can ask for a model that has just been downloaded under this name."""
         self._withdrawn.discard(await asyncio.to_thread(name_on_disk, name, self._download_dir) or name)
@@ -244,7 +248,8 @@ class SeveralModels(ServedModels, Collector):
         raise unknown_model(name, offered, " `moonlet pull` downloads a model." if self.offers_disk else "")
 
     async def _look_up(self, name: str) -> OfferedModel | None:
-        for model in self._all_models():
+        in_memory = [model for model in self._found.values() if model.service]  # The others' files may be gone.
+        for model in *self.named, *in_memory:
             if name in model.offered_names:
                 return model
         listed_name = await asyncio.to_thread(name_on_disk, name, self._download_dir) if self.offers_disk else None
@@ -261,21 +266,25 @@ class SeveralModels(ServedModels, Collector):
 
     async def _usable_models(self) -> list[OfferedModel]:
         """The disk is read each time, so a model is offered as soon as any program has downloaded it."""
-        candidates = list(self.named)
-        if self.offers_disk:
-            for name in await asyncio.to_thread(names_on_disk, self._download_dir):
-                model = self._model_on_disk(name)
-                if model and model not in candidates:
-                    candidates.append(model)
-        return [model for model in candidates if model.service or await self._is_usable(model)]
+        usable = [model for model in list(self.named) if await self._is_usable(model)]
+        on_disk = await asyncio.to_thread(names_on_disk, self._download_dir) if self.offers_disk else {}
+        for name, version in on_disk.items():
+            model = self._model_on_disk(name)
+            # Clients ask for the list often, and finding that a GGUF file is of no use can take a second.
+            if model is None or model in self.named or (self._unusable.get(name) == version and not model.service):
+                continue
+            if await self._is_usable(model):
+                usable.append(model)
+            else:
+                self._unusable[name] = version
+        return usable
 
     async def _is_usable(self, model: OfferedModel) -> bool:
         try:
-            await model.description.summary()
-        except LoadError as error:
-            if self._unusable.get(model.name) != str(error):
-                self._unusable[model.name] = str(error)
-                log.info(f"{model.name} is not listed. {error}")
+            if not model.service:
+                await model.description.summary()
+        except Exception as error:  # Whatever is wrong with one model's files, the others must still be listed.
+            log.info(f"{model.name} is not listed. {error}", exc_info=not isinstance(error, LoadError))
             return False
         return True
 

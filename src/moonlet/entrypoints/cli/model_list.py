@@ -30,8 +30,10 @@ class ModelList:
             and flag.field not in _OF_THE_SERVER
         }
 
-        own_values = [{"model": values.pop("model")}] if values.get("model") else []
+        own_values = [{"model": values.pop("model")}] if "model" in values else []
         own_values += values.pop("models", [])
+        if not all(each["model"] for each in own_values):
+            raise LoadError("The name of a model is empty.")
         for field in _OF_ONE_MODEL:
             if field in values and len(own_values) != 1:
                 raise LoadError(f"{flag_name(field)} is for one model; give it under `models:` in a --config file.")
@@ -56,6 +58,8 @@ class ModelList:
         max_length = None if "max_model_len" in own else values.pop("max_model_len", None)
         settings, without_effect = take_engine_config(values, self._flags, self._environment)
         self.without_effect += [name for name in without_effect if name not in self.without_effect]
+        if settings.device.engine_process is False:
+            raise LoadError("--no-engine-process is for a single model; each of several has a process of its own.")
         parallel = settings.parallel
         if parallel.nnodes > 1 or len(parallel.local_engines) < parallel.data_parallel_size:
             raise LoadError("A model that is split over several machines needs a server of its own.")

@@ -23,7 +23,7 @@ from moonlet.loading.sharing import Footprint, gpu_capacity, plan_share
 from moonlet.weights.units import size
 
 # An engine imports these only when it needs them, which would be during a request here.
-_PRELOADED = ["moonlet.weights.hub.cache", "moonlet.weights.gguf.checkpoint", "moonlet.kernels.cpu.backend"]
+_PRELOADED = ["moonlet.weights.hub.cache", "moonlet.weights.gguf.checkpoint"]
 _REQUESTS_SHARE = 8  # of --memory-limit, an eighth is for what requests hold
 
 

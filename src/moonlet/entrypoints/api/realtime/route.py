@@ -10,6 +10,7 @@ from starlette.status import WS_1000_NORMAL_CLOSURE, WS_1008_POLICY_VIOLATION
 from starlette.types import Message
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from moonlet.common.errors import MoonletError
 from moonlet.entrypoints.api.audio.names import without_openai_name
 from moonlet.entrypoints.api.body import parse_json
 from moonlet.entrypoints.api.errors import ApiError
@@ -40,7 +41,7 @@ class Realtime:
                 held.enter_context(self._shared.realtime_sessions.slot())
                 service = await self._models.service(without_openai_name(socket.query_params.get("model")))
                 session = self._first_session(service, socket)
-            except ApiError as error:
+            except (ApiError, MoonletError) as error:
                 await socket.send_denial_response(error_response(socket.url.path, error))
                 return
             await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
