@@ -3,7 +3,9 @@
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 from moonlet.common.errors import EngineError, LoadError, RequestError
 from moonlet.common.pooling import PoolingParams, Task
@@ -64,14 +66,18 @@ class Engine:
         if rank:
             raise LoadError(f"This process is rank {rank}, and only `moonlet serve` can be one of the later ranks.")
         operators_sampling(settings)  # so that a wrong value shows before the long wait
-        self.prompter = make_prompter(spec, trusted)
-        self.tokenizer = self.prompter.tokenizer
         self.stored_quantization = spec.checkpoint.quantization
         self.adapters = AdapterRegistry(spec)
 
         self.tasks = spec.tasks
         self.outputs = PoolingProcessor(settings.parallel.data_parallel_size) if spec.pooling else OutputProcessor()
-        self.client = _start_core(spec, self.outputs, process, fork_server)
+        start_core = partial(_start_core, spec, self.outputs, process, fork_server)
+        if fork_server:
+            self.prompter, self.client = _make_prompter_during(start_core, spec, trusted)
+        else:  # A fault in the tokenizer or the template shows before the long wait.
+            self.prompter = make_prompter(spec, trusted)
+            self.client = start_core()
+        self.tokenizer = self.prompter.tokenizer
         self.outputs.send = self.client.send
         self.abort = self.client.abort
         self.info = self.client.info
@@ -197,6 +203,21 @@ def _start_core(
         child = fork_server.fork() if fork_server else None
         return EngineProcess(front, child=child).load(spec.settings, process)
     return EngineLoop(spec, front, process)
+
+
+def _make_prompter_during(
+    start_core: Callable[[], CoreClient], spec: ModelSpec, trusted: bool
+) -> tuple[Prompter, CoreClient]:
+    """A request is waiting, and reading a large tokenizer takes as long as mapping the weights."""
+    with ThreadPoolExecutor(1) as thread:
+        starting = thread.submit(start_core)
+        try:
+            prompter = make_prompter(spec, trusted)
+        except BaseException:
+            if starting.exception() is None:
+                starting.result().close()
+            raise
+        return prompter, starting.result()
 
 
 def _close(client: CoreClient, reader: MediaReader) -> None:
