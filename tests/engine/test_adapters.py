@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from fixtures import families, miniatures
+from fixtures import families, hybrids, miniatures
 from fixtures.adapters import ATTENTION, MLP, STACKED_EXPERTS, adapted, base_model, lora_request
 from fixtures.oracle import assert_matches, greedy
 from fixtures.waiting import eventually
@@ -83,6 +83,15 @@ def test_latent_attention_and_shared_experts_match_peft_in_both_forms(tmp_path):
         _, long, short = replies(llm, [None, lora, lora], [PROMPT, long_prompt, PROMPT])
     assert_matches(long, model)
     assert_matches(short, model)
+
+
+def test_recurrent_layers_match_peft(tmp_path):
+    folder = hybrids.qwen3_next(tmp_path / "base")
+    modules = ["in_proj_qkvz", "in_proj_ba", "out_proj", "shared_expert_gate", *ATTENTION]
+    modules += [f"shared_expert.{name}" for name in MLP]
+    model = adapted(base_model(folder), tmp_path / "lora", target_modules=modules)
+    with LLM(folder, dtype="float32", enable_lora=True, max_num_batched_tokens=32) as llm:
+        assert_matches(replies(llm, [None, lora_request(tmp_path / "lora")])[1], model)
 
 
 def test_experts_with_interleaved_rows_and_biases_match_peft(tmp_path):
