@@ -85,7 +85,7 @@ def messages(prompt):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--url", default="http://127.0.0.1:8000")
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=12)
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:  # The server reads each step's adapter from here.
@@ -93,7 +93,7 @@ def main():
             output_dir=folder,
             vllm_server_base_url=arguments.url,
             max_steps=arguments.steps,
-            learning_rate=1e-3,
+            learning_rate=5e-4,
             num_generations=GROUP_SIZE,
             max_completion_length=REPLY_TOKENS,
             token_budget=128,
@@ -101,7 +101,7 @@ def main():
             max_staleness=1,
             use_cpu=True,
             bf16=False,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             save_strategy="no",
             report_to="none",
         )

@@ -6,7 +6,7 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from fixtures import miniatures
+from fixtures import hybrids, miniatures
 from fixtures.adapters import ATTENTION, adapted, base_model, lora_request
 from fixtures.oracle import assert_matches, greedy
 from fixtures.waiting import eventually
@@ -144,6 +144,20 @@ def test_sleep_returns_the_memory_and_loses_nothing(granite, tmp_path):
         llm.wake_up(["weights"])
         assert not llm.is_sleeping()
         assert answer(llm) == before
+
+
+def test_a_hybrid_keeps_drafting_after_an_update_that_lacks_its_mtp_head(tmp_path):
+    plain = hybrids.text(tmp_path / "plain")
+    other = miniatures.randomized(base_model(plain), seed=1)
+    other.save_pretrained(tmp_path / "trained")
+    with LLM(hybrids.with_mtp_head(plain, tmp_path / "with_head"), dtype="float32") as llm:
+        events, seen = started(llm, 60)
+        llm.sleep(mode="keep")
+        llm.update_weights(tmp_path / "trained")
+        llm.wake_up()
+        assert len(fold([*seen, *events]).token_ids) == 60
+        assert llm._engine.client.core.loaded.network.draft
+        assert_matches(answer(llm), other)
 
 
 def test_every_rank_takes_an_update_while_asleep(granite, trained):

@@ -12,6 +12,7 @@ from moonlet.config.engine import EngineConfig
 from moonlet.loading.adapters import AdapterChecker
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.weights.lora.opening import open_adapter
+from moonlet.weights.policy import Policy
 
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -95,6 +96,15 @@ def test_models_on_the_hub_are_found_and_told_apart_by_name(llama, edited, hub):
     hub.publish("maker/Tiny-Instruct", llama)
     spec = ModelSpec.of(EngineConfig.from_flags(model="someone/tuned"))
     assert (spec.checkpoint.name, spec.checkpoint.adapter.name) == ("maker/Tiny-Instruct", "someone/tuned")
+
+
+def test_the_plan_counts_the_adapters_of_the_launch_line(llama, saved):
+    def planned(**flags):
+        spec = ModelSpec.of(EngineConfig.from_flags(model=str(llama), **flags))
+        return spec.estimate(Policy.of(spec.settings, gpu=False)).resident_bytes
+
+    numbers = 4 * (2 * (96 + 96) + 420 + 96)  # two layers' queries and the embedding, at rank 4
+    assert planned(lora_modules=(f"a={saved}", f"b={saved}")) - planned() == 2 * numbers * torch.bfloat16.itemsize
 
 
 def test_the_limit_on_the_rank_and_a_damaged_file_are_named(llama, edited):

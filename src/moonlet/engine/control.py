@@ -53,7 +53,8 @@ class EngineControl:
         # These hold the weights that are served, for an update that replaces only some of them.
         self._update = WeightUpdate(None, ())
         self._saved: list[_SavedTensors] = []
-        self._first_fingerprint = "" if spec.has_dummy_weights else spec.checkpoint.fingerprint()
+        has_files = not (spec.has_dummy_weights or spec.checkpoint.needs_download)  # Its engines may all be elsewhere.
+        self._first_fingerprint = spec.checkpoint.fingerprint() if has_files else ""
 
     @property
     def is_paused(self) -> bool:

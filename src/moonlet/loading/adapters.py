@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
-from moonlet.kernels.formats import INT4
-from moonlet.kernels.interface import EXACT, Ops
+from moonlet.kernels.interface import Ops
 from moonlet.kernels.reference import Reference
 from moonlet.layers.decoder import Decoder
 from moonlet.loading.model_spec import ModelSpec
@@ -50,12 +49,8 @@ def new_sites(settings: EngineConfig, policy: Policy, ops: Ops) -> AdapterSites 
         return None
     if settings.parallel.shares_experts:
         raise LoadError("LoRA adapters do not work with data-parallel engines that share their experts.")
-    if policy.platform.gpu_kernels or policy.precision == EXACT:
-        dtype = ops.dtype
-    else:
-        # Beside int4, 16-bit adapters would be a third of what a batch reads. int8 rounds far less than the base does.
-        dtype = torch.int8 if policy.quantization == INT4 else torch.bfloat16
-    return AdapterSites(ops, settings.lora.slots, settings.scheduler.max_rows(policy.platform.gpu_kernels), dtype)
+    max_rows = settings.scheduler.max_rows(policy.platform.gpu_kernels)
+    return AdapterSites(ops, settings.lora.slots, max_rows, policy.adapter_dtype)
 
 
 class AdapterChecker:

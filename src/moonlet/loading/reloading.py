@@ -30,6 +30,14 @@ def check_update(spec: ModelSpec, update: WeightUpdate) -> WeightUpdate:
     return update._replace(id=secrets.token_hex(16))
 
 
+def mtp_names_of(network: Network) -> tuple[str, ...]:
+    """Returns how the names of the tensors of the network's MTP head start, if it drafts with one."""
+    decoder = network.decoder
+    if not network.draft_layers:
+        return ()
+    return tuple(f"{decoder.prefix}{name}." for name in decoder.config.mtp or ())
+
+
 @dataclass
 class Reloader:
     """It implements `worker.worker.WeightKeeper`, which says what each method is for."""
@@ -39,6 +47,7 @@ class Reloader:
     rank: int
     needs: MemoryNeeds
     registry: WeightRegistry  # of the network that is served
+    mtp_names: tuple[str, ...]  # Trainers do not save the MTP head, and an old one only drafts less well.
     prepared: WeightRegistry | None = None
 
     def offload(self, keep_in_ram: bool) -> None:
@@ -64,7 +73,7 @@ class Reloader:
         """The new weights stay out of the store on disk, which would otherwise gain a file at each step of training."""
         self._check_movable()
         spec = _with_real_weights(self.spec)
-        source = update.source(spec.checkpoint)
+        source = update.source(spec.checkpoint, optional=self.mtp_names)
         policy = self.loader.policy
         self._check_room(spec.measure(source, policy, self.rank, estimating=False))
         registry = WeightRegistry()
@@ -78,7 +87,7 @@ class Reloader:
     def _check_room(self, needs: MemoryNeeds) -> None:
         if needs.has_mtp_head != self.needs.has_mtp_head:
             raise LoadError(
-                "Only one of the old and the new weights has an MTP head. Start with --speculative-config none."
+                "The new weights bring an MTP head that the old ones lack. Start with --speculative-config none."
             )
         in_ram = needs.bytes_at(ON_CPU)
         if in_ram > available_memory():

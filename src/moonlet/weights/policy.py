@@ -83,6 +83,13 @@ class Policy:
         """Where the KV cache, the activations and all weights that are not offloaded are."""
         return Placement.on(self.platform)
 
+    @property
+    def adapter_dtype(self) -> torch.dtype:
+        """Beside int4, 16-bit adapters would be a third of what a CPU's batch reads, and int8 rounds far less."""
+        if self.platform.gpu_kernels or self.precision == EXACT:
+            return self.precision.activations
+        return torch.int8 if self.quantization == INT4 else torch.bfloat16
+
     def placement(self, expert_layer: int | None = None) -> Placement:
         """`expert_layer` is given for routed experts. Moving them changes neither their format nor the results."""
         if expert_layer is None or expert_layer >= self.offload.cpu_layers:

@@ -38,10 +38,15 @@ class WeightUpdate(NamedTuple):
         facts = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
         return self._replace(fingerprint=hashlib.sha256(ascii(facts).encode()).hexdigest())
 
-    def source(self, checkpoint: Checkpoint) -> Source:
-        """The checkpoint's config describes the new weights too."""
+    def source(self, checkpoint: Checkpoint, optional: tuple[str, ...] = ()) -> Source:
+        """The checkpoint's config describes the new weights too.
+
+        The tensors whose names start with one of `optional` stay the checkpoint's, unless the update has them.
+        """
         *older, newest = self._layers(checkpoint)
         assert isinstance(checkpoint, HuggingFaceCheckpoint)
+        if optional:
+            older.insert(0, {name: each for name, each in checkpoint.tensors.items() if name.startswith(optional)})
         source = checkpoint.source_of({name: tensor for layer in (*older, newest) for name, tensor in layer.items()})
         # Stacked experts may replace those that were saved one by one, which then go unused.
         for name in (name for layer in older for name in layer if name not in newest):

@@ -325,8 +325,11 @@ class Worker:
 
     @remote
     def free_unused_memory(self) -> None:
-        gc.unfreeze()  # A core's process has put all that it loaded out of the collector's sight.
+        was_frozen = gc.get_freeze_count()  # A server puts all that it has loaded out of the collector's sight.
+        gc.unfreeze()
         gc.collect()  # Captured steps and their buffers refer to each other.
+        if was_frozen:
+            gc.freeze()
         trim_heap()
         if self.ops.platform.is_cuda:
             torch.cuda.empty_cache()

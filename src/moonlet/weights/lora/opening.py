@@ -1,12 +1,14 @@
 """Finds the adapter that a user names, in a folder or on the Hub, and the base model that the adapter names."""
 
 import logging
+import math
 import re
 from pathlib import Path
 
 from moonlet.common.errors import LoadError
 from moonlet.weights.files import Files
 from moonlet.weights.lora.peft import CONFIG_FILE, WEIGHTS_FILE, read_config
+from moonlet.weights.sources.safetensors import read_headers
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +63,15 @@ def open_adapter(
         log.warning(f"{error} Using the adapter on disk, of commit {cached.folder.name[:7]}.")
         return cached
     return latest
+
+
+def count_numbers(adapter: Files) -> int:
+    """Returns how many numbers an adapter's factors have, or 0 if its file is not at hand or cannot be read."""
+    try:
+        tensors = read_headers(adapter, [WEIGHTS_FILE])
+    except LoadError:
+        return 0
+    return sum(math.prod(tensor.shape) for name, tensor in tensors.items() if ".lora_" in name)
 
 
 def base_of(adapter: Files) -> tuple[str | None, str | None]:
