@@ -50,10 +50,9 @@ def assert_all_match(llm, adapters):
     "settings",
     [
         {"max_num_batched_tokens": 13, "max_loras": 1, "max_cpu_loras": 2},
-        {"tensor_parallel_size": 2},
         {"pipeline_parallel_size": 2, "max_num_batched_tokens": 50},
     ],
-    ids=["in chunks and one at a time", "tensor parallel", "pipeline"],
+    ids=["in chunks and one at a time", "pipeline"],
 )
 def test_adapters_and_the_base_match_peft_in_one_batch(granite, granite_adapters, settings):
     with LLM(granite, dtype="float32", enable_lora=True, **settings) as llm:

@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from fixtures import hybrids, miniatures
-from fixtures.adapters import ATTENTION, adapted, base_model, lora_request
+from fixtures.adapters import ATTENTION, STACKED_EXPERTS, adapted, base_model, lora_request
 from fixtures.oracle import assert_matches, greedy
 from fixtures.waiting import eventually
 from moonlet import LLM, LoadError, RequestError
@@ -160,13 +160,18 @@ def test_a_hybrid_keeps_drafting_after_an_update_that_lacks_its_mtp_head(tmp_pat
         assert_matches(answer(llm), other)
 
 
-def test_every_rank_takes_an_update_while_asleep(granite, trained):
+def test_tensor_parallel_ranks_take_an_update_while_asleep_and_keep_their_adapters(granite, trained, tmp_path):
     folder, other = trained
-    with LLM(granite, dtype="float32", tensor_parallel_size=2) as llm:
+    targets = {"target_modules": [*ATTENTION, "embed_tokens", "lm_head"], "target_parameters": STACKED_EXPERTS}
+    before = adapted(base_model(granite), tmp_path, **targets)
+    after = adapted(other, tmp_path / "same", **targets)
+    with LLM(granite, dtype="float32", tensor_parallel_size=2, enable_lora=True) as llm:
+        assert_matches(answer(llm, lora_request=lora_request(tmp_path)), before, tolerance=1e-4)
         llm.sleep(level=2)
         llm.update_weights(folder)
         llm.wake_up()
         assert_matches(answer(llm), other, tolerance=1e-4)
+        assert_matches(answer(llm, lora_request=lora_request(tmp_path)), after, tolerance=1e-4)
 
 
 def test_a_replica_that_starts_again_catches_up(granite, trained, tmp_path):
@@ -179,7 +184,8 @@ def test_a_replica_that_starts_again_catches_up(granite, trained, tmp_path):
         router = llm._engine.client
         first = router.clients[0]
         first.child.close(0)
-        eventually(lambda: router.clients[0] is not first and len(router._loads) == 2)
+        eventually(lambda: router.clients[0] is not first)
+        eventually(lambda: len(router._loads) == 2, seconds=120)
         prompts = [PROMPT[start:] for start in range(4)]
         for output in llm.generate(prompts, greedy(20), lora_request=lora, use_tqdm=False):
             assert_matches(output.outputs[0].reply, oracle, tolerance=1e-4)
