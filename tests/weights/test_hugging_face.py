@@ -71,7 +71,7 @@ def test_shards_need_no_index(folder):
 
 def test_pickled_weights_and_bare_adapters_are_told_what_to_do(tmp_path):
     write_json(tmp_path / "adapter_config.json", {})
-    with pytest.raises(LoadError, match="is an adapter; merge it"):
+    with pytest.raises(LoadError, match="is an adapter, and not a model"):
         opened(tmp_path)
     write_json(tmp_path / "config.json", {})
     (tmp_path / "pytorch_model.bin").touch()

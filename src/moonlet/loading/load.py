@@ -30,7 +30,7 @@ from moonlet.loading.placement import plan_rank
 from moonlet.loading.planner import Layout, rank_budget, tightest
 from moonlet.loading.prefix_tiers import identify_weights, open_offload_worker, open_tiers
 from moonlet.loading.progress import Progress
-from moonlet.loading.reloading import Reloader
+from moonlet.loading.reloading import Reloader, mtp_names_of
 from moonlet.loading.weight_cache import open_store, tune_kernels
 from moonlet.models.family import Network
 from moonlet.weights.loader import Loader, WeightInfo
@@ -128,7 +128,7 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     # The exchange is a barrier too. Without it, the quick ranks would time out in their first collective.
     reads_disk = mesh and any(mesh.exchange("loaded", bool(tiers.slots)))
     worker = Worker(network, capacity, not settings.device.enforce_eager, mesh, tiers if reads_disk else None)
-    worker.weights = Reloader(spec, loader, process.number, needs, registry)
+    worker.weights = Reloader(spec, loader, process.number, needs, registry, mtp_names_of(network))
     if mesh:
         mesh.exchange("ready", True)
     if page_tiers:

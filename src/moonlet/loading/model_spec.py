@@ -24,6 +24,7 @@ from moonlet.models.prompter import Prompter
 from moonlet.models.registry import family_of, refusal
 from moonlet.weights.checkpoint import Checkpoint, UnknownArchitecture
 from moonlet.weights.loader import Loader, WeightInfo
+from moonlet.weights.lora.opening import count_numbers, files_on_disk
 from moonlet.weights.opening import open_checkpoint
 from moonlet.weights.policy import QUANTIZED, Policy, Role
 from moonlet.weights.routing_log import RoutingLog
@@ -177,6 +178,8 @@ class ModelSpec:
                 f"{self.checkpoint.name} has no experts to share. Without --enable-expert-parallel or "
                 "--enable-dp-attention, --data-parallel-size runs whole replicas."
             )
+        if self.settings.lora.enabled:
+            weights.append(self._adapter_needs(policy))
         config = network.decoder.config
         has_mtp_head = bool(network.draft_layers) and self.draft is None
         speculation = self.settings.speculative.speculation(policy.platform.gpu_kernels, has_mtp_head)
@@ -191,6 +194,17 @@ class ModelSpec:
             has_mtp_head=has_mtp_head,
             cache=cache,
         )
+
+    def _adapter_needs(self, policy: Policy) -> WeightInfo:
+        """Counts the adapters of the launch line whole on each rank of a stage, since few factors are split."""
+        lora = self.settings.lora
+        adapters = [self.checkpoint.adapter] if self.checkpoint.adapter else []
+        for path in lora.modules.values():
+            adapters += files_on_disk(path, None, self.settings.model.download_dir)[:1]
+        held = lora.slots if policy.platform.is_gpu else lora.max_cpu_loras
+        largest = sorted(map(count_numbers, adapters), reverse=True)[:held]
+        nbytes = sum(largest) * policy.adapter_dtype.itemsize // self.settings.parallel.pipeline_parallel_size
+        return WeightInfo(nbytes, essential_bytes=0, read_bytes=0, placement=policy.home)
 
     def _encoder_needs(self, encoder: TextEncoder, policy: Policy, weights: list[WeightInfo]) -> MemoryNeeds:
         length = input_limit(self.settings, self.pooling, encoder.max_length)

@@ -21,6 +21,7 @@ from moonlet import (
     EngineError,
     Finish,
     LoadError,
+    LoRARequest,
     RequestError,
     RequestOutput,
     SamplingParams,
@@ -238,8 +239,8 @@ def test_conversations_take_vllms_options(llm):
     assert continued.prompt == first.prompt + "Well"
     assert llm.chat("Hi", greedy(), chat_template="Q: {{ messages[0].content[0].text }}")[0].prompt == "Q: Hi"
     assert llm.chat("Hi", greedy())[0].prompt == first.prompt
-    with pytest.raises(RequestError, match="lora_request"):
-        llm.chat("Hi", lora_request=object())
+    with pytest.raises(RequestError, match="lora_request: Adapters need --enable-lora"):
+        llm.chat("Hi", lora_request=LoRARequest("a", 1, "folder"))
     with pytest.raises(RequestError, match="chat_template_content_format"):
         llm.chat("Hi", chat_template_content_format="parts")
 
