@@ -123,11 +123,11 @@ class PoolingProcessor(OutputProcessor):
             self.send(Abort(running))
 
     def stop(self, reason: EngineError) -> None:
-        self.stopped = self.stopped or reason
-        self._fail_jobs(list(self._prompts), self.stopped)
+        super().stop(reason)
+        self._fail_jobs(list(self._prompts), self.stopped or reason)
 
     def deliver(self, outputs: EngineCoreOutputs) -> None:
-        self.stats = outputs.stats or self.stats
+        super().deliver(outputs)
         for id, data in outputs.pooled.items():
             running = self._prompts.pop(id, None)
             if running:

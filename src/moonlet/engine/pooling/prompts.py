@@ -24,6 +24,10 @@ Content = str | Sequence[str | Media]
 _TOKENIZER_BYTES_PER_CHARACTER = 160
 _BYTES_PER_TOKEN = 48  # in a text's list, and again in its prompt's
 _CHARACTERS_AT_ONCE = 2**16
+_FOREIGN_TOKENS = (
+    "These may come from another model's tokenizer: LangChain's OpenAIEmbeddings sends OpenAI's ids, unless it is "
+    "given check_embedding_ctx_length=False"
+)
 
 
 class Pair(NamedTuple):
@@ -97,7 +101,10 @@ class PoolingPromptWriter:
     def token_ids(self, prompt: Prompt) -> PoolingPrompt:
         """They are taken as they are. If they have the model's special tokens around them, a cut keeps those."""
         tokens = list(prompt.tokens)
-        self._model.intake.check_tokens(tokens, "")
+        try:
+            self._model.intake.check_tokens(tokens, "")
+        except RequestError as error:
+            raise RequestError(f"{error.reason}. {_FOREIGN_TOKENS}") from None
         if len(tokens) <= self._limit:
             return self._checked(PoolingPrompt(prompt))
         if prompt.spans and self._truncates:

@@ -9,13 +9,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from moonlet.common.errors import RequestError
+from moonlet.common.pooling import PoolingParams
 from moonlet.common.sampling import RequestOutputKind, SamplingParams
 from moonlet.engine.replies import Replies
 from moonlet.engine.request import Request
 from moonlet.entrypoints.offline.adapters import LoRARequest, adapters_for
 from moonlet.entrypoints.offline.llm import LoadedModel
 from moonlet.entrypoints.offline.outputs import OutputBuilder, RequestOutput
+from moonlet.entrypoints.offline.pooling import PoolingOutput, PoolingRequestOutput, own_task, pooling_job
 from moonlet.entrypoints.offline.prompts import PromptReader, PromptType, prompt_text
 from moonlet.inputs.chat.events import Event
 
@@ -73,6 +77,18 @@ class AsyncLLM(LoadedModel):
         finally:
             if task.cancel():
                 await asyncio.wait([task])  # so that the id is free again
+
+    async def encode(
+        self, prompt: Any, pooling_params: PoolingParams | None = None, request_id: str | None = None
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """Yields one output of a pooling model. Cancelling the task that waits for it cancels the request."""
+        engine = self._engine
+        params = pooling_params or PoolingParams()
+        params = replace(params, task=params.task or own_task(engine))
+        engine.require(params.task or "embed")
+        job = await asyncio.get_running_loop().run_in_executor(self._preparing, pooling_job, engine, [prompt], params)
+        [pooled] = await job.wait()
+        yield PoolingRequestOutput.of(request_id or next(self._ids), PoolingOutput(torch.tensor(pooled.data)), pooled)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """The last output of each request has the `finish_reason` "abort"."""

@@ -39,6 +39,7 @@ class ConversationReader:
     field = "conversations"
 
     def __init__(self, engine: Engine, options: ChatOptions) -> None:
+        engine.require("generate")
         check_chat_options(options)
         self._engine = engine
         self._prompter = with_template(engine.prompter, options.get("chat_template"))

@@ -17,7 +17,8 @@ from moonlet.entrypoints.offline.adapters import LoRARequest, LoRARequests, adap
 from moonlet.entrypoints.offline.arguments import settings_of
 from moonlet.entrypoints.offline.conversations import ChatOptions, ConversationReader, Messages
 from moonlet.entrypoints.offline.outputs import OutputBuilder, RequestOutput
-from moonlet.entrypoints.offline.prompts import PromptReader, PromptType
+from moonlet.entrypoints.offline.pooling import PoolingMethods
+from moonlet.entrypoints.offline.prompts import PromptReader, PromptType, is_token_id
 from moonlet.entrypoints.offline.tokenizer import TokenizerLike
 from moonlet.entrypoints.offline.window import run_all
 from moonlet.inputs.chat.events import Event
@@ -49,7 +50,9 @@ class LoadedModel:
         return self._open_engine
 
     def get_tokenizer(self) -> TokenizerLike:
-        return TokenizerLike(self._engine.prompter, self._engine.info.vocabulary)
+        engine = self._engine
+        closing = engine.pooling.special_tokens.closing if engine.pooling else ()
+        return TokenizerLike(engine.prompter, engine.info.vocabulary, closing)
 
     def close(self) -> None:
         """Stops the engine and frees its memory. Requests that are still running fail."""
@@ -65,7 +68,7 @@ class LoadedModel:
         self.close()
 
 
-class LLM(LoadedModel):
+class LLM(LoadedModel, PoolingMethods):
     """`generate` and `chat` take one prompt or a list, and return a list with a `RequestOutput` for each prompt.
 
     With `return_exceptions`, a prompt that fails has its error in place of its output.
@@ -86,7 +89,7 @@ class LLM(LoadedModel):
         if isinstance(prompts, str | Mapping):
             return self._run_one(reader, prompts, sampling_params, lora_request, return_exceptions)
         items = list(prompts)
-        if items and _is_token_id(items[0]):
+        if items and is_token_id(items[0]):
             return self._run_one(reader, items, sampling_params, lora_request, return_exceptions)
         return self._run_list(reader, items, sampling_params, lora_request, bool(use_tqdm), return_exceptions)
 
@@ -217,11 +220,6 @@ class LLM(LoadedModel):
                 for index, events in enumerate(completions):
                     builder.add(request, index, events)
                 yield number, builder.cumulative()
-
-
-def _is_token_id(item: object) -> bool:
-    """An element of a flat array or tensor has an empty shape, and a row of token ids does not."""
-    return not isinstance(item, Mapping | Sequence) and not getattr(item, "shape", None)
 
 
 def _with_index(error: MoonletError, reader: _Reader, number: int) -> MoonletError:

@@ -53,19 +53,21 @@ class PromptReader:
         return isinstance(prompt, Mapping) and bool(prompt.get("multi_modal_data"))
 
     def request(self, prompt: PromptType, params: SamplingParams) -> Request:
+        salt = checked_salt(_fields(prompt).get("cache_salt"))
+        # The copy checks the parameters again, since a script may have changed them.
+        return replace(self._engine.request(self.prompt(prompt), replace(params), salt), n=params.n)
+
+    def prompt(self, prompt: PromptType, add_special_tokens: bool = True) -> Prompt:
         fields = _fields(prompt)
         unknown = fields.keys() - _PROMPT_FIELDS
         if unknown:
             raise RequestError("is not supported", min(map(str, unknown)))
         if fields.get("prompt_token_ids") is None:
-            tokens = self._prompter.encode_plain(expect(fields.get("prompt"), str, "prompt"))
+            tokens = self._engine.encode_plain(expect(fields.get("prompt"), str, "prompt"), add_special_tokens)
         else:
             tokens = [operator.index(token) for token in fields["prompt_token_ids"]]
         items = _items_by_kind(fields.get("multi_modal_data") or {})
-        expanded = self._with_media(tokens, items, fields.get("mm_processor_kwargs") or {}) if items else Prompt(tokens)
-        # The copy checks the parameters again, since a script may have changed them.
-        request = self._engine.request(expanded, replace(params), checked_salt(fields.get("cache_salt")))
-        return replace(request, n=params.n)
+        return self._with_media(tokens, items, fields.get("mm_processor_kwargs") or {}) if items else Prompt(tokens)
 
     def text(self, prompt: PromptType, request: Request) -> str | None:
         return prompt_text(prompt)
@@ -108,6 +110,11 @@ class PromptReader:
                 yield with_readable_source(part, next(rates, None), sound)
             else:
                 yield with_readable_source(part)
+
+
+def is_token_id(item: object) -> bool:
+    """An element of a flat array or tensor has an empty shape, and a row of token ids does not."""
+    return not isinstance(item, Mapping | Sequence) and not getattr(item, "shape", None)
 
 
 def prompt_text(prompt: PromptType) -> str | None:

@@ -11,6 +11,7 @@ from moonlet.entrypoints.offline.conversations import ChatOptions, empty_convers
 from moonlet.inputs.chat.markup import unescape, well_formed
 from moonlet.inputs.chat.messages import read_messages
 from moonlet.inputs.chat.tokenizer import spelled_bytes
+from moonlet.models.pooling.tokenizer import EncoderTokenizer
 from moonlet.models.prompter import Prompter
 
 # The characters in which a byte-level vocabulary spells its bytes.
@@ -40,7 +41,9 @@ class BatchEncoding(dict[str, Any]):
 class TokenizerLike:
     """It also has `eos_token`, `eos_token_id` and their like, which are None if the checkpoint names no such token."""
 
-    def __init__(self, prompter: Prompter, vocabulary: int) -> None:
+    def __init__(self, prompter: Prompter, vocabulary: int, closing: Sequence[int] = ()) -> None:
+        """`closing` are the special tokens that a pooling model has after a text."""
+        self._closing = closing
         self._prompter = prompter
         self._tokenizer = prompter.tokenizer
         self._vocabulary = vocabulary
@@ -64,8 +67,8 @@ class TokenizerLike:
         return BatchEncoding({key: column[0] if isinstance(text, str) else column for key, column in columns.items()})
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        opening = self._tokenizer.opening if add_special_tokens else ()
-        return [*opening, *self._tokenizer.encode(well_formed(text))]
+        tokens = self._tokenizer.encode(well_formed(text))
+        return [*self._tokenizer.opening, *tokens, *self._closing] if add_special_tokens else tokens
 
     def decode(
         self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool = False
@@ -89,6 +92,8 @@ class TokenizerLike:
     def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> Any:
         if isinstance(ids, Iterable):
             return [*map(self.convert_ids_to_tokens, ids)]
+        if isinstance(self._tokenizer, EncoderTokenizer):
+            return self._tokenizer.name_of(operator.index(ids))
         data = self._tokenizer.bytes_of(operator.index(ids))
         name = data.decode(errors="replace")
         return name if self._tokenizer.control.get(name) == ids else "".join(map(_LETTERS.__getitem__, data))

@@ -1,12 +1,12 @@
 """BERT's network. Positions are learned, attention goes both ways, and each norm follows its residual sum."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from moonlet.common.errors import LoadError
-from moonlet.kernels.interface import Activation
+from moonlet.kernels.interface import Activation, Ops
 from moonlet.kernels.transfer import upload
 from moonlet.layers.basic import Linear, Norm
 from moonlet.layers.vocabulary import Embedding
@@ -45,11 +45,27 @@ class BertConfig(JsonConfig, kw_only=True):
         return "Roberta" in as_list(self.architectures)[0]
 
 
+class _Buffers(NamedTuple):
+    """All layers of a batch share these, so that no layer pays for new memory or for making views."""
+
+    qkv: Tensor
+    heads: tuple[Tensor, ...]  # the queries, keys and values in `qkv`, each `[tokens, heads, width]`
+    neurons: Tensor  # It has the same memory as `qkv`, which attention is done with by then.
+
+    @classmethod
+    def of(cls, ops: Ops, config: BertConfig, tokens: int) -> "_Buffers":
+        qkv_width = 3 * config.hidden_size
+        memory = ops.empty((tokens * max(qkv_width, config.intermediate_size),))
+        qkv = memory[: tokens * qkv_width].view(tokens, -1)
+        heads = qkv.unflatten(1, (3 * config.num_attention_heads, -1)).chunk(3, dim=1)
+        return cls(qkv, heads, memory[: tokens * config.intermediate_size].view(tokens, -1))
+
+
 class BertLayer:
     def __init__(self, load: Loader, config: BertConfig) -> None:
         hidden = config.hidden_size
         self.ops = load.ops
-        self.heads = config.num_attention_heads
+        self.scale = (hidden // config.num_attention_heads) ** -0.5
         self.activation: Activation = "gelu" if config.hidden_act == "gelu" else "gelu_tanh"
         projections = (Part(f"attention.self.{name}", (hidden, hidden)) for name in ("query", "key", "value"))
         self.qkv = Linear.fuse(load, *projections, bias=True)
@@ -59,13 +75,14 @@ class BertLayer:
         self.down = Linear.load(load, "output.dense", hidden, config.intermediate_size, bias=True)
         self.mlp_norm = Norm.layer(load, "output.LayerNorm", hidden, config.layer_norm_eps)
 
-    def __call__(self, hidden: Tensor, starts: Tensor) -> None:
+    def __call__(self, hidden: Tensor, starts: Tensor, buffers: _Buffers) -> None:
         """Updates float32 `[tokens, hidden]` in place."""
-        q, k, v = self.qkv(hidden).unflatten(1, (3 * self.heads, -1)).chunk(3, dim=1)
-        attended = self.ops.packed_attention(q, k, v, starts, q.shape[-1] ** -0.5)
+        self.qkv(hidden, out=buffers.qkv)
+        q, k, v = buffers.heads
+        attended = self.ops.packed_attention(q, k, v, starts, self.scale)
         self.output.add_to(hidden, attended.flatten(1))
         self.attention_norm(hidden, hidden)
-        self.down.add_to(hidden, self.up(hidden, self.activation))
+        self.down.add_to(hidden, self.up(hidden, self.activation, buffers.neurons))
         self.mlp_norm(hidden, hidden)
 
 
@@ -101,8 +118,9 @@ class BertEncoder:
         hidden += self._positions(upload(self._position_ids(batch), device))
         self._norm(hidden, hidden)
         starts = upload(batch.starts, device)
+        buffers = _Buffers.of(self.ops, self._config, len(hidden))
         for layer in self._layers:
-            layer(hidden, starts)
+            layer(hidden, starts, buffers)
         return hidden
 
     def _position_ids(self, batch: PackedBatch) -> np.ndarray:

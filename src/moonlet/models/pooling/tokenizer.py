@@ -29,5 +29,9 @@ class EncoderTokenizer(Tokenizer):
     def decode(self, tokens: Iterable[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
 
+    def name_of(self, token: int) -> str:
+        """Returns the entry of the vocabulary, such as "##ing". It is empty for an id that has none."""
+        return str(self._tokenizer.id_to_token(token) or "")
+
     def _ordinary_bytes(self, token: int) -> bytes:
         return self.decode([token]).encode()
