@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from moonlet.common.errors import EngineError, LoadError, MoonletError, RequestError
+from moonlet.common.pooling import PoolingParams
 from moonlet.common.sampling import Logprobs, RequestOutputKind, SamplingParams, StructuredOutputsParams
 from moonlet.inputs.chat.conversation import ToolCall
 from moonlet.inputs.chat.events import (
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from moonlet.entrypoints.offline.async_llm import AsyncLLM, AsyncLLMEngine
     from moonlet.entrypoints.offline.llm import LLM
     from moonlet.entrypoints.offline.outputs import CompletionOutput, RequestOutput
+    from moonlet.entrypoints.offline.pooling import PoolingRequestOutput
     from moonlet.entrypoints.offline.prompts import TextPrompt, TokensPrompt
 
 # These are imported on first use, because importing torch takes seconds, which `moonlet --help` should not pay.
@@ -38,6 +40,7 @@ _LAZY = {
     "async_llm": ("AsyncLLM", "AsyncLLMEngine"),
     "llm": ("LLM",),
     "outputs": ("CompletionOutput", "RequestOutput"),
+    "pooling": ("PoolingRequestOutput",),
     "prompts": ("TextPrompt", "TokensPrompt"),
 }
 
@@ -58,6 +61,8 @@ __all__ = [
     "LoadError",
     "Logprobs",
     "MoonletError",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "Reasoning",
     "Reply",
     "RequestError",

@@ -60,6 +60,10 @@ class AdapterChecker:
         self._spec = spec
 
     def read(self, files: Files) -> CheckedAdapter:
+        if self._spec.pooling:
+            raise LoadError(
+                f"{self._spec.checkpoint.name} pools, and so takes no adapters; merge {files.name} into it."
+            )
         adapter = read_adapter(files)
         self._check_base(files)
         limit = self._spec.settings.lora.max_lora_rank
