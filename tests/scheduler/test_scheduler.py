@@ -229,3 +229,9 @@ def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind
             cached_tokens += sequence.num_cached_tokens
             loaded_tokens += sum(sequence.loaded_tokens.values())
     assert cached_tokens > loaded_tokens > 0
+
+
+def test_no_chunk_ends_inside_an_image_whose_tokens_see_each_other():
+    scheduler = scheduler_of(tokens=5)
+    scheduler.add(sequence_of(0, [7] * 16, [MediaSpan(3, 12, b"a", 1, bidirectional=True)]))
+    assert [run_step(scheduler) for _ in range(3)] == [[(0, 0, 3)], [(0, 3, 12)], [(0, 12, 16)]]

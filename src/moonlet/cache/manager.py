@@ -226,11 +226,10 @@ class CacheManager:
 
     def _slide(self, allocation: Allocation, row: PageRow, window: int) -> None:
         """Frees the pages that have left a window. They stay cached, but only those of a branch point stay for long."""
-        start = max(0, allocation.num_committed_pages * self.page_size - window) // self.page_size
-        wanted = [
-            range((point // self.page_size * self.page_size - window) // self.page_size, self._columns_for(point))
-            for point in allocation.branch_points
-        ]
+        num_columns = self._columns_for(window)
+        start = max(0, allocation.num_committed_pages - num_columns)
+        stops = [point // self.page_size for point in allocation.branch_points]
+        wanted = [range(stop - num_columns, stop) for stop in stops]
         for column in range(row.start, start):
             self.pool.release([row.page(column)], evict_first=not any(column in columns for columns in wanted))
         if start > row.start:

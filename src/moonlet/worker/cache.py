@@ -39,6 +39,7 @@ class StateCache:
         self.layout = ""  # It describes the bytes of a page.
         self._ops = ops
         self._views: list[Tensor] = []
+        self._plain_views: list[Tensor] = []  # Any bytes may be left in these.
         self._snapshot_words: list[Tensor] = []
 
     def allocate(self, specs: Sequence[PagedSpec | HiddenStateSpec]) -> list[Any]:
@@ -47,6 +48,9 @@ class StateCache:
         for cache in caches:
             for view in cache.page_views:
                 self._add_view(view)
+                # Kernels count on the scales of an integer cache being finite, even those of unused slots.
+                if view.dtype == cache.page_views[0].dtype:
+                    self._plain_views.append(view)
         return caches
 
     def reserve_snapshots(self, state_bytes: int, num_pages: int) -> int:
@@ -55,12 +59,14 @@ class StateCache:
         Snapshots lie in the caches that have been allocated so far. A draft model's come later and stay out of it,
         because it may write to a page after its sequence has lost it.
         """
-        missing_bytes = -(-state_bytes // num_pages) - self.page_bytes
+        views = list(self._plain_views)
+        missing_bytes = -(-state_bytes // num_pages) - sum(view[0].nbytes for view in views)
         if missing_bytes > 0:
-            self._add_view(self._ops.empty((self.spare_page + 1, -(-missing_bytes // _WORD_BYTES)), torch.int64))
-        self._snapshot_words = self._words()
+            views.append(self._ops.empty((self.spare_page + 1, -(-missing_bytes // _WORD_BYTES)), torch.int64))
+            self._add_view(views[-1])
+        self._snapshot_words = [view.view(torch.int64) for view in views]
         self.layout += f"{state_bytes} in {num_pages}"
-        return num_pages * self.page_bytes
+        return num_pages * sum(view[0].nbytes for view in views)
 
     def write_snapshot(self, pages: Sequence[int], data: Tensor) -> None:
         index = upload(pages, self._ops.device)
