@@ -213,16 +213,14 @@ class CacheManager:
         allocation.rows = []
 
     def _set_branch_points(self, allocation: Allocation, num_matched_tokens: int) -> None:
-        """Where cached pages end without a way to resume there, prompts have been seen to branch.
-
-        A point less than a page after the one before it would save too little.
-        """
-        allocation.num_matched_tokens = max(allocation.num_matched_tokens, num_matched_tokens)
-        points = [allocation.num_hit_tokens]
-        for point in sorted([*allocation.given_branch_points, allocation.num_matched_tokens]):
-            if points[-1] + self.page_size <= point <= self._shareable_tokens(allocation.keys, point):
-                points.append(point)
-        allocation.branch_points = points
+        """Where cached pages end without a way to resume there, prompts have been seen to branch: it is a junction."""
+        junction = allocation.num_matched_tokens = max(allocation.num_matched_tokens, num_matched_tokens)
+        start = max(allocation.num_hit_tokens, self.page_size)
+        stop = self._shareable_tokens(allocation.keys, allocation.num_tokens - 1) + 1
+        points = {allocation.num_hit_tokens, *(each for each in allocation.given_branch_points if start <= each < stop)}
+        if not any(junction - self.page_size < point <= junction for point in points):  # Or it would save too little.
+            points.add(junction)
+        allocation.branch_points = sorted(points)
 
     def _slide(self, allocation: Allocation, row: PageRow, window: int) -> None:
         """Frees the pages that have left a window. They stay cached, but only those of a branch point stay for long."""

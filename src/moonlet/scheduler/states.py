@@ -32,7 +32,9 @@ class StatePlanner:
         point = _next_branch_point(sequence)
         if point is None:
             return sequence.num_tokens
-        if sequence.num_tokens - point <= PROMPT_TAIL and len(self._with_tails) < MAX_TAILS:
+        assert sequence.allocation
+        is_last = point == sequence.allocation.branch_points[-1]
+        if is_last and sequence.num_tokens - point <= PROMPT_TAIL and len(self._with_tails) < MAX_TAILS:
             self._with_tails.add(sequence)
         return sequence.num_tokens if sequence in self._with_tails else point
 

@@ -15,6 +15,7 @@ from moonlet.engine.stages.speech import SpeechStage
 from moonlet.engine.stages.stage import failure
 from moonlet.inputs.chat.guide import Allowed
 from moonlet.inputs.prompt import Prompt
+from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.scheduler.output import ModelOutput, SchedulerOutput
 from moonlet.scheduler.scheduler import Scheduler
 from moonlet.scheduler.sequence import Sequence
@@ -211,8 +212,7 @@ class TextStage:
             max_length=len(tokens) + (params.max_tokens or 0),
             stop_tokens=request.stop_tokens,
             reuses_prefix=index > 0 or params.prompt_logprobs is None,
-            # The same prompt may come again, or serve the other completions, and then only its last token is computed.
-            branch_points=[*(point - lookahead for point in request.prompt.branch_points), len(tokens) - 1],
+            branch_points=_branch_points(request.prompt, len(tokens), lookahead),
             has_grammar=allowed is not None,
         )
         return _Completion(request, index, sequence, page_keys, allowed)
@@ -243,6 +243,14 @@ def _failed(scheduled: SchedulerOutput, error: Exception) -> _Step:
     """The error is no one request's fault, so it ends all of the step's sequences. The next step may well work."""
     errors: dict[int, Exception] = dict.fromkeys((chunk.sequence_id for chunk in scheduled.chunks), failure(error))
     return _Step(scheduled, PendingStep(ModelOutput(errors=errors)))
+
+
+def _branch_points(prompt: Prompt, num_tokens: int, lookahead: int) -> list[int]:
+    """The same prompt may come again, or serve the other completions, so there is always a point near its end."""
+    points = [point - lookahead for point in prompt.branch_points if point - lookahead < num_tokens]
+    if not points or max(points) + PAGE_SIZE < num_tokens:
+        points.append(num_tokens - 1)
+    return points
 
 
 def _media_spans(prompt: Prompt) -> list[MediaSpan]:
