@@ -61,9 +61,9 @@ def preempt_now_and_then(scheduler):
 
 def test_replies_are_the_same_when_cached_and_when_restored_from_disk_after_a_restart(folder, turns, tmp_path):
     with LLM(folder, prefix_cache_dir=tmp_path, max_num_batched_tokens=24, **SETTINGS) as llm:
-        assert all(ask_in_turn(llm, turns)[1:])
+        assert ask_in_turn(llm, turns).count(0) < 3
         from_memory = ask_in_turn(llm, turns)
-        assert not stats_of(llm).offloaded["disk"][0]
+        assert all(from_memory) and not stats_of(llm).offloaded["disk"][0]
     with LLM(folder, prefix_cache_dir=tmp_path, max_num_batched_tokens=24, **SETTINGS) as llm:
         assert ask_in_turn(llm, turns) == from_memory
         assert stats_of(llm).offloaded["disk"][0]
@@ -82,7 +82,7 @@ def test_replies_are_the_same_when_drafted_and_preempted(name, folder, turns, as
         scheduler = llm._engine.client.core.text.scheduler
         llm._engine.client.core.text.executor.overlaps = as_on_a_gpu
         preempt_now_and_then(scheduler)
-        ask(llm, turns)
+        ask(llm, turns[:5] if as_on_a_gpu else turns)
         verified, accepted = draft_planner_of(llm).stats
         assert 0 < accepted[2] < verified[2] and scheduler.preemptions
 

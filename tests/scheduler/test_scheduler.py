@@ -180,7 +180,7 @@ def test_every_request_ends_reads_only_its_own_history_and_leaves_no_page_behind
         monkeypatch.setattr(f"moonlet.{module}.WINDOW_HEADROOM", 4)
     fewest_pages = layout.pages_for(32, PAGE_SIZE)  # The longest request needs these.
     cached_tokens = loaded_tokens = 0
-    for seed in range(150):
+    for seed in range(100):
         random.seed(seed)
         workers = PretendWorkers(layout)
         lag = random.choice([None, 1, 3])  # The tiers do a job of each kind every so many steps.

@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from fixtures.copies import FORMATS, quantized, tensors_of
-from fixtures.dimensions import KIMI_K2, KIMI_VL, QWEN3_OMNI, written
+from fixtures.dimensions import KIMI_K2, KIMI_VL, QWEN3_6, QWEN3_OMNI, written
 from moonlet import LLM, LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.entrypoints.cli.launch import parse
@@ -118,3 +118,11 @@ def test_a_copy_on_the_hub_is_planned_by_its_tensors_without_their_download(hub,
     assert f"{on_disk / 1e6:.1f} MB" in capsys.readouterr().out and "model.safetensors" not in hub.downloads
     spec = ModelSpec.of(EngineConfig.from_flags(model="someone/copy"))
     assert spec.estimate(Policy()).weight_bytes == pytest.approx(on_disk, rel=0.01)
+
+
+def test_states_are_counted_and_limit_the_sequences_that_run_at_once(plan):
+    # Each of 30 layers has 32 matrices of 128 x 128, and 3 inputs of its convolution's 8,192 channels, in float32.
+    state_bytes = 30 * (32 * 128 * 128 + 3 * 8192) * 4
+    output = plan(QWEN3_6, "--memory 200GB --kv-cache-memory-bytes 3GB --max-model-len 4096")
+    assert "20.5 kB a token" in output and f"{state_bytes / 1e6:.0f} MB of state" in output
+    assert 10 < int(re.search(r"room for (\d+) to run", output)[1]) <= 1e9 / state_bytes
