@@ -63,6 +63,13 @@ def test_a_state_is_evicted_in_its_turn_with_the_pages():
     assert [match.position for match in matches] == [15, 0]
 
 
+def test_the_state_of_a_system_text_outlasts_the_conversation_after_it():
+    engine = engine_of(pages=22)
+    answered(engine, TEXT, branch_points=[13, 47])
+    answered(engine, [7] * 44)  # With its own snapshot, it leaves 7 pages.
+    assert answered(engine, TEXT).num_cached_tokens == 13
+
+
 def test_the_state_of_a_step_that_failed_is_not_kept():
     engine = engine_of()
     scheduler = engine.scheduler

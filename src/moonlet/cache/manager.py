@@ -152,9 +152,10 @@ class CacheManager:
 
     def free(self, allocation: Allocation) -> None:
         """Gives the pages back. Those that were committed stay in the prefix cache until they are evicted."""
-        if self._snapshots:
-            self._snapshots.free(allocation)
+        full_pages = next((row.pages for row in allocation.rows if row.window is None), [])
         self._release_pages(allocation)
+        if self._snapshots:
+            self._snapshots.free(allocation, full_pages)
         if self.connector:
             self.connector.on_free(allocation)
 

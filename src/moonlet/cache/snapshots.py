@@ -79,13 +79,22 @@ class Snapshots:
             committed += parts
         return committed
 
-    def free(self, allocation: Allocation) -> None:
-        """The sequence's snapshots now count as used, like its pages, however long ago its prompt was computed."""
+    def free(self, allocation: Allocation, full_pages: list[int]) -> None:
+        """Call it once the sequence's `full_pages` are released. Its snapshots take their places among those.
+
+        So a history is evicted from its end, and the snapshot of a system text outlasts the conversation after it.
+        """
         while allocation.uncommitted_snapshots:
             self._pool.release(allocation.uncommitted_snapshots.pop().pages)
-        for position in reversed(allocation.snapshot_positions):
-            pages = [self._pool.find(part.key) for part in self._parts(allocation, position)]
-            self._pool.touch([page for page in pages if page is not None])
+        in_order = []
+        start = 0
+        for position in allocation.num_hit_tokens, *allocation.snapshot_positions:
+            stop = position // self._page_size
+            parts = [self._pool.find(part.key) for part in self._parts(allocation, position)]
+            in_order += full_pages[start:stop]
+            in_order += [page for page in parts if page is not None]
+            start = stop
+        self._pool.touch(in_order)
 
     def _parts(self, allocation: Allocation, position: int) -> list[CachedPage]:
         return Prefixes(allocation.keys, self._layout, self._page_size).snapshot(position)

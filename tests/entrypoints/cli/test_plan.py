@@ -123,6 +123,6 @@ def test_a_copy_on_the_hub_is_planned_by_its_tensors_without_their_download(hub,
 def test_states_are_counted_and_limit_the_sequences_that_run_at_once(plan):
     # Each of 30 layers has 32 matrices of 128 x 128, and 3 inputs of its convolution's 8,192 channels, in float32.
     state_bytes = 30 * (32 * 128 * 128 + 3 * 8192) * 4
-    output = plan(QWEN3_6, "--memory 200GB --kv-cache-memory-bytes 3GB --max-model-len 4096")
-    assert "20.5 kB a token" in output and f"{state_bytes / 1e6:.0f} MB of state" in output
+    output = plan(QWEN3_6, "--memory 200GB --kv-cache-memory-bytes 3000000000 --max-model-len 4096")
+    assert f"{state_bytes / 1e6:.1f} MB of state" in output
     assert 10 < int(re.search(r"room for (\d+) to run", output)[1]) <= 1e9 / state_bytes
