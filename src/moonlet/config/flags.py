@@ -255,7 +255,7 @@ _ENGINE = [
     Flag(
         "--enforce-eager --disable-cuda-graph",
         None,
-        "Run each decode step anew, without CUDA graphs or the CPU's recorded steps.",
+        "Run each step anew, without CUDA graphs or the CPU's recorded steps.",
     ),
     Flag(
         "--batch-invariant",

@@ -74,6 +74,10 @@ class HarmonyParser(Parser):
         self.header = [token] if name in (START, CHANNEL) else []
         return pieces
 
+    def prose_kind(self) -> type[Reasoning | Text] | None:
+        """The answer's first text has to pass through `feed`, which notes it."""
+        return None if self.state is ParserState.ANSWER and not self._has_text else super().prose_kind()
+
     def finish(self, complete: bool) -> list[Piece]:
         pieces = self._write(self._utf8.decode(b"", final=True))
         return [*pieces, *self.calls.end()] if complete else pieces
