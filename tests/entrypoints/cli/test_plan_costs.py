@@ -1,8 +1,9 @@
 import re
+from pathlib import Path
 
 import pytest
 
-from fixtures.dimensions import QWEN3_OMNI, written
+from fixtures.dimensions import KIMI_K2, KIMI_VL, QWEN3_OMNI, written
 from moonlet.entrypoints.cli.commands import devices
 from moonlet.entrypoints.cli.main import main
 
@@ -22,6 +23,16 @@ def test_all_memory_and_disk_are_accounted_for(hardware, tmp_path, capsys):
     assert download == pytest.approx(70.5, rel=0.02)  # the size of the published files
     assert disk == pytest.approx(download + repacked, abs=0.2)
     assert "OWNER/NAME:Q4_K_M" in output and "a ceiling of" in output
+
+
+@pytest.mark.parametrize(("name", "config"), [("Kimi-VL", KIMI_VL), ("Qwen3-Omni", QWEN3_OMNI), ("Kimi-K2.5", KIMI_K2)])
+def test_the_readmes_table_is_what_the_plan_gives(name, config, tmp_path, capsys):
+    readme = (Path(__file__).parents[3] / "README.md").read_text()
+    hardware, download, flags = re.search(rf"`(.+)` \| (\d+) GB \| `moonlet serve \w+/{name}\S* (.+)`", readme).groups()
+    assert main(["plan", written(config, tmp_path), *hardware.split()]) == 0
+    output = capsys.readouterr().out
+    assert output.endswith(f"{tmp_path} {flags}\n")
+    assert gigabytes(output, "It downloads")[0] == pytest.approx(int(download), abs=0.6)
 
 
 def test_nothing_is_downloaded_for_a_folder(llama, capsys):

@@ -8,6 +8,8 @@ from moonlet.loading.weight_cache import store_bytes
 from moonlet.weights.policy import QUANTIZED
 from moonlet.weights.units import size
 
+_WORTH_NAMING = 10**7  # bytes; the cache leaves a remainder of less than a page
+
 
 def memory_line(layout: Layout) -> str:
     """Accounts for all the memory of the fullest GPU, or of the machine."""
@@ -26,7 +28,7 @@ def memory_line(layout: Layout) -> str:
         "beyond --gpu-memory-utilization": hardware.memory - hardware.budget(settings),
     }
     uses["left free"] = hardware.memory - sum(uses.values())
-    parts = [f"{size(nbytes)} {use}" for use, nbytes in uses.items() if nbytes > 0]
+    parts = [f"{size(nbytes)} {use}" for use, nbytes in uses.items() if nbytes >= _WORTH_NAMING]
     owner = "a GPU's" if hardware.gpus else "the machine's"
     return f"Of {owner} {size(hardware.memory)}: {', '.join(parts)}."
 
