@@ -46,7 +46,7 @@ class Checkpoint(ABC):
         self.name = files.name
         self.tokenizer_files: TokenizerFiles | None = None  # set if --tokenizer names another tokenizer
         self.adapter: Files | None = None  # set if the user has named an adapter, whose base this is
-        self._is_overridden = False
+        self.overrides: Config = {}  # those of --hf-overrides, which `config` includes
 
     @property
     @abstractmethod
@@ -70,7 +70,7 @@ class Checkpoint(ABC):
     def override(self, overrides: Config) -> None:
         """Applies --hf-overrides."""
         self.config = with_overrides(self.config, overrides)
-        self._is_overridden = True
+        self.overrides = overrides
 
     def has(self, name: str) -> bool:
         other = self._other_files_for(name)
@@ -105,7 +105,7 @@ class Checkpoint(ABC):
 
     def describe(self, name: str) -> str:
         """Names a file in an error message."""
-        if name == "config.json" and self._is_overridden:
+        if name == "config.json" and self.overrides:
             return f"{name} of {self.name} with --hf-overrides"
         return f"{name} of {(self._other_files_for(name) or self.files).name}"
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from moonlet.common.errors import RequestError
@@ -24,6 +25,10 @@ _EFFORTS = {
 class HarmonyPrompter(TemplatePrompter):
     end_tokens = harmony.ENDS_OF_REPLY
 
+    def render(self, conversation: Conversation) -> str:
+        messages = [_with_text_as_reasoning(each) if each.tool_calls else each for each in conversation.messages]
+        return super().render(replace(conversation, messages=messages))
+
     def variables(self, conversation: Conversation) -> dict[str, Any]:
         variables = super().variables(conversation)
         effort = "none" if conversation.thinking is False else variables.pop("reasoning_effort", None)
@@ -36,14 +41,13 @@ class HarmonyPrompter(TemplatePrompter):
         return variables
 
     def message(self, message: Message) -> dict[str, Any]:
-        """The template prints the reasoning that led to a call. It refuses a text beside that, so we join them."""
-        fields = super().message(message)
-        if message.reasoning and message.tool_calls:
-            fields["thinking"] = "\n\n".join(filter(None, (message.reasoning, fields["content"])))
-            fields["content"] = ""
-        elif message.reasoning:
-            fields["thinking"] = message.reasoning
-        return fields
+        return super().message(message) | ({"thinking": message.reasoning} if message.reasoning else {})
+
+
+def _with_text_as_reasoning(message: Message) -> Message:
+    """The template prints either the text or the reasoning before a call, as analysis, until the model has answered."""
+    texts = [text for text in (message.reasoning, *message.parts) if text and isinstance(text, str)]
+    return replace(message, content="", reasoning="\n\n".join(texts))
 
 
 def _printable(tool: Tool) -> Tool:
