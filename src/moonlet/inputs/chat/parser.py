@@ -147,7 +147,9 @@ class Parser:
         is_settled = self.previous_state is self.state and not self.after_marker
         if not is_settled or self._held or self._skipped or self._scanner.held or self._utf8.getstate()[0]:
             return None
-        return {ParserState.REASONING: Reasoning, ParserState.ANSWER: Text}.get(self.state)
+        if self.state is ParserState.REASONING:
+            return Reasoning
+        return Text if self.state is ParserState.ANSWER else None
 
     @property
     def marker_characters(self) -> set[str]:

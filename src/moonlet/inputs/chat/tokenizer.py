@@ -157,7 +157,7 @@ class JsonTokenizer(Tokenizer):
         self._stand_in = uuid.uuid4().hex if self.adds_prefix_space else ""
         if self._stand_in:
             self._tokenizer.add_tokens([tokenizers.AddedToken(self._stand_in, normalized=False)])
-            self._bytes[self._tokenizer.token_to_id(self._stand_in)] = b""
+            self._bytes[self._encode(self._stand_in)[0]] = b""
 
     def encode_text(self, text: str) -> list[int]:
         return self.encode_verbatim(text) if self.adds_prefix_space else self._encode(text)

@@ -97,7 +97,7 @@ class GgufVocabulary:
         if model == "llama":
             tokenizer = partial(self._sentencepiece, self._keys["scores"])
         else:
-            tokenizer = partial(self._byte_level, _SPLITTINGS[pre])
+            tokenizer = partial(self._byte_level, _SPLITTINGS[str(pre)])
         self.files: dict[str, Callable[[], str]] = {
             "tokenizer_config.json": lambda: json.dumps(self._tokenizer_config()),
             "generation_config.json": lambda: json.dumps(self._generation_config()),
