@@ -1,7 +1,5 @@
 """Windows, sinks and the other ops of the later families on a pretend GPU, against the CPU."""
 
-import pytest
-
 from fixtures import families
 from fixtures.miniatures import edited
 from fixtures.oracle import greedy
