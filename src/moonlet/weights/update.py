@@ -13,6 +13,7 @@ from moonlet.common.errors import LoadError
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.files import Files
 from moonlet.weights.hugging_face import HuggingFaceCheckpoint
+from moonlet.weights.overrides import with_overrides
 from moonlet.weights.source import Source
 from moonlet.weights.sources.safetensors import FileTensor, read_headers
 from moonlet.weights.sources.shards import shards_among
@@ -93,7 +94,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _compare_configs(checkpoint: Checkpoint, folder: Path) -> None:
     """Versions of transformers save different keys, so only those that both files have are compared."""
     served = dict(_settings(checkpoint.config))
-    for key, value in _settings(_read_json(folder / "config.json")):
+    for key, value in _settings(with_overrides(_read_json(folder / "config.json"), checkpoint.overrides)):
         if served.get(key, value) != value:
             raise LoadError(f"{key} is {value} in {folder}/config.json, and {served[key]} in the model that is served.")
 
