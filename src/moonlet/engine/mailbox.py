@@ -77,28 +77,22 @@ class Mailbox:
         return outputs
 
     def _wake(self) -> None:
-        if self._may_skip_task and self._outputs:
-            now = time.monotonic()
-            if now - self._collected_at >= self._interval / 2 and self._take_shortcut():
+        steps = list(self._outputs)
+        now = time.monotonic()
+        if steps and self._may_skip_task and not self._holds_ending and now - self._collected_at >= self._interval / 2:
+            try:
+                is_taken = self._context.run(self._shortcut, steps)  # type: ignore[arg-type]
+            except Exception as error:
+                self._shortcut_error = error
+                is_taken = False
+            if is_taken:
                 self._collected_at = now
+                for _ in steps:
+                    self._outputs.popleft()
                 if not self._outputs:  # An output that came meanwhile has counted on this wake-up.
                     return
         self._may_skip_task = False
         self._woken.set()
-
-    def _take_shortcut(self) -> bool:
-        steps = list(self._outputs)
-        if self._holds_ending:
-            return False
-        try:
-            if not self._context.run(self._shortcut, steps):  # type: ignore[arg-type]
-                return False
-        except Exception as error:
-            self._shortcut_error = error
-            return False
-        for _ in steps:
-            self._outputs.popleft()
-        return True
 
 
 class _Waker:

@@ -133,8 +133,8 @@ class OutputProcessor:
     def _add_token(self, id: int, completion: CompletionState, token: int, outputs: EngineCoreOutputs) -> None:
         writer = completion.writer
         events: list[Event] = []
-        prefilled = outputs.prefilled.get(id)
-        if prefilled:
+        if id in outputs.prefilled:
+            prefilled = outputs.prefilled[id]
             completion.scheduled_at = prefilled.scheduled_at
             completion.fetched = prefilled.fetched
             events += writer.start(prefilled.cached_tokens, prefilled.prompt_logprobs)

@@ -17,9 +17,12 @@ class TokenSeries:
         self._bounds = bounds
         self._latency_counts = [0] * (len(bounds) + 1)
 
-    def observe_latency(self, seconds: float) -> None:
-        self._latency_counts[bisect_left(self._bounds, seconds)] += 1
-        self.latency_sum += seconds
+    def add(self, seconds_since_last: float | None) -> None:
+        """Counts a token. The first of a reply has no time."""
+        self.generated += 1
+        if seconds_since_last is not None:
+            self._latency_counts[bisect_left(self._bounds, seconds_since_last)] += 1
+            self.latency_sum += seconds_since_last
 
     @property
     def latency_buckets(self) -> list[tuple[str, int]]:

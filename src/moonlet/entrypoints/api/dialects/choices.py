@@ -6,6 +6,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,7 @@ class ChoicesTranslator(ABC):
             template = self._templates.get((index, type(piece)))
             if template and type(token) is Token:
                 self._num_tokens[index] += 1
-                return [to_json(piece.text).join(template)]  # type: ignore[union-attr]
+                return [encode_basestring_ascii(piece.text).join(template)]  # type: ignore[union-attr]
         self._count(index, events)
         frames = [self._frame(chunk) for chunk in self.chunks(index, events)]
         if isinstance(events[0], Start) and index not in self._finished:
