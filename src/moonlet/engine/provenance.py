@@ -15,10 +15,12 @@ class Provenance:
     routed_experts: list[NDArray[Any]] = field(default_factory=list)  # each is [tokens, layers, top_k]
     _versions: list[str] = field(default_factory=list)
     _starts: list[int] = field(default_factory=list)  # the first token of each version
+    _version: str | None = None  # of the last token
     _num_tokens: int = 0
 
     def add_token(self, weight_version: str) -> None:
-        if not self._versions or self._versions[-1] != weight_version:
+        if weight_version != self._version:
+            self._version = weight_version
             self._versions.append(weight_version)
             self._starts.append(self._num_tokens)
         self._num_tokens += 1

@@ -4,11 +4,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from moonlet.engine.mailbox import Step
 from moonlet.engine.replies import Replies
 from moonlet.entrypoints.api.metrics import EngineSeries, Metrics
 from moonlet.entrypoints.api.record import RequestRecord
 from moonlet.entrypoints.api.token_metrics import TokenSeries
-from moonlet.inputs.chat.events import Event, Finish, Start, Token
+from moonlet.inputs.chat.events import Finish, Start, Token
 
 _RECORDED_PARAMETERS = ("n", "max_tokens", "temperature", "top_p", "top_k", "seed", "priority")
 
@@ -18,7 +19,7 @@ class _ReplyTimes:
     tokens: TokenSeries  # of the engine that writes the reply
     scheduled: float
     first_token: float
-    last_token: float
+    last_token: float | None = None
 
 
 class RequestTracker:
@@ -38,15 +39,19 @@ class RequestTracker:
             # The prompt is counted now, so that the log has its size also if the client leaves during the prefill.
             record.prompt_tokens += request.n * len(request.prompt.tokens)
 
-    def step(self, index: int, events: Sequence[Event]) -> None:
+    def track(self, steps: Sequence[Step]) -> None:
         now = time.monotonic()
-        for event in events:
-            if type(event) is Token:
-                self._on_token(self._times[index], now)
-            elif type(event) is Start:
-                self._on_start(self._series(index), index, event, now)
-            elif type(event) is Finish:
-                self._on_finish(self._series(index), index, event, now)
+        for index, events in steps:
+            for event in events:
+                if type(event) is Token:
+                    times = self._times[index]
+                    times.tokens.add(None if times.last_token is None else now - times.last_token)
+                    times.last_token = now
+                    self._record.completion_tokens += 1
+                elif type(event) is Start:
+                    self._on_start(self._series(index), index, event, now)
+                elif type(event) is Finish:
+                    self._on_finish(self._series(index), index, event, now)
 
     def end(self, outcome: str) -> None:
         """`outcome` is the finish reason of the replies that have not finished."""
@@ -66,7 +71,7 @@ class RequestTracker:
 
     def _on_start(self, series: EngineSeries, index: int, start: Start, now: float) -> None:
         scheduled = self._replies.scheduled_at(index) or now  # A pause may end a reply that was never scheduled.
-        self._times[index] = _ReplyTimes(series.tokens, scheduled, first_token=now, last_token=now)
+        self._times[index] = _ReplyTimes(series.tokens, scheduled, first_token=now)
         record = self._record
         record.scheduled = record.scheduled or scheduled
         record.first_token = record.first_token or now
@@ -96,13 +101,6 @@ class RequestTracker:
         for source, hits in {"device": device_hits, **hits_by_tier}.items():
             series.cached[source].inc(hits)
 
-    def _on_token(self, times: _ReplyTimes, now: float) -> None:
-        times.tokens.generated += 1
-        self._record.completion_tokens += 1
-        if now != times.first_token:
-            times.tokens.observe_latency(now - times.last_token)
-        times.last_token = now
-
     def _on_finish(self, series: EngineSeries, index: int, finish: Finish, now: float) -> None:
         self._unfinished.remove(index)
         times = self._times.pop(index)
@@ -114,7 +112,7 @@ class RequestTracker:
             e2e_request_latency_seconds=now - self._submitted,
             request_inference_time_seconds=now - times.scheduled,
             request_decode_time_seconds=now - times.first_token,
-            request_time_per_output_token_seconds=(times.last_token - times.first_token) / max(1, tokens - 1),
+            request_time_per_output_token_seconds=((times.last_token or now) - times.first_token) / max(1, tokens - 1),
             request_prompt_tokens=finish.usage.prompt_tokens,
             request_generation_tokens=tokens,
         )

@@ -222,16 +222,14 @@ class Service:
             assert shortcut
             if not shortcut(ready):
                 return False
-            for index, events in ready:
-                tracker.step(index, events)
+            tracker.track(ready)
             return True
 
         outcome = "abort"
         try:
             async with aclosing(replies.steps(tracked_shortcut if shortcut else None)) as steps:
                 async for ready in steps:
-                    for index, events in ready:
-                        tracker.step(index, events)
+                    tracker.track(ready)
                     yield ready
         except Exception:
             outcome = "error"
@@ -272,14 +270,18 @@ class _TranslatedStream:
 
     def write_now(self, ready: list[_Step]) -> bool:
         """Write small steps straight to a client that keeps up. Return whether that was possible."""
-        first_event = ready[0][1][0]
-        is_one_token = len(ready) == 1 and isinstance(first_event, Token) and not first_event.logprobs
-        if not is_one_token and (_step_bytes(ready) > ALLOWANCE or _has_prompt_logprobs(ready)):
+        response = self.response
+        if not response.can_write_now():
             return False
-        if not self.response.can_write_now():
+        index, events = ready[0]
+        if len(ready) == 1 and type(events[0]) is Token and events[0].logprobs is None:
+            text = "".join(self._translator.step(index, events))
+        elif _step_bytes(ready) > ALLOWANCE or _has_prompt_logprobs(ready):
             return False
-        if text := self._translate(ready):
-            self.response.write_now(text)
+        else:
+            text = self._translate(ready)
+        if text:
+            response.write_now(text)
         return True
 
     async def events(self, steps: AsyncGenerator[list[_Step], None]) -> AsyncGenerator[str, None]:
@@ -301,10 +303,7 @@ class _TranslatedStream:
         yield "".join(self._translator.end(failure))
 
     def _translate(self, ready: Sequence[_Step]) -> str:
-        texts: list[str] = []
-        for index, events in ready:
-            texts += self._translator.step(index, events)
-        return "".join(texts)
+        return "".join(text for index, events in ready for text in self._translator.step(index, events))
 
     async def _translate_in_thread(self, ready: Sequence[_Step]) -> str:
         self._may_keep_alive = False

@@ -33,6 +33,8 @@ from moonlet.loading.hardware import device_of
 
 # How long /health reports a dead engine before the process exits, and how long clients get to read their errors.
 _FAILING_SECONDS = 3
+# The collector runs after this many new objects. A step makes some for each stream, and should not set it off.
+_YOUNG_OBJECTS = 5000
 
 
 def run(launch: LaunchLine[ServerOptions]) -> None:
@@ -86,6 +88,7 @@ def _serve(launch: LaunchLine[ServerOptions]) -> None:
         config.ssl = tls
         if not models.unloads:
             gc.freeze()  # so that collections, which pause every stream, skip all that was loaded
+        gc.set_threshold(_YOUNG_OBJECTS)
         gc.enable()
         listener.listen(config.backlog)
         print(ready, flush=True)
