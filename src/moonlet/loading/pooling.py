@@ -21,12 +21,19 @@ def checked_pooling(
         )
     if settings.speculative.speculative_config and settings.speculative.speculation(gpu=False):
         raise LoadError(f"--speculative-config cannot be used with {checkpoint.name}, which generates no text.")
-    if spec.is_encoder and (settings.parallel.ranks > 1 or settings.parallel.shares_experts):
+    if checkpoint.quantization == "gguf":
+        raise LoadError(f"{checkpoint.name} is a GGUF file, and embedders and rerankers run only from safetensors.")
+    if spec.is_encoder:
+        refuse_split_encoder(settings, checkpoint)
+    return spec
+
+
+def refuse_split_encoder(settings: EngineConfig, checkpoint: Checkpoint) -> None:
+    if settings.parallel.ranks > 1 or settings.parallel.shares_experts:
         raise LoadError(
             f"{checkpoint.name} is an encoder, which cannot be split by --tensor-parallel-size, "
             "--pipeline-parallel-size or --enable-expert-parallel. --data-parallel-size runs several copies."
         )
-    return spec
 
 
 def with_encoder_dtype(settings: EngineConfig) -> EngineConfig:

@@ -89,6 +89,18 @@ def test_a_reranker_keeps_its_template_whole_and_a_document_as_text(tmp_path):
         assert forged.prompt_token_ids.count(qwen.IDS["<|im_end|>"]) == 1
 
 
+def test_a_reranker_that_is_set_up_as_for_vllm_takes_prompts_that_are_written_out(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(qwen.text(tmp_path), dtype=torch.float32)
+    tokenizer = qwen_tokenizer(tmp_path, closes=False)
+    answers = [tokenizer.id_to_token(NO), tokenizer.id_to_token(YES)]
+    overrides = {"architectures": ["Qwen3ForSequenceClassification"], "classifier_from_token": answers}
+    with LLM(tmp_path, dtype="float32", hf_overrides=overrides | {"is_original_qwen3_reranker": True}) as llm:
+        [output] = llm.score("<|im_start|>Q:a", " D:b<|im_end|>")
+        with pytest.raises(RequestError, match="--chat-template"):
+            llm.score("a", "b")
+    assert_scores(output, model, tokenizer.encode("<|im_start|>Q:a D:b<|im_end|>").ids)
+
+
 def test_a_decoder_with_a_classification_head(tmp_path):
     config = transformers.AutoConfig.from_pretrained(qwen.text(tmp_path), num_labels=3)
     model = randomized(transformers.Qwen3ForSequenceClassification(config).float())

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,6 +35,12 @@ def test_minilm_is_within_a_cosine_of_four_nines_by_default():
         with torch.no_grad():
             states = model(**tokenizer(text, truncation=True, max_length=256, return_tensors="pt")).last_hidden_state
         assert torch.tensor(output.outputs.embedding) @ F.normalize(states[0].mean(0), dim=0) > 0.9999
+
+
+def test_the_example_of_the_manual(capsys):
+    page = Path(__file__).parents[3] / "docs" / "pooling.md"
+    exec(page.read_text().partition("```python")[2].partition("```")[0], {})
+    assert capsys.readouterr().out.startswith("384 The Moon's gravity")
 
 
 def test_the_async_api(tmp_path):

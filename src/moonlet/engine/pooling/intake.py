@@ -11,7 +11,7 @@ from moonlet.common.errors import EngineError, LoadError, RequestError
 from moonlet.common.pooling import PooledOutput, PoolingParams
 from moonlet.engine.intake import Intake
 from moonlet.engine.pooling.jobs import PooledPrompt, PoolingRequest
-from moonlet.engine.pooling.prompts import Content, Pair, PoolingModel, PoolingPromptWriter
+from moonlet.engine.pooling.prompts import LACKS_PAIR_TEMPLATE, Content, Pair, PoolingModel, PoolingPromptWriter
 from moonlet.inputs.account import Account
 from moonlet.inputs.chat.conversation import Conversation, Message
 from moonlet.inputs.pooling_prompt import PoolingPrompt
@@ -42,11 +42,8 @@ def choose_template(spec: ModelSpec, prompter: Prompter) -> None:
     file = f"additional_chat_templates/{name}.jinja"
     if name and not spec.settings.chat.chat_template and checkpoint.has(file):
         prompter.use_template(checkpoint.text(file))
-    if spec.pooling.answer_tokens and not _renders_pairs(prompter):
-        raise LoadError(
-            f'{checkpoint.name} has no template for messages with the roles "query" and "document", without which its '
-            "scores would mean nothing. Give its reranking template with --chat-template."
-        )
+    if spec.pooling.answer_tokens and not spec.pooling.takes_written_pairs and not _renders_pairs(prompter):
+        raise LoadError(f"{checkpoint.name} {LACKS_PAIR_TEMPLATE}.")
 
 
 def _renders_pairs(prompter: Prompter) -> bool:

@@ -24,6 +24,10 @@ Content = str | Sequence[str | Media]
 _TOKENIZER_BYTES_PER_CHARACTER = 160
 _BYTES_PER_TOKEN = 48  # in a text's list, and again in its prompt's
 _CHARACTERS_AT_ONCE = 2**16
+LACKS_PAIR_TEMPLATE = (
+    'has no template for messages with the roles "query" and "document", without which its scores would mean nothing. '
+    "Give its reranking template with --chat-template"
+)
 _FOREIGN_TOKENS = (
     "These may come from another model's tokenizer: LangChain's OpenAIEmbeddings sends OpenAI's ids, unless it is "
     "given check_embedding_ctx_length=False"
@@ -62,6 +66,8 @@ class PoolingPromptWriter:
         self._tenant = tenant
         self._account = account
         self._tokens: dict[str, list[int]] = {}  # of the texts that were tokenized ahead
+        self._last_query: Content | None = None
+        self._last_shortened_query: Content = ""
         self._adds_special_tokens = params.add_special_tokens is not False
         self._truncates = params.truncate_prompt_tokens is not None
         self._limit = model.max_length
@@ -80,14 +86,14 @@ class PoolingPromptWriter:
             if characters > min(_CHARACTERS_AT_ONCE, self._model.prompter.budget.characters):
                 break
             group.append(prompt + texts[index])
-        with self._account.scratch(_TOKENIZER_BYTES_PER_CHARACTER * _CHARACTERS_AT_ONCE):
+        with self._account.scratch(_TOKENIZER_BYTES_PER_CHARACTER * sum(map(len, group))):
             encoded = tokenizer.encode_all([well_formed(self._cased(text)) for text in group])
         self._tokens = dict(zip(group, encoded, strict=True))
 
     def content(self, content: Content, prompt: str) -> PoolingPrompt:
         """`prompt` is the checkpoint's or the caller's instruction, and may be empty."""
         model = self._model
-        if model.spec.uses_template or _has_media(content):
+        if (model.spec.uses_template and not model.pairs_use_template) or _has_media(content):
             return self.conversation(self._conversation_of([Message("user", content)]), prompt)
         opening = model.special_tokens.opening if self._adds_special_tokens else ()
         closing = model.special_tokens.closing if self._adds_special_tokens else ()
@@ -120,17 +126,23 @@ class PoolingPromptWriter:
     def pair(self, pair: Pair, prompt: str) -> PoolingPrompt:
         """Makes a cross-encoder's input."""
         model = self._model
-        limits = self._params.max_tokens_per_query, self._params.max_tokens_per_doc
+        if self._is_written_out(pair):
+            return self._written_pair(pair)
+        if model.spec.answer_tokens and not model.pairs_use_template:
+            raise RequestError(f"this model {LACKS_PAIR_TEMPLATE}", "model")
         if model.pairs_use_template:
-            query, document = map(self.shortened, pair, limits)
-            messages = [Message("query", query), Message("document", document)]
+            document = self.shortened(pair.document, self._params.max_tokens_per_doc)
+            messages = [Message("query", self._shortened_query(pair.query)), Message("document", document)]
             return self.conversation(self._conversation_of(messages), prompt, default_special_tokens=False)
 
         media = next(Conversation([Message("user", content) for content in pair]).media, None)
         if media:
             raise RequestError(f"this model scores only text, not {media.kind}", media.field)
         special = model.special_tokens if self._adds_special_tokens else SpecialTokens()
-        texts = [self._encode(prompt + _joined(pair.query)), self._encode(_joined(pair.document))]
+        query = prompt + _joined(pair.query)
+        self._tokens = {query: self._encode(query)}  # The next pair most likely has the same query.
+        texts = [self._tokens[query], self._encode(_joined(pair.document))]
+        limits = self._params.max_tokens_per_query, self._params.max_tokens_per_doc
         texts = [self._cut(tokens, limit or len(tokens)) for tokens, limit in zip(texts, limits, strict=True)]
         added = len(special.pair_opening) + len(special.pair_middle) + len(special.pair_closing)
         first, second = self._fitted(texts, added)
@@ -178,6 +190,30 @@ class PoolingPromptWriter:
             return content
         [message] = self._with_text_cut([Message("user", content)], limit)
         return message.content
+
+    def _shortened_query(self, query: Content) -> Content:
+        """A long query is cut once, and not again for each of its documents."""
+        if query is not self._last_query:
+            self._last_query = query
+            limit = self._params.max_tokens_per_query
+            self._last_shortened_query = self.shortened(query, limit or (self._limit if self._truncates else 0))
+        return self._last_shortened_query
+
+    def _is_written_out(self, pair: Pair) -> bool:
+        if not self._model.spec.takes_written_pairs or not all(isinstance(content, str) for content in pair):
+            return False
+        return _joined(pair.query).startswith(tuple(self._model.prompter.tokenizer.control))
+
+    def _written_pair(self, pair: Pair) -> PoolingPrompt:
+        """Nothing says where the caller's template ends and its texts begin, so they cannot be cut or added to."""
+        for name in "instruction", "prompt_name", "max_tokens_per_query", "max_tokens_per_doc":
+            if getattr(self._params, name):
+                raise RequestError("cannot be combined with a query that has the template written out", name)
+        tokens = self._encode(_joined(pair.query) + _joined(pair.document))
+        if len(tokens) > self._limit:
+            amount = f"{len(tokens)} tokens, and cannot be cut, since it has the template written out"
+            raise prompt_too_long(self._limit, amount, "", tokens=len(tokens))
+        return self._checked(PoolingPrompt(Prompt(tokens)))
 
     def _conversation_of(self, messages: list[Message]) -> Conversation:
         add_generation_prompt = self._model.spec.add_generation_prompt or bool(self._model.spec.answer_tokens)

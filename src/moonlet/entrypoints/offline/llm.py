@@ -3,7 +3,7 @@
 import gc
 import itertools
 import os
-from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from typing import Any, Self, Unpack
 
@@ -37,7 +37,7 @@ class LoadedModel:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._open_engine: Engine | None = Engine(settings_of({"model": model, **settings}), trusted=True)
-        self._ids = map(str, itertools.count())
+        self._ids: Iterator[str] = map(str, itertools.count())
 
     @classmethod
     def from_engine_args(cls, engine_args: object) -> Self:

@@ -86,7 +86,7 @@ def _token_ids(checkpoint: Checkpoint, tokens: Sequence[int | str]) -> list[int]
         return ids
     tokenizer = tokenizers.Tokenizer.from_str(checkpoint.text("tokenizer.json"))
     for token in tokens:
-        id = tokenizer.token_to_id(token)
+        id = tokenizer.token_to_id(str(token))
         if id is None:
             raise LoadError(f"{checkpoint.name} has no token {token!r} to answer with.")
         ids.append(id)

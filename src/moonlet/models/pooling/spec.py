@@ -72,6 +72,8 @@ class PoolingSpec:
     # minus that of the second, and each is named by its id or its text.
     labels: Sequence[str] = ()
     answer_tokens: Sequence[int | str] = ()
+    # A reranker that is set up in vLLM's way may get queries and documents with its template written around them.
+    takes_written_pairs: bool = False
 
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str = ""
@@ -318,6 +320,7 @@ def _classifier(
         width=count,
         labels=[config.id2label.get(index, f"LABEL_{index}") for index in range(count)],
         answer_tokens=answer_tokens,
+        takes_written_pairs=bool(config.classifier_from_token),
     )
 
 

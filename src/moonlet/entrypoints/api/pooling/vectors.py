@@ -82,7 +82,7 @@ async def classify(service: Service, request: ClassifyRequest) -> Response:
         data = [
             {
                 "index": index,
-                "label": labels[each.data.argmax()],
+                "label": labels[int(each.data.argmax())],
                 "probs": each.data.tolist(),
                 "num_classes": len(labels),
             }
