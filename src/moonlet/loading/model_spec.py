@@ -15,7 +15,7 @@ from moonlet.kernels.interface import CPU
 from moonlet.kernels.reference import Reference
 from moonlet.loading.draft import open_draft, with_draft, with_mtp_head
 from moonlet.loading.needs import MemoryNeeds, widening_notices
-from moonlet.loading.pooling import checked_pooling, input_limit, with_encoder_dtype
+from moonlet.loading.pooling import checked_pooling, input_limit, refuse_split_encoder, with_encoder_dtype
 from moonlet.models.family import EncoderFamily, Family, Network, Wanted
 from moonlet.models.pooling.heads import decoder_head
 from moonlet.models.pooling.spec import PoolingSpec
@@ -207,6 +207,7 @@ class ModelSpec:
         return WeightInfo(nbytes, essential_bytes=0, read_bytes=0, placement=policy.home)
 
     def _encoder_needs(self, encoder: TextEncoder, policy: Policy, weights: list[WeightInfo]) -> MemoryNeeds:
+        refuse_split_encoder(self.settings, self.checkpoint)  # The planner tries layouts that the user has not named.
         length = input_limit(self.settings, self.pooling, encoder.max_length)
         batch_bytes = (
             max(length, self.settings.scheduler.step_tokens(policy.platform.gpu_kernels)) * encoder.token_bytes

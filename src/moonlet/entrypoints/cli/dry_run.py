@@ -29,7 +29,8 @@ def dry_run(launch: LaunchLine[ServerOptions]) -> None:
     _print_settings(launch)
     print(f"\n{rank_table}\n")
     print(f"The weights are held as {layout.whole.weight_formats}.")
-    print(_describe_drafts(settings, gpu, layout.ranks[0].has_mtp_head, draft_error))
+    if not layout.spec.pooling:
+        print(_describe_drafts(settings, gpu, layout.ranks[0].has_mtp_head, draft_error))
     print(f"{size(hardware.budget(settings))} is available on {'each GPU' if hardware.gpus else 'this machine'}.")
     try:
         device_of(settings, 0, settings.parallel.local_ranks)
