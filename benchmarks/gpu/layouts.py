@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.gpu.models import greedy, random_tokens
+from benchmarks.gpu.models import greedy, implementation, random_tokens
 from benchmarks.gpu.ops import Bench, Rows
 from fixtures import kimi, miniatures
 from fixtures.dimensions import MODELS
@@ -32,15 +32,15 @@ def layouts(bench: Bench) -> Rows:
         return
     for name, sizes in LAYOUTS.items():
         with tempfile.TemporaryDirectory() as folder:
-            yield f"Check: Granite miniature, {name}", _checked(miniatures.granite(Path(folder)), sizes)
+            yield f"Check: Granite miniature, {name}", *_checked(miniatures.granite(Path(folder)), sizes)
         with tempfile.TemporaryDirectory() as folder:
             model = splittable_kimi(Path(folder))
             if not bench.rehearsal:
                 (model / "config.json").write_text(json.dumps(MODELS["Kimi-VL"]))
-            yield f"Kimi-VL, {name}", _timed(bench, model, sizes)
+            yield f"Kimi-VL, {name}", *_timed(bench, model, sizes)
 
 
-def _checked(model: Path, sizes: dict) -> str:
+def _checked(model: Path, sizes: dict) -> tuple[str, str]:
     """In float32 against `transformers`. Replies end at different steps, so one engine is idle for some."""
     prompts = [random_tokens(length) for length in (40, 7, 90)]
     with LLM(model, dtype="float32", max_num_seqs=4, max_model_len=512, **sizes) as llm:
@@ -51,16 +51,19 @@ def _checked(model: Path, sizes: dict) -> str:
         errors += [
             abs(at[token].logprob - b) for token, at, b in zip(reply.token_ids, reply.logprobs, best, strict=True)
         ]
-    return f"{'passed' if max(errors) < 2e-3 else 'FAILED'}, log-probabilities within {max(errors):.0e}"
+    return (
+        f"{'passed' if max(errors) < 2e-3 else 'FAILED'}, log-probabilities within {max(errors):.0e}",
+        implementation(llm),
+    )
 
 
-def _timed(bench: Bench, model: Path, sizes: dict) -> str:
+def _timed(bench: Bench, model: Path, sizes: dict) -> tuple[str, str]:
     long, steps, streams = bench.size(8192), bench.size(1024, 4), bench.size(128, 4)
     with LLM(model, load_format="dummy", language_model_only=True, max_model_len=long + steps, **sizes) as llm:
         prompts, start = _batch([random_tokens(long) for _ in range(streams)]), time.perf_counter()
         llm.generate(prompts, greedy(steps), use_tqdm=False)
         rate = streams * steps / (time.perf_counter() - start)
-    return f"{rate:,.0f} output tok/s for {streams} requests, {long:,} in and {steps:,} out"
+    return f"{rate:,.0f} output tok/s for {streams} requests, {long:,} in and {steps:,} out", implementation(llm)
 
 
 def _batch(prompts: list[list[int]]) -> list[dict]:

@@ -1,19 +1,16 @@
 """The part of the GPU benchmark that runs whole models through the Python API."""
 
-import gc
 import importlib.util
 import json
 import random
-import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-import transformers
 from PIL import Image
 
 from benchmarks.gpu.ops import Bench, Rows
@@ -37,7 +34,14 @@ def greedy(tokens: int, **options: object) -> SamplingParams:
     return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, **options)
 
 
-def check(name: str, bench: Bench, **settings: object) -> Rows:
+def miniatures(bench: Bench) -> Rows:
+    """A rehearsal runs only the floor, since the interpreter is slow."""
+    for kernels in ["torch"] if bench.rehearsal else ["torch", "triton"]:
+        for name in MINIATURES:
+            yield from check(bench, name, kernels=kernels)
+
+
+def check(bench: Bench, name: str, **settings: object) -> Rows:
     """In float32: text against `transformers`, and a picture against the reference kernels."""
     with tempfile.TemporaryDirectory() as folder:
         model = MINIATURES[name](Path(folder))
@@ -49,7 +53,8 @@ def check(name: str, bench: Bench, **settings: object) -> Rows:
             }
         ]
         start = partial(LLM, model, dtype="float32", max_num_seqs=1, max_model_len=512, speech=False)
-        with start(**settings) as llm, start(kernels="reference") as plain:
+        with start(**settings) as llm, start(kernels="reference", device="cpu") as plain:
+            used = implementation(llm)
             text = generate_reply(llm, random_tokens(40), greedy(8, logprobs=0))
             seen, wanted = (chat_reply(each, picture, greedy(4, logprobs=0)) for each in (llm, plain))
     with torch.no_grad():
@@ -63,8 +68,9 @@ def check(name: str, bench: Bench, **settings: object) -> Rows:
     error = float((ours - torch.tensor(best.values.tolist() + [each.value for each in wanted.logprobs])).abs().max())
     same = text.token_ids == best.indices.tolist() and seen.token_ids == wanted.token_ids
     yield (
-        f"Check: {name} miniature" + "".join(f" with {flag_name(each)}" for each in settings),
+        f"Check: {name} miniature" + "".join(f" with {flag_name(each)}" for each in settings if each != "kernels"),
         f"{'passed' if same and error < 2e-3 else 'FAILED'}, log-probabilities within {error:.0e}",
+        used,
     )
 
 
@@ -79,117 +85,92 @@ def pages_in_and_out(bench: Bench) -> Rows:
                 llm._engine.reset_prefix_cache()
                 replies["RAM"] = generate_reply(llm, each, greedy(8, logprobs=0))
         with start() as llm:
+            used = implementation(llm)
             replies["disk, after a restart"] = generate_reply(llm, prompt, greedy(8, logprobs=0))
     for source, reply in replies.items():
         same = reply.logprobs == wanted.logprobs and reply.usage.cached_tokens == 96
-        yield f"Check: pages from {source}", "passed" if same else "FAILED"
+        yield f"Check: pages from {source}", "passed" if same else "FAILED", used
 
 
-def timing(name: str, bench: Bench) -> Rows:
-    context, long, steps, streams = bench.size(1024), bench.size(8192), bench.size(1024, 4), bench.size(64, 2)
+class Workload(NamedTuple):
+    context: int  # the tokens before one stream's reply
+    decoded: int  # the tokens of that reply
+    prompt: int
+    reply: int  # the tokens of each reply, when there are many streams
+    streams: int
+
+    @classmethod
+    def of(cls, bench: Bench) -> "Workload":
+        return cls(bench.size(1024), bench.size(256, 4), bench.size(8192), bench.size(1024, 4), bench.size(64, 2))
+
+    def decode_row(self, name: str, seconds: float) -> tuple[str, str]:
+        return f"{name}: decode after {self.context:,}", f"{1 / seconds:,.1f} tok/s"
+
+    def prefill_row(self, name: str, seconds: float) -> tuple[str, str]:
+        return f"{name}: prefill of {self.prompt:,}", f"{self.prompt / seconds:,.0f} tok/s"
+
+    def serving_row(self, name: str, seconds: float) -> tuple[str, str]:
+        what = f"{name}: {self.streams} requests, {self.prompt:,} in and {self.reply:,} out"
+        return what, f"{self.streams * self.reply / seconds:,.0f} output tok/s"
+
+
+def written(bench: Bench, name: str, folder: Path) -> Path:
+    """Returns a checkpoint for dummy weights, with the miniature's tokenizer. A rehearsal keeps its sizes too."""
+    model = MINIATURES[name](folder)
+    if not bench.rehearsal:
+        (model / "config.json").write_text(json.dumps(MODELS[name]))
+    return model
+
+
+def text_config(model: Path) -> dict:
+    config = json.loads((model / "config.json").read_text())
+    return config.get("thinker_config", config)["text_config"]
+
+
+def implementation(llm: LLM) -> str:
+    """Names the kernels that the model runs on, after its checks and races."""
+    info = llm._engine.info
+    on_floor = info.kernel_report.ops_on_floor
+    return f"{info.kernels}, and torch for some or all of {', '.join(on_floor)}" if on_floor else info.kernels
+
+
+def timing(bench: Bench, name: str) -> Rows:
+    work = Workload.of(bench)
+    settings = {"load_format": "dummy", "language_model_only": True, "speech": False}
     with tempfile.TemporaryDirectory() as folder:
-        model = MINIATURES[name](Path(folder))  # for its tokenizer
-        config = json.loads((model / "config.json").read_text()) if bench.rehearsal else MODELS[name]
-        (model / "config.json").write_text(json.dumps(config))
-        text = config.get("thinker_config", config)["text_config"]
-        settings = {"load_format": "dummy", "language_model_only": True, "speech": False}
+        model = written(bench, name, Path(folder))
         spec = ModelSpec.of(EngineConfig.from_flags(model=str(model), **settings))
         needs = spec.estimate(Policy.of(spec.settings, gpu=True))
-        with LLM(model, max_model_len=long + steps, max_num_seqs=streams, **settings) as llm:
+        with LLM(model, max_model_len=work.prompt + work.reply, max_num_seqs=work.streams, **settings) as llm:
 
             def run(length: int, tokens: int) -> None:
                 llm.generate(random_tokens(length), greedy(tokens))
 
-            decode = decode_seconds(bench, partial(run, context), bench.size(256, 4))
-            prefill, start = bench.seconds(partial(run, long, 1), 3), time.perf_counter()
-            with ThreadPoolExecutor(streams) as pool:
-                list(pool.map(run, [long] * streams, [steps] * streams))
-            serving = time.perf_counter() - start
-    llm = None
-    gc.collect()
-    torch.cuda.empty_cache()
-    their_decode, their_prefill = _transformers(bench, text, context, long)
+            seconds = decode_seconds(bench, partial(run, work.context), work.decoded)
+            share = (needs.read_bytes + work.context * needs.token_bytes) / bench.bandwidth / seconds
+            yield *work.decode_row(name, seconds), implementation(llm), f"{share:.0%} of bandwidth"
 
-    beside = _vllm(text, context, bench.size(256, 4), long, steps, streams)
+            seconds = bench.seconds(partial(run, work.prompt, 1), 3)
+            share = _prefill_operations(text_config(model), needs.read_bytes, work.prompt) / bench.flops / seconds
+            yield *work.prefill_row(name, seconds), implementation(llm), f"{share:.0%} of matmul"
 
-    read = needs.read_bytes + context * needs.token_bytes
-    # Two operations for each 16-bit weight but the head's, which meets one token; attention sees half the keys.
-    widths = (
-        text["qk_nope_head_dim"] + text["qk_rope_head_dim"] + text["v_head_dim"]
-        if "v_head_dim" in text
-        else 2 * text["head_dim"]
-    )
-    work = (
-        needs.read_bytes
-        - 2 * text["vocab_size"] * text["hidden_size"]
-        + text["num_hidden_layers"] * text["num_attention_heads"] * widths * long
-    )
-    yield (
-        f"{name}: decode after {context:,}",
-        f"{1 / decode:,.0f} tok/s",
-        f"{read / bench.bandwidth / decode:.0%} of bandwidth",
-        f"transformers: {1 / their_decode:,.1f} tok/s{beside[0]}",
-    )
-    yield (
-        f"{name}: prefill of {long:,}",
-        f"{long / prefill:,.0f} tok/s",
-        f"{work * long / bench.flops / prefill:.0%} of matmul",
-        f"transformers: {long / their_prefill:,.0f} tok/s{beside[1]}",
-    )
-    yield (
-        f"{name}: {streams} requests, {long:,} in and {steps:,} out",
-        f"{streams * steps / serving:,.0f} output tok/s",
-        "",
-        beside[2].lstrip("; "),
-    )
+            start = time.perf_counter()
+            with ThreadPoolExecutor(work.streams) as pool:
+                list(pool.map(run, [work.prompt] * work.streams, [work.reply] * work.streams))
+            yield *work.serving_row(name, time.perf_counter() - start), implementation(llm)
+
+
+def _prefill_operations(text: dict, read_bytes: float, tokens: int) -> float:
+    """Each 16-bit weight takes two for a token, but the head meets only the last. Attention sees half the keys."""
+    if "v_head_dim" in text:
+        widths = text["qk_nope_head_dim"] + text["qk_rope_head_dim"] + text["v_head_dim"]
+    else:
+        widths = 2 * text["head_dim"]
+    attention = text["num_hidden_layers"] * text["num_attention_heads"] * widths * tokens
+    return tokens * (read_bytes - 2 * text["vocab_size"] * text["hidden_size"] + attention)
 
 
 def decode_seconds(bench: Bench, generate: partial, tokens: int) -> float:
     """For one token: what a long reply takes beyond a reply of one."""
     long, short = (bench.seconds(partial(generate, count), 1) for count in (tokens + 1, 1))
     return max(long - short, 1e-9) / tokens
-
-
-def _decoder_config(text: dict) -> transformers.PretrainedConfig:
-    sizes = {key: value for key, value in text.items() if key not in ("rope_scaling", "rope_parameters", "model_type")}
-    if "v_head_dim" in text:
-        sizes |= {"num_key_value_heads": text["num_attention_heads"], "architectures": ["DeepseekV3ForCausalLM"]}
-        return transformers.DeepseekV3Config(**sizes | {"dtype": "bfloat16"})
-    return transformers.Qwen3MoeConfig(**sizes | {"architectures": ["Qwen3MoeForCausalLM"], "dtype": "bfloat16"})
-
-
-def _vllm(text: dict, context: int, tokens: int, long: int, steps: int, streams: int) -> list[str]:
-    """What to add to the rows of decode, prefill and serving, if it is installed."""
-    if not importlib.util.find_spec("vllm"):
-        return [""] * 3
-    with tempfile.TemporaryDirectory() as folder:
-        _decoder_config(text).save_pretrained(folder)
-        program, sizes = Path(__file__).with_name("vllm_baseline.py"), map(str, (context, tokens, long, steps, streams))
-        done = subprocess.run([sys.executable, program, folder, *sizes], capture_output=True, text=True)
-    if not (found := done.stdout.partition("\nSeconds: ")[2].partition("\n")[0]):
-        return [f"; vLLM did not run ({done.stderr.strip().rpartition(chr(10))[2][:200]})", "", ""]
-    counts = zip((1, long, streams * steps), json.loads(found), strict=True)
-    return [f"; vLLM: {count / seconds:,.0f} tok/s" for count, seconds in counts]
-
-
-def _transformers(bench: Bench, text: dict, context: int, long: int) -> tuple[float, float]:
-    """The same decoder's seconds for a token and for a long prompt."""
-    config = _decoder_config(text)
-    with bench.device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-
-    def run(length: int, tokens: int) -> None:
-        prompt = torch.tensor([random_tokens(length)], device=bench.device)
-        model.generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            min_new_tokens=tokens,
-            max_new_tokens=tokens,
-            do_sample=False,
-        )
-
-    return decode_seconds(bench, partial(run, context), bench.size(32, 4)), bench.seconds(partial(run, long, 1), 1)
-
-
-CHECKS = [partial(check, name) for name in MINIATURES] + [pages_in_and_out]
-TIMINGS = [partial(timing, name) for name in ("Kimi-VL", "Qwen3-Omni")]

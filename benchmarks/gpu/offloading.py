@@ -5,7 +5,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.gpu.models import check, decode_seconds, greedy, random_tokens
+from benchmarks.gpu.models import check, decode_seconds, greedy, implementation, random_tokens
 from benchmarks.gpu.ops import Bench, Rows
 from fixtures import qwen
 from fixtures.dimensions import QWEN3_OMNI
@@ -19,7 +19,7 @@ def experts_on_cpu(bench: Bench) -> Rows:
     except OSError:
         yield "Experts on the CPU", "left out: they need `pip install -e .`"
         return
-    yield from check("Kimi-K2.5", bench, cpu_moe=True)
+    yield from check(bench, "Kimi-K2.5", cpu_moe=True)
 
     long, settings = bench.size(4096), {"load_format": "dummy", "language_model_only": True, "speech": False}
     with tempfile.TemporaryDirectory() as folder:
@@ -35,9 +35,10 @@ def experts_on_cpu(bench: Bench) -> Rows:
             prefill = bench.seconds(partial(run, long, 1), 2)
             break_even = llm._engine.client.core.loaded.tiers.break_even
             bounds = ", ".join(f"{tokens:,.0f}" for tokens in break_even.values())
+            used = implementation(llm)
             break_even.clear()
             unstreamed = bench.seconds(partial(run, long, 1), 1)
     name = "Qwen3-Omni in int4 with --cpu-moe"
-    yield f"{name}: decode", f"{1 / decode:,.1f} tok/s"
+    yield f"{name}: decode", f"{1 / decode:,.1f} tok/s", used
     beside = f"streamed from {bounds or 'no'} tokens an expert; never streamed: {long / unstreamed:,.0f} tok/s"
-    yield f"{name}: prefill of {long:,}", f"{long / prefill:,.0f} tok/s", "", beside
+    yield f"{name}: prefill of {long:,}", f"{long / prefill:,.0f} tok/s ({beside})", used

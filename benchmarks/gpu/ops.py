@@ -1,6 +1,5 @@
 """The part of the GPU benchmark that needs no model: the card's limits, and single ops at the real models' shapes."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,23 +7,35 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from fixtures.formats import FORMATS, random_matrix
 from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.gpu.backend import Triton
+from moonlet.kernels.gpu.card import Card
+from moonlet.kernels.gpu.floor.backend import Floor
 from moonlet.kernels.interface import CPU, PAGE_SIZE, Heads, Paging, Precision, Routing
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.reference import Reference
-from moonlet.kernels.selftest import self_test
 
 Rows = Iterator[tuple[str, ...]]
 
 
 class Bench:
     def __init__(self, rehearsal: bool) -> None:
-        self.rehearsal, self.device = rehearsal, CPU if rehearsal else torch.device("cuda", 0)
+        self.rehearsal = rehearsal
+        self.device = CPU if rehearsal else torch.device("cuda", 0)
         self.dtype = torch.float16 if rehearsal else torch.bfloat16
+        # Its checks are never started, so nothing that is timed as Triton's has given way to the floor.
         self.ops = Triton(Precision(self.dtype, self.dtype), self.device)
+        self.floor = Floor(self.ops.precision, self.device)
+
+    @property
+    def card(self) -> Card:
+        return self.ops.stream.card
+
+    @property
+    def backends(self) -> tuple[Floor, ...]:
+        """The floor comes first, so that its rows are there even if a kernel ends the part."""
+        return self.floor, self.ops
 
     def size(self, real: int, toy: int = 32) -> int:
         return min(real, toy) if self.rehearsal else real
@@ -49,8 +60,8 @@ class Bench:
         source, square = self.random(self.size(2**30)), self.random(self.size(8192), self.size(8192))
         self.bandwidth = 2 * source.nbytes / self.seconds(partial(torch.empty_like(source).copy_, source))
         self.flops = 2 * len(square) ** 3 / self.seconds(lambda: square @ square.T, 50)
-        yield "Copy bandwidth, read and written", f"{self.bandwidth / 1e9:,.0f} GB/s"
-        yield "Matmul rate", f"{self.flops / 1e12:,.0f} TFLOP/s"
+        yield "Copy bandwidth, read and written", f"{self.bandwidth / 1e9:,.0f} GB/s", "torch"
+        yield "Matmul rate", f"{self.flops / 1e12:,.0f} TFLOP/s", "torch"
 
     def stack(self, count: int, rows: int, inputs: int, bits: int, gated: bool = False) -> object:
         """Four different matrices in turn, which is quick to make and as slow to read."""
@@ -72,109 +83,56 @@ class Bench:
         return partial(ops.paged_attention, self.random(sum(queries), heads, shape.key_width), cache, paging, 0.05)
 
 
-def checks(bench: Bench) -> Rows:
-    size = bench.size
-
-    def linear(bits: int, tokens: int, ops: Reference) -> torch.Tensor:
-        return ops.linear(bench.random(tokens, size(2048)), bench.stack(1, size(5632), size(2048), bits, gated=True))
-
-    def stored(name: str, tokens: int, ops: Reference) -> torch.Tensor:
-        weight = ops.pack([random_matrix(FORMATS[name], size(2048), size(1024, 256))], 1)
-        return ops.linear(bench.random(tokens, weight.inputs), weight)
-
-    def mixture(bits: int, tokens: int, ops: Reference) -> torch.Tensor:
-        hidden, width, count = size(2048), size(1408), size(64, 6)
-        stacks = bench.stack(count, 2 * width, hidden, bits, gated=True), bench.stack(count, hidden, width, bits)
-        choice = ops.route(torch.randn(tokens, count, device=bench.device), Routing(6))
-        out = torch.zeros(tokens, hidden, device=bench.device)
-        ops.experts(bench.random(tokens, hidden), *stacks, *choice, out)
-        return out
-
-    def paged(shape: PagedSpec, heads: int, cache: torch.dtype, ops: Reference) -> torch.Tensor:
-        ops = type(ops)(Precision(bench.dtype, cache), bench.device)
-        return bench.paged(ops, shape, size(heads, 4), [1, 1, size(300, 3)], size(4096, 16))()
-
-    def tower(ops: Reference) -> torch.Tensor:
-        q, k, v = bench.random(count := size(3000), 3, size(16, 1), 72).unbind(1)
-        return ops.attention(q, k, v, bench.indices([0] * count), bench.indices([count] * count), 0.1)
-
-    cases: dict[str, Callable] = {"attention at head size 72": tower}
-    for bits, tokens in [(4, 1), (8, 6)] if bench.rehearsal else [(b, t) for b in (16, 8, 4) for t in (1, 64, 2100)]:
-        cases |= {f"{op.__name__}, {bits}-bit, {tokens} tokens": partial(op, bits, tokens) for op in (linear, mixture)}
-    for name, tokens in [("q4_k", 1)] if bench.rehearsal else [(name, t) for name in FORMATS for t in (1, 2100)]:
-        cases[f"{name}, {tokens} tokens"] = partial(stored, name, tokens)
-    has_fp8 = not bench.rehearsal and bench.ops.stream.card.architecture not in ("sm_80", "sm_86", "sm_87")
-    for cache in [bench.dtype] + [torch.float8_e4m3fn] * has_fp8:
-        cases[f"grouped attention, {cache}"] = partial(paged, PagedSpec(4, 128, 128), 32, cache)
-        cases[f"latent attention, {cache}"] = partial(paged, PagedSpec(1, 576, 512, latent=True), 16, cache)
-
-    faults = [f"{verdict.check} ({verdict.fault})" for verdict in self_test(bench.ops) if verdict.fault]
-    yield "Start-up self-test", f"FAILED: {', '.join(faults)}" if faults else "passed"
-    for name, case in cases.items():
-        got, wanted = (
-            torch.manual_seed(0) and case(ops).float()
-            for ops in (bench.ops, Reference(bench.ops.precision, bench.device))
-        )
-        error = float((got - wanted).norm() / wanted.norm())  # bfloat16 rounds by up to 0.4%, a few times over
-        yield f"Check: {name}", f"{'passed' if error < 0.015 else 'FAILED'}, error {error:.2%}"
+def timings(bench: Bench) -> Rows:
+    yield from _experts(bench)
+    yield from _attention(bench)
 
 
-def experts(bench: Bench) -> Rows:
-    """One layer of Kimi-K2.5, routing included, beside torch's grouped matmul on 16-bit weights."""
-    ops, hidden, width, count = bench.ops, bench.size(7168), bench.size(2048), bench.size(384, 8)
-    shapes = (count, 2 * width, hidden), (count, hidden, width)
-    gate_up, down = bench.stack(*shapes[0], 4, gated=True), bench.stack(*shapes[1], 4)
-    roomy = bench.rehearsal or torch.cuda.mem_get_info()[0] > 48 * 2**30
-    plain = [bench.random(*shape).transpose(1, 2) for shape in shapes if roomy]
-    routing = Routing(8, sigmoid=True)
+def _experts(bench: Bench) -> Rows:
+    """Times one layer of Kimi-K2.5, routing included."""
+    hidden = bench.size(7168)
+    width = bench.size(2048)
+    count = bench.size(384, 8)
+    stacks = bench.stack(count, 2 * width, hidden, 4, gated=True), bench.stack(count, hidden, width, 4)
 
-    def ours(x: torch.Tensor, routings: list[torch.Tensor], out: torch.Tensor) -> None:
+    def layer(ops: Floor, x: torch.Tensor, routings: list[torch.Tensor], out: torch.Tensor) -> None:
         for logits in routings:
-            ops.experts(x, gate_up, down, *ops.route(logits, routing), out)
-
-    def torchs(rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        gate, up = F.grouped_mm(rows, plain[0], offs=ends).chunk(2, dim=1)
-        return F.grouped_mm(F.silu(gate) * up, plain[1], offs=ends)
+            ops.experts(x, *stacks, *ops.route(logits, Routing(8, sigmoid=True)), out)
 
     for tokens in [1, 5] if bench.rehearsal else [1, 4, 16, 64, 8192]:
-        # Several routings, so that no expert is still in the L2 cache at its next use.
-        x, routings = (
-            bench.random(tokens, hidden),
-            [bench.random(tokens, count).float() for _ in range(bench.size(8, 1))],
-        )
-        seconds = bench.seconds(ops.capture(partial(ours, x, routings, x.float()))) / len(routings)
-        chosen = [logits.topk(8).indices for logits in routings]
-        read = sum(len(each.unique()) for each in chosen) / len(chosen) * 3 * hidden * width * 4.5 / 8
-        share, limit = max(
-            (read / bench.bandwidth, "bandwidth"), (tokens * 8 * 6 * hidden * width / bench.flops, "matmul")
-        )
-        ends = chosen[0].flatten().bincount(minlength=count).cumsum(0).int()
-        theirs = roomy and bench.seconds(partial(torchs, x.repeat(8, 1), ends))
-        yield (
-            f"K2.5 expert layer, W4A16, {tokens} tokens",
-            f"{seconds * 1e3:.3f} ms",
-            f"{share / seconds:.0%} of {limit}",
-            f"torch, 16-bit: {theirs * 1e3:.3f} ms" if roomy else "",
-        )
+        x = bench.random(tokens, hidden)
+        # There are several routings, so that no expert is still in the L2 cache at its next use.
+        routings = [bench.random(tokens, count).float() for _ in range(bench.size(8, 1))]
+        experts_read = sum(len(logits.topk(8).indices.unique()) for logits in routings) / len(routings)
+        reading = experts_read * 3 * hidden * width * 4.5 / 8 / bench.bandwidth
+        multiplying = tokens * 8 * 6 * hidden * width / bench.flops
+        limit = "bandwidth" if reading > multiplying else "matmul"
+        for ops in bench.backends:
+            seconds = bench.seconds(ops.capture(partial(layer, ops, x, routings, x.float())), 3) / len(routings)
+            share = f"{max(reading, multiplying) / seconds:.0%} of {limit}"
+            yield f"K2.5 expert layer, W4A16, {tokens} tokens", f"{seconds * 1e3:.3f} ms", ops.name, share
 
 
-def attention(bench: Bench) -> Rows:
-    """Qwen3-Omni's heads, beside torch's attention on a cache without pages."""
-    heads, length = bench.size(32, 4), bench.size(8192, 16)
-    for name, sequences, queries in ("prefill", 1, length), ("decode", bench.size(64, 2), 1):
-        seconds = bench.seconds(
-            bench.ops.capture(bench.paged(bench.ops, PagedSpec(4, 128, 128), heads, [queries] * sequences, length))
+def _attention(bench: Bench) -> Rows:
+    """Times Qwen3-Omni's heads, and torch's attention on a cache without pages."""
+    heads = bench.size(32, 4)
+    length = bench.size(8192, 16)
+    steps = [("prefill", 1, length, length), ("decode", bench.size(64, 2), 1, length)]
+    steps.append(("a turn of 20", 1, bench.size(20, 2), bench.size(100_000, 16)))
+    for kind, sequences, queries, keys in steps:
+        name = f"Attention, {kind}, {sequences} × {keys:,} tokens"
+        q = bench.random(sequences, heads, queries, 128)
+        kv = bench.random(2, sequences, 4, keys, 128)
+        is_prefill = kind == "prefill"
+        least = 2 * q.numel() * keys / bench.flops if is_prefill else kv.nbytes / bench.bandwidth
+        work = {
+            ops.name: ops.capture(bench.paged(ops, PagedSpec(4, 128, 128), heads, [queries] * sequences, keys))
+            for ops in bench.backends
+        }
+        work["SDPA without pages"] = partial(
+            F.scaled_dot_product_attention, q, *kv, is_causal=is_prefill, enable_gqa=True
         )
-        q, kv = bench.random(sequences, heads, queries, 128), bench.random(2, sequences, 4, length, 128)
-        theirs = bench.seconds(partial(F.scaled_dot_product_attention, q, *kv, is_causal=queries > 1, enable_gqa=True))
-        share = (
-            f"{2 * math.prod(q.shape) * length / bench.flops / seconds:.0%} of matmul"
-            if queries > 1
-            else f"{kv.nbytes / bench.bandwidth / seconds:.0%} of bandwidth"
-        )
-        yield (
-            f"Attention, {name}, {sequences} × {length:,} tokens",
-            f"{seconds * 1e3:.3f} ms",
-            share,
-            f"torch: {theirs * 1e3:.3f} ms",
-        )
+        for implementation, run in work.items():
+            seconds = bench.seconds(run)
+            share = f"{least / seconds:.0%} of {'matmul' if is_prefill else 'bandwidth'}"
+            yield name, f"{seconds * 1e3:.3f} ms", implementation, share

@@ -65,7 +65,7 @@ def tune(bench: Bench) -> Rows:
             except triton.OutOfResources:
                 continue
             if not (got - wanted).norm() < 0.01 * wanted.norm():
-                yield f"Check: {name} of {value}", "FAILED"
+                yield f"Check: {name} of {value}", "FAILED", "triton"
             elif seconds < _WORTHWHILE * least:
                 best, least = tuning, seconds
     bench.ops = backend(best)
@@ -74,5 +74,6 @@ def tune(bench: Bench) -> Rows:
     yield (
         "Tuned",
         ", ".join(f"{name} {getattr(best, name)}" for name in CHOICES),
+        "triton",
         f"{untuned / least:.2f} times as fast",
     )
