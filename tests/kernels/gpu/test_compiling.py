@@ -14,7 +14,9 @@ import pytest
 
 from fixtures.gpu_code import hazards
 from fixtures.gpu_facts import launches_for_a_token, made_ready
-from fixtures.gpu_offline import CARDS
+from fixtures.gpu_offline import CARDS, Offline, Served
+from moonlet.kernels.gpu.checks.race import SIZE_CLASSES, trial_sizes
+from moonlet.kernels.gpu.checks.trial import Trial
 
 pytestmark = pytest.mark.slow
 
@@ -71,9 +73,24 @@ def test_decoding_unpacks_an_int4_weight_in_few_instructions_and_loads_keys_ahea
 
 
 @pytest.mark.parametrize("architecture", ["sm_90", "gfx942"])
-def test_no_kernel_is_first_compiled_while_serving(architecture):
+def test_no_kernel_is_first_compiled_or_checked_while_serving(architecture):
     stream, late = made_ready(architecture)
     assert stream.tasks and late == 0
+
+
+def test_the_trials_launch_every_kernel_that_serves_kimi_k2(monkeypatch):
+    """Joined kernels have a check of their own."""
+    monkeypatch.setattr(Trial, "random", lambda trial, shape, dtype: trial.ops.empty(shape, dtype))
+    stream = Offline(CARDS["sm_90"])
+    served = Served("Kimi-K2.5", stream, sequences=33)
+    stream.tasks.clear()
+    for case in served.ops.cases:
+        for sizes in SIZE_CLASSES:
+            for tokens in trial_sizes(case, sizes):
+                case.op.kernel(served.ops, **case.prepare(served.ops, tokens)[0])
+    tried = set(stream.tasks)
+    served.serve()
+    assert {name for name, *_ in stream.tasks.keys() - tried} == {"_fused"}
 
 
 def test_a_token_of_kimi_k2_takes_few_launches():

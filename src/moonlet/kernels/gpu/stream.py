@@ -96,11 +96,10 @@ class Stream:
                 self._fitting(self.load, task)
 
     def run(self, task: Task) -> None:
-        task.kernel[(task.programs,)](0, *task.arguments, task.constants, num_warps=task.warps, num_stages=task.stages)
+        task.kernel[(task.programs,)](0, *task.arguments, task.constants, **_options(task))
 
     def compile(self, task: Task) -> Any:
-        options = {"grid": (1,), "num_warps": task.warps, "num_stages": task.stages}
-        return task.kernel.warmup(0, *task.arguments, task.constants, **options)
+        return task.kernel.warmup(0, *task.arguments, task.constants, grid=(1,), **_options(task))
 
     def load(self, task: Task) -> None:
         if self.device.type == "cuda":
@@ -153,6 +152,11 @@ class Stream:
                 raise
             self._stages[key] = task.stages - 1
             self._fitting(use, task)
+
+
+def _options(task: Task) -> dict[str, Any]:
+    """Triton 3.9 warns that later releases will not fuse a product and a sum unless they are asked to."""
+    return {"num_warps": task.warps, "num_stages": task.stages, "enable_fp_fusion": True}
 
 
 def _finite(tensor: Tensor) -> Tensor:

@@ -36,10 +36,9 @@ class Race:
         self.clock: Clock | None = device_seconds if is_cuda else None  # The interpreter's times mean nothing.
 
     def run(self, case: Case) -> list[SizeVerdict]:
-        most_tokens = max(1, _ELEMENTS_IN_A_TRIAL // case.widest_row)
         verdicts = []
         for sizes in self.size_classes:
-            verdicts.append(self._judge(case, sorted({min(size, most_tokens) for size in sizes}), sizes[-1]))
+            verdicts.append(self._judge(case, trial_sizes(case, sizes), sizes[-1]))
             if verdicts[-1].finding == "failed" and self.device_fault():
                 # Nothing more can run in this process, so the kernel loses the classes that are left too.
                 verdicts[-1] = SizeVerdict(self.size_classes[-1][-1], "failed", verdicts[-1].detail)
@@ -135,6 +134,12 @@ class Race:
             if count > min(math.ceil(case.op.stray_rows * len(own)), len(own) - 1):
                 return f"{count} of {len(own)} rows differ"
         return ""
+
+
+def trial_sizes(case: Case, sizes: Sequence[int]) -> list[int]:
+    """Returns the numbers of tokens of one class, cut down to what the case has room for."""
+    most_tokens = max(1, _ELEMENTS_IN_A_TRIAL // case.widest_row)
+    return sorted({min(size, most_tokens) for size in sizes})
 
 
 def device_seconds(work: Callable[[], object], repeats: int = 3) -> float:
