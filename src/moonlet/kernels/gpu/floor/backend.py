@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -44,7 +45,8 @@ class Floor(Reference):
         self.products = Products(device, self.dtype)
         self.bounds: BoundsReader = within.bounds if within else BoundsReader()
         self._recorder = within or self
-        self._first_graph: Any = None  # It keeps the memory pool alive, which torch cannot revive.
+        # They share a memory pool, which is freed with the last of them and which torch cannot revive.
+        self._live_graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._open_graph = ExitStack()
         self._segments: list[Replay] | None = None  # While recording, it has the graphs and the pauses between them.
 
@@ -189,9 +191,10 @@ class Floor(Reference):
         """Gives the way to replay what is queued in the block."""
         graph = torch.cuda.CUDAGraph()
         # Graphs never run at the same time, so they share memory. NCCL's watchdog is another thread, and may go on.
-        with torch.cuda.graph(graph, self._first_graph and self._first_graph.pool(), capture_error_mode="thread_local"):
+        earlier = next(iter(self._live_graphs), None)
+        with torch.cuda.graph(graph, earlier.pool() if earlier else None, capture_error_mode="thread_local"):
             yield graph.replay
-        self._first_graph = self._first_graph or graph
+        self._live_graphs.add(graph)
 
     def _record_once(self, step: Callable[[], object]) -> Replay:
         if torch.version.hip and torch.__version__ < "2.13":
