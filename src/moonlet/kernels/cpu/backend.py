@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.cpu.library import VARIANTS, CpuTuning, Field, Library
-from moonlet.kernels.cpu.memory import Arena, untouched
+from moonlet.kernels.cpu.memory import Arena, uninitialized, untouched
 from moonlet.kernels.cpu.pages import Pages, suits_integers
 from moonlet.kernels.cpu.panels import TYPES, PanelPacker, Panels
 from moonlet.kernels.cpu.recording import Recording, Scratch
@@ -50,7 +50,8 @@ class Native(Backend[Panels, Pages]):
         self._recording: Recording | None = None
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
-        return self._scratch.empty(shape, dtype or self.dtype) if self._recording else super().empty(shape, dtype)
+        allocate = self._scratch.empty if self._recording else uninitialized
+        return allocate(shape, dtype or self.dtype)
 
     def quantize(self, weights: Tensor, format: WeightFormat) -> Matrix:
         outputs, inputs = weights.shape

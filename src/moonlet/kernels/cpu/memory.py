@@ -4,16 +4,32 @@ import contextlib
 import math
 import mmap
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 * 2**20
 _REGION = 256 * 2**20
+_NUMPY_HUGE_BYTES = 4 * 2**20  # From this size on, NumPy asks Linux for huge pages.
 
 
 def untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Zeros that take up memory only once they are written."""
     return torch.frombuffer(_map(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
+
+
+def uninitialized(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Like `torch.empty`, but a large tensor lies on huge pages.
+
+    The C library gives large blocks back to the system, so a long prompt's activations are new memory in every layer.
+    Faulting that in 4 KB at a time takes longer than the light ops that write it.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < _NUMPY_HUGE_BYTES:
+        return torch.empty(shape, dtype=dtype)
+    block = np.empty(size + 64, np.uint8)
+    start = -block.ctypes.data % 64
+    return torch.frombuffer(block[start : start + size], dtype=dtype).view(shape)
 
 
 class Arena:
