@@ -9,7 +9,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from fixtures import qwen
 from fixtures.grammars import tool
 from moonlet import LLM, RequestError
-from moonlet.inputs.chat.conversation import Conversation, Message, ToolCall
+from moonlet.inputs.chat.conversation import Conversation, Media, Message, ToolCall
+from moonlet.inputs.chat.template_fit import fit_to_template
 
 TOOLS = "{% for t in tools or [] %}{{ t | tojson }}{% endfor %}"
 CALLS = "{% for c in m.tool_calls or [] %}{{ c.function.name }}({{ c.function.arguments | tojson }}){% endfor %}"
@@ -132,3 +133,38 @@ def test_a_custom_tools_grammar_is_shown_in_its_description(render):
     custom = {"function": {"name": "f", "input_grammar": {"syntax": "regex", "definition": "[0-9]+"}}}
     shown = json.loads(render(each_message(""), Conversation([], tools=[custom])))["function"]
     assert shown.keys() == {"name", "description"} and shown["description"].endswith("[0-9]+")
+
+
+EFFORTS = (
+    "{% if reasoning_effort | default('xhigh') not in ('low', 'medium', 'xhigh') %}{{ raise_exception('no') }}"
+    "{% endif %}{{ reasoning_effort }}" + each_message(TURN)
+)
+
+
+def with_effort(effort):
+    return Conversation([Message("user", "Hi")], template_variables={"reasoning_effort": effort})
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"), [("minimal", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh")]
+)
+def test_a_template_gets_the_nearest_effort_that_it_accepts(render, asked, given):
+    assert render(EFFORTS, with_effort(asked)) == f"{given}[user]Hi"
+
+
+def test_an_effort_that_is_on_no_scale_is_refused_with_those_that_the_template_has(render):
+    with pytest.raises(RequestError, match="it has low, medium, xhigh") as refusal:
+        render(EFFORTS, with_effort("utmost"))
+    assert refusal.value.field == "reasoning_effort"
+
+
+def test_media_that_a_system_message_may_not_hold_move_to_a_user_turn_and_nothing_else_changes():
+    def refuses_media(conversation):
+        if any(message.role == "system" for message in conversation.messages if Media in map(type, message.parts)):
+            raise RequestError("no", "messages")
+        return repr(conversation)
+
+    system = Message("system", ["Alpha", Media("image", "file.png", "messages")])
+    conversation = replace(AGENT, messages=[system, *AGENT.messages[3:5]])
+    fitted = fit_to_template(conversation, refuses_media)
+    assert fitted.messages == [replace(system, role="user"), *AGENT.messages[3:5]]

@@ -12,7 +12,7 @@ import torch
 
 from moonlet.kernels.cpu.library import CpuTuning
 from moonlet.kernels.selftest import self_test
-from tests.kernels.cpu import test_attention, test_matmul, test_panels, test_rowwise, test_tuning
+from tests.kernels.cpu import test_attention, test_matmul, test_panels, test_recurrent, test_rowwise, test_tuning
 from tests.kernels.cpu.conftest import backends
 
 pytestmark = pytest.mark.slow
@@ -107,6 +107,13 @@ def test_a_matrix_unit_that_is_missing_or_refuses_its_shapes_is_passed_over(buil
 
 def test_the_self_test(emulated):
     assert [verdict for exact in (True, False) for verdict in self_test(emulated(exact)) if verdict.fault] == []
+
+
+def test_recurrent_ops(emulated):
+    for shape in test_recurrent.SHAPES:
+        test_recurrent.test_the_delta_rule(emulated, shape)
+    test_recurrent.test_the_convolution(emulated, 37, 2)
+    test_recurrent.test_the_gate(emulated)
 
 
 @pytest.mark.parametrize("format", test_matmul.FORMATS)

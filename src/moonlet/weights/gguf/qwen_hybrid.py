@@ -13,7 +13,7 @@ from moonlet.kernels.matrix import Matrix
 from moonlet.weights.checkpoint import Config
 from moonlet.weights.gguf.header import Metadata
 from moonlet.weights.gguf.names import Names, Views
-from moonlet.weights.gguf.tensors import GgufTensor, View
+from moonlet.weights.gguf.tensors import GgufTensor, OffsetGain, View
 from moonlet.weights.part import Shape
 from moonlet.weights.source import StoredMatrix
 
@@ -24,7 +24,6 @@ ARCHITECTURES = {
 }
 # These are a block's names where they differ from Llama's.
 BLOCK: Names = {
-    "post_attention_norm": "post_attention_layernorm",
     "attn_qkv": "linear_attn.in_proj_qkv",
     "attn_gate": "linear_attn.in_proj_z",
     "ssm_in": "linear_attn.in_proj_qkvz",  # Qwen3-Next's first files have this instead of those two.
@@ -115,7 +114,7 @@ def original_tensors(architecture: str, views: Views, config: Config) -> dict[st
         if module == "ffn_gate_inp_shexp":
             return replace(view, shape=(1, view.shape[-1]))
         if name.endswith("norm.weight") and module != "ssm_norm":
-            return _Converted(view, view.shape, lambda gain: gain - 1)
+            return OffsetGain(view)
         return view
 
     tensors = {name: original(name, view) for name, view in views.items()}
