@@ -20,7 +20,8 @@ DESCRIPTOR_FIELDS = 5  # the address of a segment's values and that of its scale
 class Segment(NamedTuple):
     """One adapter's update to the outputs [start, stop) of each matrix of a stack.
 
-    A matrix's values are A as `[rank, inputs]`, followed by B as `[outputs / BLOCK, rank, BLOCK]`.
+    A matrix's values are A as `[rank, inputs]`, followed by B as `[outputs / BLOCK, rank, BLOCK]`. In int8, which
+    only a CPU takes, the rank is even and two components lie side by side: `[outputs / BLOCK, rank / 2, BLOCK, 2]`.
     """
 
     values: Tensor  # [matrices, rank * (padded inputs + padded outputs)]
@@ -34,11 +35,14 @@ class Segment(NamedTuple):
         b = b.mT
         stop = start + b.shape[2]
         if dtype == torch.int8:
-            a, a_steps = _rounded(a)
-            b, b_steps = _rounded(b)
-            scales = scales * a_steps * b_steps
+            extra = a.shape[1] % 2
+            a, a_steps = _rounded(F.pad(a, (0, 0, 0, extra)))
+            b, b_steps = _rounded(F.pad(b, (0, 0, 0, extra)))
+            scales = F.pad(scales, (0, extra)) * a_steps * b_steps
         a = _padded(a.to(dtype))
         b = _padded(b.to(dtype)).unflatten(2, (-1, BLOCK)).transpose(1, 2)
+        if dtype == torch.int8:
+            b = b.unflatten(2, (-1, 2)).transpose(3, 4)
         return cls(torch.cat((a.flatten(1), b.flatten(1)), dim=1), scales.contiguous(), start, stop)
 
     @property
@@ -50,7 +54,8 @@ class Segment(NamedTuple):
         values = self.values[matrix].float()
         a_size = self.rank * (inputs + -inputs % BLOCK)
         a = values[:a_size].view(self.rank, -1)[:, :inputs]
-        b = values[a_size:].view(-1, self.rank, BLOCK).transpose(1, 2).flatten(0, 1)
+        together = 2 if self.values.dtype == torch.int8 else 1
+        b = values[a_size:].view(-1, self.rank // together, BLOCK, together).transpose(1, 2).reshape(-1, self.rank)
         return a * self.scales[matrix, :, None], b[: self.stop - self.start]
 
 

@@ -31,23 +31,24 @@ class WeightRegistry:
 
     def add(self, weight: object, file_backed: bool = False) -> None:
         for tensor in _tensors_of(weight):
-            if not tensor.is_cpu:
-                self._on_device[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-            elif tensor.numel():
+            storage = tensor.untyped_storage()
+            if tensor.is_cpu:
                 (self._mapped if file_backed else self._in_ram).append(tensor)
+            elif storage.resizable():  # Otherwise it is not torch's to free.
+                self._on_device[storage] = storage.nbytes()
 
     def save(self, folder: Path, keep_in_ram: bool) -> None:
         """Copies the weights to a file without a name. With `keep_in_ram`, a device's go to the host's memory."""
         if self._offloaded:
             return
-        self._host_copies = [_as_tensor(storage).cpu() for storage in self._on_device] if keep_in_ram else []
+        self._host_copies = [_host_copy(_as_tensor(storage)) for storage in self._on_device] if keep_in_ram else []
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115, since `restore` closes it
             for tensor in self._in_ram:
                 self._file.write(_memory_of(tensor))
             for piece in () if keep_in_ram else self._device_pieces():
-                self._file.write(piece.cpu().numpy().data)
+                self._file.write(_host_copy(piece).numpy().data)
             self._file.flush()
         except OSError as error:
             raise EngineError(f"The weights could not be written to {folder} ({error.strerror}).") from None
@@ -105,8 +106,14 @@ def _as_tensor(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def _host_copy(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy=True)
+
+
 def _span(tensor: Tensor) -> int:
     """Returns the bytes from a tensor's first element to the end of its last."""
+    if not tensor.numel():
+        return 0
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.itemsize
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 from numpy.typing import NDArray
 
+from moonlet.kernels.cpu.memory import Arena
 from moonlet.kernels.low_rank import NO_ADAPTER, Segment
 from moonlet.weights.lora.factors import FactorIndex, Factors
 from moonlet.weights.lora.sites import AdapterSites
@@ -30,7 +31,8 @@ class AdapterSlots:
         """A free slot is filled now, so that a device which lacks the memory fails the loading and not a step."""
         assert self._sites
         index = FactorIndex(factors)
-        self._packed[id] = [site.pack(index) for site in self._sites.sites]
+        arena = Arena()  # It is the adapter's own, so its memory goes back to the system with the adapter.
+        self._packed[id] = [[_moved(each, arena) for each in site.pack(index)] for site in self._sites.sites]
         if len(self._slots) < self._sites.num_slots:
             self._use(id)
 
@@ -85,3 +87,9 @@ class AdapterSlots:
         for site, segments in zip(self._sites.sites, self._packed[id], strict=True):
             site.table.set_slot(slot, segments)
         return slot
+
+
+def _moved(segment: Segment, arena: Arena) -> Segment:
+    """A CPU reads adapters in short runs from all over, which is a third quicker on an arena's huge pages."""
+    room = arena.take((segment.values.nbytes,)).view(segment.values.dtype).view(segment.values.shape)
+    return segment._replace(values=room.copy_(segment.values))

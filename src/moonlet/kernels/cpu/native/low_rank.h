@@ -1,8 +1,11 @@
 // The low-rank updates of LoRA adapters. `low_rank.py` in the package above draws their layout.
 //
 // Each token has its own adapter and each choice its own expert, so few rows share a matrix, and the time goes to
-// reading. Rows are therefore taken one at a time, which also gives them the same bits in any batch.
+// reading and widening it. Rows are therefore taken one at a time, which also gives them the same bits in any batch.
+// int8 factors meet activations that are rounded to int16, which takes half the instructions of float32.
 #pragma once
+
+#include <type_traits>
 
 #include "team.h"
 
@@ -11,12 +14,19 @@ namespace moonlet {
 // A row is one head of a token, or one of its choices of an expert.
 struct LowRank {
   static constexpr int64_t block = 64, block_vectors = block / lanes;
-  static constexpr int64_t fetched_ahead = 2048;  // bytes
+  static constexpr int64_t fetched_ahead = 4096;  // bytes
+  static constexpr int64_t max_pairs = 256;       // An int32 holds the sum of so many pairs of products.
 
   struct Segment {
     const char* values;
     const float* scales;
     int64_t rank, start, stop;
+  };
+
+  // The rows of `x` as int16, padded with zeros to whole blocks, and what a 1 is worth in each.
+  struct Rounded {
+    float* steps;
+    int16_t* values;
   };
 
   Rows x, out;
@@ -51,8 +61,10 @@ struct LowRank {
 
     float* all_shrunk = team.shared<float>(Commons::hidden, out.tokens * heads * used_segments * max_rank);
     auto shrunk = [&](int64_t token, int64_t head, int64_t index) { return all_shrunk + ((token * heads + head) * used_segments + index) * max_rank; };
+    Rounded rounded{};
+    if (std::is_same_v<Element, int8_t> && !token_ids) rounded = round_inputs(team);
     each_part(team, heads, used_segments, [&](int64_t token, int64_t head, int64_t index, int64_t part, int64_t parts) {
-      shrink<Element>(token, head, *segment_of(token, index), part, parts, shrunk(token, head, index));
+      shrink<Element>(token, head, *segment_of(token, index), part, parts, rounded, shrunk(token, head, index));
     });
     // A task owns some columns of an output row, and adds that row's updates in order.
     each_part(team, out.heads, used_segments, [&](int64_t token, int64_t out_head, int64_t index, int64_t part, int64_t parts) {
@@ -92,21 +104,56 @@ struct LowRank {
     UNROLL for (size_t line = 0; line < block * sizeof(Element); line += 64) __builtin_prefetch((const char*)at + fetched_ahead + line);
   }
 
+  // Writes `padded` values, and returns what a 1 is worth.
+  static float round_row(const float* row, int64_t width, int64_t padded, int16_t* to) {
+    Floats peaks{};
+    for (int64_t i = 0; i < width; i += lanes) peaks = max(peaks, abs(load(row + i, width - i)));
+    const float step = std::max(max_of(peaks), 1e-30f) / 32767;
+    for (int64_t i = 0; i < padded; i += lanes) write(to + i, to_shorts(i < width ? load(row + i, width - i) : Floats{}, 1 / step));
+    return step;
+  }
+
+  Rounded round_inputs(Team& team) const {
+    const int64_t rows = x.tokens * x.heads, padded = round_up(inputs, block), step_room = round_up(rows, block);
+    float* memory = team.shared<float>(Commons::inputs, step_room + rows * padded / 2);
+    const Rounded rounded{memory, (int16_t*)(memory + step_room)};
+    team.evenly(rows, [&](int64_t row) {
+      if (segment_of(row / x.heads, 0)) rounded.steps[row] = round_row(x.at(row / x.heads, row % x.heads), inputs, padded, rounded.values + row * padded);
+    });
+    return rounded;
+  }
+
   // Writes some components of A x, with every scale applied.
-  template <class Element> void shrink(int64_t token, int64_t head, const Segment& segment, int64_t part, int64_t parts, float* shrunk) const {
+  template <class Element> void shrink(int64_t token, int64_t head, const Segment& segment, int64_t part, int64_t parts, const Rounded& rounded, float* shrunk) const {
     const int64_t matrix = matrix_of(token, head);
     if (matrix < 0 || matrix >= count) return;
     const float row_scale = (float)scale * (weights ? weights[token * heads + head] : 1);
     for (int64_t component = segment.rank * part / parts; component < segment.rank * (part + 1) / parts; component++) {
       const Element* a = values_of<Element>(segment, matrix) + component * round_up(inputs, block);
-      const float sum = token_ids ? element(a, token_ids[token] - first) : dot(a, x.at(token, x.heads > 1 ? head : 0));
+      const float sum = token_ids ? element(a, token_ids[token] - first) : dot(a, token, x.heads > 1 ? head : 0, rounded);
       shrunk[component] = sum * segment.scales[matrix * segment.rank + component] * row_scale;
     }
   }
 
   template <class Element> float element(const Element* a, int64_t column) const { return column < 0 || column >= inputs ? 0 : load(a + column, 1)[0]; }
 
-  template <class Element> float dot(const Element* a, const float* row) const {
+  float dot(const int8_t* a, int64_t token, int64_t head, const Rounded& rounded) const {
+    const int64_t padded = round_up(inputs, block), row = token * x.heads + head;
+    const int16_t* shorts = rounded.values + row * padded;
+    Floats total{};
+    for (int64_t start = 0; start < padded; start += max_pairs * block) {
+      Ints sums[block_vectors / 2] = {};
+      for (int64_t i = start; i < std::min(padded, start + max_pairs * block); i += block) {
+        fetch_ahead(a + i);
+        UNROLL for (int v = 0; v < block_vectors / 2; v++) add_short_dots(sums[v], load_shorts(a + i + 2 * v * lanes), load_shorts(shorts + i + 2 * v * lanes));
+      }
+      UNROLL for (const Ints& sum : sums) total += to_floats(sum);
+    }
+    return sum_of(total) * rounded.steps[row];
+  }
+
+  template <class Element> float dot(const Element* a, int64_t token, int64_t head, const Rounded&) const {
+    const float* row = x.at(token, head);
     Floats sums[block_vectors] = {};
     int64_t i = 0;
     for (; i + block <= inputs; i += block) {
@@ -119,18 +166,41 @@ struct LowRank {
     return sum_of(total);
   }
 
+  template <class Element> static INLINE void sum_block(const Element* b, int64_t rank, const float* shrunk, Floats (&sums)[block_vectors]) {
+    for (int64_t component = 0; component < rank; component++, b += block) {
+      fetch_ahead(b);
+      UNROLL for (int v = 0; v < block_vectors; v++) sums[v] = fma(load(b + v * lanes), splat(shrunk[component]), sums[v]);
+    }
+  }
+
+  static INLINE void sum_block(const int8_t* b, int64_t rank, const int16_t* shrunk, float step, Floats (&sums)[block_vectors]) {
+    for (int64_t start = 0; start < rank; start += 2 * max_pairs) {
+      Ints exact[block_vectors] = {};
+      for (int64_t component = start; component < std::min(rank, start + 2 * max_pairs); component += 2, b += 2 * block) {
+        fetch_ahead(b);
+        fetch_ahead(b + block);
+        const Ints pair = splat(read<int32_t>(shrunk + component));
+        UNROLL for (int v = 0; v < block_vectors; v++) add_short_dots(exact[v], load_shorts(b + 2 * v * lanes), pair);
+      }
+      UNROLL for (int v = 0; v < block_vectors; v++) sums[v] = fma(to_floats(exact[v]), splat(step), sums[v]);
+    }
+  }
+
   // Adds some blocks of B times `shrunk` to `row`.
   template <class Element> void expand(int64_t matrix, const Segment& segment, int64_t part, int64_t parts, const float* shrunk, float* row) const {
     if (matrix < 0 || matrix >= count) return;
     const int64_t outputs = segment.stop - segment.start, blocks = ceil_div(outputs, block);
     const Element* b = values_of<Element>(segment, matrix) + segment.rank * round_up(inputs, block);
+    float step = 0;
+    int16_t* shorts = nullptr;
+    if constexpr (std::is_same_v<Element, int8_t>) {
+      shorts = (int16_t*)private_floats(round_up(segment.rank, lanes));
+      step = round_row(shrunk, segment.rank, round_up(segment.rank, lanes), shorts);
+    }
     for (int64_t number = blocks * part / parts; number < blocks * (part + 1) / parts; number++) {
       Floats sums[block_vectors] = {};
-      for (int64_t component = 0; component < segment.rank; component++) {
-        const Element* values = b + (number * segment.rank + component) * block;
-        fetch_ahead(values);
-        UNROLL for (int v = 0; v < block_vectors; v++) sums[v] = fma(load(values + v * lanes), splat(shrunk[component]), sums[v]);
-      }
+      if constexpr (std::is_same_v<Element, int8_t>) sum_block(b + number * segment.rank * block, segment.rank, shorts, step, sums);
+      else sum_block(b + number * segment.rank * block, segment.rank, shrunk, sums);
       UNROLL for (int v = 0; v < block_vectors; v++) {
         const int64_t column = number * block + v * lanes, left = outputs - column;
         if (left > 0) store(row + segment.start + column, load(row + segment.start + column, left) + sums[v], left);
