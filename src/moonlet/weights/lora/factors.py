@@ -41,7 +41,7 @@ class Factors:
         return torch.from_numpy(self.scale * self.b @ self.a)
 
 
-class Match(NamedTuple):
+class FactorMatch(NamedTuple):
     factors: Factors
     part: Part  # where the network's part lies in the weight that the factors update
 
@@ -73,11 +73,11 @@ class FactorIndex:
                 saved.setdefault(name.removesuffix("gate_up_proj") + "down_proj", _without_update(each))
         self._layout = AnyLayout(saved, LayoutConfig())
 
-    def find(self, part: Part) -> Match | None:
+    def find(self, part: Part) -> FactorMatch | None:
         for candidate in part, _interleaved(part) or self._layout.locate(part):
             factors = self._layout.entries.get(self._layout.key(f"{candidate.module}.weight"))
             if isinstance(factors, Factors) and factors.rank:
-                return Match(factors, candidate)
+                return FactorMatch(factors, candidate)
         return None
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from moonlet.kernels.interface import Ops
 from moonlet.kernels.low_rank import NO_ADAPTER, LowRankTable, Segment
 from moonlet.kernels.transfer import upload
-from moonlet.weights.lora.factors import FactorIndex, Match
+from moonlet.weights.lora.factors import FactorIndex, FactorMatch
 from moonlet.weights.part import ALL, Part
 
 # A layer and the embedding see every row of a step. The head sees only the rows whose logits are wanted.
@@ -71,7 +71,7 @@ class AdapterSite:
             start += sum(own_widths)
         return segments
 
-    def _segment(self, columns: Sequence[Sequence[Match | None]], start: int, outputs: int) -> Segment:
+    def _segment(self, columns: Sequence[Sequence[FactorMatch | None]], start: int, outputs: int) -> Segment:
         """Experts that have a lower rank than the others, or no update, are padded with zeros."""
         table = self.table
         max_rank = max(match.factors.rank for match in columns[0] if match)
@@ -134,5 +134,5 @@ class AdapterSites:
             self.active = False
 
 
-def _factors_of(matches: Sequence[Match | None]) -> list[object]:
+def _factors_of(matches: Sequence[FactorMatch | None]) -> list[object]:
     return [match and match.factors for match in matches]
