@@ -109,7 +109,7 @@ class View(GgufTensor):
 
 
 class OffsetGain(GgufTensor):
-    """The gain of one of Gemma's norms. Its checkpoint has the distance from one, and the converter adds the one."""
+    """A norm's gain in Gemma or Qwen3.5. The checkpoint has its distance from one, and the converter adds the one."""
 
     format = WeightFormat.floats(torch.float32)
 
