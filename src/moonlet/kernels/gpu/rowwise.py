@@ -14,7 +14,7 @@ from moonlet.kernels.gpu.stream import Stream
 from moonlet.kernels.gpu.task import Task
 
 
-@triton.jit(do_not_specialize=["first"], do_not_specialize_on_alignment=["tokens"])
+@triton.jit(do_not_specialize=["first", "num_rows"], do_not_specialize_on_alignment=["tokens"])
 def _embed(
     base: tl.tensor,
     w: tl.tuple,
@@ -24,6 +24,7 @@ def _embed(
     out_stride: tl.tensor,
     scale: tl.tensor,
     first: tl.tensor,
+    num_rows: tl.tensor,
     C: tl.constexpr,
 ) -> None:
     F: tl.constexpr = C.F
@@ -31,7 +32,7 @@ def _embed(
     step = (tl.program_id(0) - base) % C.STEPS
     row = tl.load(tokens + token + tl.arange(0, 1)) - first
     columns = step * C.DEPTH + tl.arange(0, C.DEPTH)[None, :]
-    own = (row >= 0) & (row < F.ROWS)
+    own = (row >= 0) & (row < num_rows)
     if w.scales is None:
         found = load_tile(w.main + row.to(tl.int64) * stride, own, step * C.DEPTH, C.DEPTH, F.INPUTS).to(tl.float32)
     else:
@@ -42,14 +43,17 @@ def _embed(
 def embed(stream: Stream, table: Tensor | Packed, tokens: Tensor, scale: float, out: Tensor, first: int) -> None:
     if isinstance(table, Tensor):
         planes = Planes(table)
-        layout = layout_of(stream.card, WeightFormat.floats(table.dtype), *table.shape)
+        num_rows = len(table)
+        # The table may be a step's rows, so their number must be no constant of the kernel.
+        layout = layout_of(stream.card, WeightFormat.floats(table.dtype), 1, table.shape[1])
     else:
         planes = table.planes
         layout = table.layout
+        num_rows = layout.ROWS
     assert planes.main.stride(-1) == 1 and tokens.is_contiguous()
     depth = min(1024, max(128, power_of_two(layout.INPUTS)))
     steps = blocks(layout.INPUTS, depth)
-    operands = planes, planes.main.stride(-2), tokens, out, out.stride(0), float(scale), first
+    operands = planes, planes.main.stride(-2), tokens, out, out.stride(0), float(scale), first, num_rows
     stream.launch(Task.light(_embed, len(tokens) * steps, *operands, writes=(out,), F=layout, DEPTH=depth, STEPS=steps))
 
 
