@@ -127,7 +127,7 @@ class OutputProcessor:
         completion = self._completions.pop(id, None)
         self.send(Abort([id]))  # The router and the talker have yet to hear of it.
         if completion:
-            events = completion.writer.abort() if not completion.text_finish else [completion.text_finish]
+            events: list[Event] = completion.writer.abort() if not completion.text_finish else [completion.text_finish]
             completion.put((completion.index, completion.provenance.added_to(events)))
 
     def _add_token(self, id: int, completion: CompletionState, token: int, outputs: EngineCoreOutputs) -> None:

@@ -219,7 +219,7 @@ def fixed_batch(model: LayerStack, pages: Sequence[Sequence[int]], spans: Sequen
     shape = _exact_shape(extents)
     zeros = _upload_int32([0] * len(spans), device)  # Recurrent layers read the first slot, and keep nothing.
     states = StateBatch(indices.query_starts, slots=zeros, num_kept=zeros, decoding=shape.decoding)
-    fields = {"extents": extents, "states": states, "tentative_rows": zeros[:1]}
+    fields: dict[str, Any] = {"extents": extents, "states": states, "tentative_rows": zeros[:1]}
     return build_batch(model, shape, indices, page_table, positions, buffers, **fields)
 
 
