@@ -208,7 +208,8 @@ class Service:
         translated = _TranslatedStream(translator, filler)
         events = translated.events(self.steps(replies, translated.write_now))
         response = EventStream(events, self.options.sse_keep_alive_interval, media_type, translated.keep_alive)
-        translated.response = weakref.proxy(response)  # A cycle would keep the prompt until the next collection.
+        # A cycle would keep the prompt until the next collection.
+        translated.response = weakref.proxy(response)  # type: ignore[assignment]
         return response
 
     async def steps(self, replies: Replies, shortcut: Shortcut | None = None) -> AsyncGenerator[list[_Step], None]:
