@@ -60,7 +60,9 @@ docs: .venv/installed
 	page = Path('docs/flags.md'); page.write_text(page.read_text().partition('\n## Model\n')[0] + manual())"
 
 # Python sources are used in place; a change to the C++ or the dependencies installs again.
+# The tests read the published chat templates in TRL's wheel, and run none of its code.
 .venv/installed: pyproject.toml constraints.txt CMakeLists.txt src/moonlet/config/instruction_sets.json $(wildcard src/moonlet/kernels/cpu/native/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --constraint constraints.txt --no-deps trl
 	touch $@

@@ -1,6 +1,8 @@
 """Each way to install gives a `moonlet` that serves, from outside the checkout."""
 
 import os
+import re
+import signal
 import subprocess
 import sys
 import tomllib
@@ -46,6 +48,18 @@ def answer(place, model, *flags, log=None):
         reply = server.chat(messages=[{"role": "user", "content": "Hi"}], max_tokens=3, ignore_eos=True).json()
         assert reply["usage"]["completion_tokens"] == 3
         return server.summary
+
+
+def test_make_serve_gives_the_readmes_answer():
+    """Only the port differs from the README's lines."""
+    [curl] = re.findall(r"^curl .*?'$", (ROOT / "README.md").read_text(), re.DOTALL | re.MULTILINE)
+    command = ["make", "serve", "FLAGS=--port 0"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, start_new_session=True) as make:
+        try:
+            address = next(match[0] for line in make.stdout if (match := re.search(r"127\.0\.0\.1:\d+", line)))
+            assert "The capital of France is Paris." in run("sh", "-c", curl.replace("127.0.0.1:8000", address))
+        finally:
+            os.killpg(make.pid, signal.SIGTERM)
 
 
 def test_the_wheel(place, granite):
