@@ -39,6 +39,11 @@ def test_the_app_finds_the_note_and_answers_from_it(server, client):
     assert "noon" in answer
 
 
+def test_the_listing_counts_the_parameters_that_the_model_cards_give(server):
+    sizes = [model["details"]["parameter_size"] for model in server.http.get("/api/tags").json()["models"]]
+    assert [float(size.removesuffix("M")) for size in sizes] == pytest.approx([135, 22.7, 22.7], rel=0.02)
+
+
 def test_ollamas_embeddings_are_openais_and_are_cut_only_on_request(server):
     def embed(text, **fields):
         return server.http.post("/api/embed", json={"model": EXAMPLE["EMBEDDER"], "input": text, **fields})

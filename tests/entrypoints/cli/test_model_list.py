@@ -32,6 +32,8 @@ def test_each_model_has_the_servers_flags_and_its_own(tmp_path):
         ("a a", "", "Two models or adapters have the name a"),
         ("a b --nnodes 2 -tp 2", "", "a server of its own"),
         ("--enable-model-management --host 0.0.0.0", "", "needs an --api-key"),
+        ("a", "[{model: b, lora-modules: a=folder}]", "have the name a"),
+        ("a b --no-engine-process", "", "is for a single model"),
         ("", "[]", "Line 1 .* at least one"),
         ("", "[{dtype: float32}]", "include `model: NAME`"),
         ("", "[{model: a, port: 1}]", "--port is for the whole server"),

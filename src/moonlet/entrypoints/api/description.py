@@ -16,6 +16,8 @@ from moonlet.loading.needs import MemoryNeeds
 from moonlet.loading.planner import Layout
 from moonlet.weights.gguf.variants import variants
 
+_ELEMENT_BYTES = {"16-bit": 2, "float32": 4}
+
 
 @dataclass(frozen=True)
 class ModelSummary:
@@ -95,9 +97,14 @@ def _summarize(settings: EngineConfig) -> ModelSummary:
 
 
 def _count_parameters(needs: MemoryNeeds) -> int:
-    """Only matrices are counted, since norms and biases add a few parts in ten thousand."""
-    entries = [weight.entry for weight in needs.weights if weight.entry and weight.essential_bytes]
-    return sum(entry.records * matrix.outputs * matrix.inputs for entry in entries for matrix in entry.specs)
+    """Norms and biases are left out, since they add only a few parts in ten thousand."""
+    count = 0
+    for weight in needs.weights:
+        if weight.entry and weight.essential_bytes:
+            count += weight.entry.records * sum(matrix.outputs * matrix.inputs for matrix in weight.entry.specs)
+        elif weight.format_name in _ELEMENT_BYTES:  # a table that is not packed
+            count += weight.essential_bytes // _ELEMENT_BYTES[weight.format_name]
+    return count
 
 
 def _version(files: list[Path]) -> str:
