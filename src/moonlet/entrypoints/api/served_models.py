@@ -39,7 +39,7 @@ def current_holder() -> ModelHolder:
     return _holder.get()
 
 
-class LoadedModel(NamedTuple):
+class ResidentModel(NamedTuple):
     service: Service
     description: ModelDescription
     footprint: Footprint
@@ -92,7 +92,7 @@ class ServedModels(ABC):
     async def unload_when_idle(self, name: str | None) -> None: ...
 
     @abstractmethod
-    def loaded_models(self) -> list[LoadedModel]: ...
+    def loaded_models(self) -> list[ResidentModel]: ...
 
     @property
     def loaded(self) -> list[Service]:
@@ -155,11 +155,11 @@ class SingleModel(ServedModels):
         await self._acquire(name)
         raise RequestError("this server has one model and never unloads it; with --memory-limit it would", "keep_alive")
 
-    def loaded_models(self) -> list[LoadedModel]:
+    def loaded_models(self) -> list[ResidentModel]:
         engine = self._service.engine
         memory = "gpu" if engine.info.on_gpu else "ram"
         footprint = Counter({memory: engine.memory.weight_bytes + engine.memory.cache_bytes})
-        return [LoadedModel(self._service, self._description, footprint, idle_seconds=0)]
+        return [ResidentModel(self._service, self._description, footprint, idle_seconds=0)]
 
     @property
     def stopped(self) -> EngineError | None:

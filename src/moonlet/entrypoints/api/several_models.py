@@ -18,7 +18,7 @@ from moonlet.entrypoints.api.description import ModelDescription
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.offered_model import OfferedModel
 from moonlet.entrypoints.api.options import ModelEntry
-from moonlet.entrypoints.api.served_models import LoadedModel, ServedModels, current_holder
+from moonlet.entrypoints.api.served_models import ResidentModel, ServedModels, current_holder
 from moonlet.entrypoints.api.service import Service, unknown_model
 from moonlet.entrypoints.api.shared_state import SharedState
 from moonlet.entrypoints.api.transport import Json
@@ -124,13 +124,13 @@ class SeveralModels(ServedModels, Collector):
     async def description(self, name: str | None) -> ModelDescription:
         return (await self._find(name)).description
 
-    def loaded_models(self) -> list[LoadedModel]:
+    def loaded_models(self) -> list[ResidentModel]:
         loaded = []
         for model in self.pool.resident:
             assert isinstance(model, OfferedModel)
             if model.state == "loaded" and model.service:
                 idle_seconds = 0 if model.leases else time.monotonic() - model.last_used
-                loaded.append(LoadedModel(model.service, model.description, model.footprint, idle_seconds))
+                loaded.append(ResidentModel(model.service, model.description, model.footprint, idle_seconds))
         return loaded
 
     async def unload_when_idle(self, name: str | None) -> None:

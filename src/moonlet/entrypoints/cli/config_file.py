@@ -66,7 +66,7 @@ def _read_mapping(mapping: yaml.MappingNode, flags: Mapping[str, Flag], path: st
     return values
 
 
-def _read_model(node: yaml.Node, flags: Mapping[str, Flag], path: str | None) -> FlagValues:
+def _read_model(node: yaml.Node | None, flags: Mapping[str, Flag], path: str | None) -> FlagValues:
     if isinstance(node, yaml.ScalarNode):
         return {"model": _text(flags["--model"], node)}
     values = _read_mapping(node, flags, path) if isinstance(node, yaml.MappingNode) else {}
