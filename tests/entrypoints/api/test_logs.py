@@ -79,7 +79,13 @@ def test_a_refusal_is_logged_with_its_reason(server, start_log):
     with pytest.raises(InvalidStatus):
         connect(server.url.replace("http", "ws") + "/v1/realtime", origin="https://a.example", proxy=None)
     requests = [json.loads(line) for line in lines(5) if '"status"' in line]
-    reasons = ["temperature: ", "'https://a.example' does not exist", "There is no route GET /nothing", "CORS method", "--allowed-origins"]
+    reasons = [
+        "temperature: ",
+        "'https://a.example' does not exist",
+        "There is no route GET /nothing",
+        "CORS method",
+        "--allowed-origins",
+    ]
     assert [request["status"] for request in requests] == [400, 404, 404, 400, 403]
     for request, reason in zip(requests, reasons, strict=True):
         assert reason in request["error"]

@@ -13,7 +13,7 @@ from fixtures.readers import stopping_workers
 from fixtures.samples import image_part, picture, sound_file, tone, user
 from fixtures.servers import serving_here
 from fixtures.waiting import eventually
-from moonlet.entrypoints.api import service
+from moonlet.entrypoints.api import shared_state
 from moonlet.entrypoints.api.memory import MemoryBudget
 
 HI = {"messages": user("Hi"), "max_tokens": 1}
@@ -28,7 +28,7 @@ def budget():
 @pytest.fixture(scope="module")
 def tight(omni, budget):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(service, "MemoryBudget", lambda capacity: budget)
+        patch.setattr(shared_state, "MemoryBudget", lambda capacity: budget)
         with serving_here(omni) as server:
             patch.undo()
             yield server

@@ -130,7 +130,7 @@ def test_broken_json(server, body):
 def test_an_unknown_model_or_route_is_a_404(server):
     with pytest.raises(openai.NotFoundError, match="this server has m"):
         create(server, model="other")
-    assert server.http.get("/v1/nothing").json()["error"]["message"] == "Not Found"
+    assert server.http.get("/v1/nothing").json()["error"]["message"].startswith("There is no route GET /v1/nothing.")
 
 
 def test_bad_requests_disturb_no_other(server):
