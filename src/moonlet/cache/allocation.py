@@ -29,7 +29,7 @@ class PageRow:
         return first, self.pages[first - self.start :]
 
 
-class Snapshot(NamedTuple):
+class StateSnapshot(NamedTuple):
     """The states after the first `position` tokens. `CacheLayout.snapshot_pages` says what the pages hold."""
 
     position: int
@@ -55,7 +55,7 @@ class Allocation:
 
     # Where later prompts may part from this sequence, in order. The first is where it was itself resumed.
     branch_points: list[int] = field(default_factory=list)
-    uncommitted_snapshots: list[Snapshot] = field(default_factory=list)
+    uncommitted_snapshots: list[StateSnapshot] = field(default_factory=list)
     snapshot_positions: list[int] = field(default_factory=list)  # Those that it has committed.
 
     loading: bool = False  # The connector is still at work, so the sequence cannot run yet.
@@ -83,5 +83,5 @@ class Allocation:
 
     @property
     def num_pages(self) -> int:
-        holders: list[PageRow | Snapshot] = [*self.rows, *self.uncommitted_snapshots]
+        holders: list[PageRow | StateSnapshot] = [*self.rows, *self.uncommitted_snapshots]
         return len(self.staged_pages) + sum(len(holder.pages) for holder in holders)

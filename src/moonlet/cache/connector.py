@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 from moonlet.cache.allocation import Allocation
 from moonlet.cache.pool import PagePool
-from moonlet.cache.prefix import CachedPage, Match, Search
+from moonlet.cache.prefix import CachedPage, PrefixMatch, Search
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ class OffloadingConnector:
         if hits and len(self._writes) < _MAX_WRITE_JOBS:
             self._writes.append(_Write(self._transfers.touch(self._refs(allocation, hits)), 0))
 
-    def search(self, allocation: Allocation, search: Search, on_match: Callable[[Match], None]) -> None:
+    def search(self, allocation: Allocation, search: Search, on_match: Callable[[PrefixMatch], None]) -> None:
         """Answers a search from memory and the tiers, while the allocation waits."""
         if not self._stuck:
             allocation.loading = True
@@ -187,7 +187,7 @@ class OffloadingConnector:
             self._end_all_loads()
 
     def _go_on_searching(
-        self, allocation: Allocation, search: Search, on_match: Callable[[Match], None], answer: list[bool] | None
+        self, allocation: Allocation, search: Search, on_match: Callable[[PrefixMatch], None], answer: list[bool] | None
     ) -> None:
         """Takes the search to its end, or to its next question that memory cannot answer."""
         while True:

@@ -9,7 +9,7 @@ from moonlet.cache.connector import OffloadingConnector, PageTransfers
 from moonlet.cache.hashing import PageKeys
 from moonlet.cache.layout import PLAIN, WINDOW_HEADROOM, CacheLayout
 from moonlet.cache.pool import PagePool
-from moonlet.cache.prefix import CachedPage, Match, Prefixes
+from moonlet.cache.prefix import CachedPage, Prefixes, PrefixMatch
 from moonlet.cache.snapshots import Snapshots, StateCopies
 
 
@@ -40,24 +40,24 @@ class CacheManager:
     def usage(self) -> float:
         return 1 - self.pool.available / self.pool.count
 
-    def match(self, keys: PageKeys, max_tokens: int) -> Match:
+    def match(self, keys: PageKeys, max_tokens: int) -> PrefixMatch:
         """Returns the longest prefix that is in memory, up to `max_tokens`. It changes nothing."""
         max_tokens = self._shareable_tokens(keys, max_tokens)
         if self.layout.is_plain:
             position = 0
             while position + self.page_size <= max_tokens and self._has(keys.key(position // self.page_size)):
                 position += self.page_size
-            return Match(position, position)
+            return PrefixMatch(position, position)
         if not max_tokens:
-            return Match(0, 0)
+            return PrefixMatch(0, 0)
         snapshots_in = partial(self._snapshots.positions_in, keys) if self._snapshots else self._positions_in
-        search = self._prefixes(keys).search(max_tokens, Match(0, 0), snapshots_in)
+        search = self._prefixes(keys).search(max_tokens, PrefixMatch(0, 0), snapshots_in)
         try:
             pages = next(search)
             while True:
                 pages = search.send([self._has(page.key) for page in pages])
         except StopIteration as end:
-            match: Match = end.value
+            match: PrefixMatch = end.value
             return match
 
     def pages_to_claim(self, keys: PageKeys, num_tokens: int, max_reused_tokens: int) -> int:
@@ -245,11 +245,11 @@ class CacheManager:
             wanted = [prefixes.page(0, column) for column in columns]
             self.connector.load(allocation, wanted, allocation.rows[0].pages[columns.start :], known_to_exist=False)
         elif position + self.page_size <= allocation.max_reused_tokens:
-            known = Match(position, allocation.num_matched_tokens)
+            known = PrefixMatch(position, allocation.num_matched_tokens)
             search = prefixes.search(allocation.max_reused_tokens, known, self._positions_in)
             self.connector.search(allocation, search, partial(self._load_match, allocation))
 
-    def _load_match(self, allocation: Allocation, match: Match) -> None:
+    def _load_match(self, allocation: Allocation, match: PrefixMatch) -> None:
         """The allocation trades its rows for the pages of the match, so that it needs no room for both."""
         assert self.connector
         self._set_branch_points(allocation, match.num_matched_tokens)

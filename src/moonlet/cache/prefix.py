@@ -19,13 +19,13 @@ class CachedPage(NamedTuple):
     column: int  # Its place in the sequence, counted in pages.
 
 
-class Match(NamedTuple):
+class PrefixMatch(NamedTuple):
     position: int  # The sequence can be resumed here.
     num_matched_tokens: int  # The layers with full attention have their pages up to here.
 
 
 # A search yields pages and is sent whether each is cached, so it can wait for a disk as well as ask memory.
-Search = Generator[list[CachedPage], list[bool], Match]
+Search = Generator[list[CachedPage], list[bool], PrefixMatch]
 
 
 class Prefixes:
@@ -68,7 +68,7 @@ class Prefixes:
     def needed(self, position: int) -> list[CachedPage]:
         return [*(page for pages in self.shared(position) for page in pages), *self.snapshot(position)]
 
-    def search(self, max_tokens: int, known: Match, snapshots_in: Callable[[int], Iterable[int]]) -> Search:
+    def search(self, max_tokens: int, known: PrefixMatch, snapshots_in: Callable[[int], Iterable[int]]) -> Search:
         """Finds the best match up to `max_tokens`, which is at least the `known` one.
 
         `snapshots_in(column)` gives the positions that may have a snapshot with that last column, in falling order.
@@ -84,8 +84,8 @@ class Prefixes:
             likely = yield [self._sample_page(position) for position in positions]
             for position, is_likely in zip(positions, likely, strict=True):
                 if is_likely and all((yield self._beyond_full_attention(position))):
-                    return Match(position, max(position, num_matched_tokens))
-        return Match(known.position, max(known.position, num_matched_tokens))
+                    return PrefixMatch(position, max(position, num_matched_tokens))
+        return PrefixMatch(known.position, max(known.position, num_matched_tokens))
 
     def _count_leading(self, start: int, stop: int) -> Generator[list[CachedPage], list[bool], int]:
         for first in range(start, stop, _KEYS_AT_ONCE):

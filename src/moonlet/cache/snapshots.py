@@ -9,7 +9,7 @@ from typing import Protocol
 
 from cachetools import LRUCache
 
-from moonlet.cache.allocation import Allocation, Snapshot
+from moonlet.cache.allocation import Allocation, StateSnapshot
 from moonlet.cache.hashing import PageKeys
 from moonlet.cache.layout import CacheLayout
 from moonlet.cache.pool import PagePool
@@ -60,7 +60,7 @@ class Snapshots:
         pages = self._pool.claim(self._layout.snapshot_pages)
         if pages is not None:
             self._copies.save_state(allocation.slot, num_replayed, pages[len(allocation.rows) :])
-            allocation.uncommitted_snapshots.append(Snapshot(position, pages))
+            allocation.uncommitted_snapshots.append(StateSnapshot(position, pages))
 
     def commit(self, allocation: Allocation, num_tokens: int) -> list[CachedPage]:
         """Offers the snapshots up to `num_tokens` to other sequences, and returns their parts."""

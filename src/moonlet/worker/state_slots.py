@@ -26,7 +26,7 @@ from moonlet.worker.model_input import ModelInput
 _NO_ROW = -1  # Gathering it gives zeros.
 
 
-class _Stack(NamedTuple):
+class _StackedStates(NamedTuple):
     """The tensors of the layers that have one spec, so that one operation reaches them all."""
 
     states: list[Tensor]  # [layers, slots, *shape]
@@ -198,13 +198,13 @@ class StateSlots:
         parts = self._staging[: sum(sizes)].split(sizes)
         return [(tensor, part.view(tensor.shape)) for tensor, part in zip(tensors, parts, strict=True)]
 
-    def _new_stack(self, spec: StateSpec, num_layers: int) -> _Stack:
+    def _new_stack(self, spec: StateSpec, num_layers: int) -> _StackedStates:
         """On a CPU, a slot takes memory only once it has been used."""
 
         def empty(*shape: int) -> Tensor:
             return self._ops.empty((num_layers, *shape), torch.float32)
 
-        return _Stack(
+        return _StackedStates(
             [empty(self._spare_slot + 1, *shape) for shape in spec.shapes],
             empty(self._max_rows, spec.input_width),
             empty(self._spare_slot * self._layout.max_tentative, spec.input_width),
