@@ -21,8 +21,7 @@ test-install: .venv/installed
 TRITON_oldest := triton==$(shell sed -n 's/.*"triton>=\([0-9.]*\).*/\1/p' pyproject.toml)
 TRITON_newest := triton
 
-test-tritons: .venv/installed
-	$(MAKE) --jobs 2 test-triton-oldest test-triton-newest
+test-tritons: test-triton-oldest test-triton-newest
 
 test-triton-oldest test-triton-newest: test-triton-%: .venv/installed
 	$(BIN)/pip install --quiet --upgrade --no-deps --target build/triton-$* '$(TRITON_$*)'
