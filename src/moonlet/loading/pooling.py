@@ -21,8 +21,6 @@ def checked_pooling(
         )
     if settings.speculative.speculative_config and settings.speculative.speculation(gpu=False):
         raise LoadError(f"--speculative-config cannot be used with {checkpoint.name}, which generates no text.")
-    if checkpoint.quantization == "gguf":
-        raise LoadError(f"{checkpoint.name} is a GGUF file, and embedders and rerankers run only from safetensors.")
     if spec.is_encoder:
         refuse_split_encoder(settings, checkpoint)
     return spec

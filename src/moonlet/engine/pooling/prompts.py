@@ -28,7 +28,7 @@ LACKS_PAIR_TEMPLATE = (
     'has no template for messages with the roles "query" and "document", without which its scores would mean nothing. '
     "Give its reranking template with --chat-template"
 )
-_FOREIGN_TOKENS = (
+FOREIGN_TOKENS = (
     "These may come from another model's tokenizer: LangChain's OpenAIEmbeddings sends OpenAI's ids, unless it is "
     "given check_embedding_ctx_length=False"
 )
@@ -110,7 +110,7 @@ class PoolingPromptWriter:
         try:
             self._model.intake.check_tokens(tokens, "")
         except RequestError as error:
-            raise RequestError(f"{error.reason}. {_FOREIGN_TOKENS}") from None
+            raise RequestError(f"{error.reason}. {FOREIGN_TOKENS}") from None
         if len(tokens) <= self._limit:
             return self._checked(PoolingPrompt(prompt))
         if prompt.spans and self._truncates:

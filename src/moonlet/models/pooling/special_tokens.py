@@ -26,6 +26,12 @@ class SpecialTokens(NamedTuple):
     # If the second text has token type 1, this many of the middle tokens still have type 0.
     middle_of_first_type: int | None = None
 
+    def are_missing_from(self, tokens: Sequence[int]) -> bool:
+        """Returns whether the tokenizer adds any, and `tokens` neither start nor end with them."""
+        opens = self.opening and list(tokens[: len(self.opening)]) == list(self.opening)
+        closes = self.closing and list(tokens[-len(self.closing) :]) == list(self.closing)
+        return bool(self.opening or self.closing) and not (opens or closes)
+
     @classmethod
     def of(cls, tokenizer: tokenizers.Tokenizer) -> "SpecialTokens":
         """The library has several kinds of post-processor, so this watches what it does to two stand-ins."""

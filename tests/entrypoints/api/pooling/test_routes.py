@@ -4,9 +4,12 @@ import base64
 import json
 
 import numpy as np
+import openai
 import pytest
 import torch
 import torch.nn.functional as F
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 from fixtures.pooling import TEXTS, encoder, run_encoder, write_modules
 from fixtures.servers import serving_here
@@ -63,6 +66,33 @@ def test_the_openai_client_with_texts_token_ids_and_dimensions(embedder):
 )
 def test_prompts(embedder, fields, prompt):
     close(post(embedder, "/pooling", input="x", **fields)["data"][0]["data"], embedder.wanted(f"{prompt}x"))
+
+
+def test_ids_in_langchains_form_need_the_models_special_tokens(embedder):
+    create = embedder.client.embeddings.create
+    with pytest.raises(openai.BadRequestError, match=r"input\[1\].*check_embedding_ctx_length=False"):
+        create(model="m", input=[embedder.tokens("a"), [9, 8, 7]])
+    meant = create(model="m", input=[[9, 8, 7]], extra_body={"add_special_tokens": False})
+    for reply in create(model="m", input=[9, 8, 7]), create(model="m", input=[[9, 8, 7]], encoding_format="float"):
+        close(reply.data[0].embedding, meant.data[0].embedding)
+    assert create(model="m", input=[embedder.tokens("a b c")[:3]]).usage.total_tokens == 3  # The client has cut them.
+
+
+def test_the_bodies_that_litellm_sends(embedder, reranker):
+    reply = post(embedder, "/v1/embeddings", model="m", input=["a"], dimensions=5, encoding_format=None, user="u")
+    close(reply["data"][0]["embedding"], embedder.wanted("a", 5))
+    cuts = {"max_tokens_per_doc": 1, "max_tokens_per_query": 2, "truncate_prompt_tokens": -1}
+    fields = {"top_n": 1, "rank_fields": ["text"], "return_documents": True, "truncation_side": "right", **cuts}
+    reply = post(reranker, "/v1/rerank", model="m", query="a", documents=[{"text": "b c"}], **fields)
+    [result] = reply["results"]
+    assert (result["index"], result["document"]["text"], reply["usage"]["total_tokens"]) == (0, "b c", 5)
+    close(result["relevance_score"], reranker.wanted("a", "b"))
+
+
+def test_a_realtime_session_is_refused_before_it_opens(embedder):
+    with pytest.raises(InvalidStatus) as refusal:
+        connect(str(embedder.http.base_url.copy_with(scheme="ws", path="/v1/realtime")))
+    assert refusal.value.response.status_code == 400 and b"cannot generate text" in refusal.value.response.body
 
 
 def test_a_cut_keeps_the_special_tokens_of_a_text_and_of_token_ids(embedder):

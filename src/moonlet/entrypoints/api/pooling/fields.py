@@ -109,13 +109,13 @@ class InputFields(PoolingFields):
             raise RequestError(_FORMS, "input")
         if not given:
             raise RequestError("is empty", "input")
-        if _are_token_ids(given):
+        if are_token_ids(given):
             return [given], lambda index: "input"
         first = given[0]
         if isinstance(first, dict) or (isinstance(first, list) and first and isinstance(first[0], dict)):
             return self._conversations(service, given, "input")
         for index, each in enumerate(given):
-            if not isinstance(each, str) and not _are_token_ids(each):
+            if not isinstance(each, str) and not are_token_ids(each):
                 raise RequestError("must be a string or a list of token ids", f"input[{index}]")
         return given, "input[{}]".format
 
@@ -142,5 +142,5 @@ class InputFields(PoolingFields):
         return conversations, lambda index: f"{field}[{index}]" if is_batch else field
 
 
-def _are_token_ids(given: object) -> bool:
+def are_token_ids(given: object) -> bool:
     return isinstance(given, list) and all(type(token) is int for token in given)

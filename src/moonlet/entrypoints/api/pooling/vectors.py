@@ -15,8 +15,9 @@ from starlette.responses import Response
 
 from moonlet.common.errors import RequestError
 from moonlet.common.pooling import PooledOutput, PoolingParams, PoolingTask
+from moonlet.engine.pooling.prompts import FOREIGN_TOKENS
 from moonlet.entrypoints.api.memory import stop_if_abandoned
-from moonlet.entrypoints.api.pooling.fields import InputFields
+from moonlet.entrypoints.api.pooling.fields import InputFields, are_token_ids
 from moonlet.entrypoints.api.pooling.run import pool
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.transport import Json, json_response, to_json
@@ -60,6 +61,8 @@ class ClassifyRequest(InputFields):
 
 
 async def embed(service: Service, request: EmbeddingRequest) -> Response:
+    service.engine.require("embed")
+    await asyncio.to_thread(_refuse_foreign_tokens, service, request)
     outputs = await _pooled(service, request, "embed")
     head = request.head(service, "embd-", outputs)
     return await asyncio.to_thread(_vectors_response, request, head, outputs, "embedding", "embedding")
@@ -91,6 +94,24 @@ async def classify(service: Service, request: ClassifyRequest) -> Response:
         return json_response(request.head(service, "classify-", outputs) | {"data": data})
 
     return await asyncio.to_thread(respond)
+
+
+def _refuse_foreign_tokens(service: Service, request: EmbeddingRequest) -> None:
+    """By default LangChain sends lists of OpenAI's token ids and asks for base64, and would get meaningless vectors.
+
+    Such ids lack the model's special tokens. vLLM takes any ids, so requests of other forms are not checked.
+    """
+    if request.encoding_format != "base64" or request.add_special_tokens is False:
+        return
+    assert service.engine.pooling
+    special_tokens = service.engine.pooling.special_tokens
+    for index, each in enumerate(request.input if isinstance(request.input, list) else ()):
+        if each and are_token_ids(each) and special_tokens.are_missing_from(each):
+            raise RequestError(
+                f"has token ids without the special tokens that this model's tokenizer adds. {FOREIGN_TOKENS}. "
+                "If they are meant as they are, set add_special_tokens to false",
+                f"input[{index}]",
+            )
 
 
 async def _pooled(service: Service, request: InputFields, task: PoolingTask) -> list[PooledOutput]:
