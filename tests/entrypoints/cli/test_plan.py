@@ -5,6 +5,7 @@ import pytest
 
 from fixtures.copies import FORMATS, quantized, tensors_of
 from fixtures.dimensions import KIMI_K2, KIMI_VL, QWEN3_6, QWEN3_OMNI, written
+from fixtures.pooling import encoder
 from moonlet import LLM, LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.entrypoints.cli.launch import parse
@@ -49,6 +50,14 @@ def test_the_launch_line_keeps_the_precision_if_it_can_and_the_flags_that_were_g
     assert (settings.scheduler.max_model_len, settings.model.speech) == (32768, False)
     output = plan(KIMI_VL, "--memory 16GiB")
     assert launched(output)[0].model.quantization == "int4" and "lowers its precision" in output
+
+
+def test_an_encoder_has_no_cache_and_does_not_decode(tmp_path, capsys):
+    encoder(tmp_path)
+    assert main(["plan", str(tmp_path), "--devices", "2x80GB", "-dp", "2"]) == 0
+    output = capsys.readouterr().out.replace(str(tmp_path), "")
+    assert "An encoder keeps no cache; an input may have 128 tokens." in output
+    assert not re.search("ceiling|tok/s|kB a token|KV cache|cached", output)
 
 
 def test_gpus_that_the_heads_or_a_machine_cannot_span_become_stages(plan):

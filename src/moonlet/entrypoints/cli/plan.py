@@ -37,21 +37,22 @@ def run(launch: LaunchLine[PlanOptions]) -> None:
     bandwidth, bandwidth_source = _bandwidth(launch.options, hardware)
     asked = _over_all_gpus(Layout(ModelSpec.of(settings, update=False), hardware))
     layouts = _at_each_precision(asked)
-    rows = [["Precision", "Weights", "Held by a rank", "Context that fits", "Decode ceiling", "Experts", "Held as"]]
-    rows += [_row(layout, bandwidth) for layout in layouts]
+    cells = [_cells(layout, bandwidth) for layout in layouts]
+    rows = [list(cells[0]), *(list(each.values()) for each in cells)]
 
     print(f"{settings.model.model} on {_hardware_name(launch.options, hardware)}\n")
     print(table(rows), end="\n\n")
     whole = asked.whole
     for notice in *asked.spec.checkpoint.notices, *widening_notices(whole.weights):
         print(notice)
-    print(f"The cache takes {whole.token_bytes / 1e3:.1f} kB a token; the model has {whole.model_length:,} positions.")
     for line in _cache_lines(whole, layouts):
         print(line)
-    print(f"The ceiling is one stream reading its weights at {bandwidth / 1e9:,.0f} GB/s ({bandwidth_source}).\n")
+    if not asked.spec.pooling:
+        print(f"The ceiling is one stream reading its weights at {bandwidth / 1e9:,.0f} GB/s ({bandwidth_source}).")
+    print()
 
     best = _best(layouts, bandwidth)
-    if best.spec.settings.parallel.all_ranks > 1:
+    if best.spec.settings.parallel.all_ranks > 1 and not whole.is_text_encoder:
         print(layout_table(best), end="\n\n")
     offloading = describe_offload(best.spec.settings, best.placed, bandwidth)
     if offloading:
@@ -63,7 +64,11 @@ def run(launch: LaunchLine[PlanOptions]) -> None:
 
 
 def _cache_lines(whole: MemoryNeeds, layouts: Sequence[Layout]) -> Iterator[str]:
-    """Yields what windows and states change in the size of the cache."""
+    """Yields the size of the cache, and what windows and states change in it."""
+    if whole.is_text_encoder:
+        yield f"An encoder keeps no cache; an input may have {whole.model_length:,} tokens."
+        return
+    yield f"The cache takes {whole.token_bytes / 1e3:.1f} kB a token; the model has {whole.model_length:,} positions."
     if any(whole.layout.windows):
         length = layouts[0].spec.settings.scheduler.max_model_len or whole.model_length
         yield f"Layers with a window free their older tokens, so {length:,} take {size(whole.sequence_bytes(length))}."
@@ -157,17 +162,23 @@ def _token_seconds(layout: Layout, bandwidth: float) -> float:
     return token_seconds(layout.spec.settings, layout.placed, bandwidth)
 
 
-def _row(layout: Layout, bandwidth: float) -> list[str]:
+def _cells(layout: Layout, bandwidth: float) -> dict[str, str]:
+    """Returns one row of the table, by the columns' headings."""
     speed = 1 / _token_seconds(layout, bandwidth)
-    return [
-        _precision(layout),
-        size(layout.whole.weight_bytes),
-        size(max(needs.resident_bytes for needs in layout.placed)),
-        f"{layout.memory().context_length:,}" if layout.runs else "does not fit",
-        f"{speed:,.1f} tok/s" if speed < 10 else f"{speed:,.0f} tok/s",
-        _place_of_experts(layout),
-        layout.whole.weight_formats,
-    ]
+    cells = {
+        "Precision": _precision(layout),
+        "Weights": size(layout.whole.weight_bytes),
+        "Held by a rank": size(max(needs.resident_bytes for needs in layout.placed)),
+        "Context that fits": f"{layout.memory().context_length:,}" if layout.runs else "does not fit",
+        "Decode ceiling": f"{speed:,.1f} tok/s" if speed < 10 else f"{speed:,.0f} tok/s",
+        "Experts": _place_of_experts(layout),
+        "Held as": layout.whole.weight_formats,
+    }
+    if layout.spec.pooling:
+        del cells["Decode ceiling"]
+    if layout.whole.is_text_encoder:
+        del cells["Experts"]
+    return cells
 
 
 def _place_of_experts(layout: Layout) -> str:

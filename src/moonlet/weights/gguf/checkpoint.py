@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 
 from moonlet.common.errors import LoadError
-from moonlet.weights.checkpoint import Checkpoint
+from moonlet.weights.checkpoint import Checkpoint, Config
 from moonlet.weights.files import Files
-from moonlet.weights.gguf.decoders import decoder_of
+from moonlet.weights.gguf.decoders import GgufDecoder, decoder_of
 from moonlet.weights.gguf.header import Header, read_header
 from moonlet.weights.gguf.mmproj import GgufModel, why_not_compatible, with_encoders
+from moonlet.weights.gguf.pooling import VirtualFiles, pooling_model_of
 from moonlet.weights.gguf.source import GgufSource
 from moonlet.weights.gguf.variants import choose_variant, mmprojs, shards_of
 from moonlet.weights.gguf.vocabulary import GgufVocabulary
@@ -35,21 +36,20 @@ class GgufCheckpoint(Checkpoint):
         super().__init__(files)
         self._shards = shards_of(choose_variant(files.sizes, variant, files.name))
         self._mmproj: _MmprojFile | None = None
+        self._template = ""  # These two are set for a model that generates.
+        self._decoder_config: Config = {}
         header = self._read_shard_headers()
         try:
-            self._decoder = decoder_of(header, self.name)
-            self._vocabulary = GgufVocabulary(header, self.name)
-            self._mmproj = self._open_named_mmproj(mmproj) if mmproj else self._find_mmproj()
-            if self._mmproj:
-                self._model = with_encoders(self._decoder, self._mmproj.header)
-            else:
-                self._model = GgufModel(self._decoder.config, self._decoder.tensors())
+            pooling = pooling_model_of(header, self.name)
+            if pooling and mmproj:
+                raise LoadError(f"--mmproj cannot be used with {self.name}, which embeds or scores only text.")
+            self._model, own_files = pooling or self._open_generator(header, mmproj)
         except KeyError as error:
             raise LoadError(f"{self.name} lacks {error}.") from None
-        except (TypeError, ValueError, ZeroDivisionError) as error:  # any key may hold a value of any type
+        except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:  # any key may hold any value
             raise LoadError(f"The metadata of {self.name} do not describe a model ({error}).") from None
         self.config = self._model.config
-        self._virtual_files = self._vocabulary.files | {
+        self._virtual_files = own_files | {
             "config.json": lambda: json.dumps(self.config),
             "processor_config.json": lambda: json.dumps(self._model.processor),
         }
@@ -68,9 +68,9 @@ class GgufCheckpoint(Checkpoint):
     def lacks(self) -> str:
         """The chat template shows which inputs the original model takes."""
         lacks = []
-        if "image" in self._vocabulary.template and not self._mmproj:
+        if "image" in self._template and not self._mmproj:
             lacks.append("has no mmproj file that fits it, so it takes only text (put one beside it, or give --mmproj)")
-        if "<|audio_pad|>" in self._vocabulary.template:
+        if "<|audio_pad|>" in self._template:
             lacks.append("cannot speak, as GGUF files hold no talker")
         return f"This GGUF model {', and '.join(lacks)}." if lacks else ""
 
@@ -81,7 +81,7 @@ class GgufCheckpoint(Checkpoint):
         return paths
 
     def source(self) -> Source:
-        return GgufSource(self._model.tensors, self._decoder.config)
+        return GgufSource(self._model.tensors, self._decoder_config)
 
     def dummy(self, seed: int, device: torch.device) -> Source:
         raise LoadError(f"--load-format dummy does not work with GGUF files such as {self.name}; name the original.")
@@ -112,7 +112,20 @@ class GgufCheckpoint(Checkpoint):
             raise LoadError(f"{self.name} holds only encoders; serve the model's own file, with this one as --mmproj.")
         return Header(metadata, records)
 
-    def _open_named_mmproj(self, mmproj: str) -> _MmprojFile:
+    def _open_generator(self, header: Header, mmproj: str | None) -> tuple[GgufModel, VirtualFiles]:
+        decoder = decoder_of(header, self.name)
+        vocabulary = GgufVocabulary(header, self.name)
+        self._template = vocabulary.template
+        self._decoder_config = decoder.config
+        if mmproj:
+            self._mmproj = self._open_named_mmproj(mmproj, decoder, vocabulary)
+        else:
+            self._mmproj = self._find_mmproj(decoder, vocabulary)
+        if self._mmproj:
+            return with_encoders(decoder, self._mmproj.header), vocabulary.files
+        return GgufModel(decoder.config, decoder.tensors()), vocabulary.files
+
+    def _open_named_mmproj(self, mmproj: str, decoder: GgufDecoder, vocabulary: GgufVocabulary) -> _MmprojFile:
         path = Path(mmproj).expanduser()
         if path.is_file():
             files, name = Files(mmproj, path.parent), path.name
@@ -121,18 +134,18 @@ class GgufCheckpoint(Checkpoint):
         else:
             raise LoadError(f"--mmproj {mmproj} is neither a file nor one of those of {self.name}.")
         header = _read_header(files, name)
-        if reason := why_not_compatible(self._decoder, self._vocabulary, header):
+        if reason := why_not_compatible(decoder, vocabulary, header):
             raise LoadError(f"{mmproj} does not fit {self.name}: {reason}.")
         return _MmprojFile(files, name, header)
 
-    def _find_mmproj(self) -> _MmprojFile | None:
+    def _find_mmproj(self, decoder: GgufDecoder, vocabulary: GgufVocabulary) -> _MmprojFile | None:
         """A folder may hold the mmproj files of many models, so each is checked."""
         # A text model's sizes may fit another model's encoder, as Moonlight's fit Kimi-VL's. Its template tells.
-        if self._vocabulary.template and "image" not in self._vocabulary.template:
+        if vocabulary.template and "image" not in vocabulary.template:
             return None
         for name in mmprojs(self.files.sizes, self._shards[0]):
             header = _read_header(self.files, name)
-            if not why_not_compatible(self._decoder, self._vocabulary, header):
+            if not why_not_compatible(decoder, vocabulary, header):
                 return _MmprojFile(self.files, name, header)
         return None
 

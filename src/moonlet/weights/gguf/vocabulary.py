@@ -73,7 +73,8 @@ _MARKER = re.compile(r"</?think>|<\|tool_calls?_\w+\|>")
 
 
 class GgufVocabulary:
-    def __init__(self, header: Header, name: str) -> None:
+    def __init__(self, header: Header, name: str, overrides: Config | None = None) -> None:
+        """`overrides` replace parts of tokenizer.json."""
         self._keys = header.under("tokenizer.ggml.")
         self._sampling = header.under("general.sampling.")
         self.template: str = header.metadata.get("tokenizer.chat_template", "")
@@ -101,7 +102,7 @@ class GgufVocabulary:
         self.files: dict[str, Callable[[], str]] = {
             "tokenizer_config.json": lambda: json.dumps(self._tokenizer_config()),
             "generation_config.json": lambda: json.dumps(self._generation_config()),
-            "tokenizer.json": cache(lambda: json.dumps(tokenizer())),
+            "tokenizer.json": cache(lambda: json.dumps(tokenizer() | (overrides or {}))),
         }
 
     def has_added(self, token: str) -> bool:

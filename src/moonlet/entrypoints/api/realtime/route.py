@@ -50,6 +50,7 @@ class Realtime:
             await self._run(socket, connection, outbox)
 
     def _first_session(self, service: Service, socket: WebSocket) -> Session:
+        service.engine.require("generate")
         session = Session.initial(service.engine)
         if socket.query_params.get("intent") == "transcription":
             changes = {"type": "transcription", "audio": {"input": {"transcription": {}}}}
