@@ -11,7 +11,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -74,14 +74,21 @@ class ModelPool:
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed: EngineError | None = None
 
-    async def lease(self, model: PooledModel, is_session: bool = False) -> Lease:
-        """Waits until the model is loaded, or raises what loading raised. The caller must `release` the lease."""
+    async def lease(
+        self, model: PooledModel, is_session: bool = False, on_wait: Callable[[], None] | None = None
+    ) -> Lease:
+        """Waits until the model is loaded, or raises what loading raised. The caller must `release` the lease.
+
+        `on_wait` is called first if there is a wait.
+        """
         if self._closed:
             raise self._closed
         lease = Lease(model, is_session)
         self._queue.append(lease)
         model.waiting += 1
         self.advance()
+        if on_wait and not lease.granted.done():
+            on_wait()
         try:
             await lease.granted
         except asyncio.CancelledError:

@@ -89,7 +89,7 @@ class Gate:
                 if is_http:  # a WebSocket has a limit of its own, and takes memory for each event
                     if _counts_as_open(scope):
                         admission.enter_context(self._shared.open_requests.slot())
-                    admission.enter_context(self._shared.budget.request(tenant))
+                    admission.enter_context(self._shared.budget.request(tenant, has_model=False))
             except ApiError as error:
                 app = _refusal(scope["path"], error)
             await app(scope, receive, send)

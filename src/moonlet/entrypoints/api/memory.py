@@ -36,6 +36,10 @@ class MemoryBudget:
     request must leave as much free as it holds, which keeps room for smaller ones.
 
     Of the requests that wait, those of the tenant whose last turn is longest ago go first, and then the oldest.
+
+    A request that waits for its model to be loaded may be waiting for another model's requests to end, and those may
+    need the reserve. So it moves to the shared part, even if that overdraws it. Until the overdraft has ended, the
+    reserve goes only to requests that have their model, so the budget is exceeded by one body at most.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -54,9 +58,9 @@ class MemoryBudget:
         return len(self._waiters)
 
     @contextmanager
-    def request(self, tenant: str = "") -> Iterator["BudgetAccount"]:
+    def request(self, tenant: str = "", has_model: bool = True) -> Iterator["BudgetAccount"]:
         """Opens an account, which the block's tasks and `asyncio.to_thread` inherit."""
-        account = BudgetAccount(self, tenant, next(self._clock))
+        account = BudgetAccount(self, tenant, next(self._clock), has_model)
         token = _current.set(account)
         try:
             yield account
@@ -96,6 +100,14 @@ class MemoryBudget:
                 self._place(account, 0)
             self._wake_waiters()
 
+    def leave_reserve(self, account: "BudgetAccount") -> None:
+        with self._lock:
+            if self._reserve_holder is account:
+                self._reserve_holder = None
+                account.shared = account.held - ALLOWANCE
+                self._shared_used += account.shared
+                self._wake_waiters()
+
     def _try_resize(self, account: "BudgetAccount", size: int, may_reserve: bool = True) -> bool:
         shrinks = size < account.held
         placed = self._place(account, size, may_reserve)
@@ -107,6 +119,8 @@ class MemoryBudget:
         """Puts the account's bytes in the shared part if they fit there, or else in the reserve if that is free."""
         used_by_others = self._shared_used - account.shared
         shared = max(0, size - ALLOWANCE)
+        if self._shared_used > self._shared_capacity and not account.has_model:
+            may_reserve = False
         if shared <= account.shared or used_by_others + 2 * shared <= self._shared_capacity:
             if self._reserve_holder is account:
                 self._reserve_holder = None
@@ -149,10 +163,11 @@ class MemoryBudget:
 
 
 class BudgetAccount(Account):
-    def __init__(self, budget: MemoryBudget, tenant: str, arrival: int) -> None:
+    def __init__(self, budget: MemoryBudget, tenant: str, arrival: int, has_model: bool) -> None:
         self._budget = budget
         self.tenant = tenant
         self.arrival = arrival
+        self.has_model = has_model
         self.held = 0
         self.shared = 0  # how much of `held` counts in the budget's shared part
         self.open_scratches = 0
@@ -166,6 +181,9 @@ class BudgetAccount(Account):
 
     def try_take(self, size: int) -> bool:
         return self._budget.resize(self, self.held + size, wait=False)
+
+    def leave_reserve(self) -> None:
+        self._budget.leave_reserve(self)
 
     @contextmanager
     def scratch(self, size: int = 0) -> Iterator[Callable[[int], None]]:
@@ -204,6 +222,18 @@ def give_back(size: int) -> None:
 
 def scratch(size: int = 0) -> AbstractContextManager[Callable[[int], None]]:
     return current_account().scratch(size)
+
+
+def note_wait_for_model() -> None:
+    account = current_account()
+    if isinstance(account, BudgetAccount):
+        account.leave_reserve()
+
+
+def note_model_ready() -> None:
+    account = current_account()
+    if isinstance(account, BudgetAccount):
+        account.has_model = True
 
 
 def stop_if_abandoned() -> None:

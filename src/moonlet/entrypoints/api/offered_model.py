@@ -64,7 +64,11 @@ class OfferedModel(PooledModel):
         assert self._share
         started = time.monotonic()
         engine = await asyncio.to_thread(Engine, self._share.settings, fork_server=self._fork_server)
-        service = Service(engine, self._shared.options, self._shared, self.entry.names)
+        try:
+            service = Service(engine, self._shared.options, self._shared, self.entry.names)
+        except Exception:  # The pool counts the memory as free once this returns.
+            await asyncio.to_thread(_free, engine.close)
+            raise
         service.residency = self.residency
         service.metrics.queue = self
         self.service = service

@@ -16,6 +16,7 @@ from moonlet.common.errors import EngineError, LoadError, RequestError
 from moonlet.engine.model_pool import ModelPool, NoRoomForModel
 from moonlet.entrypoints.api.description import ModelDescription
 from moonlet.entrypoints.api.errors import ApiError
+from moonlet.entrypoints.api.memory import note_model_ready, note_wait_for_model
 from moonlet.entrypoints.api.offered_model import OfferedModel
 from moonlet.entrypoints.api.options import ModelEntry
 from moonlet.entrypoints.api.served_models import ResidentModel, ServedModels, current_holder
@@ -95,7 +96,8 @@ class SeveralModels(ServedModels, Collector):
         holder = current_holder()
         with _load_errors(model):
             await model.plan(self.pool.capacity)
-            lease = await self.pool.lease(model, holder.is_session)
+            lease = await self.pool.lease(model, holder.is_session, note_wait_for_model)
+        note_model_ready()
         holder.releases.callback(self.pool.release, lease)
         if model.service is None:
             raise EngineError(f"{model.name} has crashed; the log has the cause.")
@@ -156,7 +158,11 @@ class SeveralModels(ServedModels, Collector):
         async with self._changing:
             self._check_adapter_names(entry)
             await model.plan(self.pool.capacity)
-            lease = await self.pool.lease(model) if load else None
+            try:
+                lease = await self.pool.lease(model) if load else None
+            except asyncio.CancelledError:  # The operator has left, and a load that has begun would stay for nobody.
+                model.retired = True
+                raise
             replaced = [other for other in self._all_models() if set(other.entry.names) & set(entry.names)]
             places = [place for place, other in enumerate(self.named) if other in replaced]
             self.named.insert(min(places, default=len(self.named)), model)
