@@ -14,6 +14,7 @@ from moonlet.loading.hardware import Hardware
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.needs import MemoryNeeds
 from moonlet.loading.planner import Layout
+from moonlet.models.prompter import Prompter
 from moonlet.weights.gguf.variants import variants
 
 _ELEMENT_BYTES = {"16-bit": 2, "float32": 4}
@@ -42,6 +43,7 @@ class PromptAbilities:
 
     capabilities: Json
     template: str
+    tokenizer_info: Json
 
 
 class ModelDescription:
@@ -119,6 +121,10 @@ def _read_abilities(settings: EngineConfig) -> PromptAbilities:
     spec = ModelSpec.of(settings, update=False)
     prompter = make_prompter(spec, trusted=False)
     with closing(prompter.reader):
-        return PromptAbilities(
-            capabilities_of(settings, spec.tasks, prompter, voices=[]), prompter.template_source or ""
-        )
+        capabilities = capabilities_of(settings, spec.tasks, prompter, voices=[])
+        return PromptAbilities(capabilities, prompter.template_source or "", describe_tokenizer(prompter))
+
+
+def describe_tokenizer(prompter: Prompter) -> Json:
+    tokenizer_class = type(prompter.tokenizer).__name__
+    return {**prompter.token_names, "tokenizer_class": tokenizer_class, "chat_template": prompter.template_source}

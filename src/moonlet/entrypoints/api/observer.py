@@ -66,9 +66,11 @@ class Observer:
 
 def _new_record(scope: Scope) -> RequestRecord:
     client = scope.get("client")
+    headers = Headers(scope=scope)
     return RequestRecord(
         method=scope.get("method", "GET"),
         path=scope["path"],
         client=client[0] if client else None,
-        id=Headers(scope=scope).get("x-request-id"),
+        from_page="origin" in headers,
+        id=headers.get("x-request-id"),
     )

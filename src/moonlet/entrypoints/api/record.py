@@ -21,6 +21,7 @@ class RequestRecord:
     method: str = ""
     path: str = ""
     client: str | None = None
+    from_page: bool = False  # it has an Origin header, which browsers add
     id: str | None = None  # the reply's id, or until there is one the client's X-Request-Id
     model: str | None = None  # the first name of the model that the request has reached
     status: int = CLIENT_LEFT  # until another is sent

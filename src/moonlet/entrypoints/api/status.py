@@ -4,6 +4,7 @@ from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
+from moonlet.entrypoints.api.description import describe_tokenizer
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.served_models import ServedModels
 from moonlet.entrypoints.api.transport import error_response, json_response
@@ -40,11 +41,16 @@ def add_routes(app: FastAPI, models: ServedModels) -> None:
 
     @app.get("/tokenizer_info")
     async def tokenizer_info(request: Request) -> Response:
-        service = await models.service(request.query_params.get("model"))
-        engine = service.engine
-        prompter = engine.prompter
-        info = {"tokenizer_class": type(engine.tokenizer).__name__, "model_max_length": engine.memory.context_length}
-        return json_response({**prompter.token_names, **info, "chat_template": prompter.template_source})
+        # This loads no weights, because any web page can have a browser send a GET, and without an Origin header.
+        name = request.query_params.get("model", "")
+        card = await models.card(name)
+        description = await models.description(name)
+        loaded = [model.service for model in models.loaded_models() if model.description is description]
+        if loaded:
+            info = describe_tokenizer(loaded[0].engine.prompter)
+        else:
+            info = (await description.abilities()).tokenizer_info
+        return json_response(info | {"model_max_length": card["max_model_len"]})
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache(request: Request) -> Response:
