@@ -1,3 +1,4 @@
+import contextlib
 import json
 import random
 import re
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ollama
 import psutil
 import pytest
+from websockets.sync.client import connect
 
 from fixtures import gguf_files
 from fixtures.other_apps import home, name_in_ollama, ollama_manifest  # noqa: F401
@@ -56,12 +58,19 @@ def loaded(server):
     return {model["name"] for model in server.http.get("/api/ps").json()["models"]}
 
 
+def realtime(server, model):
+    url = f"{server.url.replace('http', 'ws')}/v1/realtime?model={model}"
+    return connect(url, additional_headers={"Authorization": "Bearer op"})
+
+
 def test_each_model_has_its_own_names_and_settings(server, expected):
     cards = {card["id"]: card for card in server.http.get("/v1/models").json()["data"]}
     assert list(cards) == ["a", "first", "b", "c"]
     assert [card["status"] for card in cards.values()] == ["loaded", "loaded", "loaded", "unloaded"]
     assert cards["b"]["max_model_len"] == 64 < cards["a"]["max_model_len"]
     assert server.http.get("/v1/models/c").json()["capabilities"]["inputs"] == ["text"]
+    assert "messages" in server.http.get("/tokenizer_info", params={"model": "c"}).json()["chat_template"]
+    assert server.http.get("/tokenizer_info", params={"model": "b"}).json()["model_max_length"] == 64
     assert loaded(server) == {"a", "b"}
     assert complete(server, None) == complete(server, "first") == expected["a"]
     error = server.chat(model="d", messages=[]).json()["error"]
@@ -96,6 +105,39 @@ def test_a_crash_costs_only_that_models_running_requests(server, expected):
     assert "Killed" in str(service.engine.stopped)
     assert server.http.get("/health").status_code == 200
     assert [complete(server, name) for name in "ba"] == [expected["b"], expected["a"]]
+
+
+def test_a_request_that_waits_for_a_model_leaves_the_memory_to_those_that_it_waits_for(server):
+    budget = server.models.shared.budget
+    complete(server, "a")
+    complete(server, "b")
+    waiting = server.models.named[2]
+    body = {"model": "c", "prompt": PROMPT, "max_tokens": 1, "user": "x" * 13 * 2**20}  # It needs the reserve.
+    with ThreadPoolExecutor(1) as client, contextlib.ExitStack() as sessions:
+        for name in "ab":
+            sessions.enter_context(realtime(server, name))
+        reply = client.submit(server.http.post, "/v1/completions", json=body)
+        eventually(lambda: waiting.waiting)
+        with budget.request() as running:
+            assert running.try_take(budget.largest)
+    assert reply.result().status_code == 200
+
+
+def test_a_session_keeps_its_model(server):
+    with realtime(server, "a") as session:
+        session.recv()
+        session.send(json.dumps({"type": "session.update", "session": {"model": "b"}}))
+        assert "connect again" in json.loads(session.recv())["error"]["message"]
+
+
+def test_a_model_may_have_a_name_of_openais(server, llama):
+    entry = {"model": str(llama), "served_model_name": "gpt-mine"}
+    assert server.http.post("/v1/models", json=entry).status_code == 200
+    for asked, reached in ("gpt-mine", "gpt-mine"), ("gpt-realtime", "a"):
+        with realtime(server, asked) as session:
+            assert json.loads(session.recv())["session"]["model"] == reached
+    server.client.models.delete("gpt-mine")
+    eventually(lambda: "gpt-mine" not in loaded(server))
 
 
 def test_keep_alive(server):
@@ -159,6 +201,8 @@ def test_a_server_without_names_offers_the_disk_and_only_the_operator_downloads(
         for name in "someone/model", str(llama):
             assert server.chat(model=name, messages=[]).status_code == 404
         assert "moonlet pull" in server.http.post("/v1/models", json={"model": "someone/model"}).text
+        from_page = server.http.post("/api/pull", json={"model": "someone/model"}, headers={"Origin": server.url})
+        assert from_page.status_code == 403 and "web page" in from_page.text
         assert not hub.downloads and not hub.ranges
         *progress, last = client.pull("hf.co/someone/model", stream=True)
         assert last.status == "success" and progress[-1].completed == progress[-1].total > 0

@@ -108,7 +108,8 @@ def _post_route(
     models: ServedModels, schema: type[ModelRequest], endpoint: Endpoint
 ) -> Callable[[Request], Awaitable[Response]]:
     async def handle(request: Request, body: ModelRequest) -> Response:
-        service = await models.service(body.model)
+        is_audio = request.scope["path"].startswith("/v1/audio/")
+        service = await (models.audio_service if is_audio else models.service)(body.model)
         body.request_id = request.headers.get("x-request-id") or body.request_id
         try:
             return await endpoint(service, body)

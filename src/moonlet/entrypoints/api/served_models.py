@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from moonlet.common.errors import EngineError, RequestError
+from moonlet.entrypoints.api.audio.names import is_openai_name
 from moonlet.entrypoints.api.description import ModelDescription
 from moonlet.entrypoints.api.record import current_record
 from moonlet.entrypoints.api.service import Service, unknown_model
@@ -62,6 +63,12 @@ class ServedModels(ABC):
         service = await self._acquire(name)
         current_record().model = service.names[0]
         return service.for_name(name)
+
+    async def audio_service(self, name: str | None) -> Service:
+        """Does the same, but the name of one of OpenAI's models means the default, unless a model here has it."""
+        if name and is_openai_name(name) and not await self.offers(name):
+            name = None
+        return await self.service(name)
 
     async def _listed_name(self, name: str) -> str:
         """Return the name in /v1/models for which a request's `model` stands."""

@@ -90,7 +90,8 @@ class Service:
         """Return the service as a request sees it that has asked for one of the `offered_names`."""
         adapter = self.engine.adapters.find(name)
         if adapter is None:
-            self.check_model(name)  # An adapter may have been unloaded a moment ago.
+            if name and name not in self.names:  # An adapter may have been unloaded a moment ago.
+                raise unknown_model(name, self.names)
             return self
         adapted = copy.copy(self)
         adapted.names = [adapter.name]
@@ -135,10 +136,6 @@ class Service:
         return self.request(
             Prompt(tokens), params if params.ignore_eos else replace(params, stop_token_ids=stops), cache_salt
         )
-
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.names:
-            raise unknown_model(name, self.names)
 
     def prompt(self, conversation: Conversation) -> Prompt:
         """Endpoints call this and the next two methods, not the engine's, so that all work carries its tenant."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import BeforeValidator
 
 from moonlet.common.errors import RequestError
 
@@ -16,9 +16,8 @@ _OPENAI_VOICES = {  # by the voice of Qwen3-Omni that is most like them
 _STAND_INS = {openai_voice: voice for voice, names in _OPENAI_VOICES.items() for openai_voice in names}
 
 
-def without_openai_name(model: str | None) -> str | None:
-    """Return None, which means the server's model, in place of the name of one of OpenAI's."""
-    return None if model and model.startswith(_OPENAI_MODEL_PREFIXES) else model
+def is_openai_name(model: str) -> bool:
+    return model.startswith(_OPENAI_MODEL_PREFIXES)
 
 
 def _voice_name(voice: object) -> object:
@@ -26,7 +25,6 @@ def _voice_name(voice: object) -> object:
     return voice.get("id") if isinstance(voice, dict) else voice
 
 
-AnyModel = Annotated[str | None, AfterValidator(without_openai_name)]
 VoiceName = Annotated[str, BeforeValidator(_voice_name)]
 
 

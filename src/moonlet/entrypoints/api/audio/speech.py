@@ -14,7 +14,7 @@ from moonlet.common.errors import PromptTooLarge, RequestError
 from moonlet.common.sampling import SamplingParams
 from moonlet.engine.replies import Replies
 from moonlet.engine.request import Request
-from moonlet.entrypoints.api.audio.names import AnyModel, VoiceName, resolve_voice
+from moonlet.entrypoints.api.audio.names import VoiceName, resolve_voice
 from moonlet.entrypoints.api.dialects.base import Harmless, Unsupported
 from moonlet.entrypoints.api.dialects.fields import ModelRequest
 from moonlet.entrypoints.api.errors import ApiError
@@ -36,7 +36,6 @@ _OWN_SAMPLING = "the talker samples by the checkpoint's settings, or greedily wi
 
 
 class SpeechRequest(ModelRequest):
-    model: AnyModel = None
     input: str = Field(max_length=4096)
     voice: VoiceName = ""
     instructions: str = Field("", max_length=4096)

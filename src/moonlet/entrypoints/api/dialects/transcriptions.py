@@ -17,7 +17,6 @@ from moonlet.common.errors import PromptTooLarge, RequestError
 from moonlet.engine.request import Request
 from moonlet.entrypoints.api.audio import subtitles, transcription
 from moonlet.entrypoints.api.audio.forms import ListOrOne
-from moonlet.entrypoints.api.audio.names import AnyModel
 from moonlet.entrypoints.api.audio.segments import AudioSegment, SegmentedAudio, segment_audio
 from moonlet.entrypoints.api.dialects.base import Harmless, Unsupported
 from moonlet.entrypoints.api.dialects.fields import GenerationRequest, finite
@@ -38,7 +37,6 @@ _AUTOMATIC_CHUNKS = Unsupported(
 class TranscriptionRequest(GenerationRequest):
     default_target_language: ClassVar[str] = ""
 
-    model: AnyModel = None
     file: bytes
     language: str = ""
     languages: Annotated[transcription.Languages, ListOrOne] = []

@@ -4,7 +4,7 @@ import asyncio
 import math
 
 from moonlet.common.errors import RequestError
-from moonlet.entrypoints.api.audio.names import without_openai_name
+from moonlet.entrypoints.api.audio.names import is_openai_name
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.realtime import events
 from moonlet.entrypoints.api.realtime.conversation import RealtimeConversation
@@ -25,8 +25,12 @@ _PARSED_BYTES_PER_JSON_BYTE = 8
 
 
 class RealtimeConnection:
-    def __init__(self, service: Service, send: SendEvent, hold_memory: HoldMemory, session: Session) -> None:
+    def __init__(
+        self, service: Service, send: SendEvent, hold_memory: HoldMemory, session: Session, model: str | None
+    ) -> None:
+        """`model` is as the URL spells it."""
         self._service = service
+        self._model_names = {model, *service.names}
         self._send = send
         self._hold_memory = hold_memory
         self._session_id = new_id("sess")
@@ -81,7 +85,9 @@ class RealtimeConnection:
 
     def _update_session(self, event: events.SessionUpdate) -> None:
         session = self._session.updated(event.session, self._service.engine, "session")
-        self._service.check_model(without_openai_name(session.model))
+        if session.model and session.model not in self._model_names and not is_openai_name(session.model):
+            reason = f"This session's model is {self._service.names[0]}; for another, connect again with ?model=NAME."
+            raise ApiError(400, reason, "model")
         size = _PARSED_BYTES_PER_JSON_BYTE * len(to_json(session.model_dump()))
         self._reserve(size)
         self._session = session

@@ -11,7 +11,6 @@ from starlette.types import Message
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from moonlet.common.errors import MoonletError
-from moonlet.entrypoints.api.audio.names import without_openai_name
 from moonlet.entrypoints.api.body import parse_json
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.memory import ALLOWANCE, take_async
@@ -36,17 +35,18 @@ class Realtime:
         self._options = models.shared.options
 
     async def serve(self, socket: WebSocket) -> None:
+        model = socket.query_params.get("model")
         with ExitStack() as held, suppress(WebSocketDisconnect):
             try:
                 held.enter_context(self._shared.realtime_sessions.slot())
-                service = await self._models.service(without_openai_name(socket.query_params.get("model")))
+                service = await self._models.audio_service(model)
                 session = self._first_session(service, socket)
             except (ApiError, MoonletError) as error:
                 await socket.send_denial_response(error_response(socket.url.path, error))
                 return
             await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
             outbox = Outbox(held.enter_context(self._memory()))
-            connection = RealtimeConnection(service, outbox.send, held.enter_context(self._memory()), session)
+            connection = RealtimeConnection(service, outbox.send, held.enter_context(self._memory()), session, model)
             await self._run(socket, connection, outbox)
 
     def _first_session(self, service: Service, socket: WebSocket) -> Session:
