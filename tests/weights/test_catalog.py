@@ -81,6 +81,19 @@ def test_lm_studios_names_and_moved_folders(home, llama):  # noqa: F811
     assert name_on_disk("maker/Tiny-GGUF:Q2_K", None) is None
 
 
+def test_lm_studios_catalog_keys(home, hub, llama):  # noqa: F811
+    file = gguf_files.decoder(llama).write(home / ".lmstudio/models/community/Tiny-It-GGUF/Tiny-Q8_0.gguf")
+    definition = home / ".lmstudio/hub/models/maker/tiny/model.yaml"
+    definition.parent.mkdir(parents=True)
+    definition.write_text("model: maker/tiny\nbase:\n  - key: community/tiny-mlx\n  - key: community/tiny-it-gguf\n")
+    assert name_on_disk("maker/tiny", None) == name_on_disk("maker/tiny@q8_0", None) == "community/Tiny-It-GGUF:Q8_0"
+    assert name_on_disk("Maker/Tiny", None) is None
+    assert opened("maker/tiny").shards() == [file]
+    hub.publish("maker/tiny", llama)
+    assert main(["pull", "maker/tiny", "--revision", "main"]) == 0
+    assert opened("maker/tiny").quantization != "gguf"
+
+
 def test_pull_makes_a_model_usable_without_the_hub(hub, llama):
     hub.publish("someone/model", llama)
     with pytest.raises(LoadError, match="moonlet pull"):

@@ -11,7 +11,7 @@ from moonlet.common.errors import LoadError
 from moonlet.weights.files import Files, split_model_name
 from moonlet.weights.gguf.variants import choose_variant, variants
 from moonlet.weights.hub.cache import Repository
-from moonlet.weights.other_apps.lm_studio import find_lm_studio_model, lm_studio_models
+from moonlet.weights.other_apps.lm_studio import find_lm_studio_key, find_lm_studio_model, lm_studio_models
 from moonlet.weights.other_apps.ollama import find_ollama_model, ollama_models
 
 
@@ -39,7 +39,7 @@ def name_on_disk(spelled: str, download_dir: str | None) -> str | None:
     cached = _cached_models(download_dir)
     if spelled in cached:
         return spelled
-    if other_apps := find_ollama_model(spelled) or find_lm_studio_model(spelled):
+    if other_apps := find_ollama_model(spelled) or find_lm_studio_model(spelled) or find_lm_studio_key(spelled):
         return other_apps.name
     repository, variant = split_model_name(spelled)
     by_file = {

@@ -17,7 +17,7 @@ from moonlet.weights.gguf.variants import is_gguf, only_gguf
 from moonlet.weights.hugging_face import HuggingFaceCheckpoint, IsAdapter
 from moonlet.weights.lora.opening import base_of, files_on_disk, open_adapter
 from moonlet.weights.lora.peft import is_adapter
-from moonlet.weights.other_apps.lm_studio import find_lm_studio_model
+from moonlet.weights.other_apps.lm_studio import find_lm_studio_key, find_lm_studio_model
 from moonlet.weights.other_apps.ollama import find_ollama_model
 from moonlet.weights.tokenizer_files import TokenizerFiles
 
@@ -90,7 +90,11 @@ def _open_from_other_app(config: ModelConfig) -> Checkpoint | None:
         if ollama.projector and not config.mmproj:
             config = replace(config, mmproj=str(ollama.projector))
         return _read_checkpoint(config, ollama.weights.name, Files(ollama.name, ollama.blobs))
-    if lm_studio := find_lm_studio_model(config.model):
+    lm_studio = find_lm_studio_model(config.model)
+    # A key such as openai/gpt-oss-20b also names a repository on the Hub, which wins if it has been downloaded.
+    if not lm_studio and not _repository(config.model, None, config).has_weights():
+        lm_studio = find_lm_studio_key(config.model)
+    if lm_studio:
         return _read_checkpoint(config, lm_studio.files[0], Files(lm_studio.name, lm_studio.folder))
     return None
 

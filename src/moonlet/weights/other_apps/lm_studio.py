@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import yaml
 
 from moonlet.common.errors import LoadError
 from moonlet.weights.files import Files, split_model_name
@@ -14,6 +15,16 @@ from moonlet.weights.gguf.variants import choose_variant, variants
 
 class _Settings(msgspec.Struct, rename="camel"):
     downloads_folder: str = ""
+
+
+class _Base(msgspec.Struct):
+    key: str  # PUBLISHER/REPOSITORY
+
+
+class _Definition(msgspec.Struct):
+    """A model.yaml, by which a key of LM Studio's own catalog stands for some repositories."""
+
+    base: list[_Base]
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,21 @@ def find_lm_studio_model(name: str) -> LmStudioModel | None:
         with suppress(LoadError):  # another publisher, or the Hub, may have the variant
             file = choose_variant([file for model in in_folder for file in model.files], variant, repository)
             return next(model for model in in_folder if file in model.files)
+    return None
+
+
+def find_lm_studio_key(name: str) -> LmStudioModel | None:
+    """`name` is a key of LM Studio's catalog, such as qwen/qwen3-4b, perhaps with @TYPE.
+
+    Case matters, because Qwen/Qwen3-4B is another model: the maker's own on the Hub.
+    """
+    key, at, tag = name.partition("@")
+    with suppress(OSError, yaml.YAMLError, msgspec.ValidationError):
+        for path in _home().glob("hub/models/*/*/model.yaml"):
+            if "/".join(path.parts[-3:-1]) == key:
+                for base in msgspec.convert(yaml.safe_load(path.read_bytes()), _Definition).base:
+                    if model := find_lm_studio_model(base.key + at + tag):
+                        return model
     return None
 
 
