@@ -96,8 +96,12 @@ def test_only_a_client_that_keeps_up_is_written_to_directly(unsent, closing, wan
     async def send(message):
         sent.append(message.get("body"))
 
+    def buffer_size():
+        assert not closing  # asyncio's TLS transport raises then
+        return unsent
+
     sent = []
-    transport = SimpleNamespace(get_write_buffer_size=lambda: unsent, is_closing=lambda: closing)
+    transport = SimpleNamespace(get_write_buffer_size=buffer_size, is_closing=lambda: closing)
     scope = {"http_version": "1.1", "method": "POST", "state": {"moonlet.transport": transport}}
     stream = EventStream(events(), keep_alive=0)
     asyncio.run(stream(scope, asyncio.Event().wait, send))

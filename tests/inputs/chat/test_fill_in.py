@@ -15,10 +15,13 @@ def test_a_suffix_is_laid_out_as_qwens_model_card_shows_and_stays_text(llama, tm
         script(server.engine, "pass<|file_sep|>more")
         [choice] = server.http.post("/v1/completions", json=body).json()["choices"]
         assert server.http.post("/v1/completions", json=body | {"echo": True}).json()["error"]["param"] == "echo"
+        in_ollama = {"prompt": body["prompt"], "suffix": body["suffix"], "stream": False}
+        generated = server.http.post("/api/generate", json=in_ollama).json()
     tokens = choice["prompt_token_ids"]
     assert tokenizer.decode(tokens, False) == "<|fim_prefix|>def f({a}):<|fim_suffix|># <|fim_middle|><|fim_middle|>"
     assert tokens.count(tokenizer.token_to_id("<|fim_middle|>")) == 1
     assert (choice["text"], choice["finish_reason"]) == ("pass", "stop")
+    assert (generated["response"], generated["prompt_eval_count"]) == ("pass", len(tokens))
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,8 @@ class EventStream(StreamingResponse):
         transport = self._transport
         if transport is None or self._writing.locked():
             return False
-        return not (transport.get_write_buffer_size() or transport.is_closing())
+        # The order matters: a TLS transport that has lost its connection raises when asked for its buffer's size.
+        return not (transport.is_closing() or transport.get_write_buffer_size())
 
     def write_now(self, text: str) -> None:
         """Writes text that is not empty while the generator of events waits. `http_protocol.py` says why."""

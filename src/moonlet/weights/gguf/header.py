@@ -92,7 +92,19 @@ class _HeaderReader:
         return self.numbers(code, 1)[0]
 
     def string(self) -> str:
-        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+        return self.strings(1)[0]
+
+    def strings(self, count: int) -> list[str]:
+        """A vocabulary and its merges are up to a million strings, so this loop calls no other method."""
+        read = self.file.read
+        strings = []
+        for _ in range(count):
+            length = int.from_bytes(read(8), "little")
+            self.position += 8 + length
+            if self.position > self.end:
+                raise EOFError
+            strings.append(read(length).decode("utf-8", "replace"))
+        return strings
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:
@@ -103,6 +115,8 @@ class _HeaderReader:
         count = self.number("Q")
         if kind in _NUMBERS:
             return list(self.numbers(_NUMBERS[kind], count))
+        if kind == _STRING:
+            return self.strings(count)
         return [self.value(kind) for _ in range(count)]
 
     def record(self, path: Path) -> TensorInfo:
