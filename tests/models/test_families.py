@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
@@ -10,7 +11,10 @@ from fixtures import families
 from fixtures.oracle import assert_matches, greedy
 from fixtures.replies import chat_reply, generate_reply
 from fixtures.samples import image_part, media_part, picture, prompt_text, user, video_file
-from moonlet import LLM
+from moonlet import LLM, LoadError
+from moonlet.models.gemma.config import GemmaTextConfig
+from moonlet.models.qwen.qwen2_5_vl import WindowedVisionConfig
+from moonlet.weights.config_schema import parse_config
 
 PROMPT = np.random.default_rng(0).integers(1, 400, 5 * families.WINDOW).tolist()
 TEXT_MODELS = ["llama3", "mistral", "mixtral", "qwen2", "qwen2_moe", "glm", "glm_flash", "gemma3_text", "gpt_oss"]
@@ -38,6 +42,24 @@ def test_whole_and_in_chunks(name, tmp_path):
 def test_on_two_ranks(name, tmp_path):
     """These two have what ranks must share in a new way: norms after a sum, sinks, and the biases of experts."""
     check(getattr(families, name)(tmp_path), tensor_parallel_size=2)
+
+
+def test_a_stray_default_type_leaves_gemmas_scaling_in_force():
+    rope = {"full_attention": {"rope_type": "linear", "factor": 8.0}, "rope_type": "default", "rope_theta": None}
+    config = parse_config(families.SIZES | {"rope_parameters": rope}, GemmaTextConfig, "config.json")
+    assert (config.rope.kind, config.rope.factor, config.window_rope.kind) == ("linear", 8, "default")
+
+
+def test_qwen2_5_vls_encoder_has_the_defaults_of_transformers():
+    ours = parse_config({"hidden_size": 1280}, WindowedVisionConfig, "config.json")
+    theirs = transformers.Qwen2_5_VLVisionConfig(hidden_size=1280)
+    for key in set(ours.__struct_fields__) & set(theirs.to_dict()):
+        assert np.array_equal(getattr(ours, key), getattr(theirs, key)), key
+
+
+def test_a_decoder_that_is_not_causal_is_refused(tmp_path):
+    with pytest.raises(LoadError, match="is_causal"):
+        LLM(families.qwen2(tmp_path), hf_overrides={"is_causal": False})
 
 
 def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):

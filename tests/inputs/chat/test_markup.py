@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -6,7 +7,7 @@ from hypothesis import strategies as st
 
 from fixtures.miniatures import SPECIAL, trained_tokenizer
 from moonlet import RequestError
-from moonlet.inputs.chat.markup import Escaper
+from moonlet.inputs.chat.markup import Escaper, alternatives
 from moonlet.inputs.chat.template import Template
 from moonlet.inputs.chat.tokenizer import JsonTokenizer
 
@@ -30,6 +31,15 @@ def test_client_text_stays_text_even_when_a_template_trims_and_joins_it(parts):
     tokens = TOKENIZER.encode(template.render(ESCAPE({"parts": parts})))
     assert tokens == [1, *TOKENIZER.encode_text("".join(part.strip() for part in parts)), 0]
     assert not set(tokens[1:-1]) & set(TOKENIZER.control.values())
+
+
+@given(st.lists(st.text("<|a", min_size=1, max_size=4), min_size=1), st.text("<|a"), st.booleans())
+def test_the_longest_name_is_matched(names, text, deeply_nested):
+    if deeply_nested:
+        names = [*names, *("a" * length for length in range(1, 12))]
+        text += "a" * 21
+    plain = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    assert alternatives(names).split(text) == re.split(f"({plain})", text)
 
 
 def test_keys_and_values_stay_text_through_tojson():

@@ -2,6 +2,7 @@
 
 import json
 
+import ollama
 import pytest
 
 from fixtures import families
@@ -46,7 +47,15 @@ def messages(server):
     return thought.thinking, call.name, call.input
 
 
-@pytest.mark.parametrize("ask", [chat, responses, messages])
+def ollama_chat(server):
+    client = ollama.Client(server.url, headers=server.http.headers)
+    [model] = client.list().models
+    chunks = list(client.chat(model.model, ASK, tools=[tool(SCHEMA)], think="high", stream=True))
+    [call] = [call for chunk in chunks for call in chunk.message.tool_calls or ()]
+    return "".join(chunk.message.thinking or "" for chunk in chunks), call.function.name, call.function.arguments
+
+
+@pytest.mark.parametrize("ask", [chat, responses, messages, ollama_chat])
 def test_effort_reasoning_and_a_call(ask, server, script, monkeypatch):
     prompts = []
     make_replies = server.engine.replies

@@ -5,20 +5,33 @@ swapped for a lone surrogate, which no valid text holds. The rendered prompt is 
 that are left, which the template wrote, and the characters are swapped back.
 """
 
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping
+from itertools import groupby
 from typing import Any
 
 _FIRST_SURROGATE = 0xD800
 _NUM_SURROGATES = 0x800
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_MAX_NESTING = 8  # of the groups in a pattern
 
 
 def alternatives(names: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of `names` as its one group, so that `split` keeps them."""
-    choices = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    choices = _longest_of(set(names), _MAX_NESTING)
     never_matches = "(?!)"
     return re.compile(f"({choices or never_matches})")
+
+
+def _longest_of(names: Collection[str], nesting: int) -> str:
+    """Names that begin alike share a branch. Gemma has 6,000, and `re` would try each at every "<" of a text."""
+    if len(names) < 2 or not nesting:
+        return "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    shared = os.path.commonprefix(list(names))  # noqa: RUF071 - these are no paths
+    rests = sorted((name.removeprefix(shared) for name in names), reverse=True)  # An empty one comes last.
+    branches = [_longest_of(list(group), nesting - 1) for _, group in groupby(rests, lambda rest: rest[:1])]
+    return f"{re.escape(shared)}(?:{'|'.join(branches)})"
 
 
 def well_formed(text: str) -> str:

@@ -56,6 +56,7 @@ class TextConfig(TransformerConfig, kw_only=True):
     num_hidden_layers: PositiveInt
     max_position_embeddings: PositiveInt
     tie_word_embeddings: bool = False
+    is_causal: bool = True  # Some embedding models let each token of a decoder see the whole text.
 
     @property
     def context_length(self) -> int:
@@ -80,7 +81,7 @@ def merged_rope(*sections: RopeConfig) -> RopeConfig:
 
 def decoder_config(config: TextConfig, rotary: Rotary, **overrides: Any) -> DecoderConfig:
     """`overrides` are fields of `DecoderConfig`."""
-    supports_only(config, hidden_act=config.supported_act, mlp_bias=False)
+    supports_only(config, hidden_act=config.supported_act, mlp_bias=False, is_causal=True)
     fields: dict[str, Any] = {
         "vocabulary": config.vocab_size,
         "hidden": config.hidden_size,

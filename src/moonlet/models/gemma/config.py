@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from msgspec import field
+from msgspec.structs import replace
 
 from moonlet.layers.rotary import RopeConfig
 from moonlet.models.decoders.config import merged_rope
@@ -46,8 +47,11 @@ class GemmaTextConfig(SlidingTextConfig, kw_only=True):
 
     @property
     def rope(self) -> RopeConfig:
-        by_type = self.rope_parameters
-        return merged_rope(RopeConfig(rope_theta=self.rope_theta), by_type.full_attention, by_type, self.rope_scaling)
+        """transformers 5.2 may save a type of "default" beside the sections, which must not undo their scaling."""
+        outer = self.rope_parameters
+        if outer.kind == "default":
+            outer = replace(outer, rope_type=None, type=None)
+        return merged_rope(RopeConfig(rope_theta=self.rope_theta), outer.full_attention, outer, self.rope_scaling)
 
     @property
     def window_rope(self) -> RopeConfig:

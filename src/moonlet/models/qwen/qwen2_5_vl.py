@@ -22,6 +22,9 @@ _THETA = 10000
 
 
 class WindowedVisionConfig(QwenVisionConfig, kw_only=True):
+    """transformers 4.49 leaves out whatever equals these defaults."""
+
+    out_hidden_size: PositiveInt = 3584
     depth: PositiveInt = 32
     intermediate_size: PositiveInt = 3420
     num_heads: PositiveInt = 16

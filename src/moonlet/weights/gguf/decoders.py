@@ -192,7 +192,7 @@ def _gpt_oss(keys: Metadata, views: Views) -> Config:
 def _glm(keys: Metadata, views: Views) -> Config:
     return {
         "architectures": ["Glm4MoeForCausalLM"],
-        **_grouped_experts(keys),
+        **_grouped_experts(keys, views),
         "attention_bias": _has_qkv_bias(views),
         "use_qk_norm": "blk.0.attn_q_norm.weight" in views,
         "partial_rotary_factor": keys["rope.dimension_count"] / _head_dim(keys),
@@ -237,7 +237,7 @@ def _deepseek(keys: Metadata, views: Views) -> Config:
     value_width = keys.get("attention.value_length_mla") or keys["attention.value_length"]
     return {
         "architectures": ["DeepseekV3ForCausalLM"],
-        **_grouped_experts(keys),
+        **_grouped_experts(keys, views),
         "q_lora_rank": keys.get("attention.q_lora_rank"),
         "kv_lora_rank": keys["attention.kv_lora_rank"],
         "qk_rope_head_dim": keys["rope.dimension_count"],
@@ -246,8 +246,11 @@ def _deepseek(keys: Metadata, views: Views) -> Config:
     }
 
 
-def _grouped_experts(keys: Metadata) -> Config:
-    sigmoid = keys.get("expert_gating_func") == ExpertGatingFuncType.SIGMOID
+def _grouped_experts(keys: Metadata, views: Views) -> Config:
+    # Many files of GLM-4.7-Flash do not name the router's function. Only a sigmoid's scores have a bias.
+    has_bias = any(name.endswith(".exp_probs_b.bias") for name in views)
+    usual = ExpertGatingFuncType.SIGMOID if has_bias else ExpertGatingFuncType.SOFTMAX
+    sigmoid = keys.get("expert_gating_func", usual) == ExpertGatingFuncType.SIGMOID
     return {
         "first_k_dense_replace": keys.get("leading_dense_block_count", 0),
         "n_routed_experts": keys.get("expert_count"),

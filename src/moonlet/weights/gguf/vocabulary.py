@@ -70,6 +70,8 @@ _SAMPLING = {
 
 # The converter makes control tokens of these too, but replies must keep them.
 _MARKER = re.compile(r"</?think>|<\|tool_calls?_\w+\|>")
+# The files of many fine-tunes of Gemma have these as ordinary pieces, which no text would be encoded to.
+_GEMMA_CONTROL = frozenset(("<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<end_of_image>"))
 
 
 class GgufVocabulary:
@@ -86,7 +88,10 @@ class GgufVocabulary:
         if model == "gpt2" and pre not in _SPLITTINGS:
             raise LoadError(f"{name} splits text as {pre!r} (tokenizer.ggml.pre), not as {', '.join(_SPLITTINGS)}.")
         self._tokens: list[str] = self._keys["tokens"]
-        self._types: list[int] = self._keys["token_type"]
+        self._types: list[int] = [
+            TokenType.CONTROL if token in _GEMMA_CONTROL else type
+            for token, type in zip(self._tokens, self._keys["token_type"], strict=True)
+        ]
         self._added = {
             id: {"content": token, "special": type != TokenType.USER_DEFINED and not _MARKER.match(token)}
             for id, (token, type) in enumerate(zip(self._tokens, self._types, strict=True))
