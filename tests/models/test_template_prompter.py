@@ -128,6 +128,16 @@ def test_a_described_tool_cannot_write_control_tokens(tmp_path):
     assert tokens.count(control["<｜Assistant｜>"]) == tokens.count(control["<｜tool▁sep｜>"]) == 1
 
 
+@pytest.mark.parametrize("name", ["our own", "deepseekv3", "deepseekv3_v2", "deepseekv3_v3", "deepseekv3_v4"])
+def test_each_of_deepseeks_rounds_of_calls_has_a_whole_section(name, tmp_path):
+    prompter = families.prompter(tmp_path, "deepseek", None if name == "our own" else published(name))
+    section = (
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n"
+        '```json\n{"city": "Köln", "days": 2}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>'
+    )
+    assert text_of(prompter, [*TURNS[:3], *TURNS[1:3]], tools=TOOLS).count(section) == 2
+
+
 def test_gpt_oss_keeps_what_led_to_a_call_until_it_has_answered(tmp_path):
     prompter = families.prompter(tmp_path, "gpt_oss", published("gptoss"))
     earlier, later = (replace(TURNS[1], content=f"{word} text", reasoning=f"{word} thought") for word in ("old", "new"))

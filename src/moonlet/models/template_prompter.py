@@ -8,10 +8,15 @@ from typing import Any
 
 from moonlet.inputs.chat.conversation import Conversation, Message
 from moonlet.inputs.chat.formats import markers_of
-from moonlet.inputs.chat.history import one_call_per_turn, text_before_calls
-from moonlet.inputs.chat.markers import CALLS, HarmonyCalls, LlamaCalls, Markers, MistralCalls
+from moonlet.inputs.chat.history import one_call_per_turn
+from moonlet.inputs.chat.markers import CALLS, HarmonyCalls, LlamaCalls, Markers, MistralCalls, TaggedCalls
 from moonlet.inputs.chat.markup import well_formed
-from moonlet.inputs.chat.tool_prompt import can_describe, with_calls_as_text, with_tools_described
+from moonlet.inputs.chat.tool_prompt import (
+    can_describe,
+    with_calls_as_text,
+    with_tagged_calls_as_text,
+    with_tools_described,
+)
 from moonlet.models.prompter import Prompter
 
 
@@ -42,19 +47,19 @@ class TemplatePrompter(Prompter):
             messages = one_call_per_turn(messages)
         if isinstance(self.markers.calls, MistralCalls):
             messages = [_with_mistral_ids(message) for message in messages]
-        if self._template and self._template.calls_need_null_content:
-            messages = text_before_calls(messages)
         return super().render(replace(conversation, messages=messages))
 
     def amended(self, variables: dict[str, Any]) -> dict[str, Any]:
         assert self._template
         messages = variables["messages"]
         call_format = self.markers.calls
-        if self._template.calls_need_null_content:
-            messages = [each | {"content": None} if "tool_calls" in each else each for each in messages]
         if call_format and self._describes_tools:
             if call_format == CALLS["hermes"] and "tool_calls" not in (self.template_source or ""):
                 messages = with_calls_as_text(messages)
+            # The first templates of DeepSeek-V3 and R1 open a section only for a conversation's first call.
+            sample = self._template.two_rounds_of_calls
+            if isinstance(call_format, TaggedCalls) and sample.count(call_format.section) < 2:
+                messages = with_tagged_calls_as_text(messages, call_format)
             if variables["tools"]:
                 messages = with_tools_described(messages, variables["tools"], call_format)
         return variables | {"messages": messages}

@@ -66,7 +66,7 @@ def test_an_mmproj_may_be_named(smolvlm, model, mmproj, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "fault"),
     [
-        ({"clip.projector_type": "gemma3"}, "its projector is gemma3"),
+        ({"clip.projector_type": "pixtral"}, "its projector is pixtral"),
         ({"clip.projector_type": "kimivl"}, "another family's"),
         ({"clip.vision.projection_dim": 960}, "width 960, not 96"),
     ],
@@ -129,8 +129,8 @@ def test_a_plan_needs_only_the_headers(repository, hub, tmp_path):
 
 
 def test_another_architecture_is_refused_before_its_download(hub, model, tmp_path):
-    model.architecture = "gemma3"
+    model.architecture = "gemma2"
     hub.publish("owner/gemma", model.write(tmp_path / "gemma-Q4_K_M.gguf").parent)
-    with pytest.raises(LoadError, match="is gemma3"):
+    with pytest.raises(LoadError, match=r"is Gemma 2 \(gemma2\).*nearest that it runs is Gemma 3"):
         LLM("owner/gemma:Q4_K_M")
     assert not hub.downloads

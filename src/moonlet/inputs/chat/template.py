@@ -79,23 +79,17 @@ class Template:
         return not has_own_format
 
     @cached_property
-    def calls_need_null_content(self) -> bool:
-        """Whether a turn's calls are printed only if its content is None, as in DeepSeek-V3's first template."""
-        text = json.dumps(_SAMPLE_ARGUMENTS)
-        return text not in self._render_turn(text, "") and text in self._render_turn(text, None)
+    def two_rounds_of_calls(self) -> str:
+        """A sample in which the model calls a tool, gets the result, and calls again."""
+        return self._render_call(self.call_arguments(json.dumps(_SAMPLE_ARGUMENTS)), rounds=2)
 
-    def _render_call(self, arguments: object) -> str:
-        return self._render_turn(arguments, None if self.calls_need_null_content else "")
-
-    def _render_turn(self, arguments: object, content: str | None) -> str:
+    def _render_call(self, arguments: object, rounds: int = 1) -> str:
         call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": arguments}}
-        return self._try_render(
-            [
-                {"role": "user", "content": _SAMPLE_TEXT},
-                {"role": "assistant", "content": content, "tool_calls": [call]},
-                {"role": "tool", "content": _SAMPLE_TEXT, "tool_call_id": call["id"], "name": "f"},
-            ]
-        )
+        call_and_result: list[dict[str, Any]] = [
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": _SAMPLE_TEXT, "tool_call_id": call["id"], "name": "f"},
+        ]
+        return self._try_render([{"role": "user", "content": _SAMPLE_TEXT}, *call_and_result * rounds])
 
     def _try_render(self, messages: list[dict[str, Any]]) -> str:
         try:

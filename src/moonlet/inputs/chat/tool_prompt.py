@@ -55,13 +55,35 @@ def with_calls_as_text(messages: Sequence[TemplateMessage]) -> list[TemplateMess
     return result
 
 
+def with_tagged_calls_as_text(messages: Sequence[TemplateMessage], call_format: TaggedCalls) -> list[TemplateMessage]:
+    """Writes past calls as the model writes them in DeepSeek's format. Their results are left to the template."""
+    result = []
+    for message in messages:
+        if "tool_calls" in message:
+            functions = [call["function"] for call in message["tool_calls"]]
+            section = _tagged_section(call_format, [(each["name"], each["arguments"]) for each in functions])
+            message = {"role": message["role"], "content": _joined(message["content"], section)}
+        result.append(message)
+    return result
+
+
 def _example(call_format: Calls) -> str:
     if not isinstance(call_format, TaggedCalls):
         return _hermes_call('"NAME"', "ARGUMENTS")
-    call = f"NAME{call_format.arguments}ARGUMENTS"
-    if call_format.fenced:
-        call = f"function{call_format.arguments}NAME\n```json\nARGUMENTS\n```"
-    return f"{call_format.section}{call_format.call}{call}{call_format.end_call}{call_format.end_section}"
+    return _tagged_section(call_format, [("NAME", "ARGUMENTS")])
+
+
+def _tagged_section(call_format: TaggedCalls, calls: Sequence[tuple[str, object]]) -> str:
+    """Each call is a name and its arguments, which may be JSON text already."""
+    written = []
+    for name, arguments in calls:
+        text = arguments if isinstance(arguments, str) else _json(arguments)
+        body = f"{name}{call_format.arguments}{text}"
+        if call_format.fenced:
+            body = f"function{call_format.arguments}{name}\n```json\n{text}\n```"
+        written.append(call_format.call + body + call_format.end_call)
+    separator = "\n" if call_format.fenced else ""
+    return call_format.section + separator.join(written) + call_format.end_section
 
 
 def _hermes_call(name: str, arguments: str) -> str:
