@@ -65,3 +65,15 @@ def test_of_the_pages_that_left_a_window_those_of_a_branch_point_are_evicted_las
     engine.run(sequence_of(0, text, max_length=101, branch_points=[42]))
     positions = [engine.scheduler.cache.match(sequence_of(0, text).page_keys, stop).position for stop in (100, 70)]
     assert positions == [100, 40]
+
+
+def test_a_long_chunk_leaves_pages_for_those_that_decode_while_it_is_under_way(monkeypatch):
+    for module in "cache.manager", "scheduler.scheduler":
+        monkeypatch.setattr(f"moonlet.{module}.WINDOW_HEADROOM", PAGE_SIZE)
+    layout = CacheLayout(windows=(8,))
+    engine = PretendEngine(scheduler_of(pages=30, tokens=200, layout=layout), PretendWorkers(layout), overlaps=True)
+    for length in range(1, 5):  # At each step, one of these starts a page.
+        engine.add(sequence_of(length, [length] * length, max_length=40))
+    engine.step()
+    engine.run(sequence_of(9, range(100, 400), max_length=301))
+    assert not engine.scheduler.preemptions

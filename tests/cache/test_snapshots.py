@@ -9,6 +9,7 @@ from fixtures import families, hybrids
 from fixtures.drafts import draft_planner_of, widest  # noqa: F401
 from fixtures.oracle import greedy
 from fixtures.resuming import SETTINGS, ask, ask_in_turn, random_turns, words
+from fixtures.servers import serving_here
 from moonlet import LLM
 from moonlet.kernels.reference import Reference
 
@@ -104,3 +105,14 @@ def test_each_of_ten_turns_computes_only_what_it_does_not_share_with_the_turn_be
         pairs = zip(before.prompt_token_ids, output.prompt_token_ids, strict=False)
         num_shared = next(index for index, (a, b) in enumerate(pairs) if a != b)
         assert 100 <= output.num_cached_tokens == num_shared
+
+
+def test_a_metric_counts_the_pages_that_were_computed_again_for_want_of_a_state(tmp_path):
+    with serving_here(hybrids.text(tmp_path)) as server:
+        for ending in 70, 71, 72:  # The second shows the junction, and the third is resumed there.
+            prompt = [*range(30, 70), *[ending] * 9]
+            server.http.post("/v1/completions", json={"model": "m", "prompt": prompt, "max_tokens": 1})
+        lines = server.http.get("/metrics").text.splitlines()
+    for name in "recomputed_tokens", "hits":
+        [line] = [line for line in lines if line.startswith(f"vllm:prefix_cache_{name}_total")]
+        assert float(line.split()[-1]) == 32

@@ -6,9 +6,10 @@ import pytest
 from fixtures.pretend_engine import PretendEngine, PretendWorkers
 from fixtures.scheduling import PAGE_SIZE, run_step, scheduler_of, sequence_of
 from fixtures.tiers import SlowTiers
-from moonlet.cache.hashing import MediaSpan
+from moonlet.cache.hashing import MediaSpan, TokenPageKeys
 from moonlet.cache.layout import CacheLayout
 from moonlet.scheduler.output import ModelOutput
+from moonlet.scheduler.sequence import Sequence
 from moonlet.scheduler.speculation import DraftPlanner
 
 
@@ -235,3 +236,17 @@ def test_no_chunk_ends_inside_an_image_whose_tokens_see_each_other():
     scheduler = scheduler_of(tokens=5)
     scheduler.add(sequence_of(0, [7] * 16, [MediaSpan(3, 12, b"a", 1, bidirectional=True)]))
     assert [run_step(scheduler) for _ in range(3)] == [[(0, 0, 3)], [(0, 3, 12)], [(0, 12, 16)]]
+
+
+def test_a_preempted_sequence_hashes_no_page_whose_tokens_are_still_being_sampled():
+    """A draft model's keys look one token ahead. A key that lacked that token would spoil all the keys after it."""
+    scheduler = scheduler_of(pages=2)
+    tokens = [1, 2, 3, 4]
+    scheduler.add(sequence_of(0, [5, 6, 7, 8]))
+    scheduler.add(sequence := Sequence(1, len(tokens), TokenPageKeys(tokens, PAGE_SIZE, lookahead=1), tokens))
+    first = scheduler.schedule()
+    scheduler.add_placeholders(first, {0, 1})
+    scheduler.schedule()
+    scheduler.update(first, ModelOutput({0: [9], 1: [9]}))
+    assert sequence.preempted
+    assert sequence.page_keys.key(0) == TokenPageKeys([1, 2, 3, 4, 9], PAGE_SIZE, lookahead=1).key(0)

@@ -54,6 +54,25 @@ def test_a_junction_is_counted_the_first_time_and_kept_for_the_next():
     assert cached == [0, 0, 28] and engine.scheduler.recomputed_tokens == 28
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize(("branch_points", "num_missing"), [([50], 1), ([], 2)])
+def test_prompts_that_come_together_wait_for_the_snapshot_of_their_start(overlaps, branch_points, num_missing):
+    """Without a branch point, it takes a second prompt to show the junction."""
+    engine = engine_of(overlaps, pages=200, tokens=16)
+    prompts = [[*TEXT, *[id] * 10] for id in range(5)]
+    for id, prompt in enumerate(prompts):
+        engine.add(sequence_of(id, prompt, max_length=62, branch_points=branch_points))
+    while engine.step():
+        pass
+    assert [sequence.num_cached_tokens for sequence in engine.sequences.values()].count(0) == num_missing
+
+
+def test_a_prompt_that_nothing_will_continue_leaves_no_state():
+    engine = engine_of()
+    answered(engine, TEXT, may_be_continued=False)
+    assert answered(engine, [*TEXT, 7, 7]).num_cached_tokens == 0
+
+
 def test_a_state_is_evicted_in_its_turn_with_the_pages():
     engine = engine_of(pages=20)  # A prompt of 16 tokens leaves 4 pages and a snapshot of 4.
     first, second, third = ([token] * 16 for token in (1, 2, 3))

@@ -76,12 +76,12 @@ class Allocation:
     @property
     def pages(self) -> list[int]:
         """All the pages that it holds."""
-        pages = list(self.staged_pages)
-        for holder in *self.rows, *self.uncommitted_snapshots:
-            pages += holder.pages
-        return pages
+        return [*self.staged_pages, *(page for holder in self._holders for page in holder.pages)]
 
     @property
     def num_pages(self) -> int:
-        holders: list[PageRow | StateSnapshot] = [*self.rows, *self.uncommitted_snapshots]
-        return len(self.staged_pages) + sum(len(holder.pages) for holder in holders)
+        return len(self.staged_pages) + sum(len(holder.pages) for holder in self._holders)
+
+    @property
+    def _holders(self) -> list[PageRow | StateSnapshot]:
+        return [*self.rows, *self.uncommitted_snapshots]

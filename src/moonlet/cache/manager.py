@@ -109,11 +109,10 @@ class CacheManager:
         self._add_pages(allocation, missing, pages)
         return True
 
-    def extend_toward(self, allocation: Allocation, num_tokens: int) -> None:
-        """Makes room for as many of `num_tokens` as the available pages allow."""
-        if not self.extend(allocation, num_tokens):
-            columns = self.pool.available // len(allocation.rows)
-            self.extend(allocation, allocation.capacity + columns * self.page_size)
+    def extend_toward(self, allocation: Allocation, num_tokens: int, spare_columns: int) -> None:
+        """Makes room for as many of `num_tokens` as it can, while `spare_columns` pages remain for each table."""
+        columns = self.pool.available // len(allocation.rows) - spare_columns
+        self.extend(allocation, min(num_tokens, allocation.capacity + columns * self.page_size))
 
     def save_state(self, allocation: Allocation, position: int, num_replayed: int = 0) -> None:
         """Takes a snapshot of the slot, which stands at `position` once that many tentative rows are applied."""

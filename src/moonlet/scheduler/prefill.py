@@ -18,6 +18,7 @@ class PrefillPlanner:
         self,
         admit: Callable[[Sequence], bool],
         waits_for_older: Callable[[Sequence], bool],
+        awaits_snapshot: Callable[[Sequence], bool],
         max_stop: Callable[[Sequence, int], int],
         step_tokens: int,
         num_free_rows: int,
@@ -28,6 +29,7 @@ class PrefillPlanner:
         """
         self._admit = admit
         self._waits_for_older = waits_for_older
+        self._awaits_snapshot = awaits_snapshot
         self._max_stop = max_stop
         self._step_tokens = step_tokens
         self._num_free_rows = num_free_rows
@@ -86,7 +88,8 @@ class PrefillPlanner:
         for sequence in self._prompts_in_order(queue):
             if not budget.tokens:
                 return
-            if sequence.allocation is None and loading_tokens < self._step_tokens:
+            may_admit = sequence.allocation is None and loading_tokens < self._step_tokens
+            if may_admit and not self._awaits_snapshot(sequence):
                 self._admit_in_turn(sequence)
             if sequence.allocation is None:
                 break

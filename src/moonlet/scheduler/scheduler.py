@@ -145,7 +145,12 @@ class Scheduler:
             chunks.append(self._make_chunk(sequence, sequence.num_tokens, draft))
         if has_prompts:
             planner = PrefillPlanner(
-                self._admit, self._waits_for_older, self._max_stop, self.limits.tokens, len(self._free_rows)
+                self._admit,
+                self._waits_for_older,
+                self._awaits_snapshot,
+                self._max_stop,
+                self.limits.tokens,
+                len(self._free_rows),
             )
             stops = planner.plan(self._queues.values(), StepBudget(spare_tokens, self.limits.encoder_cost))
             chunks += [self._make_chunk(sequence, stop) for sequence, stop in stops.items()]
@@ -258,10 +263,13 @@ class Scheduler:
         )
 
     def _max_stop(self, sequence: Sequence, wanted_stop: int) -> int:
-        """Layers with a window get their pages for a prompt chunk by chunk."""
+        """Layers with a window get their pages for a prompt chunk by chunk.
+
+        A chunk leaves the other sequences their next pages, or they would preempt it while it is still under way.
+        """
         assert sequence.allocation
         stop = self._states.max_stop(sequence) if self._states else sequence.num_tokens
-        self.cache.extend_toward(sequence.allocation, min(stop, wanted_stop))
+        self.cache.extend_toward(sequence.allocation, min(stop, wanted_stop), spare_columns=len(self.running) - 1)
         return min(stop, sequence.allocation.capacity)
 
     def _fit_draft(self, sequence: Sequence, draft: list[int]) -> list[int]:
@@ -296,6 +304,9 @@ class Scheduler:
         needed = self.cache.pages_to_claim(sequence.page_keys, sequence.num_tokens, sequence.max_reused_tokens)
         passed = [each.allocation for each in self.running if each.admission > sequence.first_refusal]
         return needed > self.cache.pool.available + sum(each.num_pages for each in passed if each)
+
+    def _awaits_snapshot(self, sequence: Sequence) -> bool:
+        return self._states is not None and self._states.awaits_snapshot(sequence, self.running)
 
     def _count_hits(self, sequence: Sequence) -> None:
         allocation = sequence.allocation
@@ -355,13 +366,12 @@ class Scheduler:
         self.preemptions += 1
 
     def _enqueue(self, sequence: Sequence) -> None:
-        num_known = sequence.num_tokens - sequence.num_placeholders
-        match = self.cache.match(sequence.page_keys, min(sequence.max_reused_tokens, num_known - 1))
+        match = self.cache.match(sequence.page_keys, sequence.max_reused_tokens)
         sequence.num_uncached_tokens = sequence.num_tokens - match.position
         self._queues.setdefault(sequence.tenant, TenantQueue()).enqueue(sequence)
 
     def _end(self, sequence: Sequence) -> None:
-        if self._states:
+        if self._states and sequence.may_be_continued:
             self._states.save_end(sequence)
         self._free(sequence)
 

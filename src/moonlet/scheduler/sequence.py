@@ -24,6 +24,7 @@ class Sequence:
     stop_tokens: abc.Set[int] = frozenset()
     reuses_prefix: bool = True  # Prompt logprobs need the logits of every token, and the cache holds none.
     branch_points: abc.Sequence[int] = ()  # Later prompts are likely to share exactly this many tokens with it.
+    may_be_continued: bool = True  # A later prompt may go on from its end.
     has_grammar: bool = False
 
     # These three come from one counter of the scheduler's, so they tell what happened first.
@@ -62,8 +63,8 @@ class Sequence:
 
     @property
     def max_reused_tokens(self) -> int:
-        """The last token is always computed, because its logits are needed."""
-        return self.num_tokens - 1 if self.reuses_prefix else 0
+        """The last token is always computed, because its logits are needed. A placeholder cannot be hashed yet."""
+        return self.num_tokens - self.num_placeholders - 1 if self.reuses_prefix else 0
 
 
 def queue_order(sequence: Sequence) -> tuple[int, int]:

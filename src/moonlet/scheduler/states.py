@@ -5,6 +5,8 @@ logits, but leave the state as it was. The worker keeps their inputs, and replay
 sequence's next chunk. A slot thus always stands at `num_computed_tokens - num_tentative`.
 """
 
+from collections.abc import Iterable
+
 from moonlet.cache.allocation import Allocation
 from moonlet.cache.layout import PROMPT_TAIL
 from moonlet.cache.manager import CacheManager
@@ -26,6 +28,22 @@ class StatePlanner:
                 self._cache.save_state(allocation, position)
         self._due.clear()
         self._with_tails.clear()
+
+    def awaits_snapshot(self, sequence: Sequence, running: Iterable[Sequence]) -> bool:
+        """Whether a waiting sequence would compute cached pages again, for want of a snapshot that is on its way.
+
+        A chunk that ends at a branch point leaves room in its step, just before that snapshot is there.
+        """
+        keys = sequence.page_keys
+        match = self._cache.match(keys, sequence.max_reused_tokens)
+        if match.num_matched_tokens < match.position + self._cache.page_size:
+            return False
+        return any(
+            keys.key_of_tokens(position) == other.page_keys.key_of_tokens(position)
+            for other in running
+            for position in _coming_snapshots(other)
+            if match.position < position <= sequence.max_reused_tokens
+        )
 
     def max_stop(self, sequence: Sequence) -> int:
         """A prompt's chunk ends at the next branch point, unless so little follows that it can all be tentative."""
@@ -71,6 +89,15 @@ class StatePlanner:
         if last_saved + self._cache.page_size <= position <= len(sequence.tokens):
             self._cache.save_state(allocation, position, position - in_slot)
             self._cache.commit_states(allocation, position)
+
+
+def _coming_snapshots(sequence: Sequence) -> list[int]:
+    """Returns the positions of the sequence's snapshots that others cannot find yet."""
+    assert sequence.allocation
+    positions = [snapshot.position for snapshot in sequence.allocation.uncommitted_snapshots]
+    if sequence.is_prefilling and (point := _next_branch_point(sequence)):
+        positions.append(point)
+    return positions
 
 
 def _next_branch_point(sequence: Sequence) -> int | None:

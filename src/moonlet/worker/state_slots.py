@@ -6,6 +6,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -121,14 +122,14 @@ class StateSlots:
         """Writes a step into the fixed buffers, padded as `BatchShape` says. A draft stays with its sequence."""
         starts = step.query_starts
         num_tentative = step.num_tentative or [0] * len(step.stops)
-        num_kept = np.diff(starts) - num_tentative
+        num_kept = [stop - start - count for (start, stop), count in zip(pairwise(starts), num_tentative, strict=True)]
         tentative_rows = [
             row for end, count in zip(starts[1:], num_tentative, strict=True) for row in range(end - count, end)
         ]
         if row_per_sequence:
             starts += range(step.num_rows + 1, rows + 1)
         elif step.num_rows < rows:  # These rows are too many to be tentative, and only they use the spare slot.
-            num_kept = np.append(num_kept, rows - step.num_rows)
+            num_kept.append(rows - step.num_rows)
         self._write(self._step, starts, step.table_rows, num_kept, tentative_rows, rows)
 
     def batch(self, rows: int, sequences: int, decoding: int) -> tuple[StateBatch, Tensor]:
@@ -148,7 +149,7 @@ class StateSlots:
         places = self._input_places(slots, counts)
         size = next((size for size in self._replay_sizes if size >= len(places)), len(places))
         replay = self._replay_of(size)
-        starts = [0, *np.cumsum(counts), *range(len(places) + 1, size + 1)]
+        starts = [0, *accumulate(counts), *range(len(places) + 1, size + 1)]
         self._write(self._replayed, starts, slots, counts, places, size)
         if num_rejected is not None:
             self._replayed.tensor[2, : len(slots)].sub_(num_rejected)

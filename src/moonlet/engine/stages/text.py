@@ -45,6 +45,8 @@ class _Step(NamedTuple):
 
 
 class TextStage:
+    expects_follow_ups = True  # Without them, a state is saved only where prompts have been seen to branch.
+
     def __init__(self, scheduler: Scheduler, executor: Executor, speech: SpeechStage | None) -> None:
         self.scheduler = scheduler
         self.executor = executor
@@ -212,7 +214,8 @@ class TextStage:
             max_length=len(tokens) + (params.max_tokens or 0),
             stop_tokens=request.stop_tokens,
             reuses_prefix=index > 0 or params.prompt_logprobs is None,
-            branch_points=_branch_points(request.prompt, len(tokens), lookahead),
+            branch_points=_branch_points(request.prompt, len(tokens), lookahead) if self.expects_follow_ups else (),
+            may_be_continued=self.expects_follow_ups,
             has_grammar=allowed is not None,
         )
         return _Completion(request, index, sequence, page_keys, allowed)
