@@ -8,9 +8,10 @@ from safetensors.torch import save_file
 
 from fixtures import families, hybrids, miniatures
 from fixtures.adapters import ATTENTION, MLP, STACKED_EXPERTS, adapted, base_model, lora_request
+from fixtures.collector import quick_collections  # noqa: F401
 from fixtures.oracle import assert_matches, greedy
 from fixtures.waiting import eventually
-from moonlet import LLM, LoRARequest, RequestError
+from moonlet import LLM, LoadError, LoRARequest, RequestError
 
 PROMPT = list(range(30, 70))
 FULL = {"r": 3, "rank_pattern": {"k_proj": 7, "layers.1.self_attn.o_proj": 2}, "alpha_pattern": {"v_proj": 20}}
@@ -58,6 +59,8 @@ def test_adapters_and_the_base_match_peft_in_one_batch(granite, granite_adapters
     with LLM(granite, dtype="float32", enable_lora=True, **settings) as llm:
         assert_all_match(llm, granite_adapters)
         assert_all_match(llm, granite_adapters)  # now from the prefix cache
+        with pytest.raises(LoadError, match=r"holds model\.layers\.1\.unknown"):  # also on a pipeline's last stage
+            llm.update_weights({"model.layers.1.unknown.weight": torch.ones(2)})
 
 
 def test_a_quantized_base_gives_the_same_bits_in_any_batch(granite, granite_adapters):

@@ -4,13 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from fixtures import hybrids, miniatures
 from fixtures.adapters import ATTENTION, STACKED_EXPERTS, adapted, base_model, lora_request
+from fixtures.collector import quick_collections  # noqa: F401
 from fixtures.oracle import assert_matches, greedy
 from fixtures.waiting import eventually
-from moonlet import LLM, LoadError, RequestError
+from moonlet import LLM, EngineError, LoadError, RequestError
 from moonlet.inputs.chat.events import fold
 from moonlet.inputs.prompt import Prompt
 
@@ -45,6 +47,13 @@ def model(granite):
         yield llm
 
 
+@pytest.fixture(scope="module")
+def unchanged_model(granite):
+    """It is for the tests that leave its weights as they are."""
+    with LLM(granite, dtype="float32") as llm:
+        yield llm
+
+
 def test_an_update_gives_the_answers_of_a_fresh_engine_and_outdates_every_cache(granite, trained, tmp_path):
     folder, _ = trained
     with LLM(folder, quantization="int4") as fresh:
@@ -73,7 +82,33 @@ def test_named_tensors_replace_only_their_own_weights_and_adapters_stay(granite,
         assert llm.get_weight_version() == "last"
 
 
-def test_a_faulty_update_changes_nothing(model, trained, tmp_path):
+def test_a_tied_head_that_the_checkpoint_stores_apart_follows_its_embedding(granite, tmp_path):
+    oracle = base_model(granite)
+    tensors = load_file(granite / "model.safetensors")
+    assert oracle.config.tie_word_embeddings
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors, shutil.copytree(granite, tmp_path / "twice") / "model.safetensors")
+    with LLM(tmp_path / "twice", dtype="float32") as llm:
+        with torch.no_grad():
+            oracle.lm_head.weight.copy_(oracle.lm_head.weight.flip(0))
+        llm.update_weights(oracle.state_dict())
+        assert_matches(answer(llm), oracle, tolerance=1e-4)
+
+
+def test_an_engine_whose_cache_cannot_come_back_says_that_it_sleeps(model, trained, monkeypatch):
+    def out_of_memory(*arguments):
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(EngineError, match="sleeps until"):
+        patch.setattr("moonlet.worker.worker.StateCache", out_of_memory)
+        model.update_weights(trained[0])
+    assert model.is_sleeping()
+    model.wake_up()
+    assert_matches(answer(model), trained[1], tolerance=1e-4)
+
+
+def test_a_faulty_update_changes_nothing(unchanged_model, trained, tmp_path):
+    model = unchanged_model
     folder, _ = trained
     tensors = load_file(folder / "model.safetensors")
     norm = "model.norm.weight"
@@ -91,7 +126,8 @@ def test_a_faulty_update_changes_nothing(model, trained, tmp_path):
     refused(f"{norm} has shape", {norm: tensors[norm][1:]})
     refused("holds model.unknown.weight", {"model.unknown.weight": tensors[norm]})
     refused("logits_scaling is 5", miniatures.edited(folder, tmp_path / "other", logits_scaling=5))
-    refused("no folder", tmp_path / "missing")
+    for missing in tmp_path / "missing", "x" * 300, "~nobody-at-all/weights":
+        refused("no folder", missing)
 
     after = answer(model)
     assert (after.logprobs, after.usage.cached_tokens, model.get_weight_version()) == (before.logprobs, 32, "default")
@@ -111,7 +147,8 @@ def test_a_reply_that_is_kept_goes_on_under_the_new_weights(model, trained):
 
 
 @pytest.mark.parametrize(("mode", "reason"), [("abort", "abort"), ("wait", "length"), ("keep", "length")])
-def test_a_pause_ends_finishes_or_freezes_what_runs_and_holds_back_the_rest(model, mode, reason):
+def test_a_pause_ends_finishes_or_freezes_what_runs_and_holds_back_the_rest(unchanged_model, mode, reason):
+    model = unchanged_model
     control = model._engine.control
     events, seen = started(model, 400)
     control.pause(mode)
@@ -150,7 +187,10 @@ def test_a_hybrid_keeps_drafting_after_an_update_that_lacks_its_mtp_head(tmp_pat
     plain = hybrids.text(tmp_path / "plain")
     other = miniatures.randomized(base_model(plain), seed=1)
     other.save_pretrained(tmp_path / "trained")
-    with LLM(hybrids.with_mtp_head(plain, tmp_path / "with_head"), dtype="float32") as llm:
+    oracle = adapted(other, tmp_path / "lora", target_modules=["in_proj_qkv", "q_proj"])
+    with_head = hybrids.with_mtp_head(plain, tmp_path / "with_head")
+    with LLM(with_head, dtype="float32", enable_lora=True, prefix_cache_dir=tmp_path / "pages") as llm:
+        answer(llm, lora_request=lora_request(tmp_path / "lora"))
         events, seen = started(llm, 60)
         llm.sleep(mode="keep")
         llm.update_weights(tmp_path / "trained")
@@ -158,6 +198,17 @@ def test_a_hybrid_keeps_drafting_after_an_update_that_lacks_its_mtp_head(tmp_pat
         assert len(fold([*seen, *events]).token_ids) == 60
         assert llm._engine.client.core.loaded.network.draft
         assert_matches(answer(llm), other)
+        assert_matches(answer(llm, lora_request=lora_request(tmp_path / "lora")), oracle)
+
+        llm.sleep()
+        llm.wake_up()
+        from_disk = answer(llm)
+        assert from_disk.usage.cached_tokens
+        assert_matches(from_disk, other)
+
+        shutil.copy(tmp_path / "trained" / "model.safetensors", with_head)
+        with pytest.raises(LoadError, match="lack the MTP head"):
+            llm.update_weights(with_head)
 
 
 def test_tensor_parallel_ranks_take_an_update_while_asleep_and_keep_their_adapters(granite, trained, tmp_path):

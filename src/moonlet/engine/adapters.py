@@ -50,6 +50,7 @@ class AdapterRegistry:
         for name, path in self._config.modules.items():
             files = open_adapter(path, None, self._download_dir, spec.settings.model.local_files_only)
             self._named[name] = self._checked(name, path, files)
+        self._digests_at_launch = self._digests()
 
     def connect(self, calls: CoreCalls) -> None:
         """Gives the adapters to the cores, once those have loaded the model."""
@@ -60,6 +61,11 @@ class AdapterRegistry:
     @property
     def names(self) -> list[str]:
         return list(self._named)
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether the adapters are no longer those that the settings name."""
+        return self._digests() != self._digests_at_launch
 
     def find(self, name: str | None) -> NamedAdapter | None:
         return self._named.get(name or "")
@@ -87,11 +93,9 @@ class AdapterRegistry:
                 return named
             return self.load(name, path, replace=True, version=version)
 
-    def unload(self, name: str) -> bool:
-        """Returns whether there was such an adapter. It finishes the requests that it has."""
-        named = self._named.pop(name, None)
-        self._forget(named)
-        return named is not None
+    def unload(self, name: str) -> None:
+        """The adapter finishes the requests that it has."""
+        self._forget(self._named.pop(name, None))
 
     def apply(self, request: Request, named: NamedAdapter | None) -> Request:
         """Returns the request with this adapter. With None, it has the default one if there is one."""
@@ -105,6 +109,9 @@ class AdapterRegistry:
         if request.voice and adapter.changes_embedding:
             raise RequestError("an adapter that changes the embedding cannot speak", "modalities")
         return replace(request, adapter=adapter)
+
+    def _digests(self) -> dict[str, str]:
+        return {name: named.digest for name, named in self._named.copy().items()}
 
     def _checked(self, name: str, path: str, files: Files) -> NamedAdapter:
         return NamedAdapter(name, path, files, self._checker.read(files).digest, loaded=None)

@@ -7,10 +7,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple, get_args
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from moonlet.common.errors import LoadError, RequestError
+from moonlet.common.errors import EngineError, LoadError, MoonletError, RequestError
 from moonlet.engine.operations import (
     ClearCache,
     FinishWeights,
@@ -25,6 +26,7 @@ from moonlet.engine.operations import (
 from moonlet.engine.outputs import OutputProcessor
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.reloading import check_update
+from moonlet.weights.lora.opening import existing_folder
 from moonlet.weights.store_files import StoreFolder
 from moonlet.weights.update import WeightUpdate
 
@@ -50,6 +52,7 @@ class EngineControl:
         self._paused = False
         self._asleep: set[str] = set()  # of the `SLEEP_TAGS`
         self._num_updates = 0
+        self._first_version = outputs.weight_version
         # These hold the weights that are served, for an update that replaces only some of them.
         self._update = WeightUpdate(None, ())
         self._saved: list[_SavedTensors] = []
@@ -68,8 +71,12 @@ class EngineControl:
     def weight_version(self) -> str:
         return self._outputs.weight_version
 
-    @weight_version.setter
-    def weight_version(self, version: str) -> None:
+    @property
+    def has_changed(self) -> bool:
+        """Whether the engine differs from one that has just been started."""
+        return self.is_paused or self._num_updates > 0 or self.weight_version != self._first_version
+
+    def rename_version(self, version: str) -> None:
         self._outputs.weight_version = version
 
     def pause(self, mode: str = "abort", clear_cache: bool = True) -> None:
@@ -117,8 +124,8 @@ class EngineControl:
 
     def update_from_folder(self, folder: str, version: str | None = None) -> None:
         """Replaces all the weights with those in a folder's safetensors files."""
-        path = Path(folder).expanduser()
-        if not path.is_dir():
+        path = existing_folder(folder)
+        if path is None:
             raise LoadError(f"There is no folder {folder[:200]}.")
         with self._lock:
             self._apply(WeightUpdate(str(path.resolve()), ()), version)
@@ -151,7 +158,7 @@ class EngineControl:
             self._call(FinishWeights(commit=True))
             self._update = update
             self._num_updates += 1
-            self.weight_version = str(self._num_updates) if version is None else version
+            self.rename_version(str(self._num_updates) if version is None else version)
             self._asleep.discard("weights")
 
     @contextmanager
@@ -162,9 +169,19 @@ class EngineControl:
             yield
         finally:
             if not self._asleep & {"weights", "kv_cache"}:
-                self._call(RestoreCache())
+                self._restore_cache_or_sleep()
             if not self.is_paused:
                 self._call(Resume())
+
+    def _restore_cache_or_sleep(self) -> None:
+        """No request can run without a cache, so the engine must not pass for awake."""
+        try:
+            self._call(RestoreCache())
+        except MoonletError as error:
+            self._asleep |= {"kv_cache", "scheduling"}
+            raise EngineError(
+                f"The cache could not be allocated again, so the engine sleeps until it is woken up. {error}"
+            ) from None
 
     def _pause(self, mode: str) -> None:
         self._refuse_pooling()
@@ -226,7 +243,10 @@ class EngineControl:
             if not (name.endswith("lm_head.weight") and any(tensor.is_set_to(table) for table in tables)):
                 copies[name] = tensor.detach().to("cpu", copy=True).contiguous()
         parent = StoreFolder(self._spec.settings.model.weight_cache_dir).path
-        parent.mkdir(parents=True, exist_ok=True)
-        folder = TemporaryDirectory(prefix="update-", dir=parent)
-        save_file(copies, Path(folder.name, "model.safetensors"))
+        try:
+            parent.mkdir(parents=True, exist_ok=True)
+            folder = TemporaryDirectory(prefix="update-", dir=parent)
+            save_file(copies, Path(folder.name, "model.safetensors"))
+        except (OSError, SafetensorError) as error:
+            raise LoadError(f"The new weights could not be written to {parent} ({error}).") from None
         return _SavedTensors(folder, frozenset(copies))

@@ -113,7 +113,7 @@ class CoreOperator:
                 return workers.attempt(Worker.prepare_weights, update)
             case FinishWeights(commit):
                 workers.broadcast(Worker.finish_weights, commit)
-                self._renew_executor()
+                self._drop_old_objects()
         return None
 
     def _clear_cache(self, release: bool) -> None:
@@ -125,17 +125,23 @@ class CoreOperator:
         if release and self.has_cache:
             self.has_cache = False
             self._workers.broadcast(Worker.release_cache)
-            self._renew_executor()
+            self._drop_old_objects()
 
     def _restore_cache(self) -> MoonletError | None:
         error = self._workers.attempt(Worker.restore_cache)
         if error:
             self._workers.broadcast(Worker.release_cache)
-        self.has_cache = error is None
-        self._renew_executor()
+            self._drop_old_objects()
+        else:
+            self.has_cache = True
+            self._renew_executor()
         return error
+
+    def _drop_old_objects(self) -> None:
+        """The old executor is the last that refers to the network or the runners that the workers have let go of."""
+        self._renew_executor()
+        self._workers.broadcast(Worker.collect_garbage)
 
     def _renew_executor(self) -> None:
         """The new one refers to the worker's new network and runners, and has no outputs of the old encoders."""
         self._text.executor = self._text.executor.renewed()
-        self._workers.broadcast(Worker.free_unused_memory)

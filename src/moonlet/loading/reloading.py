@@ -1,6 +1,7 @@
 """Builds a running model's network again from new weights, beside the one that it is to replace."""
 
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from moonlet.common.errors import LoadError
@@ -50,6 +51,9 @@ class Reloader:
     mtp_names: tuple[str, ...]  # Trainers do not save the MTP head, and an old one only drafts less well.
     prepared: WeightRegistry | None = None
 
+    def __post_init__(self) -> None:
+        self._first_fingerprint = self._checkpoint_fingerprint()
+
     def offload(self, keep_in_ram: bool) -> None:
         self._check_movable()
         self.registry.save(StoreFolder(self.spec.settings.model.weight_cache_dir).path, keep_in_ram)
@@ -73,9 +77,14 @@ class Reloader:
         """The new weights stay out of the store on disk, which would otherwise gain a file at each step of training."""
         self._check_movable()
         spec = _with_real_weights(self.spec)
-        source = update.source(spec.checkpoint, optional=self.mtp_names)
+        # A trainer may have saved over the checkpoint, whose MTP head is then no longer where its headers said.
+        is_intact = self._first_fingerprint and self._checkpoint_fingerprint() == self._first_fingerprint
+        source = update.source(spec.checkpoint, optional=self.mtp_names if is_intact else ())
         policy = self.loader.policy
-        self._check_room(spec.measure(source, policy, self.rank, estimating=False))
+        needs = spec.measure(source, policy, self.rank, estimating=False)
+        self._check_mtp_head(needs)
+        source.check_all_used()  # `check_update` has seen only the layers of a pipeline's first stage.
+        self._check_room(needs)
         registry = WeightRegistry()
         sites = new_sites(spec.settings, policy, self.loader.ops)
         network = spec.build(replace(self.loader, source=source, adapters=sites, registry=registry))
@@ -84,11 +93,23 @@ class Reloader:
         self.prepared = registry
         return network
 
+    def _checkpoint_fingerprint(self) -> str | None:
+        """Returns None if no MTP head can be read from the checkpoint's files."""
+        checkpoint = self.spec.checkpoint
+        with suppress(OSError, LoadError):
+            if self.mtp_names and checkpoint.has_weights and not checkpoint.needs_download:
+                return checkpoint.fingerprint()
+        return None
+
+    def _check_mtp_head(self, needs: MemoryNeeds) -> None:
+        """The cache and the scheduler were set up for drafts with a head, or for none."""
+        advice = "Start with --speculative-config none."
+        if needs.has_mtp_head and not self.needs.has_mtp_head:
+            raise LoadError(f"The new weights bring an MTP head that the old ones lack. {advice}")
+        if self.needs.has_mtp_head and not needs.has_mtp_head:
+            raise LoadError(f"The new weights lack the MTP head, and the old one's files have changed. {advice}")
+
     def _check_room(self, needs: MemoryNeeds) -> None:
-        if needs.has_mtp_head != self.needs.has_mtp_head:
-            raise LoadError(
-                "The new weights bring an MTP head that the old ones lack. Start with --speculative-config none."
-            )
         in_ram = needs.bytes_at(ON_CPU)
         if in_ram > available_memory():
             raise LoadError(

@@ -22,6 +22,7 @@ _INDEX = "model.safetensors.index.json"
 # A number is not finite if all the bits of its exponent are set.
 _EXPONENTS = {torch.float32: ("<u4", 0x7F800000), torch.bfloat16: ("<u2", 0x7F80), torch.float16: ("<u2", 0x7C00)}
 _CHECKED_AT_ONCE = 2**22  # numbers
+_COMPARED_BYTES = 2**20  # A head that was tuned apart from the embedding differs from it in every row.
 # A trainer rewrites these keys of config.json, and none of them changes what the weights compute.
 _IDLE_KEYS = ("dtype", "version", "name_or_path", "use_cache", "token_id", "dropout", "_coef", "initializer_range")
 
@@ -48,7 +49,10 @@ class WeightUpdate(NamedTuple):
         assert isinstance(checkpoint, HuggingFaceCheckpoint)
         if optional:
             older.insert(0, {name: each for name, each in checkpoint.tensors.items() if name.startswith(optional)})
-        source = checkpoint.source_of({name: tensor for layer in (*older, newest) for name, tensor in layer.items()})
+        tensors: dict[str, FileTensor] = {}
+        for layer in *older, newest:
+            tensors |= _tied_heads(tensors, layer) | layer
+        source = checkpoint.source_of(tensors)
         # Stacked experts may replace those that were saved one by one, which then go unused.
         for name in (name for layer in older for name in layer if name not in newest):
             source.ignore(name)
@@ -70,6 +74,28 @@ class WeightUpdate(NamedTuple):
         else:  # A model with dummy weights may have none on disk.
             first = checkpoint.tensors if checkpoint.has_weights and not checkpoint.needs_download else {}
         return [first, *map(_tensors_in, self.overlays)]
+
+
+def _tied_heads(old: Mapping[str, FileTensor], new: Mapping[str, FileTensor]) -> dict[str, FileTensor]:
+    """Returns the new embedding under the name of each old head that is a copy of the old embedding.
+
+    Some checkpoints store a tied head a second time, and a trainer sends only the embedding.
+    """
+    heads = {name: tensor for name, tensor in old.items() if name.endswith("lm_head.weight")}
+    return {
+        name: new_table
+        for new_table in _embeddings(new)
+        for name, head in heads.items()
+        if head.shape == new_table.shape and any(_start_of(head) == _start_of(table) for table in _embeddings(old))
+    }
+
+
+def _embeddings(tensors: Mapping[str, FileTensor]) -> list[FileTensor]:
+    return [tensor for name, tensor in tensors.items() if name.endswith("embed_tokens.weight")]
+
+
+def _start_of(tensor: FileTensor) -> bytes:
+    return np.fromfile(tensor.path, np.uint8, min(_COMPARED_BYTES, tensor.size), offset=tensor.offset).tobytes()
 
 
 def _tensors_in(folder: str) -> dict[str, FileTensor]:

@@ -295,7 +295,7 @@ class Worker:
     @remote
     def offload_weights(self, keep_in_ram: bool) -> MoonletError | None:
         error = _error_of(partial(self.weights.offload, keep_in_ram))
-        self.free_unused_memory()
+        self._return_free_memory()
         return error
 
     @remote
@@ -324,15 +324,13 @@ class Worker:
         self._prepared = None
 
     @remote
-    def free_unused_memory(self) -> None:
+    def collect_garbage(self) -> None:
         was_frozen = gc.get_freeze_count()  # A server puts all that it has loaded out of the collector's sight.
         gc.unfreeze()
         gc.collect()  # Captured steps and their buffers refer to each other.
         if was_frozen:
             gc.freeze()
-        trim_heap()
-        if self.ops.platform.is_cuda:
-            torch.cuda.empty_cache()
+        self._return_free_memory()
 
     @remote
     def stop(self) -> None:
@@ -340,6 +338,11 @@ class Worker:
         assert self._mesh
         self._mesh.watch.stop()
         self._mesh.connections[0].stop_serving()
+
+    def _return_free_memory(self) -> None:
+        trim_heap()
+        if self.ops.platform.is_cuda:
+            torch.cuda.empty_cache()
 
     def _execute(self, step: ModelInput) -> None:
         if self._pipeline and self.rank.pp_rank:

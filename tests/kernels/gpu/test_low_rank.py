@@ -27,7 +27,8 @@ def test_graphs_serve_an_adapter_that_comes_after_them(granite, tmp_path, monkey
     targets = {"target_modules": ["q_proj", "embed_tokens", "lm_head"], "target_parameters": STACKED_EXPERTS}
     model = adapted(base_model(granite), tmp_path / "lora", **targets)
     monkeypatch.setattr("moonlet.loading.load.choose_backend", lambda kernels, precision, *_: Pretend(precision))
-    with LLM(granite, kernels="triton", dtype="float32", max_num_seqs=1, max_model_len=32, enable_lora=True) as llm:
+    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 2, "max_model_len": 32}
+    with LLM(granite, kernels="triton", dtype="float32", enable_lora=True, **sizes) as llm:
         driver = llm._engine.client.core.loaded.network.decoder.ops.driver
         compiled = set(driver.compiled)
         [output] = llm.generate([30, 31], greedy(2), lora_request=lora_request(tmp_path / "lora"))

@@ -1,25 +1,20 @@
 """The routes that load and unload LoRA adapters while the server runs."""
 
-import asyncio
 from functools import partial
-from typing import Annotated
 
 from fastapi import FastAPI, Request
-from pydantic import Field
 from starlette.responses import PlainTextResponse, Response
 
-from moonlet.common.errors import LoadError, RequestError
+from moonlet.common.errors import RequestError
 from moonlet.entrypoints.api.dialects.base import ApiObject, Harmless
 from moonlet.entrypoints.api.errors import ApiError
+from moonlet.entrypoints.api.model_changes import PrintableText, change_model
 from moonlet.entrypoints.api.openapi import describe_bodies
 from moonlet.entrypoints.api.operators import require_opt_in
 from moonlet.entrypoints.api.served_models import ServedModels
 from moonlet.entrypoints.api.transport import answer
 
 _OPT_IN = "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
-
-# Names go into logs, and a path to the operating system, so neither may hold a control character.
-PrintableText = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f\x7f]+$")]
 
 
 class UnloadAdapterRequest(ApiObject):
@@ -45,19 +40,17 @@ def add_routes(app: FastAPI, models: ServedModels) -> None:
         taken = {card["id"] for card in await models.cards()}.difference(service.engine.adapters.names)
         if name in taken:
             raise RequestError(f"{name[:200]!r} is the name of another model", "lora_name")
-        service.residency.pinned = True
-        try:
-            await asyncio.to_thread(service.engine.adapters.load, name, body.lora_path, replace or body.load_inplace)
-        except LoadError as error:
-            raise RequestError(str(error)) from None
+        replaces = replace or body.load_inplace
+        await change_model(service, partial(service.engine.adapters.load, name, body.lora_path, replaces))
         return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
 
     async def unload(body: UnloadAdapterRequest) -> Response:
-        for service in models.loaded:
-            if service.engine.adapters.unload(body.lora_name):
-                service.residency.pinned = True
-                return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
-        raise ApiError(404, f"There is no adapter named {body.lora_name[:200]!r}.", "lora_name", "model_not_found")
+        name = body.lora_name
+        if not any(card["id"] == name and card["parent"] for card in await models.cards()):
+            raise ApiError(404, f"There is no adapter named {name[:200]!r}.", "lora_name", "model_not_found")
+        service = await models.service(name)
+        await change_model(service, partial(service.engine.adapters.unload, name))
+        return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 
     shown = options.allow_runtime_lora_updating
 

@@ -1,6 +1,5 @@
 """The routes by which a trainer pauses a model, puts it to sleep and gives it new weights. They are vLLM's."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Annotated, Any
@@ -9,10 +8,10 @@ from fastapi import FastAPI, Request
 from pydantic import Field
 from starlette.responses import Response
 
-from moonlet.common.errors import LoadError, RequestError
-from moonlet.entrypoints.api.adapter_routes import PrintableText
+from moonlet.common.errors import RequestError
 from moonlet.entrypoints.api.dialects.base import ApiObject, Parsed, Unsupported, parse
 from moonlet.entrypoints.api.errors import ApiError
+from moonlet.entrypoints.api.model_changes import PrintableText, change_model
 from moonlet.entrypoints.api.operators import require_opt_in
 from moonlet.entrypoints.api.served_models import ServedModels
 from moonlet.entrypoints.api.server_info import server_info
@@ -59,12 +58,12 @@ class UpdateVersionRequest(ApiObject):
 async def _pause(service: Service, request: Request) -> Response:
     query = _query(PauseQuery, request)
     mode = "wait" if query.wait_for_inflight_requests else query.mode
-    await _change(service, partial(service.engine.control.pause, mode, query.clear_cache))
+    await change_model(service, partial(service.engine.control.pause, mode, query.clear_cache))
     return json_response({"status": "paused"})
 
 
 async def _resume(service: Service, request: Request) -> Response:
-    await _change(service, service.engine.control.resume)
+    await change_model(service, service.engine.control.resume)
     return json_response({"status": "resumed"})
 
 
@@ -74,12 +73,12 @@ async def _is_paused(service: Service, request: Request) -> Response:
 
 async def _sleep(service: Service, request: Request) -> Response:
     query = _query(SleepQuery, request)
-    await _change(service, partial(service.engine.control.sleep, query.level, query.mode))
+    await change_model(service, partial(service.engine.control.sleep, query.level, query.mode))
     return Response()
 
 
 async def _wake_up(service: Service, request: Request) -> Response:
-    await _change(service, partial(service.engine.control.wake_up, request.query_params.getlist("tags")))
+    await change_model(service, partial(service.engine.control.wake_up, request.query_params.getlist("tags")))
     return Response()
 
 
@@ -90,7 +89,7 @@ async def _is_sleeping(service: Service, request: Request) -> Response:
 async def _update_weights(service: Service, request: Request) -> Response:
     async def update(body: UpdateWeightsRequest) -> Response:
         control = service.engine.control
-        await _change(service, partial(control.update_from_folder, body.weight_dir, body.weight_version))
+        await change_model(service, partial(control.update_from_folder, body.weight_dir, body.weight_version))
         return json_response({"status": "ok", "weight_version": control.weight_version})
 
     return await answer(request, UpdateWeightsRequest, service.options, update)
@@ -98,8 +97,7 @@ async def _update_weights(service: Service, request: Request) -> Response:
 
 async def _update_weight_version(service: Service, request: Request) -> Response:
     async def update(body: UpdateVersionRequest) -> Response:
-        service.residency.pinned = True
-        service.engine.control.weight_version = body.new_version
+        await change_model(service, partial(service.engine.control.rename_version, body.new_version))
         return json_response({"success": True, "new_version": body.new_version})
 
     return await answer(request, UpdateVersionRequest, service.options, update)
@@ -163,11 +161,3 @@ def add_routes(app: FastAPI, models: ServedModels) -> None:
 
 def _query(model: type[Parsed], request: Request) -> Parsed:
     return parse(model, dict(request.query_params), "query")
-
-
-async def _change(service: Service, work: Callable[[], None]) -> None:
-    service.residency.pinned = True
-    try:
-        await asyncio.to_thread(work)
-    except LoadError as error:
-        raise RequestError(str(error)) from None

@@ -15,8 +15,16 @@ log = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
+def existing_folder(name: str) -> Path | None:
+    try:
+        path = Path(name).expanduser()
+        return path if path.is_dir() else None
+    except (OSError, RuntimeError):  # The name is too long, or begins with the ~ of an unknown user.
+        return None
+
+
 def is_hub_name(name: str) -> bool:
-    return bool(_HUB_NAME.fullmatch(name)) and not Path(name).exists()
+    return bool(_HUB_NAME.fullmatch(name)) and existing_folder(name) is None
 
 
 def files_on_disk(name: str, revision: str | None, download_dir: str | None) -> list[Files]:
@@ -25,11 +33,8 @@ def files_on_disk(name: str, revision: str | None, download_dir: str | None) -> 
         from moonlet.weights.hub.cache import Repository  # a folder need not import the Hub client
 
         return list(Repository(name, revision, download_dir).snapshots())
-    try:
-        path = Path(name).expanduser()
-        return [Files(name, path)] if path.is_dir() else []
-    except (OSError, RuntimeError):  # The name is too long, or begins with the ~ of an unknown user.
-        return []
+    folder = existing_folder(name)
+    return [Files(name, folder)] if folder else []
 
 
 def open_adapter(

@@ -91,7 +91,7 @@ def read_adapter(files: Files) -> PeftAdapter:
     tensors = _read_tensors(files)
     matches = list(filter(None, map(_FACTOR.fullmatch, sorted(tensors))))
     wrapped_twice = {match["module"] for match in matches if match["wrappers"]}
-    factors = {}
+    factors: dict[str, Factors] = {}
     for match in matches:
         b_name = re.sub(r"(\.lora_(?:embedding_)?)A", r"\1B", match[0])
         if b_name not in tensors:
@@ -124,7 +124,7 @@ def _read_tensors(files: Files) -> dict[str, NDArray[np.float32]]:
     if not files.has(WEIGHTS_FILE) and files.has("adapter_model.bin"):
         raise LoadError(f"{files.name} has pickled weights, which moonlet does not read; save them as safetensors.")
     try:
-        saved = safetensors.deserialize(files.read(WEIGHTS_FILE))
+        saved = safetensors.deserialize(files.read(WEIGHTS_FILE))  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError:
         raise LoadError(f"{WEIGHTS_FILE} of {files.name} is cut off or is not a safetensors file.") from None
     tensors = {}

@@ -55,9 +55,12 @@ async def create(service: Service, request: GenerateRequest) -> Response:
     asked.return_token_ids = request.return_token_ids
     asked.apply_server_defaults(service.options, service.engine.settings)
     with_masks = service.engine.settings.sampling.return_sampling_mask
+    logprobs = asked.logprobs
+    if with_masks and logprobs is None:
+        logprobs = 0  # A mask travels with the log-probabilities.
     params = asked.sampling(
         max_tokens=asked.token_limit,
-        logprobs=asked.logprobs or 0 if with_masks else asked.logprobs,  # A mask travels with the log-probabilities.
+        logprobs=logprobs,
         prompt_logprobs=asked.prompt_logprobs,
         priority=request.priority or None,
     )
