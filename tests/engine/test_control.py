@@ -68,7 +68,7 @@ def test_an_update_gives_the_answers_of_a_fresh_engine_and_outdates_every_cache(
 
 
 def test_named_tensors_replace_only_their_own_weights_and_adapters_stay(granite, trained, tmp_path):
-    _, other = trained
+    folder, other = trained
     oracle = adapted(base_model(granite), tmp_path, target_modules=ATTENTION)
     with LLM(granite, dtype="float32", enable_lora=True) as llm:
         answer(llm, lora_request=lora_request(tmp_path))
@@ -80,6 +80,10 @@ def test_named_tensors_replace_only_their_own_weights_and_adapters_stay(granite,
         llm.update_weights(other.state_dict(), "last")
         assert_matches(answer(llm), other, tolerance=1e-4)
         assert llm.get_weight_version() == "last"
+
+        # This adapter names the new weights as its base, and has a copy of their embedding.
+        later = adapted(base_model(folder), tmp_path / "later", target_modules=["embed_tokens"])
+        assert_matches(answer(llm, lora_request=lora_request(tmp_path / "later")), later, tolerance=1e-4)
 
 
 def test_a_tied_head_that_the_checkpoint_stores_apart_follows_its_embedding(granite, tmp_path):

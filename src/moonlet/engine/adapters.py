@@ -13,6 +13,7 @@ from moonlet.loading.adapters import AdapterChecker
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.weights.files import Files
 from moonlet.weights.lora.opening import open_adapter
+from moonlet.weights.update import WeightUpdate
 
 
 @dataclass(eq=False)
@@ -96,6 +97,10 @@ class AdapterRegistry:
     def unload(self, name: str) -> None:
         """The adapter finishes the requests that it has."""
         self._forget(self._named.pop(name, None))
+
+    def note_update(self, update: WeightUpdate) -> None:
+        """Adapters that were made for these weights are accepted from now on."""
+        self._checker.update = update
 
     def apply(self, request: Request, named: NamedAdapter | None) -> Request:
         """Returns the request with this adapter. With None, it has the default one if there is one."""

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from moonlet.common.errors import EngineError, LoadError, MoonletError, RequestError
+from moonlet.engine.adapters import AdapterRegistry
 from moonlet.engine.operations import (
     ClearCache,
     FinishWeights,
@@ -43,9 +44,10 @@ class _SavedTensors(NamedTuple):
 class EngineControl:
     """One change is made at a time, and each returns once every core has made it. Keep them off an event loop."""
 
-    def __init__(self, spec: ModelSpec, outputs: OutputProcessor, speaks: bool) -> None:
+    def __init__(self, spec: ModelSpec, outputs: OutputProcessor, adapters: AdapterRegistry, speaks: bool) -> None:
         self._spec = spec
         self._outputs = outputs
+        self._adapters = adapters
         self._call = outputs.calls.call
         self._speaks = speaks
         self._lock = threading.Lock()
@@ -157,6 +159,7 @@ class EngineControl:
                 raise
             self._call(FinishWeights(commit=True))
             self._update = update
+            self._adapters.note_update(update)
             self._num_updates += 1
             self.rename_version(str(self._num_updates) if version is None else version)
             self._asleep.discard("weights")

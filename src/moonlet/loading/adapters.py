@@ -25,6 +25,7 @@ from moonlet.weights.lora.peft import CONFIG_FILE, read_adapter
 from moonlet.weights.lora.sites import AdapterSites, SiteKind
 from moonlet.weights.policy import Policy
 from moonlet.weights.source import Source
+from moonlet.weights.update import WeightUpdate
 
 _SAVED_TABLE = re.compile(r".*\.(embed_tokens|lm_head)(\.base_layer)?\.weight")
 # torch does work of up to this size on the calling thread, and so starts no second pool of threads.
@@ -58,6 +59,7 @@ class AdapterChecker:
 
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
+        self.update: WeightUpdate | None = None  # the weights that are served, if they have been updated
 
     def read(self, files: Files) -> CheckedAdapter:
         if self._spec.pooling:
@@ -85,6 +87,14 @@ class AdapterChecker:
     @cached_property
     def _source(self) -> Source:
         return self._spec.source()
+
+    def _base_sources(self) -> list[Source]:
+        """An adapter may have been made for the first weights, or for those of the last update."""
+        sources = [self._source]
+        if self.update:
+            with suppress(LoadError, OSError):  # The trainer may have deleted its files.
+                sources.append(self.update.source(self._spec.checkpoint))
+        return sources
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -125,10 +135,10 @@ class AdapterChecker:
             return
         served = self._spec.settings.model
         served_name, _ = split_model_name(self._spec.checkpoint.name)
-        gains = self._last_gains(self._source)
+        own_gains = [gains for gains in map(self._last_gains, self._base_sources()) if gains is not None]
         base_gains = next(self._gains_on_disk(name, revision, served.download_dir), None)
-        if gains is not None and base_gains is not None:
-            differs = gains.shape != base_gains.shape or not np.allclose(gains, base_gains, _ROUNDING, 1e-6)
+        if own_gains and base_gains is not None:
+            differs = not any(np.allclose(gains, base_gains, _ROUNDING, 1e-6) for gains in own_gains)
         else:
             differs = is_hub_name(name) and is_hub_name(served_name) and _original(name) != _original(served_name)
         if differs:
@@ -153,15 +163,18 @@ class AdapterChecker:
 
     def _repeats_base(self, name: str, values: NDArray[Any]) -> bool:
         """Beside an update to the embedding or the head, PEFT saves the base's own table, which changes nothing."""
+        return any(self._repeats_table(source, name, values) for source in self._base_sources())
+
+    def _repeats_table(self, source: Source, name: str, values: NDArray[Any]) -> bool:
         table = _SAVED_TABLE.fullmatch(name)
         config = self._decoder.config
         shape = config.vocabulary, config.hidden
         if table is None or values.shape != shape:
             return False
         module = f"{self._decoder.prefix}{config.head}"
-        if table[1] == "embed_tokens" or not self._source.has(module):
+        if table[1] == "embed_tokens" or not source.has(module):
             module = f"{self._decoder.prefix}{config.body}.{config.embedding}"
-        stored = self._source.matrix(module, shape)
+        stored = source.matrix(module, shape)
         tolerance = _QUANTIZATION_ERROR if stored.format.quantized else _ROUNDING
         step = max(1, _ELEMENTS_AT_ONCE // config.hidden)
         for start in range(0, len(values), step):
