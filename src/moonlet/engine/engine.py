@@ -85,7 +85,7 @@ class Engine:
         self.memory = self.info.memory
         self.intake = Intake(settings, self.info, self.prompter)
         self.pooling = PoolingIntake(spec, self.prompter, self.intake) if spec.pooling else None
-        self.control = EngineControl(spec, self.outputs, speaks=bool(self.info.voices))
+        self.control = EngineControl(spec, self.outputs, self.adapters, speaks=bool(self.info.voices))
         _engines.add(self)
         try:
             self.adapters.connect(self.outputs.calls)
@@ -164,11 +164,18 @@ class Engine:
             request = self.intake.request(self.prompter.prompt(conversation), params, cache_salt, tenant, conversation)
         return self.adapters.apply(request, adapter)
 
-    def recital(self, text: str, voice: str, cue: str, params: SamplingParams, tenant: str = "") -> Request:
+    def recital(
+        self,
+        text: str,
+        voice: str,
+        cue: str,
+        params: SamplingParams,
+        tenant: str = "",
+        adapter: NamedAdapter | None = None,
+    ) -> Request:
         """Makes a request to have `text` spoken as it is, as though it were the answer to a user's `cue`."""
-        request = self.request(
-            Conversation([Message("user", cue)], voice=voice), replace(params, max_tokens=0), tenant=tenant
-        )
+        conversation = Conversation([Message("user", cue)], voice=voice)
+        request = self.request(conversation, replace(params, max_tokens=0), tenant=tenant, adapter=adapter)
         return replace(request, script=self.tokenizer.encode_text(text))
 
     def reset_prefix_cache(self, external: bool = False) -> None:

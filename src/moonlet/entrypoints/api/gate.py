@@ -27,6 +27,8 @@ _RESUMING_PATHS = (
     "/sleep",
     "/wake_up",
     "/update_weights",
+    "/update_weight_version",
+    "/v1/unload_lora_adapter",
     "/v1/load_lora_adapter",
     "/load_lora_adapter",
 )

@@ -147,7 +147,7 @@ class Service:
         return self._after_reset(self.engine.request(asked, params, cache_salt, current_tenant(), self._adapter))
 
     def recital(self, text: str, voice: str, cue: str, params: SamplingParams) -> Request:
-        return self._after_reset(self.engine.recital(text, voice, cue, params, current_tenant()))
+        return self._after_reset(self.engine.recital(text, voice, cue, params, current_tenant(), self._adapter))
 
     def reset_prefix_cache(self, external: bool) -> None:
         """Make the current tenant's later requests miss the prefix cache, and leave the other tenants' pages alone.

@@ -110,7 +110,7 @@ class OllamaTranslator:
         first_token = record.first_token or now
         ending: Json = {
             "done": True,
-            "done_reason": "length" if self._finish.reason == "length" else "stop",
+            "done_reason": "length" if self._finish.reason in ("length", "abort") else "stop",
             "total_duration": nanoseconds(now - record.arrived),
             "load_duration": nanoseconds(self._model_ready - record.arrived),
             "prompt_eval_count": usage.prompt_tokens,
