@@ -51,7 +51,7 @@ class DeviceConfig(Options):
 
 
 def _parse_overrides(text: str | None) -> dict[str, str]:
-    overrides = {}
+    overrides: dict[str, str] = {}
     for item in [] if text is None else str(text).split(","):
         op, _, implementation = (part.strip() for part in item.partition("="))
         if not op or implementation not in ("triton", "torch"):

@@ -23,7 +23,9 @@ from moonlet.kernels.gpu.task import FEW_TOKENS, leaves
 from moonlet.kernels.interface import ClampedSwiglu, Heads, Paging, Precision
 from moonlet.kernels.low_rank import LowRankTable
 from moonlet.kernels.matrix import Matrix
+from moonlet.kernels.recurrent import Decay, DeltaInputs
 from moonlet.kernels.selftest import _CHECKS, _GPU_CHECKS
+from moonlet.kernels.state_batch import StateBatch
 
 BFLOAT16 = WeightFormat.floats(torch.bfloat16)
 # With the self-test's formats, these have every way to unpack a code or a scale. Hopper's are at sizes that loop.
@@ -59,7 +61,7 @@ def kind(task, finely):
         cache_dtype = [*leaves(task.arguments)][2].dtype
         blocks = constants.KEY_REST > 0, constants.VALUE_REST > 0
         return name, constants.QUERIES, constants.LATENT, blocks, cache_dtype, getattr(constants, "WINDOWED", False)
-    options = (getattr(constants, option, None) for option in ("STEP", "LOOKS_UP", "DECAY_BLOCK"))
+    options = (getattr(constants, option, None) for option in ("STEP", "LOOKS_UP", "KEY_BLOCK"))
     return name, *options, getattr(constants, "START", None) == 0
 
 
@@ -95,7 +97,7 @@ def largest(ops):
 
 
 def newer_features(ops):
-    """They are gpt-oss's experts and attention, Gemma's heads, GLM's rotation, and what adapters add."""
+    """They are gpt-oss's experts and attention, Gemma's heads, GLM's rotation, adapters and Qwen3.5's states."""
     for tokens in 1, 9:
         experts(ops, FORMATS["mxfp4"], 2880, 2880, tokens, clamped=True)
     attention(ops, PagedSpec(8, 64, 64), 64, 1, window=128)
@@ -106,6 +108,10 @@ def newer_features(ops):
     for x in ops.empty((1, 2048)), slots:
         ops.low_rank(x, table, slots, addend)
     ops.linear(ops.empty((1, 2048)), stack(ops, BFLOAT16, 1, 4096, 2048, gated=True), None, "gelu_tanh", addend=addend)
+    rows = DeltaInputs(*(ops.empty((1, *shape)) for shape in ((16, 128), (16, 128), (32, 128), (32, 1), (32,))))
+    decay = Decay(ops.empty((32,), torch.float32), ops.empty((32, 1), torch.float32))
+    states = ops.empty((1, 32, 128, 128), torch.float32)
+    ops.delta_rule(rows, decay, states, StateBatch(ops.empty((2,), torch.int32), slots, slots))
     q, k, v = ops.empty((1, 3, 4, 128)).unbind(1)
     heads = Heads(k, v, q, *ops.empty((2, 128), torch.float32), 1e-5, rotates_start=True)
     cos_sin = ops.empty((1, 64), torch.float32)

@@ -4,9 +4,12 @@ Without a card that is the floor on the pretend one, which notes each wait and r
 and Triton both run on it as they would serve, checks and real graphs included.
 """
 
+from functools import partial
+
 import numpy as np
 import pytest
 
+from fixtures import families, hybrids
 from fixtures.card import PretendFloor
 from fixtures.miniatures import edited
 from fixtures.oracle import greedy
@@ -44,6 +47,22 @@ def test_each_family_gives_the_reference_tokens(name, start, request, monkeypatc
     options = {"mm_processor_kwargs": {"do_image_splitting": False}} if name == "smolvlm" else {}
     with start(model, dtype="float32", max_num_batched_tokens=20) as llm, LLM(model, dtype="float32") as cpu:
         assert_same(*(chat_reply(each, messages, greedy(4), **options) for each in (llm, cpu)))
+
+
+@pytest.mark.parametrize(
+    ("write", "sees"),
+    [
+        pytest.param(families.gpt_oss, False, id="gpt-oss"),
+        pytest.param(partial(families.gemma3, layers=2), True, id="Gemma 3"),
+        pytest.param(partial(hybrids.vl, experts=True), True, id="Qwen3.5"),
+    ],
+)
+def test_windows_sinks_and_states(write, sees, start, tmp_path):
+    model = write(tmp_path)
+    text = "Tell me of the sea. " * 3
+    messages = user(image_part(picture(40, 30)), text) if sees else text
+    with start(model, dtype="float32", max_num_batched_tokens=24) as llm, LLM(model, dtype="float32") as cpu:
+        assert_same(*(chat_reply(each, messages, greedy(3)) for each in (llm, cpu)))
 
 
 def test_qwen3_omni_sees_hears_and_speaks(omni, start, tmp_path):

@@ -113,7 +113,7 @@ class Triton(Floor):
     ) -> None:
         low_rank(self.stream, x, table, slots, _by_head(out), scale, accumulate, first, chosen, weights)
 
-    @checked(tokens=trial.token_ids, out=trial.output)
+    @checked(tokens=trial.token_ids, table=trial.embedding_table, out=trial.output)
     def embed(self, table: Any, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
         rowwise.embed(self.stream, table, tokens, scale, out, first)
 

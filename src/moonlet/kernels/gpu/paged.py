@@ -233,8 +233,8 @@ def paged_attention(call: AttentionCall, paging: Paging, window: int | None, sin
 
     sizes = Constants(HEADS=query_heads, WIDTH=width, SPLITS=32, TOKENS=32, BLOCK=64, BLOCKS=blocks(width, 64))
     lanes = min(tokens, blocks(stream.card.processors, 2))
-    arguments = results, masses, spans, out, tokens, lanes
-    stream.launch(Task(_merge, lanes * query_heads * sizes.BLOCKS, arguments, sizes, (out,), warps=2))
+    operands = results, masses, spans, out, tokens, lanes
+    stream.launch(Task(_merge, lanes * query_heads * sizes.BLOCKS, operands, sizes, (out,), warps=2))
 
 
 def _passes(call: AttentionCall, paging: Paging, windowed: bool) -> list[_Pass]:

@@ -71,6 +71,13 @@ def test_adapters_are_checked_too(form):
     assert ops.report().lines[1].endswith("triton  kernel passed")
 
 
+def test_gathering_a_steps_rows_is_one_case_whatever_their_number_and_contents():
+    ops = checking()
+    for count in 2, 5:
+        ops.embed(torch.full((count, 8), torch.nan), torch.zeros(1).int(), 1.0, torch.zeros(1, 8))
+    assert len(ops.report().lines) == 3 and not ops.report().has_faults
+
+
 def test_a_fault_in_one_formats_unpacking_moves_that_format_alone_in_every_op(monkeypatch, caplog):
     break_nvfp4(monkeypatch)
     ops = checking()

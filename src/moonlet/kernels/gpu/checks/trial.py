@@ -25,6 +25,7 @@ Maker = Callable[["Trial", Any], Any]
 
 _MOST_DECODED_KEYS = 2**20  # of all sequences together
 _STATE_SLOTS = 8
+_TABLE_ROWS = 256
 
 
 class Trial:
@@ -62,13 +63,14 @@ def described_by(describe: Callable[[Any], Hashable]) -> Callable[[Maker], Maker
     return attach
 
 
-def rows(trial: Trial, like: Tensor, size: float = 1.0) -> Tensor:
+def rows(trial: Trial, like: Tensor, size: float = 1.0, count: int | None = None) -> Tensor:
     """Returns random rows with the strides and the alignment of the real ones, which Triton compiles for."""
+    count = count or trial.tokens
     extent = 1 + sum((length - 1) * stride for length, stride in zip(like.shape[1:], like.stride()[1:], strict=True))
     stride = max(like.stride(0), extent)
     offset = like.storage_offset() % 16
-    memory = trial.random((offset + trial.tokens * stride,), like.dtype).mul_(size)
-    return memory.as_strided((trial.tokens, *like.shape[1:]), (stride, *like.stride()[1:]), offset)
+    memory = trial.random((int(offset) + count * stride,), like.dtype).mul_(size)
+    return memory.as_strided((count, *like.shape[1:]), (stride, *like.stride()[1:]), offset)
 
 
 def updated(trial: Trial, like: Tensor) -> Tensor:
@@ -96,10 +98,15 @@ def any_heads_output(trial: Trial, like: Tensor) -> Tensor:
     return output(trial, like)
 
 
+def embedding_table(trial: Trial, like: Any) -> Any:
+    """A table of floats may be a step's own rows, whose number varies and which a warm-up leaves undefined."""
+    return rows(trial, like, count=_TABLE_ROWS) if isinstance(like, Tensor) else like
+
+
 def token_ids(trial: Trial, like: Tensor) -> Tensor:
     """A few lie beyond the table, as those of other ranks do."""
     table = trial.arguments["table"]
-    count = len(table) if isinstance(table, Tensor) else table.outputs
+    count = _TABLE_ROWS if isinstance(table, Tensor) else table.outputs
     return trial.indices(trial.arguments["first"] + trial.host_random.integers(0, count + count // 16, trial.tokens))
 
 
