@@ -192,7 +192,8 @@ def _delta_chunked(
             tokens = done + tl.arange(0, C.CHUNK)[:, None]
             rows = (start + tokens).to(tl.int64)
             q, k, v, log_decay, beta = _tokens(p, rows, tokens < stop, head, columns, C)
-            from_start = tl.cumsum(log_decay, 0)
+            # Triton 3.6 cannot scan a block of one column for Hopper, so that is scanned as a vector.
+            from_start = tl.cumsum(tl.sum(log_decay, 1), 0)[:, None] if C.DECAYS == 1 else tl.cumsum(log_decay, 0)
             whole = tl.sum(log_decay, 0)[None, :]
             missing = beta * (v - _dot(k * tl.exp(from_start), state, C))
             output = _dot(q * tl.exp(from_start), state, C)

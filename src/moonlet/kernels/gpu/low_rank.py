@@ -26,7 +26,7 @@ def _shrink(x: tl.tensor, a: tl.tensor, live: tl.tensor, first: tl.tensor, C: tl
         column = tl.load(x) - first
         sums = tl.load(a + column, live & (column >= 0) & (column < C.INPUTS), 0.0).to(tl.float32)
     else:
-        sums = tl.zeros((C.COMPONENTS,), tl.float32)
+        sums = tl.full((C.COMPONENTS,), 0, tl.float32)
         for start in range(0, C.INPUTS, C.DEPTH):
             columns = start + tl.arange(0, C.DEPTH)
             inputs = tl.load(x + columns, columns < C.INPUTS, 0.0).to(tl.float32)
@@ -43,7 +43,7 @@ def _segment_update(
     rank = tl.load(descriptor + 2)
     start = tl.load(descriptor + 3)
     stop = tl.load(descriptor + 4)
-    update = tl.zeros((C.COLUMNS,), tl.float32)
+    update = tl.full((C.COLUMNS,), 0, tl.float32)
     if (start < first_column + C.COLUMNS) & (stop > first_column):
         padded_outputs = tl.cdiv(stop - start, C.BLOCK) * C.BLOCK
         a = tl.load(descriptor).to(tl.pointer_type(C.DTYPE)) + matrix * rank * (C.PADDED_INPUTS + padded_outputs)
@@ -89,7 +89,7 @@ def _low_rank(
     first_column = program % C.ACROSS * C.COLUMNS
     slot = tl.load(slots + token * slot_stride)
 
-    total = tl.zeros((C.COLUMNS,), tl.float32)
+    total = tl.full((C.COLUMNS,), 0, tl.float32)
     if slot >= 0:
         for summed in range(C.SUMMED):
             head = own_head + summed
