@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from fixtures import copies, hybrids, qwen
+from fixtures.drafts import widest  # noqa: F401
 from fixtures.miniatures import edited
 from fixtures.oracle import assert_matches, greedy
 from fixtures.replies import chat_reply, generate_reply
@@ -59,17 +60,23 @@ def test_an_image_and_a_video(tmp_path):
 
 
 def mixed_precision(name):
-    """NVIDIA's copies have FP8 in the mixers and NVFP4 in the experts."""
+    """NVIDIA's copies have FP8 in the mixers and NVFP4 in the experts, and leave the MTP head alone."""
+    if name.startswith("mtp."):
+        return None
     return copies.FORMATS["fp4 modelopt" if ".mlp." in name else "bytes modelopt"]
 
 
+@pytest.mark.usefixtures("widest")
 @pytest.mark.parametrize("kind", ["bytes deepseek", "gptq", "mixed"])
-def test_a_quantized_copy_is_exactly_its_weights(moe, tmp_path, kind):
+def test_a_quantized_copy_is_exactly_its_weights(moe, tmp_path, monkeypatch, kind):
     layers = {"linear_attn.out_proj": {"quant_algo": "FP8"}, "mlp.experts": {"quant_algo": "W4A16_NVFP4"}}
     mixed = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
-    format = copies.FORMATS.get(kind) or copies.Format(mixed, None)
-    copy, twin = copies.quantized(moe, tmp_path, format, mixed_precision if kind == "mixed" else None)
+    format = copies.FORMATS.get(kind) or copies.Format(mixed | {"ignore": ["mtp*"]}, None)
+    drafting = hybrids.with_mtp_head(moe, tmp_path / "drafting")
+    copy, twin = copies.quantized(drafting, tmp_path, format, mixed_precision if kind == "mixed" else None)
     assert_matches(reply(copy), oracle(twin), 1e-4)
+    logits = [hybrids.mtp_logits(folder, monkeypatch) for folder in (copy, twin)]
+    torch.testing.assert_close(*logits, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(

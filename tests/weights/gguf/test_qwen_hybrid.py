@@ -1,6 +1,7 @@
 """GGUF copies of Qwen3.5 and Qwen3-Next must load the same numbers as the checkpoints that they were made from."""
 
 import json
+from dataclasses import replace
 
 import gguf
 import pytest
@@ -9,7 +10,8 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
-from fixtures import copies, gguf_files, hybrids
+from fixtures import gguf_files, hybrids
+from fixtures.drafts import widest  # noqa: F401
 from fixtures.oracle import assert_matches, greedy
 from fixtures.replies import chat_reply, generate_reply
 from fixtures.samples import image_part, picture, user
@@ -27,7 +29,7 @@ def moe(tmp_path_factory):
     return hybrids.with_mtp_head(hybrids.vl(folder / "plain", experts=True), folder / "drafting")
 
 
-def test_a_model_with_its_encoder_and_its_mtp_head(moe, tmp_path):
+def test_a_model_with_its_encoder(moe, tmp_path):
     path = hybrids.gguf_decoder(moe).write(tmp_path / "model.gguf")
     gguf_files.mmproj(moe, "qwen3vl_merger", spatial_merge_size=2).write(tmp_path / "mmproj.gguf")
     replies = []
@@ -39,10 +41,29 @@ def test_a_model_with_its_encoder_and_its_mtp_head(moe, tmp_path):
     assert replies[0].token_ids == replies[1].token_ids
     torch.testing.assert_close(*([each.value for each in reply.logprobs] for reply in replies), rtol=0, atol=1e-4)
 
-    source = gguf_files.opened(path).source()
-    for name, tensor in copies.tensors_of(moe).items():
-        if name.startswith("mtp.") and ".experts." not in name:
-            torch.testing.assert_close(source.tensor(name, tensor.shape).read(), tensor.float())
+
+@pytest.mark.usefixtures("widest")
+def test_the_mtp_head_drafts_from_the_models_file_or_from_its_own(moe, tmp_path, monkeypatch):
+    contents = hybrids.gguf_decoder(moe)
+    model, head = hybrids.split_mtp_head(contents)
+    head.write(tmp_path / "apart" / "mtp-model.gguf")
+    gguf_files.mmproj(moe, "qwen3vl_merger", spatial_merge_size=2).write(tmp_path / "apart" / "mmproj.gguf")
+    wanted = hybrids.mtp_logits(moe, monkeypatch)
+    for path in contents.write(tmp_path / "whole" / "model.gguf"), model.write(tmp_path / "apart" / "model.gguf"):
+        torch.testing.assert_close(hybrids.mtp_logits(path, monkeypatch), wanted, rtol=0, atol=1e-4)
+
+
+def test_only_a_head_that_fits_and_is_missing_is_taken(moe, tmp_path):
+    contents = hybrids.gguf_decoder(moe)
+    model, head = hybrids.split_mtp_head(contents)
+    path = model.write(tmp_path / "model-Q8_0.gguf")
+    replace(head, keys=head.keys | {"qwen35moe.embedding_length": 128}).write(tmp_path / "mtp-model-F16.gguf")
+    replace(head, architecture="qwen35").write(tmp_path / "mtp-model-Q8_0.gguf")
+    assert gguf_files.opened(path).weight_files == [path.name]
+    head.write(tmp_path / "mtp-another.gguf")
+    head.write(tmp_path / "mtp-model-F32.gguf")
+    assert gguf_files.opened(path).weight_files == [path.name, "mtp-model-F32.gguf"]
+    assert gguf_files.opened(contents.write(path)).weight_files == [path.name]
 
 
 def test_qwen3_next_whose_heads_stay_in_their_order(tmp_path):
