@@ -65,7 +65,7 @@ def tensors(config: dict) -> dict:
     keys = config["num_key_value_heads"] * config["head_dim"]
     experts = config["num_experts"]
     width = config["moe_intermediate_size"]
-    blocks = RandomBlocks(hidden * max(experts * width, config["vocab_size"]))
+    blocks = RandomBlocks(hidden * max(experts * width, config["vocab_size"], channels, 2 * queries))
 
     # llama.cpp fails on a reply that is not UTF-8, so the 256 tokens that are bytes get logits of 0.
     head = blocks.matrix(Type.Q6_K, config["vocab_size"], hidden)[1].copy()
@@ -146,27 +146,16 @@ def main() -> None:
         path = Path(folder, "random-Q4_K_M.gguf")
         Contents("qwen35moe", gguf_keys(config, "qwen35moe") | vocabulary(size), tensors(config)).write(path)
         own = moonlet(str(path), "--max-model-len", "4096")
-        peer = [
-            args.llama_server,
-            "-a",
-            "m",
-            "-t",
-            str(THREADS),
-            "-fa",
-            "on",
-            "-np",
-            "1",
-            "-c",
-            "4096",
-            "-m",
-            str(path),
-        ]
+        peer = [args.llama_server, "-m", str(path), "-a", "m", "-t", str(THREADS)]
+        peer += ["-fa", "on", "-np", "1", "-c", "4096"]
         print(f"{processor()}; {args.layers} layers, {path.stat().st_size / 1e9:.1f} GB\n")
         print(f"| | Workload | moonlet | llama.cpp | Times as fast | |\n{'|---' * 6}|")
         with launched(own) as ours, launched(peer) as theirs:
+            os.sync()  # Otherwise the system would write both files to disk during the measurements.
             for name in "decode", "prefill":
-                pairs = [[WORKLOADS[name](server.client) for server in (ours, theirs)] for _ in range(args.rounds)]
-                show("Q4_K_M", f"{name}, tok/s", pairs, seconds=False)
+                pairs = [[WORKLOADS[name](server.client) for server in (ours, theirs)] for _ in range(1 + args.rounds)]
+                # The first round is left out, since it pays for the page faults of the weights and buffers.
+                show("Q4_K_M", f"{name}, tok/s", pairs[1:], seconds=False)
     print(f"\nLimits: {describe(limits())}")
 
 
