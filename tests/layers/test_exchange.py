@@ -14,7 +14,7 @@ from fixtures.drafts import NO_DRAFTS, widest  # noqa: F401
 from fixtures.miniatures import DECODER, _save
 from fixtures.oracle import assert_matches, greedy
 from fixtures.replies import generate_reply
-from moonlet import LLM, LoadError
+from moonlet import LLM
 from moonlet.distributed.group import Group
 from moonlet.distributed.lockstep import Lockstep
 from moonlet.engine.loop import EngineLoop
@@ -144,6 +144,9 @@ def test_on_gpus_all_replay_the_same_graph_or_none(tmp_path, monkeypatch):
         assert_matches(reply, transformers.GraniteMoeForCausalLM.from_pretrained(model, dtype="float32"))
 
 
-def test_a_dense_model_has_no_experts_to_share(llama):
-    with pytest.raises(LoadError, match="has no experts to share"):
-        LLM(llama, **SHARED)
+def test_a_model_without_experts_shares_its_mlps(llama):
+    with LLM(llama, **SHARED) as llm:
+        replies = [generate_reply(llm, PROMPTS[0], greedy()), *together(llm, PROMPTS, greedy())]
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype="float32")
+    for reply in replies:
+        assert_matches(reply, oracle)

@@ -3,6 +3,7 @@ import pytest
 from fixtures.copies import FORMATS, gptq, quantized, resaved, tensors_of
 from moonlet import LoadError
 from moonlet.config.engine import EngineConfig
+from moonlet.entrypoints.cli.layouts import layout_table
 from moonlet.loading.hardware import Hardware
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.planner import Layout
@@ -33,6 +34,13 @@ def test_the_flag_bounds_the_bits_and_the_plan_names_what_is_held(stored, flag, 
     layout = layout_of(folder, quantization=flag)
     assert mlp_formats(layout) == {held}
     assert held in layout.check().weight_formats
+
+
+def test_only_a_model_with_experts_is_advised_to_share_them(llama, granite):
+    for folder, has_experts in (llama, False), (granite, True):
+        layout = layout_of(folder, data_parallel_size=2)
+        assert ("-dp 2 -ep" in layout_table(layout)) == has_experts
+        assert ("--enable-expert-parallel" in layout._remedies(lambda other: True)) == has_experts
 
 
 def test_a_flag_that_would_change_nothing_is_refused_unless_it_names_the_stored_format(llama, tmp_path):

@@ -26,7 +26,7 @@ from moonlet.weights.checkpoint import Checkpoint, UnknownArchitecture
 from moonlet.weights.loader import Loader, WeightInfo
 from moonlet.weights.lora.opening import count_numbers, files_on_disk
 from moonlet.weights.opening import open_checkpoint
-from moonlet.weights.policy import QUANTIZED, Policy, Role
+from moonlet.weights.policy import QUANTIZED, Policy
 from moonlet.weights.routing_log import RoutingLog
 from moonlet.weights.source import Source
 
@@ -173,11 +173,6 @@ class ModelSpec:
         if isinstance(self.family, EncoderFamily):
             return self._encoder_needs(self.build_encoder(loader), policy, weights)
         network = self.build(loader)
-        if self.settings.parallel.shares_experts and not any(weight.role == Role.ROUTER for weight in weights):
-            raise LoadError(
-                f"{self.checkpoint.name} has no experts to share. Without --enable-expert-parallel or "
-                "--enable-dp-attention, --data-parallel-size runs whole replicas."
-            )
         if self.settings.lora.enabled:
             weights.append(self._adapter_needs(policy))
         config = network.decoder.config

@@ -92,6 +92,10 @@ class Layout:
         return [needs.with_offload(plan.offload) for needs, plan in zip(self.ranks, self.plans, strict=True)]
 
     @property
+    def has_experts(self) -> bool:
+        return any(needs.expert_bytes for needs in self.ranks)
+
+    @property
     def runs(self) -> bool:
         """Whether the model can start, if need be with experts offloaded."""
         try:
@@ -170,7 +174,9 @@ class Layout:
             f"--tensor-parallel-size {count}": {"tensor_parallel_size": count, "pipeline_parallel_size": 1}
             for count in range(parallel.ranks + 1, gpus_per_engine + 1)
         }
-        can_share_experts = parallel.data_parallel_size > 1 and parallel.pipeline_parallel_size == 1
+        can_share_experts = (
+            self.has_experts and parallel.data_parallel_size > 1 and parallel.pipeline_parallel_size == 1
+        )
         has_mtp_head = self.ranks[0].has_mtp_head
         return [
             {"--max-model-len auto": {"max_model_len": None}},

@@ -25,8 +25,8 @@ def _data_parallel_layouts(layout: Layout) -> Iterator[Layout]:
     for engines in sorted({max(2, parallel.nnodes), ranks}):
         if ranks % engines:
             continue
-        for expert_parallel in False, True:
-            with contextlib.suppress(LoadError):  # the heads do not divide so, or there are no experts
+        for expert_parallel in (False, True) if layout.has_experts else (False,):
+            with contextlib.suppress(LoadError):  # the heads do not divide so
                 other = layout.changed(
                     data_parallel_size=engines,
                     tensor_parallel_size=ranks // engines,

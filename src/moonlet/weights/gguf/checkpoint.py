@@ -13,9 +13,10 @@ from moonlet.weights.files import Files
 from moonlet.weights.gguf.decoders import GgufDecoder, decoder_of
 from moonlet.weights.gguf.header import Header, read_header
 from moonlet.weights.gguf.mmproj import GgufModel, why_not_compatible, with_encoders
+from moonlet.weights.gguf.mtp import has_mtp_head, is_mtp_head_of, with_mtp_head
 from moonlet.weights.gguf.pooling import VirtualFiles, pooling_model_of
 from moonlet.weights.gguf.source import GgufSource
-from moonlet.weights.gguf.variants import choose_variant, mmprojs, shards_of
+from moonlet.weights.gguf.variants import choose_variant, mmprojs, mtp_heads, shards_of
 from moonlet.weights.gguf.vocabulary import GgufVocabulary
 from moonlet.weights.source import Source
 
@@ -36,6 +37,7 @@ class GgufCheckpoint(Checkpoint):
         super().__init__(files)
         self._shards = shards_of(choose_variant(files.sizes, variant, files.name))
         self._mmproj: _MmprojFile | None = None
+        self._mtp_files: list[str] = []
         self._template = ""  # These two are set for a model that generates.
         self._decoder_config: Config = {}
         header = self._read_shard_headers()
@@ -57,8 +59,8 @@ class GgufCheckpoint(Checkpoint):
     @property
     def weight_files(self) -> list[str]:
         if self._mmproj and self._mmproj.files is self.files:
-            return [*self._shards, self._mmproj.name]
-        return self._shards
+            return [*self._shards, *self._mtp_files, self._mmproj.name]
+        return [*self._shards, *self._mtp_files]
 
     @property
     def origin(self) -> str:
@@ -113,7 +115,7 @@ class GgufCheckpoint(Checkpoint):
         return Header(metadata, records)
 
     def _open_generator(self, header: Header, mmproj: str | None) -> tuple[GgufModel, VirtualFiles]:
-        decoder = decoder_of(header, self.name)
+        decoder = decoder_of(self._with_separate_mtp_head(header), self.name)
         vocabulary = GgufVocabulary(header, self.name)
         self._template = vocabulary.template
         self._decoder_config = decoder.config
@@ -124,6 +126,15 @@ class GgufCheckpoint(Checkpoint):
         if self._mmproj:
             return with_encoders(decoder, self._mmproj.header), vocabulary.files
         return GgufModel(decoder.config, decoder.tensors()), vocabulary.files
+
+    def _with_separate_mtp_head(self, model: Header) -> Header:
+        """A folder may hold the heads of many models, so each is checked."""
+        for name in mtp_heads(self.files.sizes, self._shards[0]):
+            head = _read_header(self.files, name)
+            if is_mtp_head_of(model, head) and not has_mtp_head(model):
+                self._mtp_files = [name]
+                return with_mtp_head(model, head)
+        return model
 
     def _open_named_mmproj(self, mmproj: str, decoder: GgufDecoder, vocabulary: GgufVocabulary) -> _MmprojFile:
         path = Path(mmproj).expanduser()

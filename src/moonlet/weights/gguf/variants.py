@@ -66,9 +66,17 @@ def shards_of(name: str) -> list[str]:
 
 
 def mmprojs(sizes: Mapping[str, int], model: str) -> list[str]:
-    """Returns the mmproj files beside the model or above it: the most similar in name first, then the smallest."""
+    return _files_near(sizes, model, "mmproj")
+
+
+def mtp_heads(sizes: Mapping[str, int], model: str) -> list[str]:
+    return _files_near(sizes, model, "^mtp-")
+
+
+def _files_near(sizes: Mapping[str, int], model: str, pattern: str) -> list[str]:
+    """Returns the matching files beside the model or above it: the most similar in name first, then the smallest."""
     nearby = [name for name in sizes if PurePosixPath(name).parent in PurePosixPath(model).parents]
-    found = [name for name in nearby if is_gguf(name) and "mmproj" in PurePosixPath(name).name.lower()]
+    found = [name for name in nearby if is_gguf(name) and re.search(pattern, PurePosixPath(name).name.lower())]
 
     def preference(name: str) -> tuple[float, int]:
         similarity = SequenceMatcher(None, _model_name(name), _model_name(model)).ratio()
@@ -88,4 +96,4 @@ def _tag(stem: str) -> str:
 
 def _model_name(name: str) -> str:
     without_tag = _TAG.sub("", PurePosixPath(_stem(name)).name)
-    return re.sub(r"mmproj|[^a-z0-9]", "", without_tag.lower())
+    return re.sub(r"mmproj|^mtp-|[^a-z0-9]", "", without_tag.lower())
