@@ -3,6 +3,9 @@
 The reference kernels stand in for a card's here. `tests/kernels/gpu/test_backend.py` replays such steps as graphs.
 """
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +16,7 @@ from fixtures.replies import chat_reply
 from fixtures.samples import image_part, media_part, picture, sound_file, tone, user
 from moonlet import LLM
 from moonlet.kernels.reference import Reference
+from moonlet.layers.exchange import Exchange
 from moonlet.worker import prompt_graphs
 from moonlet.worker.model_input import ModelInput
 from moonlet.worker.model_runner import StepMode
@@ -103,6 +107,27 @@ def test_an_engine_follows_the_step_of_one_that_shares_its_experts(worker, refer
     assert not worker.runner.align(71, StepMode.PROMPT)
     run(worker, step_of({0: range(1, 5)}))
     assert replayed_rows == [1]
+
+
+def test_graphs_that_are_captured_after_a_sleep_exchange_their_own_rows(worker, monkeypatch):
+    exchanges = []
+
+    class Alone:
+        def all_to_all(self, tensor, sent, received):
+            exchanges.append((list(sent), list(received)))
+            return tensor
+
+    engines = Exchange(worker.ops, Alone(), engines=1, max_rows=100)
+    worker.rank = replace(worker.rank, engines=engines)
+    block = worker.network.decoder.blocks[0]
+    block.mlp = partial(engines, block.mlp)
+    monkeypatch.setattr(Reference, "capture", lambda ops, step: step())  # A GPU runs each step that it captures.
+
+    worker.align([99], StepMode.EAGER)
+    worker.release_cache()
+    assert worker.restore_cache() is None
+    assert ([70], [70]) in exchanges
+    assert all(sent == received for sent, received in exchanges)
 
 
 def test_media_deepstack_and_speech_are_as_in_eager_steps(omni, replayed_rows, tmp_path):

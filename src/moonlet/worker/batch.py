@@ -87,8 +87,7 @@ class BatchInputs:
         """Writes the step into the buffers, padded to the shape."""
         count = step.num_rows
         self._page_table.update(step, shape.sequences, shape.row_per_sequence)
-        sequences_in_use = shape.rows if shape.row_per_sequence else min(shape.sequences, len(step.stops) + 1)
-        self._bounds = sequences_in_use, max(step.stops, default=1)
+        self._bounds = _bounds(step, shape)
         fields = zip(self._indices.array, self._values(step, shape), self._padding(shape), strict=True)
         for field, values, padding in fields:
             field[: len(values)] = values
@@ -221,6 +220,15 @@ def fixed_batch(model: LayerStack, pages: Sequence[Sequence[int]], spans: Sequen
     states = StateBatch(indices.query_starts, slots=zeros, num_kept=zeros, decoding=shape.decoding)
     fields: dict[str, Any] = {"extents": extents, "states": states, "tentative_rows": zeros[:1]}
     return build_batch(model, shape, indices, page_table, positions, buffers, **fields)
+
+
+def _bounds(step: ModelInput, shape: BatchShape) -> tuple[int, int]:
+    """Returns how many sequences may have rows, the padding included, and the length of the longest."""
+    longest = max(step.stops, default=1)
+    if shape.row_per_sequence:
+        return shape.rows, longest
+    # The floor has graphs for each bound. The empty step counts as one sequence, so that its graphs serve real steps.
+    return min(shape.sequences, max(len(step.stops), 1) + 1), longest
 
 
 def _extents(query_starts: Sequence[int], lengths: Sequence[int]) -> list[Extent]:

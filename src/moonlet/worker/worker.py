@@ -93,6 +93,8 @@ class Worker:
         network = self.network
         decoder = network.decoder
         capacity = self._capacity
+        if self.rank.engines:  # The last step before a sleep may have been eager, and have left its uneven rows.
+            self.rank.engines.rows = None
         self._pipeline = PipelineLink(decoder, self._mesh) if self._mesh and self.rank.pp_size > 1 else None
         self.cache = StateCache(self.ops, capacity.pages)
         speech_layer = decoder.config.aux_layer if network.speech else None

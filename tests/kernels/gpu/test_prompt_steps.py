@@ -51,3 +51,11 @@ def test_an_adapter_for_each_row(granite, generate, tmp_path):
         generate(granite, loras, enable_lora=True, max_loras=2), [first, second, base], strict=True
     ):
         assert_matches(reply, model)
+
+
+def test_the_floor_replays_the_graphs_of_the_start_for_a_first_prompt(granite, on_card):  # noqa: F811
+    llm, driver = on_card(granite, PretendFloor, dtype="float32")
+    recordings = driver.recordings
+    with llm:
+        llm.generate(PROMPTS[:1], greedy(2), use_tqdm=False)
+    assert driver.replays and driver.recordings == recordings
