@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 import triton
@@ -21,6 +23,20 @@ def test_a_kernel_that_does_not_fit_gets_fewer_stages_from_then_on():
     assert tried == [4, 3, 2, 2]
     with pytest.raises(triton.OutOfResources):
         stream.launch(Task("kernel", 1, (), 0, stages=2))
+
+
+def test_a_captured_step_lets_go_of_the_activations_of_its_earlier_layers():
+    ops = backend()
+    ops.stream.run = lambda task: None
+    gain = torch.ones(32)
+    x = torch.ones(100, 1, 32)
+    ends = torch.ones(100, dtype=torch.int32)
+    storages = []
+    with ops.stream.fusing():
+        for _ in range(5):
+            x = ops.norm(ops.attention(x, x, x, ends - 1, ends, 1.0), gain, None, 1e-5)
+            storages.append(weakref.ref(x.untyped_storage()))
+        assert [storage() for storage in storages[:-1]] == [None] * 4
 
 
 def test_counters_are_apart_until_they_wrap_around():

@@ -57,6 +57,14 @@ class Stream:
             for launch in launches(tasks):
                 self._run_together(launch)
 
+    def flush_behind_lone_task(self) -> None:
+        """Launches the held tasks if the last is one that joins no other, as attention is.
+
+        A held task keeps its tensors alive. Without this, a graph would need the memory of all its layers at once.
+        """
+        if self._held and self._held[-1].joins is None:
+            self.flush()
+
     def counters(self, count: int) -> Tensor:
         """Zeros for `arrives_last`, which leaves them so. Tasks that may run side by side get different ones."""
         start = self._next_counter if self._next_counter + count <= _COUNTERS else 0

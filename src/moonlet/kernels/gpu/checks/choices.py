@@ -64,6 +64,7 @@ class KernelChoices:
         self._stream.checked = True
 
     def call(self, op: CheckedOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._stream.flush_behind_lone_task()  # It is not done in the op, which would be blamed for a task that fails.
         if self.overrides.get(op.name) == "torch":
             return self._on_floor(op, args, kwargs)
         if not self.race or op.name in self.overrides:
