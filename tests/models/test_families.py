@@ -62,6 +62,14 @@ def test_a_decoder_that_is_not_causal_is_refused(tmp_path):
         LLM(families.qwen2(tmp_path), hf_overrides={"is_causal": False})
 
 
+def test_a_trainers_stacked_experts_replace_mixtrals(tmp_path):
+    trained = families.oracle(families.mixtral(tmp_path))
+    experts = {name: tensor.detach().mul_(2) for name, tensor in trained.named_parameters() if ".experts." in name}
+    with LLM(tmp_path, dtype="float32") as llm:
+        llm.update_weights(experts)
+        assert_matches(generate_reply(llm, PROMPT, greedy()), trained, 2e-4)
+
+
 def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
     folder = families.gpt_oss_mxfp4(tmp_path / "packed", tmp_path / "unpacked")
     check(folder, tmp_path / "unpacked", quantization="mxfp4")
