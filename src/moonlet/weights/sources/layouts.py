@@ -95,6 +95,10 @@ class AnyLayout(FileSource):
     def key(self, name: str) -> str:
         return ".".join([word for word in name.split(".") if word not in _WRAPPERS])
 
+    def ignore(self, prefix: str) -> None:
+        """A weight update names the tensors that it replaces as they were saved."""
+        super().ignore(_published_name(self.key(prefix)))
+
     def saved_name(self, key: str) -> str:
         return next((name for name, tensor in self._saved.items() if tensor is self.entries[key]), key)
 
