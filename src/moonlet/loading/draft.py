@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
-from moonlet.distributed.rank import Rank
+from moonlet.kernels.reference import Reference
 from moonlet.models.eagle3 import Eagle3
 from moonlet.models.eagle3_config import draft_config
 from moonlet.models.family import Network
@@ -12,6 +12,7 @@ from moonlet.models.mtp import MtpHead
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader, WeightInfo
 from moonlet.weights.opening import open_checkpoint
+from moonlet.weights.policy import Offload
 from moonlet.weights.source import Source
 
 
@@ -59,9 +60,8 @@ def with_mtp_head(network: Network, load: Loader) -> Network:
     if names is None:
         return network
     load = replace(load, prefix=decoder.prefix)
-    probe = replace(load, rank=Rank(), surveying=True, estimating=True, report=lambda weight: None)
     try:
-        MtpHead(names, probe, decoder)
+        MtpHead(names, _probe_of(load), decoder)
     except LoadError:
         return network
 
@@ -71,6 +71,13 @@ def with_mtp_head(network: Network, load: Loader) -> Network:
     # Engines that share experts draft at different times, so each has the head's experts to itself.
     own_engine = replace(load.rank, dp_rank=0, dp_size=1, engines=None)
     return replace(network, draft=MtpHead(names, replace(load, rank=own_engine, read_share=0), decoder))
+
+
+def _probe_of(load: Loader) -> Loader:
+    """Returns a loader that only checks names and shapes. It leaves the devices, the store and the experts alone."""
+    policy = replace(load.policy, offload=Offload())
+    backends = {policy.home.backend: Reference(policy.precision)}
+    return Loader(load.source, policy, backends, surveying=True, estimating=True, prefix=load.prefix)
 
 
 def _source_of(draft: Checkpoint, load: Loader, dummy: bool) -> Source:

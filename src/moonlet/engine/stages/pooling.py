@@ -12,6 +12,8 @@ from moonlet.worker.rules import TokenRules
 
 
 class PoolingStage(TextStage):
+    expects_follow_ups = False
+
     def __init__(self, scheduler: Scheduler, executor: PoolingExecutor) -> None:
         super().__init__(scheduler, executor, None)
         self._pooled = executor.pooled
