@@ -115,6 +115,30 @@ def test_a_conversation_that_another_tab_has_deleted_stays_deleted(page, visit, 
     assert [(chat["messages"], chat["draft"]["text"]) for chat in saved_chats(second)] == [([], "Still here?")]
 
 
+def test_a_reply_that_full_storage_refused_out_of_sight_is_saved_once_there_is_room(page):
+    say(page, "Old")
+    press(page.locator(".user"), "Edit")
+    page.click("#clear")
+    held = send_and_hold(page, "One")
+    page.click("#clear")
+    expect(page.locator("article")).to_have_count(0)
+    page.evaluate("""() => {
+        window.put = IDBObjectStore.prototype.put;
+        IDBObjectStore.prototype.put = () => { throw new DOMException("", "QuotaExceededError"); };
+    }""")
+    held.continue_()
+    expect(page.locator("#problem")).to_contain_text("storage is full")
+    while page.evaluate("import('/playground/state.js').then(({ state }) => state.works.size)"):
+        settle(page)
+    settle(page)
+
+    page.evaluate("() => { IDBObjectStore.prototype.put = window.put; }")
+    press(page, "Delete Old")
+    expect(page.locator("#list .title")).to_have_text(["One"])
+    assert [[message["text"] for message in chat["messages"]] for chat in saved_chats(page)] == [["One", "Yes."]]
+    assert not page.evaluate("import('/playground/state.js').then(({ wouldLoseWork }) => wouldLoseWork())")
+
+
 # Notices.
 
 
@@ -246,6 +270,16 @@ def test_a_call_hears_earlier_sounds_and_follows_the_settings(page):
     assert (session["instructions"], session["max_output_tokens"], session.get("temperature")) == ("Be brief.", 7, None)
     items = [each["item"] for each in events if each["type"] == "conversation.item.added"]
     assert [item["content"][0]["type"] for item in items[:2]] == ["input_audio", "output_text"]
+
+
+def test_a_call_leaves_out_the_pictures_that_would_not_fit_in_an_event(page):
+    left_out, types = page.evaluate("""async () => {
+        const { historyOf } = await import("/playground/call-history.js");
+        const files = ["a", "b"].map((name) => ({ name, kind: "image", blob: new Blob([new Uint8Array(7e6)]) }));
+        const { items, leftOut } = await historyOf([{ role: "user", files }]);
+        return [leftOut, items[0].content.map(({ type }) => type)];
+    }""")
+    assert (left_out, types) == (["b"], ["input_image", "input_text"])
 
 
 # What the release stored.

@@ -1,14 +1,14 @@
 // What a call is told of the conversation so far, as items of the Realtime API.
 import { dataUrl } from "./files.js";
-import { RATE, samplesOf } from "./speaker.js";
+import { samplesOf } from "./speaker.js";
 
-const MOST_SECONDS = 200;  // of sound in one item; in base64, not much more fits in an event
+const MOST_BYTES = 12e6;  // of files in one item; in base64, not much more fits in an event, and a larger one ends the call
 
 // Resolves to the items, and the names of the files that a call cannot take.
 export async function historyOf(messages) {
   const items = [], leftOut = [];
   for (const { role, text, transcript, files } of messages.filter((message) => !message.unsent)) {
-    const content = [], room = { samples: MOST_SECONDS * RATE };
+    const content = [], room = { bytes: MOST_BYTES };
     // The model remembers its own turns as text, and a spoken turn's transcript stands for its sound.
     for (const file of role === "user" && !transcript ? files : []) {
       const part = await partOf(file, room);
@@ -23,9 +23,15 @@ export async function historyOf(messages) {
 }
 
 async function partOf(file, room) {
-  if (file.kind === "image") return { type: "input_image", image_url: await dataUrl(file) };
-  const samples = file.kind === "audio" && (await samplesOf(file).catch(() => null));
-  if (!samples || samples.length > room.samples) return null;
-  room.samples -= samples.length;
-  return { type: "input_audio", audio: (await dataUrl({ ...file, blob: new Blob([samples]) })).split(",")[1] };
+  const blob = await contentsOf(file);
+  if (!blob || blob.size > room.bytes) return null;
+  room.bytes -= blob.size;
+  const url = await dataUrl({ ...file, blob });
+  return file.kind === "image" ? { type: "input_image", image_url: url } : { type: "input_audio", audio: url.split(",")[1] };
+}
+
+// A call takes images as they are, and sound as bare samples. Null for anything else.
+async function contentsOf(file) {
+  if (file.kind === "audio") return samplesOf(file).then((samples) => new Blob([samples]), () => null);
+  return file.kind === "image" ? file.blob : null;
 }

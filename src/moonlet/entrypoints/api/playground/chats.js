@@ -2,7 +2,7 @@
 import { fromArchive, toArchive } from "./archive.js";
 import { isEmpty, newChat } from "./conversation.js";
 import { button, byId, drawChildren, element, form, onEscape } from "./dom.js";
-import { changed, chatOf, deletedElsewhere, guarded, open, refreshList, state, stop, stored, update } from "./state.js";
+import { changed, chatOf, deletedElsewhere, guarded, held, open, refreshList, saveAgain, state, stop, stored, update } from "./state.js";
 import * as store from "./store.js";
 
 const narrow = matchMedia("(width < 60rem)");  // where the list covers the conversation
@@ -36,9 +36,11 @@ function row(id, title) {
   const remove = async () => {
     if (!confirm(`Delete “${title}”?`)) return;
     await stop(await chatOf(id));
+    for (const [key, edit] of state.edits) if (edit.chatId === id) state.edits.delete(key);
     if (id === state.chat.id) await open(newChat(state.chat.settings), { discard: true });
     await store.remove(id);
-    await (state.storageProblem ? changed() : refreshList());  // there may be room now
+    await saveAgain();
+    await refreshList();
   };
   return element("li", {},
     button(title, guarded(async () => enter((await chatOf(id)) ?? state.chat)), { className: "title", title }),
@@ -59,8 +61,9 @@ function renamer(id, title) {
 
 // Those that the page holds are taken from there, where they are whole even if storage is full.
 async function exportAll() {
-  const others = ((await stored(store.list())) ?? []).filter(({ id }) => id !== state.chat.id);
-  const chats = [state.chat, ...(await Promise.all(others.map(({ id }) => chatOf(id))))];
+  const listed = (await stored(store.list())) ?? [];
+  const ids = new Set([...held(), ...listed].map(({ id }) => id));
+  const chats = await Promise.all([...ids].map((id) => chatOf(id)));
   const href = URL.createObjectURL(await toArchive(chats.filter((chat) => chat && !isEmpty(chat))));
   element("a", { href, download: "moonlet-conversations.json" }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);

@@ -83,7 +83,7 @@ function actions(message, disabled) {
   };
   const edit = ({ target }) => {
     const article = target.closest("article");
-    state.edits.set(message.id, { text: message.text, failed: false });
+    state.edits.set(message.id, { chatId: state.chat.id, text: message.text, failed: false });
     draw();
     article.querySelector(".editor textarea").focus();
   };

@@ -9,7 +9,7 @@ export const state = {
   models: [],  // the names of those that can chat
   model: null,  // the open conversation's
   works: new Map(),  // by conversation, open or not; `startWork` says what one holds
-  edits: new Map(),  // by the id of a message that is being edited: { text, failed }
+  edits: new Map(),  // by the id of a message that is being edited: { chatId, text, failed }
   renaming: null,  // the id of a conversation
   recording: null,
   note: "",
@@ -59,7 +59,7 @@ export const stored = (promise) => promise.catch((error) => update({ storageProb
 export const refreshList = () => stored(store.list().then((summaries) => update({ summaries })));
 
 const unsaved = new Set();  // conversations whose replies ended while they were not open, and could not be saved
-const held = () => [state.chat, ...state.works.keys(), ...unsaved];
+export const held = () => [...new Set([state.chat, ...state.works.keys(), ...unsaved])];
 
 // A conversation that this page holds may be newer than the stored one.
 export const chatOf = async (id) => held().find((chat) => chat.id === id) ?? store.load(id);
@@ -80,6 +80,12 @@ export function changed(chat = state.chat) {
     return refreshList();
   }));
   return lastSave;
+}
+
+// A deletion may have made room for what could not be saved.
+export function saveAgain() {
+  const chats = state.storageProblem ? held() : [...unsaved];
+  return Promise.all(chats.map((chat) => changed(chat)));
 }
 
 // What the user has typed here and not yet sent goes on in a new conversation.
