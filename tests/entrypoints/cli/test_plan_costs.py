@@ -44,6 +44,8 @@ def test_nothing_is_downloaded_for_a_folder(llama, capsys):
     ("text", "number", "name"),
     [
         ("rtx 4090", 1, "RTX4090"),
+        ("2x4090", 2, "RTX4090"),
+        ("A100 40G", 1, "A100-40GB"),
         ("2xL40S", 2, "L40S"),
         ("8xA100", 8, "A100"),
         ("NVIDIA A100-SXM4-40GB", 1, "A100-40GB"),
@@ -52,3 +54,9 @@ def test_nothing_is_downloaded_for_a_folder(llama, capsys):
 )
 def test_cards_are_known_by_name(text, number, name):
     assert (devices(text).number, devices(text).model.name) == (number, name)
+
+
+def test_a_card_is_not_taken_for_another_of_its_name():
+    assert devices("H100-94GB").memory == 94e9
+    with pytest.raises(ValueError, match="must be a size"):
+        devices("RTX 4090 Laptop GPU")

@@ -63,6 +63,7 @@ def test_jsonl_is_read_however_it_was_saved(sent, tmp_path, encoding):
     [
         ('{"prompt": "a"}\n{"text": "b"}', "Line 2 of"),
         ('{"prompt": "a"}\n{', "Line 2 of"),
+        ('{"prompt": "a", "output_tokens": 0}', "above 0"),
         ("[7]", "Entry 1 of"),
         ("", "no request"),
     ],
@@ -77,6 +78,21 @@ def test_prefixes_are_shared_and_what_follows_them_is_not(sent):
     line = "--dataset-name prefix_repetition --prefix-repetition-num-prefixes 3 --prefix-repetition-prefix-len 20"
     prompts = [tuple(body["messages"][0]["content"].split()) for body in sent(*line.split(), "--requests", 9)]
     assert (len({words[:20] for words in prompts}), len({words[20:30] for words in prompts})) == (3, 9)
+
+
+def test_prefixes_that_no_requests_would_share_are_refused_and_by_default_each_has_four(sent):
+    assert len(sent("--dataset-name", "prefix_repetition")) == 40
+    assert sent("--dataset-name", "prefix_repetition", "--requests", 4, status=1) == []
+    assert sent("--num-prefixes", 2, status=1) == []
+
+
+def test_files_are_read_as_pandas_and_trainers_write_them(sent, tmp_path):
+    exchange = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": "x" * 40}]
+    records = [{"prompt": "a", "output_tokens": 5.0}, {"prompt": "b", "output_tokens": None}]
+    (tmp_path / "a.json").write_text(json.dumps([*records, {"conversations": exchange}]))
+    bodies = sent("--dataset-path", tmp_path / "a.json", "--disable-shuffle", "--requests", 3)
+    assert [body["max_tokens"] for body in bodies] == [5, 256, 10]
+    assert bodies[2]["messages"] == exchange[:1]
 
 
 def test_goodput_counts_the_requests_that_meet_every_limit(sent, capsys):

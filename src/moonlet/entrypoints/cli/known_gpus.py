@@ -30,8 +30,17 @@ GPUS = [
 
 
 def gpu_named(text: str) -> GpuModel | None:
-    """It also knows the long names that drivers give, such as `NVIDIA A100-SXM4-40GB`."""
-    words = re.findall(r"[A-Z0-9]+", text.upper())
+    """It also knows the long names that drivers give, such as `NVIDIA A100-SXM4-40GB`, and short ones such as `4090`.
+
+    A size in the name is the card's memory, since many cards are sold with several.
+    """
+    name = re.sub(r"^(?=\d0\d0\b)", "RTX", text.upper())
+    name = re.sub(r"\b(\d+) ?GB?\b", r"\1GB", name)
+    words = re.findall(r"[A-Z0-9]+", name)
+    if "LAPTOP" in words:  # Such a card has the name of a much larger one.
+        return None
     runs = {"".join(words[start:stop]) for start in range(len(words)) for stop in range(start + 1, len(words) + 1)}
     named = [gpu for gpu in GPUS if runs.issuperset(gpu.name.split("-"))]
-    return max(named, key=lambda gpu: len(gpu.name), default=None)
+    gpu = max(named, key=lambda gpu: len(gpu.name), default=None)
+    size = re.search(r"\b(\d+)GB\b", name)
+    return gpu._replace(memory=int(size[1]) * 1e9) if gpu and size else gpu

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from moonlet.loading.memory_plan import working_bytes
 from moonlet.loading.planner import Layout
 from moonlet.loading.weight_cache import store_bytes
+from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.policy import QUANTIZED
 from moonlet.weights.units import size
 
@@ -37,9 +38,11 @@ def disk_lines(layout: Layout) -> Iterator[str]:
     spec = layout.spec
     checkpoint = spec.checkpoint
     if checkpoint.has_weights:
-        download = sum(checkpoint.files.sizes[name] for name in checkpoint.files.to_download(checkpoint.weight_files))
+        download = _download_bytes(checkpoint)
     else:
         download = layout.changed(quantization=None, dtype="auto").whole.weight_bytes
+    if spec.draft:
+        download += _download_bytes(spec.draft)
     if spec.has_dummy_weights:
         download = 0
     ranks_per_machine = spec.settings.parallel.local_ranks or spec.settings.parallel.ranks
@@ -57,3 +60,8 @@ def disk_lines(layout: Layout) -> Iterator[str]:
             "A checkpoint that is already quantized is a smaller download. Name one in place of the model, without "
             "--quantization: a GGUF file as OWNER/NAME:Q4_K_M, or an AWQ, GPTQ or FP8 repository as OWNER/NAME."
         )
+
+
+def _download_bytes(checkpoint: Checkpoint) -> int:
+    files = checkpoint.files
+    return sum(files.sizes[name] for name in files.to_download(checkpoint.weight_files))

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
@@ -20,6 +21,8 @@ _MAX_PROMPT_TOKENS = 1024
 _MAX_TOTAL_TOKENS = 2048
 _RANDOM_OUTPUT_TOKENS = 128
 _CUSTOM_OUTPUT_TOKENS = 256
+_REPEATED_PREFIX_TOKENS = 256
+_REPEATED_PREFIXES = 10
 _SHAREGPT_ROLES = {"system": "system", "human": "user", "user": "user"}  # Every other name is an assistant's.
 
 
@@ -29,25 +32,26 @@ class BenchRequest(NamedTuple):
 
 
 def workload(client: Client, options: BenchOptions) -> list[BenchRequest]:
-    count = options.requests or 4 * options.concurrency
+    repeats_prefixes = options.dataset_name == "prefix_repetition"
+    prefix_tokens = options.random_prefix_len or (_REPEATED_PREFIX_TOKENS if repeats_prefixes else 0)
+    num_prefixes = options.num_prefixes or (_REPEATED_PREFIXES if repeats_prefixes else 1)
+    count = options.requests or 4 * max(options.concurrency, num_prefixes)
+    if options.num_prefixes and not prefix_tokens:
+        raise MoonletError("--num-prefixes needs their length, as --random-prefix-len.")
+    if num_prefixes > count:
+        raise MoonletError(f"{count} requests cannot share {num_prefixes} prefixes; lower --num-prefixes.")
+
     generator = random.Random(options.seed)
     if options.dataset_path:
         requests = _from_file(options)
         if not options.disable_shuffle:
             generator.shuffle(requests)
         requests = list(islice(cycle(requests), count)) if options.oversample else requests[:count]
-        prefix_tokens = options.random_prefix_len
-        num_prefixes = options.num_prefixes or 1
     elif options.dataset_name in ("sharegpt", "custom"):
         raise MoonletError(f"--dataset-name {options.dataset_name} needs the file, as --dataset-path.")
-    elif options.dataset_name == "prefix_repetition":
-        requests = _random_requests(client, options, count, options.suffix_tokens, generator)
-        prefix_tokens = options.random_prefix_len or 256
-        num_prefixes = options.num_prefixes or 10
     else:
-        requests = _random_requests(client, options, count, options.input_tokens, generator)
-        prefix_tokens = options.random_prefix_len
-        num_prefixes = options.num_prefixes or 1
+        input_tokens = options.suffix_tokens if repeats_prefixes else options.input_tokens
+        requests = _random_requests(client, options, count, input_tokens, generator)
     if not prefix_tokens:
         return requests
     prefixes = [client.words("system", prefix_tokens)["content"] for _ in range(num_prefixes)]
@@ -122,9 +126,7 @@ def _request_of(record: Json, output_tokens: int | None) -> BenchRequest | None:
         if record.get("image") or record.get("video"):
             raise ValueError("the pictures and videos of a ShareGPT file are not read")
         return _first_exchange(record["conversations"], output_tokens)
-    length = output_tokens or record.get("output_tokens") or _CUSTOM_OUTPUT_TOKENS
-    if type(length) is not int or length < 1:
-        raise ValueError("output_tokens must be a whole number above 0")
+    length = output_tokens or _output_length(record.get("output_tokens"))
     if isinstance(record.get("prompt"), str):
         return BenchRequest([{"role": "user", "content": record["prompt"]}], length)
     if record.get("messages") and all(message["role"] for message in record["messages"]):
@@ -132,15 +134,26 @@ def _request_of(record: Json, output_tokens: int | None) -> BenchRequest | None:
     raise ValueError("it needs a text as `prompt`, or a list of `messages` or `conversations`")
 
 
+def _output_length(value: object) -> int:
+    """A table that is saved as JSON may have its whole numbers as floats, or as text."""
+    if value is None:
+        return _CUSTOM_OUTPUT_TOKENS
+    match = re.fullmatch(r"([1-9]\d*)(\.0)?", str(value))
+    if not match:
+        raise ValueError("output_tokens must be a whole number above 0")
+    return int(match[1])
+
+
 def _first_exchange(turns: list[Json], output_tokens: int | None) -> BenchRequest | None:
     """The prompt is what comes before the first answer, and the reply is as long as that answer."""
     messages = []
     for turn in turns:
-        if turn["from"] in _SHAREGPT_ROLES:
-            messages.append({"role": _SHAREGPT_ROLES[turn["from"]], "content": turn["value"]})
+        speaker, text = (turn["from"], turn["value"]) if "from" in turn else (turn["role"], turn["content"])
+        if speaker in _SHAREGPT_ROLES:
+            messages.append({"role": _SHAREGPT_ROLES[speaker], "content": text})
         elif messages and messages[-1]["role"] == "user":
             prompt_tokens = sum(_tokens_in(message["content"]) for message in messages)
-            length = output_tokens or _tokens_in(turn["value"])
+            length = output_tokens or _tokens_in(text)
             is_too_short = prompt_tokens < _MIN_TOKENS or (length < _MIN_TOKENS and not output_tokens)
             is_too_long = prompt_tokens > _MAX_PROMPT_TOKENS or prompt_tokens + length > _MAX_TOTAL_TOKENS
             return None if is_too_short or is_too_long else BenchRequest(messages, length)
