@@ -41,7 +41,8 @@ def devices(text: str) -> Devices:
         raise ValueError("it must be like 8x141GB or 8xH200")
     number, kind = match.groups()
     model = gpu_named(kind)
-    if not model and not kind[0].isdigit():
+    is_card_name = not kind[0].isdigit() or re.fullmatch(r"\d0\d0", kind)  # A bare 3080 is no size.
+    if is_card_name and not model:
         raise ValueError(f"it must be a size, as in 8x141GB, or one of {_GPU_NAMES}")
     return Devices(int(number or 1), int(model.memory) if model else quantity(kind), model)
 
@@ -274,7 +275,9 @@ _BENCH = [
     Flag("--model", str, "The model to ask for. The default is the first that the server lists."),
     Flag("--served-model-name", str, "The name to send, if it differs from `--model`."),
     Flag("--api-key", str, "The server's key. `OPENAI_API_KEY` does the same."),
-    Flag("--requests --num-prompts", count, "How many requests to send. The default is four times `--concurrency`."),
+    Flag(
+        "--requests --num-prompts", count, "How many requests to send. The default is four for each stream or prefix."
+    ),
     Flag("--concurrency --max-concurrency", count, "How many requests may be open at once."),
     Flag("--request-rate", rate, "How many requests arrive in a second, on average and at random times."),
     Flag("--input-tokens --input-len --random-input-len", count, "About how many tokens each random prompt has."),
