@@ -293,3 +293,11 @@ def test_structured_outputs(llm):
     pattern = SamplingParams(structured_outputs=StructuredOutputsParams(regex=r"[0-9]{3}-x"))
     chosen, matched = (output.outputs[0].text for output in llm.generate(["Classify", "Count"], [choice, pattern]))
     assert chosen in ("Positive", "Negative") and re.fullmatch(r"[0-9]{3}-x", matched)
+
+
+def test_a_reset_empties_the_prefix_cache(llama):
+    with LLM(llama) as llm:
+        hits = [generate_reply(llm, list(range(30, 70)), greedy(1)).num_cached_tokens for _ in range(2)]
+        assert llm.reset_prefix_cache()
+        hits.append(generate_reply(llm, list(range(30, 70)), greedy(1)).num_cached_tokens)
+    assert hits == [0, 32, 0]

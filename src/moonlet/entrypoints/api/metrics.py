@@ -232,7 +232,7 @@ def _engine_readings(info: CoreInfo, stats: Stats) -> Iterator[_ScrapedValue]:
         1,
         block_size=info.limits.page_size,
         num_gpu_blocks=info.limits.pages,
-        kv_cache_size_tokens=info.limits.pages * info.limits.page_size,
+        kv_cache_size_tokens=info.memory.cache_tokens,
         enable_prefix_caching=info.limits.prefix_caching,
     )
 

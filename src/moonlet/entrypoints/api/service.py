@@ -131,6 +131,10 @@ class Service:
         self, prefix: str, suffix: str, params: SamplingParams, add_special_tokens: bool = True, cache_salt: str = ""
     ) -> Request:
         """Ask for the text between two others."""
+        if params.truncate_prompt_tokens is not None:
+            raise RequestError(
+                "a prompt with a suffix cannot be cut, since its markers would go", "truncate_prompt_tokens"
+            )
         tokens = self.engine.prompter.encode_gap(prefix, suffix, add_special_tokens, current_account())
         stops = [*params.stop_token_ids, *fill_format(self.engine.tokenizer.control).stop_token_ids]
         return self.request(

@@ -129,6 +129,11 @@ class LLM(LoadedModel, PoolingMethods):
         """The fields that are None take the checkpoint's defaults when a request is made."""
         return SamplingParams()
 
+    def reset_prefix_cache(self) -> bool:
+        """Later requests find nothing in the cache in memory. As in vLLM, it returns whether that worked."""
+        self._engine.reset_prefix_cache()
+        return True
+
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
         """Gives back the memory of the weights and the cache until `wake_up`. Requests wait meanwhile."""
         self._engine.control.sleep(level, mode)

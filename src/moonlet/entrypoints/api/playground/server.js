@@ -35,9 +35,7 @@ const get = async (path, signal) => (await request(path, { signal })).json().cat
 
 // Those that can chat. One that the server has not looked at yet has no capabilities here, and `model` gives them.
 export async function models(signal) {
-  const chatting = (await get("models", signal)).data.filter(({ task = "generate" }) => task === "generate");
-  const isAlias = (model) => !model.parent && chatting.find(({ root }) => root === model.root) !== model;
-  return chatting.filter((model) => !isAlias(model));
+  return (await get("models", signal)).data.filter(({ task = "generate" }) => task === "generate");
 }
 
 export const model = (id, signal) => get(`models/${id.split("/").map(encodeURIComponent).join("/")}`, signal);
