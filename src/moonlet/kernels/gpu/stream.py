@@ -41,6 +41,10 @@ class Stream:
     def warming_up(self) -> bool:
         return self._warm_up_tasks is not None
 
+    @property
+    def holds_tasks(self) -> bool:
+        return self._held is not None
+
     def launch(self, task: Task) -> None:
         if self._warm_up_tasks is not None:
             self._warm_up_tasks.setdefault(_variant(task), task)

@@ -83,6 +83,8 @@ class KernelChoices:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # It could not be built for this call, so it has written nothing yet.
+                if self._stream.holds_tasks:  # The error may then be an earlier op's, whose results are lost.
+                    raise
                 if not self._stream.warming_up:
                     self._note(signature, [SizeVerdict(0, "failed", cause_of(error))])
         return self._on_floor(op, args, kwargs)
