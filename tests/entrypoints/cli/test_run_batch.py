@@ -67,7 +67,7 @@ def test_a_bad_line_gets_its_own_error(batch, out, capsys):
         line("long", user="x" * 10000).encode(): (None, "--max-body-bytes"),
         line(None).encode(): (None, "custom_id must be"),
         line("first").encode(): ("first", "line 1 has the same custom_id"),
-        line("route", "/v1/embeddings").encode(): ("route", "url must be one of"),
+        line("route", "/v1/moderations").encode(): ("route", "url must be one of"),
         line("get").replace("POST", "GET").encode(): ("get", "method must be POST"),
         b'{"custom_id": "bare", "url": "/v1/completions"}': ("bare", "body must be an object"),
         line("hot", temperature=-1).encode(): ("hot", "temperature: must be"),
