@@ -297,7 +297,7 @@ def test_structured_outputs(llm):
 
 def test_a_reset_empties_the_prefix_cache(llama):
     with LLM(llama) as llm:
-        hits = [generate_reply(llm, list(range(30, 70)), greedy(1)).num_cached_tokens for _ in range(2)]
+        hits = [generate_reply(llm, list(range(30, 70)), greedy(1)).usage.cached_tokens for _ in range(2)]
         assert llm.reset_prefix_cache()
-        hits.append(generate_reply(llm, list(range(30, 70)), greedy(1)).num_cached_tokens)
+        hits.append(generate_reply(llm, list(range(30, 70)), greedy(1)).usage.cached_tokens)
     assert hits == [0, 32, 0]
