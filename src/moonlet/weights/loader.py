@@ -148,7 +148,7 @@ class Loader:
         if self.surveying:
             return placeholder
         table = stored.read()[tokens]
-        table = table.to(self.ops.device) if self.ops.platform.is_gpu else file_backed_copy(table)
+        table = table.to(self.ops.device).contiguous() if self.ops.platform.is_gpu else file_backed_copy(table)
         self._register(table, file_backed=not table.untyped_storage().resizable())
         return table
 
