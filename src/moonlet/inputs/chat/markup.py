@@ -5,10 +5,9 @@ swapped for a lone surrogate, which no valid text holds. The rendered prompt is 
 that are left, which the template wrote, and the characters are swapped back.
 """
 
-import os
 import re
 from collections.abc import Collection, Iterable, Mapping
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 _FIRST_SURROGATE = 0xD800
@@ -28,10 +27,15 @@ def _longest_of(names: Collection[str], nesting: int) -> str:
     """Names that begin alike share a branch. Gemma has 6,000, and `re` would try each at every "<" of a text."""
     if len(names) < 2 or not nesting:
         return "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    shared = os.path.commonprefix(list(names))  # noqa: RUF071 - these are no paths
+    shared = _common_prefix(names)
     rests = sorted((name.removeprefix(shared) for name in names), reverse=True)  # An empty one comes last.
     branches = [_longest_of(list(group), nesting - 1) for _, group in groupby(rests, lambda rest: rest[:1])]
     return f"{re.escape(shared)}(?:{'|'.join(branches)})"
+
+
+def _common_prefix(names: Collection[str]) -> str:
+    columns = zip(*names, strict=False)
+    return "".join(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
 
 
 def well_formed(text: str) -> str:
