@@ -114,9 +114,9 @@ def main():
 
         rewards = [entry["reward"] for entry in trainer.state.log_history if "reward" in entry]
         quarter = max(1, len(rewards) // 4)
-        print(
-            f"Reward: {statistics.mean(rewards[:quarter]):.2f} at first, {statistics.mean(rewards[-quarter:]):.2f} at last."
-        )
+        first = statistics.mean(rewards[:quarter])
+        last = statistics.mean(rewards[-quarter:])
+        print(f"Reward: {first:.2f} at first, {last:.2f} at last.")
         difference = largest_difference(trainer, arguments.url, f"{folder}/trained")
         print(f"The log-probabilities differ by at most {difference:.1e}.")
 

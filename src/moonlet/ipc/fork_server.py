@@ -13,6 +13,7 @@ import socket
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -134,7 +135,10 @@ class ForkHelper:
     def fork(self, server: str) -> int:
         """The child's socket follows this call, attached to one byte."""
         _, [descriptor], _, _ = socket.recv_fds(self._socket, 1, 1)
-        pid = os.fork()
+        # Python warns of any other thread. Ours only waits in a read for the parent's end, and so holds no lock.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+            pid = os.fork()
         if pid == 0:
             self._run_child(server, descriptor)
         os.close(descriptor)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
+from moonlet.kernels.interface import Ops
 from moonlet.kernels.reference import Reference
 from moonlet.models.eagle3 import Eagle3
 from moonlet.models.eagle3_config import draft_config
@@ -76,7 +77,7 @@ def with_mtp_head(network: Network, load: Loader) -> Network:
 def _probe_of(load: Loader) -> Loader:
     """Returns a loader that only checks names and shapes. It leaves the devices, the store and the experts alone."""
     policy = replace(load.policy, offload=Offload())
-    backends = {policy.home.backend: Reference(policy.precision)}
+    backends: dict[str, Ops] = {policy.home.backend: Reference(policy.precision)}
     return Loader(load.source, policy, backends, surveying=True, estimating=True, prefix=load.prefix)
 
 

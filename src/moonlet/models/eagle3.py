@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moonlet.cache.spec import PagedSpec
+from moonlet.cache.spec import LayerSpec
 from moonlet.common.errors import LoadError
 from moonlet.layers.attention import GQA
 from moonlet.layers.basic import Linear, Norm
@@ -55,7 +55,7 @@ class Eagle3:
         self._load_vocabulary(config, load, target, target_load)
 
     @property
-    def cache_specs(self) -> list[PagedSpec]:
+    def cache_specs(self) -> list[LayerSpec]:
         return [self._attention.cache_spec]
 
     def fuse(self, aux_hidden_states: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moonlet.cache.spec import PagedSpec
+from moonlet.cache.spec import LayerSpec
 from moonlet.kernels.interface import move_into
 from moonlet.layers.basic import Linear, Norm
 from moonlet.layers.batch import ForwardBatch
@@ -35,7 +35,7 @@ class MtpHead:
         self._final_norm = Norm.rms(load, names.final_norm, config.hidden, config.eps, config.norm_offset)
 
     @property
-    def cache_specs(self) -> list[PagedSpec]:
+    def cache_specs(self) -> list[LayerSpec]:
         return [self._block.attention.cache_spec]
 
     def fuse(self, aux_hidden_states: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.kernels.transfer import upload
 from moonlet.layers.batch import ForwardBatch
@@ -32,7 +33,8 @@ class PredictorRunner:
         self._predictor = predictor
         self._replay = replay
         self._pages = np.arange(max_frames * pages_per_frame).reshape(max_frames, pages_per_frame)
-        self._caches = StateCache(decoder.ops, self._pages.size).allocate(decoder.cache_specs)
+        specs = [spec for spec in decoder.cache_specs if isinstance(spec, PagedSpec)]  # It has no recurrent layers.
+        self._caches = StateCache(decoder.ops, self._pages.size).allocate(specs)
 
         # With a multiple of 4 rows, each step's part of a buffer is aligned alike, so a GPU's kernels compile once.
         rows = max_frames + -max_frames % 4

@@ -74,7 +74,7 @@ def config_of(architecture: str, keys: Metadata, views: Views, shared: Config) -
 
 def mtp_names(config: Config, block: Names) -> Names:
     """The file has the head for multi-token prediction as blocks after the last."""
-    names = {}
+    names: dict[str, str] = {}
     for index in range(config["mtp_num_hidden_layers"]):
         prefix = f"blk.{config['num_hidden_layers'] + index}"
         names |= {f"{prefix}.{stored}": f"mtp.layers.{index}.{original}" for stored, original in block.items()}
