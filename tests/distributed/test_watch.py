@@ -5,7 +5,6 @@ import time
 
 import pytest
 
-from fixtures.waiting import eventually
 from moonlet.distributed import watch
 from moonlet.distributed.process_rank import LOOPBACK, ProcessRank
 from moonlet.distributed.rendezvous import open_store
@@ -13,7 +12,7 @@ from moonlet.distributed.rendezvous import open_store
 
 @pytest.fixture
 def watched(monkeypatch):
-    """Rank 0 is ready. Rank 1 has joined, and has then gone silent as in a long call that holds the GIL."""
+    """Rank 1 has joined, and has then gone silent as in a long call that holds the GIL."""
     monkeypatch.setattr(watch, "_BEAT_SECONDS", 0.01)
     monkeypatch.setattr(watch, "SILENT_SECONDS", 0.5)
     store = open_store("--master-addr", LOOPBACK, 0).store
@@ -21,17 +20,15 @@ def watched(monkeypatch):
     failures = queue.SimpleQueue()
     own = watch.Watch(store.clone(), ProcessRank(rank=0, size=2), [])
     own.start(failures.put)
-    own.mark_ready()
-    eventually(lambda: store.add("ready", 0) == 1)
-    yield store, failures
+    yield own, failures
     own.stop()
 
 
 def test_silence_is_borne_until_every_rank_is_ready(watched):
-    store, failures = watched
+    own, failures = watched
     time.sleep(2 * watch.SILENT_SECONDS)
     assert failures.empty()
-    store.add("ready", 1)
+    own.mark_ready()
     assert failures.get(timeout=30) == "Rank 1 has not answered for 0.5 s."
 
 

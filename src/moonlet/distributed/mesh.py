@@ -85,6 +85,12 @@ class Mesh:
             time.sleep(0.02)
         return [decode(self._store.get(key), type(value)) for key in keys]
 
+    def wait_until_ready(self) -> None:
+        """Returns once every rank knows that all are ready, so that none is still patient when serving begins."""
+        self.exchange("ready", True)
+        self.watch.mark_ready()
+        self.exchange("watching", True)
+
     def agree(self, settings: EngineConfig, checkpoint_config: object) -> EngineConfig:
         """Returns rank 0's settings, except for those that describe a machine."""
         if self.process.rank == 0 and not (self.process.one_machine or settings.parallel.shares_experts):

@@ -41,8 +41,7 @@ class Watch:
         self._lock = threading.Lock()
         self._stopped = threading.Event()
         self._heartbeats = [_Counter()] * process.size
-        self._is_ready = False
-        self._all_are_ready = False
+        self._ready_at: float | None = None
         self._progress = _Counter()  # any rank counts it up when its model thread has used the processor
         self._parent_pid = os.getppid() if process.local_rank and not process.torchrun else None
 
@@ -55,8 +54,8 @@ class Watch:
             threading.Thread(target=job, name="moonlet-watch", daemon=True).start()
 
     def mark_ready(self) -> None:
-        """Call this once the rank has loaded and warmed up its model."""
-        self._is_ready = True
+        """Call this once every rank has loaded and warmed up its model."""
+        self._ready_at = time.monotonic()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -84,24 +83,15 @@ class Watch:
 
     def _exchange_heartbeats(self) -> None:
         previous_cpu_seconds = 0.0
-        has_told_ready = False
         try:
             while not self._stopped.is_set():
                 cpu_seconds = time.clock_gettime(self._cpu_clock)
                 has_worked = cpu_seconds > previous_cpu_seconds
                 previous_cpu_seconds = cpu_seconds
                 self._progress = self._progress.updated(self._store.add("progress", int(has_worked)))
-                # A rank beats before it says that it is ready, and the beats are read after that count. So the short
-                # limit never applies to a beat from the start.
-                num_ready = self._store.add("ready", 0)
-                is_ready = self._is_ready
                 for rank, heartbeat in enumerate(self._heartbeats):
                     increment = int(rank == self._process.rank)
                     self._heartbeats[rank] = heartbeat.updated(self._store.add(f"beat/{rank}", increment))
-                self._all_are_ready = num_ready == self._process.size
-                if is_ready and not has_told_ready:
-                    self._store.add("ready", 1)
-                    has_told_ready = True
                 if self._store.check(["failure"]):
                     self.fail(self._store.get("failure").decode())
                 self._stopped.wait(_BEAT_SECONDS)
@@ -122,7 +112,9 @@ class Watch:
             self._check_heartbeats(now)
 
     def _check_heartbeats(self, now: float) -> None:
-        limit = SILENT_SECONDS if self._all_are_ready else STARTING_SECONDS
+        # The short limit does not apply to a silence from before the ranks were ready.
+        is_serving = self._ready_at is not None and now - self._ready_at > SILENT_SECONDS
+        limit = SILENT_SECONDS if is_serving else STARTING_SECONDS
         # A rank that has not joined yet has no beat to miss.
         silent = [rank for rank, beat in enumerate(self._heartbeats) if beat.value and now - beat.changed_at > limit]
         if not silent:

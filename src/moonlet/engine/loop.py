@@ -98,8 +98,6 @@ class EngineLoop:
         try:
             with torch.inference_mode():
                 core = self._build(spec)
-                if mesh:
-                    mesh.watch.mark_ready()
                 self._built.set_result(core)
                 self._loop(core)
             self._front.stop(EngineError("The engine has been shut down."))

@@ -48,7 +48,6 @@ def follow(settings: EngineConfig, process: ProcessRank) -> NoReturn:
     try:
         with torch.inference_mode():
             loaded = load(ModelSpec.of(settings), lambda *done: None, mesh.process, mesh)
-            mesh.watch.mark_ready()
             first_rank = mesh.connections[0]
             first_rank.target = loaded.workers.worker
             with in_step(mesh):

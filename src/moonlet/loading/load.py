@@ -130,7 +130,7 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     worker = Worker(network, capacity, not settings.device.enforce_eager, mesh, tiers if reads_disk else None)
     worker.weights = Reloader(spec, loader, process.number, needs, registry, mtp_names_of(network))
     if mesh:
-        mesh.exchange("ready", True)
+        mesh.wait_until_ready()
     if page_tiers:
         worker.offload = open_offload_worker(spec, needs, worker, page_tiers, weights_identity, mesh)
     if not spec.has_dummy_weights:  # only now, so that a commit which cannot be loaded does not displace one that can
