@@ -104,3 +104,10 @@ def template(text: str) -> str:
     if not source:
         raise ValueError("the file is empty, or is not text")
     return source
+
+
+def count(text: str) -> int:
+    value = amount(text)
+    if value < 1:
+        raise ValueError("it must be at least 1")
+    return value

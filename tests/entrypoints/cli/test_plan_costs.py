@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from fixtures.dimensions import KIMI_K2, KIMI_VL, QWEN3_OMNI, written
-from moonlet.entrypoints.cli.commands import devices
 from moonlet.entrypoints.cli.main import main
+from moonlet.entrypoints.cli.plan_flags import devices
 
 
 def gigabytes(output, start):

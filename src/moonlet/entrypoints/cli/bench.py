@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from moonlet.common.errors import MoonletError
-from moonlet.entrypoints.cli.commands import BenchOptions
+from moonlet.entrypoints.cli.bench_flags import BenchOptions
 from moonlet.entrypoints.cli.load import Client, Json
 from moonlet.entrypoints.cli.saving import write_atomically
 from moonlet.entrypoints.cli.table import table

@@ -11,11 +11,11 @@ import torch
 from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.config.options import flag_name
-from moonlet.entrypoints.cli.commands import PlanOptions
 from moonlet.entrypoints.cli.known_gpus import GPUS, gpu_named
 from moonlet.entrypoints.cli.launch import LaunchLine
 from moonlet.entrypoints.cli.layouts import layout_table
 from moonlet.entrypoints.cli.plan_costs import disk_lines, memory_line
+from moonlet.entrypoints.cli.plan_flags import PlanOptions
 from moonlet.entrypoints.cli.table import table
 from moonlet.loading.hardware import Hardware
 from moonlet.loading.model_spec import ModelSpec

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moonlet.common.errors import MoonletError
-from moonlet.entrypoints.cli.commands import BenchOptions
+from moonlet.entrypoints.cli.bench_flags import BenchOptions
 from moonlet.entrypoints.cli.load import Client, Json
 
 # No tokenizer is asked, so that every server gets the same requests from a file.
