@@ -10,8 +10,8 @@ from torch import Tensor
 from moonlet.cache.spec import LayerSpec, PagedSpec
 from moonlet.distributed.rank import Rank
 from moonlet.kernels.interface import Ops, move_into
-from moonlet.layers.basic import Norm
 from moonlet.layers.batch import ForwardBatch
+from moonlet.layers.residual import Connection, PreNorm, Residual
 from moonlet.layers.rotary import Rotary
 from moonlet.layers.vocabulary import Embedding, Head, is_quantized
 from moonlet.weights.loader import Loader
@@ -27,6 +27,7 @@ class Attention(Protocol):
 
 
 MLP = Callable[[Tensor, Tensor], None]
+Embed = Callable[[Tensor, Tensor], None]  # as `Decoder.embed_rows`
 
 
 class MtpNames(NamedTuple):
@@ -79,6 +80,7 @@ class LayerStack(Protocol):
     rotary: Rotary
     cos_sin: Callable[[Tensor], Tensor]
     row_width: int
+    branch_width: int  # of what a branch adds, which is what tensor-parallel ranks sum
 
     @property
     def cache_specs(self) -> Sequence[LayerSpec]: ...
@@ -87,57 +89,39 @@ class LayerStack(Protocol):
         """Takes `[rows, row_width]` through this rank's layers in place. `caches` has one for each cache spec."""
 
 
-class BranchNorms(NamedTuple):
-    before: Norm
-    after: Norm | None = None
-
-
 class Block:
-    def __init__(self, load: Loader, config: DecoderConfig, attention: Attention, mlp: MLP) -> None:
-        self.ops = load.ops
-        self.peers = load.rank.peers
+    def __init__(
+        self, load: Loader, attention: Attention, mlp: MLP, connections: tuple[Connection, Connection]
+    ) -> None:
         self.attention = attention
         self.mlp: MLP = partial(load.rank.engines, mlp) if load.rank.engines else mlp
-        norm = partial(Norm.rms, load, width=config.hidden, eps=config.eps, offset=config.norm_offset)
-        self.attention_norms = BranchNorms(norm("input_layernorm"))
-        if config.post_norms:
-            self.attention_norms = self.attention_norms._replace(after=norm("post_attention_layernorm"))
-            self.mlp_norms = BranchNorms(norm("pre_feedforward_layernorm"), norm("post_feedforward_layernorm"))
-        else:
-            self.mlp_norms = BranchNorms(norm("post_attention_layernorm"))
+        self.around_attention, self.around_mlp = connections
 
     def __call__(self, hidden: Tensor, batch: ForwardBatch, cache: Any, output_rows: Tensor | None = None) -> None:
         """With `output_rows`, the other rows stop once attention has cached them.
 
-        If the batch has `partial_sums`, the last branch is left there for the next norm to add.
+        If the batch has `partial_sums`, the last branch may be left there for the next connection to add.
         """
         sums = batch.partial_sums
-        self._add_branch(lambda x, out: self.attention(x, batch, cache, out), self.attention_norms, hidden, sums)
+        self.around_attention(lambda x, out: self.attention(x, batch, cache, out), hidden, sums)
         if output_rows is None:
-            self._add_branch(self.mlp, self.mlp_norms, hidden, sums)
+            self.around_mlp(self.mlp, hidden, sums)
         elif len(output_rows):
             own_hidden = hidden[output_rows]
             own_sums = None if sums is None else sums[output_rows]
-            self._add_branch(self.mlp, self.mlp_norms, own_hidden, own_sums)
+            self.around_mlp(self.mlp, own_hidden, own_sums)
             hidden[output_rows] = own_hidden
             if sums is not None and own_sums is not None:
                 sums[output_rows] = own_sums
 
-    def _add_branch(self, branch: MLP, norms: BranchNorms, hidden: Tensor, sums: Tensor | None) -> None:
-        """Only the branch is summed over ranks, so that the residual is never rounded on the way."""
-        if sums is None:
-            branch(norms.before(hidden), hidden)
-            return
-        branch(self.ops.add_norm(hidden, sums, norms.before.weight, norms.before.eps), sums)
-        if self.peers:
-            self.ops.host(partial(self.peers.sum, sums, compressible=True))
-        if norms.after:
-            norms.after(sums, out=sums)
-
 
 class Decoder:
     def __init__(
-        self, load: Loader, config: DecoderConfig, layer: Callable[[Loader, int], tuple[Attention, MLP]]
+        self,
+        load: Loader,
+        config: DecoderConfig,
+        layer: Callable[[Loader, int], tuple[Attention, MLP]],
+        residual: Residual | None = None,
     ) -> None:
         """`layer` builds the two halves of the numbered block, from a loader at that block's names."""
         self.ops = load.ops
@@ -146,7 +130,9 @@ class Decoder:
         self.rotary = config.rotary
         self.cos_sin = config.rotary.on(load.ops)
         self._window_cos_sin = config.window_rotary.on(load.ops) if config.window_rotary else None
-        self.row_width = config.hidden
+        self.residual = residual or PreNorm(config.hidden, config.eps, config.norm_offset, config.post_norms)
+        self.row_width = self.residual.row_width
+        self.branch_width = config.hidden
         self.prefix = load.prefix
         self.adapters = load.adapters
         self.routing_log = load.routing_log
@@ -157,7 +143,7 @@ class Decoder:
         if load.rank.pp_rank == 0:
             self._load_ends(load, body)
         else:
-            body.ignore("norm.", f"{config.embedding}.")
+            body.ignore(*self.residual.final_names, f"{config.embedding}.")
             if config.head:
                 load.ignore(config.head)
 
@@ -171,15 +157,22 @@ class Decoder:
                 block.ignore("")
 
     def build_block(self, load: Loader, index: int) -> Block:
-        return Block(load, self.config, *self._layer(load, index))
+        return Block(load, *self._layer(load, index), self.residual.connections(load, index))
 
     @property
     def cache_specs(self) -> list[LayerSpec]:
         return [block.attention.cache_spec for block in self.blocks]
 
+    def embed_rows(self, tokens: Tensor, rows: Tensor) -> None:
+        """Writes the tokens' embeddings to the start of `[rows, row_width]`."""
+        if self.row_width == self.branch_width:
+            self.embed(tokens, rows)
+        else:  # Ranks can sum only a contiguous tensor.
+            self.ops.host(partial(Tensor.copy_, rows[:, : self.branch_width], self.embed(tokens)))
+
     def forward(self, hidden: Tensor, batch: ForwardBatch, caches: Sequence[Any]) -> None:
-        """Takes `[rows, hidden]` through this rank's blocks in place."""
-        batch = window_batch = self._completed(batch, hidden)
+        """Takes `[rows, row_width]` through this rank's blocks in place."""
+        batch = window_batch = self.completed(batch)
         if self._window_cos_sin:
             window_batch = replace(batch, cos_sin=self._window_cos_sin(batch.positions))
         num_deepstack = 0 if batch.deepstack is None else batch.deepstack.shape[1]
@@ -196,7 +189,7 @@ class Decoder:
             block(hidden, layer_batch, cache, batch.output_rows if skips_rows else None)
             is_read = layer == self.layers[-1] or layer + 1 in batch.captured_layers or layer < num_deepstack
             if is_read and batch.partial_sums is not None:
-                self.ops.host(partial(move_into, hidden, batch.partial_sums))
+                self.ops.host(partial(move_into, hidden[:, : self.branch_width], batch.partial_sums))
             self._capture(layer + 1, hidden, batch)
             if batch.deepstack is not None and layer < num_deepstack:
                 self.ops.host(partial(_add_to_rows, hidden, batch.media_rows, batch.deepstack[:, layer]))
@@ -209,13 +202,12 @@ class Decoder:
         assert self.head
         return self.head(self.norm(hidden), exact=True)
 
-    def _completed(self, batch: ForwardBatch, hidden: Tensor) -> ForwardBatch:
+    def completed(self, batch: ForwardBatch) -> ForwardBatch:
         """Adds what only some models need to a batch."""
         if self.config.bidirectional_media:
             batch = batch.with_bidirectional_media()
-        if self.config.post_norms and batch.partial_sums is None:
-            # A branch must be whole before it is normalized, so it cannot be added straight to the residual.
-            sums = self.ops.empty(hidden.shape)
+        if self.residual.needs_whole_branches and batch.partial_sums is None:
+            sums = self.ops.empty((len(batch.positions), self.branch_width))
             self.ops.host(partial(Tensor.zero_, sums))
             batch = replace(batch, partial_sums=sums)
         return batch
@@ -236,7 +228,7 @@ class Decoder:
             head_load = body.as_duplicate()
         # The head is the largest matrix, so it is converted first, while there is memory to spare.
         self.head = Head(head_load, head_name, *shape, config.logit_scale) if head_name else None
-        self.norm = Norm.rms(body, "norm", config.hidden, config.eps, config.norm_offset)
+        self.norm = self.residual.final_norm(body)
         if config.embedding:
             self.embed = Embedding(body, config.embedding, *shape, config.embedding_scale, self.head if tied else None)
 

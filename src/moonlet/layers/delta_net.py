@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moonlet.cache.spec import StateSpec
 from moonlet.common.errors import LoadError
-from moonlet.kernels.interface import Ops
+from moonlet.kernels.interface import GateActivation, Ops
 from moonlet.kernels.recurrent import MAX_TAPS, Decay, DeltaInputs
 from moonlet.kernels.state_batch import StateBatch
 from moonlet.layers.basic import Linear
@@ -27,6 +27,7 @@ class DeltaNetConfig:
     value_width: int
     taps: int  # of the convolution
     eps: float
+    output_gate: GateActivation = "silu"
 
     def __post_init__(self) -> None:
         if self.value_heads % self.key_heads:
@@ -118,7 +119,7 @@ class GatedDeltaNet:
         self.project_qkv(x, out=inputs[:, : self.recurrence.channels])
         self.project_ab(x, out=inputs[:, self.recurrence.channels :])
         z = self.project_z(x).unflatten(1, (-1, self.config.value_width))
-        gated = self.ops.gate(cache.advance(inputs, batch), z, "silu", self.gain, self.config.eps)
+        gated = self.ops.gate(cache.advance(inputs, batch), z, self.config.output_gate, self.gain, self.config.eps)
         self.output.add_to(residual, gated.flatten(1))
 
 
