@@ -104,7 +104,7 @@ def test_int4_leaves_routers_and_norms_alone_and_keeps_the_head_at_int8(granite)
         decoder.head.weight,
     ]
     assert [weight.format.bits for weight in weights] == [5, 4, 4, 16, 8]
-    assert block.mlp_norms.before.weight.dtype == torch.float32
+    assert block.around_mlp.before.weight.dtype == torch.float32
 
 
 @pytest.mark.parametrize("order", ["packed plain", "plain packed"])

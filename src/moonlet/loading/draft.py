@@ -35,6 +35,8 @@ def open_draft(settings: EngineConfig, update: bool = True) -> Checkpoint | None
 
 def with_draft(network: Network, draft: Checkpoint, load: Loader, dummy: bool) -> Network:
     """Every rank captures the hidden states that the draft reads, and the first rank holds the whole draft."""
+    if network.decoder.row_width != network.decoder.config.hidden:
+        raise LoadError("An EAGLE-3 draft reads one hidden state of a layer, but this model has several. Use n-grams.")
     config = draft_config(draft, network.decoder.config)
     network = replace(network, draft_layers=config.target_layers)
     if not load.rank.leads:

@@ -33,6 +33,7 @@ class Eagle3:
         self.ops = load.ops
         self.rank = load.rank
         self.row_width = 2 * hidden
+        self.branch_width = hidden
         self._hidden = hidden
 
         layer = load.at("midlayer" if load.has("midlayer.mlp.up_proj") else "layers.0")

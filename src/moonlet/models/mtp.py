@@ -25,7 +25,7 @@ class MtpHead:
         self.rank = load.rank
         self.rotary = replace(target.rotary, axes=())  # A draft counts media tokens like text.
         self.cos_sin = self.rotary.on(load.ops)
-        self.row_width = config.hidden
+        self.row_width = self.branch_width = config.hidden
         self._target = target
 
         self._embedding_norm = Norm.rms(load, names.embedding_norm, config.hidden, config.eps, config.norm_offset)

@@ -55,7 +55,7 @@ class RowBuffers:
 
     def __init__(self, model: LayerStack, num_rows: int, captured_layers: Sequence[int] = ()) -> None:
         ops = model.ops
-        shape = num_rows, model.row_width
+        shape = num_rows, model.branch_width
         self.captured_layers = captured_layers
         # In a pipeline, the layers of other ranks leave their zeros.
         self.aux_hidden_states = torch.zeros((num_rows, len(captured_layers), model.row_width), device=ops.device)

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from moonlet.cache.layout import PLAIN, CacheLayout
 from moonlet.kernels.transfer import upload
-from moonlet.layers.decoder import Decoder, LayerStack
-from moonlet.layers.vocabulary import Embedding
+from moonlet.layers.decoder import Decoder, Embed, LayerStack
 from moonlet.worker.batch import BatchInputs, BatchShape, RowBuffers, eager_batch, empty_step
 from moonlet.worker.cache import StateCache
 from moonlet.worker.layer_caches import LayerCaches
@@ -45,7 +44,7 @@ class ForwardOutput(NamedTuple):
 
     hidden: Tensor  # With a head, it has the step's `output_rows`. Without one, it has every row.
     logits: Tensor  # It has the step's `logit_rows`, or no rows if there is no head.
-    aux_hidden_states: Tensor  # [rows, captured layers, hidden]
+    aux_hidden_states: Tensor  # [rows, captured layers, row width]
 
 
 class _CapturedStep(NamedTuple):
@@ -66,7 +65,7 @@ class ModelRunner:
         capacity: Capacity,
         replay: bool,
         *,
-        embed: Embedding | None = None,
+        embed: Embed | None = None,
         head: Decoder | None = None,
         captured_layers: Sequence[int] = (),
         media_layers: Sequence[int] = (),
@@ -183,9 +182,10 @@ class ModelRunner:
         hidden = inputs.embeds
         if hidden is None:
             assert self._embed
-            hidden = self._embed(tokens)
+            hidden = self.model.ops.empty((len(tokens), self.model.row_width), torch.float32)
+            self._embed(tokens, hidden)
             if inputs.media is not None:
-                hidden[batch.media_rows] = inputs.media[:, 0]
+                hidden[batch.media_rows, : self.model.branch_width] = inputs.media[:, 0]
         self.model.forward(hidden, batch, self._caches)
         return hidden, batch.aux_hidden_states
 

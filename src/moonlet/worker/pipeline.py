@@ -24,10 +24,11 @@ class PipelineLink:
 
     def receive(self, step: ModelInput) -> tuple[DeviceInputs, Tensor]:
         """Returns a later stage's inputs, and the auxiliary hidden states that the earlier stages have captured."""
-        states = self._receive_from_previous(step.num_rows, 1 + len(step.captured_layers))
+        config = self._decoder.config
+        states = self._receive_from_previous((step.num_rows, 1 + len(step.captured_layers), self._decoder.row_width))
         media = None
         if step.media_rows:
-            media = self._receive_from_previous(len(step.media_rows), 1 + self._decoder.config.deepstack)
+            media = self._receive_from_previous((len(step.media_rows), 1 + config.deepstack, config.hidden))
         return DeviceInputs(embeds=states[:, 0].contiguous(), media=media), states[:, 1:]
 
     def send(self, step: ModelInput, hidden: Tensor, aux_hidden_states: Tensor, media: Tensor | None) -> None:
@@ -45,7 +46,7 @@ class PipelineLink:
 
     def expect_return(self, step: ModelInput) -> Callable[[], ForwardOutput]:
         """Returns the way to wait for the step. The receive is posted at once, so the last stage never has to wait."""
-        width = self._decoder.config.hidden
+        width = self._decoder.row_width
         num_outputs = len(step.output_rows)
         aux_shape = step.num_rows, len(step.captured_layers), width
         states = self._decoder.ops.empty((num_outputs + aux_shape[0] * aux_shape[1], width), torch.float32)
@@ -63,8 +64,8 @@ class PipelineLink:
 
         return finish
 
-    def _receive_from_previous(self, num_rows: int, num_parts: int) -> Tensor:
-        tensor = self._decoder.ops.empty((num_rows, num_parts, self._decoder.config.hidden), torch.float32)
+    def _receive_from_previous(self, shape: tuple[int, ...]) -> Tensor:
+        tensor = self._decoder.ops.empty(shape, torch.float32)
         if self._rank.tp_rank == 0:
             self._mesh.onward.receive(tensor, self._rank.pp_rank - 1)()
         self._mesh.peers.broadcast(tensor)

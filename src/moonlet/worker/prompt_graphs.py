@@ -14,8 +14,7 @@ from torch import Tensor
 
 from moonlet.kernels.platform import Platform
 from moonlet.kernels.transfer import upload
-from moonlet.layers.decoder import LayerStack
-from moonlet.layers.vocabulary import Embedding
+from moonlet.layers.decoder import Embed, LayerStack
 from moonlet.worker.batch import BatchInputs, BatchShape, RowBuffers, empty_step
 from moonlet.worker.model_input import DeviceInputs, ModelInput
 
@@ -44,7 +43,7 @@ class PromptGraphs:
         max_rows: int,
         max_sequences: int,
         *,
-        embed: Embedding | None,
+        embed: Embed | None,
         captured_layers: Sequence[int],
         deepstack: int,
     ) -> None:
@@ -96,7 +95,7 @@ class PromptGraphs:
         if inputs.media is not None:
             media_rows = upload(step.media_rows, self._model.ops.device)
             if inputs.embeds is None:
-                hidden[media_rows] = inputs.media[:, 0]
+                hidden[media_rows, : self._model.branch_width] = inputs.media[:, 0]
             if self._deepstack is not None:
                 self._deepstack[media_rows] = inputs.media[:, 1:]
         self._replays[shape]()

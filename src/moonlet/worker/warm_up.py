@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from moonlet.kernels.interface import PAGE_SIZE
-from moonlet.layers.decoder import Decoder, LayerStack
+from moonlet.layers.decoder import Decoder, Embed, LayerStack
 from moonlet.layers.mla import EXPAND_FROM_KEYS
-from moonlet.layers.vocabulary import Embedding
 from moonlet.models.draft_model import DraftModel
 from moonlet.models.family import Network
 from moonlet.models.speech import Speech, VocoderState
@@ -18,7 +17,7 @@ from moonlet.worker.sample import SamplingRow, sample
 _ALL_FILTERS = [SamplingRow(temperature=1, min_p=0, top_k=2, top_p=0.5, uniform=0.5)]
 
 
-def warm_up_layers(model: LayerStack, caches: Sequence[Any], embed: Embedding | None = None) -> None:
+def warm_up_layers(model: LayerStack, caches: Sequence[Any], embed: Embed | None = None) -> None:
     """Runs one step with a decoding sequence, a short prompt and a long one. All of them use only the first page."""
     ops = model.ops
     if not ops.compiles:
@@ -29,7 +28,7 @@ def warm_up_layers(model: LayerStack, caches: Sequence[Any], embed: Embedding | 
     hidden = ops.empty((num_rows, model.row_width), torch.float32).zero_()
     with ops.warm_up():
         if embed:
-            embed.of([0] * num_rows)
+            embed(ops.empty((num_rows,), torch.int32).zero_(), hidden)
         model.forward(hidden, fixed_batch(model, pages, spans), caches)
 
 
@@ -44,14 +43,14 @@ def warm_up_network(network: Network) -> None:
         for kind, blank in network.blanks.items():
             network.encoders[kind](blank.to(ops.device))
         if network.draft:
-            _warm_up_draft(network.draft, len(network.draft_layers), network.decoder.config.hidden)
+            _warm_up_draft(network.draft, len(network.draft_layers), network.decoder.row_width)
         if network.speech:
             _warm_up_speech(network.speech)
 
 
 def _warm_up_head(decoder: Decoder) -> None:
     ops = decoder.ops
-    hidden = ops.empty((1, decoder.config.hidden), torch.float32).zero_()
+    hidden = ops.empty((1, decoder.row_width), torch.float32).zero_()
     logits = decoder.logits(hidden, ops.empty((1, decoder.config.logits_width), torch.float32))
     sample(logits, _ALL_FILTERS, ops)
 

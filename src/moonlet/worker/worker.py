@@ -105,7 +105,7 @@ class Worker:
                 self.cache,
                 capacity,
                 self._replay,
-                embed=decoder.embed if self.rank.pp_rank == 0 else None,
+                embed=decoder.embed_rows if self.rank.pp_rank == 0 else None,
                 head=None if self._pipeline else decoder,
                 captured_layers=network.draft_layers,
                 media_layers=() if speech_layer is None else (speech_layer,),
@@ -114,9 +114,7 @@ class Worker:
             )
         self.draft = None
         if network.draft:
-            self.draft = DraftWorker(
-                network.draft, decoder.config.hidden, self.cache, capacity, self._replay, self._mesh
-            )
+            self.draft = DraftWorker(network.draft, decoder.row_width, self.cache, capacity, self._replay, self._mesh)
         self._media_states = self.cache.allocate(network.media_state_specs)
         self._routed_experts = self.cache.allocate(decoder.routing_log.cache_specs if decoder.routing_log else ())
 
