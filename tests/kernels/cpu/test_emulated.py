@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from moonlet.kernels.cpu.library import CpuTuning
+from moonlet.kernels.formats import WeightFormat, for_rounded_activations
 from moonlet.kernels.selftest import self_test
 from tests.kernels.cpu import test_attention, test_matmul, test_panels, test_recurrent, test_rowwise, test_tuning
 from tests.kernels.cpu.conftest import backends
@@ -140,7 +141,7 @@ def test_integers(emulated, bits, byte):
         )
     test_matmul.test_integer_sums_do_not_overflow_at_the_extremes(emulated, bits, byte, [1, 1])
     test_matmul.test_nan_and_zero_activations_survive_rounding(emulated, bits)
-    test_matmul.test_quantize(emulated, bits, torch.bfloat16)
+    test_matmul.test_quantize(emulated, for_rounded_activations(WeightFormat(bits)), torch.bfloat16)
     test_matmul.test_the_hadamard_transform_keeps_the_product_and_spares_the_neighbours_of_an_outlier(emulated, bits)
 
 

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from moonlet.kernels.formats import WeightFormat
+from moonlet.kernels.formats import INT4, INT5, INT8, WeightFormat, for_rounded_activations
 from moonlet.kernels.interface import EXACT, Routing
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.reference import Reference
@@ -230,17 +232,28 @@ def test_route_gives_valid_experts_for_nan(native):
     assert len(set(chosen[0].tolist()) & set(range(12))) == 3
 
 
-@pytest.mark.parametrize("bits", [8, 5, 4])
+@pytest.mark.parametrize("format", [INT8, INT5, INT4, *map(for_rounded_activations, (INT5, INT4))])
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_quantize(native, bits, dtype):
+def test_quantize(native, format, dtype):
     weights = (torch.randn(37, 96) * torch.logspace(-3, 2, 37)[:, None]).to(dtype)
     weights[5, :32] = 0
-    got, wanted = native().quantize(weights, WeightFormat(bits)), REFERENCE.quantize(weights, WeightFormat(bits))
-    assert got.scales.dtype == torch.bfloat16 and (got.float()[5, :32] == 0).all()
+    weights[6] = 0
+    got, wanted = native().quantize(weights, format), REFERENCE.quantize(weights, format)
+    assert got.format == format and not got.float()[5, :32].any() and not got.float()[6].any()
     # Near ties in the search or the rounding may fall either way.
     assert (got.values == wanted.values).float().mean() > 0.97
     errors = [(each.float() - weights).norm(dim=1) for each in (got, wanted)]
     assert_close(*errors, rtol=0.03, atol=0)
+
+
+@pytest.mark.parametrize("format", [INT5, INT4])
+def test_int8_scales_lose_no_more_than_float_ones(format):
+    """The groups of a row differ in size up to fourfold, so the smallest scales are near 32 and err by 1/64 at most."""
+    random = torch.Generator().manual_seed(0)
+    weights = torch.randn(64, 1024, generator=random) * torch.linspace(1, 4, 32).repeat_interleave(32)
+    formats = for_rounded_activations(format), replace(format, hadamard=True)
+    errors = [(REFERENCE.quantize(weights, each).float() - weights).norm() for each in formats]
+    assert errors[0] < 1.02 * errors[1]
 
 
 def test_searching_the_scale_beats_taking_it_from_the_peak():
