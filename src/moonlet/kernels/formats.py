@@ -14,7 +14,7 @@ ROW = 0  # as a size: all the inputs of an output
 # the range reaches one further on that side. Eight bits gain nothing from a search.
 PEAK_LEVELS = {
     8: [-127.0],
-    5: [-15.0, -15.5, -16.0, -16.5, -17.0],
+    5: [-14.0, -14.5, -15.0, -15.4, -15.8, -16.2, -16.6, -17.0],
     4: [-7.0, -7.3, -7.6, -7.8, -8.0, -8.2, -8.4, -8.7, -9.0],
 }
 
@@ -129,6 +129,17 @@ class WeightFormat:
             math.gcd(*(each.group_size or ROW for each in formats)),
             offsets="minimum" if "minimum" in kinds else "zero" if "zero" in kinds else None,
         )
+
+
+def for_rounded_activations(format: WeightFormat) -> WeightFormat:
+    """Returns what moonlet quantizes to in place of `INT8`, `INT5` or `INT4` where activations are rounded to int8.
+
+    Below 8 bits, a group's scale is an int8 and only a row has a float. That is a quarter of a bit less for each
+    weight, and a CPU applies such a scale with the instruction that widens the group's sum.
+    """
+    if format.bits == 8:
+        return replace(format, hadamard=True)
+    return replace(format, dtype=torch.int8, hadamard=True, super_size=ROW, super_dtype=torch.bfloat16)
 
 
 def _count(inputs: int, size: int) -> int:

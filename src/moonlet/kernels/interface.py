@@ -173,7 +173,7 @@ class Backend(ABC, Generic[Weight, Cache]):
 
     @abstractmethod
     def quantize(self, weights: Tensor, format: WeightFormat) -> Matrix:
-        """Round `[outputs, inputs]` floats to 8, 5 or 4 bits, with a bfloat16 scale for each group."""
+        """Round `[outputs, inputs]` floats to `INT8`, `INT5` or `INT4`, or to that `for_rounded_activations`."""
 
     @abstractmethod
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Weight:

@@ -96,8 +96,14 @@ class Reference(Backend[Stack, SlotCache]):
             best = torch.where(fit > best_fit, scale, best)
             best_fit = torch.maximum(fit, best_fit)
 
-        scales = best.bfloat16()
-        return Matrix.from_codes(format, nearest(scales.float()).flatten(1).to(torch.int8), scales[..., 0])
+        if format.super_size is None:
+            scales = best.bfloat16()
+            return Matrix.from_codes(format, nearest(scales.float()).flatten(1).to(torch.int8), scales[..., 0])
+
+        row_scales = (best.abs().amax(1, keepdim=True) / 127).bfloat16()
+        scales = (best / row_scales).nan_to_num(0, 0, 0).round().clamp(-127, 127)
+        levels = nearest(scales * row_scales).flatten(1).to(torch.int8)
+        return Matrix.from_codes(format, levels, scales[..., 0], super_scales=row_scales[..., 0])
 
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Stack:
         for index, matrix in zip(range(count), matrices, strict=True):

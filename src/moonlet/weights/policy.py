@@ -1,14 +1,14 @@
 """Decides each weight's format and where it lives. The loader and the planner both ask here."""
 
 from collections.abc import Set
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 import torch
 
 from moonlet.config.engine import EngineConfig
-from moonlet.kernels.formats import E2M1, FLOAT32, GROUP_SIZE, INT4, INT5, INT8, WeightFormat
+from moonlet.kernels.formats import E2M1, FLOAT32, GROUP_SIZE, INT4, INT5, INT8, WeightFormat, for_rounded_activations
 from moonlet.kernels.interface import CPU, CPU_DEFAULT, EXACT, Precision
 from moonlet.kernels.platform import Platform
 
@@ -113,7 +113,7 @@ class Policy:
 
         limit = self._quantized_format(role)
         if limit and inputs % GROUP_SIZE == 0 and _exceeds(lossless, limit):
-            return FormatChoice(replace(limit, hadamard=self._rounds_activations), quantizes=True)
+            return FormatChoice(for_rounded_activations(limit) if self._rounds_activations else limit, quantizes=True)
         if lossless.quantized:
             return FormatChoice(lossless, quantizes=False)
         return FormatChoice(self._float_format(role, lossless.dtype), quantizes=False)

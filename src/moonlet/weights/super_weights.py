@@ -29,6 +29,7 @@ def protect_super_weights(rounded: Matrix, weights: Tensor) -> Matrix:
     if not len(groups):
         return rounded
     assert rounded.scales is not None
+    scales = rounded.scales.float() * (1 if rounded.super_scales is None else rounded.super_scales)
     transform = hadamard_matrix(weights.device)
     importance = (peaks[groups] / _USUAL_PEAK).clamp(min=1) ** 3  # a guess at the mean square of each input
     inverse = transform / importance[:, None] @ transform  # the inverse of the error's Hessian, up to a factor
@@ -37,7 +38,7 @@ def protect_super_weights(rounded: Matrix, weights: Tensor) -> Matrix:
 
     # The levels are [groups, inputs, outputs], in steps of the scale.
     wanted = transform / GROUP_SIZE @ weights.unflatten(1, (-1, GROUP_SIZE))[:, groups].permute(1, 2, 0).float()
-    levels = (wanted / rounded.scales[:, groups].T[:, None].float()).nan_to_num(0, 0, 0)
+    levels = (wanted / scales[:, groups].T[:, None]).nan_to_num(0, 0, 0)
     for index in range(GROUP_SIZE):
         error = levels[:, index] - levels[:, index].round().clamp(-8, 7)
         levels[:, index:] -= feedback[:, index, index:, None] * error[:, None]

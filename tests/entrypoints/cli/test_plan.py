@@ -94,7 +94,7 @@ def test_a_model_that_does_not_fit_gets_its_experts_moved(plan):
     output = plan(KIMI_K2, "--devices 36GB --memory 768GB --language-model-only")
     assert f"{experts:.1f} GB of experts, those of 60 of 60 layers, run on the CPU: a ceiling of 3." in output
     output = plan(QWEN3_OMNI, "--memory 8GiB --no-speech")
-    assert "16.3 GB of experts are read from disk" in output and launched(output)[0].model.quantization == "int4"
+    assert "15.4 GB of experts are read from disk" in output and launched(output)[0].model.quantization == "int4"
 
 
 def test_what_cannot_run_at_all_fails(plan):

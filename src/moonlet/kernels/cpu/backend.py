@@ -13,7 +13,7 @@ from moonlet.kernels.cpu.memory import Arena, uninitialized, untouched
 from moonlet.kernels.cpu.pages import Pages, suits_integers
 from moonlet.kernels.cpu.panels import TYPES, PanelPacker, Panels
 from moonlet.kernels.cpu.recording import Recording, Scratch
-from moonlet.kernels.formats import GROUP_SIZE, PEAK_LEVELS, WeightFormat
+from moonlet.kernels.formats import GROUP_SIZE, PEAK_LEVELS, ROW, WeightFormat
 from moonlet.kernels.interface import (
     EXACT,
     PAGE_SIZE,
@@ -55,15 +55,18 @@ class Native(Backend[Panels, Pages]):
 
     def quantize(self, weights: Tensor, format: WeightFormat) -> Matrix:
         outputs, inputs = weights.shape
-        assert inputs % GROUP_SIZE == 0 and format.dtype == torch.bfloat16
+        assert inputs % GROUP_SIZE == 0 and format.super_size in (None, ROW)
         values = self.empty((outputs, inputs // 2 if format.bits == 4 else inputs), torch.uint8)
-        scales = self.empty((outputs, inputs // GROUP_SIZE), format.dtype)
+        tensors = format.tensors(outputs, inputs)
+        scales = {name: self.empty(*tensors[name]) for name in ("scales", "super_scales") if name in tensors}
+        assert [each.dtype for each in scales.values()] in ([torch.bfloat16], [torch.int8, torch.bfloat16])
         levels = torch.tensor(PEAK_LEVELS[format.bits], dtype=torch.float32)
-        source = weights.contiguous(), TYPES[weights.dtype], scales.numel()
-        self._call("quantize", *source, format.bits, format.hadamard, levels, len(levels), values, scales)
+        source = weights.contiguous(), TYPES[weights.dtype], outputs, inputs
+        method = format.bits, format.hadamard, levels, len(levels)
+        self._call("quantize", *source, *method, values, scales["scales"], scales.get("super_scales"))
         if format.bits == 4:
-            return Matrix(format, values, scales)
-        return Matrix.from_codes(format, values.view(torch.int8), scales)
+            return Matrix(format, values, **scales)
+        return Matrix.from_codes(format, values.view(torch.int8), **scales)
 
     def pack(self, matrices: Iterable[Matrix], count: int, gated: bool = False) -> Panels:
         for index, matrix in zip(range(count), matrices, strict=True):
