@@ -32,7 +32,7 @@ class TokenRules:
     ) -> None:
         self.biased_tokens = _int32(params.logit_bias)
         self.biases = np.fromiter(params.logit_bias.values(), np.float32)
-        self.allowed_tokens = np.unique(_int32(params.allowed_token_ids or ()))
+        self.allowed_tokens = _int32(sorted(set(params.allowed_token_ids or ())))
         self.early_stop_tokens = _int32(stop_tokens if params.min_tokens else ())
         self.bad_word_nodes = list(bad_word_nodes) or [BadWordNode()]
         self.biases_every_token = bool(len(self.biases) or len(self.allowed_tokens) or self.bad_word_nodes[0].endings)
