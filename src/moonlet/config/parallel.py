@@ -72,6 +72,11 @@ class ParallelConfig(Options):
         return self.ranks // self.nnodes
 
     @property
+    def ranks_per_machine(self) -> int:
+        """For a plan. A machine that only serves the API has no ranks, so one engine's stand for the others'."""
+        return self.local_ranks or self.ranks
+
+    @property
     def local_engines(self) -> range:
         """The engines that lie wholly on this machine."""
         count = self.data_parallel_size_local

@@ -73,7 +73,7 @@ class Layout:
     @cached_property
     def plans(self) -> list[MemoryPlan]:
         settings = self.spec.settings
-        ranks_per_machine = settings.parallel.local_ranks or settings.parallel.ranks
+        ranks_per_machine = settings.parallel.ranks_per_machine
         host_budget = partial(self.hardware.host_budget, ranks_per_machine)
         plans = []
         for first in range(0, len(self.ranks), ranks_per_machine):

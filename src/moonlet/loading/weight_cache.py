@@ -9,6 +9,7 @@ from moonlet.kernels.cpu.tuning import STREAMED_BYTES, tune
 from moonlet.kernels.interface import EXACT, Ops, Packer
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.needs import MemoryNeeds
+from moonlet.weights.loader import WeightInfo
 from moonlet.weights.policy import ON_CPU, ON_DISK, QUANTIZED
 from moonlet.weights.store import WeightStore
 from moonlet.weights.store_files import StoreFolder
@@ -35,7 +36,7 @@ def open_store(spec: ModelSpec, rank: int, needs: MemoryNeeds, packer: Packer | 
     entries_on_disk = sum(weight.placement == ON_DISK for weight in needs.weights)
     if entries_on_disk and not packer:
         raise LoadError("Experts on disk need the native kernels; reinstall moonlet with a C++ compiler.")
-    if not packer or not (entries_on_disk or _is_worth_caching(spec, needs)):
+    if not packer or not _needs_store(spec, needs):
         return None
 
     identity: tuple[object, ...] = (checkpoint.origin, rank, settings.weights_hash())
@@ -48,19 +49,23 @@ def open_store(spec: ModelSpec, rank: int, needs: MemoryNeeds, packer: Packer | 
     weights = (settings.sampling.seed or 0, checkpoint.config) if spec.has_dummy_weights else checkpoint.fingerprint()
     key = ascii((version("moonlet"), weights))
     # Experts come last, so that one file serves whether they are mapped or read on demand.
-    ordered = sorted(needs.weights, key=lambda weight: weight.layer is not None)
-    entries = [weight.entry for weight in ordered if weight.entry and weight.placement.backend == "cpu"]
+    ordered = sorted(_stored_weights(needs), key=lambda weight: weight.layer is not None)
+    entries = [weight.entry for weight in ordered if weight.entry]
     return WeightStore(path, checkpoint.origin, key, packer, entries, entries_on_disk)
 
 
 def store_bytes(spec: ModelSpec, needs: MemoryNeeds) -> int:
     """Returns about how much disk a rank's store takes."""
-    if not (needs.bytes_at(ON_DISK) or _is_worth_caching(spec, needs)):
-        return 0
-    return sum(weight.nbytes for weight in needs.weights if weight.entry and weight.placement.backend == "cpu")
+    return sum(weight.nbytes for weight in _stored_weights(needs)) if _needs_store(spec, needs) else 0
 
 
-def _is_worth_caching(spec: ModelSpec, needs: MemoryNeeds) -> bool:
+def _stored_weights(needs: MemoryNeeds) -> list[WeightInfo]:
+    return [weight for weight in needs.weights if weight.entry and weight.placement.backend == "cpu"]
+
+
+def _needs_store(spec: ModelSpec, needs: MemoryNeeds) -> bool:
+    if needs.bytes_at(ON_DISK):
+        return True
     model = spec.settings.model
     if not model.weight_cache or spec.has_dummy_weights:
         return False

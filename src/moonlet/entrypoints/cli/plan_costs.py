@@ -16,7 +16,7 @@ def memory_line(layout: Layout) -> str:
     """Accounts for all the memory of the fullest GPU, or of the machine."""
     settings = layout.spec.settings
     hardware = layout.hardware
-    ranks = layout.placed[: settings.parallel.local_ranks or settings.parallel.ranks]
+    ranks = layout.placed[: settings.parallel.ranks_per_machine]
     if hardware.gpus:
         ranks = [max(layout.placed, key=lambda needs: needs.resident_bytes)]
     memory = layout.memory()
@@ -45,8 +45,7 @@ def disk_lines(layout: Layout) -> Iterator[str]:
         download += _download_bytes(spec.draft)
     if spec.has_dummy_weights:
         download = 0
-    ranks_per_machine = spec.settings.parallel.local_ranks or spec.settings.parallel.ranks
-    repacked = sum(store_bytes(spec, needs) for needs in layout.placed[:ranks_per_machine])
+    repacked = sum(store_bytes(spec, needs) for needs in layout.placed[: spec.settings.parallel.ranks_per_machine])
 
     line = f"It downloads {size(download)}" if download else "It downloads nothing"
     if repacked:
