@@ -49,14 +49,19 @@ class Segment(NamedTuple):
     def rank(self) -> int:
         return self.scales.shape[1]
 
+    def unpacked(self, values: Tensor, inputs: int) -> tuple[Tensor, Tensor]:
+        """Returns A and B of some rows of `self.values`, as `[rows, rank, inputs]` and `[rows, outputs, rank]`."""
+        a_size = self.rank * (inputs + -inputs % BLOCK)
+        a = values[:, :a_size].unflatten(1, (self.rank, -1))
+        together = 2 if self.values.dtype == torch.int8 else 1
+        b = values[:, a_size:].unflatten(1, (-1, self.rank // together, BLOCK, together))
+        b = b.transpose(2, 3).reshape(len(values), -1, self.rank)
+        return a[:, :, :inputs], b[:, : self.stop - self.start]
+
     def factors(self, matrix: int, inputs: int) -> tuple[Tensor, Tensor]:
         """Returns one matrix's A with the scales applied, and its B, in float32."""
-        values = self.values[matrix].float()
-        a_size = self.rank * (inputs + -inputs % BLOCK)
-        a = values[:a_size].view(self.rank, -1)[:, :inputs]
-        together = 2 if self.values.dtype == torch.int8 else 1
-        b = values[a_size:].view(-1, self.rank // together, BLOCK, together).transpose(1, 2).reshape(-1, self.rank)
-        return a * self.scales[matrix, :, None], b[: self.stop - self.start]
+        a, b = self.unpacked(self.values[matrix, None].float(), inputs)
+        return a[0] * self.scales[matrix, :, None], b[0]
 
 
 class LowRankTable:
@@ -71,6 +76,7 @@ class LowRankTable:
         # A segment of rank 0 is not there.
         self.descriptors = torch.zeros((slots, max_segments, DESCRIPTOR_FIELDS), dtype=torch.int64, device=device)
         self.segments: dict[int, list[Segment]] = {}  # by slot. They own the memory that the descriptors point at.
+        self.version = 0  # counts the changes
 
     def set_slot(self, slot: int, segments: Sequence[Segment]) -> None:
         """Copies the segments to the table's device, unless they are there. None of them may share an output."""
@@ -82,6 +88,7 @@ class LowRankTable:
         rows += [[0] * DESCRIPTOR_FIELDS] * (self.descriptors.shape[1] - len(rows))
         self.descriptors[slot].copy_(torch.tensor(rows))
         self.segments[slot] = placed
+        self.version += 1
 
 
 def low_rank(
@@ -97,11 +104,7 @@ def low_rank(
 ) -> None:
     """The plain form of `Backend.low_rank`, which reads the slots on the host."""
     looks_up = not x.is_floating_point()
-    if chosen is None:
-        heads = x.shape[1] if x.ndim == 3 else 1
-        matrices = torch.arange(heads, device=x.device).expand(len(x), heads) + (0 if looks_up else first)
-    else:
-        matrices = chosen - first
+    matrices = matrices_met(x, first, chosen)
     updates = torch.zeros((*matrices.shape, table.outputs), device=x.device)
 
     for slot in slots.unique().tolist():
@@ -117,8 +120,19 @@ def low_rank(
                     shrunk = a.T[nearest] * (columns == nearest)[:, None]
                 else:
                     shrunk = (x[tokens, places] if x.ndim == 3 else x[tokens]).float() @ a.T
-                updates[tokens, places, segment.start : segment.stop] = scale * shrunk @ b.T
+                updates[tokens, places, segment.start : segment.stop] = shrunk @ b.T
+    write_updates(scale * updates, weights, out, accumulate)
 
+
+def matrices_met(x: Tensor, first: int, chosen: Tensor | None) -> Tensor:
+    """Returns `[tokens, heads]`, the place in the stack of the matrix that each head meets."""
+    if chosen is not None:
+        return chosen - first
+    heads = x.shape[1] if x.ndim == 3 else 1
+    return torch.arange(heads, device=x.device).expand(len(x), heads) + (first if x.is_floating_point() else 0)
+
+
+def write_updates(updates: Tensor, weights: Tensor | None, out: Tensor, accumulate: bool) -> None:
     if weights is not None:
         updates = (updates * weights[:, :, None]).sum(1)
     updates = updates.view(out.shape)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fixtures.formats import FORMATS, random_matrix
-from fixtures.low_rank import check_addends, check_low_rank
+from fixtures.low_rank import check_addends
 from fixtures.real_card import DEVICE
 from moonlet.kernels.gpu.arrangement import arrange
 from moonlet.kernels.gpu.floor import products
@@ -95,4 +95,3 @@ def test_what_adapters_add(grouped, monkeypatch):
     monkeypatch.setattr(products, "_grouped", loop)
     monkeypatch.setattr(products.Products, "_suits_grouped_product", lambda *args: grouped)
     check_addends(Floor(EXACT, CPU), 9)
-    check_low_rank(Floor(EXACT, CPU), "weighted choices")

@@ -18,9 +18,10 @@ from moonlet.kernels.gpu.arrangement import Arranged, arrange
 from moonlet.kernels.gpu.floor import recurrent
 from moonlet.kernels.gpu.floor.attention import PagedCall, attention
 from moonlet.kernels.gpu.floor.bounds import BoundsReader
+from moonlet.kernels.gpu.floor.low_rank import low_rank_updates
 from moonlet.kernels.gpu.floor.products import Products
 from moonlet.kernels.interface import Activation, ClampedSwiglu, Paging, Precision
-from moonlet.kernels.low_rank import LowRankTable, low_rank
+from moonlet.kernels.low_rank import LowRankTable, matrices_met, write_updates
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.platform import Platform
 from moonlet.kernels.recurrent import Decay, DeltaInputs
@@ -44,7 +45,6 @@ class Floor(Reference):
         self.platform = Platform(device, gpu_kernels=True)
         self.products = Products(device, self.dtype)
         self.bounds: BoundsReader = within.bounds if within else BoundsReader()
-        self._recorder = within or self
         # They share a memory pool, which is freed with the last of them and which torch cannot revive.
         self._live_graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._open_graph = ExitStack()
@@ -89,14 +89,10 @@ class Floor(Reference):
         chosen: Tensor | None = None,
         weights: Tensor | None = None,
     ) -> None:
-        """torch cannot follow the table's addresses, so this one op waits for the device and interrupts a graph."""
-
-        def work(
-            x: Tensor, slots: Tensor, out: Tensor, chosen: Tensor | None = None, weights: Tensor | None = None
-        ) -> None:
-            low_rank(x, table, slots, out, scale, accumulate, first, chosen, weights)
-
-        self._recorder.pause(work, x, slots, out, *(each for each in (chosen, weights) if each is not None))
+        self.bounds.depend_on(table)
+        matrices = matrices_met(x, first, chosen)
+        updates = low_rank_updates(self.products, x, table, slots, matrices, first, by_choice=chosen is not None)
+        write_updates(scale * updates, weights, out, accumulate)
 
     def embed(self, table: Any, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
         if isinstance(table, Tensor):
@@ -171,14 +167,19 @@ class Floor(Reference):
 
     def record(self, step: Callable[[], object]) -> Replay:
         """It does not run the step. See `bounds` for why the replay may record it again."""
-        with self.bounds.recording() as sources:
+        with self.bounds.recording() as dependencies:
             first_replay = self._record_once(step)
-        if not sources:
+        if not (dependencies.sources or dependencies.tables):
             return first_replay
-        replays = {tuple(source.rounded() for source in sources): first_replay}
+        replays = {dependencies.size(): first_replay}
+        adapters_version = dependencies.adapters_version()
 
         def replay() -> None:
-            size = tuple(source.rounded() for source in sources)
+            nonlocal adapters_version
+            if adapters_version != dependencies.adapters_version():
+                adapters_version = dependencies.adapters_version()
+                replays.clear()
+            size = dependencies.size()
             if size not in replays:
                 with self.bounds.recording():
                     replays[size] = self._record_once(step)

@@ -1,7 +1,8 @@
 """What the host knows of a step's size, which decides the shapes of the floor's attention.
 
 A graph fixes those shapes. A step whose attention runs on the floor therefore has a graph for each power of two of its
-sequences and of its longest length, recorded when that size first comes.
+sequences and of its longest length, recorded when that size first comes. A graph also fixes which adapters the
+floor applies, so it is recorded again when those change.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from moonlet.kernels.gpu.card import power_of_two
 from moonlet.kernels.interface import PAGE_SIZE, Paging
+from moonlet.kernels.low_rank import LowRankTable
 
 FEWEST_RECORDED_KEYS = 1024
 
@@ -35,9 +37,20 @@ class BoundsSource(NamedTuple):
         return StepBounds(min(power_of_two(sequences), self.most.sequences), min(keys, self.most.keys))
 
 
+class GraphDependencies(NamedTuple):
+    sources: set[BoundsSource]
+    tables: set[LowRankTable]
+
+    def size(self) -> tuple[StepBounds, ...]:
+        return tuple(source.rounded() for source in self.sources)
+
+    def adapters_version(self) -> int:
+        return sum(table.version for table in self.tables)
+
+
 class BoundsReader:
     def __init__(self) -> None:
-        self._recorded: set[BoundsSource] | None = None
+        self._recorded: GraphDependencies | None = None
 
     def read(self, paging: Paging) -> StepBounds:
         sequences, pages = paging.page_table.shape
@@ -47,13 +60,17 @@ class BoundsReader:
         source = BoundsSource(paging.bounds, most)
         if self._recorded is None:
             return source.exact()
-        self._recorded.add(source)
+        self._recorded.sources.add(source)
         return source.rounded()
 
+    def depend_on(self, table: LowRankTable) -> None:
+        if self._recorded is not None:
+            self._recorded.tables.add(table)
+
     @contextmanager
-    def recording(self) -> Iterator[set[BoundsSource]]:
-        """Gives a set that collects the sources on which the graph comes to depend."""
-        self._recorded = set()
+    def recording(self) -> Iterator[GraphDependencies]:
+        """Collects what the graph comes to depend on."""
+        self._recorded = GraphDependencies(set(), set())
         try:
             yield self._recorded
         finally:
