@@ -105,6 +105,7 @@ class Mesh:
         return settings.following(leader.settings)
 
     def connect(self, settings: EngineConfig, ops: Ops) -> None:
+        ops.choose_alike(dist.PrefixStore("kernels", self._store))
         parallel = settings.parallel
         tp_size = parallel.tensor_parallel_size
         window = 2 * parallel.pipeline_parallel_size + 2  # two tensors for each step in flight, and one step more

@@ -404,6 +404,9 @@ class Backend(ABC, Generic[Weight, Cache]):
         """A host call, `work(*tensors)`, that may read results and decide what to run: no graph can hold it."""
         self.host(partial(work, *tensors))
 
+    def choose_alike(self, store: Any) -> None:
+        """A backend that chooses among kernels takes the same as the other ranks that use this store of torch's."""
+
     @property
     def warming_up(self) -> bool:
         return False

@@ -58,6 +58,9 @@ class Triton(Floor):
         """From now on, each kind of call is checked and raced when it is first met, which a warm-up sees to."""
         self.choices.start_checking(overrides)
 
+    def choose_alike(self, store: Any) -> None:
+        self.choices.store = store
+
     def fall_back(self, op: str) -> None:
         """Uses the floor for one op from now on."""
         self.choices.overrides[op] = "torch"

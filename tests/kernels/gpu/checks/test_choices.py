@@ -132,6 +132,26 @@ def test_a_kernel_gives_way_where_the_floor_is_clearly_faster(caplog):
     assert not caplog.messages and not ops.report().has_faults
 
 
+def test_machines_follow_the_first_ones_race_but_never_into_a_fault(tmp_path, monkeypatch):
+    store = torch.distributed.HashStore()
+
+    def choices_of(machine, *seconds):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / machine))
+        ops = checking()
+        ops.choose_alike(store)
+        times = iter(seconds)
+        ops.choices.race.clock = lambda work: next(times)
+        return [uses_kernel(ops, tokens, "nvfp4") for tokens in (16, 17)]
+
+    assert choices_of("first", 1, 2, 2, 1) == [True, False]
+    assert choices_of("second", 2, 1, 1, 2) == [True, False]
+    with monkeypatch.context() as patch:
+        patch.setattr(Floor, "linear", lambda *args, **kwargs: 1 / 0)
+        assert choices_of("with a broken floor") == [True, True]
+    break_nvfp4(monkeypatch)
+    assert choices_of("with a broken kernel") == [False, False]
+
+
 @pytest.mark.parametrize("fault", [lambda *args, **kwargs: torch.zeros(1), lambda *args, **kwargs: 1 / 0])
 def test_a_kernel_that_the_reference_bears_out_is_kept_when_the_floor_is_at_fault(fault, monkeypatch):
     monkeypatch.setattr(Floor, "linear", lambda *args, **kwargs: fault())

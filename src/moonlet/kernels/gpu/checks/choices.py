@@ -12,7 +12,7 @@ from moonlet.kernels.gpu.checks.cases import Case, CheckedOp
 from moonlet.kernels.gpu.checks.faults import cause_of
 from moonlet.kernels.gpu.checks.race import Race
 from moonlet.kernels.gpu.checks.trial import Maker
-from moonlet.kernels.gpu.checks.verdicts import SizeVerdict, VerdictFiles
+from moonlet.kernels.gpu.checks.verdicts import SizeVerdict, VerdictFiles, agreed
 from moonlet.kernels.gpu.stream import Stream
 from moonlet.kernels.interface import KernelReport, Ops
 
@@ -49,6 +49,7 @@ class KernelChoices:
         self._stream = stream
         self.overrides: dict[str, str] = {}  # An op that is named here goes to "triton" or "torch", unchecked.
         self.race: Race | None = None  # Without one, every kernel is trusted.
+        self.store: Any = None  # that the ranks of a split model share
         self._files: VerdictFiles | None = None
         self._waiting: dict[Hashable, Case] = {}
         self._verdicts: dict[Hashable, list[SizeVerdict]] = {}
@@ -96,6 +97,8 @@ class KernelChoices:
             signature, case = self._waiting.popitem()
             with self._stream.fusing(on=False):
                 verdicts = self._files.recall(signature, partial(self.race.run, case))
+            if self.store:
+                verdicts = agreed(self.store, signature, verdicts)
             self._labels[signature] = case.op.name, case.label
             self._note(signature, verdicts)
             if fault := self.race.device_fault():

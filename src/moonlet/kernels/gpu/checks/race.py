@@ -65,7 +65,7 @@ class Race:
                     return kernel_fault
                 floor_fault = floor_fault or floor_fault_here
             if floor_fault or not self.clock:
-                return SizeVerdict(limit, "passed", floor_fault)
+                return SizeVerdict(limit, "passed", floor_fault, floor_works=not floor_fault)
             return self._time(case, sizes[len(sizes) // 2], limit, self.clock)
         except torch.OutOfMemoryError:
             return SizeVerdict(limit, "unchecked", "there was no room for the trial", lasting=False)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import torch
@@ -28,10 +28,15 @@ class SizeVerdict(msgspec.Struct, frozen=True):
     finding: Finding
     detail: str = ""
     lasting: bool = True  # It is False if the cause may be gone by the next start, as a full disk may.
+    floor_works: bool = True
 
     @property
     def is_fault(self) -> bool:
         return self.finding in ("wrong", "failed")
+
+    @property
+    def both_work(self) -> bool:
+        return self.floor_works and not self.is_fault
 
     @property
     def uses_floor(self) -> bool:
@@ -64,6 +69,22 @@ class VerdictFiles:
                 with suppress(OSError):
                     path.write_bytes(msgspec.json.encode(verdicts))
             return verdicts
+
+
+def agreed(store: Any, signature: Hashable, own: list[SizeVerdict]) -> list[SizeVerdict]:
+    """Takes the choices of the first rank that met this case, except where one side is at fault on this rank.
+
+    Races end differently on different machines. Ranks that then round differently could pick different experts.
+    """
+    published = store.compare_set(_digest(signature), "", msgspec.json.encode(own))
+    first = {each.most_tokens: each for each in msgspec.json.decode(published, type=list[SizeVerdict])}
+    verdicts = []
+    for verdict in own:
+        other = first.get(verdict.most_tokens, verdict)
+        if verdict.both_work and other.uses_floor != verdict.uses_floor:
+            verdict = SizeVerdict(verdict.most_tokens, "slower" if other.uses_floor else "passed", "as on another rank")
+        verdicts.append(verdict)
+    return verdicts
 
 
 @cache
