@@ -33,13 +33,17 @@ class DeltaNetConfig:
         if self.value_heads % self.key_heads:
             heads = f"{self.value_heads} value heads, which its {self.key_heads} key heads do not divide"
             raise LoadError(f"config.json gives the linear attention {heads}.")
-        if not 2 <= self.taps <= MAX_TAPS:
-            raise LoadError(f"config.json asks for a convolution of {self.taps} taps; moonlet runs 2 to {MAX_TAPS}.")
+        check_taps(self.taps)
 
     @property
     def channels(self) -> int:
         """The convolution has all queries, then all keys, then all values."""
         return 2 * self.key_heads * self.key_width + self.value_heads * self.value_width
+
+
+def check_taps(taps: int) -> None:
+    if not 2 <= taps <= MAX_TAPS:
+        raise LoadError(f"config.json asks for a convolution of {taps} taps; moonlet runs 2 to {MAX_TAPS}.")
 
 
 class Recurrence:

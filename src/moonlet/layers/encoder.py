@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ class EncoderConfig:
     activation: Activation
     adjacent_pairs: bool = False  # how rope pairs values, if it is used
     rms_norms: bool = False  # in place of layer norms
+    biases: bool = True  # in the linear layers
+    qkv_width: int | None = None  # of all heads together, if that is not `width`
 
     # Every encoder names the same tensors differently.
     norms: tuple[str, str]
@@ -32,7 +35,7 @@ class EncoderConfig:
     @property
     def position_bytes(self) -> int:
         """A bound on the memory that a position takes in a block: in float32, the states and the widest branch."""
-        return 4 * (6 * self.width + (2 if self.gate else 1) * self.mlp_width)
+        return 4 * (2 * self.width + 4 * (self.qkv_width or self.width) + (2 if self.gate else 1) * self.mlp_width)
 
 
 class Windows(NamedTuple):
@@ -49,12 +52,14 @@ class EncoderBlock:
         width = config.width
         norm = Norm.rms if config.rms_norms else Norm.layer
         self.attention_norm, self.mlp_norm = (norm(load, name, width, config.eps) for name in config.norms)
-        qkv = (Part(name, (3 * width // len(config.qkv), width)) for name in config.qkv)
-        self.qkv = Linear.fuse(load, *qkv, bias=True)
-        self.output = Linear.load(load, config.output, width, width, bias=True)
-        self.up = Linear.load(load, config.mlp[0], config.mlp_width, width, bias=True)
-        self.down = Linear.load(load, config.mlp[1], width, config.mlp_width, bias=True)
-        self.gate = Linear.load(load, config.gate, config.mlp_width, width, bias=True) if config.gate else None
+        qkv_width = config.qkv_width or width
+        qkv = (Part(name, (3 * qkv_width // len(config.qkv), width)) for name in config.qkv)
+        self.qkv = Linear.fuse(load, *qkv, bias=config.biases)
+        linear = partial(Linear.load, load, bias=config.biases)
+        self.output = linear(config.output, width, qkv_width)
+        self.up = linear(config.mlp[0], config.mlp_width, width)
+        self.down = linear(config.mlp[1], width, config.mlp_width)
+        self.gate = linear(config.gate, config.mlp_width, width) if config.gate else None
 
     def __call__(self, x: Tensor, cos_sin: Tensor | None = None, window: int | Windows | None = None) -> None:
         """Updates `[positions, width]` in place. Attention stays within windows, which a number makes equally long."""

@@ -31,6 +31,7 @@ class MLAConfig:
     qk_rope_dim: int
     v_head_dim: int
     scale: float
+    output_gate: bool = False  # the heads' outputs are multiplied by a sigmoid of the layer's input
 
 
 class MLA:
@@ -74,6 +75,10 @@ class MLA:
         prefill_only = fine.as_duplicate().with_read_share(0)
         self.keys = HeadLinear(prefill_only, (head_rows(head, 0, c.qk_nope_dim) for head in heads))
         value_columns = load.rank.heads(c.heads, c.v_head_dim)
+        self.project_gate = None
+        if c.output_gate:
+            gate = Part("g_proj", (c.heads * c.v_head_dim, inputs), outputs=value_columns)
+            self.project_gate = Linear.fuse(load, gate)
         self.output = Linear.fuse(load, Part("o_proj", (c.hidden, c.heads * c.v_head_dim), inputs=value_columns))
 
     def __call__(self, x: Tensor, batch: ForwardBatch, cache: Any, residual: Tensor) -> None:
@@ -94,6 +99,8 @@ class MLA:
                 self._expanded(*operands, batch.extents[sequences.start])
             else:
                 self._absorbed(*operands, tokens)
+        if self.project_gate:
+            out = ops.gate(out, self.project_gate(x).unflatten(1, (-1, c.v_head_dim)), "sigmoid")
         self.output.add_to(residual, out.flatten(1))
 
     def _pieces(self, batch: ForwardBatch) -> list[tuple[slice, slice, bool]]:

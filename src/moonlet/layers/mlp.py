@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from moonlet.kernels.interface import Activation
+from moonlet.kernels.situ import Situ
 from moonlet.layers.basic import Linear
 from moonlet.weights.loader import ALL, Loader, Part
 
@@ -30,12 +31,32 @@ class GatedMLP:
         if self.empty:
             load.skip(gate, up, down)
         else:
-            self.gate_up = Linear.gate_up(load, gate, up)
+            self.gate_up = self._load_gate_up(load, gate, up)
             self.down = Linear.fuse(load, down)
 
     def __call__(self, x: Tensor, residual: Tensor) -> None:
         if not self.empty:
-            self.down.add_to(residual, self.gate_up(x, self.activation))
+            self.down.add_to(residual, self._neurons(x))
+
+    def _load_gate_up(self, load: Loader, gate: Part, up: Part) -> Linear:
+        return Linear.gate_up(load, gate, up)
+
+    def _neurons(self, x: Tensor) -> Tensor:
+        return self.gate_up(x, self.activation)
+
+
+class SituMLP(GatedMLP):
+    """Its activation changes the up projection too, so it follows the product as an op of its own."""
+
+    def __init__(self, load: Loader, hidden: int, width: int, situ: Situ) -> None:
+        super().__init__(load, hidden, width)
+        self.situ = situ
+
+    def _load_gate_up(self, load: Loader, gate: Part, up: Part) -> Linear:
+        return Linear.fuse(load, gate, up)
+
+    def _neurons(self, x: Tensor) -> Tensor:
+        return self.gate_up.ops.situ(self.gate_up(x), self.situ)
 
 
 class Summed:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from moonlet.kernels.interface import ClampedSwiglu, Routing
+from moonlet.kernels.interface import ClampedSwiglu, Routing, SwigluVariant
 from moonlet.layers.basic import Linear
 from moonlet.layers.experts.beside_gpu import BesideGpu
 from moonlet.layers.experts.in_memory import Experts, InMemory, swiglu_on
@@ -48,7 +48,7 @@ class MoE:
         bias: Tensor | None = None,
         *,
         router_bias: bool = False,
-        swiglu: ClampedSwiglu | None = None,
+        swiglu: SwigluVariant | None = None,
     ) -> None:
         """`expert` gives a share of the width of the numbered expert. `swiglu` has the biases of all experts, whole.
 
@@ -70,7 +70,7 @@ class MoE:
         if self._routing_log:
             self._routing_log.add_layer(load.ops, self._layer, self.count, routing.top_k)
         if experts:
-            own_swiglu = None if swiglu is None else _share_of(swiglu, self.own, share)
+            own_swiglu = _share_of(swiglu, self.own, share) if isinstance(swiglu, ClampedSwiglu) else swiglu
             self.experts = _placed(load, experts, self.own, routing.top_k / self.count, own_swiglu)
             self.gate_up_site = load.site(*(parts[:2] for parts in experts))
             self.down_site = load.site(*(parts[2:] for parts in experts))
@@ -84,14 +84,17 @@ class MoE:
             return self
         return Summed(shared, self)
 
-    def __call__(self, x: Tensor, residual: Tensor) -> None:
+    def __call__(self, x: Tensor, residual: Tensor, latent: Tensor | None = None) -> None:
+        """If there is a `latent`, the experts take that, and only the router reads `x`."""
         if not (self.own or self._routing_log):
             return
         chosen, weights = self._choose(x)
         if self._routing_log:
             self._routing_log.note(self.ops, self._layer, chosen)
+        if self.own and latent is not None and isinstance(self.experts, OnDisk):
+            self.experts.note_router_input(x)
         if self.own:
-            self._add_experts(x, chosen, weights, residual)
+            self._add_experts(x if latent is None else latent, chosen, weights, residual)
 
     def _add_experts(self, x: Tensor, chosen: Tensor, weights: Tensor, residual: Tensor) -> None:
         addend = self.gate_up_site.updates(x, chosen, self.own.start) if self.gate_up_site else None
@@ -118,14 +121,13 @@ def _share_of(swiglu: ClampedSwiglu, own: range, share: slice) -> ClampedSwiglu:
 
 
 def _placed(
-    home: Loader, experts: Sequence[GatedParts], own: range, share: float, swiglu: ClampedSwiglu | None
+    home: Loader, experts: Sequence[GatedParts], own: range, share: float, swiglu: SwigluVariant | None
 ) -> Experts:
     """Loads experts that are each chosen by a `share` of the tokens. A shared expert is never offloaded."""
     load = home.with_role(Role.EXPERT).with_read_share(share).in_layer(home.layer if share < 1 else None)
     stacks: list[Stack] = [[parts[:2] for parts in experts], [parts[2:] for parts in experts]]
     gated = True, False
-    if swiglu is not None:
-        swiglu = swiglu_on(load.ops, swiglu)
+    swiglu = swiglu_on(load.ops, swiglu)
     placed: Experts
     if load.placement == ON_DISK:
         placed = OnDisk(load.ops, load.expert_cache, load.leave_on_disk(stacks, gated, len(own)), own, swiglu)

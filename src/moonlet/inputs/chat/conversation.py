@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moonlet.common.errors import RequestError
+from moonlet.common.sampling import StructuredOutputsParams
 from moonlet.config.requests import ContentFormat
 from moonlet.inputs.account import UNLIMITED, Account
 
@@ -62,6 +63,7 @@ class Conversation:
     tenant: str = ""  # who asks, as in `Request.tenant`. Tenants share no cache of media or grammars
     account: Account = UNLIMITED  # charged for the memory that making the prompt takes
     documents: Sequence[Mapping[str, Any]] = ()  # for templates that do retrieval, each with a `title` and a `text`
+    answer_format: StructuredOutputsParams | None = None  # what the reply is held to, for prompts that state it
 
     def __post_init__(self) -> None:
         names = {tool["function"]["name"] for tool in self.tools}

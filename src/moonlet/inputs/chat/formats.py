@@ -6,8 +6,8 @@ The architecture does not tell: DeepSeek's distilled models and many fine-tunes 
 from collections.abc import Container
 
 from moonlet.common.errors import LoadError
-from moonlet.inputs.chat import harmony
-from moonlet.inputs.chat.markers import CALLS, THINKING, Calls, HarmonyCalls, Markers, Thinking
+from moonlet.inputs.chat import harmony, xtml
+from moonlet.inputs.chat.markers import CALLS, THINKING, Calls, HarmonyCalls, Markers, Thinking, XtmlCalls
 from moonlet.inputs.chat.parser import Parser
 from moonlet.inputs.chat.tokenizer import Tokenizer
 
@@ -20,13 +20,20 @@ def markers_of(template: str, control: Container[str]) -> Markers:
 
 
 def parser_type(markers: Markers) -> type[Parser]:
+    if markers.thinking == THINKING["kimi_k3"] or isinstance(markers.calls, XtmlCalls):
+        return xtml.XtmlParser
     is_harmony = markers.thinking == THINKING["openai_gptoss"] or isinstance(markers.calls, HarmonyCalls)
     return harmony.HarmonyParser if is_harmony else Parser
 
 
 def check_markers(markers: Markers, tokenizer: Tokenizer) -> None:
     """Raises for a format that the operator has named, and that the vocabulary cannot write."""
-    if parser_type(markers) is not Parser and not all(name in tokenizer.control for name in harmony.TOKENS):
+    parser = parser_type(markers)
+    if parser is xtml.XtmlParser and not all(name in tokenizer.control for name in xtml.TOKENS):
+        raise LoadError("The parser kimi_k3 needs Kimi-K3's tokens, which this model lacks.")
+    if parser is xtml.XtmlParser and markers != Markers(THINKING["kimi_k3"], CALLS["kimi_k3"]):
+        raise LoadError("The parser kimi_k3 reads both reasoning and tool calls, so it cannot be paired with another.")
+    if parser is harmony.HarmonyParser and not all(name in tokenizer.control for name in harmony.TOKENS):
         raise LoadError("The parsers openai and openai_gptoss need gpt-oss's tokens, which this model lacks.")
 
 

@@ -99,7 +99,23 @@ class HarmonyCalls:
     openers: tuple[str, ...] = ("<|channel|>",)
 
 
-Calls = TaggedCalls | OpenedCalls | HarmonyCalls
+@dataclass(frozen=True)
+class XtmlCalls:
+    """Kimi-K3 writes a call as nested elements. `xtml.py` has the parser and the guide of its whole format."""
+
+    open: ClassVar[str] = "<|open|>"
+    close: ClassVar[str] = "<|close|>"
+    separator: ClassVar[str] = "<|sep|>"
+
+    openers: tuple[str, ...] = ("<|open|>tools<|sep|>",)
+
+    @staticmethod
+    def attribute(value: str) -> str:
+        """Returns the value as it is written between quotes in a tag."""
+        return value.replace("&", "&amp;").replace('"', "&quot;")
+
+
+Calls = TaggedCalls | OpenedCalls | HarmonyCalls | XtmlCalls
 
 
 @dataclass(frozen=True)
@@ -120,6 +136,7 @@ THINKING = {
     "glm45": Thinking("<think>", "</think>", padded=True, before="\n", after=""),
     "kimi": Thinking("◁think▷", "◁/think▷"),
     "kimi_k2": Thinking("<think>", "</think>"),
+    "kimi_k3": Thinking("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
     "mistral": Thinking("[THINK]", "[/THINK]"),
     "openai_gptoss": Thinking("<|channel|>analysis<|message|>", "<|end|>"),
     "qwen3": Thinking("<think>", "</think>", padded=True),
@@ -148,6 +165,7 @@ CALLS: dict[str, Calls] = {
         "<|tool_calls_section_end|>",
         numbered=True,
     ),
+    "kimi_k3": XtmlCalls(),
     "llama3_json": LlamaCalls(("<|python_tag|>",)),
     "mistral": MistralCalls(("[TOOL_CALLS]",)),
     "openai": HarmonyCalls(),

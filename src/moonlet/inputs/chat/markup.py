@@ -13,6 +13,8 @@ from typing import Any
 _FIRST_SURROGATE = 0xD800
 _NUM_SURROGATES = 0x800
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# No token of a prompt reaches across this. It would stand for the character 0, with which no name begins.
+TOKEN_BORDER = chr(_FIRST_SURROGATE)
 _MAX_NESTING = 8  # of the groups in a pattern
 
 
@@ -44,7 +46,7 @@ def well_formed(text: str) -> str:
 
 
 def unescape(text: str) -> str:
-    return _SURROGATE.sub(lambda match: chr(ord(match[0]) - _FIRST_SURROGATE), text)
+    return _SURROGATE.sub(lambda match: chr(ord(match[0]) - _FIRST_SURROGATE), text.replace(TOKEN_BORDER, ""))
 
 
 class Markup(str):

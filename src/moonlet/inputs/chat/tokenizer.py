@@ -11,7 +11,7 @@ from typing import Any
 import tokenizers
 
 from moonlet.common.errors import LoadError
-from moonlet.inputs.chat.markup import alternatives, unescape
+from moonlet.inputs.chat.markup import TOKEN_BORDER, alternatives, unescape
 
 AddedTokens = Mapping[int, Mapping[str, Any]]  # by id, each with its `content` and whether it is `special`
 
@@ -63,7 +63,8 @@ class Tokenizer(ABC):
             elif piece:
                 before = pieces[index - 1] if index else None
                 after = pieces[index + 1] if index + 1 < len(pieces) else None
-                tokens += self._encode_between(unescape(piece), before, after)
+                for text in piece.split(TOKEN_BORDER):
+                    tokens += self._encode_between(unescape(text), before, after)
         return tokens
 
     def encode_output(self, markup: str) -> list[int]:

@@ -67,13 +67,14 @@ class XmlCallReader:
             self._has_parameters = True
             return self._writer.arguments(f"{separator}{_json_string(text)}: {quote}")
         if self._step == "value":
-            return self._writer.arguments('"' if self._value_types == {"string"} else _typed(text, self._value_types))
+            is_string = self._value_types == {"string"}
+            return self._writer.arguments('"' if is_string else typed_value(text, self._value_types))
         if next_step == "end":
             return self._writer.arguments("}" if self._has_parameters else "{}") + self._writer.end()
         return []
 
 
-def _typed(text: str, types: set[str]) -> str:
+def typed_value(text: str, types: set[str]) -> str:
     """The text itself if it is JSON of one of the types, and otherwise the JSON string that holds it."""
     spelled = _PYTHON_SPELLINGS.get(text, text)
     try:

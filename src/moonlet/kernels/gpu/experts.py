@@ -24,9 +24,11 @@ from moonlet.kernels.gpu.matmul import (
     tiles_of,
 )
 from moonlet.kernels.gpu.packing import Packed
+from moonlet.kernels.gpu.situ import situ_neurons
 from moonlet.kernels.gpu.stream import Stream
 from moonlet.kernels.gpu.task import Constants, Task
-from moonlet.kernels.interface import ClampedSwiglu
+from moonlet.kernels.interface import SwigluVariant
+from moonlet.kernels.situ import Situ
 
 # Up to this many choices rarely share an expert, so each reads its own and nothing is sorted.
 UNSORTED_CHOICES = 32
@@ -39,11 +41,12 @@ class _Matrices(NamedTuple):
     bias: Tensor | None = None
     alpha: float = 1.0  # This and `limit` are `ClampedSwiglu`'s, and count only for a gated stack with biases.
     limit: float = 0.0
+    up_limit: float | None = None  # If it is set, `limit` and this are the bounds of a `Situ`.
     addend: Tensor | None = None  # It has a row for each choice.
 
     @property
     def operands(self) -> tuple[object, ...]:
-        return self.weight.planes, self.bias, self.alpha, self.limit, self.addend
+        return self.weight.planes, self.bias, self.alpha, self.limit, self.up_limit, self.addend
 
 
 @triton.jit
@@ -52,6 +55,7 @@ def _outputs(
     bias: tl.tensor,
     alpha: tl.tensor,
     limit: tl.tensor,
+    up_limit: tl.tensor,
     expert: tl.tensor,
     block: tl.tensor,
     T: tl.constexpr,
@@ -60,7 +64,9 @@ def _outputs(
     columns = columns_of(block, T)[None, :]
     if T.GATED:
         gate, up = gate_and_up(sums, T)
-        if bias is None:
+        if up_limit is not None:
+            y = situ_neurons(gate, up, limit, up_limit)
+        elif bias is None:
             y = gate * tl.sigmoid(gate) * up
         else:
             at = bias + expert * 2 * T.OUTPUTS + columns
@@ -85,6 +91,7 @@ def _by_choice(
     bias: tl.tensor,
     alpha: tl.tensor,
     limit: tl.tensor,
+    up_limit: tl.tensor,
     addend: tl.tensor,
     chosen: tl.tensor,
     weights: tl.tensor,
@@ -131,7 +138,7 @@ def _by_choice(
         at = out + (row + tl.arange(0, T.TOKENS))[:, None] * out_stride + columns[None, :]
         inside = live[:, None] & (columns < T.OUTPUTS)[None, :]
         if weights is None:
-            y = _outputs(sums, bias, alpha, limit, tl.where(own, expert, 0), block, T)
+            y = _outputs(sums, bias, alpha, limit, up_limit, tl.where(own, expert, 0), block, T)
         else:
             y = tl.trans(sums) + tl.load(at, inside).to(tl.float32)
         tl.store(at, y, inside)
@@ -168,6 +175,7 @@ def _by_expert(
     bias: tl.tensor,
     alpha: tl.tensor,
     limit: tl.tensor,
+    up_limit: tl.tensor,
     addend: tl.tensor,
     order: tl.tensor,
     counts: tl.tensor,
@@ -190,7 +198,7 @@ def _by_expert(
         sums = multiply(x + choice // C.SHARING * x_stride, live, w, expert, block, 0, T.STEPS, T)
         if addend is not None:
             sums += addend_of(addend, choice, live, block, T)
-        y = _outputs(sums, bias, alpha, limit, expert, block, T)
+        y = _outputs(sums, bias, alpha, limit, up_limit, expert, block, T)
         columns = columns_of(block, T)
         tl.store(
             out + choice[:, None] * T.OUTPUTS + columns[None, :], y, live[:, None] & (columns < T.OUTPUTS)[None, :]
@@ -231,14 +239,17 @@ def experts(
     weights: Tensor,
     out: Tensor,
     first: int,
-    swiglu: ClampedSwiglu | None,
+    swiglu: SwigluVariant | None,
     addend: Tensor | None,
     neurons: Tensor | None,
 ) -> None:
     if swiglu is None:
         stacks = _Matrices(gate_up, addend=addend), _Matrices(down)
+    elif isinstance(swiglu, Situ):
+        gated = _Matrices(gate_up, limit=float(swiglu.gate_bound), up_limit=float(swiglu.up_bound), addend=addend)
+        stacks = gated, _Matrices(down)
     else:
-        gated = _Matrices(gate_up, swiglu.gate_up_bias, float(swiglu.alpha), float(swiglu.limit), addend)
+        gated = _Matrices(gate_up, swiglu.gate_up_bias, float(swiglu.alpha), float(swiglu.limit), addend=addend)
         stacks = gated, _Matrices(down, swiglu.down_bias)
     neurons = x.new_empty((chosen.numel(), gate_up.outputs)) if neurons is None else neurons.flatten(0, 1)
     for way in stream.variants((_unsorted, _sorted), _unsorted if chosen.numel() <= UNSORTED_CHOICES else _sorted):

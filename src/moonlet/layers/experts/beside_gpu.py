@@ -94,7 +94,7 @@ class BesideGpu:
             arrived = staged((partial(Matrix.of, data) for data in weight.data[group]), self._gpu.device)
             return self._gpu.pack((packer.read(weight.spec, data.values) for data in arrived), len(own), weight.gated)
 
-        swiglu = None if experts.swiglu is None else swiglu_on(self._gpu, experts.swiglu, group)
+        swiglu = swiglu_on(self._gpu, experts.swiglu, group)
         return InMemory(self._gpu, repacked(experts.gate_up), repacked(experts.down), own, swiglu)
 
     def _break_even(self, experts: InMemory) -> float:

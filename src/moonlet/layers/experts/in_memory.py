@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moonlet.kernels.interface import ClampedSwiglu, Ops
+from moonlet.kernels.interface import ClampedSwiglu, Ops, SwigluVariant
 from moonlet.weights.part import ALL
 
 
@@ -29,15 +29,17 @@ class InMemory:
     gate_up: Any
     down: Any
     own: range
-    swiglu: ClampedSwiglu | None = None
+    swiglu: SwigluVariant | None = None
 
     def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor, *lora: Tensor) -> None:
         stacks = self.gate_up, self.down
         self.ops.experts(x, *stacks, chosen, weights, out, self.own.start, self.swiglu, **lora_arguments(lora))
 
 
-def swiglu_on(ops: Ops, swiglu: ClampedSwiglu, experts: slice = ALL) -> ClampedSwiglu:
-    """Puts the biases of some experts on a backend's device."""
+def swiglu_on(ops: Ops, swiglu: SwigluVariant | None, experts: slice = ALL) -> SwigluVariant | None:
+    """Puts the biases of some experts on a backend's device, if they have biases."""
+    if not isinstance(swiglu, ClampedSwiglu):
+        return swiglu
     return swiglu._replace(
         gate_up_bias=swiglu.gate_up_bias[experts].to(ops.device), down_bias=swiglu.down_bias[experts].to(ops.device)
     )

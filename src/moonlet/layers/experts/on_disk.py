@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moonlet.common.errors import EngineError
-from moonlet.kernels.interface import ClampedSwiglu, Ops
+from moonlet.kernels.interface import Ops, SwigluVariant
 from moonlet.layers.experts.cache import READERS, ExpertCache
 from moonlet.layers.experts.in_memory import choices_of, lora_arguments
 from moonlet.weights.records import Records
@@ -30,7 +30,7 @@ class OnDisk:
     _choose: Choose
 
     def __init__(
-        self, ops: Ops, tiers: ExpertCache, records: Records, own: range, swiglu: ClampedSwiglu | None = None
+        self, ops: Ops, tiers: ExpertCache, records: Records, own: range, swiglu: SwigluVariant | None = None
     ) -> None:
         assert ops.packer
         self._ops = ops
@@ -45,6 +45,7 @@ class OnDisk:
         self._gate_up, self._down = stacks(ops.packer, records.specs, self._slots.data, torch.from_numpy(self._run))
         self._early: dict[int, Future[None]] = {}  # reads that were begun as a prefetch
         self._next: OnDisk | None = None
+        self._router_input: Tensor | None = None  # of the step's last token, where the experts take another
 
     def read_ahead(self, layer: int, choose: Choose) -> None:
         """A token changes little in one layer, so the layer before can ask this one's router what it will want."""
@@ -53,6 +54,13 @@ class OnDisk:
         before = self._tiers.layers.get(layer - 1)
         if before and len(self._slots.worth) >= _SLOTS_TO_PREFETCH:
             before._next = self
+
+    def note_router_input(self, x: Tensor) -> None:
+        """Latent experts do not take what a router does, so they are told that before each call."""
+        self._ops.pause(self._keep_router_input, x)
+
+    def _keep_router_input(self, x: Tensor) -> None:
+        self._router_input = x[-1:].clone()
 
     def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, out: Tensor, *lora: Tensor) -> None:
         self._ops.pause(self._step, x, chosen, weights, out, *lora)
@@ -66,7 +74,8 @@ class OnDisk:
         claims: deque[Claim] = deque()
         try:
             self._claim(wanted, claims)
-            likely = self._next._likely(x[-1:]) if self._next else []
+            router_input = x[-1:] if self._router_input is None else self._router_input
+            likely = self._next._likely(router_input) if self._next else []
             while claims:
                 run = _arrived(claims)
                 self._claim(wanted, claims)  # the disk goes on meanwhile

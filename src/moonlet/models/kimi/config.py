@@ -1,10 +1,11 @@
-"""The configs of Kimi-VL and Kimi-K2.5. The two models and transformers each spell some keys differently."""
+"""The configs of Kimi-VL and Kimi-K2.5, and of K3's images. The models and transformers spell some keys differently."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
+from moonlet.inputs.media.resize import Chessboard
 from moonlet.models.decoders.config import required
 from moonlet.models.decoders.mla import MlaTextConfig
 from moonlet.models.processor_files import ImageNormalization, read_processor
@@ -39,6 +40,15 @@ class MoonVitConfig(JsonConfig, kw_only=True):
     num_attention_heads: PositiveInt | None = None
     pos_emb_height: PositiveInt | None = None
     pos_emb_width: PositiveInt | None = None
+
+    # K3 sets these. The defaults are the earlier models'.
+    qkv_hidden_size: PositiveInt | None = None
+    norm_type: Literal["layernorm", "rmsnorm"] = "layernorm"
+    attn_bias: bool = True
+    linear_bias: bool = True
+    patch_embed_proj_bias: bool = True
+    pos_emb_interpolation_mode: Literal["bicubic", "bilinear"] = "bicubic"
+    mm_projector_type: Literal["patchmerger", "patchmergerv2"] = "patchmerger"
 
     @property
     def merge_size(self) -> int:
@@ -84,6 +94,28 @@ class KimiConfig(JsonConfig, kw_only=True):
         return self.projection_layer_norm_eps if eps is None else eps
 
 
+_Level = Annotated[int, Meta(ge=0, le=255)]
+
+
+class _Background(JsonConfig, kw_only=True):
+    """What shows through the transparent parts of an image."""
+
+    pattern: Literal["white", "black", "gray", "chessboard"] = "black"
+    chessboard_square_size: PositiveInt = 16
+    chessboard_square_on_top_left: bool = True  # The square there is a white one.
+    chessboard_white_value: _Level = 255
+    chessboard_gray_value: _Level = 200
+
+    @property
+    def chessboard(self) -> Chessboard:
+        if self.pattern != "chessboard":
+            level = {"white": 255, "black": 0, "gray": 128}[self.pattern]
+            return Chessboard(1, level, level)
+        if self.chessboard_square_on_top_left:
+            return Chessboard(self.chessboard_square_size, self.chessboard_white_value, self.chessboard_gray_value)
+        return Chessboard(self.chessboard_square_size, self.chessboard_gray_value, self.chessboard_white_value)
+
+
 class _MoonshotProcessor(ImageNormalization, kw_only=True):
     """The keys of Moonshot's own processors."""
 
@@ -93,6 +125,8 @@ class _MoonshotProcessor(ImageNormalization, kw_only=True):
     in_patch_limit_each_frame: PositiveInt | None = None
     sample_fps: PositiveFloat | None = None
     temporal_merge_kernel_size: PositiveInt | None = None
+    transparent_bg_config: _Background | None = None
+    transparent_bg_fill_stage: Literal["before_resize", "after_resize"] = "before_resize"
 
 
 class _MaxSize(JsonConfig):
@@ -123,6 +157,8 @@ class KimiProcessorConfig:
     max_side: int
     fps: float
     frames_per_item: int
+    background: Chessboard | None  # behind transparent pixels, in place of white
+    fills_after_resize: bool
 
     @property
     def max_item_patches(self) -> int:
@@ -144,4 +180,6 @@ def processor_of(checkpoint: Checkpoint) -> KimiProcessorConfig:
         max_side=moonshot.patch_limit_on_one_side or images.size.max_height or 510,
         fps=moonshot.sample_fps or video.fps or 1.0,
         frames_per_item=moonshot.temporal_merge_kernel_size or video.temporal_patch_size or 1,
+        background=moonshot.transparent_bg_config.chessboard if moonshot.transparent_bg_config else None,
+        fills_after_resize=moonshot.transparent_bg_fill_stage == "after_resize",
     )

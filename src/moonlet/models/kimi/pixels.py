@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moonlet.inputs.media.resize import Pixels, Resize, Size
+from moonlet.inputs.media.resize import Chessboard, Pixels, Resize, Size
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,8 @@ class KimiSizing:
     merge: int  # patches on a token's side
     max_patches: int
     max_side: int  # in patches
+    background: Chessboard | None = None
+    fills_after_resize: bool = True
 
     def shrunk(self, size: Size) -> Size:
         width, height = size
@@ -26,7 +28,9 @@ class KimiSizing:
         return math.prod(math.ceil(side / (self.patch * self.merge)) for side in self.shrunk(size))
 
     def resizes(self, size: Size) -> list[Resize]:
-        return [Resize(self.shrunk(size))]
+        if self.background and not self.fills_after_resize:
+            return [Resize(size, background=self.background), Resize(self.shrunk(size))]
+        return [Resize(self.shrunk(size), background=self.background)]
 
     def padded(self, pixels: Pixels) -> Pixels:
         """Adds black on the right and at the bottom, up to whole tokens. The encoder sees it like any other pixels."""

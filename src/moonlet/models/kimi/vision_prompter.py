@@ -9,7 +9,7 @@ from moonlet.inputs.chat.conversation import Media
 from moonlet.inputs.chat.markers import THINKING, Markers
 from moonlet.inputs.media.clip import Clip, Sampling
 from moonlet.inputs.media.reader import MediaReader
-from moonlet.inputs.media.resize import Pixels
+from moonlet.inputs.media.resize import Pixels, Resize, Size
 from moonlet.inputs.prompt import MediaItem
 from moonlet.models.expansion import Expansion, Run
 from moonlet.models.kimi.config import KimiConfig, processor_of
@@ -30,25 +30,40 @@ class VisionPrompter(KimiPrompter):
         super().__init__(checkpoint, reader)
         vision = checkpoint.parse(KimiConfig).vision_config
         processor = processor_of(checkpoint)
-        self.image_sizing = KimiSizing(
-            vision.patch_size, vision.merge_size, processor.max_image_patches, processor.max_side
+        sizing = KimiSizing(vision.patch_size, vision.merge_size, processor.max_image_patches, processor.max_side)
+        self.image_sizing = replace(
+            sizing, background=processor.background, fills_after_resize=processor.fills_after_resize
         )
-        self.frame_sizing = replace(self.image_sizing, max_patches=processor.max_frame_patches)
+        self.frame_sizing = replace(sizing, max_patches=processor.max_frame_patches)
         self.fps = processor.fps
         self.frames_per_item = processor.frames_per_item
 
     def expand(self, media: Media, options: Options, reader: MediaReader) -> Expansion:
         if media.kind == "image":
-            sizing = _requested_sizing(self.image_sizing, media, options)
-            return Expansion(PAD, [self._run([reader.image(media.source, sizing.resizes)])])
+            return self._expand_image(media, options, reader)
         video = reader.video(media.source, lambda clip: self._plan_sampling(clip, media, options))
         starts = range(0, len(video.frames), self.frames_per_item)
         markup = "".join(self.video_markup(video.indices[start] / video.clip.rate) for start in starts)
         return Expansion(markup, [self._run(video.frames[start : start + self.frames_per_item]) for start in starts])
 
+    def image_markup(self, size: Size) -> str:
+        """Returns what replaces the slot of an image that had this size before it was shrunk."""
+        return PAD
+
     def video_markup(self, seconds: float) -> str:
         """Returns the markup for the item of a video that starts at this time."""
         raise NotImplementedError
+
+    def _expand_image(self, media: Media, options: Options, reader: MediaReader) -> Expansion:
+        sizing = _requested_sizing(self.image_sizing, media, options)
+        sizes = []
+
+        def plan(size: Size) -> list[Resize]:
+            sizes.append(size)
+            return sizing.resizes(size)
+
+        pixels = reader.image(media.source, plan)
+        return Expansion(self.image_markup(sizes[-1]), [self._run([pixels])])
 
     def _plan_sampling(self, clip: Clip, media: Media, options: Options) -> Sampling:
         sizing = _requested_sizing(self.frame_sizing, media, options)

@@ -9,9 +9,9 @@ from gguf import ExpertGatingFuncType
 
 from moonlet.common.errors import LoadError
 from moonlet.weights.checkpoint import Config, UnknownArchitecture
-from moonlet.weights.gguf import qwen_hybrid
+from moonlet.weights.gguf import kimi_hybrid, qwen_hybrid
 from moonlet.weights.gguf.header import Header, Metadata
-from moonlet.weights.gguf.names import Names, Views, numbered, renamed, views_of
+from moonlet.weights.gguf.names import Names, Views, numbered, renamed, under, views_of
 from moonlet.weights.gguf.tensors import GgufTensor, OffsetGain, View
 
 _PROJECTIONS = ("gate", "up", "down")
@@ -69,6 +69,9 @@ class GgufDecoder:
         if self.architecture in qwen_hybrid.ARCHITECTURES:
             block = block | qwen_hybrid.BLOCK
             ends |= qwen_hybrid.mtp_names(self.config, block)
+        if self.architecture in kimi_hybrid.ARCHITECTURES:
+            block = block | kimi_hybrid.BLOCK
+            ends |= under(body, kimi_hybrid.BODY)
         return renamed(self.views, ends | numbered("blk", f"{body}.layers", layers, block))
 
 
@@ -94,6 +97,9 @@ def decoder_of(header: Header, name: str) -> GgufDecoder:
     views = _unfused(views, config)
     if architecture in ("llama", "granitemoe"):
         views = _with_original_rotary_order(views, config)
+    if architecture in kimi_hybrid.ARCHITECTURES:
+        config = kimi_hybrid.config_of(architecture, keys, config)
+        return GgufDecoder(architecture, config, kimi_hybrid.original_tensors(views))
     if architecture == "gemma3":
         gains = {name: OffsetGain(view) for name, view in views.items() if name.endswith("norm.weight")}
         return GgufDecoder(architecture, config, {**views, **gains})
@@ -271,6 +277,7 @@ _CONFIGS: dict[str, Callable[[Metadata, Views], Config]] = {
     "gemma3": _gemma3,
     "glm4moe": _glm,
     "gpt-oss": _gpt_oss,
+    **dict.fromkeys(kimi_hybrid.ARCHITECTURES, _deepseek),
     "llama": _llama,
     **dict.fromkeys(("qwen2", "qwen2moe", "qwen2vl"), _qwen2),
     **dict.fromkeys(("qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"), _qwen3),

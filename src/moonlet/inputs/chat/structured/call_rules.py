@@ -11,12 +11,14 @@ from moonlet.inputs.chat.markers import (
     OpenedCalls,
     TaggedCalls,
     XmlCalls,
+    XtmlCalls,
 )
 from moonlet.inputs.chat.structured.any_order import any_order
 from moonlet.inputs.chat.structured.functions import FunctionSpec, any_arguments
 from moonlet.inputs.chat.structured.input_grammar import CustomToolGrammar
 from moonlet.inputs.chat.structured.json_rules import JsonRules, JsonStyle, json_text
 from moonlet.inputs.chat.structured.lark import ANY_TEXT, RuleSet, all_of, any_of, literal
+from moonlet.inputs.chat.structured.schemas import type_of
 from moonlet.inputs.chat.structured.shapes import ConstantsShape, Leaf, ObjectShape, Shape, ValueNode
 
 SpellMarker = Callable[[str], str]  # gives a marker in Lark, as its control token or as text
@@ -32,6 +34,8 @@ def call_grammar(
         writer = _XmlArguments(rules)
     elif isinstance(call_format, GlmCalls):
         writer = _GlmArguments(rules, spell)
+    elif isinstance(call_format, XtmlCalls):
+        writer = _XtmlArguments(rules, spell)
     arguments = {}
     for function in functions:
         if function.input_grammar and function.input_grammar.can_be_embedded:
@@ -55,6 +59,8 @@ def call_grammar(
         case HarmonyCalls():
             # The guide holds the header itself, and tells the grammar the name.
             start = any_of(f"{literal(name)} {spell('<|message|>')} {rule}" for name, rule in arguments.items())
+        case XtmlCalls():
+            start = _xtml_calls(rules, arguments, spell, single)
         case _:
             start = _json_calls(rules, call_format, arguments, spell, single)
     return rules.grammar(start)
@@ -118,6 +124,20 @@ def _xml_calls(
     return block if single else rf'{block} (("\n"? {spell(call_format.openers[0])})? {block})*'
 
 
+def _xtml_calls(rules: RuleSet, arguments: dict[str, str], spell: SpellMarker, single: bool) -> str:
+    """The calls are the last part of a message, so the grammar ends that too."""
+    bodies = []
+    for name, rule in arguments.items():
+        start = literal(f'call tool="{XtmlCalls.attribute(name)}" index="')
+        bodies.append(rf'{start} /[1-9][0-9]{{0,3}}"/ {spell(XtmlCalls.separator)} {rule}')
+    call = rules.rule(f"{spell(XtmlCalls.open)} {any_of(bodies)}")
+    return f"{call}{'' if single else '+'} {_xtml_closer('tools', spell)} {_xtml_closer('message', spell)}"
+
+
+def _xtml_closer(element: str, spell: SpellMarker) -> str:
+    return f"{spell(XtmlCalls.close)} {literal(element)} {spell(XtmlCalls.separator)}"
+
+
 class _JsonArguments:
     def __init__(self, rules: RuleSet) -> None:
         self._rules = rules
@@ -137,6 +157,7 @@ class _XmlArguments:
     """A string is bare text up to the closing tag, and any other value is JSON."""
 
     _closer = '"</function>"'
+    _any_key = r"/[^<>\n]+/"
     _end_of_value = literal("\n</parameter>\n")
     _holds_end_of_value = r"/(?s:.*)\n<\/parameter>(?s:.*)/"
 
@@ -162,7 +183,7 @@ class _XmlArguments:
         ]
         others = []
         for terminal, node in shape.others:
-            conditions = [terminal, r"/[^<>\n]+/"]
+            conditions = [terminal, self._any_key]
             if shape.listed:
                 conditions.append("~" + any_of(map(literal, shape.listed)))
             others.append(f"{self._other_key(all_of(conditions))} {self._value(node)}")
@@ -233,6 +254,61 @@ class _GlmArguments(_XmlArguments):
         spell = self._spell
         key = self._rules.terminal(terminal)
         return rf'"\n"? {spell("<arg_key>")} {key} {spell("</arg_key>")} "\n"? {spell("<arg_value>")}'
+
+
+class _XtmlArguments(_XmlArguments):
+    """Kimi-K3 names each value's type in its tag. A value ends at a control token, so a string may hold any text."""
+
+    _any_key = r'/[^"&]+/'  # A listed key may have these two, which are then escaped.
+
+    def __init__(self, rules: RuleSet, spell: SpellMarker) -> None:
+        super().__init__(rules)
+        self._spell = spell
+        self._closer = _xtml_closer("call", spell)
+
+    def custom_input(self, grammar: CustomToolGrammar) -> str:
+        text = grammar.write(self._rules, in_json=False)
+        value = self._typed("string", self._rules.terminal(text) if grammar.is_terminal else text)
+        return self._rules.rule(f"{self._listed_key('input')} {value} {self._closer}")
+
+    def _value(self, node: ValueNode) -> str:
+        by_type: dict[str, list[Shape]] = {}
+        for shape in node.shapes:
+            for type, part in _split_by_type(shape):
+                by_type.setdefault(type, []).append(part)
+        choices = [
+            self._typed(type, self._string(shapes) if type == "string" else self._json.rule(shapes))
+            for type, shapes in by_type.items()
+        ]
+        return self._rules.rule(any_of(choices))
+
+    def _string(self, shapes: Sequence[Shape]) -> str:
+        texts = [shape.terminal for shape in shapes if isinstance(shape, Leaf) and shape.terminal]
+        texts += [literal(value) for shape in shapes if isinstance(shape, ConstantsShape) for value in shape.values]
+        return self._rules.terminal(any_of(texts))
+
+    def _typed(self, type: str, value: str) -> str:
+        """Returns what follows the key: the rest of its tag, the value and the closing tag."""
+        rest_of_tag = literal(f'{type}"')
+        return f"{rest_of_tag} {self._spell(XtmlCalls.separator)} {value} {_xtml_closer('argument', self._spell)}"
+
+    def _listed_key(self, key: str) -> str:
+        return self._other_key(literal(XtmlCalls.attribute(key)))
+
+    def _other_key(self, terminal: str) -> str:
+        tag = self._rules.terminal(rf'"argument key=\"" {terminal} "\" type=\""')
+        return f"{self._spell(XtmlCalls.open)} {tag}"
+
+
+def _split_by_type(shape: Shape) -> list[tuple[str, Shape]]:
+    """Returns shapes that together have the same values, each with its one JSON type."""
+    if isinstance(shape, ConstantsShape):
+        types = dict.fromkeys(map(type_of, shape.values))
+        return [(type, ConstantsShape([each for each in shape.values if type_of(each) == type])) for type in types]
+    if shape.type is not None:
+        return [(shape.type, shape)]
+    others = ("null", "boolean", "number", "array", "object")
+    return [("string", Leaf("string", ANY_TEXT)), *((type, Leaf(type, schema={"type": type})) for type in others)]
 
 
 def _as_object_shape(constant: dict[str, object]) -> ObjectShape:
