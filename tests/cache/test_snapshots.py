@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from fixtures import families, hybrids
+from fixtures import families, hybrids, kimi_hybrids
 from fixtures.drafts import draft_planner_of, widest  # noqa: F401
 from fixtures.oracle import greedy
 from fixtures.resuming import SETTINGS, ask, ask_in_turn, random_turns, words
@@ -17,6 +17,8 @@ from moonlet.kernels.reference import Reference
 MINIATURES = {
     "qwen3.5": (lambda folder: hybrids.with_mtp_head(hybrids.text(folder), folder / "with-head"), None),
     "gemma3": (families.gemma3_text, {"method": "ngram", "num_speculative_tokens": 3}),
+    "kimi-linear": (kimi_hybrids.linear, {"method": "ngram", "num_speculative_tokens": 3}),
+    "kimi-k3": (kimi_hybrids.k3_text, {"method": "ngram", "num_speculative_tokens": 3}),
 }
 
 # Like Qwen3.5's, it opens the reasoning of a new turn, and drops that of the earlier ones.

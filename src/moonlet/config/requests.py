@@ -9,10 +9,10 @@ from moonlet.config.options import Options, option
 
 ContentFormat = Literal["auto", "string", "openai"]
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
-ReasoningParser = Literal["deepseek_r1", "glm45", "kimi", "kimi_k2", "mistral", "openai_gptoss", "qwen3"]
+ReasoningParser = Literal["deepseek_r1", "glm45", "kimi", "kimi_k2", "kimi_k3", "mistral", "openai_gptoss", "qwen3"]
 ToolCallParser = Literal[
-    "deepseek_v3", "deepseek_v31", "glm45", "glm47", "granite", "hermes", "kimi_k2", "llama3_json", "mistral", "openai",
-    "qwen3_coder",
+    "deepseek_v3", "deepseek_v31", "glm45", "glm47", "granite", "hermes", "kimi_k2", "kimi_k3", "llama3_json",
+    "mistral", "openai", "qwen3_coder",
 ]  # fmt: skip
 
 # The sampling parameters whose defaults --override-generation-config can set.

@@ -31,6 +31,9 @@ class Engines(Protocol):
     def __call__(self, mlp: Callable[[Tensor, Tensor], None], x: Tensor, residual: Tensor) -> None:
         """Runs `mlp(x, residual)` with the shards of all engines. Each must call this, even if it has no rows."""
 
+    def sum(self, tensor: Tensor) -> None:
+        """Sums in place over one rank of each engine. It is for that `mlp`, where all of them have the same rows."""
+
 
 @dataclass(frozen=True)
 class Rank:

@@ -160,7 +160,7 @@ class Engine:
         if isinstance(asked, Prompt):
             request = self.intake.request(asked, params, cache_salt, tenant)
         else:
-            conversation = self.intake.resolve(replace(asked, tenant=tenant))
+            conversation = self.intake.resolve(replace(asked, tenant=tenant, answer_format=params.structured_outputs))
             request = self.intake.request(self.prompter.prompt(conversation), params, cache_salt, tenant, conversation)
         return self.adapters.apply(request, adapter)
 

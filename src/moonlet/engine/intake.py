@@ -23,6 +23,7 @@ from moonlet.inputs.chat.structured.checks import OutputChecker
 from moonlet.inputs.chat.structured.compiler import CompiledGrammar, GrammarCompiler
 from moonlet.inputs.chat.structured.functions import is_always_held
 from moonlet.inputs.chat.writer import ReplyWriter
+from moonlet.inputs.chat.xtml import XtmlGuide, XtmlParser
 from moonlet.inputs.prompt import Prompt
 from moonlet.models.prompter import Budget, Prompter
 from moonlet.worker.bad_words import BadWordCompiler
@@ -241,6 +242,8 @@ class Intake:
         options: dict[str, Any] = {"budget": budget, "answer": answer, "calls": calls, "must_call": must_call}
         if isinstance(parser, HarmonyParser):
             return HarmonyGuide(parser, self._end_tokens, self.grammars.masker(), **options)
+        if isinstance(parser, XtmlParser):
+            return XtmlGuide(parser, self._end_tokens, self.grammars.masker(), **options)
         return Guide(parser, self._end_tokens, **options)
 
 

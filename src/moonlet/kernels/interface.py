@@ -23,6 +23,7 @@ from moonlet.kernels.low_rank import LowRankTable, low_rank
 from moonlet.kernels.matrix import Matrix, MatrixSpec
 from moonlet.kernels.platform import Platform
 from moonlet.kernels.recurrent import Decay, DeltaInputs
+from moonlet.kernels.situ import Situ
 from moonlet.kernels.state_batch import StateBatch
 
 PAGE_SIZE = 16  # tokens in a page of the cache
@@ -72,6 +73,9 @@ class ClampedSwiglu(NamedTuple):
     down_bias: Tensor  # [experts, hidden]
     alpha: float
     limit: float
+
+
+SwigluVariant = ClampedSwiglu | Situ
 
 
 @dataclass(frozen=True)
@@ -269,7 +273,7 @@ class Backend(ABC, Generic[Weight, Cache]):
         weights: Tensor,
         out: Tensor,
         first: int = 0,
-        swiglu: ClampedSwiglu | None = None,
+        swiglu: SwigluVariant | None = None,
         *,
         addend: Tensor | None = None,
         neurons: Tensor | None = None,
@@ -290,6 +294,20 @@ class Backend(ABC, Generic[Weight, Cache]):
         """The RMS norm of `x`, after `move_into(x, branch)`."""
         self.host(partial(move_into, x, branch))
         return self.norm(x, weight, None, eps)
+
+    def blend_norm(self, parts: Tensor, branch: Tensor | None, query: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """The RMS norm of a weighted sum of each token's float32 `[tokens, parts, width]`.
+
+        The weights are the softmax of `query` times each part's RMS norm. A `branch` first moves into the first part.
+        """
+        if branch is not None:
+            move_into(parts[:, 0], branch)
+        shares = F.rms_norm(parts, [parts.shape[2]], query, eps).sum(2, keepdim=True).softmax(1)
+        return self.norm((shares * parts).sum(1), weight, None, eps)
+
+    def situ(self, gate_up: Tensor, situ: Situ) -> Tensor:
+        """From `[tokens, 2 * width]` to `[tokens, width]`."""
+        return situ.neurons(gate_up)
 
     @abstractmethod
     def cos_sin(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:

@@ -21,9 +21,11 @@ from moonlet.kernels.interface import (
     Heads,
     Paging,
     Routing,
+    SwigluVariant,
 )
 from moonlet.kernels.matrix import Matrix, hadamard_matrix
 from moonlet.kernels.recurrent import Decay, DeltaInputs
+from moonlet.kernels.situ import Situ
 from moonlet.kernels.state_batch import StateBatch
 
 _SCORES_AT_ONCE = 2**24  # bounds attention's memory
@@ -171,7 +173,7 @@ class Reference(Backend[Stack, SlotCache]):
         weights: Tensor,
         out: Tensor,
         first: int = 0,
-        swiglu: ClampedSwiglu | None = None,
+        swiglu: SwigluVariant | None = None,
         *,
         addend: Tensor | None = None,
         neurons: Tensor | None = None,
@@ -183,6 +185,9 @@ class Reference(Backend[Stack, SlotCache]):
                 own_addend = None if addend is None else addend[tokens, places]
                 if swiglu is None:
                     inner = gate_up.apply(index, x[tokens], addend=own_addend)
+                    y = down.apply(index, inner)
+                elif isinstance(swiglu, Situ):
+                    inner = swiglu.neurons(gate_up.product(index, x[tokens], own_addend))
                     y = down.apply(index, inner)
                 else:
                     products = gate_up.product(index, x[tokens], own_addend)

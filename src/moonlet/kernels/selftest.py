@@ -18,6 +18,7 @@ from moonlet.kernels.interface import CPU_DEFAULT, Heads, Ops, Paging, Routing
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.recurrent import Decay, DeltaInputs
 from moonlet.kernels.reference import Reference
+from moonlet.kernels.situ import Situ
 from moonlet.kernels.state_batch import StateBatch
 
 Random = Callable[..., Tensor]
@@ -233,6 +234,8 @@ _CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
     "experts": ("experts", _experts),
     "embedding": ("embed", _embed),
     "norm": ("norm", lambda ops, random: ops.norm(random(3, 2, 40), random(40), random(40), 1e-5)),
+    "blend": ("blend_norm", lambda ops, random: ops.blend_norm(random(3, 4, 40), None, random(40), random(40), 1e-5)),
+    "SiTU": ("situ", lambda ops, random: ops.situ(random(3, 80) * 9, Situ(4, 25))),
     "angles": ("cos_sin", _cos_sin),
     "rope": ("rope", _rope),
     "cache write": ("store", _store),

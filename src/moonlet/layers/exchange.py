@@ -15,6 +15,8 @@ class Across(Protocol):
 
     def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor: ...
 
+    def sum(self, tensor: Tensor) -> None: ...
+
 
 class Exchange:
     """A rank takes every engine's rows through its part of an MLP, and each engine adds up the parts of its own."""
@@ -34,6 +36,9 @@ class Exchange:
             self._ops.host(partial(self._exchange, mlp, x, residual))
         else:
             self._ops.pause(partial(self._exchange, mlp), x, residual)
+
+    def sum(self, tensor: Tensor) -> None:
+        self._across.sum(tensor)
 
     def _exchange(self, mlp: Callable[[Tensor, Tensor], None], x: Tensor, residual: Tensor) -> None:
         own = [len(x)] * self._engines

@@ -67,7 +67,9 @@ def working_bytes(settings: EngineConfig, needs: MemoryNeeds) -> int:
     if settings.parallel.shares_experts:
         # Every engine's 16-bit rows are also held three times: as they arrive, as they are sent back, and on return.
         bytes_per_element += 6 * settings.parallel.data_parallel_size
-    activations = settings.scheduler.step_tokens(gpu=True) * needs.hidden_size * bytes_per_element
+    # The rest of a wider residual is float32. A pipeline holds it as it arrives, in the step and as it is sent.
+    token_bytes = needs.hidden_size * bytes_per_element + 12 * max(0, needs.row_width - needs.hidden_size)
+    activations = settings.scheduler.step_tokens(gpu=True) * token_bytes
     return _GPU_FIXED_WORKING_BYTES + activations + needs.encoder_bytes + state_bytes
 
 

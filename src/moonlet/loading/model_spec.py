@@ -187,6 +187,7 @@ class ModelSpec:
             config.hidden,
             network.encoder_bytes,
             has_mtp_head=has_mtp_head,
+            row_width=network.decoder.row_width,
             cache=cache,
         )
 

@@ -26,6 +26,7 @@ class MemoryNeeds:
     offload: Offload = field(default_factory=Offload)
     has_mtp_head: bool = False  # the engine drafts with the checkpoint's own head
     is_text_encoder: bool = False  # it keeps no cache, and `encoder_bytes` is the working memory of a batch
+    row_width: int = 0  # of the residual, if a token keeps more than one hidden state
     cache: CacheNeeds = field(default_factory=CacheNeeds)
     layout: CacheLayout = PLAIN  # `among` sets it
 

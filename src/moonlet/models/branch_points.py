@@ -45,7 +45,8 @@ def _end_of_last_header(
     conversation: Conversation, tokens: Sequence[int], tokenize: Callable[[Conversation], Sequence[int]]
 ) -> int:
     """A prompt may open the reasoning after the header, and the template leaves that out once the turn is past."""
-    bare = replace(conversation, tools=(), documents=())
+    names_tools = conversation.tool_choice == "required" or conversation.allowed_tools
+    bare = replace(conversation, tools=conversation.tools if names_tools else (), documents=())
     asked = tokenize(replace(bare, messages=[_QUESTION]))
     answered = tokenize(replace(bare, messages=[_QUESTION, _ANSWER, _QUESTION]))
     dropped = asked[_common_length(asked, answered) :]

@@ -105,6 +105,13 @@ _ENTRIES = [
         "deepseek-ai/DeepSeek-V3.1",
         has_experts=True,
     ),
+    Entry("Kimi-K3", {"KimiK3ForConditionalGeneration": kimi.K3}, "moonshotai/Kimi-K3", sees=True, has_experts=True),
+    Entry(
+        "Kimi-Linear",
+        {"KimiLinearForCausalLM": kimi.LINEAR},
+        "moonshotai/Kimi-Linear-48B-A3B-Instruct",
+        has_experts=True,
+    ),
     Entry(
         "Kimi-K2",
         # transformers saves the second spelling.

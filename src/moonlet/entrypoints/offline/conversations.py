@@ -52,7 +52,7 @@ class ConversationReader:
     def request(self, messages: Messages, params: SamplingParams) -> Request:
         intake = self._engine.intake
         readable = [self._with_readable_media(message) for message in _read(messages)]
-        conversation = intake.resolve(replace(self._shared, messages=readable))
+        conversation = intake.resolve(replace(self._shared, messages=readable, answer_format=params.structured_outputs))
         prompt = self._prompter.prompt(conversation)
         # The copy checks the parameters again, since a script may have changed them.
         request = intake.request(prompt, replace(params), self._cache_salt, "", conversation)

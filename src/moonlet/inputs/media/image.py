@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageErro
 
 from moonlet.common.errors import RequestError
 from moonlet.inputs.media.colour import from_gamma, from_profile, from_signal
+from moonlet.inputs.media.resize import ALPHA
 
 # Pillow reads more formats, but some of its other decoders start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
@@ -63,9 +64,14 @@ def as_seen(image: Image.Image) -> Image.Image:
     profile_mode = _profile_mode(image)
     if image.mode[0] in "IF":
         image = _to_8_bits(image)
+    alpha = None
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), _in_mode(image, "RGBA"))
+        image = _in_mode(image, "RGBA")
+        alpha = image.getchannel("A")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     image = _to_srgb(image, info, profile_mode)
+    if alpha:
+        image.info[ALPHA] = alpha
     return image if stretch == (1, 1) else image.resize(_stretched(image.size, stretch))
 
 

@@ -26,10 +26,12 @@ from moonlet.kernels.interface import (
     Paging,
     Precision,
     Routing,
+    SwigluVariant,
 )
 from moonlet.kernels.low_rank import LowRankTable
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.recurrent import MAX_TAPS, Decay, DeltaInputs
+from moonlet.kernels.situ import Situ
 from moonlet.kernels.state_batch import StateBatch
 from moonlet.kernels.transfer import borrowed
 
@@ -176,14 +178,14 @@ class Native(Backend[Panels, Pages]):
         weights: Tensor,
         out: Tensor,
         first: int = 0,
-        swiglu: ClampedSwiglu | None = None,
+        swiglu: SwigluVariant | None = None,
         *,
         addend: Tensor | None = None,
         neurons: Tensor | None = None,
     ) -> None:
         assert x.shape[1] == gate_up.inputs and gate_up.outputs == down.inputs and out.shape == (len(x), down.outputs)
         choices = _indices(chosen), weights, first, down.count, chosen.shape[1], down.places
-        extras = *_swiglu(swiglu, down), addend, neurons
+        extras = *_swiglu(swiglu, down), *_situ(swiglu), addend, neurons
         self._call("experts", *_rows(x), *_rows(out), *gate_up.fields, *down.fields, *choices, *extras)
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor | None = None) -> Tensor:
@@ -197,6 +199,17 @@ class Native(Backend[Panels, Pages]):
         assert x.ndim == 2 and branch.shape == x.shape and weight.shape == x.shape[1:]
         out = self.empty(x.shape)
         self._call("add_norm", *_rows(x), *_rows(branch), *_rows(out), weight, float(eps))
+        return out
+
+    def blend_norm(self, parts: Tensor, branch: Tensor | None, query: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = self.empty((len(parts), parts.shape[2]))
+        assert query.shape == weight.shape == out.shape[1:] and (branch is None or branch.shape == out.shape)
+        self._call("blend_norm", *_rows(parts), *_rows(branch), *_rows(out), _floats(query), weight, float(eps))
+        return out
+
+    def situ(self, gate_up: Tensor, situ: Situ) -> Tensor:
+        out = self.empty((len(gate_up), gate_up.shape[1] // 2))
+        self._call("situ", *_rows(gate_up), *_rows(out), *_situ(situ))
         return out
 
     def cos_sin(self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float) -> Tensor:
@@ -363,13 +376,18 @@ def _floats(x: Tensor) -> Tensor:
     return x
 
 
-def _swiglu(swiglu: ClampedSwiglu | None, down: Panels) -> tuple[Field, ...]:
+def _swiglu(swiglu: SwigluVariant | None, down: Panels) -> tuple[Field, ...]:
     """`ClampedSwiglu` in experts.h."""
-    if swiglu is None:
+    if not isinstance(swiglu, ClampedSwiglu):
         return None, None, 0.0, 0.0
     for bias, width in (swiglu.gate_up_bias, 2 * down.inputs), (swiglu.down_bias, down.outputs):
         assert bias.shape == (down.count, width) and bias.dtype == torch.float32 and bias.is_contiguous()
     return swiglu.gate_up_bias, swiglu.down_bias, float(swiglu.alpha), float(swiglu.limit)
+
+
+def _situ(swiglu: SwigluVariant | None) -> tuple[float, float]:
+    """`Situ` in situ.h."""
+    return (float(swiglu.gate_bound), float(swiglu.up_bound)) if isinstance(swiglu, Situ) else (0.0, 0.0)
 
 
 def _indices(x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from moonlet.kernels.codec import Codec
 from moonlet.kernels.gpu import experts, matmul, packing, paged, recurrent, rotary, rowwise
 from moonlet.kernels.gpu.attention import AttentionCall
+from moonlet.kernels.gpu.blend import blend_norm
 from moonlet.kernels.gpu.card import Card
 from moonlet.kernels.gpu.checks import trial
 from moonlet.kernels.gpu.checks.choices import KernelChoices, checked
@@ -21,21 +22,23 @@ from moonlet.kernels.gpu.floor.backend import Floor
 from moonlet.kernels.gpu.low_rank import low_rank
 from moonlet.kernels.gpu.routing import route
 from moonlet.kernels.gpu.sample import sample
+from moonlet.kernels.gpu.situ import apply_situ
 from moonlet.kernels.gpu.stream import Stream
 from moonlet.kernels.interface import (
     Activation,
-    ClampedSwiglu,
     GateActivation,
     Heads,
     KernelReport,
     Paging,
     Precision,
     Routing,
+    SwigluVariant,
 )
 from moonlet.kernels.low_rank import LowRankTable
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.recurrent import Decay, DeltaInputs
 from moonlet.kernels.reference import SlotCache
+from moonlet.kernels.situ import Situ
 from moonlet.kernels.state_batch import StateBatch
 
 log = logging.getLogger(__name__)
@@ -141,7 +144,7 @@ class Triton(Floor):
         weights: Tensor,
         out: Tensor,
         first: int = 0,
-        swiglu: ClampedSwiglu | None = None,
+        swiglu: SwigluVariant | None = None,
         *,
         addend: Tensor | None = None,
         neurons: Tensor | None = None,
@@ -161,6 +164,18 @@ class Triton(Floor):
     def add_norm(self, x: Tensor, branch: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = self.empty(x.shape)
         rowwise.norm(self.stream, _by_head(x), branch, weight, None, eps, _by_head(out))
+        return out
+
+    @checked(parts=trial.updated, branch=trial.updated)
+    def blend_norm(self, parts: Tensor, branch: Tensor | None, query: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = self.empty((len(parts), parts.shape[2]))
+        blend_norm(self.stream, parts, branch, query, weight, eps, out)
+        return out
+
+    @checked(gate_up=trial.rows)
+    def situ(self, gate_up: Tensor, situ: Situ) -> Tensor:
+        out = gate_up.new_empty((len(gate_up), gate_up.shape[1] // 2))
+        apply_situ(self.stream, gate_up, situ, out)
         return out
 
     @checked(positions=trial.positions)

@@ -104,10 +104,10 @@ def original_tensors(architecture: str, views: Views, config: Config) -> dict[st
             return view.permuted(row_orders[module])
         if module == "ssm_conv1d":
             _check_size(name, view.shape[0], len(channels))
-            return _Converted(view, (len(channels), 1, view.shape[-1]), lambda weight: weight[channels])
+            return Converted(view, (len(channels), 1, view.shape[-1]), lambda weight: weight[channels])
         if module in ("ssm_a", "ssm_dt"):
             _check_size(name, view.shape[0], len(heads))
-            return _Converted(view, view.shape, partial(_a_log if module == "ssm_a" else torch.take, index=heads))
+            return Converted(view, view.shape, partial(_a_log if module == "ssm_a" else torch.take, index=heads))
         if module == "ssm_out" and heads.tolist() != sorted(heads.tolist()):
             _check_size(name, view.shape[-1], len(rows))
             return _ReorderedInputs(view, heads)
@@ -135,7 +135,7 @@ def _check_size(name: str, found: int, expected: int) -> None:
         raise LoadError(f"{name} has a side of {found}, but the file's metadata call for {expected}.")
 
 
-class _Converted(GgufTensor):
+class Converted(GgufTensor):
     """A small tensor that is computed from a stored one."""
 
     format = FLOAT32

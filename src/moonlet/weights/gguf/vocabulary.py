@@ -97,7 +97,8 @@ class GgufVocabulary:
             for id, (token, type) in enumerate(zip(self._tokens, self._types, strict=True))
             if type not in (TokenType.NORMAL, TokenType.UNUSED, TokenType.BYTE)
         }
-        is_kimi = header.metadata.get("general.architecture") == "deepseek2" and self.has_added("<|im_middle|>")
+        architecture = str(header.metadata.get("general.architecture"))
+        is_kimi = architecture.startswith("kimi-") or (architecture == "deepseek2" and self.has_added("<|im_middle|>"))
         if pre == "kimi-k2" and not is_kimi:
             raise LoadError(f"{name} has Kimi's tokenizer in another family's model, which moonlet does not support.")
         if model == "llama":

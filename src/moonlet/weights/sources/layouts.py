@@ -52,6 +52,9 @@ _RENAMES = {
     # Gemma's projection and Mixtral's router get the names that such matrices usually have.
     r"mm_input_projection_weight$": "mm_input_projection.weight",
     r"block_sparse_moe\.gate\.": "mlp.gate.",
+    # So does the rest of Kimi-Linear's and K3's MLPs. transformers moves some tensors into a `forget_gate`.
+    r"block_sparse_moe\.(shared_experts\.|routed_expert_|(?:gate|up|down)_proj\.)": r"mlp.\1",
+    r"self_attn\.forget_gate\.": "self_attn.",
 }
 _NUMBERED_EXPERT = re.compile(r"experts\.\d")
 _MIXTRAL_EXPERT = re.compile(r"block_sparse_moe\.(experts\.\d+)\.(w[123])\.")

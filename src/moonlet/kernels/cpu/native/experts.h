@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "matmul.h"
+#include "situ.h"
 
 namespace moonlet {
 
@@ -94,6 +95,7 @@ struct Experts {
   int64_t first_expert, expert_count, top_k;  // choices outside the stacks are skipped
   const int32_t* places;                      // if given, each expert's matrix; one with none is -1, and skipped
   ClampedSwiglu swiglu;
+  Situ situ;
   const float* addend;                        // if given, [choices][gate, up][width]
   float* neurons;                             // if given, [choices][width], and it gets a copy of `hidden`
 
@@ -152,6 +154,7 @@ struct Experts {
             Strip total;
             if (addend) add_to_strip(total, sums, addend + g.choices[first + i] * 2 * hidden.width, hidden.width, strip, true);
             if (swiglu.gate_up_bias) swiglu.store_gated(hidden.at(first + i), hidden.width, strip, addend ? total : sums, expert);
+            else if (situ.gate_bound) situ.store_gated(hidden.at(first + i), hidden.width, strip, addend ? total : sums);
             else store_gated(hidden.at(first + i), hidden.width, strip, addend ? total : sums);
           });
     });

@@ -1,5 +1,6 @@
 // The C interface that `library.py` loads. Nothing here depends on Python or on torch.
 #include "attention.h"
+#include "blend.h"
 #include "convolution.h"
 #include "embed.h"
 #include "experts.h"
@@ -42,6 +43,7 @@ template <class Arguments> constexpr Op op() {
 EXPORT const Op moonlet_add_norm = op<AddNorm>();
 EXPORT const Op moonlet_attend_packed = op<PackedAttention>();
 EXPORT const Op moonlet_attention = op<Attention>();
+EXPORT const Op moonlet_blend_norm = op<BlendNorm>();
 EXPORT const Op moonlet_causal_conv = op<CausalConv>();
 EXPORT const Op moonlet_delta_rule = op<DeltaRule>();
 EXPORT const Op moonlet_gate = op<Gate>();
@@ -59,6 +61,7 @@ EXPORT const Op moonlet_refine = op<Refine>();
 EXPORT const Op moonlet_rope = op<Rope>();
 EXPORT const Op moonlet_route = op<Route>();
 EXPORT const Op moonlet_shorten = op<Shorten>();
+EXPORT const Op moonlet_situ = op<ApplySitu>();
 EXPORT const Op moonlet_snake = op<Snake>();
 EXPORT const Op moonlet_store = op<Store>();
 EXPORT const Op moonlet_tune = op<Tune>();

@@ -20,7 +20,7 @@ from moonlet.kernels.gpu.floor.attention import PagedCall, attention
 from moonlet.kernels.gpu.floor.bounds import BoundsReader
 from moonlet.kernels.gpu.floor.low_rank import low_rank_updates
 from moonlet.kernels.gpu.floor.products import Products
-from moonlet.kernels.interface import Activation, ClampedSwiglu, Paging, Precision
+from moonlet.kernels.interface import Activation, Paging, Precision, SwigluVariant
 from moonlet.kernels.low_rank import LowRankTable, matrices_met, write_updates
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.platform import Platform
@@ -112,7 +112,7 @@ class Floor(Reference):
         weights: Tensor,
         out: Tensor,
         first: int = 0,
-        swiglu: ClampedSwiglu | None = None,
+        swiglu: SwigluVariant | None = None,
         *,
         addend: Tensor | None = None,
         neurons: Tensor | None = None,

@@ -11,7 +11,8 @@ from moonlet.kernels.gpu.arrangement import Arranged
 from moonlet.kernels.gpu.card import blocks, power_of_two
 from moonlet.kernels.gpu.floor.ragged import cut_into_blocks
 from moonlet.kernels.gpu.floor.unpacking import Selection, Unpacker
-from moonlet.kernels.interface import ACTIVATIONS, Activation, ClampedSwiglu
+from moonlet.kernels.interface import ACTIVATIONS, Activation, ClampedSwiglu, SwigluVariant
+from moonlet.kernels.situ import Situ
 
 TILE_ELEMENTS = 2**26  # that are unpacked or gathered at a time
 _LARGEST_BLOCK = 256  # rows that meet one unpacked expert
@@ -58,7 +59,7 @@ class Products:
         gate_up: Arranged,
         down: Arranged,
         experts: Tensor,
-        swiglu: ClampedSwiglu | None,
+        swiglu: SwigluVariant | None,
         addend: Tensor | None,
         neurons: Tensor | None,
     ) -> Tensor:
@@ -78,7 +79,7 @@ class Products:
                 products.add_(addend.flatten(0, 1)[choices])
             inner = _neurons(products, own, swiglu)
             y = multiply(inner, down)
-            if swiglu:
+            if isinstance(swiglu, ClampedSwiglu):
                 y.add_(swiglu.down_bias[own])
             places = choices.where(live, len(results) - 1).flatten()
             results.index_copy_(0, places, y.flatten(0, -2))
@@ -122,10 +123,12 @@ def _grouped(x: Tensor, weight: Arranged, stops: Tensor) -> Tensor:
     return F.grouped_mm(x, weight.values.transpose(1, 2), offs=stops)
 
 
-def _neurons(gate_up: Tensor, experts: Tensor, swiglu: ClampedSwiglu | None) -> Tensor:
+def _neurons(gate_up: Tensor, experts: Tensor, swiglu: SwigluVariant | None) -> Tensor:
     if swiglu is None:
         gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate) * up
+    if isinstance(swiglu, Situ):
+        return swiglu.neurons(gate_up)
     gate, up = gate_up.add_(swiglu.gate_up_bias[experts]).chunk(2, dim=-1)
     gate = gate.clamp(max=swiglu.limit)
     return (up.clamp(-swiglu.limit, swiglu.limit) + 1) * gate * (swiglu.alpha * gate).sigmoid()
