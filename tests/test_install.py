@@ -16,6 +16,8 @@ from fixtures.servers import serving
 pytestmark = pytest.mark.install
 
 ROOT = Path(__file__).parents[1]
+# Each library takes most of a minute to compile from the same sources, and the other tests have had them all built.
+ONE_LIBRARY = {"SKBUILD_BUILD_TARGETS": "portable"}
 
 
 def run(*command, **options):
@@ -30,7 +32,7 @@ def run(*command, **options):
 def place(tmp_path_factory):
     """A new environment, and beside it an sdist and the wheel that was built from that."""
     folder = tmp_path_factory.mktemp("install")
-    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
+    run(sys.executable, "-m", "build", "--outdir", folder, ROOT, env=os.environ | ONE_LIBRARY)
     run(sys.executable, "-m", "venv", folder / "venv")
     return folder
 
@@ -70,7 +72,7 @@ def test_the_wheel(place, granite):
 
 
 def test_from_git(place, granite):
-    installed(place, f"git+{ROOT.as_uri()}", SKBUILD_BUILD_TARGETS="portable")  # the wheel has built them all
+    installed(place, f"git+{ROOT.as_uri()}", **ONE_LIBRARY)
     assert "reference" not in answer(place, granite)
 
 
