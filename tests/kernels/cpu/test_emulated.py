@@ -32,6 +32,7 @@ class Remote:
     def __init__(self, name, process, lanes):
         self.instruction_set, self._process, self.lanes = name, process, lanes
         self.prefers_shorts = name == "16 lanes"
+        self.has_dots = name != "arm portable"
 
     def encode(self, op, fields):
         return op, fields

@@ -44,7 +44,7 @@ def test_the_exact_mode_multiplies_by_exactly_the_weights(native, format, inputs
 
 
 @each_format
-@pytest.mark.parametrize("inputs", [96, 640])
+@pytest.mark.parametrize("inputs", [96, 512])
 def test_only_the_activations_are_rounded_and_alike_in_any_batch(native, format, inputs):
     weights, weight = packed(ops := native(exact=False), format, 80, inputs)
     # Each block peaks at 127, beside a zero, and no two neighbours add up to more. So rounding changes nothing.
@@ -52,7 +52,8 @@ def test_only_the_activations_are_rounded_and_alike_in_any_batch(native, format,
     x[:, 6::32], x[:, 7::32] = 127, 0
     x = (x.unflatten(1, (-1, 32)) * 2.0 ** torch.randint(-8, -5, (41, inputs // 32, 1))).flatten(1)
     together = ops.linear(x, weight)
-    assert_close(together, x @ weights.T, atol=1e-3, rtol=1e-5)
+    if not format.fp8:  # test_fp8.py bounds its errors
+        assert_close(together, x @ weights.T, atol=1e-3, rtol=1e-5)
     for tokens in SIZES:
         assert torch.equal(ops.linear(x[:tokens], weight), together[:tokens])
 
@@ -96,7 +97,8 @@ def test_each_half_of_a_gated_matrix_has_its_own_scattered_groups(native):
 def test_embeddings_are_exactly_the_rows_of_a_packed_matrix(native, format):
     weights, weight = packed(ops := native(exact=False), format, 80, 256)
     ops.embed(weight, torch.tensor([9, 10, 47, 89, 90], dtype=torch.int32), 2.0, out := torch.ones(5, 256), first=10)
-    assert torch.equal(out, F.pad(2 * weights[[0, 37, 79]], (0, 0, 1, 1)))
+    rounding = 2 * weights.abs().max().item() / 1920 if format.fp8 else 0  # see test_fp8.py
+    assert_close(out, F.pad(2 * weights[[0, 37, 79]], (0, 0, 1, 1)), atol=rounding, rtol=0)
 
 
 def test_embeddings_come_back_through_the_hadamard_transform(native):

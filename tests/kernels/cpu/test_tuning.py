@@ -7,7 +7,7 @@ from fixtures.formats import FORMATS, random_matrix
 from moonlet.kernels.cpu import tuning
 from moonlet.kernels.cpu.backend import Native
 from moonlet.kernels.cpu.library import VARIANTS, CpuTuning
-from moonlet.kernels.formats import INT4, INT8, WeightFormat
+from moonlet.kernels.formats import INT4, INT5, INT8, for_rounded_activations
 from moonlet.kernels.matrix import Matrix
 
 SIZES = [1, 2, 6, 7, 8, 10, 11, 12, 13, 16, 17, 23, 24, 39, 40, 55]  # both sides of where each larger tile starts
@@ -15,17 +15,19 @@ SIZES = [1, 2, 6, 7, 8, 10, 11, 12, 13, 16, 17, 23, 24, 39, 40, 55]  # both side
 
 def variants_with_the_same_bits(ops):
     """Those that the processor has."""
-    formats = INT4, INT8, WeightFormat(5), *(FORMATS[name] for name in ("q8_0", "q4_k", "q6_k", "iq4_nl"))
+    formats = INT4, INT8, *(FORMATS[name] for name in ("q8_0", "q4_k", "q6_k", "iq4_nl", "fp8_block"))
     matrices = [random_matrix(format.divisible(16, 96), 70, 96) for format in formats]
+    matrices += [random_matrix(for_rounded_activations(format), 70, 320) for format in (INT4, INT5)]
     weights = [ops.pack([matrix], 1) for matrix in (*matrices, Matrix.of(torch.randn(70, 96).half()))]
-    x, found = torch.randn(SIZES[-1], 96), []
+    x, found = torch.randn(SIZES[-1], 320), []
     ops.tune(CpuTuning())
-    wanted = [ops.linear(x, weight) for weight in weights]
+    wanted = [ops.linear(x[:, : weight.inputs], weight) for weight in weights]
     for variant in VARIANTS:
         if ops.tune(CpuTuning(16, 2, variant)):
             found.append(variant)
             for weight, whole in zip(weights, wanted, strict=True):
-                assert all(torch.equal(ops.linear(x[:tokens], weight), whole[:tokens]) for tokens in SIZES)
+                for tokens in SIZES:
+                    assert torch.equal(ops.linear(x[:tokens, : weight.inputs], weight), whole[:tokens])
     return found
 
 

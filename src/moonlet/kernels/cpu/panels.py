@@ -12,7 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moonlet.kernels.cpu import fp8, sorted_columns
 from moonlet.kernels.cpu.library import Field, Library
+from moonlet.kernels.formats import GROUP_SIZE, INT4, INT5, for_rounded_activations
 from moonlet.kernels.matrix import Matrix, MatrixSpec, pack_codes, unpack_codes
 
 STRIP_PANELS = 4
@@ -22,6 +24,8 @@ SHORT_PADDING = 16
 _TYPES = "float32", "float16", "bfloat16", "int8", "uint8", "int16", "float8_e4m3fn", "float8_e8m0fnu"  # `Type` in op.h
 TYPES = {getattr(torch, name): number for number, name in enumerate(_TYPES)}
 _RECORD = "scales", "offsets", "super_scales", "super_minimums"
+_ROW_SCALED = for_rounded_activations(INT4), for_rounded_activations(INT5)
+_SORTED_FLAG_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,11 @@ class Panels:
     spec: MatrixSpec
     data: Tensor  # [matrices, bytes]
     places: Tensor | None
+    row_scaled: bool  # only products read this layout. A table of embeddings has 8 bits or more
 
 
 class _PanelLayout(NamedTuple):
-    """The bytes of one matrix are its values, a record for each strip, and its `g_idx`."""
+    """The bytes of one matrix are its values, a record for each strip, and its `g_idx` or its columns' order."""
 
     dtype: torch.dtype  # uint8 for all codes
     strips: int
@@ -47,10 +52,14 @@ class _PanelLayout(NamedTuple):
     records_at: int
     records_end: int
     end: int
+    unit: torch.dtype  # an integer or a float of the size that a lane loads at a time
+    recodes_fp8: bool  # see fp8.h
+    row_scaled: bool  # see row_scaled_tile.h
+    pairs_groups: bool
 
 
 class PanelPacker:
-    """Unless it is to be `exact`, 16-bit floats become int16 where the processor multiplies those faster."""
+    """Unless it is to be `exact`, 16-bit floats and FP8 become int16 where the processor multiplies those faster."""
 
     def __init__(self, call: Callable[..., None], library: Library, exact: bool) -> None:
         self._call = call
@@ -60,7 +69,8 @@ class PanelPacker:
 
     @property
     def version(self) -> str:
-        return hashlib.sha256(self._library.path.read_bytes() + Path(__file__).read_bytes()).hexdigest()
+        files = self._library.path, __file__, fp8.__file__, sorted_columns.__file__
+        return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).hexdigest()
 
     def nbytes(self, spec: MatrixSpec) -> int:
         end = self._layout(spec).end
@@ -71,29 +81,29 @@ class PanelPacker:
         lanes = self._library.lanes
         format = spec.format
         layout = self._layout(spec)
-        tensors = self._shorten(matrix, layout) if layout.dtype == torch.int16 else matrix.tensors
-        if format.fp8:
-            tensors["scales"] = tensors["scales"].float() * 256  # see `load_256th`
+        if format.scatter:
+            matrix = self._write_order(matrix, out[layout.records_end : layout.end])
+        tensors = self._converted(matrix, layout)
 
         values = out[: layout.records_at].view(STRIP_PANELS, layout.strips, -1).transpose(0, 1)
         if layout.dtype == torch.uint8:
             groups = values.view(torch.int32).unflatten(2, (-1, format.bits, lanes))
-            self._interleave(tensors["values"], groups[:, :, :, : format.low_bits], gated, format.low_bits)
+            low, high = groups.split([format.low_bits, format.high_bits], dim=3)
+            self._interleave(tensors["values"], low, gated, format.low_bits, layout.pairs_groups)
             if format.high_bits:
-                self._interleave(tensors["high"], groups[:, :, :, format.low_bits :], gated, format.high_bits)
+                self._interleave(tensors["high"], high, gated, format.high_bits, layout.pairs_groups)
         else:
-            units = values.view(torch.int32 if layout.dtype in (torch.bfloat16, torch.int16) else layout.dtype)
-            self._interleave(tensors["values"].to(layout.dtype), units.unflatten(2, (1, -1, lanes)), gated)
+            units = values.view(layout.unit).unflatten(2, (1, -1, lanes))
+            self._interleave(tensors["values"].to(layout.dtype), units, gated)
 
         records = out[layout.records_at : layout.records_end].view(layout.strips, layout.record_bytes)
         for name, place in layout.places.items():
-            tensor = tensors[name]
             if name == "g_idx":
-                out[layout.records_end : layout.end].view(torch.int16).copy_(tensor.flatten())
                 records[:, place].view(torch.int32).copy_(self._g_idx_distances(spec, layout))
             else:
-                part = records[:, place].view(tensor.dtype).unflatten(1, (-1, STRIP_PANELS, 1, lanes))
-                self._interleave(tensor, part.transpose(1, 2), gated)
+                unit = _record_unit(name, tensors[name].dtype, layout)
+                part = records[:, place].view(unit).unflatten(1, (-1, STRIP_PANELS, 1, lanes))
+                self._interleave(tensors[name], part.transpose(1, 2), gated)
 
     def read(self, spec: MatrixSpec, data: Tensor) -> Matrix:
         """Undoes `write` in plain torch, on the device that the bytes are on."""
@@ -104,33 +114,42 @@ class PanelPacker:
         values = data[: layout.records_at].view(STRIP_PANELS, layout.strips, -1).transpose(0, 1)
         if layout.dtype == torch.uint8:
             groups = values.unflatten(2, (-1, format.bits, lanes, 4))
+            if layout.pairs_groups:  # the groups of a pair change places with the halves of a word
+                groups = groups.unflatten(5, (2, 2)).unflatten(2, (-1, 2)).transpose(3, 6).flatten(6).flatten(2, 3)
             tensors = {"values": _codes(_rows(groups[:, :, :, : format.low_bits], spec), format.low_bits)}
             tensors["values"] = tensors["values"].view(format.values_dtype)
             if format.high_bits:
                 tensors["high"] = _codes(_rows(groups[:, :, :, format.low_bits :], spec), format.high_bits)
         else:
-            unit = 4 if layout.dtype in (torch.bfloat16, torch.int16) else layout.dtype.itemsize
-            tensors = {"values": _rows(values.unflatten(2, (1, -1, lanes, unit)), spec).view(layout.dtype)}
+            units = values.unflatten(2, (1, -1, lanes, layout.unit.itemsize))
+            tensors = {"values": _rows(units, spec).view(layout.dtype)}
 
         records = data[layout.records_at : layout.records_end].view(layout.strips, layout.record_bytes)
         for name, place in layout.places.items():
             if name == "g_idx":
-                tensors[name] = data[layout.records_end : layout.end].view(torch.int16).view(-1, spec.inputs)
+                g_idx = data[layout.records_end + _SORTED_FLAG_BYTES : layout.end]
+                tensors[name] = g_idx.view(torch.int16).view(-1, spec.inputs)
             else:
                 dtype = kinds[name] if layout.dtype == torch.uint8 else torch.float32
-                part = records[:, place].unflatten(1, (-1, STRIP_PANELS, 1, lanes, dtype.itemsize))
+                unit = _record_unit(name, dtype, layout)
+                part = records[:, place].unflatten(1, (-1, STRIP_PANELS, 1, lanes, unit.itemsize))
                 tensors[name] = _rows(part.transpose(1, 2), spec).view(dtype)
-        if format.fp8:
+        if layout.recodes_fp8:
+            tensors = {"values": fp8.to_e4m3(tensors["values"]), "scales": tensors["scales"] * fp8.SHORTS_PER_UNIT}
+        elif format.fp8:
             tensors["scales"] = tensors["scales"] / 256
         if layout.dtype == torch.int16:
             scales = tensors["scales"].repeat_interleave(SHORT_GROUP_SIZE, dim=1)
             tensors["values"] = tensors["values"][:, : spec.inputs] * scales[:, : spec.inputs]
-        return Matrix(format, **{name: tensors[name].to(dtype) for name, dtype in kinds.items()})
+        tensors = {name: tensors[name].to(dtype) for name, dtype in kinds.items()}
+        if format.scatter and data[layout.records_end : layout.records_end + _SORTED_FLAG_BYTES].any():
+            return sorted_columns.unsort_columns(format, tensors, tensors["g_idx"][0].long() & 0xFFFF)
+        return Matrix(format, **tensors)
 
     def weight(self, spec: MatrixSpec, data: Tensor, places: Tensor | None = None) -> Panels:
         format = spec.format
         layout = self._layout(spec)
-        integer_inputs = layout.dtype in (torch.uint8, torch.int16) and not (self._exact or format.scatter)
+        integer_inputs = (layout.dtype in (torch.uint8, torch.int16) or layout.recodes_fp8) and not self._exact
         assert integer_inputs or not format.hadamard
         starts = data[:, : layout.records_at], data[:, layout.records_at :] if layout.record_bytes else data
         stream_bytes = layout.records_at // STRIP_PANELS
@@ -139,7 +158,7 @@ class PanelPacker:
         fields = *starts, TYPES[layout.dtype], *sizes, integer_inputs, format.hadamard, *_coding(spec, layout)
         count = len(data if places is None else places)
         outputs = spec.outputs // (2 if spec.gated else 1)
-        return Panels(count, outputs, spec.inputs, spec.gated, fields, spec, data, places)
+        return Panels(count, outputs, spec.inputs, spec.gated, fields, spec, data, places, layout.row_scaled)
 
     def _layout(self, spec: MatrixSpec) -> _PanelLayout:
         format = spec.format
@@ -164,12 +183,57 @@ class PanelPacker:
             size = 4 * inputs
         if format.scatter:
             parts["g_idx"] = 4 * STRIP_PANELS
-            g_idx_bytes = spec.outputs // format.scatter.outputs * row_bytes["g_idx"]
+            g_idx_bytes = _SORTED_FLAG_BYTES + spec.outputs // format.scatter.outputs * row_bytes["g_idx"]
         borders = list(accumulate(parts.values(), initial=0))
         strips = math.ceil(spec.outputs / strip)
         places = dict(zip(parts, map(slice, borders, borders[1:]), strict=True))
-        ends = accumulate([strips * strip * size, strips * borders[-1], g_idx_bytes])
-        return _PanelLayout(dtype, strips, size, places, borders[-1], *ends)
+        records_at, records_end, end = accumulate([strips * strip * size, strips * borders[-1], g_idx_bytes])
+        recodes_fp8 = format.fp8 and self.shortens
+        row_scaled = format in _ROW_SCALED and inputs % (2 * GROUP_SIZE) == 0
+        return _PanelLayout(
+            dtype=dtype,
+            strips=strips,
+            value_bytes=size,
+            places=places,
+            record_bytes=borders[-1],
+            records_at=records_at,
+            records_end=records_end,
+            end=end,
+            unit=torch.int32 if recodes_fp8 or dtype in (torch.bfloat16, torch.int16) else dtype,
+            recodes_fp8=recodes_fp8,
+            row_scaled=row_scaled,
+            pairs_groups=row_scaled and not self._library.has_dots,
+        )
+
+    def _write_order(self, matrix: Matrix, out: Tensor) -> Matrix:
+        """Writes what follows the records, and returns the matrix with its columns in the order to store them in."""
+        assert matrix.g_idx is not None
+        order = None if self._exact else sorted_columns.sorting_order(matrix)
+        out[:_SORTED_FLAG_BYTES].view(torch.int64).fill_(order is not None)
+        indices = out[_SORTED_FLAG_BYTES:].view(torch.int16).view(matrix.g_idx.shape)
+        indices.copy_(matrix.g_idx if order is None else order)
+        return matrix if order is None else sorted_columns.sort_columns(matrix, order)
+
+    def _converted(self, matrix: Matrix, layout: _PanelLayout) -> dict[str, Tensor]:
+        """The tensors with the numbers that the kernels read, still row by row."""
+        if layout.dtype == torch.int16:
+            return self._shorten(matrix, layout)
+        if layout.recodes_fp8:
+            return self._recode_fp8(matrix)
+        tensors = matrix.tensors
+        if matrix.format.fp8:
+            tensors["scales"] = tensors["scales"].float() * 256  # see `load_256th`
+        return tensors
+
+    def _recode_fp8(self, matrix: Matrix) -> dict[str, Tensor]:
+        assert matrix.scales is not None
+        values = torch.empty(matrix.values.shape, dtype=matrix.values.dtype)
+        doublings = torch.empty(matrix.scales.shape, dtype=torch.uint8)
+        source = matrix.values.contiguous(), doublings.numel(), values.numel() // doublings.numel()
+        # `read` returns scales in their own type, and a float16 would lose bits if it were halved often.
+        most_doublings = 0 if matrix.scales.dtype == torch.float16 else fp8.MOST_DOUBLINGS
+        self._call("recode_fp8", *source, fp8.recoding_tables(), most_doublings, values, doublings)
+        return {"values": values, "scales": matrix.scales.float() / (fp8.SHORTS_PER_UNIT * 2.0**doublings)}
 
     def _shorten(self, matrix: Matrix, layout: _PanelLayout) -> dict[str, Tensor]:
         outputs, inputs = matrix.values.shape
@@ -185,15 +249,21 @@ class PanelPacker:
         lanes = self._library.lanes
         rows = panels // 2 * lanes + panels % 2 * (spec.outputs // 2) if spec.gated else panels * lanes
         runs = rows.clamp(max=spec.outputs - 1) // spec.format.scatter.outputs
-        return (layout.strips - panels // STRIP_PANELS) * layout.record_bytes + runs * 2 * spec.inputs
+        to_records_end = (layout.strips - panels // STRIP_PANELS) * layout.record_bytes
+        return to_records_end + _SORTED_FLAG_BYTES + runs * 2 * spec.inputs
 
-    def _interleave(self, source: Tensor, panels: Tensor, gated: bool, code_bits: int = 0) -> None:
+    def _interleave(self, source: Tensor, panels: Tensor, gated: bool, code_bits: int = 0, pairs: bool = False) -> None:
         """Copy `[outputs, units]` into `[strips, panels, runs, units, lanes]`. Gate and up panels alternate."""
         halves = source.contiguous().chunk(2 if gated else 1)
         for offset, half in enumerate(halves):
             target = panels[:, offset :: len(halves)]
             layout = target, target.shape[1], *target.stride()[:3], target.itemsize
-            self._call("interleave", half, len(half), *target.shape[2:4], *layout, code_bits)
+            self._call("interleave", half, len(half), *target.shape[2:4], *layout, code_bits, pairs)
+
+
+def _record_unit(name: str, dtype: torch.dtype, layout: _PanelLayout) -> torch.dtype:
+    """A lane loads the int8 scales of a pair of groups together."""
+    return torch.int16 if name == "scales" and layout.pairs_groups else dtype
 
 
 def _rows(panels: Tensor, spec: MatrixSpec) -> Tensor:
@@ -219,6 +289,7 @@ def _coding(spec: MatrixSpec, layout: _PanelLayout) -> tuple[Field, ...]:
     levels = format.bits, *table, step, 128 if format.table else 2 ** (format.bits - 1)
     kinds = (None, "zero", "minimum").index(format.offsets), TYPES[format.dtype], TYPES[format.super_dtype]
     groups = format.tensors(spec.outputs, spec.inputs)["scales"][0][1] if format.quantized else 0
-    shifts = (size.bit_length() - 1 if size else 30 for size in (format.group_size, format.super_size))
+    group_size = SHORT_GROUP_SIZE if layout.dtype == torch.int16 else format.group_size
+    shifts = (size.bit_length() - 1 if size else 30 for size in (group_size, format.super_size))
     starts = (layout.places.get(name, slice(0, 0)).start for name in (*_RECORD[1:], "g_idx"))
-    return *levels, *kinds, groups, *shifts, *starts
+    return *levels, *kinds, groups, *shifts, *starts, layout.row_scaled

@@ -17,13 +17,14 @@ from torch import Tensor
 
 from moonlet.kernels.cpu.backend import Native
 from moonlet.kernels.cpu.library import VARIANTS, CpuTuning
-from moonlet.kernels.formats import INT4, INT8
+from moonlet.kernels.formats import INT4, INT8, for_rounded_activations
 from moonlet.kernels.matrix import Matrix, MatrixSpec
 
 log = logging.getLogger(__name__)
 
 STREAMED_BYTES = 2**28  # more than the processor's caches hold
 
+_OWN_INT4 = for_rounded_activations(INT4)
 _SIDE = 1024
 _ROUNDS = 5
 _MARGIN = 0.97  # a smaller gain may be noise
@@ -59,7 +60,7 @@ def adopt(ops: Native, tuning: CpuTuning) -> bool:
 
 def measure(ops: Native) -> CpuTuning:
     """A decoded token decides how to fetch, and a prompt decides the tiles."""
-    spec = MatrixSpec(INT4, _SIDE, _SIDE)
+    spec = MatrixSpec(_OWN_INT4, _SIDE, _SIDE)
     size = ops.packer.nbytes(spec)
     same_bytes = torch.full((STREAMED_BYTES // size, size), 0x3A, dtype=torch.uint8)  # two make an ordinary scale
     weight = ops.packer.weight(spec, same_bytes)
@@ -86,8 +87,8 @@ def _fastest(ops: Native, candidates: Sequence[CpuTuning], work: Callable[[], ob
 
 
 def _products(ops: Native) -> Tensor:
-    weights, x = torch.randn(2, 41, 96, generator=torch.Generator().manual_seed(0))
-    matrices = ops.quantize(weights, INT4), ops.quantize(weights, INT8), Matrix.of(weights.half())
+    weights, x = torch.randn(2, 41, 128, generator=torch.Generator().manual_seed(0))
+    matrices = *(ops.quantize(weights, format) for format in (INT4, INT8, _OWN_INT4)), Matrix.of(weights.half())
     stacks = [ops.pack([matrix], 1) for matrix in matrices]
     return torch.cat([ops.linear(x[:tokens], stack) for stack in stacks for tokens in (1, 12, 41)])
 

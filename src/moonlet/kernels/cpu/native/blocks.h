@@ -44,14 +44,19 @@ template <int Distance = lanes / 2> INLINE Floats hadamard_lanes(Floats x) {
   else return hadamard_lanes<Distance / 2>(x);
 }
 
+using Group = Floats[group_size / lanes];
+
+INLINE void load_group(const float* from, bool hadamard, Group& x) {
+  UNROLL for (int v = 0; v < group_size / lanes; v++) x[v] = load(from + v * lanes);
+  if (!hadamard) return;
+  hadamard_vectors(x);
+  UNROLL for (Floats& each : x) each = hadamard_lanes(each);
+}
+
 inline void round_to_block(const float* from, Rounding rounding, Block& block) {
   constexpr int vectors = group_size / lanes;
-  Floats x[vectors];
-  UNROLL for (int v = 0; v < vectors; v++) x[v] = load(from + v * lanes);
-  if (rounding.hadamard) {
-    hadamard_vectors(x);
-    UNROLL for (Floats& each : x) each = hadamard_lanes(each);
-  }
+  Group x;
+  load_group(from, rounding.hadamard, x);
   Floats peaks{}, sums[2] = {};
   UNROLL for (int v = 0; v < vectors; v++) {
     const Floats values = x[v];
@@ -61,13 +66,13 @@ inline void round_to_block(const float* from, Rounding rounding, Block& block) {
     if (rounding.limits_pairs) peaks = max(peaks, abs(values + swap_lanes<1>(values, std::make_integer_sequence<int, lanes>())));
   }
   float peak = std::max(max_of(peaks), 1e-30f), inverse = 127 / peak;
-  int32_t rounded[group_size];
+  Ints rounded[vectors];
   UNROLL for (int v = 0; v < vectors; v++) {
     Floats scaled = x[v] * inverse;
     sums[2 * v / vectors] += round(scaled);
-    write(rounded + v * lanes, to_ints(scaled));
+    rounded[v] = to_ints(scaled);
   }
-  for (int i = 0; i < group_size; i++) block.values[i] = rounded[i];
+  store_bytes(block.values, rounded);
   // NaN has no int8 form, so the offset carries it on to the output.
   block.scale = peak / 127;
   block.offsets[0] = rounding.offset * sum_of(rounding.parts == 1 ? sums[0] + sums[1] : sums[0]) * block.scale;
@@ -85,9 +90,9 @@ constexpr int short_padding = 16;
 
 // Rounds up to 256 values to int16 and returns their scale, which is NaN if any is not finite.
 //
-// They are scaled to a Euclidean length of 32767. Each then fits 16 bits, and by Cauchy and Schwarz
+// They are scaled to a Euclidean length, usually of 32767. Each then fits 16 bits, and by Cauchy and Schwarz
 // the product of two such groups fits 32. A value errs by at most 1/4096 of the group's root mean square.
-template <class Element> inline float round_to_shorts(const Element* x, int64_t count, int16_t* out) {
+template <class Element> inline float round_to_shorts(const Element* x, int64_t count, int16_t* out, float new_length = 32767) {
   const int64_t whole = count / lanes * lanes;
   const Floats tail = load(x + whole, count - whole);
   Floats squares[2] = {tail * tail, {}};  // two chains, to hide the latency of one
@@ -96,7 +101,7 @@ template <class Element> inline float round_to_shorts(const Element* x, int64_t 
   for (; i + 2 * lanes <= whole; i += 2 * lanes) add(i, squares[0]), add(i + lanes, squares[1]);
   if (i < whole) add(i, squares[0]);
   // Squares leave float32's range first: values above 1e18 give NaN, and those below 1e-22 count as zero.
-  const float length = std::sqrt(sum_of(squares[0] + squares[1])), inverse = 32767 / std::max(length, 1e-17f);
+  const float length = std::sqrt(sum_of(squares[0] + squares[1])), inverse = new_length / std::max(length, 1e-17f);
   for (i = 0; i < whole; i += lanes) write(out + i, to_shorts(load(x + i), inverse));
   for (Floats rest = tail; i < round_up(count, short_padding); i += lanes, rest = Floats{}) write(out + i, to_shorts(rest, inverse));
   return std::isfinite(length) ? 1 / inverse : NAN;

@@ -121,7 +121,7 @@ template <class Out> auto scale_widener(const Coding& coding) {
 
 // Whether all that it takes to widen a scale is to load it. Such codes have tiles of their own.
 inline bool is_plain(const Coding& c) {
-  const bool usual = c.bits == 4 || c.bits == 8, has_tiles = c.scale_type == Type::bfloat16 ? usual || c.bits == 5 : usual && c.scale_type == Type::float16;
+  const bool has_tiles = (c.bits == 4 || c.bits == 8) && (c.scale_type == Type::bfloat16 || c.scale_type == Type::float16);
   return has_tiles && !c.has_table() && c.offsets == Coding::Offsets::none && !c.super_scales_at && c.group_shift == 5;
 }
 

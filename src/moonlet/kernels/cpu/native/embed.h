@@ -39,25 +39,28 @@ struct EmbedPacked {
     team.evenly(out.tokens, [&](int64_t i) {
       const int64_t row = tokens[i] - first;
       if (row < 0 || row >= count) return (void)std::fill_n(out.at(i), out.width, 0.0f);
-      const Spread spread(weight, Form::units);
-      const Place strip = spread.fill(weight.at(0, row / strip_rows));
-      with_unit(weight, [&](auto element) { copy<decltype(element)>(spread.weight, strip, row % strip_rows, out.at(i)); });
+      const Weight stored = weight.sorts_inputs() ? weight.as_stored(0) : weight;
+      const Spread spread(stored, Form::units);
+      const Place strip = spread.fill(stored.at(0, row / strip_rows));
+      auto copy_as = [&](auto element) { copy<decltype(element)>(spread.weight, strip, row % strip_rows, out.at(i)); };
+      if (stored.type == Type::e4m3 && stored.integer_inputs) copy_as(RecodedFp8{});
+      else with_unit(stored, copy_as);
       for (int64_t k = 0; weight.hadamard && k < out.width; k += group_size) transform(out.at(i) + k);
     });
   }
 
   static void transform(float* group) {
-    Floats x[group_size / lanes];
-    UNROLL for (int v = 0; v < group_size / lanes; v++) x[v] = load(group + v * lanes);
-    hadamard_vectors(x);
-    UNROLL for (int v = 0; v < group_size / lanes; v++) store(group + v * lanes, hadamard_lanes(x[v]));
+    Group x;
+    load_group(group, true, x);
+    std::memcpy(group, x, sizeof x);
   }
 
   template <class Element> void copy(const Weight& source, Place strip, int row, float* to) const {
     using U = Unit<Element>;
     const char* at = strip.values + row / lanes * source.stream_bytes;
+    const uint16_t* order = weight.order(0);
     for (int64_t k = 0; k < out.width; k += U::inputs, at += U::bytes * lanes)
-      UNROLL for (int i = 0; i < U::inputs; i++) to[k + i] = U(source, strip, k).value(at, row / lanes, i)[row % lanes] * (float)scale;
+      UNROLL for (int i = 0; i < U::inputs; i++) to[order ? order[k + i] : k + i] = U(source, strip, k).value(at, row / lanes, i)[row % lanes] * (float)scale;
   }
 };
 

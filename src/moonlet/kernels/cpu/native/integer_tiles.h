@@ -13,25 +13,24 @@ constexpr int integer_tile_tokens = registers == 16 ? 5 : tile_tokens;
 // `Scale` is the type of plain scales, or `Folded` for all others, which are widened as the tile comes to them.
 template <class Codes, class Scale, int Parts = 1> struct ByteTile {
   static constexpr bool plain = !std::is_same_v<Scale, Folded>, widening = !plain && !Codes::spread;
-  static constexpr bool has_large = !widening && Codes::bits != 5, suits_matrix_unit = Codes::bits == 8 && Parts == 1 && !widening;
+  static constexpr bool has_large = !widening, suits_matrix_unit = Codes::bits == 8 && Parts == 1 && !widening;
   static constexpr int group_bytes = Codes::group_bytes, steps = group_size / 4 / Parts;
   static constexpr int per_panel = plain ? lanes : 1, per_part = strip_panels * per_panel;  // of `Scale`
+  static constexpr int plain_scale_bytes = plain ? lanes * sizeof(Scale) : 0;
   static constexpr int batch = 8;  // the groups whose scales are widened together
 
   // Without a dot instruction the products of narrow codes stay in 16 bits for a whole part, and widen once.
   // The most are 8 * 15 * 254 = 30480, and where pairs of activations are limited 8 * 31 * 128 or 4 * 63 * 128.
   static constexpr bool in_pairs = !Codes::wide && !has_dots;
 
-  static INLINE void add_products(Ints& dots, Ints w, Ints x, int step) {
+  template <class Four> static INLINE void add_products(Ints& dots, Ints w, Four x, int step) {
     if constexpr (has_dots) add_dots(dots, w, x);
     else if (step == 0) dots = now(in_pairs ? pair_products(w, x) : join_pairs(pair_products(w, x)));
     else add_dots(dots, w, x);
   }
 
   template <int Tokens, int Panels>
-  static INLINE void add_part(const char* at, int64_t stream, Ints table, const Scale* scales, const Block* const* x, int64_t group, int part,
-                              Floats (&sums)[Tokens][Panels]) {
-    Ints dots[Tokens][Panels] = {};
+  static INLINE void multiply_part(const char* at, int64_t stream, Ints table, const Block* const* x, int64_t group, int part, Ints (&dots)[Tokens][Panels]) {
     UNROLL for (int step = 0; step < steps; step++) {
       Ints w[Panels];
       UNROLL for (int p = 0; p < Panels; p++) {
@@ -39,17 +38,15 @@ template <class Codes, class Scale, int Parts = 1> struct ByteTile {
         if (Codes::wide && signed_dots) w[p] ^= (int32_t)0x80808080;
       }
       UNROLL for (int t = 0; t < Tokens; t++) {
-        Ints input = splat(read<int32_t>(x[t][group].values + 4 * (part * steps + step)));
+        const auto input = load_four(x[t][group].values + 4 * (part * steps + step));
         if (in_pairs && step) {
-          add_in_twos(dots[t], w, [&](Ints each) { return pair_products(each, input); }, [](Ints& sum, Ints y) { add_pairs(sum, y); });
+          add_narrow_dots(dots[t], w, input);
         } else {
           UNROLL for (int p = 0; p < Panels; p++) add_products(dots[t][p], w[p], input, step);
         }
       }
       if (Tokens > 1) forget_loads();
     }
-
-    add_scaled<in_pairs>(dots, scales, x, group, part, sums);
   }
 
   template <bool InPairs, int Tokens, int Panels>
@@ -72,7 +69,7 @@ template <class Codes, class Scale, int Parts = 1> struct ByteTile {
   template <int Tokens, int Panels = panels_for(2 * Tokens)> static void run(const Weight& weight, Place strip, Coming next, const void* const* rows, Strip* out) {
     const int64_t groups = weight.inputs / group_size, panel_bytes = groups * group_bytes;
     const int64_t jump = next.jump_from(strip), stream = weight.stream_bytes, near = tuning.near_vectors * sizeof(Ints);
-    Fetcher<Panels> fetcher(weight, next);
+    Fetcher<Panels, group_bytes, plain_scale_bytes> fetcher(weight, next);
     const int64_t record_share = widening ? ceil_div(weight.scale_bytes, groups) * batch : 0;
     const Ints table = repeat_16_bytes(weight.coding.table);
     const auto widen = scale_widener<Folded>(weight.coding);
@@ -104,7 +101,11 @@ template <class Codes, class Scale, int Parts = 1> struct ByteTile {
               prefetch<Panels * lanes * sizeof(Scale)>((const char*)scales + scales_ahead);
             }
           }
-          UNROLL for (int part = 0; part < Parts; part++, scales += per_part) add_part(at, stream, table, scales, x, group, part, sums);
+          UNROLL for (int part = 0; part < Parts; part++, scales += per_part) {
+            Ints dots[Tokens][Panels] = {};
+            multiply_part(at, stream, table, x, group, part, dots);
+            add_scaled<in_pairs>(dots, scales, x, group, part, sums);
+          }
         }
       }
       UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (int p = 0; p < Panels; p++) out[t][first + p] = sums[t][p];
@@ -115,77 +116,106 @@ template <class Codes, class Scale, int Parts = 1> struct ByteTile {
   template <class Unit> static void run_on(const Weight& weight, Place strip, Coming next, const void* const* rows, Strip* out) {
     const int64_t groups = weight.inputs / group_size, stream = weight.stream_bytes;
     const auto* x = (const Block* const*)rows;
-    [[maybe_unused]] Fetcher<strip_panels> fetcher(weight, next);
+    [[maybe_unused]] Fetcher<strip_panels, group_bytes, plain_scale_bytes> fetcher(weight, next);
     const Unit unit{};
     Ints dots[2][Unit::tokens][strip_panels];
     std::memset(out, 0, Unit::tokens * sizeof(Strip));
     for (int64_t group = 0; group <= groups; group++) {
       if constexpr (!Codes::spread) fetcher.fetch(stream);
-      if (group < groups) unit.template multiply<Codes::wide>(x, group, strip.values + group * group_bytes, stream, dots[group % 2]);
+      auto panel_at = [&](int p) { return strip.values + p * stream + group * group_bytes; };
+      if (group < groups) unit.template multiply<Codes::wide>(x, group, panel_at, dots[group % 2]);
       if (group > 0) add_scaled<false>(dots[1 - group % 2], (const Scale*)strip.scales + (group - 1) * per_part, x, group - 1, 0, out);
     }
   }
-
- private:
-  // With a few tokens, reading and multiplying take about as long, and overlap only if the next strip is asked for at an
-  // even pace. So each group of each pass of each tile fetches its share, of all four streams.
-  template <int Panels> struct Fetcher {
-    static constexpr int value_bytes = group_bytes * Panels / strip_panels, scale_bytes = plain ? Panels * lanes * sizeof(Scale) : 0;
-    const char *values, *scales;
-    const int value_pace, scale_pace;
-
-    INLINE Fetcher(const Weight& weight, Coming next) : value_pace((value_bytes + next.parts - 1) / next.parts), scale_pace((scale_bytes + next.parts - 1) / next.parts) {
-      const int64_t before = next.part * (weight.inputs / group_size) * (strip_panels / Panels);
-      values = next.strip.values + before * value_pace;
-      scales = next.strip.scales + before * scale_pace;
-    }
-
-    INLINE void fetch(int64_t stream) {
-      UNROLL for (int p = 0; p < strip_panels; p++) prefetch<value_bytes>(values + p * stream);
-      prefetch<scale_bytes>(scales);
-      values += value_pace, scales += scale_pace;
-    }
-  };
 };
 
-// `ShortBlock`s against int16 weights.
-struct ShortTile {
+// One token against Q4_K, Q5_K or Q6_K, with the bits that `ByteTile` gives. A single token spends a quarter of that
+// tile's time on widening scales through memory, and fetches no weights meanwhile. This one widens them in registers.
+template <class Codes> struct KQuantTile {
+  static constexpr bool has_minimums = Codes::bits < 6;
+  static constexpr int parts = has_minimums ? 1 : 2, super_groups = 8;
+  static constexpr int record_bytes = strip_rows * 2 + strip_rows * (has_minimums ? 4 : 2) / super_groups;  // for each group
+  using General = ByteTile<Codes, Folded, parts>;
+
+  static bool suits(const Coding& c) {
+    const bool groups_suit = has_minimums ? c.offsets == Coding::Offsets::minimum && c.group_shift == 5 : c.offsets == Coding::Offsets::none && c.group_shift == 4;
+    return groups_suit && c.scale_type == Type::int8 && c.super_type == Type::float16 && c.super_shift == 8;
+  }
+
+  static void run(const Weight& weight, Place strip, Coming next, const void* const* rows, Strip* out) {
+    const Coding& coding = weight.coding;
+    const int64_t groups = weight.inputs / group_size, stream = weight.stream_bytes, panel_bytes = weight.panel_bytes;
+    const int64_t jump = next.jump_from(strip), near = tuning.near_vectors * sizeof(Ints), minimums_at = coding.offsets_at;
+    const Block* x[] = {(const Block*)rows[0]};
+    const char* at = strip.values;
+    const int8_t* scales = (const int8_t*)strip.scales;
+    Floats sums[1][strip_panels] = {};
+    for (int64_t begin = 0; begin < groups; begin += super_groups) {
+      Floats super_scales[strip_panels], super_minimums[strip_panels];
+      UNROLL for (int p = 0; p < strip_panels; p++) {
+        const int64_t index = begin / super_groups * strip_rows + p * lanes;
+        super_scales[p] = load((const Float16*)(strip.scales + coding.super_scales_at) + index);
+        if constexpr (has_minimums) super_minimums[p] = load((const Float16*)(strip.scales + coding.super_minimums_at) + index);
+      }
+      for (int64_t group = begin, end = std::min(begin + super_groups, groups); group < end; group++, at += Codes::group_bytes) {
+        const int64_t ahead = lead<1>(at - strip.values, panel_bytes, jump, near);
+        UNROLL for (int p = 0; p < strip_panels; p++) prefetch<Codes::group_bytes>(at + p * stream + ahead);
+        prefetch<record_bytes>(next.strip.scales + group * record_bytes);
+        UNROLL for (int part = 0; part < parts; part++, scales += strip_rows) {
+          Ints dots[1][strip_panels] = {};
+          General::multiply_part(at, stream, Ints{}, x, group, part, dots);
+          Folded folded[strip_panels];
+          UNROLL for (int p = 0; p < strip_panels; p++) {
+            folded[p].scale = load(scales + p * lanes) * super_scales[p];
+            if constexpr (has_minimums) folded[p].minimum = load(scales + minimums_at + p * lanes) * super_minimums[p];
+            else folded[p].minimum = float(1 << (Codes::bits - 1)) * folded[p].scale;
+          }
+          General::template add_scaled<General::in_pairs>(dots, folded, x, group, part, sums);
+        }
+      }
+    }
+    UNROLL for (int p = 0; p < strip_panels; p++) out[0][p] = sums[0][p];
+  }
+};
+
+// `ShortBlock`s against weights that are int16, or that `Source` widens to it.
+template <class Source> struct ShortTile {
   static constexpr bool has_large = true, suits_matrix_unit = false;
-  static constexpr int steps = 4, run_bytes = steps * sizeof(Ints);
+  static constexpr int steps = 4, run_bytes = steps * Source::step_bytes;
 
   template <int Tokens, int Panels = panels_for(Tokens)> static void run(const Weight& weight, Place strip, Coming next, const void* const* rows, Strip* out) {
-    const int64_t inputs = round_up(weight.inputs, short_padding), groups = ceil_div(inputs, short_group_size);
-    const int64_t panel_bytes = inputs / 2 * sizeof(Ints), jump = next.jump_from(strip), stream = weight.stream_bytes;
-    const int64_t near = tuning.near_vectors * sizeof(Ints);
+    const int64_t inputs = round_up(weight.inputs, short_padding), panel_bytes = inputs / 2 * Source::step_bytes;
+    const int64_t jump = next.jump_from(strip), stream = weight.stream_bytes, near = tuning.near_vectors * sizeof(Ints);
+    const int64_t group_shift = weight.coding.group_shift, length = std::min<int64_t>(short_group_size, int64_t{1} << group_shift);
     const ShortBlock* x[Tokens];
     UNROLL for (int t = 0; t < Tokens; t++) x[t] = (const ShortBlock*)rows[t];
 
     for (int first = 0; first < strip_panels; first += Panels) {
       const char *start = strip.values + first * stream, *at = start;
-      const float* scales = (const float*)strip.scales + first * lanes;
       UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (int p = 0; p < Panels; p++) out[t][first + p] = Floats{};
-      for (int64_t group = 0; group < groups; group++, scales += strip_rows) {
+      for (size_t begin = 0; begin < (size_t)inputs; begin += length) {
+        const float* scales = (const float*)strip.scales + (begin >> group_shift) * strip_rows + first * lanes;
         prefetch<Panels * sizeof(Floats)>((const char*)scales);
-        const int64_t count = std::min<int64_t>(short_group_size, inputs - group * short_group_size);
+        const int64_t block = begin / short_group_size, end = begin % short_group_size + std::min<int64_t>(length, inputs - begin);
         Ints dots[Tokens][Panels] = {};
-        for (int64_t k = 0; k < count; k += 2 * steps, at += run_bytes) {
+        for (int64_t k = begin % short_group_size; k < end; k += 2 * steps, at += run_bytes) {
           if (Tokens <= 2 || jump) {
             const char* coming = at + lead<Tokens>(at - start, panel_bytes, jump, near);
             UNROLL for (int p = 0; p < Panels; p++) prefetch<run_bytes>(coming + p * stream);
           }
           UNROLL for (int step = 0; step < steps; step++) {
             Ints w[Panels];
-            UNROLL for (int p = 0; p < Panels; p++) w[p] = read<Ints>(at + p * stream + step * sizeof(Ints));
+            UNROLL for (int p = 0; p < Panels; p++) w[p] = Source::two(at + p * stream, step);
             UNROLL for (int t = 0; t < Tokens; t++) {
-              Ints input = splat(read<int32_t>(x[t][group].values + k + 2 * step));
+              Ints input = splat(read<int32_t>(x[t][block].values + k + 2 * step));
               add_short_dots(dots[t], w, input);
             }
-            forget_loads();
+            if (Tokens > 1 || step % 2) forget_loads();
           }
         }
         UNROLL for (int t = 0; t < Tokens; t++)
           UNROLL for (int p = 0; p < Panels; p++)
-            out[t][first + p] = fma(to_floats(dots[t][p]), load(scales + p * lanes) * x[t][group].scale, out[t][first + p]);
+            out[t][first + p] = fma(to_floats(dots[t][p]), load(scales + p * lanes) * x[t][block].scale, out[t][first + p]);
       }
     }
   }

@@ -14,6 +14,7 @@ struct Interleave {
   int64_t panels, strip_stride, panel_stride, run_stride;  // `panels` of each strip are written
   int64_t unit_bytes;
   int64_t code_bits;  // if a unit holds codes, which are then arranged as `codes.h` draws. Those of 8 bits get 128 added
+  int64_t pairs;      // whether runs of codes are interleaved in pairs, as `row_scaled_tile.h` draws
 
   void run(Team& team) const {
     team.evenly(ceil_div(rows, lanes), [&](int64_t panel) {
@@ -35,9 +36,12 @@ struct Interleave {
       for (Unit* to = run; to < run + length * lanes; to += lanes, from += sizeof(Unit))
         UNROLL for (int lane = 0; lane < lanes; lane++)
           if (lane < count) to[lane] = read<Unit>(from + lane * stride);
-    if constexpr (Bits > 0)
+    if constexpr (Bits > 0) {
       for (Unit* run = start; run < start + runs * step; run += step)
         for (Unit* to = run; to < run + length * lanes; to += lanes) write(to, arrange<Bits>(read<Words>(to)));
+      for (Unit* run = start; pairs && run < start + runs * step; run += 2 * step)
+        for (Unit* to = run; to < run + length * lanes; to += lanes) interleave_halves<Words>(to, to + step);
+    }
   }
 
   template <int Bits> static INLINE Words arrange(Words codes) {

@@ -17,7 +17,7 @@ struct Linear {
   Rows addend;  // it has no data unless there is one
 
   void run(Team& team) const {
-    Inputs inputs(team, Commons::inputs, x, weight);
+    Inputs inputs(team, Commons::inputs, x, weight, first_matrix);
     int64_t span = inputs.cached_tokens(), spans = ceil_div(x.tokens, span);
     Slabs slabs(team, weight, 32, x.heads * spans);
     team.each(x.heads * spans * slabs.count, [&](int64_t task) {

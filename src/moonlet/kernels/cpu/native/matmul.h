@@ -1,14 +1,15 @@
-// From tiles to whole products: preparing the activations, and cutting the work to fit the caches.
+// From tiles to whole products: choosing the tiles, and cutting the work to fit the caches.
 #pragma once
 
 #include <optional>
 
 #include "activations.h"
+#include "inputs.h"
 #include "integer_tiles.h"
 
 namespace moonlet {
 
-// From this many tokens on, a strip is unpacked once for all its tiles: of plain int4, of other codes, and into floats.
+// From this many tokens on, a strip is unpacked once for all its tiles: of plain int4, of other codes, and of floats.
 // A matrix unit takes only spread codes, so for it int4 counts among the others.
 constexpr int plain_spread_tokens = 40, spread_tokens = 11, float_spread_tokens = 9;
 
@@ -21,9 +22,15 @@ struct Tiles {
   Tile single;  // for one token
   Tile large = nullptr;  // if there is one: for `large_tokens`, or for as few as `fewest_tokens` and some rows in vain
   int large_tokens = 1, fewest_tokens = 1;
+  Tile opening = nullptr;  // if there is one, it takes the first `opening_tokens` and unpacks the strip for the others
+  static constexpr int opening_tokens = 4;
 
   __attribute__((noinline)) static Tiles of(const Weight& weight, int64_t tokens) {
-    if (weight.type == Type::int16) return table<ShortTile, tile_tokens>();
+    if (weight.type == Type::int16) return table<ShortTile<StoredShorts>, tile_tokens>();
+    if constexpr (prefers_shorts) {
+      if (weight.type == Type::e4m3 && weight.integer_inputs)
+        return tokens >= float_spread_tokens ? table<ShortTile<StoredShorts>, tile_tokens>(Form::shorts) : table<ShortTile<RecodedFp8>, 4>();
+    }
     if (weight.type == Type::uint8 && weight.integer_inputs) return for_codes(weight.coding, tokens);
     if (weight.type != Type::uint8 && weight.type != Type::e4m3)
       return with_float_type(weight.type, [](auto element) { return table<FloatTile<decltype(element)>, tile_tokens>(); });
@@ -51,6 +58,13 @@ struct Tiles {
 
   void add(Tile tile, int tokens, int fewest) { large = tile, large_tokens = tokens, fewest_tokens = fewest; }
 
+  template <class Codes> static Tiles row_scaled(int64_t tokens) {
+    if (tokens <= integer_tile_tokens) return table<RowScaledTile<Codes, Reading::packed>>();
+    Tiles tiles = table<RowScaledTile<SpreadCodes<false>, Reading::kept>, tile_tokens>();
+    tiles.opening = RowScaledTile<Codes, Reading::keeping>::template run<opening_tokens>;
+    return tiles;
+  }
+
   template <class Codes> static Tiles plain(const Coding& coding) {
     return coding.scale_type == Type::float16 ? table<ByteTile<Codes, Float16>>() : table<ByteTile<Codes, BFloat16>>();
   }
@@ -61,17 +75,19 @@ struct Tiles {
 
   // Every tile lengthens the build. So packed codes have none for pairings that no stored format has.
   static Tiles for_codes(const Coding& coding, int64_t tokens) {
+    if (coding.row_scaled) return coding.bits == 4 ? row_scaled<Codes<4>>(tokens) : row_scaled<Codes<5>>(tokens);
     if (is_plain(coding)) {
       if (coding.bits == 8) return plain<Codes<8>>(coding);
-      const bool early = coding.bits == 5 || tuning.variant == Tuning::Variant::matrix;
-      if (tokens >= (early ? spread_tokens : plain_spread_tokens)) return table<ByteTile<SpreadCodes<false>, float>>(Form::integers);
-      return coding.bits == 4 ? plain<Codes<4>>(coding) : table<ByteTile<Codes<5>, BFloat16>>();
+      const bool spreads = tokens >= (tuning.variant == Tuning::Variant::matrix ? spread_tokens : plain_spread_tokens);
+      return spreads ? table<ByteTile<SpreadCodes<false>, float>>(Form::integers) : plain<Codes<4>>(coding);
     }
     const int parts = parts_of(coding);
     const Tiles spread = parts == 2 ? spread_codes<2>(coding) : spread_codes<1>(coding);
     if (tokens >= spread_tokens) return spread;
     return with_codes(coding, [&](auto codes) {
       using C = decltype(codes);
+      if constexpr (C::bits >= 4 && !C::wide)
+        if (tokens == 1 && KQuantTile<C>::suits(coding)) return Tiles{nullptr, 1, Form::packed, KQuantTile<C>::run};
       if constexpr (C::bits < 4 || C::bits == 6 || (C::bits == 4 && C::wide))
         if (parts == 2) return table<ByteTile<C, Folded, 2>>();
       if constexpr (C::bits >= 4 && C::bits != 6)
@@ -79,53 +95,6 @@ struct Tiles {
       return spread;
     });
   }
-};
-
-// The blocks that those tiles expect. Plain ones take the zero point from the offset, and the others a sum to weigh minimums with.
-inline Rounding rounding_for(const Weight& weight) {
-  const Coding& coding = weight.coding;
-  const float offset = !is_plain(coding) ? -1 : is_wide(coding) && signed_dots ? 0 : -coding.zero;
-  return {weight.hadamard != 0, coding.bits > 4 || coding.has_table(), parts_of(coding), offset};
-}
-
-// Activations in the form that a weight's tiles read. The whole team constructs this together.
-class Inputs {
- public:
-  Inputs(Team& team, Commons::Slot slot, const Rows& x, const Weight& weight) : x_(x), row_bytes_(x.width * sizeof(float)) {
-    if (!weight.integer_inputs) return;
-    const bool shorts = weight.type == Type::int16;
-    row_bytes_ = shorts ? ceil_div(x.width, short_group_size) * sizeof(ShortBlock) : x.width / group_size * sizeof(Block);
-    const Rounding rounding = rounding_for(weight);
-    blocks_ = team.shared<char>(slot, x.tokens * x.heads * row_bytes_);
-    team.evenly(x.tokens * x.heads, [&](int64_t row) {
-      const float* values = x.at(row / x.heads, row % x.heads);
-      if (shorts) {
-        auto* block = (ShortBlock*)(blocks_ + row * row_bytes_);
-        for (int64_t i = 0; i < x.width; i += short_group_size, block++)
-          block->scale = round_to_shorts(values + i, std::min<int64_t>(short_group_size, x.width - i), block->values);
-      } else {
-        auto* block = (Block*)(blocks_ + row * row_bytes_);
-        for (int64_t i = 0; i < x.width; i += group_size) round_to_block(values + i, rounding, *block++);
-      }
-    });
-  }
-
-  const void* row(int64_t token, int64_t head = 0) const {
-    return blocks_ ? (const void*)(blocks_ + (token * x_.heads + head) * row_bytes_) : x_.at(token, head);
-  }
-
-  // How many tokens stay in the L2 cache (512 KB on the smallest targets) while weights stream by.
-  int64_t cached_tokens() const {
-    const int tile = tuning.variant == Tuning::Variant::small ? tile_tokens : 48;  // a multiple of every larger one
-    return std::clamp<int64_t>(192 * 1024 / row_bytes_ / tile, ceil_div(24, tile), max_tokens / tile) * tile;
-  }
-
-  static constexpr int64_t max_tokens = 384;
-
- private:
-  Rows x_;
-  int64_t row_bytes_;
-  char* blocks_ = nullptr;
 };
 
 // Strips [begin, end) of one matrix of a stack, and the strip that its thread will read next.
@@ -154,10 +123,36 @@ struct Slabs {
   }
 };
 
+// How some tokens are cut into tiles: the opening one, the large ones, and the rest in tiles of nearly equal size.
+// So 7 tokens run as 4 + 3, since a tile of 1 is inefficient.
+struct TilePlan {
+  struct Entry {
+    Tiles::Tile run;
+    int tokens;
+  };
+  Entry entries[Inputs::max_tokens / 2];
+  int count = 0;
+
+  __attribute__((noinline)) TilePlan(const Tiles& tiles, int tokens) {
+    auto add = [&](Tiles::Tile run, int size) {
+      entries[count++] = {run, size};
+      tokens -= size;
+    };
+    if (tiles.opening) add(tiles.opening, std::min(tokens, Tiles::opening_tokens));
+    while (tiles.large && tokens >= tiles.fewest_tokens) add(tiles.large, std::min(tokens, tiles.large_tokens));
+    for (int left = ceil_div(tokens, tiles.largest); left > 0; left--) {
+      const int size = (tokens + left - 1) / left;
+      add(size == 1 ? tiles.single : tiles.by_size[size - 1], size);
+    }
+  }
+};
+
 // Multiplies `tokens` rows, `row_of(token)`, with a slab, and hands each result to `finish(token, strip, sums)`.
 // That writes at `target_of(token, strip)`, which is fetched meanwhile.
 template <class RowOf, class TargetOf, class Finish>
-void multiply(const Weight& weight, const Slab& slab, const Inputs& inputs, int64_t tokens, RowOf row_of, TargetOf target_of, Finish finish) {
+void multiply(const Weight& stack, const Slab& slab, const Inputs& inputs, int64_t tokens, RowOf row_of, TargetOf target_of, Finish finish) {
+  std::optional<Weight> scattered;
+  const Weight& weight = stack.sorts_inputs() ? scattered.emplace(stack.as_stored(slab.matrix)) : stack;
   const Tiles tiles = Tiles::of(weight, tokens);
   std::optional<Spread> spread;
   if (tiles.form != Form::packed) spread.emplace(weight, tiles.form);
@@ -165,21 +160,19 @@ void multiply(const Weight& weight, const Slab& slab, const Inputs& inputs, int6
   const void* rows[Inputs::max_tokens + most_tile_tokens];
   Strip sums[most_tile_tokens];
   for (int64_t first = 0; first < tokens; first += span) {
-    const int count = std::min(span, tokens - first), large_count = tiles.large ? (count + tiles.large_tokens - tiles.fewest_tokens) / tiles.large_tokens : 0;
-    // The rest go in tiles of nearly equal size: 7 tokens run as 4 + 3, since a tile of 1 is inefficient.
-    const int rest = std::max(0, count - large_count * tiles.large_tokens), small_count = ceil_div(rest, tiles.largest), tile_count = large_count + small_count;
-    const int smaller = rest / std::max(1, small_count), larger_tiles = large_count + rest - smaller * small_count;
-    for (int t = 0; t < std::max(count, large_count * tiles.large_tokens); t++) rows[t] = row_of(first + std::min(t, count - 1));
+    const int count = std::min(span, tokens - first);
+    const TilePlan plan(tiles, count);
+    for (int t = 0; t < count; t++) rows[t] = row_of(first + t);
+    std::fill_n(rows + count, most_tile_tokens, rows[count - 1]);  // for a tile that is not full
     const Place after = first + span < tokens ? weight.at(slab.matrix, slab.begin) : weight.at(slab.next_matrix, slab.next_strip);
     for (int64_t strip = slab.begin; strip < slab.end; strip++) {
       const Place here = weight.at(slab.matrix, strip), next = strip + 1 < slab.end ? weight.at(slab.matrix, strip + 1) : after;
       const Place source = spread ? spread->fill(here) : here;
-      for (int tile = 0, done = 0; tile < tile_count; tile++) {
-        const int size = tile < large_count ? std::min(tiles.large_tokens, count - done) : smaller + (tile < larger_tiles);
-        const Tiles::Tile run = tile < large_count ? tiles.large : size == 1 ? tiles.single : tiles.by_size[size - 1];
+      for (int tile = 0, done = 0; tile < plan.count; tile++) {
+        const auto [run, size] = plan.entries[tile];
         for (int t = 0; t < size; t++) prefetch<sizeof(Strip)>((const char*)target_of(first + done + t, strip));
-        if (spread) spread->prefetch_part(next, tile, tile_count);
-        run(spread ? spread->weight : weight, source, {spread ? source : next, tile, tile_count}, rows + done, sums);
+        if (spread) spread->prefetch_part(next, tile, plan.count);
+        run(spread ? spread->weight : weight, source, {spread ? source : next, tile, plan.count}, rows + done, sums);
         for (int t = 0; t < size; t++) finish(first + done + t, strip, sums[t]);
         done += size;
       }

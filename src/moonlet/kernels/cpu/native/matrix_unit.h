@@ -2,6 +2,7 @@
 //
 // They are written as assembly, so that the library of the next lower instruction set can hold them and no other has
 // to be built. `multiply` gives the same integers as `add_dots` does, for one group of a strip and several tokens.
+// `panel_at(p)` is where a panel has that group, with a byte for each code.
 #pragma once
 
 #include "blocks.h"
@@ -56,11 +57,11 @@ class MatrixUnit {
 
   ~MatrixUnit() { amx::release(); }
 
-  template <bool Wide> INLINE void multiply(const Block* const* x, int64_t group, const char* at, int64_t stream, Ints (*dots)[strip_panels]) const {
+  template <bool Wide, class AnyBlock, class PanelAt> INLINE void multiply(const AnyBlock* const* x, int64_t group, PanelAt panel_at, Ints (*dots)[strip_panels]) const {
     alignas(64) int8_t inputs[tokens][group_size];
     UNROLL for (int t = 0; t < tokens; t++) std::memcpy(inputs[t], x[t][group].values, group_size);
     amx::load<4>(inputs, group_size);
-    add<0>(at), add<1>(at + stream), add<2>(at + 2 * stream), add<3>(at + 3 * stream);
+    add<0>(panel_at(0)), add<1>(panel_at(1)), add<2>(panel_at(2)), add<3>(panel_at(3));
     amx::store<0>(*dots, sizeof *dots), amx::store<1>(*dots + 1, sizeof *dots), amx::store<2>(*dots + 2, sizeof *dots), amx::store<3>(*dots + 3, sizeof *dots);
   }
 
@@ -87,7 +88,7 @@ class MatrixUnit {
       const Block block{}, *x[tokens];
       std::fill_n(x, tokens, &block);
       Ints weights[group_size / 4] = {}, dots[tokens][strip_panels];
-      MatrixUnit().multiply<true>(x, 0, (const char*)weights, 0, dots);
+      MatrixUnit().multiply<true>(x, 0, [&](int) { return (const char*)weights; }, dots);
       survived = true;
     }
     sigaction(SIGILL, &illegal, nullptr), sigaction(SIGSEGV, &protection, nullptr);
@@ -107,7 +108,7 @@ namespace moonlet {
 struct MatrixUnit {
   static constexpr int tokens = 8, fewest_tokens = 7;
 
-  template <bool Wide> INLINE void multiply(const Block* const* x, int64_t group, const char* at, int64_t stream, Ints (*dots)[strip_panels]) const {
+  template <bool Wide, class AnyBlock, class PanelAt> INLINE void multiply(const AnyBlock* const* x, int64_t group, PanelAt panel_at, Ints (*dots)[strip_panels]) const {
     Ints inputs[tokens / 2][group_size / 8];
     UNROLL for (int pair = 0; pair < tokens / 2; pair++) {
       UNROLL for (int half = 0; half < 2; half++) {
@@ -115,7 +116,8 @@ struct MatrixUnit {
         inputs[pair][2 * half] = lows(a, b), inputs[pair][2 * half + 1] = highs(a, b);
       }
     }
-    UNROLL for (int p = 0; p < strip_panels; p++, at += stream) {
+    UNROLL for (int p = 0; p < strip_panels; p++) {
+      const char* at = panel_at(p);
       Ints sums[tokens / 2][2] = {};
       UNROLL for (int step = 0; step < group_size / 8; step++) {
         const int32_t flip = Wide ? 0x80808080 : 0;

@@ -45,7 +45,7 @@ struct Quantize {
       Floats* best = w + inputs;
       Floats largest{};
       for (int64_t group = 0; group < groups; group++) {
-        load_group(first, count, group, w + group * group_size);
+        load_transposed(first, count, group, w + group * group_size);
         best[group] = best_scale(w + group * group_size);
         largest = max(largest, abs(best[group]));
       }
@@ -64,7 +64,7 @@ struct Quantize {
     });
   }
 
-  void load_group(int64_t first, int64_t count, int64_t group, Floats* to) const {
+  void load_transposed(int64_t first, int64_t count, int64_t group, Floats* to) const {
     float by_row[lanes][group_size] = {};
     with_float_type(type, [&](auto element) {
       auto* from = (const decltype(element)*)weights + first * inputs + group * group_size;

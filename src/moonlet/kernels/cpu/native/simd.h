@@ -187,8 +187,21 @@ INLINE void add_dots(Ints& sum, Ints w, Ints x) { UPDATE(sum, "%{vex%} vpdpbusd 
 constexpr bool has_dots = true, signed_dots = true;
 INLINE void add_dots(Ints& sum, Ints w, Ints x) { sum = vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x); }
 #else
+#ifdef MOONLET_WIDE_TILES
+constexpr bool has_dots = true, signed_dots = false;
+#else
 constexpr bool has_dots = false, signed_dots = false;
+#endif
 INLINE void add_dots(Ints& sum, Ints w, Ints x) { add_ints(sum, join_pairs(pair_products(w, x))); }
+#endif
+
+// The four activations that every lane multiplies. Arm's instruction takes them from one lane of a register, which
+// saves a load that repeats them and would occupy a vector unit. That load reads four more bytes, which must exist.
+#ifdef __ARM_FEATURE_DOTPROD
+INLINE int8x8_t load_four(const int8_t* from) { return vld1_s8(from); }
+INLINE void add_dots(Ints& sum, Ints w, int8x8_t x) { sum = vdotq_lane_s32(sum, (int8x16_t)w, x, 0); }
+#else
+INLINE Ints load_four(const int8_t* from) { return splat(read<int32_t>(from)); }
 #endif
 
 // Both int16 products of a lane. x86 does twice as many of them in an instruction as it does of float32; Arm does not.
@@ -224,6 +237,15 @@ template <int Count> INLINE void add_short_dots(Ints (&sums)[Count], const Ints 
 #endif
 }
 
+// Four inputs of narrow codes. Without a dot instruction, each lane keeps two sums of 16 bits, which may wrap around.
+template <int Count, class Four> INLINE void add_narrow_dots(Ints (&sums)[Count], const Ints (&w)[Count], Four x) {
+  if constexpr (has_dots) {
+    UNROLL for (int i = 0; i < Count; i++) add_dots(sums[i], w[i], x);
+  } else {
+    add_in_twos(sums, w, [&](Ints each) { return pair_products(each, x); }, [](Ints& sum, Ints y) { add_pairs(sum, y); });
+  }
+}
+
 #if defined(__AVX2__) || defined(MOONLET_WIDE_TILES)
 constexpr bool prefers_shorts = true;
 #else
@@ -239,11 +261,38 @@ INLINE void relax() {
 #endif
 }
 
+// Keeps a pointer in a register of its own. The compiler would derive it from others, and load those again and again.
+template <class T> INLINE T* in_register(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 // Loading a value again is cheaper than the register that the compiler would keep it in.
 INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
 // x * factor as int16, which it must fit.
 INLINE Halves to_shorts(Floats x, float factor) { return __builtin_convertvector((Words)fma(x, splat(factor), splat(rounder)), Halves); }
+
+// Of each 32 bits at `a` and at `b`, `a` gets both low halves and `b` both high ones.
+template <class Unsigned> INLINE void interleave_halves(void* a, void* b) {
+  const Unsigned x = read<Unsigned>(a), y = read<Unsigned>(b);
+  write(a, (x & 0xffff) | y << 16);
+  write(b, x >> 16 | (y & 0xffff0000));
+}
+
+// 32 integers that fit a byte each.
+INLINE void store_bytes(int8_t* to, const Ints (&x)[32 / lanes]) {
+#if defined(__AVX512BW__)
+  UNROLL for (int v = 0; v < 2; v++) write(to + 16 * v, _mm512_cvtepi32_epi8((__m512i)x[v]));
+#elif defined(__AVX2__)
+  const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]), _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]));
+  write(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));  // packing keeps to each half
+#else
+  int32_t ints[32];
+  std::memcpy(ints, x, sizeof ints);
+  for (int i = 0; i < 32; i++) to[i] = ints[i];
+#endif
+}
 
 INLINE Ints load_shorts(const int16_t* from) { return read<Ints>(from); }
 INLINE Floats load(const float* from) { return read<Floats>(from); }

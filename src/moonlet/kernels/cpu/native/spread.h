@@ -8,6 +8,7 @@ namespace moonlet {
 // What tiles read.
 enum class Form {
   packed,
+  shorts,    // an int16 for each FP8 value, and the record as it is
   integers,  // a byte for each code, with float32 scales if they are plain, or else `Folded` ones
   units,     // what `with_unit` names: a byte for each code, or e4m3 as it is
   floats,    // float32
@@ -22,18 +23,19 @@ template <bool Wide> struct SpreadCodes : Codes<8> {
 class Spread {
  public:
   Spread(const Weight& source, Form form) : weight(source), source_(source), form_(form) {
-    const int64_t count = source.inputs * strip_rows, float_bytes = form == Form::floats ? count * sizeof(float) : 0;
+    const int64_t count = source.inputs * strip_rows, wide_bytes = count * (form == Form::floats ? sizeof(float) : form == Form::shorts ? sizeof(int16_t) : 0);
     const int64_t panel_record = form == Form::integers ? source.inputs / 16 * sizeof(Folded) : source.coding.groups * sizeof(Factors);
-    floats_ = private_floats((float_bytes + count + sizeof(SpreadRecord) + strip_panels * panel_record) / sizeof(float));
-    bytes_ = (char*)floats_ + float_bytes;
+    floats_ = private_floats((wide_bytes + count + sizeof(SpreadRecord) + strip_panels * panel_record) / sizeof(float));
+    bytes_ = (char*)floats_ + wide_bytes;
     record_ = bytes_ + count;
     unit_stream_bytes_ = source.type == Type::e4m3 ? source.stream_bytes : count / strip_panels;
-    weight.stream_bytes = form == Form::floats ? float_bytes / strip_panels : unit_stream_bytes_;
+    weight.stream_bytes = wide_bytes ? wide_bytes / strip_panels : unit_stream_bytes_;
   }
 
   Weight weight;  // for the tiles
 
   __attribute__((noinline)) Place fill(Place strip) const {
+    if (form_ == Form::shorts) return {widen_to_shorts(strip.values), strip.scales};
     if (source_.type != Type::e4m3) {
       with_codes(source_.coding, [&](auto codes) { unpack<decltype(codes)>(strip.values); });
       fill_record(strip.scales);
@@ -65,6 +67,18 @@ class Spread {
         UNROLL for (Ints four : fours) write(to, four), to += sizeof(Ints);
       }
     }
+  }
+
+  const char* widen_to_shorts(const char* values) const {
+    char* to = (char*)floats_;
+    for (int p = 0; p < strip_panels; p++) {
+      const char* from = values + p * source_.stream_bytes;
+      for (const char* end = from + source_.panel_bytes; from < end; from += sizeof(Ints)) {
+        const Ints twos[] = {RecodedFp8::two(from, 0), RecodedFp8::two(from, 1)};
+        UNROLL for (Ints two : twos) write(to, two), to += sizeof(Ints);
+      }
+    }
+    return (const char*)floats_;
   }
 
   void fill_record(const char* packed) const {

@@ -33,6 +33,53 @@ template <int Tokens> INLINE int64_t lead(int64_t offset, int64_t size, int64_t 
   return offset + near < size ? near : near + jump - size;
 }
 
+// With a few tokens, reading and multiplying take about as long, and overlap only if the next strip is asked for at an
+// even pace. So each turn of each tile's loop fetches its share, of all four streams. A turn reads `ValueBytes` and
+// `ScaleBytes` of each of `Panels` panels.
+template <int Panels, int ValueBytes, int ScaleBytes> struct Fetcher {
+  static constexpr int value_bytes = ValueBytes * Panels / strip_panels, scale_bytes = ScaleBytes * Panels;
+  const char *values, *scales;
+  const int value_pace, scale_pace;
+
+  INLINE Fetcher(const Weight& weight, Coming next) : value_pace((value_bytes + next.parts - 1) / next.parts), scale_pace((scale_bytes + next.parts - 1) / next.parts) {
+    const int64_t before = next.part * (weight.panel_bytes / ValueBytes) * (strip_panels / Panels);
+    values = next.strip.values + before * value_pace;
+    scales = next.strip.scales + before * scale_pace;
+  }
+
+  INLINE void fetch(int64_t stream) {
+    UNROLL for (int p = 0; p < strip_panels; p++) prefetch<value_bytes>(values + p * stream);
+    prefetch<scale_bytes>(scales);
+    values += value_pace, scales += scale_pace;
+  }
+};
+
+// The same where several tiles have the time: each fetches its share of the next strip in `count` small bursts.
+class StripFetcher {
+ public:
+  INLINE StripFetcher(const Weight& weight, Coming next, int count) : next_(next.strip), stream_(weight.stream_bytes) {
+    if (!count) return;
+    const uint32_t bursts = count * next.parts;
+    value_pace_ = ((uint32_t)weight.panel_bytes + bursts - 1) / bursts;
+    scale_pace_ = ((uint32_t)weight.scale_bytes + bursts - 1) / bursts;
+    value_at_ = next.part * count * value_pace_;
+    scale_at_ = next.part * count * scale_pace_;
+  }
+
+  INLINE void fetch() {
+    for (uint32_t line = (value_at_ + 63) & -64; line < value_at_ + value_pace_; line += 64)
+      UNROLL for (int p = 0; p < strip_panels; p++) prefetch<64>(next_.values + p * stream_ + line);
+    for (uint32_t line = (scale_at_ + 63) & -64; line < scale_at_ + scale_pace_; line += 64) prefetch<64>(next_.scales + line);
+    value_at_ += value_pace_;
+    scale_at_ += scale_pace_;
+  }
+
+ private:
+  const Place next_;
+  const int64_t stream_;
+  uint32_t value_pace_ = 0, scale_pace_ = 0, value_at_ = 0, scale_at_ = 0;
+};
+
 // float32 activations against weights of any format, widened in registers.
 template <class Element> struct FloatTile {
   static constexpr bool has_large = false, suits_matrix_unit = false;

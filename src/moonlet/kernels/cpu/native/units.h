@@ -2,6 +2,7 @@
 #pragma once
 
 #include "codes.h"
+#include "fp8.h"
 
 namespace moonlet {
 
@@ -24,6 +25,14 @@ template <> struct Unit<E4M3> {
   const float* scales;
   INLINE Unit(const Weight& weight, Place strip, int64_t k) : scales((const float*)strip.scales + (k >> weight.coding.group_shift) * strip_rows) {}
   INLINE Floats value(const char* at, int panel, int i) const { return load_256th((const E4M3*)at + i * lanes) * load(scales + panel * lanes); }
+};
+
+template <> struct Unit<RecodedFp8> : Unit<E4M3> {
+  using Unit<E4M3>::Unit;
+  INLINE Floats value(const char* at, int panel, int i) const {
+    const Ints two = RecodedFp8::two(at, i / 2);
+    return to_floats((i % 2 ? two : (Ints)((Words)two << 16)) >> 16) * load(scales + panel * lanes);
+  }
 };
 
 // The record of a strip whose codes have been spread to bytes. `Factors` follow it, [group][panel].

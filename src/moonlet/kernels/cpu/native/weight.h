@@ -9,6 +9,7 @@
 //   float32, float16, e4m3   one input
 //   bfloat16                 two inputs, widened by one shift and one mask
 //   int16                    two inputs
+//   e4m3 for integer tiles   four inputs, which `fp8.h` draws
 //   codes                    32 bits, which `codes.h` draws
 //
 // A strip is four panels of consecutive rows. Matrices are padded with rows of zeros to whole strips.
@@ -17,6 +18,9 @@
 //
 // After the values comes a record for each strip. It has those of the scales, offsets, super scales and
 // super minimums that the format has, each laid out [group][panel][lane].
+//
+// If the groups are scattered, an int64 follows the records, which says whether the columns have been sorted by group.
+// Then comes a uint16 for each input: the input that each sorted column meets, or else each run of outputs' `g_idx`.
 #pragma once
 
 #include "op.h"
@@ -46,6 +50,7 @@ struct Coding {
   // Where the parts of a record start; 0 for one that it lacks. The last is an int32 for each panel,
   // the distance from the record to an int16 for each input, which is the input's group.
   int64_t offsets_at, super_scales_at, super_minimums_at, g_idx_at;
+  int64_t row_scaled;  // whether it is laid out for `row_scaled_tile.h`
 
   bool has_table() const { return table[0] || table[1]; }
 };
@@ -65,6 +70,24 @@ struct Weight {
 
   Place at(int64_t matrix, int64_t strip) const {
     return {values + matrix * matrix_bytes + strip * panel_bytes, scales + matrix * matrix_bytes + strip * scale_bytes};
+  }
+
+  // Whether each matrix may want its inputs in an order of its own.
+  bool sorts_inputs() const { return coding.g_idx_at && integer_inputs; }
+
+  // The input that each column of a matrix meets, or null if its columns have not been sorted.
+  const uint16_t* order(int64_t matrix) const {
+    const char* after_records = at(matrix, strips).scales;
+    return coding.g_idx_at && read<int64_t>(after_records) ? (const uint16_t*)(after_records + sizeof(int64_t)) : nullptr;
+  }
+
+  // A stack with scattered groups, as tiles see one of its matrices. Sorted columns have their groups in order. Others
+  // give neighbouring inputs different scales, so they are multiplied as floats.
+  Weight as_stored(int64_t matrix) const {
+    Weight stored = *this;
+    if (order(matrix)) stored.coding.g_idx_at = 0;
+    else stored.integer_inputs = false;
+    return stored;
   }
 };
 
