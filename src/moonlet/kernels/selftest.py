@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from moonlet.cache.spec import PagedSpec
-from moonlet.kernels.formats import E2M1, INT4, INT8, ROW, Scatter, WeightFormat
-from moonlet.kernels.interface import CPU_DEFAULT, Heads, Ops, Paging, Routing
+from moonlet.kernels.formats import E2M1, INT4, INT5, INT8, ROW, Scatter, WeightFormat, for_rounded_activations
+from moonlet.kernels.interface import CPU_DEFAULT, EXACT, Heads, Ops, Paging, Routing
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.recurrent import Decay, DeltaInputs
 from moonlet.kernels.reference import Reference
@@ -64,6 +64,13 @@ def _linear(stored: torch.dtype | WeightFormat, ops: Ops, random: Random) -> Ten
     weight = ops.pack([matrix], 1)
     many = 41 if stored == INT4 else 11  # enough for a CPU to spread int4
     return torch.cat([ops.linear(random(tokens, 64), weight, random(70), "gelu") for tokens in (1, many)])
+
+
+def _own_linear(format: WeightFormat, ops: Ops, random: Random) -> Tensor:
+    """In the format that a CPU quantizes to."""
+    own = format if ops.precision == EXACT else for_rounded_activations(format)
+    weight = ops.pack([ops.quantize(random(70, 320), own)], 1)
+    return torch.cat([ops.linear(random(tokens, 320), weight) for tokens in (1, 11)])
 
 
 def _large_linear(format: WeightFormat, ops: Ops, random: Random) -> Tensor:
@@ -248,7 +255,9 @@ _CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
     "gate": ("gate", _gate),
     "sampling": ("sample", _sample),
 }
-_CPU_CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {  # a GPU leaves these to torch
+_CPU_CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {  # a GPU has no such kernels
+    "own int4 matmul": ("linear", partial(_own_linear, INT4)),
+    "own int5 matmul": ("linear", partial(_own_linear, INT5)),
     "convolution": ("convolve", _convolve),
     "snake": ("snake", lambda ops, random: ops.snake(random(3, 20), random(20) * 9, random(20))),
 }

@@ -23,7 +23,7 @@ int main() {
       {"refine", moonlet_refine},       {"shorten", moonlet_shorten},   {"embed_packed", moonlet_embed_packed},
       {"convolve", moonlet_convolve},   {"snake", moonlet_snake},     {"sample", moonlet_sample},
       {"causal_conv", moonlet_causal_conv}, {"delta_rule", moonlet_delta_rule}, {"gate", moonlet_gate},
-      {"attend_packed", moonlet_attend_packed}, {"tune", moonlet_tune}};
+      {"attend_packed", moonlet_attend_packed}, {"tune", moonlet_tune}, {"recode_fp8", moonlet_recode_fp8}};
   Commons commons;
   commons.prepare(1);
   for (Team team(commons, 0, 1);;) {

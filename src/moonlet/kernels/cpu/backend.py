@@ -153,7 +153,7 @@ class Native(Backend[Panels, Pages]):
 
     def embed(self, table: Tensor | Panels, tokens: Tensor, scale: float, out: Tensor, first: int = 0) -> None:
         if isinstance(table, Panels):
-            assert out.shape == (len(tokens), table.inputs)
+            assert out.shape == (len(tokens), table.inputs) and not table.row_scaled
             return self._call(
                 "embed_packed", *_rows(out), _indices(tokens), *table.fields, first, table.outputs, float(scale)
             )

@@ -43,6 +43,7 @@ class Library:
         try:
             self.lanes = ctypes.c_int64.in_dll(self._dll, "moonlet_lanes").value
             self.prefers_shorts = ctypes.c_bool.in_dll(self._dll, "moonlet_prefers_shorts").value
+            self.has_dots = ctypes.c_bool.in_dll(self._dll, "moonlet_has_dots").value
         except ValueError:
             raise OSError(f"{name} was built from another version of moonlet") from None
 

@@ -141,14 +141,21 @@ struct Experts {
     return g;
   }
 
+  // A row for each of the sorted choices, for experts that each want their inputs in an order of their own.
+  template <class RowOf> Inputs inputs_by_choice(Team& team, Commons::Slot slot, const Grouping& g, const Weight& weight, RowOf row_of) const {
+    return {team, slot, weight, g.starts[expert_count], [&](int64_t i) { return Inputs::Source{row_of(i), matrix(experts[g.choices[i]] - first_expert)}; }};
+  }
+
   void expand(Team& team, const Grouping& g, const Rows& hidden) const {
-    Inputs inputs(team, Commons::inputs, x, gate_up);
+    const bool by_choice = gate_up.sorts_inputs();
+    const Inputs inputs = by_choice ? inputs_by_choice(team, Commons::inputs, g, gate_up, [&](int64_t i) { return x.at(g.choices[i] / top_k); })
+                                    : Inputs(team, Commons::inputs, x, gate_up);
     Slabs slabs(team, gate_up, 32, g.active_count);
     team.each(g.active_count * slabs.count, [&](int64_t task) {
       int64_t expert = g.active[task / slabs.count], slab = task % slabs.count, first = g.starts[expert];
       multiply(
           gate_up, slabs.along(slab, matrix(expert), matrix(g.after(task / slabs.count))), inputs, g.starts[expert + 1] - first,
-          [&](int64_t i) { return inputs.row(g.choices[first + i] / (int32_t)top_k); },
+          [&](int64_t i) { return inputs.row(by_choice ? first + i : g.choices[first + i] / (int32_t)top_k); },
           [&](int64_t i, int64_t strip) { return hidden.at(first + i) + strip * strip_rows / 2; },
           [&](int64_t i, int64_t strip, const Strip& sums) {
             Strip total;
@@ -163,7 +170,8 @@ struct Experts {
   // A task owns some output columns and visits the experts in order. No two threads add to one
   // place, and a token's sum has the same order whatever else is in the batch.
   void contract(Team& team, const Grouping& g, const Rows& hidden) const {
-    Inputs inputs(team, Commons::hidden_inputs, hidden, down);
+    const Inputs inputs = down.sorts_inputs() ? inputs_by_choice(team, Commons::hidden_inputs, g, down, [&](int64_t i) { return hidden.at(i); })
+                                              : Inputs(team, Commons::hidden_inputs, hidden, down);
     // With few tokens for each expert much of the time goes to reading, which is quickest in long runs.
     Slabs slabs(team, down, hidden.tokens < 2 * g.active_count ? 2 : hidden.tokens < 16 * g.active_count ? 4 : 8);
     team.each(slabs.count, [&](int64_t slab) {

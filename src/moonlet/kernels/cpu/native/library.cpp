@@ -57,6 +57,7 @@ EXPORT const Op moonlet_linear = op<Linear>();
 EXPORT const Op moonlet_low_rank = op<LowRank>();
 EXPORT const Op moonlet_norm = op<Norm>();
 EXPORT const Op moonlet_quantize = op<Quantize>();
+EXPORT const Op moonlet_recode_fp8 = op<RecodeFp8>();
 EXPORT const Op moonlet_refine = op<Refine>();
 EXPORT const Op moonlet_rope = op<Rope>();
 EXPORT const Op moonlet_route = op<Route>();
@@ -69,6 +70,7 @@ EXPORT const Op moonlet_cos_sin = op<CosSin>();
 
 EXPORT const int64_t moonlet_lanes = lanes;
 EXPORT const bool moonlet_prefers_shorts = prefers_shorts;
+EXPORT const bool moonlet_has_dots = has_dots;
 
 // Runs a program, a sequence of (Op, arguments), in one parallel region.
 EXPORT void moonlet_run(const char* program, int64_t size, int64_t threads) {
