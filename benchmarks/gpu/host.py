@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 from benchmarks.machine import launched, moonlet
 from fixtures import miniatures
 from moonlet.cache.hashing import GivenPageKeys
+from moonlet.engine.core_client import CORE_PROGRAM
 from moonlet.ipc.codec import encode
 from moonlet.kernels.interface import PAGE_SIZE
 from moonlet.scheduler.output import ModelOutput
@@ -26,7 +27,8 @@ from moonlet.worker.model_input import ModelInput
 
 STREAMS = 256
 CONTEXT = 8000
-STEPS = 120
+WARM_UP_STEPS = 20
+STEPS = 100
 
 # Every process of the server runs this first. A decode step then only sleeps, which takes no CPU time: steps are
 # counted by the client, so the engine must not run ahead of the API. Each stream's samples give way to those of a text.
@@ -36,7 +38,7 @@ import time
 from moonlet.kernels.cpu.backend import Native
 from moonlet.worker import batch_sampler
 
-Native.capture = lambda self, step: (step(), lambda: time.sleep(0.08))[1]
+Native.capture = lambda self, step: (step(), lambda: time.sleep(0.04))[1]
 sample = batch_sampler.sample_on_host
 text = {tokens}
 steps = itertools.count()
@@ -93,38 +95,53 @@ async def _seconds(url: str, route: str, processes: list[psutil.Process]) -> lis
     tasks = [asyncio.create_task(stream(0))]  # the others find its prompt in the prefix cache
     await reading(lambda: tokens[0])
     tasks += [asyncio.create_task(stream(number)) for number in range(1, STREAMS)]
-    first = await reading(lambda: min(tokens) > STEPS // 2)
+    first = await reading(lambda: min(tokens) > WARM_UP_STEPS)
     steps, *seconds = await reading(lambda: sum(tokens) / STREAMS > first[0] + STEPS) - first
     for task in tasks:
         task.cancel()
     return [each / steps for each in seconds]
 
 
-def step_milliseconds(route: str = "/v1/completions", program: str | None = None, rounds: int = 3) -> dict[str, float]:
-    """Medians of the CPU time of the engine's process and of the API's. `program` is another installation's."""
+def _processes_by_role(pid: int) -> dict[str, psutil.Process]:
+    first = psutil.Process(pid)
+    [engine] = [child for child in first.children() if CORE_PROGRAM in child.cmdline()]
+    api_processes = [process for child in first.children() if child != engine for process in child.children()]
+    if not api_processes:
+        return {"engine": engine, "API": first}
+    by_number = {f"API {number}": process for number, process in enumerate(api_processes)}
+    return {"engine": engine, "coordinator": first, **by_number}
+
+
+def step_milliseconds(
+    route: str = "/v1/completions", program: str | None = None, rounds: int = 3, api_server_count: int = 1
+) -> dict[str, float]:
+    """Medians of the CPU time of each of the server's processes. `program` is another installation's."""
     with tempfile.TemporaryDirectory() as folder:
         model = miniatures.edited(miniatures.llama(Path(folder, "a")), Path(folder, "b"), max_position_embeddings=12288)
         tokens = Tokenizer.from_file(str(Path(model, "tokenizer.json"))).encode(TEXT, add_special_tokens=False).ids
         Path(folder, "sitecustomize.py").write_text(FREE_MODEL.format(tokens=tokens))
-        own, *words = moonlet(str(model), "--threads", "1", "--device", "cpu", "--engine-process")
+        flags = "--threads", "1", "--device", "cpu", "--engine-process", "--api-server-count", str(api_server_count)
+        own, *words = moonlet(str(model), *flags)
         with mock.patch.dict(os.environ, PYTHONPATH=folder), launched([program or own, *words]) as server:
-            api = psutil.Process(server.pid)
-            [engine] = api.children()
-            found = [asyncio.run(_seconds(server.client.url, route, [engine, api])) for _ in range(rounds)]
+            processes = _processes_by_role(server.pid)
+            found = [asyncio.run(_seconds(server.client.url, route, [*processes.values()])) for _ in range(rounds)]
     medians = (1000 * statistics.median(each) for each in zip(*found, strict=True))
-    return dict(zip(("engine", "API"), medians, strict=True))
+    return dict(zip(processes, medians, strict=True))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--route", choices=PROMPTS, default="/v1/completions")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--api-server-count", type=int, nargs="+", default=[1, 2], help="each is measured in turn")
     parser.add_argument("--beside", metavar="PROGRAM", help="another installation's `moonlet`, to compare with")
     options = parser.parse_args()
     print(f"step message: {step_message_bytes() / 1000:.1f} kB")
     for program in None, *filter(None, [options.beside]):
-        times = step_milliseconds(options.route, program, options.rounds)
-        print(f"{program or 'this one'}: " + ", ".join(f"{name} {value:.2f} ms" for name, value in times.items()))
+        for count in options.api_server_count:
+            times = step_milliseconds(options.route, program, options.rounds, count)
+            figures = ", ".join(f"{name} {value:.2f} ms" for name, value in times.items())
+            print(f"{program or 'this one'} with --api-server-count {count}: {figures}")
 
 
 if __name__ == "__main__":

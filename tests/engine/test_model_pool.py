@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from moonlet.common.errors import EngineError, LoadError
-from moonlet.engine.model_pool import ModelPool, NoRoomForModel, PooledModel
+from moonlet.engine.model_pool import ModelPool, NoRoomForModel, PooledModel, SessionClaim
 
 
 class Model(PooledModel):
@@ -103,13 +103,41 @@ def test_a_request_that_leaves_stops_the_draining():
 
 def test_a_session_does_not_block_its_own_model():
     async def scenario(pool, in_memory, a, b, c):
-        session = await pool.lease(a, is_session=True)
+        session = await pool.lease(a, SessionClaim())
         for_b = await started(pool.lease(b))
         await use(pool, a)
         pool.release(session)
         await for_b
 
     run(scenario, capacity=1)
+
+
+def test_sessions_are_ended_only_if_all_of_a_model_are_idle_and_no_other_model_can_go():
+    async def scenario(pool, in_memory, a, b, c):
+        idle = SessionClaim(is_idle=lambda: True)
+        talking = SessionClaim()
+        leases = [await pool.lease(a, idle), await pool.lease(a, talking)]
+        await pool.lease(b, SessionClaim())
+        for_c = await started(pool.lease(c))
+        assert not idle.revoked.is_set()
+
+        talking.is_idle = lambda: True
+        pool.advance()
+        assert idle.revoked.is_set() and talking.revoked.is_set() and a.state == "loaded"
+        for lease in leases:
+            pool.release(lease)
+        await for_c
+        assert set(in_memory) == {"b", "c"}
+
+    async def with_another_choice(pool, in_memory, a, b, c):
+        idle = SessionClaim(is_idle=lambda: True)
+        await pool.lease(a, idle)
+        await use(pool, b)
+        await use(pool, c)
+        assert set(in_memory) == {"a", "c"} and not idle.revoked.is_set()
+
+    run(scenario)
+    run(with_another_choice)
 
 
 def test_a_changed_model_is_never_unloaded():
@@ -137,7 +165,7 @@ def test_a_failed_load_fails_only_its_own_requests_and_is_tried_again():
 
 def test_a_crashed_model_is_loaded_again_though_a_session_still_holds_it():
     async def scenario(pool, in_memory, a, b, c):
-        session = await pool.lease(a, is_session=True)
+        session = await pool.lease(a, SessionClaim())
         a.fault = EngineError("died")
         lease = await pool.lease(a)
         pool.release(session)

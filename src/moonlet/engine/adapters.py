@@ -1,9 +1,12 @@
 """The adapters that requests may name."""
 
 import itertools
+import logging
 import threading
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from moonlet.common.errors import LoadError, RequestError
 from moonlet.engine.calls import CoreCalls
@@ -15,6 +18,8 @@ from moonlet.weights.files import Files
 from moonlet.weights.lora.opening import open_adapter
 from moonlet.weights.update import WeightUpdate
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(eq=False)
 class NamedAdapter:
@@ -22,10 +27,15 @@ class NamedAdapter:
 
     name: str
     path: str
-    files: Files
+    files: Files | None  # It is None in a process that has borrowed the adapter from another.
     digest: str
     loaded: Adapter | None  # It is None while --max-cpu-loras keeps the adapter out of memory.
     version: int | None = None  # the `lora_int_id` that it was loaded for
+
+
+class AdapterOrigin(NamedTuple):
+    path: str
+    digest: str
 
 
 class AdapterRegistry:
@@ -57,7 +67,7 @@ class AdapterRegistry:
         """Gives the adapters to the cores, once those have loaded the model."""
         self._calls = calls
         for named in filter(None, (self.default, *self._named.values())):
-            self._in_memory(named)
+            self.in_memory(named)
 
     @property
     def names(self) -> list[str]:
@@ -67,6 +77,27 @@ class AdapterRegistry:
     def has_changed(self) -> bool:
         """Whether the adapters are no longer those that the settings name."""
         return self._digests() != self._digests_at_launch
+
+    @property
+    def origins(self) -> dict[str, AdapterOrigin]:
+        return {name: AdapterOrigin(named.path, named.digest) for name, named in self._named.copy().items()}
+
+    def restore(self, origins: Mapping[str, AdapterOrigin]) -> None:
+        """Gives an engine that has just been started the adapters of one that has crashed.
+
+        An adapter whose files have changed or are gone is left out, so that its name gives an error.
+        """
+        for name, origin in self.origins.items():
+            if origins.get(name) != origin:
+                self.unload(name)
+        for name, origin in origins.items():
+            try:
+                named = self.find(name) or self.load(name, origin.path)
+                if named.digest != origin.digest:
+                    raise LoadError("Its files have changed.")
+            except LoadError as error:
+                self.unload(name)
+                log.warning(f"The adapter {name} is no longer served, since it cannot be loaded again. {error}")
 
     def find(self, name: str | None) -> NamedAdapter | None:
         return self._named.get(name or "")
@@ -108,22 +139,18 @@ class AdapterRegistry:
         if named is None:
             return request
         try:
-            adapter = self._in_memory(named)
+            adapter = self.in_memory(named)
         except LoadError as error:
             raise RequestError(str(error), "model") from None
         if request.voice and adapter.changes_embedding:
             raise RequestError("an adapter that changes the embedding cannot speak", "modalities")
         return replace(request, adapter=adapter)
 
-    def _digests(self) -> dict[str, str]:
-        return {name: named.digest for name, named in self._named.copy().items()}
-
-    def _checked(self, name: str, path: str, files: Files) -> NamedAdapter:
-        return NamedAdapter(name, path, files, self._checker.read(files).digest, loaded=None)
-
-    def _in_memory(self, named: NamedAdapter) -> Adapter:
+    def in_memory(self, named: NamedAdapter) -> Adapter:
+        """Gives the adapter to the cores, unless they have it."""
         adapter = named.loaded
         if adapter is None:
+            assert named.files
             with self._lock:
                 adapter = named.loaded or self._send(named.files)
                 if adapter.digest != named.digest:
@@ -132,6 +159,12 @@ class AdapterRegistry:
         if named is self.default or named is self.find(named.name):
             self._note_use(named)
         return adapter
+
+    def _digests(self) -> dict[str, str]:
+        return {name: named.digest for name, named in self._named.copy().items()}
+
+    def _checked(self, name: str, path: str, files: Files) -> NamedAdapter:
+        return NamedAdapter(name, path, files, self._checker.read(files).digest, loaded=None)
 
     def _send(self, files: Files) -> Adapter:
         checked = self._checker.read(files)

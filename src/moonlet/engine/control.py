@@ -24,7 +24,7 @@ from moonlet.engine.operations import (
     RestoreWeights,
     Resume,
 )
-from moonlet.engine.outputs import OutputProcessor
+from moonlet.engine.outputs import FIRST_WEIGHT_VERSION, OutputProcessor
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.reloading import check_update
 from moonlet.weights.lora.opening import existing_folder
@@ -36,13 +36,36 @@ SLEEP_TAGS = ("weights", "kv_cache", "scheduling")  # vLLM's names for what `wak
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
 
+def check_sleep_level(level: int) -> None:
+    if level not in (0, 1, 2):
+        raise RequestError("must be 0, 1 or 2", "level")
+
+
 class _SavedTensors(NamedTuple):
     folder: TemporaryDirectory[str]  # It is deleted when this is dropped.
     names: frozenset[str]
 
 
+class ControlState(NamedTuple):
+    """What a trainer has made of an engine. The defaults describe one that has just been started."""
+
+    paused: bool = False
+    asleep: frozenset[str] = frozenset()  # of the `SLEEP_TAGS`
+    weight_version: str = FIRST_WEIGHT_VERSION
+    num_updates: int = 0
+    update: WeightUpdate = WeightUpdate(None, ())
+    lost_weights: str | None = None
+
+    @property
+    def is_paused(self) -> bool:
+        return self.paused or bool(self.asleep)
+
+
 class EngineControl:
     """One change is made at a time, and each returns once every core has made it. Keep them off an event loop."""
+
+    # It says why no request may run, from a `restore` that could not bring the weights back until the next update.
+    lost_weights: str | None = None
 
     def __init__(self, spec: ModelSpec, outputs: OutputProcessor, adapters: AdapterRegistry, speaks: bool) -> None:
         self._spec = spec
@@ -54,7 +77,6 @@ class EngineControl:
         self._paused = False
         self._asleep: set[str] = set()  # of the `SLEEP_TAGS`
         self._num_updates = 0
-        self._first_version = outputs.weight_version
         # These hold the weights that are served, for an update that replaces only some of them.
         self._update = WeightUpdate(None, ())
         self._saved: list[_SavedTensors] = []
@@ -62,21 +84,48 @@ class EngineControl:
         self._first_fingerprint = spec.checkpoint.fingerprint() if has_files else ""
 
     @property
+    def state(self) -> ControlState:
+        version = self._outputs.weight_version
+        asleep = frozenset(self._asleep)
+        return ControlState(self._paused, asleep, version, self._num_updates, self._update, self.lost_weights)
+
+    @property
     def is_paused(self) -> bool:
-        return self._paused or bool(self._asleep)
+        return self.state.is_paused
 
     @property
     def is_sleeping(self) -> bool:
-        return bool(self._asleep)
+        return bool(self.state.asleep)
 
     @property
     def weight_version(self) -> str:
-        return self._outputs.weight_version
+        return self.state.weight_version
 
     @property
     def has_changed(self) -> bool:
         """Whether the engine differs from one that has just been started."""
-        return self.is_paused or self._num_updates > 0 or self.weight_version != self._first_version
+        return self.state != ControlState()
+
+    def restore(self, state: ControlState) -> None:
+        """Brings an engine that has just been started to the state of one that has crashed."""
+        with self._lock:
+            self._update = state.update
+            self.lost_weights = state.lost_weights
+            if state.num_updates and not self.lost_weights:
+                try:
+                    self._check_kept_files()
+                    self._apply(state.update, state.weight_version)
+                except MoonletError as error:
+                    self.lost_weights = (
+                        f"The model has crashed, and its weights of version {state.weight_version} could not be loaded "
+                        f"again. It answers once /update_weights has given it weights. {error}"
+                    )
+            self._num_updates = state.num_updates
+            self.rename_version(state.weight_version)
+        if state.paused:
+            self.pause()
+        if state.asleep:
+            self.sleep(level=2 if state.asleep - {"scheduling"} else 0)
 
     def rename_version(self, version: str) -> None:
         self._outputs.weight_version = version
@@ -97,8 +146,7 @@ class EngineControl:
 
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
         """Level 0 only pauses. The others give back the memory of the cache and of the weights, and lose neither."""
-        if level not in (0, 1, 2):
-            raise RequestError("must be 0, 1 or 2", "level")
+        check_sleep_level(level)
         if level:
             self._refuse_speech()
         with self._lock, self._paused_for_now(mode):
@@ -159,6 +207,7 @@ class EngineControl:
                 raise
             self._call(FinishWeights(commit=True))
             self._update = update
+            self.lost_weights = None
             self._adapters.note_update(update)
             self._num_updates += 1
             self.rename_version(str(self._num_updates) if version is None else version)
@@ -181,6 +230,8 @@ class EngineControl:
         try:
             self._call(RestoreCache())
         except MoonletError as error:
+            if self._outputs.stopped:  # The engine that takes this one's place is not to sleep.
+                raise
             self._asleep |= {"kv_cache", "scheduling"}
             raise EngineError(
                 f"The cache could not be allocated again, so the engine sleeps until it is woken up. {error}"

@@ -85,6 +85,7 @@ class EngineCore:
             kernels=decoder.ops.name,
             kernel_report=decoder.ops.report(),
             on_gpu=platform.gpu_kernels,
+            offloads=self._offload is not None,
         )
 
     @property

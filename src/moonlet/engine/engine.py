@@ -54,37 +54,34 @@ class Engine:
     Its methods fetch media, tokenize and compile grammars, so keep them off an event loop.
     """
 
-    def __init__(self, settings: EngineConfig, trusted: bool = False, fork_server: ForkServer | None = None) -> None:
+    def __init__(
+        self,
+        settings: EngineConfig,
+        trusted: bool = False,
+        fork_server: ForkServer | None = None,
+        outputs: OutputProcessor | None = None,
+    ) -> None:
         """If `trusted`, requests come from the operator, and their media may be any file or address.
 
-        If the core is to have a process of its own, a `fork_server` starts that sooner.
+        If the core is to have a process of its own, a `fork_server` starts that sooner. `outputs` takes the place of
+        the usual processor, as a `Relay` does.
         """
         spec = ModelSpec.of(settings)
-        self.settings = spec.settings
         process = ProcessRank.of(settings, os.environ)
         rank = process.rank or settings.parallel.local_engines.start * settings.parallel.ranks
         if rank:
             raise LoadError(f"This process is rank {rank}, and only `moonlet serve` can be one of the later ranks.")
         operators_sampling(settings)  # so that a wrong value shows before the long wait
-        self.stored_quantization = spec.checkpoint.quantization
         self.adapters = AdapterRegistry(spec)
 
-        self.tasks = spec.tasks
-        self.outputs = PoolingProcessor(settings.parallel.data_parallel_size) if spec.pooling else OutputProcessor()
+        self.outputs = outputs or output_processor_for(spec)
         start_core = partial(_start_core, spec, self.outputs, process, fork_server)
         if fork_server:
             self.prompter, self.client = _make_prompter_during(start_core, spec, trusted)
         else:  # A fault in the tokenizer or the template shows before the long wait.
             self.prompter = make_prompter(spec, trusted)
             self.client = start_core()
-        self.tokenizer = self.prompter.tokenizer
-        self.outputs.send = self.client.send
-        self.abort = self.client.abort
-        self.info = self.client.info
-        self.close = weakref.finalize(self, _close, self.client, self.prompter.reader)
-        self.memory = self.info.memory
-        self.intake = Intake(settings, self.info, self.prompter)
-        self.pooling = PoolingIntake(spec, self.prompter, self.intake) if spec.pooling else None
+        self._set_up_front(spec)
         self.control = EngineControl(spec, self.outputs, self.adapters, speaks=bool(self.info.voices))
         _engines.add(self)
         try:
@@ -93,10 +90,29 @@ class Engine:
             self.close()
             raise
 
+    def _set_up_front(self, spec: ModelSpec) -> None:
+        """`prompter`, `outputs` and `client` must be there."""
+        self.settings = spec.settings
+        self.tasks = spec.tasks
+        self.stored_quantization = spec.checkpoint.quantization
+        self.tokenizer = self.prompter.tokenizer
+        self.outputs.send = self.client.send
+        self.abort = self.client.abort
+        self.info = self.client.info
+        self.close = weakref.finalize(self, _close, self.client, self.prompter.reader)
+        self.memory = self.info.memory
+        self.intake = Intake(spec.settings, self.info, self.prompter)
+        self.pooling = PoolingIntake(spec, self.prompter, self.intake) if spec.pooling else None
+
     @property
     def stopped(self) -> EngineError | None:
         """Why no more requests can be answered, once that is so."""
         return self.outputs.stopped
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether the engine differs from one that has just been started."""
+        return self.adapters.has_changed or self.control.has_changed
 
     @property
     def cores(self) -> list[tuple[CoreInfo, Stats]]:
@@ -157,6 +173,8 @@ class Engine:
         self.require("generate")
         if self.stopped:
             raise self.stopped
+        if self.control.lost_weights:
+            raise EngineError(self.control.lost_weights)
         if isinstance(asked, Prompt):
             request = self.intake.request(asked, params, cache_salt, tenant)
         else:
@@ -199,6 +217,10 @@ def capabilities_of(
         "reasoning": generates and prompter.markers.thinking is not None,
         "tools": generates and prompter.takes_tools and prompter.markers.calls is not None,
     }
+
+
+def output_processor_for(spec: ModelSpec) -> OutputProcessor:
+    return PoolingProcessor(spec.settings.parallel.data_parallel_size) if spec.pooling else OutputProcessor()
 
 
 def _start_core(

@@ -1,7 +1,7 @@
 """Checks a request against the model and the configuration, fills in its defaults, and sets up its replies."""
 
 import random
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -66,7 +66,7 @@ class Intake:
         self._context_length = info.memory.context_length
         self._vocab_size = info.vocabulary
         self._overrides = operators_sampling(config)
-        self._seeds = random.Random(config.sampling.seed)
+        self.next_seed: Callable[[], int] = partial(random.Random(config.sampling.seed).getrandbits, 64)
         self._end_tokens = [token for token in prompter.stop_tokens if token < self._vocab_size]
         self._bad_words = BadWordCompiler(prompter.tokenizer.bytes_of, self._vocab_size)
         self.grammars = GrammarCompiler(
@@ -167,7 +167,7 @@ class Intake:
     def _with_defaults(
         self, params: SamplingParams, prompt_length: int, conversation: Conversation | None
     ) -> SamplingParams:
-        defaults: dict[str, Any] = {"seed": self._seeds.getrandbits(64)}
+        defaults: dict[str, Any] = {"seed": self.next_seed()}
         if self._config.sampling.generation_config == "auto":
             defaults |= self._prompter.sampling_defaults(conversation)
         for name in OVERRIDABLE:

@@ -116,6 +116,15 @@ class EngineCoreOutputs:
     replies: dict[int, MoonletError | None] = field(default_factory=dict)  # by the id of their `Call`
     stats: Stats | None = None
 
+    # A `Relay` adds these, for a front that is in another process than the router and the `EngineControl`.
+    engines: dict[int, int] = field(default_factory=dict)  # the data-parallel rank that a new sequence has gone to
+    weight_version: str | None = None
+
+    @property
+    def ended(self) -> list[int]:
+        """The sequences that end here. The front aborts every other sequence when that ends."""
+        return [*self.failures, *self.pooled, *(id for id, sound in self.sounds.items() if sound.last)]
+
 
 class CoreInfo(NamedTuple):
     """What the front needs to know about the loaded model."""
@@ -129,6 +138,7 @@ class CoreInfo(NamedTuple):
     kernels: str
     on_gpu: bool
     kernel_report: KernelReport
+    offloads: bool = False  # whether the prefix cache has a tier beyond the device's memory
 
 
 class Front(Protocol):

@@ -60,9 +60,21 @@ class PooledModel(ABC):
 
 
 @dataclass(eq=False)
+class SessionClaim:
+    """A session may last for hours, so its model is not drained. It is ended instead, but only while it is idle."""
+
+    is_idle: Callable[[], bool] = lambda: False
+    revoked: asyncio.Event = field(default_factory=asyncio.Event)  # once this is set, the session must end
+
+    @property
+    def gives_way(self) -> bool:
+        return self.revoked.is_set() or self.is_idle()
+
+
+@dataclass(eq=False)
 class Lease:
     model: PooledModel
-    is_session: bool  # it may last for hours, so its model is not drained
+    session: SessionClaim | None
     granted: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
 
@@ -75,7 +87,7 @@ class ModelPool:
         self._closed: EngineError | None = None
 
     async def lease(
-        self, model: PooledModel, is_session: bool = False, on_wait: Callable[[], None] | None = None
+        self, model: PooledModel, session: SessionClaim | None = None, on_wait: Callable[[], None] | None = None
     ) -> Lease:
         """Waits until the model is loaded, or raises what loading raised. The caller must `release` the lease.
 
@@ -83,7 +95,7 @@ class ModelPool:
         """
         if self._closed:
             raise self._closed
-        lease = Lease(model, is_session)
+        lease = Lease(model, session)
         self._queue.append(lease)
         model.waiting += 1
         self.advance()
@@ -148,12 +160,15 @@ class ModelPool:
             self._fail(self._waiting_for(model), NoRoomForModel(reason))
             return []
 
-        movable = [other for other in unpinned if not any(lease.is_session for lease in other.leases)]
+        movable = [other for other in unpinned if all(session.gives_way for session in _sessions(other))]
         victims = self._victims(model, sorted(movable, key=_eviction_order))
         # An idle model is of use until the busy ones have ended too, and by then another choice may be better.
-        if all(victim.state != "loading" and not victim.leases for victim in victims):
+        if not any(map(_is_busy, victims)):
+            sessions = [session for victim in victims for session in _sessions(victim)]
+            for session in sessions:
+                session.revoked.set()
             for victim in victims:
-                if victim.state == "loaded":
+                if victim.state == "loaded" and not sessions:
                     self._unload(victim)
         return victims
 
@@ -226,10 +241,20 @@ class ModelPool:
         lease.model.waiting -= 1
 
 
-def _eviction_order(model: PooledModel) -> tuple[bool, bool, bool, float]:
-    """First come the models that are going anyway, then the idle ones, and among equals the least recently used."""
-    is_busy = bool(model.leases) or model.state == "loading"
-    return model.state != "unloading", is_busy, not model.retired, model.last_used
+def _sessions(model: PooledModel) -> list[SessionClaim]:
+    return [lease.session for lease in model.leases if lease.session]
+
+
+def _is_busy(model: PooledModel) -> bool:
+    return model.state == "loading" or any(not lease.session for lease in model.leases)
+
+
+def _eviction_order(model: PooledModel) -> tuple[bool, bool, bool, bool, float]:
+    """First come the models that are going anyway, then the idle, the busy, and last those with sessions.
+
+    Among equals, the least recently used is first.
+    """
+    return model.state != "unloading", bool(_sessions(model)), _is_busy(model), not model.retired, model.last_used
 
 
 def _has_expired(model: PooledModel) -> bool:

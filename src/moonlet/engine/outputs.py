@@ -26,6 +26,8 @@ from moonlet.inputs.chat.events import Event, Finish, Token
 from moonlet.inputs.chat.guide import Allowed, Guide
 from moonlet.inputs.chat.writer import ReplyWriter
 
+FIRST_WEIGHT_VERSION = "default"
+
 # The core waits for each guide before it samples. A guide that takes longer than this for a token, on average, is
 # moved to another thread, and its sequence sits out the steps that it misses.
 _GUIDE_SECONDS = 0.001
@@ -60,7 +62,8 @@ class OutputProcessor:
         self.stats = Stats()
         self.stopped: EngineError | None = None
         self.calls = CoreCalls(lambda command: self.send(command))
-        self.weight_version = "default"  # It changes only while no core has a step under way, or by a new label.
+        # It changes only while no core has a step under way, or by a new label.
+        self.weight_version = FIRST_WEIGHT_VERSION
         self._completions: dict[int, CompletionState] = {}
         # Each step looks every id up in several dictionaries, which is fastest for small, consecutive numbers.
         self._next_id = 0
@@ -70,9 +73,7 @@ class OutputProcessor:
 
     def submit(self, request: Request, completions: Sequence[CompletionState]) -> range:
         """Returns the ids of the request's sequences."""
-        with self._id_lock:
-            ids = range(self._next_id, self._next_id + len(completions))
-            self._next_id = ids.stop
+        ids = self.new_ids(len(completions))
         self._completions.update(zip(ids, completions, strict=True))
         if self.stopped:
             self._fail(ids, self.stopped)
@@ -81,6 +82,12 @@ class OutputProcessor:
             for completion in completions:
                 _finish_without_text(completion)
         self.send(AddRequest(ids, request.for_core(), [completion.first_allowed for completion in completions]))
+        return ids
+
+    def new_ids(self, count: int) -> range:
+        with self._id_lock:
+            ids = range(self._next_id, self._next_id + count)
+            self._next_id = ids.stop
         return ids
 
     def assign_engine(self, ids: Iterable[int], engine: int) -> None:
@@ -101,6 +108,10 @@ class OutputProcessor:
 
     def deliver(self, outputs: EngineCoreOutputs) -> None:
         self.stats = outputs.stats or self.stats
+        if outputs.weight_version is not None:
+            self.weight_version = outputs.weight_version
+        for id, engine in outputs.engines.items():
+            self.assign_engine([id], engine)
         for id, token in outputs.tokens.items():
             completion = self._completions.get(id)
             if completion and not completion.writer.finished:

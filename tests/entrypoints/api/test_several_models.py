@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ollama
 import psutil
 import pytest
+from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from fixtures import gguf_files
@@ -128,6 +129,17 @@ def test_a_session_keeps_its_model(server):
         session.recv()
         session.send(json.dumps({"type": "session.update", "session": {"model": "b"}}))
         assert "connect again" in json.loads(session.recv())["error"]["message"]
+
+
+def test_an_idle_session_gives_way_to_a_model_that_has_no_other_room(server, expected, monkeypatch):
+    with realtime(server, "a") as older, realtime(server, "b") as newer:
+        for session in older, newer:
+            session.recv()
+        monkeypatch.setattr("moonlet.entrypoints.api.realtime.route._GIVE_WAY_SECONDS", 0)
+        assert complete(server, "c") == expected["c"]
+        with pytest.raises(ConnectionClosed, match=r"1013.*another model"):
+            older.recv()
+        assert loaded(server) == {"b", "c"}
 
 
 def test_a_model_may_have_a_name_of_openais(server, llama):

@@ -173,8 +173,7 @@ class DataParallelRouter:
         if outputs.replies:
             with self._lock:
                 outputs.replies = self._calls.answer(engine, outputs.replies)
-        # The front aborts every other sequence when it ends, which releases it.
-        ended = [*outputs.failures, *outputs.pooled, *(id for id, sound in outputs.sounds.items() if sound.last)]
+        ended = outputs.ended
         if ended:
             self._release(ended)
         self._front.deliver(outputs)

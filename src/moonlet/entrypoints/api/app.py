@@ -110,7 +110,7 @@ def _post_route(
     async def handle(request: Request, body: ModelRequest) -> Response:
         is_audio = request.scope["path"].startswith("/v1/audio/")
         service = await (models.audio_service if is_audio else models.service)(body.model)
-        body.request_id = request.headers.get("x-request-id") or body.request_id
+        body.read_headers(request.headers)
         try:
             return await endpoint(service, body)
         except ContextLengthError as error:
@@ -148,7 +148,7 @@ def _add_stored_response_routes(app: FastAPI, models: ServedModels) -> None:
 
     @app.delete("/v1/responses/{id:path}")
     async def delete_response(id: str, request: Request) -> Response:
-        return responses.delete(models.shared.responses, id, request.query_params)
+        return await responses.delete(models.shared.responses, id, request.query_params)
 
 
 def _without_prefix(app: ASGIApp, prefix: str) -> ASGIApp:

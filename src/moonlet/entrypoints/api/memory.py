@@ -43,6 +43,7 @@ class MemoryBudget:
     """
 
     def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
         self._shared_capacity = capacity // 3
         self.largest = capacity - self._shared_capacity
         self._lock = threading.Lock()
@@ -57,10 +58,13 @@ class MemoryBudget:
     def waiting(self) -> int:
         return len(self._waiters)
 
+    def open_account(self, tenant: str, has_model: bool = True) -> "BudgetAccount":
+        return BudgetAccount(self, tenant, next(self._clock), has_model)
+
     @contextmanager
     def request(self, tenant: str = "", has_model: bool = True) -> Iterator["BudgetAccount"]:
         """Opens an account, which the block's tasks and `asyncio.to_thread` inherit."""
-        account = BudgetAccount(self, tenant, next(self._clock), has_model)
+        account = self.open_account(tenant, has_model)
         token = _current.set(account)
         try:
             yield account
@@ -76,9 +80,7 @@ class MemoryBudget:
 
     def resize(self, account: "BudgetAccount", size: int, wait: bool = True) -> bool:
         """Makes `size` all that the account holds. Returns False if that needs a wait, and `wait` is off."""
-        if size > self.largest:
-            limit = f"the limit of {self.largest:,} bytes (two thirds of --request-memory-bytes)"
-            raise RequestError(f"the request needs more memory than {limit}")
+        self._check_size(size)
         with self._lock:
             account.stop_if_abandoned()
             if self._try_resize(account, size):
@@ -107,6 +109,11 @@ class MemoryBudget:
                 account.shared = account.held - ALLOWANCE
                 self._shared_used += account.shared
                 self._wake_waiters()
+
+    def _check_size(self, size: int) -> None:
+        if size > self.largest:
+            limit = f"the limit of {self.largest:,} bytes (two thirds of --request-memory-bytes)"
+            raise RequestError(f"the request needs more memory than {limit}")
 
     def _try_resize(self, account: "BudgetAccount", size: int, may_reserve: bool = True) -> bool:
         shrinks = size < account.held

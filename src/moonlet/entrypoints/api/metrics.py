@@ -126,7 +126,7 @@ class Metrics(Collector):
     @property
     def offloads(self) -> bool:
         """Whether the prefix cache has a tier beyond the device's memory."""
-        return self.engine is not None and any(stats.offloaded for _, stats in self.engine.cores)
+        return self.engine is not None and self.engine.info.offloads
 
     def text(self) -> bytes:
         return generate_latest(self.registry)
@@ -149,7 +149,10 @@ class Metrics(Collector):
         if self.engine is None:
             yield [_waiting_gauge(self.queue.waiting)]
             return
-        for number, (info, stats) in enumerate(self.engine.cores):
+        cores = self.engine.cores
+        if not cores:  # another process reports on them
+            yield list(self._input_readings(self.engine, Stats(), engine_number=0))
+        for number, (info, stats) in enumerate(cores):
             yield [*self._input_readings(self.engine, stats, number), *_engine_readings(info, stats)]
 
     def _input_readings(self, engine: Engine, stats: Stats, engine_number: int) -> Iterator[_ScrapedValue]:

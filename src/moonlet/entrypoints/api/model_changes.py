@@ -15,13 +15,12 @@ PrintableText = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[
 
 async def change_model(service: Service, change: Callable[[], object]) -> None:
     """Make the change off the event loop. The model then stays in memory for as long as it differs from a new load."""
-    engine = service.engine
 
     def run() -> None:
         try:
             change()
         finally:
-            service.residency.pinned = engine.adapters.has_changed or engine.control.has_changed
+            service.residency.pinned = service.engine.has_changed
 
     service.residency.pinned = True  # The change goes on if its client leaves.
     try:

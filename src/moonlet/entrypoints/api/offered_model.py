@@ -5,10 +5,13 @@ import gc
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from moonlet.common.errors import EngineError
 from moonlet.common.heap import trim_heap
+from moonlet.engine.adapters import AdapterOrigin
+from moonlet.engine.control import ControlState
 from moonlet.engine.engine import Engine
 from moonlet.engine.model_pool import PooledModel
 from moonlet.entrypoints.api.description import ModelDescription
@@ -21,6 +24,13 @@ from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.sharing import Footprint, MemoryShare, plan_share
 
 log = logging.getLogger("moonlet.models")
+
+
+class _OperatorChanges(NamedTuple):
+    """A model that the operator has changed leaves memory only by a crash. Its next load gets the changes again."""
+
+    control: ControlState
+    adapters: Mapping[str, AdapterOrigin]
 
 
 class OfferedModel(PooledModel):
@@ -36,10 +46,18 @@ class OfferedModel(PooledModel):
         self._share: MemoryShare | None = None
         self._planned_for: tuple[str, Footprint] | None = None
         self._planning = asyncio.Lock()
+        self._changes: _OperatorChanges | None = None
 
     @property
     def offered_names(self) -> Sequence[str]:
-        return self.service.offered_names if self.service else self.entry.offered_names
+        return self.service.offered_names if self.service else [*self.entry.names, *self._adapter_paths]
+
+    @property
+    def control_state(self) -> ControlState:
+        """For a model that is not loaded, it is the state that a load would bring."""
+        if self.service:
+            return self.service.engine.control.state
+        return self._changes.control if self._changes else ControlState()
 
     @property
     def context_length(self) -> int | None:
@@ -65,10 +83,14 @@ class OfferedModel(PooledModel):
         started = time.monotonic()
         engine = await asyncio.to_thread(Engine, self._share.settings, fork_server=self._fork_server)
         try:
+            if self._changes:
+                await asyncio.to_thread(_restore, engine, self._changes)
             service = Service(engine, self._shared.options, self._shared, self.entry.names)
         except Exception:  # The pool counts the memory as free once this returns.
             await asyncio.to_thread(_free, engine.close)
             raise
+        self._changes = None
+        self.residency.pinned = engine.has_changed
         service.residency = self.residency
         service.metrics.queue = self
         self.service = service
@@ -79,6 +101,7 @@ class OfferedModel(PooledModel):
         assert self.service
         if self.service.metrics.engine is self.service.engine:  # or else its replacement has taken the name
             self.service.metrics.engine = None
+        self._changes = _changes_of(self.service.engine)
         close = self.service.engine.close
         self.service = None
         await asyncio.to_thread(_free, close)
@@ -94,7 +117,7 @@ class OfferedModel(PooledModel):
             return self.service.card(name)
         summary = await self.description.summary()
         abilities = self.description.known_abilities
-        adapter_path = self.entry.settings.lora.modules.get(name)
+        adapter_path = self._adapter_paths.get(name)
         return {
             "id": name,
             "object": "model",
@@ -108,11 +131,29 @@ class OfferedModel(PooledModel):
             "capabilities": abilities.capabilities if abilities else None,
         }
 
+    @property
+    def _adapter_paths(self) -> Mapping[str, str]:
+        if self._changes:
+            return {name: origin.path for name, origin in self._changes.adapters.items()}
+        return self.entry.settings.lora.modules
+
     def _plan(self, capacity: Footprint) -> MemoryShare:
         settings = self.description.settings
         if settings.parallel.data_parallel_size == 1:  # data-parallel engines have processes anyway
             settings = settings.with_flags(engine_process=True)
         return plan_share(ModelSpec.of(settings, update=False), capacity, self.extra_cache, self.entry.max_length)
+
+
+def _changes_of(engine: Engine) -> _OperatorChanges | None:
+    return _OperatorChanges(engine.control.state, engine.adapters.origins) if engine.has_changed else None
+
+
+def _restore(engine: Engine, changes: _OperatorChanges) -> None:
+    """The weights come first, because an adapter may have been made for them."""
+    engine.control.restore(changes.control)
+    if engine.control.lost_weights:
+        log.warning(engine.control.lost_weights)
+    engine.adapters.restore(changes.adapters)
 
 
 def _free(close_engine: Callable[[], object]) -> None:

@@ -36,6 +36,7 @@ class ServerOptions:
 
     host: str = "127.0.0.1"
     port: int = 8000
+    api_server_count: int = 1
     served_model_name: Sequence[str] = ()
     api_key: Sequence[str] = ()
     ssl_certfile: str | None = None

@@ -1,12 +1,12 @@
 """Stored responses. They are kept in memory, and the least recently used make room for new ones."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from moonlet.common.lru import LruCache
 from moonlet.entrypoints.api.errors import ApiError
-from moonlet.entrypoints.api.tenants import Tenants, current_tenant
+from moonlet.entrypoints.api.tenants import current_tenant
 from moonlet.entrypoints.api.transport import Json
 
 
@@ -14,6 +14,9 @@ class StoredResponse(NamedTuple):
     response: Json
     input: Sequence[Json]  # the items of all its turns, so that it outlives the responses before it
     size: int
+
+    def stored_bytes(self) -> int:
+        return self.size
 
 
 class ScopedStore:
@@ -53,11 +56,10 @@ class ScopedStore:
 class ResponseStore:
     """Each API key has an equal share of the capacity, so that none can push out another's responses."""
 
-    def __init__(self, capacity: int, tenants: Tenants) -> None:
-        self._share = capacity // len(tenants)
-        self._caches = {
-            name: LruCache[StoredResponse](self._share, lambda stored: stored.size) for name in tenants.names
-        }
+    def __init__(self, caches: Mapping[str, LruCache[StoredResponse]], share: int) -> None:
+        """`caches` are by tenant, and each holds `share` bytes."""
+        self._caches = caches
+        self._share = share
 
     def scoped(self, salt: str) -> ScopedStore:
         """Return the current tenant's responses under this salt."""

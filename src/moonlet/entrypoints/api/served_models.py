@@ -9,6 +9,9 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from moonlet.common.errors import EngineError, RequestError
+from moonlet.config.engine import EngineConfig
+from moonlet.engine.control import ControlState
+from moonlet.engine.model_pool import SessionClaim
 from moonlet.entrypoints.api.audio.names import is_openai_name
 from moonlet.entrypoints.api.description import ModelDescription
 from moonlet.entrypoints.api.record import current_record
@@ -22,7 +25,7 @@ class ModelHolder(NamedTuple):
     """A request or a WebSocket, which keeps its model loaded while it lasts."""
 
     releases: ExitStack
-    is_session: bool
+    session: SessionClaim | None
 
 
 _holder: ContextVar[ModelHolder] = ContextVar("holder")
@@ -31,7 +34,7 @@ _holder: ContextVar[ModelHolder] = ContextVar("holder")
 @contextmanager
 def holding_models(is_session: bool) -> Iterator[None]:
     with ExitStack() as releases:
-        token = _holder.set(ModelHolder(releases, is_session))
+        token = _holder.set(ModelHolder(releases, SessionClaim() if is_session else None))
         releases.callback(_holder.reset, token)
         yield
 
@@ -105,6 +108,19 @@ class ServedModels(ABC):
     def loaded(self) -> list[Service]:
         return [model.service for model in self.loaded_models()]
 
+    async def service_if_loaded(self, name: str | None) -> Service | None:
+        """A GET must load no model, because any web page can have a browser send one, and without an Origin header."""
+        description = await self.description(name)
+        return next((model.service for model in self.loaded_models() if model.description is description), None)
+
+    @abstractmethod
+    async def control_state(self, name: str | None) -> ControlState:
+        """Return what a trainer has made of a model, without loading it."""
+
+    def unloaded_settings(self) -> list[EngineConfig]:
+        """Return the settings of the models that could be loaded, and are not."""
+        return []
+
     def running(self) -> AbstractAsyncContextManager[None]:
         """The server answers requests within this block."""
         return nullcontext()
@@ -157,6 +173,10 @@ class SingleModel(ServedModels):
     async def description(self, name: str | None) -> ModelDescription:
         await self._acquire(name)
         return self._description
+
+    async def control_state(self, name: str | None) -> ControlState:
+        service = await self._acquire(name)
+        return service.engine.control.state
 
     async def unload_when_idle(self, name: str | None) -> None:
         await self._acquire(name)

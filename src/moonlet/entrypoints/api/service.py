@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import secrets
 import time
 import weakref
 from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Sequence
@@ -13,7 +12,6 @@ from typing import Protocol
 from starlette.responses import PlainTextResponse, Response
 
 from moonlet.common.errors import LoadError, RequestError
-from moonlet.common.lru import LruCache
 from moonlet.common.sampling import SamplingParams
 from moonlet.engine.adapters import NamedAdapter
 from moonlet.engine.engine import Engine
@@ -21,13 +19,14 @@ from moonlet.engine.mailbox import Shortcut
 from moonlet.engine.model_pool import Residency
 from moonlet.engine.replies import Replies
 from moonlet.engine.request import Request
+from moonlet.entrypoints.api.audio.spoken_turns import Transcripts
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.memory import ALLOWANCE, current_account, give_back, take, take_async
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.record import current_record
 from moonlet.entrypoints.api.reply_memory import event_bytes, prompt_bytes
 from moonlet.entrypoints.api.request_tracker import RequestTracker
-from moonlet.entrypoints.api.shared_state import SharedState, Transcript
+from moonlet.entrypoints.api.shared_state import SharedState
 from moonlet.entrypoints.api.tenants import current_tenant
 from moonlet.entrypoints.api.transport import EventStream, Json, json_response, keep_alive_comment
 from moonlet.inputs.chat.conversation import Conversation
@@ -75,7 +74,7 @@ class Service:
         self.responses = self.shared.responses
         self.metrics = self.shared.metrics.attach(engine, self.names[0], self.budget)
         self.residency = Residency()
-        self._loaded_at = int(time.time())
+        self.loaded_at = int(time.time())
         self._adapter: NamedAdapter | None = None
         for name in engine.adapters.names:
             if name in self.names:
@@ -104,7 +103,7 @@ class Service:
         return {
             "id": name,
             "object": "model",
-            "created": self._loaded_at,
+            "created": self.loaded_at,
             "owned_by": "moonlet",
             "root": adapter.path if adapter else self.engine.settings.model.model,
             "parent": self.names[0] if adapter else None,
@@ -115,7 +114,7 @@ class Service:
         }
 
     @property
-    def transcripts(self) -> LruCache[Transcript]:
+    def transcripts(self) -> Transcripts:
         """The transcripts of the current tenant's spoken replies, by the id of their audio."""
         return self.shared.transcripts[current_tenant()]
 
@@ -153,21 +152,8 @@ class Service:
     def recital(self, text: str, voice: str, cue: str, params: SamplingParams) -> Request:
         return self._after_reset(self.engine.recital(text, voice, cue, params, current_tenant(), self._adapter))
 
-    def reset_prefix_cache(self, external: bool) -> None:
-        """Make the current tenant's later requests miss the prefix cache, and leave the other tenants' pages alone.
-
-        Pages do not say whose they are. So a tenant that is not alone gets a new salt, and its old pages age out.
-        """
-        if len(self.shared.tenants) == 1:
-            self.engine.reset_prefix_cache(external)
-        elif external and self.engine.settings.cache.prefix_cache_dir:
-            message = "reset_external would delete other API keys' pages from --prefix-cache-dir. Leave it out."
-            raise ApiError(403, message, "reset_external")
-        else:
-            self.shared.reset_salts[current_tenant()] = secrets.token_hex(16)
-
     def _after_reset(self, request: Request) -> Request:
-        salt = self.shared.reset_salts.get(request.tenant)
+        salt = self.shared.reset_salt(request.tenant)
         return replace(request, cache_salt=salt + request.cache_salt) if salt else request
 
     async def prepare(self, requests: Callable[[], Sequence[Request]], count: int = 1) -> Replies:

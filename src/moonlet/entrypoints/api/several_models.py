@@ -13,6 +13,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from moonlet.common.errors import EngineError, LoadError, RequestError
+from moonlet.config.engine import EngineConfig
+from moonlet.engine.control import ControlState
 from moonlet.engine.model_pool import ModelPool, NoRoomForModel
 from moonlet.entrypoints.api.description import ModelDescription
 from moonlet.entrypoints.api.errors import ApiError
@@ -43,7 +45,8 @@ class SeveralModels(ServedModels, Collector):
         self.shared = shared
         self.pool = ModelPool(capacity)
         self.read_entry = read_entry
-        self._download_dir = read_entry({"model": ""}).settings.model.download_dir
+        self._disk_settings = read_entry({"model": ""}).settings  # what every model that is found on disk gets
+        self._download_dir = self._disk_settings.model.download_dir
         self._background: set[asyncio.Task[None]] = set()
         self._fork_server = fork_server
         self.named: list[OfferedModel] = []  # by the operator. The first is the default
@@ -96,7 +99,7 @@ class SeveralModels(ServedModels, Collector):
         holder = current_holder()
         with _load_errors(model):
             await model.plan(self.pool.capacity)
-            lease = await self.pool.lease(model, holder.is_session, note_wait_for_model)
+            lease = await self.pool.lease(model, holder.session, note_wait_for_model)
         note_model_ready()
         holder.releases.callback(self.pool.release, lease)
         if model.service is None:
@@ -125,6 +128,13 @@ class SeveralModels(ServedModels, Collector):
 
     async def description(self, name: str | None) -> ModelDescription:
         return (await self._find(name)).description
+
+    async def control_state(self, name: str | None) -> ControlState:
+        return (await self._find(name)).control_state
+
+    def unloaded_settings(self) -> list[EngineConfig]:
+        settings = [model.entry.settings for model in self._all_models() if model.state != "loaded"]
+        return [*settings, self._disk_settings] if self.offers_disk else settings
 
     def loaded_models(self) -> list[ResidentModel]:
         loaded = []

@@ -4,6 +4,7 @@ from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
+from moonlet.entrypoints.api.cache_reset import reset_prefix_cache
 from moonlet.entrypoints.api.description import describe_tokenizer
 from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.served_models import ServedModels
@@ -25,11 +26,11 @@ def add_routes(app: FastAPI, models: ServedModels) -> None:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(models.shared.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        return Response(await models.shared.metrics_text(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/load")
     async def load() -> Response:
-        return json_response({"server_load": models.shared.load})
+        return json_response({"server_load": await models.shared.server_load()})
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -41,21 +42,18 @@ def add_routes(app: FastAPI, models: ServedModels) -> None:
 
     @app.get("/tokenizer_info")
     async def tokenizer_info(request: Request) -> Response:
-        # This loads no weights, because any web page can have a browser send a GET, and without an Origin header.
         name = request.query_params.get("model", "")
         card = await models.card(name)
-        description = await models.description(name)
-        loaded = [model.service for model in models.loaded_models() if model.description is description]
-        if loaded:
-            info = describe_tokenizer(loaded[0].engine.prompter)
+        service = await models.service_if_loaded(name)
+        if service:
+            info = describe_tokenizer(service.engine.prompter)
         else:
+            description = await models.description(name)
             info = (await description.abilities()).tokenizer_info
         return json_response(info | {"model_max_length": card["max_model_len"]})
 
-    @app.post("/reset_prefix_cache")
-    async def reset_prefix_cache(request: Request) -> Response:
+    @app.post("/reset_prefix_cache", name="reset_prefix_cache")
+    async def reset(request: Request) -> Response:
         external = request.query_params.get("reset_external", "").lower() in ("true", "1")
-        name = request.query_params.get("model")
-        for service in [await models.service(name)] if name else models.loaded:
-            service.reset_prefix_cache(external)
+        await reset_prefix_cache(models, request.query_params.get("model"), external)
         return json_response({"success": True})

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -61,7 +62,7 @@ def _tenant_name(key: bytes) -> str:
 
 
 class FairLimit:
-    """Bounds how many of something are open at once. It is used on the event loop only.
+    """Bounds how many of something are open at once. Any thread may use it.
 
     Half of the capacity is reserved for the tenants in equal parts, of at least one slot each. The rest goes to
     whoever asks first. A server with one tenant gives it the whole capacity.
@@ -73,17 +74,28 @@ class FairLimit:
         self._reserved = max(1, capacity // (2 * len(tenants)))
         self._full_message = full_message
         self._held = Counter[str]()
+        self._lock = threading.Lock()
 
     @contextmanager
     def slot(self) -> Iterator[None]:
         """Hold a slot for the current tenant, or raise a 503 if there is none for it."""
         tenant = current_tenant()
-        if not self._has_room(tenant):
+        if not self.try_take(tenant):
             raise ApiError(503, self._full_message)
-        self._held[tenant] += 1
         try:
             yield
         finally:
+            self.give_back(tenant)
+
+    def try_take(self, tenant: str) -> bool:
+        with self._lock:
+            has_room = self._has_room(tenant)
+            if has_room:
+                self._held[tenant] += 1
+            return has_room
+
+    def give_back(self, tenant: str) -> None:
+        with self._lock:
             self._held[tenant] -= 1
 
     def _has_room(self, tenant: str) -> bool:

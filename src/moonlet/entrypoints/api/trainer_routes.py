@@ -18,7 +18,8 @@ from moonlet.entrypoints.api.server_info import server_info
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.transport import answer, error_response, json_response
 
-Handler = Callable[[Service, Request], Awaitable[Response]]
+Handler = Callable[[ServedModels, Request], Awaitable[Response]]
+ChangeHandler = Callable[[Service, Request], Awaitable[Response]]
 
 _NO_TRANSFER = (
     "vLLM's packed weight transfer over NCCL or CUDA IPC is not supported; save the weights and send their folder "
@@ -67,8 +68,9 @@ async def _resume(service: Service, request: Request) -> Response:
     return json_response({"status": "resumed"})
 
 
-async def _is_paused(service: Service, request: Request) -> Response:
-    return json_response({"is_paused": service.engine.control.is_paused})
+async def _is_paused(models: ServedModels, request: Request) -> Response:
+    state = await models.control_state(_model_name(request))
+    return json_response({"is_paused": state.is_paused})
 
 
 async def _sleep(service: Service, request: Request) -> Response:
@@ -82,8 +84,9 @@ async def _wake_up(service: Service, request: Request) -> Response:
     return Response()
 
 
-async def _is_sleeping(service: Service, request: Request) -> Response:
-    return json_response({"is_sleeping": service.engine.control.is_sleeping})
+async def _is_sleeping(models: ServedModels, request: Request) -> Response:
+    state = await models.control_state(_model_name(request))
+    return json_response({"is_sleeping": bool(state.asleep)})
 
 
 async def _update_weights(service: Service, request: Request) -> Response:
@@ -103,20 +106,25 @@ async def _update_weight_version(service: Service, request: Request) -> Response
     return await answer(request, UpdateVersionRequest, service.options, update)
 
 
-async def _weight_info(service: Service, request: Request) -> Response:
-    return json_response({"weight_version": service.engine.control.weight_version})
+async def _weight_info(models: ServedModels, request: Request) -> Response:
+    state = await models.control_state(_model_name(request))
+    return json_response({"weight_version": state.weight_version})
 
 
-async def _world_size(service: Service, request: Request) -> Response:
-    parallel = service.engine.settings.parallel
+async def _world_size(models: ServedModels, request: Request) -> Response:
+    description = await models.description(_model_name(request))
+    parallel = description.settings.parallel
     engines = parallel.data_parallel_size if _query(WorldSizeQuery, request).include_dp else 1
     return json_response({"world_size": engines * parallel.ranks})
 
 
-async def _server_info(service: Service, request: Request) -> Response:
+async def _server_info(models: ServedModels, request: Request) -> Response:
     config_format = request.query_params.get("config_format", "text")
     if config_format not in ("text", "json"):
         raise RequestError("must be text or json", "config_format")
+    service = await models.service_if_loaded(_model_name(request))
+    if service is None:
+        raise ApiError(409, "The model is not loaded, and a GET loads none. Any POST that names it does.", "model")
     config = server_info(service)
     return json_response({"vllm_config": config if config_format == "json" else repr(config)})
 
@@ -125,38 +133,51 @@ async def _refuse_transfer(service: Service, request: Request) -> Response:
     raise ApiError(400, f"{_NO_TRANSFER}.")
 
 
-_ROUTES: dict[str, tuple[str, Handler]] = {
-    "/pause": ("POST", _pause),
-    "/resume": ("POST", _resume),
-    "/is_paused": ("GET", _is_paused),
-    "/sleep": ("POST", _sleep),
-    "/wake_up": ("POST", _wake_up),
-    "/is_sleeping": ("GET", _is_sleeping),
-    "/update_weights": ("POST", _update_weights),
-    "/update_weight_version": ("POST", _update_weight_version),
-    "/weight_info": ("GET", _weight_info),
-    "/get_world_size": ("GET", _world_size),
-    "/server_info": ("GET", _server_info),
-} | dict.fromkeys(_TRANSFER_PATHS, ("POST", _refuse_transfer))
+# These read, and load no model.
+_GETS: dict[str, Handler] = {
+    "/is_paused": _is_paused,
+    "/is_sleeping": _is_sleeping,
+    "/weight_info": _weight_info,
+    "/get_world_size": _world_size,
+    "/server_info": _server_info,
+}
+_POSTS: dict[str, ChangeHandler] = {
+    "/pause": _pause,
+    "/resume": _resume,
+    "/sleep": _sleep,
+    "/wake_up": _wake_up,
+    "/update_weights": _update_weights,
+    "/update_weight_version": _update_weight_version,
+} | dict.fromkeys(_TRANSFER_PATHS, _refuse_transfer)
 
 
 def add_routes(app: FastAPI, models: ServedModels) -> None:
-    """On a server with several models, the query's `model` says which one is meant."""
     enabled = models.shared.options.server_dev_mode
 
-    def route_of(handle: Handler) -> Callable[[Request], Awaitable[Response]]:
+    def add_route(method: str, path: str, handle: Handler) -> None:
         async def route(request: Request) -> Response:
             require_opt_in(models.shared, enabled, "VLLM_SERVER_DEV_MODE=1")
             try:
-                return await handle(await models.service(request.query_params.get("model")), request)
+                return await handle(models, request)
             except Exception as error:
                 return error_response(request.scope["path"], error)
 
-        return route
-
-    for path, (method, handle) in _ROUTES.items():
         shown = enabled and path not in _TRANSFER_PATHS
-        app.add_api_route(path, route_of(handle), methods=[method], name=path[1:], include_in_schema=shown)
+        app.add_api_route(path, route, methods=[method], name=path[1:], include_in_schema=shown)
+
+    for path, read in _GETS.items():
+        add_route("GET", path, read)
+    for path, change in _POSTS.items():
+        add_route("POST", path, partial(_with_loaded_model, change))
+
+
+async def _with_loaded_model(change: ChangeHandler, models: ServedModels, request: Request) -> Response:
+    return await change(await models.service(_model_name(request)), request)
+
+
+def _model_name(request: Request) -> str | None:
+    """On a server with several models, the query says which one is meant."""
+    return request.query_params.get("model")
 
 
 def _query(model: type[Parsed], request: Request) -> Parsed:

@@ -1,20 +1,29 @@
 """A chat may give an earlier spoken turn by its `audio.id` alone. The model is then shown its transcript."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from moonlet.common.errors import RequestError
 from moonlet.common.lru import LruCache
 
-Transcripts = LruCache[tuple[str, int]]  # by id, with the time at which each expires
-
 _KEPT_SECONDS = 3600
+
+
+class Transcript(NamedTuple):
+    text: str
+    expires_at: int  # in Unix time
+
+    def stored_bytes(self) -> int:
+        return 512 + 4 * len(self.text)
+
+
+Transcripts = LruCache[Transcript]  # by the id of their audio
 
 
 def remember(transcripts: Transcripts, id: str, text: str) -> int:
     """Keep a spoken reply's transcript, and return the Unix time at which it expires."""
     expires_at = int(time.time()) + _KEPT_SECONDS
-    transcripts.put(id, (text, expires_at))
+    transcripts.put(id, Transcript(text, expires_at))
     return expires_at
 
 

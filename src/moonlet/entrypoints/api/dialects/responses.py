@@ -211,11 +211,12 @@ async def count_tokens(service: Service, request: ResponsesRequest) -> Response:
 async def retrieve(store: ResponseStore, id: str, query: Mapping[str, str]) -> Response:
     if query.get("stream") == "true":
         raise ApiError(400, "A stored response is not streamed again.", "stream")
-    response = store.scoped(query.get("cache_salt", "")).get(id).response
+    stored = await asyncio.to_thread(store.scoped(query.get("cache_salt", "")).get, id)
+    response = stored.response
     await take_async(await asyncio.to_thread(size_of, response))
     return await asyncio.to_thread(json_response, response)
 
 
-def delete(store: ResponseStore, id: str, query: Mapping[str, str]) -> Response:
-    store.scoped(query.get("cache_salt", "")).delete(id)
+async def delete(store: ResponseStore, id: str, query: Mapping[str, str]) -> Response:
+    await asyncio.to_thread(store.scoped(query.get("cache_salt", "")).delete, id)
     return json_response({"id": id, "object": "response.deleted", "deleted": True})

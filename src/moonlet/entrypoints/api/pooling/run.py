@@ -56,7 +56,7 @@ def _prepare(
     width = engine.pooling.spec.width
     take(len(inputs) * (_INPUT_BYTES + _VALUE_BYTES * width))  # This refuses at once a list that is far too long.
     tenant = current_tenant()
-    params = replace(params, cache_salt=service.shared.reset_salts.get(tenant, "") + params.cache_salt)
+    params = replace(params, cache_salt=service.shared.reset_salt(tenant) + params.cache_salt)
     job = engine.pool(inputs, params, tenant, current_account(), field, like)
     prompts = job.request.prompts
     token_results = sum(len(each.prompt.tokens) for each in prompts if each.per_token)

@@ -48,6 +48,11 @@ class RealtimeConnection:
         """Whether the client is waiting for the server."""
         return bool(self.responder.running) or self.transcriber.busy
 
+    @property
+    def heard_at(self) -> float:
+        """When the user last spoke, by `time.monotonic`. An open microphone in a quiet room does not count."""
+        return self._input_audio.heard_at
+
     async def handle(self, given: Json) -> None:
         try:
             await self._dispatch(events.parse_event(given))

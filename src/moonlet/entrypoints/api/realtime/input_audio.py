@@ -1,6 +1,8 @@
 """Turns the audio that a client appends into the user's turns."""
 
 import asyncio
+import math
+import time
 from typing import Protocol
 
 from moonlet.common.errors import RequestError
@@ -46,6 +48,7 @@ class InputAudioProcessor:
         self._idle_timer = IdleTimer()
         self._speech_item_id: str | None = None  # of the turn in which speech has been detected
         self._reported_windows = -1  # of this turn. 0 means that only its beginning has been reported
+        self.heard_at = -math.inf  # when audio last came that is part of a turn, by `time.monotonic`
 
     @property
     def size(self) -> int:
@@ -98,6 +101,7 @@ class InputAudioProcessor:
         if detection:
             self._detect_turns(probabilities, detection)
         if self._speech_item_id or not detection:
+            self.heard_at = time.monotonic()
             self._report_windows()
 
     def commit(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-from starlette.status import WS_1000_NORMAL_CLOSURE, WS_1008_POLICY_VIOLATION
+from starlette.status import WS_1000_NORMAL_CLOSURE, WS_1008_POLICY_VIOLATION, WS_1013_TRY_AGAIN_LATER
 from starlette.types import Message
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
@@ -17,13 +17,14 @@ from moonlet.entrypoints.api.memory import ALLOWANCE, take_async
 from moonlet.entrypoints.api.realtime.connection import RealtimeConnection
 from moonlet.entrypoints.api.realtime.outbox import HoldMemory, Outbox, error_object
 from moonlet.entrypoints.api.realtime.session import Session
-from moonlet.entrypoints.api.served_models import ServedModels
+from moonlet.entrypoints.api.served_models import ServedModels, current_holder
 from moonlet.entrypoints.api.service import Service
 from moonlet.entrypoints.api.tenants import current_tenant
 from moonlet.entrypoints.api.transport import Json, error_response
 
 _INLINE_BYTES = ALLOWANCE // 256  # a smaller event never waits for memory, so it is parsed on the event loop
 _CLOSING_SECONDS = 1
+_GIVE_WAY_SECONDS = 60  # a session in which nobody has spoken for so long ends if another model needs the memory
 
 
 class Realtime:
@@ -66,7 +67,8 @@ class Realtime:
         reading = asyncio.create_task(self._read(socket, connection, outbox))
         writing = asyncio.create_task(outbox.deliver(socket, self._options.client_timeout))
         transcribing = asyncio.create_task(connection.transcriber.run())
-        tasks = [reading, writing, transcribing]
+        revoked = asyncio.create_task(_until_revoked(connection, outbox))
+        tasks = [reading, writing, transcribing, revoked]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -81,6 +83,9 @@ class Realtime:
                 if reading in done:
                     reason = f"Nothing has happened for {self._options.realtime_idle_timeout:g} seconds"
                     await socket.close(WS_1000_NORMAL_CLOSURE, f"{reason} (--realtime-idle-timeout).")
+                elif revoked in done:
+                    reason = "This session was idle, and another model needed its model's memory."
+                    await socket.close(WS_1013_TRY_AGAIN_LATER, reason)
                 else:
                     await socket.close(WS_1008_POLICY_VIOLATION, "The client does not take what is sent.")
 
@@ -119,3 +124,16 @@ class Realtime:
             return parse_json(data, self._options)
         await take_async(2 * len(data))
         return await asyncio.to_thread(parse_json, data, self._options)
+
+
+async def _until_revoked(connection: RealtimeConnection, outbox: Outbox) -> None:
+    """Tell the pool of models when the session is idle, and return once the pool wants the session to end."""
+
+    def is_idle() -> bool:
+        last_activity = max(outbox.last_sent_at, connection.heard_at)
+        return not connection.busy and time.monotonic() - last_activity > _GIVE_WAY_SECONDS
+
+    claim = current_holder().session
+    assert claim
+    claim.is_idle = is_idle
+    await claim.revoked.wait()
