@@ -112,6 +112,12 @@ _SERVER = [
     Flag("--host", nonempty, "The address to listen on."),
     Flag("--port", int, "The port to listen on. With 0, the system chooses a free one."),
     Flag(
+        "--api-server-count -asc",
+        int,
+        "How many processes serve the API. They share the port, the engine and all limits. A server with several "
+        "models always has one.",
+    ),
+    Flag(
         "--served-model-name",
         nonempty,
         "The names by which requests may ask for the model. Replies carry the first.",

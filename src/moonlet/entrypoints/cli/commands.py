@@ -64,6 +64,11 @@ class BatchOptions(ServerOptions):
     response_store_bytes: int = 0  # no line can know the id of another line's response
 
 
+_API_SERVER_COUNT = Flag(
+    "--api-server-count -asc", str, "Only `moonlet serve` has API processes.", "noticed", harmless=("1",)
+)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Subcommand:
     """A command is carried out by the function `run` in the module of its name."""
@@ -82,7 +87,8 @@ class Subcommand:
         """The flags of `serve` that it also takes."""
         if not self.takes_model or self.flags is FLAGS:
             return []
-        return [flag for flag in SERVE_FLAGS if flag.field in OPTIONS or flag.treatment != "honoured"]
+        of_the_engine = [flag for flag in SERVE_FLAGS if flag.field in OPTIONS or flag.treatment != "honoured"]
+        return [*of_the_engine, _API_SERVER_COUNT]
 
     @property
     def all_flags(self) -> list[Flag]:
