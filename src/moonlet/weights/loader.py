@@ -27,9 +27,9 @@ from moonlet.weights.policy import FormatChoice, Placement, Policy, Role
 from moonlet.weights.records import Records
 from moonlet.weights.registry import WeightRegistry
 from moonlet.weights.routing_log import RoutingLog
-from moonlet.weights.source import Source, format_name
+from moonlet.weights.source import DerivedTensor, Shape, Source, StoredTensor, format_name
 from moonlet.weights.store import StoreEntry, WeightStore
-from moonlet.weights.super_weights import protect_super_weights
+from moonlet.weights.super_weights import round_plainly
 
 _WIDENING_THRESHOLD = 1.12  # a format that takes at most this many times the stored bytes does not count as widened
 
@@ -123,7 +123,7 @@ class Loader:
     def skip(self, *parts: Part) -> None:
         """Declares that these matrices are left to other ranks."""
         for part in parts:
-            self.source.ignore(f"{self._locate(part).module}.")
+            self.source.ignore(f"{self.locate(part).module}.")
 
     def ignore(self, *names: str) -> None:
         """Declares that the tensors whose names start so are not needed."""
@@ -141,7 +141,7 @@ class Loader:
 
     def table(self, name: str, *shape: int, tokens: slice = ALL) -> Tensor:
         """Returns an embedding table in its stored type. On a CPU only the rows that are used take memory."""
-        stored = self.source.tensor(self.prefix + name, shape)
+        stored = self._stored_table(self.prefix + name, shape)
         placeholder = torch.zeros(()).expand(shape)[tokens]
         nbytes = stored.dtype.itemsize * placeholder.numel()
         self.with_read_share(0)._report(nbytes, format=WeightFormat.floats(stored.dtype))
@@ -186,18 +186,25 @@ class Loader:
         return self.store.records(entry, self._read_records(entry, stacks, choices))
 
     def spec_of(self, stack: Stack, gated: bool = False) -> MatrixSpec:
-        return self._spec(stack, self._choose_format(stack), gated)
+        return self._spec(stack, self.choose_format(stack), gated)
 
-    def _choose_format(self, stack: Stack) -> FormatChoice:
-        parts = [self._locate(part) for matrix in stack for part in matrix]
+    def choose_format(self, stack: Stack) -> FormatChoice:
+        parts = [self.locate(part) for matrix in stack for part in matrix]
         stored = {self.source.matrix(part.module, part.shape).format for part in parts}
         input_step = math.gcd(*(part.input_step for part in parts))
         output_step = math.gcd(*(part.size[0] for part in stack[0]))
         return self.policy.choose_format(self.role, stored, parts[0].size[1], input_step, output_step)
 
+    def _stored_table(self, name: str, shape: Shape) -> StoredTensor:
+        """A calibrated checkpoint stores a tied table as its head, which --dtype float32 widens to floats."""
+        module = name.removesuffix(".weight")
+        if self.source.has(module) and (matrix := self.source.matrix(module, shape)).format.hadamard:
+            return DerivedTensor(torch.float32, shape, lambda: matrix.read(slice(0, shape[0])).float())
+        return self.source.tensor(name, shape)
+
     def _spec(self, stack: Stack, choice: FormatChoice, gated: bool) -> MatrixSpec:
         outputs = sum(part.size[0] for part in stack[0])
-        inputs = self._locate(stack[0][0]).size[1]
+        inputs = self.locate(stack[0][0]).size[1]
         return MatrixSpec(choice.format, outputs, inputs, gated)
 
     def _plan_entry(
@@ -207,7 +214,7 @@ class Loader:
         first = stacks[0][0][0]
         orientation = "T" if first.transposed else ""
         name = f"{self.prefix}{first.module} {self.role.name.lower()} {first.outputs.start or 0}{orientation}"
-        choices = [self._choose_format(stack) for stack in stacks]
+        choices = [self.choose_format(stack) for stack in stacks]
         return StoreEntry(name, tuple(map(self._spec, stacks, choices, gated)), count), choices
 
     def _survey(self, entry: StoreEntry, stacks: Sequence[Stack], choices: Sequence[FormatChoice]) -> None:
@@ -215,7 +222,7 @@ class Loader:
         record_bytes = sum(spec.nbytes for spec in entry.specs)
         stored_bytes = 0.0
         quantized_names = set()
-        for part in (self._locate(part) for stack in stacks for part in stack[0]):
+        for part in (self.locate(part) for stack in stacks for part in stack[0]):
             matrix = self.source.matrix(part.module, part.shape)
             name, bits = matrix.on_disk(flattened(part.shape))
             stored_bytes += math.prod(part.size) * bits / 8
@@ -254,7 +261,7 @@ class Loader:
         if self.registry:
             self.registry.add(weight, file_backed)
 
-    def _locate(self, part: Part) -> Part:
+    def locate(self, part: Part) -> Part:
         return self.source.locate(self._named(part))
 
     def _named(self, part: Part) -> Part:
@@ -274,7 +281,7 @@ class Loader:
             yield Matrix.join([next(parts) for _ in matrix])
 
     def _read_part(self, part: Part, spec: MatrixSpec, quantizes: bool) -> Matrix:
-        part = self._locate(part)
+        part = self.locate(part)
         format = spec.format
         stored = self.source.matrix(part.module, part.shape).read(part.rows)
         if format.quantized and not quantizes:
@@ -286,10 +293,5 @@ class Loader:
             weights = weights.T
         if not quantizes:
             return Matrix(format, weights.to(format.dtype))
-
-        quantized = self.ops.quantize(weights, format)
-        # Only a matrix that may take an MLP's neurons as its inputs can have super weights.
         may_have_super_weights = not spec.gated and self.role is not Role.ESTIMATE
-        if format.hadamard and format.bits == 4 and may_have_super_weights:
-            return protect_super_weights(quantized, weights)
-        return quantized
+        return round_plainly(self.ops, weights, format, may_have_super_weights)

@@ -1,7 +1,7 @@
 """Decides each weight's format and where it lives. The loader and the planner both ask here."""
 
 from collections.abc import Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
@@ -68,6 +68,7 @@ class Policy:
     quantization: WeightFormat | None = None  # the most bits for the matrices that may be quantized
     quantize_encoders: bool = False
     offload: Offload = field(default_factory=Offload)
+    is_implied: bool = False  # `quantization` comes from a calibrated checkpoint, and not from a flag
 
     @classmethod
     def of(cls, settings: EngineConfig, gpu: bool) -> "Policy":
@@ -77,6 +78,12 @@ class Policy:
         precision = _precision(platform, dtype, eight_bit_cache=settings.cache.kv_cache_dtype != "auto")
         quantization = QUANTIZED.get(settings.model.quantization)
         return cls(platform, precision, dtype, quantization, settings.model.quantize_towers)
+
+    def for_calibrated(self) -> "Policy":
+        """Whatever `moonlet quantize` has not stored, such as the head's int4 copy, is made as under int4."""
+        if self.quantization or self.precision == EXACT:
+            return self
+        return replace(self, quantization=INT4, is_implied=True)
 
     @property
     def home(self) -> Placement:
@@ -111,6 +118,8 @@ class Policy:
         else:
             lossless = WeightFormat.holding({each.divisible(output_step, input_step) for each in stored})
 
+        if any(each.hadamard for each in stored) and not self._rounds_activations and inputs % GROUP_SIZE == 0:
+            return self._without_hadamard(role)
         limit = self._quantized_format(role)
         if limit and inputs % GROUP_SIZE == 0 and _exceeds(lossless, limit):
             return FormatChoice(for_rounded_activations(limit) if self._rounds_activations else limit, quantizes=True)
@@ -122,6 +131,16 @@ class Policy:
     def _rounds_activations(self) -> bool:
         """A CPU multiplies quantized weights by int8 activations, unless it is to be exact."""
         return not self.platform.gpu_kernels and self.precision != EXACT
+
+    def _without_hadamard(self, role: Role) -> FormatChoice:
+        """Only kernels that round activations also transform them. For others, the weights are transformed back.
+
+        They then lie on no grid. int8 keeps what calibration has gained, and rounding to 4 bits again loses it.
+        """
+        limit = None if self.is_implied else self._quantized_format(role)
+        if limit is None and self.precision == EXACT:
+            return FormatChoice(self._float_format(role, torch.float32), quantizes=False)
+        return FormatChoice(limit or INT8, quantizes=True)
 
     def _float_format(self, role: Role, stored: torch.dtype) -> WeightFormat:
         if role is Role.ROUTER or self.dtype == torch.float32:

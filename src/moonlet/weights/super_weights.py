@@ -10,12 +10,21 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moonlet.kernels.formats import GROUP_SIZE
+from moonlet.kernels.formats import GROUP_SIZE, WeightFormat
+from moonlet.kernels.interface import Ops
 from moonlet.kernels.matrix import Matrix, hadamard_matrix, pack_codes
 
 # An input's peak is its largest weight, divided by the root mean square of all its weights.
 _USUAL_PEAK = 4
 _SUPER_PEAK = 12
+
+
+def round_plainly(ops: Ops, weights: Tensor, format: WeightFormat, may_have_super_weights: bool) -> Matrix:
+    """Rounds without calibration. Only a matrix that may take an MLP's neurons as its inputs can have super weights."""
+    rounded = ops.quantize(weights, format)
+    if format.hadamard and format.bits == 4 and may_have_super_weights:
+        return protect_super_weights(rounded, weights)
+    return rounded
 
 
 def protect_super_weights(rounded: Matrix, weights: Tensor) -> Matrix:

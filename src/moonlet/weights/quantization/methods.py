@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from moonlet.weights.config_schema import JsonConfig, parse_config
+from moonlet.weights.quantization.calibrated import CALIBRATED, CalibratedConfig
 from moonlet.weights.quantization.compressed_tensors import CompressedTensorsConfig
 from moonlet.weights.quantization.floats import Fp8Config, ModelOptConfig, Mxfp4Config, QuarkConfig
 from moonlet.weights.quantization.integers import AutoRoundConfig, AwqConfig, GptqConfig
@@ -34,6 +35,9 @@ def scheme_of(quantization: Any, file: str = "config.json", path: str = "quantiz
     if not method and "quant_algo" in quantization:  # ModelOpt does not always name itself
         method = "modelopt"
     method = _OTHER_SPELLINGS.get(method, method)
+    if method == CALIBRATED:
+        original = parse_config(quantization, CalibratedConfig, file, path).original
+        return replace(scheme_of(original, file, f"{path}.original"), method=method, format=None)
     if method not in _CONFIGS:
         raise unsupported(f"quantized as {method or 'an unnamed format'}")
     config = parse_config(quantization, _CONFIGS[method], file, path)
