@@ -1,7 +1,8 @@
 """What each precision costs: the KL divergence from float32, and perplexity.
 
 Chunks of 512 tokens come in turn from Python's help topics and from its library's source. All but the first 32
-tokens of each are scored. A precision is float32, 16-bit, int8, int4 or a GGUF file of the same model.
+tokens of each are scored. A precision is float32, 16-bit, int8 or int4, or else a GGUF file or a
+calibrated folder of the same model.
 """
 
 import argparse
@@ -62,6 +63,16 @@ def mean_and_error(by_chunk: list[Tensor]) -> tuple[float, float]:
     return values.mean().item(), values.std().item() / len(values) ** 0.5
 
 
+def compare(settings: EngineConfig, chunks: Tensor, reference: list) -> tuple[list[Tensor], list[Tensor]]:
+    """Each chunk's mean loss beyond float32's, and its mean divergence."""
+    losses, divergences = [], []
+    for rows, chunk, (mean, values, tokens) in zip(logprobs(settings, chunks), chunks, reference, strict=True):
+        losses.append(mean - rows.gather(1, chunk[UNSCORED + 1 :, None]).mean())
+        exact, rounded = with_rest(values), with_rest(rows.gather(1, tokens))
+        divergences.append((exact.exp() * (exact - rounded)).sum(1).mean())
+    return losses, divergences
+
+
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -90,11 +101,7 @@ def main() -> None:
             if name in PRECISIONS
             else EngineConfig.from_flags(model=name)
         )
-        losses, divergences = [], []
-        for rows, wanted, (mean, values, tokens) in zip(logprobs(settings, chunks), targets, reference, strict=True):
-            losses.append(mean - rows.gather(1, wanted).mean())
-            exact, rounded = with_rest(values), with_rest(rows.gather(1, tokens))
-            divergences.append((exact.exp() * (exact - rounded)).sum(1).mean())
+        losses, divergences = compare(settings, chunks, reference)
         (loss, loss_error), (divergence, error) = mean_and_error(losses), mean_and_error(divergences)
         print(f"{name}: KL {divergence:.5f} ± {error:.5f}, perplexity {np.expm1(loss):+.2%} ± {loss_error:.2%}")
 
