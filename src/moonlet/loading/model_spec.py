@@ -27,6 +27,7 @@ from moonlet.weights.loader import Loader, WeightInfo
 from moonlet.weights.lora.opening import count_numbers, files_on_disk
 from moonlet.weights.opening import open_checkpoint
 from moonlet.weights.policy import QUANTIZED, Policy
+from moonlet.weights.quantization.calibrated import CALIBRATED
 from moonlet.weights.routing_log import RoutingLog
 from moonlet.weights.source import Source
 
@@ -112,6 +113,8 @@ class ModelSpec:
 
     def build(self, loader: Loader) -> Network:
         assert isinstance(self.family, Family)
+        if self.checkpoint.quantization == CALIBRATED:
+            loader = replace(loader, policy=loader.policy.for_calibrated())
         wanted = Wanted(media=not self.settings.model.language_model_only, speech=self.settings.model.speech)
         if self.pooling:
             network = self.family.network(self.checkpoint, loader, replace(wanted, head=None))

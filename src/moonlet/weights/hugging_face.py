@@ -93,7 +93,7 @@ class HuggingFaceCheckpoint(Checkpoint):
         return self.parse(_Index, _INDEX).weight_map
 
     def _read_scheme(self) -> Scheme:
-        if found := _find_quantization(self.config):
+        if found := find_quantization(self.config):
             path, quantization = found
             return scheme_of(quantization, self.describe("config.json"), path)
         for name, method in _METHODS_BY_FILE.items():
@@ -105,12 +105,12 @@ class HuggingFaceCheckpoint(Checkpoint):
         return Scheme()
 
 
-def _find_quantization(config: Config, prefix: str = "") -> tuple[str, Any] | None:
+def find_quantization(config: Config, prefix: str = "") -> tuple[str, Any] | None:
     """Returns the path and the value of the quantization config, which some tools put in the text model's config."""
     for key in "quantization_config", "compression_config":
         if config.get(key):
             return prefix + key, config[key]
     for key, value in config.items():
-        if isinstance(value, dict) and (found := _find_quantization(value, f"{prefix}{key}.")):
+        if isinstance(value, dict) and (found := find_quantization(value, f"{prefix}{key}.")):
             return found
     return None

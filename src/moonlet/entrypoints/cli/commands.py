@@ -11,6 +11,7 @@ from moonlet.config.foreign_flags import foreign_flags
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.cli.bench_flags import BENCH_FLAGS, BenchOptions
 from moonlet.entrypoints.cli.plan_flags import PLAN_FLAGS, PlanOptions
+from moonlet.entrypoints.cli.quantize_flags import QUANTIZE_FLAGS, QuantizeOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,6 +197,15 @@ _COMMANDS = [
         positional="model",
         options=PullOptions,
         flags={},
+        takes_model=True,
+    ),
+    Subcommand(
+        name="quantize",
+        summary="Make a calibrated int4 copy of a model",
+        arguments="MODEL [-o FOLDER] [--text FILE...]",
+        positional="model",
+        options=QuantizeOptions,
+        flags={"moonlet quantize": QUANTIZE_FLAGS},
         takes_model=True,
     ),
     Subcommand(

@@ -4,6 +4,7 @@
 #include "convolution.h"
 #include "embed.h"
 #include "experts.h"
+#include "feedback.h"
 #include "interleave.h"
 #include "linear.h"
 #include "low_rank.h"
@@ -60,6 +61,7 @@ EXPORT const Op moonlet_quantize = op<Quantize>();
 EXPORT const Op moonlet_recode_fp8 = op<RecodeFp8>();
 EXPORT const Op moonlet_refine = op<Refine>();
 EXPORT const Op moonlet_rope = op<Rope>();
+EXPORT const Op moonlet_round_group = op<RoundGroup>();
 EXPORT const Op moonlet_route = op<Route>();
 EXPORT const Op moonlet_shorten = op<Shorten>();
 EXPORT const Op moonlet_situ = op<ApplySitu>();
