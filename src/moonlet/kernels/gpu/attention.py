@@ -140,15 +140,26 @@ def _unpaged(
 class AttentionCall:
     """One call's operands. `k` and `v` are `[slots, heads, width]`; in a latent cache `v` is a view of `k`."""
 
-    def __init__(self, stream: Stream, q: Tensor, k: Tensor, v: Tensor, scale: float, latent: bool = False) -> None:
+    def __init__(
+        self,
+        stream: Stream,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        latent: bool = False,
+        page_size: int = PAGE_SIZE,
+        out: Tensor | None = None,
+    ) -> None:
         self.stream = stream
         self.heads = k.shape[1]
         self.sharing = q.shape[1] // k.shape[1]
         # The kernel takes powers of 2.
         self.operands = q, q.stride(0), k, k.stride(0), v, v.stride(0), scale * math.log2(math.e)
-        self.out = q.new_empty((*q.shape[:2], v.shape[2]))
+        self.out = q.new_empty((*q.shape[:2], v.shape[2])) if out is None else out
+        self.page_size = page_size
         self.cache_size = k.dtype.itemsize
-        self.sizes = {"SHARING": self.sharing, "LATENT": latent, "PAGE": PAGE_SIZE}
+        self.sizes = {"SHARING": self.sharing, "LATENT": latent, "PAGE": page_size}
         self.sizes |= {"Q_HEAD": q.stride(1), "K_HEAD": k.stride(1), "V_HEAD": v.stride(1)}  # see `head_strides`
         for name, width in ("KEY", k.shape[2]), ("VALUE", v.shape[2]):
             cut = v.shape[2] if latent else min(width, max(16, power_of_two(width + 1) // 2))

@@ -16,7 +16,7 @@ from torch import Tensor
 from moonlet.kernels.gpu.attention import PROMPT_ROWS, AttentionCall, attend, put_values
 from moonlet.kernels.gpu.card import blocks
 from moonlet.kernels.gpu.task import Constants, Task
-from moonlet.kernels.interface import PAGE_SIZE, Paging
+from moonlet.kernels.interface import Paging
 
 _SEQUENCES_AT_ONCE = 256
 _KEYS_FOR_EACH_ROW = 8  # at least, in a split. With fewer, its results would be a good share of the bytes that it reads
@@ -220,7 +220,7 @@ def paged_attention(call: AttentionCall, paging: Paging, window: int | None, sin
     ends = paging.lengths if paging.ends is None else paging.ends
     written = out, results, masses, spans
     layout = paging.query_starts, paging.lengths, ends, table, table.stride(0), window or 0, sinks, len(table)
-    most_keys = window or table.shape[1] * PAGE_SIZE
+    most_keys = window or table.shape[1] * call.page_size
     may_split = False
     for index, (tile, fewest_tokens, most_tokens, most_tiles) in enumerate(passes):
         arguments = call.operands, *written, *layout, fewest_tokens, most_tokens, wanted, sum(slots[:index])

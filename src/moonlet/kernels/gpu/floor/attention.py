@@ -47,6 +47,7 @@ class PagedCall(NamedTuple):
     scale: float
     window: int | None
     sinks: Tensor | None
+    page_size: int = PAGE_SIZE
 
     def run(self, bounds: StepBounds) -> Tensor:
         tokens, heads, _ = self.q.shape
@@ -94,8 +95,8 @@ class PagedCall(NamedTuple):
             visible = (positions[:, None] >= begins[..., None]) & (positions[:, None] < ends[..., None])
             # What lies beyond a tile's keys may be NaN, which no mask removes, so the last key is read in its place.
             positions = torch.minimum(positions, ends.amax(1, keepdim=True) - 1)
-            pages = paging.page_table[first_sequence + sequences[:, None], positions // PAGE_SIZE]
-            slots = pages.long() * PAGE_SIZE + positions % PAGE_SIZE
+            pages = paging.page_table[first_sequence + sequences[:, None], positions // self.page_size]
+            slots = pages.long() * self.page_size + positions % self.page_size
 
             k = self._gather(self.cache.keys, slots)
             v = k[..., : out.shape[2]] if self.cache.latent else self._gather(self.cache.values, slots)
