@@ -70,16 +70,24 @@ class GQA:
         self.q_gain = Norm.rms(load, "q_norm", heads.width, self.eps, norm_offset).weight if self.eps else None
 
     def __call__(self, x: Tensor, batch: ForwardBatch, cache: Any, residual: Tensor) -> None:
+        q, gates = self.store(x, batch, cache)
+        paging = batch.paging
+        if batch.key_ends is not None:
+            paging = replace(paging, ends=batch.key_ends)
+        attended = self.ops.paged_attention(q, cache, paging, self.scale, self.cache_spec.window, self.sinks)
+        self.add_output(attended, gates, residual)
+
+    def store(self, x: Tensor, batch: ForwardBatch, cache: Any) -> tuple[Tensor, Tensor | None]:
+        """Caches the rows' keys and values. Returns their queries, and the logits of their output gates."""
         q, k, v = (rows.unflatten(1, (-1, self.width)) for rows in self.project(x))
         gates = None
         if self.output_gate:
             q, gates = q[:, 0::2], q[:, 1::2]
-        paging = batch.paging
-        if batch.key_ends is not None:
-            paging = replace(paging, ends=batch.key_ends)
         heads = Heads(k, v, q, self.k_gain, self.q_gain, self.eps, rotates_start=True)
-        self.ops.store(cache, heads, paging.slots, batch.cos_sin)
-        attended = self.ops.paged_attention(q, cache, paging, self.scale, self.cache_spec.window, self.sinks)
+        self.ops.store(cache, heads, batch.paging.slots, batch.cos_sin)
+        return q, gates
+
+    def add_output(self, attended: Tensor, gates: Tensor | None, residual: Tensor) -> None:
         if gates is not None:
             attended = self.ops.gate(attended, gates, "sigmoid")
         self.output.add_to(residual, attended.flatten(1), self.residual_scale)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from fixtures import copies, hybrids, qwen
+from fixtures import copies, hybrids
 from fixtures.drafts import widest  # noqa: F401
 from fixtures.miniatures import edited
 from fixtures.oracle import assert_matches, greedy
@@ -51,12 +51,8 @@ def test_an_image_and_a_video(tmp_path):
     with LLM(hybrids.vl(tmp_path), dtype="float32", max_num_batched_tokens=7) as llm:
         answer = chat_reply(llm, user(*parts), greedy())
 
-    video = qwen.video(frames, 1)
-    del video["video_second_per_grid"]
-    kinds = {qwen.IDS["<|image_pad|>"]: 1, qwen.IDS["<|video_pad|>"]: 2}
-    types = [kinds.get(token, 0) for token in answer.prompt_token_ids] + [0] * (len(answer.token_ids) - 1)
     model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32)
-    assert_matches(answer, model, 5e-4, mm_token_type_ids=torch.tensor([types]), **video, **qwen.images(photo))
+    assert_matches(answer, model, 5e-4, **hybrids.media_inputs(answer, photo, frames))
 
 
 def mixed_precision(name):

@@ -29,6 +29,11 @@ def hybrid_vl_network(checkpoint: Checkpoint, load: Loader, wanted: Wanted) -> N
     return with_vision_encoder(decoder, config.vision_config, checkpoint, load, wanted)
 
 
+def gated_delta_net(block: Loader, config: HybridTextConfig) -> GatedDeltaNet:
+    load = block.at("linear_attn").with_role(Role.ATTENTION if config.expert_count else Role.LINEAR)
+    return GatedDeltaNet(load, config.delta_net)
+
+
 def _decoder(config: HybridTextConfig, load: Loader, **overrides: Any) -> Decoder:
     """`overrides` are fields of `DecoderConfig`."""
     supports_only(config, attn_output_gate=True)
@@ -38,8 +43,7 @@ def _decoder(config: HybridTextConfig, load: Loader, **overrides: Any) -> Decode
     def layer(block: Loader, index: int) -> tuple[Attention, MLP]:
         if index not in recurrent_layers:
             return gqa_attention(block, config, index, qk_norm=True), dense_or_moe(block, config)
-        mixer_load = block.at("linear_attn").with_role(Role.ATTENTION if config.expert_count else Role.LINEAR)
-        return GatedDeltaNet(mixer_load, config.delta_net), dense_or_moe(block, config)
+        return gated_delta_net(block, config), dense_or_moe(block, config)
 
     sizes = decoder_config(config, gqa_rotary(config, load), norm_offset=config.norm_offset, mtp=_MTP, **overrides)
     return Decoder(load, sizes, layer)

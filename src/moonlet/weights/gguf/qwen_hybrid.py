@@ -21,6 +21,7 @@ ARCHITECTURES = {
     "qwen3next": "Qwen3NextForCausalLM",
     "qwen35": "Qwen3_5ForCausalLM",
     "qwen35moe": "Qwen3_5MoeForCausalLM",
+    "qwen4exp": "Qwen4ExpForCausalLM",  # `qwen_flash` has what is new in it.
 }
 # These are a block's names where they differ from Llama's.
 BLOCK: Names = {
