@@ -128,8 +128,8 @@ def test_an_adapter_on_the_new_layers(model, tmp_path, monkeypatch):
     modules += [f"mlp_hyper_connection.input_mix_weight_{name}" for name in ("down", "up")]
     adapted = adapters.adapted(flash.oracle(model, monkeypatch), tmp_path, target_modules=modules)
     with LLM(model, dtype="float32", enable_lora=True) as llm:
-        answer = generate_reply(llm, PROMPT, greedy(), lora_request=adapters.lora_request(tmp_path))
-    assert_matches(answer, adapted, 2e-4)
+        [output] = llm.generate(PROMPT, greedy(), lora_request=adapters.lora_request(tmp_path))
+    assert_matches(output.outputs[0].reply, adapted, 2e-4)
 
 
 @pytest.mark.parametrize(
