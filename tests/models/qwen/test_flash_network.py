@@ -7,12 +7,14 @@ from transformers.modeling_layers import MtpLayerHC
 from transformers.models.qwen4_exp import modeling_qwen4_exp as modeling
 
 from fixtures import adapters, copies, flash, hybrids
+from fixtures.dimensions import FLASH_NEXT, written
 from fixtures.drafts import NO_DRAFTS, widest  # noqa: F401
 from fixtures.miniatures import edited
 from fixtures.oracle import assert_matches, greedy
 from fixtures.replies import chat_reply, generate_reply
 from fixtures.samples import image_part, media_part, picture, user, video_file
 from moonlet import LLM, LoadError
+from moonlet.entrypoints.cli.main import main
 
 # It is four times the indexer's budget, and has the token at which n-grams start afresh: alone, twice, and at its end.
 PROMPT = [
@@ -160,3 +162,10 @@ def test_a_table_that_lacks_its_last_shard_is_refused(model, tmp_path):
     del tensors[f"{flash.TABLE}.shard_{flash.SHARDS - 1}.weight"]
     with pytest.raises(LoadError, match="384 rows, and the checkpoint's heads do not fit"):
         LLM(copies.resaved(model, tmp_path, tensors))
+
+
+def test_the_plan_counts_the_table_as_disk_and_not_as_memory(tmp_path, capsys):
+    """The table has 320 million rows of 160 values in 16 bits, and is larger than the machine."""
+    main(["plan", written(FLASH_NEXT, tmp_path), "--memory", "16GiB", "--quantization", "int4"])
+    printed = capsys.readouterr().out
+    assert "A table of 102 GB takes no memory" in printed and "experts are read from disk" in printed
