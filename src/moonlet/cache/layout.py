@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import NamedTuple
 
-from moonlet.cache.spec import CacheSpec, LayerSpec, PagedSpec, StateSpec, bytes_per_token
+from moonlet.cache.spec import CacheSpec, PagedSpec, StateSpec, bytes_per_token
 
 # Beyond its window, a running sequence is sure to have pages for this many tokens. It takes more if they are free.
 WINDOW_HEADROOM = 512
@@ -39,7 +39,7 @@ class CacheNeeds:
     @classmethod
     def of(
         cls,
-        decoder_specs: Sequence[LayerSpec],
+        decoder_specs: Sequence[CacheSpec],
         all_specs: Sequence[CacheSpec],
         element_bytes: int,
         scaled: bool,

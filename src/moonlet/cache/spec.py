@@ -17,12 +17,16 @@ class PagedSpec:
     value_width: int
     latent: bool = False  # The values are the first `value_width` elements of the keys, so they take no room.
     window: int | None = None  # If set, a token sees only this many keys, its own included.
+    # More floats for each token, of 16 bits or more, which the layer arranges within a page as it likes. If there are
+    # any, its cache is a pair: that of the keys and values, and a tensor with a row of these for each page.
+    extra_width: int = 0
 
     def bytes_per_token(self, element_bytes: int, scaled: bool) -> int:
+        extra_bytes = self.extra_width * max(2, element_bytes)
         if self.latent:
-            return self.heads * self.key_width * element_bytes
+            return self.heads * self.key_width * element_bytes + extra_bytes
         scale_bytes = 2 * _FLOAT32_BYTES if scaled else 0
-        return self.heads * ((self.key_width + self.value_width) * element_bytes + scale_bytes)
+        return self.heads * ((self.key_width + self.value_width) * element_bytes + scale_bytes) + extra_bytes
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.codec import Codec
 from moonlet.kernels.feedback import Group, round_group
 from moonlet.kernels.formats import WeightFormat
+from moonlet.kernels.index_cache import IndexCache, Selection
 from moonlet.kernels.low_rank import LowRankTable, low_rank
 from moonlet.kernels.matrix import Matrix, MatrixSpec
 from moonlet.kernels.platform import Platform
@@ -357,6 +358,45 @@ class Backend(ABC, Generic[Weight, Cache]):
         With a `window`, a token sees only that many keys, its own included, and what lies before them may hold
         anything. `sinks` has a float32 score for each query head, which joins the softmax and has no value.
         """
+
+    @abstractmethod
+    def store_index_keys(
+        self, cache: IndexCache, raw_keys: Tensor, slots: Tensor, cos_sin: Tensor, gain: Tensor, eps: float
+    ) -> None:
+        """Cache an indexer's `[tokens, width]`, and give each group that they finish its key.
+
+        That is the RMS norm of the mean of the group's raw keys, with its start rotated as for the group's first token.
+        """
+
+    @abstractmethod
+    def select_groups(self, q: Tensor, cache: IndexCache, paging: Paging, count: int) -> Selection:
+        """Each token's best `count` whole groups. Of groups with equal scores, the earlier ones are taken.
+
+        A group's score is the sum, over the heads of `q`, of those products with its key that are positive.
+        """
+
+    @abstractmethod
+    def sparse_attention(self, q: Tensor, cache: Cache, selection: Selection, group_size: int, scale: float) -> Tensor:
+        """Attention of each token over its own selection from the cache, which is not latent."""
+
+    @abstractmethod
+    def stream_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        """An RMS norm of each stream of `[tokens, streams, width]`, with a gain of `[streams, width]`.
+
+        In this op and the next three, a token's streams are adjacent in memory.
+        """
+
+    @abstractmethod
+    def mix_streams(self, x: Tensor, logits: Tensor) -> Tensor:
+        """The sum over the streams of x * sigmoid(logits)."""
+
+    @abstractmethod
+    def add_to_streams(self, streams: Tensor, branch: Tensor, logits: Tensor) -> None:
+        """Add `[tokens, width]` to each float32 stream, times 2 * sigmoid of its logit, and leave zeros in `branch`."""
+
+    @abstractmethod
+    def gate_by_match(self, queries: Tensor, keys: Tensor, value: Tensor) -> Tensor:
+        """`value` for each stream, times the sigmoid of the signed square root of query . key / sqrt(width)."""
 
     @abstractmethod
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moonlet.cache.spec import PagedSpec
-from moonlet.kernels import recurrent
+from moonlet.kernels import recurrent, sparse
+from moonlet.kernels import streams as stream_ops
 from moonlet.kernels.formats import GROUP_SIZE, PEAK_LEVELS, WeightFormat
+from moonlet.kernels.index_cache import IndexCache, Selection
 from moonlet.kernels.interface import (
     ACTIVATIONS,
     PAGE_SIZE,
@@ -271,6 +273,37 @@ class Reference(Backend[Stack, SlotCache]):
             begins = torch.zeros_like(ends) if window is None else (lengths - window).clamp(min=0)
             results.append(self._attend(q[start:stop], k, v, begins, ends, scale, sinks))
         return torch.cat(results)
+
+    def store_index_keys(
+        self, cache: IndexCache, raw_keys: Tensor, slots: Tensor, cos_sin: Tensor, gain: Tensor, eps: float
+    ) -> None:
+        sparse.store_index_keys(cache, raw_keys, slots, cos_sin, gain, eps)
+
+    def select_groups(self, q: Tensor, cache: IndexCache, paging: Paging, count: int) -> Selection:
+        return sparse.select_groups(q, cache, paging, count)
+
+    def sparse_attention(
+        self, q: Tensor, cache: SlotCache, selection: Selection, group_size: int, scale: float
+    ) -> Tensor:
+        places = torch.arange(selection.groups.shape[1] * group_size, device=q.device)
+        slots = selection.groups[:, places // group_size] * group_size + places % group_size
+        results = []
+        for query, own_slots, end in zip(q.split(1), slots, selection.lengths.split(1), strict=True):
+            k, v = (each.view(torch.uint8)[own_slots].view(each.dtype) for each in (cache.keys, cache.values))
+            results.append(self._attend(query, k, v, torch.zeros_like(end), end, scale, None))
+        return torch.cat(results)
+
+    def stream_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        return stream_ops.stream_norm(x, gain, eps).to(self.dtype)
+
+    def mix_streams(self, x: Tensor, logits: Tensor) -> Tensor:
+        return stream_ops.mix_streams(x, logits).to(self.dtype)
+
+    def add_to_streams(self, streams: Tensor, branch: Tensor, logits: Tensor) -> None:
+        stream_ops.add_to_streams(streams, branch, logits)
+
+    def gate_by_match(self, queries: Tensor, keys: Tensor, value: Tensor) -> Tensor:
+        return stream_ops.gate_by_match(queries, keys, value).to(self.dtype)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
         return self._attend(q, k, v, begins, ends, scale, None)

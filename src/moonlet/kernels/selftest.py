@@ -14,6 +14,7 @@ from torch import Tensor
 
 from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.formats import E2M1, INT4, INT5, INT8, ROW, Scatter, WeightFormat, for_rounded_activations
+from moonlet.kernels.index_cache import IndexCache, Selection
 from moonlet.kernels.interface import CPU_DEFAULT, EXACT, Heads, Ops, Paging, Routing
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.recurrent import Decay, DeltaInputs
@@ -39,7 +40,7 @@ def self_test(ops: Ops) -> Iterator[Verdict]:
         try:
             got, wanted = (check(backend, _random(ops.device)).float() for backend in (ops, reference))
             # Loose enough for int8 activations. A wrong instruction is off by far more.
-            limit = 0.1 if rounds_otherwise and op in ("store", "paged_attention") else 0.03
+            limit = 0.1 if rounds_otherwise and op in ("store", "paged_attention", "sparse_attention") else 0.03
             fault = None if (got - wanted).norm() < limit * wanted.norm() else "it disagrees with the reference"
         except Exception as error:  # compilers raise all kinds, and end their message with the cause
             fault = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2][:200]}"
@@ -165,6 +166,38 @@ def _paged_attention(latent: bool, ops: Ops, random: Random) -> Tensor:
     return ops.paged_attention(random(21, 2, 88), cache, paging, 0.1)
 
 
+def _index_cache(random: Random) -> IndexCache:
+    """It has three pages, with groups of four."""
+    return IndexCache.within(random(3, 16 * IndexCache.token_width(4, 24, 8)), 16, 4, 24, 8)
+
+
+def _store_index_keys(ops: Ops, random: Random) -> Tensor:
+    cache = _index_cache(random)
+    ops.store_index_keys(cache, random(40, 24), _indices(ops, range(2, 42)), random(40, 8), random(24), 1e-5)
+    return cache.keys
+
+
+def _select_groups(ops: Ops, random: Random) -> Tensor:
+    lengths = _indices(ops, [48, 3, 46])
+    paging = Paging(lengths, lengths, _indices(ops, [0, 1, 2, 3]), _indices(ops, [[2, 0, 1]] * 3), 3)
+    groups, selected_lengths = ops.select_groups(random(3, 4, 24), _index_cache(random), paging, 3)
+    return torch.cat((groups.flatten(), selected_lengths)).sin()
+
+
+def _sparse_attention(ops: Ops, random: Random) -> Tensor:
+    cache = ops.new_cache(PagedSpec(1, 32, 32), 2)
+    ops.store(cache, Heads(random(32, 1, 32), random(32, 1, 32)), _indices(ops, range(32)))
+    selection = Selection(_indices(ops, [[1, 6, 7], [4, 5, 5]]), _indices(ops, [11, 8]))
+    return ops.sparse_attention(random(2, 2, 32), cache, selection, 4, 0.1)
+
+
+def _add_to_streams(ops: Ops, random: Random) -> Tensor:
+    streams = random(3, 4, 40)
+    branch = random(3, 40)
+    ops.add_to_streams(streams, branch, random(3, 4))
+    return torch.cat((streams, branch[:, None]), dim=1)
+
+
 def _state_batch(ops: Ops) -> StateBatch:
     """A decoding sequence, and a prompt whose last two rows are tentative."""
     return StateBatch(_indices(ops, [0, 1, 41]), _indices(ops, [1, 0]), _indices(ops, [1, 38]), decoding=1)
@@ -250,6 +283,13 @@ _CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
     "packed attention": ("packed_attention", _packed_attention),
     "paged attention": ("paged_attention", partial(_paged_attention, False)),
     "latent attention": ("paged_attention", partial(_paged_attention, True)),
+    "index write": ("store_index_keys", _store_index_keys),
+    "group selection": ("select_groups", _select_groups),
+    "sparse attention": ("sparse_attention", _sparse_attention),
+    "stream norm": ("stream_norm", lambda ops, random: ops.stream_norm(random(3, 4, 40), random(4, 40), 1e-5)),
+    "stream mix": ("mix_streams", lambda ops, random: ops.mix_streams(*random(2, 3, 4, 40))),
+    "stream update": ("add_to_streams", _add_to_streams),
+    "match gate": ("gate_by_match", lambda ops, random: ops.gate_by_match(*random(2, 3, 4, 40), random(3, 40))),
     "causal convolution": ("causal_conv", _causal_conv),
     "delta rule": ("delta_rule", _delta_rule),
     "gate": ("gate", _gate),

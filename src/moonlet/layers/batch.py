@@ -23,6 +23,7 @@ class Extent(NamedTuple):
 class ForwardBatch:
     """A row is one token of the step. The rows of a sequence are consecutive."""
 
+    tokens: Tensor  # int32 [rows]. Only a decoder's first stage has the true ones.
     positions: Tensor  # [rows, axes]
     cos_sin: Tensor  # [rows, rotary width]
     paging: Paging

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from moonlet.cache.spec import LayerSpec, PagedSpec
+from moonlet.cache.spec import CacheSpec, LayerSpec, PagedSpec
 from moonlet.distributed.rank import Rank
 from moonlet.kernels.interface import Ops, move_into
 from moonlet.layers.batch import ForwardBatch
@@ -83,7 +83,7 @@ class LayerStack(Protocol):
     branch_width: int  # of what a branch adds, which is what tensor-parallel ranks sum
 
     @property
-    def cache_specs(self) -> Sequence[LayerSpec]: ...
+    def cache_specs(self) -> Sequence[CacheSpec]: ...
 
     def forward(self, hidden: Tensor, batch: ForwardBatch, caches: Sequence[Any]) -> None:
         """Takes `[rows, row_width]` through this rank's layers in place. `caches` has one for each cache spec."""
@@ -160,7 +160,7 @@ class Decoder:
         return Block(load, *self._layer(load, index), self.residual.connections(load, index))
 
     @property
-    def cache_specs(self) -> list[LayerSpec]:
+    def cache_specs(self) -> list[CacheSpec]:
         return [block.attention.cache_spec for block in self.blocks]
 
     def embed_rows(self, tokens: Tensor, rows: Tensor) -> None:

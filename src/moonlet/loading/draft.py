@@ -9,7 +9,6 @@ from moonlet.kernels.reference import Reference
 from moonlet.models.eagle3 import Eagle3
 from moonlet.models.eagle3_config import draft_config
 from moonlet.models.family import Network
-from moonlet.models.mtp import MtpHead
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader, WeightInfo
 from moonlet.weights.opening import open_checkpoint
@@ -64,7 +63,7 @@ def with_mtp_head(network: Network, load: Loader) -> Network:
         return network
     load = replace(load, prefix=decoder.prefix)
     try:
-        MtpHead(names, _probe_of(load), decoder)
+        network.mtp_head(names, _probe_of(load), decoder)
     except LoadError:
         return network
 
@@ -73,7 +72,7 @@ def with_mtp_head(network: Network, load: Loader) -> Network:
         return network
     # Engines that share experts draft at different times, so each has the head's experts to itself.
     own_engine = replace(load.rank, dp_rank=0, dp_size=1, engines=None)
-    return replace(network, draft=MtpHead(names, replace(load, rank=own_engine, read_share=0), decoder))
+    return replace(network, draft=network.mtp_head(names, replace(load, rank=own_engine, read_share=0), decoder))
 
 
 def _probe_of(load: Loader) -> Loader:

@@ -86,6 +86,11 @@ class MemoryNeeds:
         return sum(weight.essential_bytes for weight in self.weights)
 
     @property
+    def table_bytes(self) -> int:
+        """The size of the tables that stay in the checkpoint's files."""
+        return sum(weight.table_bytes for weight in self.weights)
+
+    @property
     def read_bytes(self) -> float:
         """What one decoded token reads, on average."""
         return sum(weight.read_bytes for weight in self.weights)

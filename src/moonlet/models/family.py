@@ -11,6 +11,7 @@ from moonlet.inputs.media.reader import MediaReader
 from moonlet.inputs.prompt import MediaItem
 from moonlet.layers.decoder import Decoder
 from moonlet.models.draft_model import DraftModel
+from moonlet.models.mtp import MtpHead, MtpLayer
 from moonlet.models.pooling.heads import Dense
 from moonlet.models.pooling.spec import PoolingSpec
 from moonlet.models.pooling.text_encoder import TextEncoder
@@ -53,6 +54,7 @@ class Network:
     blanks: Mapping[str, Tensor] = field(default_factory=dict)  # a small item of each kind, for the warm-up
     draft_layers: tuple[int, ...] = ()  # the layers whose input states a draft model reads
     draft: DraftModel | None = None  # on the first stage; EAGLE-3 is on rank 0 alone
+    mtp_head: type[MtpLayer] = MtpHead  # what is built from `DecoderConfig.mtp`, if the engine drafts with it
     pooling_head: list[Dense] | None = None  # what follows the last final state, if the network pools
 
     @property

@@ -75,6 +75,13 @@ _ENTRIES = [
         sees=True,
         has_experts=True,
     ),
+    Entry(
+        "Qwen3.8-Flash-Next",
+        {"Qwen4ExpForConditionalGeneration": qwen.FLASH_VL, "Qwen4ExpForCausalLM": qwen.FLASH_TEXT},
+        "Qwen/Qwen3.8-Flash-Next",
+        sees=True,
+        has_experts=True,
+    ),
     Entry("Qwen3-Next", {"Qwen3NextForCausalLM": qwen.NEXT}, "Qwen/Qwen3-Next-80B-A3B-Instruct", has_experts=True),
     Entry("Qwen2.5", {"Qwen2ForCausalLM": qwen.QWEN2, "Qwen2MoeForCausalLM": qwen.QWEN2}, "Qwen/Qwen2.5-7B-Instruct"),
     Entry(

@@ -48,6 +48,7 @@ class WeightInfo(NamedTuple):
     role: Role = Role.LINEAR
     layer: int | None = None  # set for routed experts, which may be offloaded
     format_name: str | None = None  # such as "int4"; None for norms and biases
+    table_bytes: int = 0  # of a table that takes no memory, since its rows are read from the checkpoint's files
 
 
 @dataclass(frozen=True)

@@ -158,6 +158,7 @@ def build_batch(
         bounds=bounds,
     )
     return ForwardBatch(
+        tokens=indices.tokens[:rows],
         positions=positions,
         cos_sin=model.cos_sin(positions),
         paging=paging,
@@ -207,7 +208,7 @@ def fixed_batch(model: LayerStack, pages: Sequence[Sequence[int]], spans: Sequen
     query_starts = [0, *accumulate(map(len, spans))]
     extents = _extents(query_starts, [span.stop for span in spans])
     indices = Indices(
-        tokens=None,
+        tokens=_upload_int32([0] * len(places), device),
         slots=_upload_int32(slots, device),
         lengths=_upload_int32([place + 1 for place in places], device),
         query_starts=_upload_int32(query_starts, device),

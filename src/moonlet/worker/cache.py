@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moonlet.cache.spec import HiddenStateSpec, PagedSpec
-from moonlet.kernels.interface import PAGE_SIZE, Ops
+from moonlet.kernels.interface import PAGE_SIZE, Ops, Paged
 from moonlet.kernels.transfer import Download, upload
 
 _WORD_BYTES = 8
@@ -44,14 +44,7 @@ class StateCache:
 
     def allocate(self, specs: Sequence[PagedSpec | HiddenStateSpec]) -> list[Any]:
         """Returns a new cache for each spec, with undefined contents."""
-        caches = [self._new_cache(spec) for spec in specs]
-        for cache in caches:
-            for view in cache.page_views:
-                self._add_view(view)
-                # Kernels count on the scales of an integer cache being finite, even those of unused slots.
-                if view.dtype == cache.page_views[0].dtype:
-                    self._plain_views.append(view)
-        return caches
+        return [self._new_cache(spec) for spec in specs]
 
     def reserve_snapshots(self, state_bytes: int, num_pages: int) -> int:
         """Lets that many pages hold a snapshot of `state_bytes`, and returns the size that it has there.
@@ -115,6 +108,26 @@ class StateCache:
 
     def _new_cache(self, spec: PagedSpec | HiddenStateSpec) -> Any:
         num_pages = self.spare_page + 1
+        cache: Paged
         if isinstance(spec, HiddenStateSpec):
-            return HiddenStateCache(self._ops.empty((num_pages * PAGE_SIZE, spec.width), torch.float32))
-        return self._ops.new_cache(spec, num_pages)
+            cache = HiddenStateCache(self._ops.empty((num_pages * PAGE_SIZE, spec.width), torch.float32))
+        else:
+            cache = self._ops.new_cache(spec, num_pages)
+        self._add_views(cache.page_views)
+        if isinstance(spec, HiddenStateSpec) or not spec.extra_width:
+            return cache
+        extras = self._ops.empty((num_pages, PAGE_SIZE * spec.extra_width), self._extras_dtype())
+        self._add_views([extras])
+        return cache, extras
+
+    def _add_views(self, views: Sequence[Tensor]) -> None:
+        for view in views:
+            self._add_view(view)
+            # Kernels count on the scales of an integer cache being finite, even those of unused slots.
+            if view.dtype == views[0].dtype:
+                self._plain_views.append(view)
+
+    def _extras_dtype(self) -> torch.dtype:
+        if self._ops.cache_dtype.itemsize > 1:
+            return self._ops.cache_dtype
+        return torch.bfloat16 if self._ops.dtype == torch.bfloat16 else torch.float16

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from moonlet.cache.layout import CacheLayout
-from moonlet.cache.spec import LayerSpec, PagedSpec, StateSpec
+from moonlet.cache.spec import CacheSpec, HiddenStateSpec, PagedSpec, StateSpec
 from moonlet.kernels.interface import PAGE_SIZE, Ops
 from moonlet.worker.cache import StateCache
 from moonlet.worker.page_table import PageTable
@@ -14,7 +14,7 @@ class LayerCaches:
     def __init__(
         self,
         ops: Ops,
-        specs: Sequence[LayerSpec],
+        specs: Sequence[CacheSpec],
         cache: StateCache,
         layout: CacheLayout,
         *,
@@ -39,6 +39,9 @@ class LayerCaches:
         for spec in specs:
             if isinstance(spec, StateSpec):
                 self.by_layer.append(next(recurrent_caches))
+                self.table_of_layer.append(0)
+            elif isinstance(spec, HiddenStateSpec):  # As the layout expects, it comes too late to hold snapshots.
+                self.by_layer += cache.allocate([spec])
                 self.table_of_layer.append(0)
             else:
                 place = next(remaining_places)

@@ -40,7 +40,7 @@ def disk_lines(layout: Layout) -> Iterator[str]:
     if checkpoint.has_weights:
         download = _download_bytes(checkpoint)
     else:
-        download = layout.changed(quantization=None, dtype="auto").whole.weight_bytes
+        download = layout.changed(quantization=None, dtype="auto").whole.weight_bytes + layout.whole.table_bytes
     if spec.draft:
         download += _download_bytes(spec.draft)
     if spec.has_dummy_weights:
@@ -54,6 +54,8 @@ def disk_lines(layout: Layout) -> Iterator[str]:
         who = "each machine" if spec.settings.parallel.nnodes > 1 else "it"
         line += f", so {who} needs {size(download + repacked)} of disk"
     yield f"{line}."
+    if layout.whole.table_bytes:
+        yield f"A table of {size(layout.whole.table_bytes)} takes no memory: its rows are read from the model's files."
     if download and spec.settings.model.quantization in QUANTIZED:
         yield (
             "A checkpoint that is already quantized is a smaller download. Name one in place of the model, without "

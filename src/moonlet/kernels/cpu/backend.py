@@ -15,6 +15,7 @@ from moonlet.kernels.cpu.panels import TYPES, PanelPacker, Panels
 from moonlet.kernels.cpu.recording import Recording, Scratch
 from moonlet.kernels.feedback import Group
 from moonlet.kernels.formats import GROUP_SIZE, PEAK_LEVELS, ROW, WeightFormat
+from moonlet.kernels.index_cache import IndexCache, Selection
 from moonlet.kernels.interface import (
     EXACT,
     PAGE_SIZE,
@@ -258,6 +259,49 @@ class Native(Backend[Panels, Pages]):
         window_and_sinks = _indices(paging.lengths), window or 0, sinks
         return self._attend(q, cache, paging.query_starts, paging.page_table, None, ends, scale, window_and_sinks)
 
+    def store_index_keys(
+        self, cache: IndexCache, raw_keys: Tensor, slots: Tensor, cos_sin: Tensor, gain: Tensor, eps: float
+    ) -> None:
+        assert raw_keys.shape[1:] == gain.shape == cache.keys.shape[2:] and cos_sin.shape[1] == cache.cos_sin.shape[2]
+        rows = *_rows(raw_keys), *_rows(cos_sin)
+        self._call("store_index_keys", *_index_cache(cache), *rows, _indices(slots), _floats(gain), float(eps))
+
+    def select_groups(self, q: Tensor, cache: IndexCache, paging: Paging, count: int) -> Selection:
+        assert q.shape[2] == cache.keys.shape[2] and len(paging.lengths) == len(q)
+        selection = Selection(self.empty((len(q), count + 1), torch.int32), self.empty((len(q),), torch.int32))
+        layout = *map(_indices, (paging.query_starts, paging.page_table, paging.lengths)), *paging.page_table.shape
+        self._call("select_groups", *_rows(q), *_index_cache(cache), *layout, count, *selection)
+        return selection
+
+    def sparse_attention(self, q: Tensor, cache: Pages, selection: Selection, group_size: int, scale: float) -> Tensor:
+        assert q.shape[2] == cache.shape.key_width and not cache.shape.latent and group_size % 2 == 0
+        out = self.empty((*q.shape[:2], cache.shape.value_width))
+        layout = *map(_indices, selection), selection.groups.shape[1], group_size
+        self._call("sparse_attention", *_rows(q), *_rows(out), *cache.fields, *layout, float(scale))
+        return out
+
+    def stream_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        assert gain.shape == x.shape[1:]
+        out = self.empty(x.shape)
+        self._call("stream_norm", *_rows(x), *_rows(out), _floats(gain), float(eps))
+        return out
+
+    def mix_streams(self, x: Tensor, logits: Tensor) -> Tensor:
+        assert logits.shape == x.shape
+        out = self.empty((len(x), x.shape[2]))
+        self._call("mix_streams", *_rows(x), *_rows(logits), *_rows(out))
+        return out
+
+    def add_to_streams(self, streams: Tensor, branch: Tensor, logits: Tensor) -> None:
+        assert logits.shape == streams.shape[:2] and branch.shape == streams.shape[::2]
+        self._call("add_to_streams", *_rows(streams), *_rows(branch), *_rows(logits))
+
+    def gate_by_match(self, queries: Tensor, keys: Tensor, value: Tensor) -> Tensor:
+        assert keys.shape == queries.shape and value.shape == queries.shape[::2]
+        out = self.empty(queries.shape)
+        self._call("gate_by_match", *_rows(queries), *_rows(keys), *_rows(value), *_rows(out))
+        return out
+
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
         """The paged kernel, on a cache that lasts for this call."""
         count = -(-len(k) // PAGE_SIZE)
@@ -377,6 +421,13 @@ def _rows(x: Tensor | None) -> tuple[Any, ...]:
 def _sequences(batch: StateBatch) -> tuple[Field, ...]:
     """`StateBatch` in recurrent.h."""
     return _indices(batch.query_starts), _indices(batch.slots), _indices(batch.num_kept), len(batch.slots)
+
+
+def _index_cache(cache: IndexCache) -> tuple[Field, ...]:
+    """`IndexCache` in indexer.h."""
+    assert cache.keys.dtype in (torch.float32, torch.float16)
+    sizes = cache.keys.stride(0), cache.group_size, cache.keys.shape[2], cache.cos_sin.shape[2]
+    return cache.keys, cache.cos_sin, cache.raw_keys, TYPES[cache.keys.dtype], *sizes
 
 
 def _floats(x: Tensor) -> Tensor:

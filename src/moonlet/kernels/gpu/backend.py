@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from moonlet.kernels.codec import Codec
-from moonlet.kernels.gpu import experts, matmul, packing, paged, recurrent, rotary, rowwise
+from moonlet.kernels.gpu import experts, matmul, packing, paged, recurrent, rotary, rowwise, sparse
+from moonlet.kernels.gpu import streams as stream_kernels
 from moonlet.kernels.gpu.attention import AttentionCall
 from moonlet.kernels.gpu.blend import blend_norm
 from moonlet.kernels.gpu.card import Card
-from moonlet.kernels.gpu.checks import trial
+from moonlet.kernels.gpu.checks import sparse_trial, trial
 from moonlet.kernels.gpu.checks.choices import KernelChoices, checked
 from moonlet.kernels.gpu.codec import TritonCodec
 from moonlet.kernels.gpu.delta_rule import delta_rule
@@ -24,6 +25,7 @@ from moonlet.kernels.gpu.routing import route
 from moonlet.kernels.gpu.sample import sample
 from moonlet.kernels.gpu.situ import apply_situ
 from moonlet.kernels.gpu.stream import Stream
+from moonlet.kernels.index_cache import IndexCache, Selection
 from moonlet.kernels.interface import (
     Activation,
     GateActivation,
@@ -207,6 +209,48 @@ class Triton(Floor):
         call = AttentionCall(self.stream, self._narrow(q), cache.keys, cache.values, scale, cache.latent)
         paged.paged_attention(call, paging, window, sinks)
         return call.out
+
+    @checked(
+        raw_keys=trial.rows, cache=sparse_trial.written_index, slots=sparse_trial.slots_in_order, cos_sin=trial.rows
+    )
+    def store_index_keys(
+        self, cache: IndexCache, raw_keys: Tensor, slots: Tensor, cos_sin: Tensor, gain: Tensor, eps: float
+    ) -> None:
+        sparse.store_index_keys(self.stream, cache, raw_keys, slots, cos_sin, gain, eps)
+
+    @checked(_NEAR_TIES, q=trial.rows, cache=sparse_trial.full_index, paging=trial.ragged_paging)
+    def select_groups(self, q: Tensor, cache: IndexCache, paging: Paging, count: int) -> Selection:
+        if self.warming_up and not trial.only_decodes(paging):
+            self.select_groups(q, cache, replace(paging, decoding=len(paging.page_table)), count)
+        return sparse.select_groups(self.stream, self._narrow(q), cache, paging, count)
+
+    @checked(q=trial.rows, cache=trial.full_cache, selection=sparse_trial.selection)
+    def sparse_attention(
+        self, q: Tensor, cache: SlotCache, selection: Selection, group_size: int, scale: float
+    ) -> Tensor:
+        return sparse.sparse_attention(self.stream, self._narrow(q), cache, selection, group_size, scale)
+
+    @checked(x=trial.rows)
+    def stream_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        out = self.empty(x.shape)
+        stream_kernels.stream_norm(self.stream, x, gain, eps, out)
+        return out
+
+    @checked(x=trial.rows, logits=trial.rows)
+    def mix_streams(self, x: Tensor, logits: Tensor) -> Tensor:
+        out = self.empty((len(x), x.shape[2]))
+        stream_kernels.mix_streams(self.stream, x, logits, out)
+        return out
+
+    @checked(streams=trial.updated, branch=trial.updated, logits=trial.rows)
+    def add_to_streams(self, streams: Tensor, branch: Tensor, logits: Tensor) -> None:
+        stream_kernels.add_to_streams(self.stream, streams, branch, logits)
+
+    @checked(queries=trial.rows, keys=trial.rows, value=trial.rows)
+    def gate_by_match(self, queries: Tensor, keys: Tensor, value: Tensor) -> Tensor:
+        out = self.empty(queries.shape)
+        stream_kernels.gate_by_match(self.stream, queries, keys, value, out)
+        return out
 
     @checked(q=trial.any_heads, k=trial.any_heads, v=trial.any_heads, begins=trial.first_keys, ends=trial.key_ends)
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:

@@ -9,7 +9,7 @@ from gguf import ExpertGatingFuncType
 
 from moonlet.common.errors import LoadError
 from moonlet.weights.checkpoint import Config, UnknownArchitecture
-from moonlet.weights.gguf import kimi_hybrid, qwen_hybrid
+from moonlet.weights.gguf import kimi_hybrid, qwen_flash, qwen_hybrid
 from moonlet.weights.gguf.header import Header, Metadata
 from moonlet.weights.gguf.names import Names, Views, numbered, renamed, under, views_of
 from moonlet.weights.gguf.tensors import GgufTensor, OffsetGain, View
@@ -66,6 +66,9 @@ class GgufDecoder:
         layers = self.config["num_hidden_layers"] + self.config.get("num_nextn_predict_layers", 0)
         ends = {"token_embd": f"{body}.embed_tokens", "output_norm": f"{body}.norm", "output": head}
         ends["rope_freqs"] = "rope_freqs"
+        if self.architecture == qwen_flash.ARCHITECTURE:
+            block = block | qwen_flash.BLOCK
+            ends |= qwen_flash.outer_names(self.config, body)
         if self.architecture in qwen_hybrid.ARCHITECTURES:
             block = block | qwen_hybrid.BLOCK
             ends |= qwen_hybrid.mtp_names(self.config, block)
@@ -81,6 +84,9 @@ def decoder_of(header: Header, name: str) -> GgufDecoder:
         raise UnknownArchitecture(name, str(architecture), bool(header.metadata.get(f"{architecture}.expert_count")))
     keys = header.under(f"{architecture}.")
     views = views_of(header)
+    if architecture == qwen_flash.ARCHITECTURE:
+        config = qwen_flash.config_of(keys, views, _shared_config(keys, views))
+        return GgufDecoder(architecture, config, qwen_flash.original_tensors(keys, views, config))
     if architecture in qwen_hybrid.ARCHITECTURES:
         config = qwen_hybrid.config_of(architecture, keys, views, _shared_config(keys, views))
         return GgufDecoder(architecture, config, qwen_hybrid.original_tensors(architecture, views, config))

@@ -205,6 +205,8 @@ def _qwen_vl(text: GgufDecoder, file: _Mmproj) -> GgufModel:
     vision, tensors, names = _qwen_vision(text, file, "deepstack_merger_list", ("norm", "linear_fc1", "linear_fc2"))
     series = "Qwen3_5" if text.architecture.startswith("qwen35") else "Qwen3VL"
     architecture = f"{series}{'Moe' if 'num_experts' in text.config else ''}ForConditionalGeneration"
+    if text.architecture == "qwen4exp":
+        architecture = "Qwen4ExpForConditionalGeneration"
     processor = {
         "image_processor": file.normalization | {"size": {"shortest_edge": 65_536, "longest_edge": 16_777_216}},
         "video_processor": file.normalization,
@@ -297,7 +299,7 @@ _PROJECTORS = {
     "kimik25": _Projector(("deepseek2",), "<|media_begin|>", _kimi_k25),
     "kimivl": _Projector(("deepseek2",), "<|media_start|>", _kimi_vl),
     "qwen2.5vl_merger": _Projector(("qwen2vl",), "<|image_pad|>", _qwen2_5_vl),
-    "qwen3vl_merger": _Projector(("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"), "<|image_pad|>", _qwen),
+    "qwen3vl_merger": _Projector(("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe", "qwen4exp"), "<|image_pad|>", _qwen),
 }
 
 

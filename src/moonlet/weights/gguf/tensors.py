@@ -62,7 +62,7 @@ class View(GgufTensor):
         count, inputs = flattened(self.shape)
         numbers = range(count)[rows]
         step = max(1, _WEIGHTS_PER_READ // inputs) if self.format.quantized else count
-        return Matrix.join([self._read(numbers[at : at + step], inputs) for at in range(0, len(numbers), step)])
+        return Matrix.join([self._read(numbers[at : at + step]) for at in range(0, len(numbers), step)])
 
     def stored(self) -> StoredMatrix:
         on_disk = self.record.type.name, 8 * self.record.nbytes / math.prod(self.record.shape)
@@ -87,24 +87,33 @@ class View(GgufTensor):
         inner = self.stored_rows or (lambda rows: rows)
         return replace(self, shape=shape, stored_rows=lambda numbers: inner(rows(numbers)))
 
-    def _read(self, rows: range, inputs: int) -> Matrix:
+    @property
+    def row_bytes(self) -> FileTensor:
+        """The whole tensor in the file, as the bytes of each row."""
         record = self.record
-        num_rows = math.prod(record.shape) // inputs
-        data = FileTensor(record.path, record.offset, torch.uint8, (num_rows, record.nbytes // num_rows)).read()
+        num_rows = math.prod(record.shape) // flattened(self.shape)[1]
+        return FileTensor(record.path, record.offset, torch.uint8, (num_rows, record.nbytes // num_rows))
+
+    def _read(self, rows: range) -> Matrix:
+        data = self.row_bytes.read()
         numbers = torch.arange(rows.start, rows.stop)
         if self.stored_rows:
             numbers = self.stored_rows(numbers)
             data = data.index_select(0, numbers)
         else:
             data = data[rows.start : rows.stop]
+        return self.unpacked(data, numbers)
 
+    def unpacked(self, data: Tensor, numbers: Tensor) -> Matrix:
+        """`data` are those rows of `row_bytes` that have these numbers."""
+        record = self.record
         unpack = TYPES[record.type].unpack
         if not unpack:
             return Matrix(self.format, data.view(self.format.dtype))
-        parts = {name: part.reshape(len(rows), -1) for name, part in unpack(data.view(-1, record.block_bytes)).items()}
+        parts = {name: part.reshape(len(data), -1) for name, part in unpack(data.view(-1, record.block_bytes)).items()}
         if self.scale:
             scales = self.scale.read().view(-1, 1)
-            parts["super_scales"] = scales[numbers * len(scales) // num_rows]
+            parts["super_scales"] = scales[numbers * len(scales) // self.row_bytes.shape[0]]
         return Matrix.from_codes(self.format, **parts) if "codes" in parts else Matrix(self.format, **parts)
 
 

@@ -5,6 +5,7 @@
 #include "embed.h"
 #include "experts.h"
 #include "feedback.h"
+#include "indexer.h"
 #include "interleave.h"
 #include "linear.h"
 #include "low_rank.h"
@@ -14,6 +15,8 @@
 #include "refine.h"
 #include "rowwise.h"
 #include "sample.h"
+#include "sparse_attention.h"
+#include "streams.h"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -66,6 +69,13 @@ EXPORT const Op moonlet_route = op<Route>();
 EXPORT const Op moonlet_shorten = op<Shorten>();
 EXPORT const Op moonlet_situ = op<ApplySitu>();
 EXPORT const Op moonlet_snake = op<Snake>();
+EXPORT const Op moonlet_store_index_keys = op<StoreIndexKeys>();
+EXPORT const Op moonlet_select_groups = op<SelectGroups>();
+EXPORT const Op moonlet_sparse_attention = op<SparseAttention>();
+EXPORT const Op moonlet_stream_norm = op<StreamNorm>();
+EXPORT const Op moonlet_mix_streams = op<MixStreams>();
+EXPORT const Op moonlet_add_to_streams = op<AddToStreams>();
+EXPORT const Op moonlet_gate_by_match = op<GateByMatch>();
 EXPORT const Op moonlet_store = op<Store>();
 EXPORT const Op moonlet_tune = op<Tune>();
 EXPORT const Op moonlet_cos_sin = op<CosSin>();

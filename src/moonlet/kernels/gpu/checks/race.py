@@ -25,7 +25,7 @@ _ELEMENTS_IN_A_TRIAL = 2**25  # in any one argument, which leaves a vocabulary's
 # The floor must take under this share of the kernel's time. Times are noisy, and a kernel can share a launch.
 _CLEARLY_FASTER = 0.9
 # Its paged attention pads every sequence to the longest and records graphs while serving, which no trial shows.
-_CLEARLY_FASTER_BY_OP = {"paged_attention": 0.25}
+_CLEARLY_FASTER_BY_OP = {"paged_attention": 0.25, "select_groups": 0.25}
 _PASSING_CAUSES = OSError, MemoryError, subprocess.SubprocessError
 
 

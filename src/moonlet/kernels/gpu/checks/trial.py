@@ -188,7 +188,7 @@ def shuffled_slots(trial: Trial, like: Tensor) -> Tensor:
 
 
 def full_cache(trial: Trial, like: SlotCache) -> SlotCache:
-    cache = _new_cache(trial, like, _cache_pages(trial))
+    cache = _new_cache(trial, like, cache_pages(trial))
     for stored in _stored(cache):
         stored.copy_(trial.random(stored.shape, stored.dtype))
     return cache
@@ -202,7 +202,7 @@ def only_decodes(paging: Paging) -> bool:
 def ragged_paging(trial: Trial, like: Paging) -> Paging:
     """A step that only decodes gets sequences of many lengths. Any other gets every kind that a padded step has."""
     tokens = trial.tokens
-    context = trial.context + min(trial.arguments["window"] or 0, trial.context)
+    context = trial.context + min(trial.arguments.get("window") or 0, trial.context)
     if only_decodes(like):
         longest = min(context, _MOST_DECODED_KEYS // tokens)
         counts = [1] * tokens
@@ -212,7 +212,7 @@ def ragged_paging(trial: Trial, like: Paging) -> Paging:
         counts = [1, tokens // 2, (tokens - 1) // 2, 0]
         cached = [context // 2, 0, context, 0]
     lengths = [before + 1 + index for before, count in zip(cached, counts, strict=True) for index in range(count)]
-    table = trial.host_random.integers(0, _cache_pages(trial), (len(counts), blocks(max(lengths), PAGE_SIZE)))
+    table = trial.host_random.integers(0, cache_pages(trial), (len(counts), blocks(max(lengths), PAGE_SIZE)))
     starts = trial.indices([0, *accumulate(counts)])
     decoding = tokens if only_decodes(like) else 0
     return Paging(trial.indices([0] * tokens), trial.indices(lengths), starts, trial.indices(table), decoding)
@@ -237,7 +237,7 @@ def state_batch(trial: Trial, like: StateBatch) -> StateBatch:
     return StateBatch(trial.indices(starts), trial.indices(slots), trial.indices(num_kept), decoding)
 
 
-def _cache_pages(trial: Trial) -> int:
+def cache_pages(trial: Trial) -> int:
     return 4 * trial.context // PAGE_SIZE
 
 

@@ -15,17 +15,19 @@ import torch
 from torch import Tensor
 
 from moonlet.kernels.gpu.arrangement import Arranged, arrange
-from moonlet.kernels.gpu.floor import recurrent
+from moonlet.kernels.gpu.floor import recurrent, sparse
 from moonlet.kernels.gpu.floor.attention import PagedCall, attention
-from moonlet.kernels.gpu.floor.bounds import BoundsReader
+from moonlet.kernels.gpu.floor.bounds import BoundsReader, StepBounds
 from moonlet.kernels.gpu.floor.low_rank import low_rank_updates
 from moonlet.kernels.gpu.floor.products import Products
+from moonlet.kernels.index_cache import IndexCache, Selection
 from moonlet.kernels.interface import Activation, Paging, Precision, SwigluVariant
 from moonlet.kernels.low_rank import LowRankTable, matrices_met, write_updates
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.platform import Platform
 from moonlet.kernels.recurrent import Decay, DeltaInputs
 from moonlet.kernels.reference import Reference, SlotCache
+from moonlet.kernels.sparse import as_paging
 from moonlet.kernels.state_batch import StateBatch
 from moonlet.kernels.transfer import borrowed
 
@@ -135,6 +137,15 @@ class Floor(Reference):
     ) -> Tensor:
         call = PagedCall(self.products, q.to(self.dtype), cache, paging, scale, window, sinks)
         return call.run(self.bounds.read(paging))
+
+    def select_groups(self, q: Tensor, cache: IndexCache, paging: Paging, count: int) -> Selection:
+        return sparse.select_groups(q, cache, paging, count, self.bounds.read(paging))
+
+    def sparse_attention(
+        self, q: Tensor, cache: SlotCache, selection: Selection, group_size: int, scale: float
+    ) -> Tensor:
+        call = PagedCall(self.products, q.to(self.dtype), cache, as_paging(selection), scale, None, None, group_size)
+        return call.run(StepBounds(len(q), selection.groups.shape[1] * group_size))
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor, scale: float) -> Tensor:
         return attention(q.to(self.dtype), k.to(self.dtype), v.to(self.dtype), begins, ends, scale)
