@@ -1,6 +1,6 @@
 // What every op shares.
 //
-// An op is a struct of arguments with a `run` method that all threads of the team enter together.
+// An op is a struct of arguments with a `run` method, which hands its work to a `Team` as tasks.
 // Python lays the struct out, so every field is 8 bytes wide and their order is the interface.
 #pragma once
 
