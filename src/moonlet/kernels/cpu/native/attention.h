@@ -138,7 +138,7 @@ struct Attention {
     for (int32_t key = task.begin / block_keys * block_keys; key < task.end || sums == totals; sums = later) {
       for (int r = 0; r < count; r++) queries[r].start(sums + r * stride, stride);
       for (const int32_t stop = std::min(task.end, (key / split_keys + 1) * split_keys); key < stop; key += block_keys) {
-        const Keys keys(cache, find(task, next, key), latent_values);
+        Keys keys(cache, find(task, next, key), latent_values);
         for (int r = 0; r < count;) r += attend(keys, queries + r, count - r);
       }
       for (int r = 0; r < count; r++) {
@@ -154,10 +154,12 @@ struct Attention {
   }
 
   // Takes the largest tile that fits, and returns its size. Every size lengthens the build, so few are odd.
-  template <class Keys, int Size = tile_tokens> static int attend(const Keys& keys, Query* queries, int left) {
+  // The last seven or eight queries go in two small tiles, which fetch ahead, and not in a large and a tiny one.
+  template <class Keys, int Size = tile_tokens> static int attend(Keys& keys, Query* queries, int left) {
     if constexpr (Size > 1)
-      if (left < Size) return attend<Keys, Size - (Size == tile_tokens || (Size == 4 && !Keys::usual) ? 2 : 1)>(keys, queries, left);
-    keys.template attend<Size>(queries);
+      if (left < Size || (Size == tile_tokens && (left == 7 || left == 8)))
+        return attend<Keys, Size - (Size == tile_tokens || (Size == 4 && !Keys::usual) ? 2 : 1)>(keys, queries, left);
+    keys.template attend<Size>(queries, left);
     return Size;
   }
 
@@ -188,18 +190,20 @@ struct Attention {
     for (int64_t d = 0; d < out.width; d += lanes) store(result + d, load(total + d) * inverse, out.width - d);
   }
 
-  // The pages of the block at `first`, and as many of the next task: two from each of its halves.
+  // The pages of the block at `first`, and of the one after it, which may be the next task's first.
   BlockPages find(const Task& task, const Task& next, int32_t first) const {
-    auto page_at = [&](const Task& t, int32_t place) {
-      return page_table[t.sequence * table_stride + std::min(std::max(place, t.begin / page_size), (t.end - 1) / page_size)];
-    };
-    const int32_t done = std::max(0, first - task.begin) / page_size, half = ceil_div(next.end - next.begin, block_keys) * 2;
-    BlockPages block{task.head, next.head, first, std::min(block_keys, task.end - first), std::max(0, task.begin - first) / page_size, {}, {}};
-    for (int p = 0; p < block_pages; p++) {
-      block.pages[p] = page_at(task, first / page_size + p);
-      block.next_pages[p] = page_at(next, next.begin / page_size + done / 2 + p % 2 + p / 2 * half);
-    }
+    const bool is_last = first + block_keys >= task.end;
+    const Task& following = is_last ? next : task;
+    BlockPages block{task.head, following.head, first, std::min(block_keys, task.end - first), std::max(0, task.begin - first) / page_size, {}, {}};
+    find_pages(task, first, block.pages);
+    find_pages(following, is_last ? next.begin / block_keys * block_keys : first + block_keys, block.next_pages);
     return block;
+  }
+
+  void find_pages(const Task& task, int32_t first, int32_t* pages) const {
+    const int32_t* table = page_table + task.sequence * table_stride;
+    const int32_t lowest = task.begin / page_size, highest = (task.end - 1) / page_size;
+    for (int p = 0; p < block_pages; p++) pages[p] = table[std::min(std::max(first / page_size + p, lowest), highest)];
   }
 };
 

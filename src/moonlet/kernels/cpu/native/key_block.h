@@ -5,6 +5,7 @@
 
 #include "activations.h"
 #include "cache.h"
+#include "fetch_ahead.h"
 #include "tiles.h"
 
 namespace moonlet {
@@ -32,25 +33,7 @@ struct BlockPages {
   int64_t head, next_head;
   int32_t first, count;  // position of its first key; keys that the cache holds
   int32_t first_page;    // its pages before this one have left the window
-  int32_t pages[block_pages], next_pages[block_pages];
-};
-
-// Decoding waits on memory, which is quickest when it is asked for four long streams, at an even pace. So while a block
-// is worked on, as much is fetched of the thread's next task: keys and values, from its start and from its middle.
-struct Ahead {
-  const char* pages[2][4];  // two of each stream
-  int64_t page_bytes, done = 0;
-
-  template <int Bytes> INLINE void fetch() {
-    if (done >= 2 * page_bytes) return;
-    const bool second = done >= page_bytes;
-    UNROLL for (const char* page : pages[second]) prefetch<Bytes>(page + (second ? done - page_bytes : done));
-    done += Bytes;
-  }
-
-  void finish() {
-    while (done < 2 * page_bytes) fetch<64>();
-  }
+  int32_t pages[block_pages], next_pages[block_pages];  // the latter are those of the thread's next block
 };
 
 // Masks the scores of keys that the query does not see, and returns the highest.
@@ -79,8 +62,9 @@ template <class Element> struct KeyBlock {
   static_assert(int64_t(block_keys) * weight_limit * value_limit<int16_t> <= INT32_MAX);
 
   const Element *keys[block_pages], *values[block_pages];
-  mutable Ahead ahead;
   const float* scales[block_pages];
+  PageFetcher::Streams next_halves[2];
+  uint32_t page_bytes, fetched = 0;  // of each page of the next block
   int32_t first, count, first_page;
   int64_t key_width, value_width, value_stride;
 
@@ -97,15 +81,15 @@ template <class Element> struct KeyBlock {
   // A latent cache's values are unpacked into `room`. Only integer keys are padded with zeros.
   KeyBlock(const Cache& cache, const BlockPages& block, float* room)
       : first(block.first), count(block.count), first_page(block.first_page), key_width(shorts ? cache.key_stride() : cache.key_width), value_width(cache.value_width), value_stride(cache.value_stride()) {
-    ahead.page_bytes = cache.key_stride() * page_size * sizeof(Element);
+    page_bytes = cache.key_stride() * page_size * sizeof(Element);
     for (int p = 0; p < block_pages; p++) {
       Element* unpacked = (Element*)room + p * page_size * value_stride;
       keys[p] = cache.key_page<Element>(block.head, block.pages[p]);
       values[p] = cache.values ? cache.value_page<Element>(block.head, block.pages[p]) : unpacked;
       const Element* next_keys = cache.key_page<Element>(block.next_head, block.next_pages[p]);
       const Element* next_values = cache.values ? cache.value_page<Element>(block.next_head, block.next_pages[p]) : next_keys;
-      ahead.pages[p % 2][p / 2] = (const char*)next_keys;
-      ahead.pages[p % 2][2 + p / 2] = (const char*)next_values;
+      next_halves[p / 2][p % 2] = (const char*)next_keys;
+      next_halves[p / 2][2 + p % 2] = (const char*)next_values;
       if constexpr (shorts) {
         scales[p] = cache.scale_page(block.head, block.pages[p]);
         prefetch<2 * page_size * sizeof(float)>((const char*)cache.scale_page(block.next_head, block.next_pages[p]));
@@ -115,18 +99,32 @@ template <class Element> struct KeyBlock {
     }
   }
 
-  // Each pass takes all queries, so that their chains of dependent steps overlap.
-  template <int Queries> void attend(Query* queries) const {
+  // Each pass takes all queries, so that their chains of dependent steps overlap. Meanwhile a small tile fetches its
+  // share of the next block, as one of the `left` queries that have yet to see this one: half of it up to the scores'
+  // peaks, and half after them.
+  template <int Queries> void attend(Query* queries, int left) {
+    constexpr int Vectors = panels_for(Queries);
+    constexpr bool fetches = Queries < tile_tokens;
+    using Fetcher = std::conditional_t<fetches, PageFetcher, NoFetcher>;
+    const uint32_t begin = fetched, product_steps = ceil_div(page_bytes, step_bytes<Vectors>);
+    if (fetches) fetched += (page_bytes - fetched) * Queries / left;
+
     alignas(64) float scores[Queries][block_keys];
     alignas(64) Number weights[Queries][block_keys];
     float decays[Queries], steps[Queries];
-    constexpr int Vectors = panels_for(Queries);
-    for (int key = 0; key < count; key += Vectors * lanes) score<Queries, Vectors>(queries, key, scores);
-    auto fetch = [&] { if (decodes(Queries)) ahead.fetch<64>(); };
-    for (int r = 0; r < Queries; r++) fetch(), decays[r] = raise_peak(queries[r], scores[r]);
-    for (int r = 0; r < Queries; r++) fetch(), steps[r] = weigh(queries[r], decays[r], scores[r]);
+    Fetcher first_half(next_halves[0], begin, fetched, product_steps + 2 * Queries);
+    for (int key = 0; key < count; key += Vectors * lanes) score<Queries, Vectors>(queries, key, scores, first_half);
     for (int r = 0; r < Queries; r++) {
-      fetch();
+      first_half.step();
+      decays[r] = raise_peak(queries[r], scores[r]);
+      first_half.step();
+    }
+    first_half.finish();
+
+    Fetcher second_half(next_halves[1], begin, fetched, product_steps + (block_pages + 1) * Queries);
+    for (int r = 0; r < Queries; r++) steps[r] = weigh(queries[r], decays[r], scores[r], second_half);
+    for (int r = 0; r < Queries; r++) {
+      second_half.step();
       const float inverse = 1 / steps[r];
       UNROLL for (int key = 0; key < block_keys; key += lanes) {
         if constexpr (shorts) write(weights[r] + key, to_shorts(load(scores[r] + key), inverse));
@@ -134,18 +132,15 @@ template <class Element> struct KeyBlock {
       }
     }
     int64_t d = 0;
-    for (; d + Vectors * lanes <= value_width; d += Vectors * lanes) gather<Queries, Vectors>(queries, d, weights, steps, decays);
-    for (; d < value_width; d += lanes) gather<Queries, 1>(queries, d, weights, steps, decays);
-    if (decodes(Queries)) ahead.finish();
+    for (; d + Vectors * lanes <= value_width; d += Vectors * lanes) gather<Queries, Vectors>(queries, d, weights, steps, decays, second_half);
+    for (; d < value_width; d += lanes) gather<Queries, 1>(queries, d, weights, steps, decays, second_half);
+    second_half.finish();
   }
 
-  // Called for each dimension or key of a product, which fetches seven eighths of what it reads. The softmax fetches the rest.
-  template <int Queries, int Vectors> INLINE void keep_pace(int index) const {
-    constexpr int bytes = Vectors * lanes * sizeof(Element), every = std::clamp(256 / bytes, in_lane, key_padding);
-    if (decodes(Queries) && index % every == 0) ahead.fetch<every * bytes / 4 * 7 / 8>();
-  }
-
-  static constexpr bool decodes(int queries) { return queries < tile_tokens; }
+  // A product calls its fetcher once in this many dimensions or keys. By then it has read `step_bytes` for each of the
+  // four streams, which is at most a cache line.
+  template <int Vectors> static constexpr int step_length = std::clamp<int>(256 / (Vectors * lanes * sizeof(Element)), in_lane, key_padding);
+  template <int Vectors> static constexpr int step_bytes = step_length<Vectors> * Vectors * lanes * sizeof(Element) / 4;
 
   static INLINE Floats power(Floats x) { return shorts ? rough_exp2(x) : exp(x); }
   static INLINE Floats floats(Vector x) { return __builtin_convertvector(x, Floats); }
@@ -170,7 +165,7 @@ template <class Element> struct KeyBlock {
   }
 
   // The scores still lack their query's scale.
-  template <int Queries, int Vectors> INLINE void score(const Query* queries, int key, float (*scores)[block_keys]) const {
+  template <int Queries, int Vectors, class Fetcher> INLINE void score(const Query* queries, int key, float (*scores)[block_keys], Fetcher& fetcher) const {
     constexpr int unrolled = shorts ? key_padding : 1;  // dimensions
     const Element* columns[Vectors];
     UNROLL for (int v = 0; v < Vectors; v++) columns[v] = keys[(key + v * lanes) / page_size] + (key + v * lanes) % page_size * in_lane;
@@ -179,7 +174,7 @@ template <class Element> struct KeyBlock {
     const int64_t stride = query_stride(key_width);
     for (int64_t at = 0; at < key_width * page_size; at += unrolled * page_size, q += unrolled / in_lane) {
       UNROLL for (int d = 0; d < unrolled; d += in_lane) {
-        keep_pace<Queries, Vectors>(shorts ? d : at / page_size);
+        if ((shorts ? d : at / page_size) % step_length<Vectors> == 0) fetcher.step();
         multiply(sums, [&](int v) { return columns[v] + at + d * page_size; }, [&](int r) { return q + r * stride + d / in_lane; });
       }
     }
@@ -197,10 +192,11 @@ template <class Element> struct KeyBlock {
   }
 
   // Turns scores into weights, times their values' scales. Returns what a weight of one is worth, once rounded.
-  INLINE float weigh(Query& query, float decay, float* scores) const {
+  template <class Fetcher> INLINE float weigh(Query& query, float decay, float* scores, Fetcher& fetcher) const {
     const Floats scale = splat(query.scale), shift = splat(-query.peak);
     Floats mass = query.mass * decay, peaks = splat(1e-30f);
     UNROLL for (int key = 0; key < block_keys; key += lanes) {
+      if (key % page_size == 0) fetcher.step();
       const Floats weight = power(fma(load(scores + key), scale, shift));
       const Floats scaled = shorts ? weight * load(scales[key / page_size] + page_size + key % page_size) : weight;
       store(scores + key, scaled);
@@ -211,14 +207,14 @@ template <class Element> struct KeyBlock {
     return shorts ? max_of(peaks) / weight_limit : 1;
   }
 
-  template <int Queries, int Vectors>
-  INLINE void gather(Query* queries, int64_t d, const Number (*weights)[block_keys], const float* steps, const float* decays) const {
+  template <int Queries, int Vectors, class Fetcher>
+  INLINE void gather(Query* queries, int64_t d, const Number (*weights)[block_keys], const float* steps, const float* decays, Fetcher& fetcher) const {
     Vector sums[Queries][Vectors] = {};
     for (int page = first_page; page * page_size < count; page++) {
       const Element* row = values[page] + in_lane * d;
       UNROLL for (int key = 0; key < page_size; key += in_lane, row += in_lane * value_stride) {
         if (!shorts && page * page_size + key >= count) break;  // the rest may hold anything, and zero times NaN is NaN
-        keep_pace<Queries, Vectors>(key);
+        if (key % step_length<Vectors> == 0) fetcher.step();
         multiply(sums, [&](int v) { return row + in_lane * v * lanes; }, [&](int r) { return weights[r] + page * page_size + key; });
       }
     }
