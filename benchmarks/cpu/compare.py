@@ -1,7 +1,8 @@
 """Measures moonlet against llama.cpp through HTTP, taking turns, and this machine's limits between the rounds.
 
 GGUF is a folder of llama.cpp's conversions: granite-Q4_K_M.gguf, granite-Q4_0.gguf, granite-Q8_0.gguf,
-granite-F16.gguf, smolvlm2-f16.gguf and mmproj-f16.gguf.
+granite-F16.gguf, smolvlm2-f16.gguf and mmproj-f16.gguf. For the busy workload, the limit is moonlet's speed just before,
+without the busy process.
 """
 
 import argparse
@@ -17,7 +18,11 @@ SMOLVLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 # moonlet's arguments, llama.cpp's files, and the workloads. Without arguments, moonlet serves the same file.
 ROWS = {
-    "int4": ([GRANITE, "--quantization", "int4"], ["granite-Q4_0"], ["decode", "prefill", "batch", "steps", "agent"]),
+    "int4": (
+        [GRANITE, "--quantization", "int4"],
+        ["granite-Q4_0"],
+        ["decode", "busy", "prefill", "batch", "steps", "agent"],
+    ),
     "Q4_K_M": ([], ["granite-Q4_K_M"], ["decode", "prefill"]),
     "int8": ([GRANITE, "--quantization", "int8"], ["granite-Q8_0"], ["decode", "prefill", "steps"]),
     "16-bit": ([GRANITE], ["granite-F16"], ["decode", "prefill"]),
@@ -79,8 +84,12 @@ def main() -> None:
             for name in (name for name in workloads if name in args.workloads):
                 pairs, shares = [], []
                 for _ in range(args.rounds * (3 if name == "decode" else 1)):  # those are short, and noisy
+                    if name == "busy":
+                        quiet = WORKLOADS["decode"](ours.client)
                     pairs.append([WORKLOADS[name](server.client) for server in (ours, theirs)])
-                    if least_seconds(row, name, readings[0]):
+                    if name == "busy":
+                        shares.append(pairs[-1][0] / quiet)
+                    elif least_seconds(row, name, readings[0]):
                         readings.append(limits())
                         shares.append(pairs[-1][0] * least_seconds(row, name, readings[-1]))
                 show(row, f"{name}, {'s' if name in IN_SECONDS else 'tok/s'}", pairs, name in IN_SECONDS, shares)

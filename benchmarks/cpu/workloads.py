@@ -1,6 +1,8 @@
 """The workloads by which servers are compared, on the load generator of `moonlet bench`."""
 
 import statistics
+import subprocess
+import sys
 
 from moonlet.entrypoints.cli.load import Client, RequestTiming
 
@@ -15,6 +17,15 @@ def decode(client: Client) -> float:
     """One stream: tokens a second after the first of 128."""
     timing = _complete(client.chat(client.prompt(16), 128), 128)
     return 127 / (timing.ended - timing.arrivals[0])
+
+
+def busy(client: Client) -> float:
+    """The same as `decode`, beside a process that keeps one core busy."""
+    with subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"]) as neighbour:
+        try:
+            return decode(client)
+        finally:
+            neighbour.kill()
 
 
 def prefill(client: Client, words: int = 1008) -> float:
@@ -52,5 +63,5 @@ def image(client: Client) -> float:
     return client.chat(client.prompt(3, (1024, 768)), 1).arrivals[0]
 
 
-WORKLOADS = {workload.__name__: workload for workload in (decode, prefill, batch, steps, agent, image)}
+WORKLOADS = {workload.__name__: workload for workload in (decode, busy, prefill, batch, steps, agent, image)}
 IN_SECONDS = {"agent", "image"}
