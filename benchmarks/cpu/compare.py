@@ -1,8 +1,8 @@
 """Measures moonlet against llama.cpp through HTTP, taking turns, and this machine's limits between the rounds.
 
 GGUF is a folder of llama.cpp's conversions: granite-Q4_K_M.gguf, granite-Q4_0.gguf, granite-Q8_0.gguf,
-granite-F16.gguf, smolvlm2-f16.gguf and mmproj-f16.gguf. For the busy workload, the limit is moonlet's speed just before,
-without the busy process.
+granite-F16.gguf, smolvlm2-f16.gguf and mmproj-f16.gguf. For the busy workload, the limit is moonlet's speed just
+before, without the busy process.
 """
 
 import argparse
@@ -30,9 +30,9 @@ ROWS = {
 }
 
 # Granite reads 302 M weights of experts for a token, 63 M of attention, 12.6 M of values and 50 M of the head.
-# Under int4 it reads 1 M of the head again, in int8.
+# Under int4 it reads 1 M of the head again, in int8. Scales take 0.27 bits a weight in int4 and int5.
 TOKEN_BYTES = {
-    "int4": (352e6 * 4.5 + 63e6 * 5.5 + 13.6e6 * 8.5) / 8,
+    "int4": (352e6 * 4.27 + 63e6 * 5.27 + 13.6e6 * 8.5) / 8,
     "int8": 416e6 * 8.5 / 8 + 12.6e6 * 2,
     "16-bit": 429e6 * 2,
 }

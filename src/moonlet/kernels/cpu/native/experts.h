@@ -122,22 +122,19 @@ struct Experts {
     const int64_t choices = x.tokens * top_k;
     int32_t* memory = team.shared<int32_t>(Commons::grouping, choices + 2 * expert_count + 1);
     Grouping g{memory, memory + choices, memory + choices + expert_count + 1};
-    team.evenly(1, [&](int64_t) {
-      // A counting sort: each start begins at its expert's end and steps back as choices are placed.
-      std::fill_n(g.starts, expert_count + 1, 0);
-      auto held = [&](int64_t choice) {
-        const int64_t expert = experts[choice] - first_expert;
-        return uint64_t(expert) < uint64_t(expert_count) && matrix(expert) >= 0;
-      };
-      for (int64_t choice = 0; choice < choices; choice++)
-        if (held(choice)) g.starts[experts[choice] - first_expert]++;
-      for (int64_t e = 0, active = 0; e < expert_count; e++)
-        if (g.starts[e]) g.active[active++] = e;
-      for (int64_t e = 0; e < expert_count; e++) g.starts[e + 1] += g.starts[e];
-      for (int64_t choice = choices; choice--;)
-        if (held(choice)) g.choices[--g.starts[experts[choice] - first_expert]] = choice;
-    });
-    for (int64_t e = 0; e < expert_count; e++) g.active_count += g.starts[e + 1] > g.starts[e];
+    // A counting sort: each start begins at its expert's end and steps back as choices are placed.
+    std::fill_n(g.starts, expert_count + 1, 0);
+    auto held = [&](int64_t choice) {
+      const int64_t expert = experts[choice] - first_expert;
+      return uint64_t(expert) < uint64_t(expert_count) && matrix(expert) >= 0;
+    };
+    for (int64_t choice = 0; choice < choices; choice++)
+      if (held(choice)) g.starts[experts[choice] - first_expert]++;
+    for (int64_t e = 0; e < expert_count; e++)
+      if (g.starts[e]) g.active[g.active_count++] = e;
+    for (int64_t e = 0; e < expert_count; e++) g.starts[e + 1] += g.starts[e];
+    for (int64_t choice = choices; choice--;)
+      if (held(choice)) g.choices[--g.starts[experts[choice] - first_expert]] = choice;
     return g;
   }
 
@@ -150,7 +147,7 @@ struct Experts {
     const bool by_choice = gate_up.sorts_inputs();
     const Inputs inputs = by_choice ? inputs_by_choice(team, Commons::inputs, g, gate_up, [&](int64_t i) { return x.at(g.choices[i] / top_k); })
                                     : Inputs(team, Commons::inputs, x, gate_up);
-    Slabs slabs(team, gate_up, 32, g.active_count);
+    const Slabs slabs = Slabs::small(team, gate_up, x.tokens, g.active_count);
     team.each(g.active_count * slabs.count, [&](int64_t task) {
       int64_t expert = g.active[task / slabs.count], slab = task % slabs.count, first = g.starts[expert];
       multiply(
@@ -167,13 +164,19 @@ struct Experts {
     });
   }
 
-  // A task owns some output columns and visits the experts in order. No two threads add to one
-  // place, and a token's sum has the same order whatever else is in the batch.
+  // A token's sum goes through its experts in their order, whatever else is in the batch.
   void contract(Team& team, const Grouping& g, const Rows& hidden) const {
     const Inputs inputs = down.sorts_inputs() ? inputs_by_choice(team, Commons::hidden_inputs, g, down, [&](int64_t i) { return hidden.at(i); })
                                               : Inputs(team, Commons::hidden_inputs, hidden, down);
+    if (x.tokens == 1) contract_by_experts(team, g, inputs);
+    else contract_by_columns(team, g, inputs);
+  }
+
+  // A task owns some output columns and visits all the experts, so no two threads add to one place.
+  void contract_by_columns(Team& team, const Grouping& g, const Inputs& inputs) const {
     // With few tokens for each expert much of the time goes to reading, which is quickest in long runs.
-    Slabs slabs(team, down, hidden.tokens < 2 * g.active_count ? 2 : hidden.tokens < 16 * g.active_count ? 4 : 8);
+    const int64_t choices = g.starts[expert_count];
+    Slabs slabs(team, down, choices < 2 * g.active_count ? 2 : choices < 16 * g.active_count ? 4 : 8);
     team.each(slabs.count, [&](int64_t slab) {
       for (int64_t n = 0; n < g.active_count; n++) {
         int64_t expert = g.active[n], first = g.starts[expert];
@@ -184,13 +187,41 @@ struct Experts {
             [&](int64_t i, int64_t strip, const Strip& sums) {
               int32_t choice = g.choices[first + i];
               float* row = out.at(choice / (int32_t)top_k);
-              each_panel(strip, out.width, [&](int p, int64_t column, int64_t left) {
-                const Floats y = swiglu.down_bias ? sums[p] + load(swiglu.down_bias + expert * out.width + column, left) : sums[p];
-                store(row + column, fma(y, splat(weights[choice]), load(row + column, left)), left);
-              });
+              each_panel(strip, out.width, [&](int p, int64_t column, int64_t left) { add(row, column, left, sums[p], expert, weights[choice]); });
             });
       }
     });
+  }
+
+  // One token only waits for memory. So each thread reads whole matrices, and their products are added up afterwards.
+  void contract_by_experts(Team& team, const Grouping& g, const Inputs& inputs) const {
+    const int64_t choices = g.starts[expert_count], width = down.strips * strip_rows;
+    const Rows products{team.shared<float>(Commons::inputs, choices * width), choices, 1, width, width, 0};
+    const Slabs slabs = Slabs::small(team, down, 1, g.active_count);
+    team.each(g.active_count * slabs.count, [&](int64_t task) {
+      const int64_t n = task / slabs.count, expert = g.active[n], first = g.starts[expert];
+      auto target_of = [&](int64_t i, int64_t strip) { return products.at(first + i) + strip * strip_rows; };
+      multiply(
+          down, slabs.along(task % slabs.count, matrix(expert), matrix(g.after(n))), inputs, g.starts[expert + 1] - first,
+          [&](int64_t i) { return inputs.row(first + i); }, target_of,
+          [&](int64_t i, int64_t strip, const Strip& sums) { std::memcpy(target_of(i, strip), sums, sizeof(Strip)); });
+    });
+    team.evenly(ceil_div(out.width, summed_columns), [&](int64_t task) {
+      const int64_t begin = task * summed_columns, end = std::min(begin + summed_columns, out.width);
+      for (int64_t i = 0; i < choices; i++) {
+        const int32_t choice = g.choices[i];
+        for (int64_t column = begin; column < end; column += lanes)
+          add(out.data, column, end - column, load(products.at(i) + column), experts[choice] - first_expert, weights[choice]);
+      }
+    });
+  }
+
+  static constexpr int64_t summed_columns = 1024;  // of a task
+
+  // Adds a vector of an expert's product to a token's row, which has `left` columns from `column` on.
+  INLINE void add(float* row, int64_t column, int64_t left, Floats product, int64_t expert, float weight) const {
+    const Floats y = swiglu.down_bias ? product + load(swiglu.down_bias + expert * out.width + column, left) : product;
+    store(row + column, fma(y, splat(weight), load(row + column, left)), left);
   }
 };
 

@@ -33,6 +33,18 @@ struct Rows {
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+// A line that another core has read must be taken from it before it is written, which an ordinary prefetch does not do.
+// Compilers emit x86's instruction only under a flag. Processors that have AVX2 but lack it skip it.
+template <int Bytes> INLINE void prefetch_for_writing(const char* at) {
+  UNROLL for (int line = 0; line < Bytes; line += 64) {
+#ifdef __AVX2__
+    asm volatile("prefetchw (%0)" : : "r"(at + line));
+#else
+    __builtin_prefetch(at + line, 1);
+#endif
+  }
+}
+
 // Memory that only grows, so that a step in the steady state allocates nothing.
 class Buffer {
  public:
