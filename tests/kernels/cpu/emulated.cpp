@@ -24,9 +24,7 @@ int main() {
       {"convolve", moonlet_convolve},   {"snake", moonlet_snake},     {"sample", moonlet_sample},
       {"causal_conv", moonlet_causal_conv}, {"delta_rule", moonlet_delta_rule}, {"gate", moonlet_gate},
       {"attend_packed", moonlet_attend_packed}, {"tune", moonlet_tune}, {"recode_fp8", moonlet_recode_fp8}};
-  Commons commons;
-  commons.prepare(1);
-  for (Team team(commons, 0, 1);;) {
+  for (Team team(1);;) {
     auto name = receive<char>(16);
     auto counts = receive<int64_t>(3);
     auto arguments = receive<int64_t>(counts[0]);

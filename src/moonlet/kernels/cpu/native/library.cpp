@@ -18,13 +18,6 @@
 #include "sparse_attention.h"
 #include "streams.h"
 
-#ifdef _OPENMP
-#include <omp.h>
-#else
-static int omp_get_thread_num() { return 0; }
-static int omp_get_num_threads() { return 1; }
-#endif
-
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
@@ -84,20 +77,17 @@ EXPORT const int64_t moonlet_lanes = lanes;
 EXPORT const bool moonlet_prefers_shorts = prefers_shorts;
 EXPORT const bool moonlet_has_dots = has_dots;
 
-// Runs a program, a sequence of (Op, arguments), in one parallel region.
+// Runs a program, which is a sequence of (Op, arguments).
 EXPORT void moonlet_run(const char* program, int64_t size, int64_t threads) {
-  thread_local Commons commons_by_caller;
-  Commons& commons = commons_by_caller;
-  commons.prepare(threads);
-#pragma omp parallel num_threads(threads)
-  {
-    Team team(commons, omp_get_thread_num(), omp_get_num_threads());
+  thread_local std::unique_ptr<Team> team;
+  if (!team || team->threads != threads) team = std::make_unique<Team>(threads);
+  team->lead([&] {
     for (const char* at = program; at < program + size;) {
       Op next = read<Op>(at);
-      next.run(at + sizeof(Op), team);
+      next.run(at + sizeof(Op), *team);
       at += sizeof(Op) + next.size;
     }
-  }
+  });
 }
 
 // Whether this processor runs what a compiler's flag allows. Asked of the portable library, which runs anywhere.

@@ -19,7 +19,7 @@ struct Linear {
   void run(Team& team) const {
     Inputs inputs(team, Commons::inputs, x, weight, first_matrix);
     int64_t span = inputs.cached_tokens(), spans = ceil_div(x.tokens, span);
-    Slabs slabs(team, weight, 32, x.heads * spans);
+    const Slabs slabs = Slabs::small(team, weight, std::min(span, x.tokens), x.heads * spans);
     team.each(x.heads * spans * slabs.count, [&](int64_t task) {
       int64_t slab = task % slabs.count, first = task / slabs.count % spans * span, head = task / slabs.count / spans;
       multiply(

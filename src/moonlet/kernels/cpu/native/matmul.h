@@ -110,6 +110,14 @@ struct Slabs {
   Slabs(const Team& team, const Weight& weight, int64_t per_thread, int64_t copies = 1)
       : strips(weight.strips), count(std::min(strips, ceil_div(per_thread * team.threads, std::max<int64_t>(1, copies)))) {}
 
+  // As small as pays, for so many tokens with each matrix. Small slabs let threads end together, but the stream of
+  // weights stalls between two of them.
+  static Slabs small(const Team& team, const Weight& weight, int64_t tokens, int64_t copies) {
+    constexpr int64_t least_bytes = 96 * 1024;
+    const int64_t bytes = weight.strips * strip_panels * weight.panel_bytes * copies * tokens;
+    return {team, weight, std::clamp<int64_t>(bytes / team.threads / least_bytes, 4, 32), copies};
+  }
+
   int64_t begin(int64_t index) const { return strips * index / count; }
 
   // For a thread that goes on along the matrix, and after its end to `next_matrix`.
@@ -170,7 +178,7 @@ void multiply(const Weight& stack, const Slab& slab, const Inputs& inputs, int64
       const Place source = spread ? spread->fill(here) : here;
       for (int tile = 0, done = 0; tile < plan.count; tile++) {
         const auto [run, size] = plan.entries[tile];
-        for (int t = 0; t < size; t++) prefetch<sizeof(Strip)>((const char*)target_of(first + done + t, strip));
+        for (int t = 0; t < size; t++) prefetch_for_writing<sizeof(Strip)>((const char*)target_of(first + done + t, strip));
         if (spread) spread->prefetch_part(next, tile, plan.count);
         run(spread ? spread->weight : weight, source, {spread ? source : next, tile, plan.count}, rows + done, sums);
         for (int t = 0; t < size; t++) finish(first + done + t, strip, sums[t]);
