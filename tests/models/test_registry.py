@@ -1,7 +1,23 @@
+import subprocess
+import sys
+
 import pytest
 
 from fixtures.miniatures import write_json
 from moonlet import LLM, LoadError
+from moonlet.models import registry
+from moonlet.models.family import EncoderFamily, Family
+
+
+def test_every_entry_names_a_family():
+    assert {type(registry._imported(name)) for name in registry._FAMILIES.values()} == {Family, EncoderFamily}
+
+
+def test_a_server_begins_to_load_before_it_has_imported_a_family_or_the_web_stack():
+    script = "import sys, moonlet.entrypoints.cli.serve; print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "moonlet.models.registry" in imported
+    assert not imported & {"moonlet.models.qwen", "fastapi", "uvicorn", "rich", "huggingface_hub"}
 
 
 @pytest.mark.parametrize(

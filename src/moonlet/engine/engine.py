@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from moonlet.common.errors import EngineError, LoadError, RequestError
 from moonlet.common.pooling import PoolingParams, Task
@@ -36,6 +37,8 @@ from moonlet.loading.model_spec import ModelSpec
 from moonlet.models.expansion import Expansions
 from moonlet.models.prompter import Prompter
 
+T = TypeVar("T")
+
 _CPU_STREAM_INTERVAL = 0.033  # seconds: text still appears as smoothly as a film
 _WORK_OF_TASK = {
     "generate": "generate text",
@@ -60,11 +63,12 @@ class Engine:
         trusted: bool = False,
         fork_server: ForkServer | None = None,
         outputs: OutputProcessor | None = None,
+        meanwhile: Callable[[], object] | None = None,
     ) -> None:
         """If `trusted`, requests come from the operator, and their media may be any file or address.
 
         If the core is to have a process of its own, a `fork_server` starts that sooner. `outputs` takes the place of
-        the usual processor, as a `Relay` does.
+        the usual processor, as a `Relay` does. `meanwhile` is called on this thread while the core loads.
         """
         spec = ModelSpec.of(settings)
         process = ProcessRank.of(settings, os.environ)
@@ -76,11 +80,11 @@ class Engine:
 
         self.outputs = outputs or output_processor_for(spec)
         start_core = partial(_start_core, spec, self.outputs, process, fork_server)
-        if fork_server:
-            self.prompter, self.client = _make_prompter_during(start_core, spec, trusted)
+        if fork_server:  # A request is waiting, and reading a large tokenizer takes as long as mapping the weights.
+            self.prompter, self.client = _start_during(partial(make_prompter, spec, trusted), start_core)
         else:  # A fault in the tokenizer or the template shows before the long wait.
             self.prompter = make_prompter(spec, trusted)
-            self.client = start_core()
+            self.client = _start_during(meanwhile, start_core)[1] if meanwhile else start_core()
         self._set_up_front(spec)
         self.control = EngineControl(spec, self.outputs, self.adapters, speaks=bool(self.info.voices))
         _engines.add(self)
@@ -234,19 +238,16 @@ def _start_core(
     return EngineLoop(spec, front, process)
 
 
-def _make_prompter_during(
-    start_core: Callable[[], CoreClient], spec: ModelSpec, trusted: bool
-) -> tuple[Prompter, CoreClient]:
-    """A request is waiting, and reading a large tokenizer takes as long as mapping the weights."""
+def _start_during(work: Callable[[], T], start_core: Callable[[], CoreClient]) -> tuple[T, CoreClient]:
     with ThreadPoolExecutor(1) as thread:
         starting = thread.submit(start_core)
         try:
-            prompter = make_prompter(spec, trusted)
+            result = work()
         except BaseException:
             if starting.exception() is None:
                 starting.result().close()
             raise
-        return prompter, starting.result()
+        return result, starting.result()
 
 
 def _close(client: CoreClient, reader: MediaReader) -> None:

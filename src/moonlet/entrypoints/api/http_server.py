@@ -11,10 +11,9 @@ from types import FrameType
 
 import uvicorn
 
-from moonlet.common.errors import EngineError, LoadError
+from moonlet.common.errors import EngineError
 from moonlet.entrypoints.api.app import build_app
 from moonlet.entrypoints.api.http_protocol import HttpProtocol
-from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.served_models import ServedModels
 
 BACKLOG = 2048  # connections that wait to be accepted
@@ -89,20 +88,3 @@ def start_collecting_garbage(freeze: bool) -> None:
         gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
     gc.enable()
-
-
-def tls_context(options: ServerOptions) -> ssl.SSLContext | None:
-    """The context is made here, because uvicorn would find a wrong file only after the model has loaded."""
-    if not options.ssl_certfile:
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.verify_mode = ssl.VerifyMode(options.ssl_cert_reqs)
-    try:
-        context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile)
-        if options.ssl_ca_certs:
-            context.load_verify_locations(options.ssl_ca_certs)
-        if options.ssl_ciphers:
-            context.set_ciphers(options.ssl_ciphers)
-    except OSError as error:
-        raise LoadError(f"Cannot serve HTTPS with {options.ssl_certfile} and the other --ssl flags: {error}") from None
-    return context

@@ -20,7 +20,6 @@ from moonlet.entrypoints.api.several_models import SeveralModels
 from moonlet.entrypoints.api.transport import EventStream, Json, answer, json_response
 from moonlet.loading.download import download
 from moonlet.loading.model_spec import ModelSpec
-from moonlet.weights.on_disk import Disk
 from moonlet.weights.other_apps.ollama import without_ollama_affixes
 
 _PROGRESS_SECONDS = 0.5
@@ -142,6 +141,8 @@ async def _pull_events(downloading: asyncio.Task[None], progress: _DownloadProgr
 
 async def _delete(models: SeveralModels, request: OllamaModelRequest) -> Response:
     """As in Ollama, this deletes the files too. Only those that moonlet would download itself are ever deleted."""
+    from moonlet.weights.on_disk import Disk  # a model in a folder starts without the Hub's client
+
     name = await request.offered_name(models) or _required_name(request)
     config = (await models.description(name)).settings.model
     keeps_files = f"DELETE /v1/models/{name} stops serving it and leaves the files"

@@ -5,7 +5,8 @@ import logging
 import os
 import socket
 import sys
-from contextlib import closing
+from functools import partial
+from importlib import import_module
 
 from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
@@ -13,15 +14,11 @@ from moonlet.distributed.process_rank import ProcessRank
 from moonlet.engine.data_parallel.headless import serve_headless
 from moonlet.engine.engine import Engine
 from moonlet.entrypoints.api import logs
-from moonlet.entrypoints.api.http_server import BACKLOG, DrainingServer, start_collecting_garbage, tls_context
 from moonlet.entrypoints.api.options import ServerOptions
-from moonlet.entrypoints.api.served_models import ServedModels, SingleModel
-from moonlet.entrypoints.api.service import Service
+from moonlet.entrypoints.api.tls import tls_context
 from moonlet.entrypoints.api.traces import exporter_module
-from moonlet.entrypoints.cli.banner import banner, banner_of_several
 from moonlet.entrypoints.cli.interrupts import leaving_on_interrupt
 from moonlet.entrypoints.cli.launch import LaunchLine
-from moonlet.entrypoints.cli.several import dry_run_several, start_models
 from moonlet.loading.follower import follow
 from moonlet.loading.hardware import device_of
 
@@ -30,9 +27,11 @@ log = logging.getLogger(__name__)
 
 def run(launch: LaunchLine[ServerOptions]) -> None:
     if launch.options.dry_run and launch.models:
+        from moonlet.entrypoints.cli.several import dry_run_several  # a real start need not wait for these imports
+
         dry_run_several(launch)
     elif launch.options.dry_run:
-        from moonlet.entrypoints.cli.dry_run import dry_run  # a real start need not wait for its imports
+        from moonlet.entrypoints.cli.dry_run import dry_run
 
         dry_run(launch)
     else:
@@ -56,29 +55,21 @@ def _serve(launch: LaunchLine[ServerOptions]) -> None:
         exporter_module()  # raises now if the package is missing, and not after the model has loaded
     # The port is taken before the long wait, but refuses connections until the model is ready.
     with _bind(options.host, options.port) as listener:
-        if _has_several_processes(launch):
-            _serve_from_several_processes(launch, process, listener, tls is not None)
-            return
-        models: ServedModels
-        if launch.models:
-            gc.freeze()  # now, since what a model leaves in this process must be collected when it is unloaded
-            models = start_models(launch)
-            ready = banner_of_several(models, listener, tls is not None)
+        has_several_processes = _has_several_processes(launch)
+        engine = None
+        gc.disable()  # importing and loading make many objects, and little garbage
+        if not (launch.models or has_several_processes):
+            import_web_stack = partial(import_module, "moonlet.entrypoints.cli.listening")
+            engine = Engine(for_serving(launch.settings, process), meanwhile=import_web_stack)
+
+        from moonlet.entrypoints.cli import listening
+
+        if engine:
+            listening.serve_one(engine, options, listener, tls)
+        elif has_several_processes:
+            listening.serve_from_processes(for_serving(launch.settings, process), options, listener, tls is not None)
         else:
-            gc.disable()  # loading makes many objects, and little garbage
-            service = Service(Engine(for_serving(launch.settings, process)), options)
-            models = SingleModel(service)
-            ready = banner(service, listener, tls is not None)
-        server = DrainingServer(models, tls, options.shutdown_timeout)
-        start_collecting_garbage(freeze=not models.unloads)
-        listener.listen(BACKLOG)
-        print(ready, flush=True)
-        try:
-            server.run([listener])
-        finally:
-            models.close()
-    if server.fault:
-        raise server.fault
+            listening.serve_several(launch, listener, tls)
 
 
 def _has_several_processes(launch: LaunchLine[ServerOptions]) -> bool:
@@ -96,18 +87,6 @@ def _has_several_processes(launch: LaunchLine[ServerOptions]) -> bool:
         return True
     log.warning(f"--api-server-count has no effect, because {reason}. One process serves the API.")
     return False
-
-
-def _serve_from_several_processes(
-    launch: LaunchLine[ServerOptions], process: ProcessRank, listener: socket.socket, tls: bool
-) -> None:
-    from moonlet.entrypoints.api.processes.coordinator import Coordinator  # other starts are spared its imports
-
-    gc.disable()
-    with closing(Coordinator(for_serving(launch.settings, process), launch.options)) as coordinator:
-        start_collecting_garbage(freeze=True)
-        listener.listen(BACKLOG)
-        coordinator.run(listener, on_ready=lambda: print(banner(coordinator.service, listener, tls), flush=True))
 
 
 def for_serving(settings: EngineConfig, process: ProcessRank) -> EngineConfig:

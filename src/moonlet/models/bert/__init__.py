@@ -5,7 +5,3 @@ from moonlet.models.bert.prompter import BertPrompter
 from moonlet.models.family import EncoderFamily
 
 FAMILY = EncoderFamily(BertEncoder, BertPrompter)
-
-_BASES = "Bert", "Roberta", "XLMRoberta"
-_HEADS = "Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification"
-ARCHITECTURES = (*(base + head for base in _BASES for head in _HEADS), "BertForPreTraining")

@@ -2,7 +2,7 @@
 
 from moonlet.inputs.chat.markers import CALLS, THINKING, Markers
 from moonlet.models.decoders.mla import MlaTextConfig, mla_decoder
-from moonlet.models.family import Network, Wanted
+from moonlet.models.family import Family, Network, Wanted
 from moonlet.models.template_prompter import TemplatePrompter
 from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.loader import Loader
@@ -17,3 +17,6 @@ class DeepseekPrompter(TemplatePrompter):
 
     def usual_markers(self) -> Markers:
         return Markers(THINKING["deepseek_r1"], CALLS["deepseek_v31"]).among(self.tokenizer.control)
+
+
+FAMILY = Family(network, DeepseekPrompter)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import yaml
 
 from moonlet.common.errors import LoadError
 from moonlet.weights.files import Files, split_model_name
@@ -61,8 +62,6 @@ def find_lm_studio_key(name: str) -> LmStudioModel | None:
 
     Case matters, because Qwen/Qwen3-4B is another model: the maker's own on the Hub.
     """
-    import yaml  # a model that is already on disk starts without it
-
     key, at, tag = name.partition("@")
     with suppress(OSError, yaml.YAMLError, msgspec.ValidationError):
         for path in _home().glob("hub/models/*/*/model.yaml"):

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from moonlet.config.engine import EngineConfig
 from moonlet.entrypoints.api import logs
 from moonlet.entrypoints.api.http_protocol import HttpProtocol
-from moonlet.entrypoints.api.http_server import DrainingServer, start_collecting_garbage, tls_context
+from moonlet.entrypoints.api.http_server import DrainingServer, start_collecting_garbage
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.processes.metric_totals import FamilyValues, read_metrics
 from moonlet.entrypoints.api.processes.remote_engine import RemoteEngine
@@ -21,6 +21,7 @@ from moonlet.entrypoints.api.processes.remote_state import RemoteState
 from moonlet.entrypoints.api.processes.sockets import FOR_CORE, CoordinatorCalls, open_channel, receive_socket
 from moonlet.entrypoints.api.served_models import ServedModels, SingleModel
 from moonlet.entrypoints.api.service import Service
+from moonlet.entrypoints.api.tls import tls_context
 from moonlet.ipc.channel import SocketChannel
 from moonlet.ipc.rpc import Connection, remote
 
