@@ -13,7 +13,16 @@ import torch
 from moonlet.kernels.cpu.library import CpuTuning
 from moonlet.kernels.formats import WeightFormat, for_rounded_activations
 from moonlet.kernels.selftest import self_test
-from tests.kernels.cpu import test_attention, test_matmul, test_panels, test_recurrent, test_rowwise, test_tuning
+from tests.kernels.cpu import (
+    test_attention,
+    test_fp8,
+    test_matmul,
+    test_panels,
+    test_recurrent,
+    test_row_scaled,
+    test_rowwise,
+    test_tuning,
+)
 from tests.kernels.cpu.conftest import backends
 
 pytestmark = pytest.mark.slow
@@ -132,6 +141,26 @@ def test_formats(emulated, format):
     test_panels.test_only_the_activations_are_rounded_and_alike_in_any_batch(emulated, format, 96)
     test_panels.test_the_largest_codes_do_not_overflow_and_nan_survives(emulated, format, 1)
     test_panels.test_embeddings_are_exactly_the_rows_of_a_packed_matrix(emulated, format)
+
+
+@test_row_scaled.each_format
+def test_own_formats(emulated, format):
+    test_row_scaled.test_only_the_activations_are_rounded_and_alike_in_any_batch(emulated, format, 320)
+    test_row_scaled.test_the_largest_codes_scales_and_activations_do_not_overflow(emulated, format, 11)
+    test_row_scaled.test_nan_and_zero_activations_survive_rounding(emulated, format)
+
+
+def test_fp8_as_int16(emulated):
+    test_fp8.test_products_are_far_closer_than_fp8_itself_and_alike_in_any_batch(emulated, 128, 384)
+    test_fp8.test_sums_do_not_overflow_when_the_rows_are_parallel(emulated, 1)
+
+
+@pytest.mark.parametrize("name", ["q4_k", "q5_k", "q6_k"])
+def test_one_token_of_a_k_quant_gives_the_bits_of_several(emulated, name):
+    ops = emulated(exact=False)
+    _, weight = test_panels.packed(ops, test_panels.FORMATS[name], 16, 512)
+    x = torch.randn(2, 512)
+    assert torch.equal(ops.linear(x[:1], weight), ops.linear(x, weight)[:1])
 
 
 @pytest.mark.parametrize(("bits", "byte"), [(8, 127), (8, -128), (4, 255)])

@@ -68,17 +68,19 @@ enum class Reading { packed, keeping, kept };
 
 // Kept codes have a byte each, laid out [half of the strip][group][panel][step][lane], in the thread's private memory.
 constexpr int kept_group_bytes = group_size * lanes;
-INLINE char* kept_codes(const Weight& weight) { return (char*)private_floats(weight.inputs * strip_rows / sizeof(float)); }
+INLINE int64_t kept_half_bytes(const Weight& weight) { return weight.inputs * strip_rows / 2; }
+INLINE char* kept_codes(const Weight& weight) { return (char*)private_floats(2 * kept_half_bytes(weight) / sizeof(float)); }
 
 template <class Codes, Reading reading> struct RowScaledTile {
   static constexpr bool has_large = reading == Reading::kept, suits_matrix_unit = has_large;
   static constexpr int turn_scales = groups_together * lanes;  // of a panel, in a turn of the innermost loop
 
-  // Only the sums of one turn are in registers. Kept codes are always written and read two panels at a time.
-  template <int Tokens, int Panels = (reading == Reading::packed && 4 * Tokens <= registers * 5 / 8 ? 4 : 2)>
+  // Only the sums of one turn need registers. Four panels also take four for their codes, and four more are for the rest.
+  template <int Tokens, int Panels = (4 * Tokens + 8 <= registers ? 4 : 2)>
   static void run(const Weight& weight, Place strip, Coming next, const void* const* rows, Strip* out) {
     const int64_t groups = weight.inputs / group_size, stream = weight.stream_bytes, panel_bytes = weight.panel_bytes;
     const int64_t jump = next.strip.values - strip.values, scales_jump = next.strip.scales - strip.scales, near = tuning.near_vectors * sizeof(Ints);
+    const int64_t kept_half = kept_half_bytes(weight);
     char* kept = reading == Reading::packed ? nullptr : kept_codes(weight);
     StripFetcher fetcher(weight, next, reading == Reading::packed ? 0 : strip_panels / Panels * ceil_div(groups, groups_per_scale));
     if constexpr (reading == Reading::packed) prefetch<strip_rows * sizeof(BFloat16)>(next.strip.scales + weight.coding.super_scales_at);
@@ -100,9 +102,9 @@ template <class Codes, Reading reading> struct RowScaledTile {
               const int64_t ahead = lead<Tokens>(packed - (strip.values + first * stream), panel_bytes, jump, near);
               UNROLL for (int p = 0; p < Panels; p++) prefetch<Codes::group_bytes>(packed + p * stream + ahead);
             }
-            add_group(packed, stream, kept, x, i, dots);
+            add_group(packed, stream, kept, kept_half, x, i, dots);
             packed += Codes::group_bytes;
-            if constexpr (reading != Reading::packed) kept += Panels * kept_group_bytes;
+            if constexpr (reading != Reading::packed) kept += 2 * kept_group_bytes;
           }
           if constexpr (reading == Reading::packed) prefetch<Panels * turn_scales>((const char*)scales + scales_jump);
           add_scaled(dots, scales, totals);
@@ -128,7 +130,7 @@ template <class Codes, Reading reading> struct RowScaledTile {
     Ints dots[2][Unit::tokens][strip_panels], totals[Unit::tokens][strip_panels] = {};
     std::memset(out, 0, Unit::tokens * sizeof(Strip));
     for (int64_t group = -1, following = 0; group < groups; group++, following++) {
-      auto panel_at = [&](int p) { return kept + ((p / 2 * groups + following) * 2 + p % 2) * kept_group_bytes; };
+      auto panel_at = [&](int p) { return kept + p / 2 * kept_half_bytes(weight) + (2 * following + p % 2) * kept_group_bytes; };
       if (following < groups) unit.template multiply<false>(x, following, panel_at, dots[following % 2]);
       if (group < 0) continue;
       UNROLL for (int t = 0; t < Unit::tokens; t++) UNROLL for (Ints& dot : dots[group % 2][t]) dot += x[t][group].offset;
@@ -145,11 +147,12 @@ template <class Codes, Reading reading> struct RowScaledTile {
 
  private:
   template <int Tokens, int Panels>
-  static INLINE void add_group(const char* packed, int64_t stream, char* kept, const RowScaledBlock* const (&x)[Tokens], int group, Ints (&dots)[Tokens][Panels]) {
+  static INLINE void add_group(const char* packed, int64_t stream, char* kept, int64_t kept_half, const RowScaledBlock* const (&x)[Tokens], int group,
+                               Ints (&dots)[Tokens][Panels]) {
     UNROLL for (int step = 0; step < group_size / 4; step++) {
       Ints w[Panels];
       UNROLL for (int p = 0; p < Panels; p++) {
-        const int at = p * kept_group_bytes + step * sizeof(Ints);
+        const int64_t at = p / 2 * kept_half + p % 2 * kept_group_bytes + step * sizeof(Ints);
         w[p] = reading == Reading::kept ? read<Ints>(kept + at) : Codes::four(packed + p * stream, step, Ints{});
         if constexpr (reading == Reading::keeping) write(kept + at, w[p]);
       }

@@ -106,14 +106,22 @@ INLINE Ints join_pairs(Ints x) { return (Ints)_mm256_madd_epi16((__m256i)x, _mm2
 using Bytes = int8_t __attribute__((vector_size(lanes)));
 using Shorts = int16_t __attribute__((vector_size(2 * lanes)));
 
+#ifdef __aarch64__  // GCC would widen these one lane at a time
+INLINE Words extend(Halves x) { return vmovl_u16(x); }
+INLINE Halves extend_to_halves(const int8_t* from) { return (Halves)vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from)))); }
+INLINE Ints extend(const int8_t* from) { return vmovl_s16((int16x4_t)extend_to_halves(from)); }
+INLINE Ints load_shorts(const int8_t* from) { return (Ints)vmovl_s8(vld1_s8(from)); }
+#else
 INLINE Words extend(Halves x) { return __builtin_convertvector(x, Words); }
 INLINE Halves extend_to_halves(const int8_t* from) { return (Halves)__builtin_convertvector(read<Bytes>(from), Shorts); }
 INLINE Ints extend(const int8_t* from) { return __builtin_convertvector((Shorts)extend_to_halves(from), Ints); }
-INLINE Ints extend(const uint8_t* from) { return extend((const int8_t*)from) & 255; }
 INLINE Ints load_shorts(const int8_t* from) {
   const Halves halves[] = {extend_to_halves(from), extend_to_halves(from + lanes)};
   return read<Ints>(halves);
 }
+#endif
+
+INLINE Ints extend(const uint8_t* from) { return extend((const int8_t*)from) & 255; }
 
 #ifdef __aarch64__
 INLINE Ints look_up(Ints table, Ints bytes) { return (Ints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)bytes); }
