@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -27,6 +28,8 @@ from tests.kernels.cpu.conftest import backends
 
 pytestmark = pytest.mark.slow
 
+LIBRARY = Path(__file__).parents[3] / "src/moonlet/kernels/cpu/native/library.cpp"
+OPS = re.findall(r"const Op moonlet_(\w+)", LIBRARY.read_text())
 ARM = ["aarch64-linux-gnu-g++", "-static"]
 BUILDS = {  # compiler, what runs the program, lanes
     "neon_dot": ([*ARM, "-march=armv8.2-a+dotprod"], ["qemu-aarch64", "-cpu", "neoverse-n1"], 4),
@@ -62,8 +65,8 @@ class Remote:
             words.append(struct.pack("d" if type(field) is float else "q", field or 0))
 
         head = struct.pack(
-            f"16s3q{8 * len(words)}s{len(pointers)}q",
-            op.encode(),
+            f"4q{8 * len(words)}s{len(pointers)}q",
+            OPS.index(op),
             len(words),
             len(pointers),
             len(memory),
@@ -75,7 +78,7 @@ class Remote:
         result = torch.frombuffer(bytearray(self._process.stdout.read(len(memory))), dtype=torch.uint8)
         for start, data, before in storages.values():
             if not torch.equal(after := result[start : start + len(data)], before):
-                data.copy_(after)
+                data.copy_(after.where(after != before, data))  # the spans of two views may overlap
 
 
 @pytest.fixture(scope="module", params=BUILDS)
@@ -84,9 +87,10 @@ def build(request, tmp_path_factory):
     if missing := [tool for tool in compiler[:1] + emulator[:1] if not shutil.which(tool)]:
         pytest.skip(f"needs {' and '.join(missing)}")
     program, source = tmp_path_factory.mktemp("emulated") / "ops", Path(__file__).with_name("emulated.cpp")
-    subprocess.run(
-        [*compiler, "-std=c++17", "-O1", "-DUNROLL=", "-w", "-ffp-contract=off", source, "-o", program], check=True
-    )
+    # The build takes far longer than the small products that it runs, so it is not optimized.
+    flags = "-std=c++17", "-O0", "-DUNROLL=", "-w", "-ffp-contract=off"
+    ops = ",".join(f"moonlet_{op}" for op in OPS)
+    subprocess.run([*compiler, *flags, f"-DOPS={ops}", source, "-o", program], check=True)
     return request.param, program
 
 
@@ -139,7 +143,7 @@ def test_products(emulated, format):
 def test_formats(emulated, format):
     test_panels.test_the_exact_mode_multiplies_by_exactly_the_weights(emulated, format, 32)
     test_panels.test_only_the_activations_are_rounded_and_alike_in_any_batch(emulated, format, 96)
-    test_panels.test_the_largest_codes_do_not_overflow_and_nan_survives(emulated, format, 1)
+    test_panels.test_the_largest_codes_do_not_overflow_and_nan_survives(emulated, format)
     test_panels.test_embeddings_are_exactly_the_rows_of_a_packed_matrix(emulated, format)
 
 
@@ -165,10 +169,7 @@ def test_one_token_of_a_k_quant_gives_the_bits_of_several(emulated, name):
 
 @pytest.mark.parametrize(("bits", "byte"), [(8, 127), (8, -128), (4, 255)])
 def test_integers(emulated, bits, byte):
-    for tokens in range(1, 8):
-        test_matmul.test_integer_products_err_by_no_more_than_rounding_the_activations(
-            emulated, bits, torch.float16, tokens
-        )
+    test_matmul.test_integer_products_err_by_no_more_than_rounding_the_activations(emulated, bits, torch.float16)
     test_matmul.test_integer_sums_do_not_overflow_at_the_extremes(emulated, bits, byte, [1, 1])
     test_matmul.test_nan_and_zero_activations_survive_rounding(emulated, bits)
     test_matmul.test_quantize(emulated, for_rounded_activations(WeightFormat(bits)), torch.bfloat16)

@@ -32,9 +32,11 @@ def both(ops, matrices, gated=False):
 def test_linear_on_every_tile_size(native, format, rows):
     bias = torch.randn(rows)
     weights = both(native(), [matrix(rows, 96, format)])
+    x = torch.randn(401, 101)[:, 3:99]
+    (ops, weight), (_, plain) = weights
+    wanted = REFERENCE.linear(x, plain, bias)
     for tokens in [*range(1, 14), 192, 193, 401]:
-        x = torch.randn(tokens, 101)[:, 3:99]
-        assert_close(*(ops.linear(x, weight, bias) for ops, weight in weights), atol=1e-5, rtol=1e-5)
+        assert torch.allclose(ops.linear(x[:tokens], weight, bias), wanted[:tokens], atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("format", FLOATS)
@@ -46,14 +48,19 @@ def test_linear_takes_any_input_width(native, format, inputs):
 
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("scale_type", FLOATS)
-@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 7, 39, 40, 200])
-def test_integer_products_err_by_no_more_than_rounding_the_activations(native, bits, scale_type, tokens):
-    weights, x = matrix(75, 160, bits, scale_type), torch.randn(tokens, 160)
-    got, wanted = (ops.linear(x, weight) for ops, weight in both(native(exact=False), [weights]))
+def test_integer_products_err_by_no_more_than_rounding_the_activations(native, bits, scale_type):
+    ops = native(exact=False)
+    weights = matrix(75, 160, bits, scale_type)
+    weight = ops.pack([weights], 1)
+    x = torch.randn(200, 160)
+    wanted = x @ weights.float().T
     # Half a step for each input. A step is 1/127 of the block's peak, or for int8 of at most twice that.
     steps = x.unflatten(1, (-1, 32)).abs().amax(-1).repeat_interleave(32, 1) / 127 * (bits // 4)
-    assert ((got - wanted).abs() <= steps / 2 @ weights.float().abs().T + 1e-5).all()
-    assert (got - wanted).norm() < 0.015 * wanted.norm()
+    bounds = steps / 2 @ weights.float().abs().T + 1e-5
+    for tokens in 1, 2, 3, 4, 5, 6, 7, 39, 40, 200:
+        errors = ops.linear(x[:tokens], weight) - wanted[:tokens]
+        assert (errors.abs() <= bounds[:tokens]).all()
+        assert errors.norm() < 0.015 * wanted[:tokens].norm()
 
 
 @pytest.mark.parametrize(("bits", "byte"), [(8, 127), (8, -128), (4, 255), (4, 0)])
@@ -168,9 +175,16 @@ def test_gated_linear(native, format, width):
     assert_close(*(ops.linear(x, weight) for ops, weight in both(native(), [matrix(2 * width, 64, format)], True)))
 
 
-@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("exact", [True, False])
-@pytest.mark.parametrize(("tokens", "count", "top_k"), [(1, 7, 3), (5, 40, 2), (33, 5, 5), (450, 3, 2)])
+@pytest.mark.parametrize(
+    ("format", "tokens", "count", "top_k"),
+    [
+        *((format, *sizes) for format in FORMATS for sizes in [(1, 7, 3), (33, 5, 5)]),
+        (4, 5, 40, 2),  # how choices are grouped does not depend on the format
+        (4, 450, 3, 2),
+        (torch.bfloat16, 450, 3, 2),
+    ],
+)
 def test_experts(native, format, exact, tokens, count, top_k, first=0, others=0):
     hidden, width = (70, 27) if format in FLOATS else (96, 160)
     gate_up, down = ([matrix(*shape, format) for _ in range(count)] for shape in [(2 * width, hidden), (hidden, width)])
