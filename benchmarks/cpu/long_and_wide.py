@@ -15,10 +15,10 @@ from benchmarks.machine import describe, launched, limits, moonlet, processor, w
 from moonlet import LLM, SamplingParams
 from moonlet.entrypoints.cli.load import Client, Json
 from moonlet.kernels.cpu.backend import Native
-from moonlet.kernels.formats import INT4
+from moonlet.kernels.formats import INT4, for_rounded_activations
 
 LAYERS, CACHED_HEADS, CHOSEN_EXPERTS = 24, 8, 8
-EXPERT_BYTES = INT4.nbytes(3 * 512, 1024)
+EXPERT_BYTES = for_rounded_activations(INT4).nbytes(2 * 512, 1024) + for_rounded_activations(INT4).nbytes(1024, 512)
 TOKEN_OPERATIONS = {"int4": 2 * 416e6, "int8": 2 * 13.6e6}  # by the weights that `TOKEN_BYTES` counts
 KEY_OPERATIONS = LAYERS * 4 * 1024  # of a token, for each key that it sees
 TOKENS = 40  # of each reply
