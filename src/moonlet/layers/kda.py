@@ -89,7 +89,6 @@ class _LowRank:
 def _conv_weights(load: Loader, config: KdaConfig) -> list[Tensor]:
     """Returns those of the queries, the keys and the values. In memory, transformers has them in one tensor."""
     if load.has("conv1d"):
-        load.ignore(*(f"{name}_conv1d." for name in "qkv"))  # A trainer's update replaces these.
         return list(load.tensor("conv1d.weight", 3 * config.width, 1, config.taps).chunk(3))
     return [load.tensor(f"{name}_conv1d.weight", config.width, 1, config.taps) for name in "qkv"]
 

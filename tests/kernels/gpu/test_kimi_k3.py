@@ -10,6 +10,7 @@ from tests.kernels.gpu.test_backend import on_card  # noqa: F401
 from tests.kernels.test_kimi_k3 import check_blend_norm, check_situ, check_situ_experts
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # A sigmoid then gives 0, as it should.
 @pytest.mark.parametrize("on_floor", [False, True])
 def test_the_ops(on_floor):
     ops = backend(HALF).floor if on_floor else backend(HALF)

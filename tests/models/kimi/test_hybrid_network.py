@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import save_file
 
 from fixtures import adapters, kimi, kimi_hybrids
@@ -17,7 +16,10 @@ from fixtures.oracle import assert_matches, greedy
 from fixtures.replies import chat_reply, generate_reply
 from fixtures.samples import image_part, picture, user
 from moonlet import LLM, LoadError
+from moonlet.config.engine import EngineConfig
 from moonlet.layers.experts.on_disk import OnDisk
+from moonlet.loading.model_spec import ModelSpec
+from moonlet.weights.policy import Policy
 from tests.layers.test_exchange import SHARED, on_threads, together  # noqa: F401
 
 PROMPT = np.random.default_rng(0).integers(1, 400, 37).tolist()
@@ -45,9 +47,8 @@ def test_kimi_linear_with_an_adapter_from_peft(kimi_linear, tmp_path):
     assert_matches(output.outputs[0].reply, oracle, TOLERANCE)
 
 
-@pytest.mark.parametrize("kernels", ["reference", "torch"])
-def test_k3_in_chunks(kimi_k3, kernels):
-    check(kimi_k3, K3Oracle(kimi_k3), max_num_batched_tokens=16, kernels=kernels)
+def test_k3_in_chunks_on_the_gpus_floor(kimi_k3):
+    check(kimi_k3, K3Oracle(kimi_k3), max_num_batched_tokens=16, max_num_seqs=1, kernels="torch")
 
 
 def test_k3_with_text_and_images(kimi_k3):
@@ -62,18 +63,6 @@ def test_k3_with_text_and_images(kimi_k3):
     # 200 patches against a limit of 48 scale both sides by sqrt(0.24). The prompt names the size before that.
     assert_matches(seen, oracle, TOLERANCE, **kimi.tower_inputs(([small], small.size), ([large], (137, 68))))
     assert f"and<|media_begin|>image 280x140<|media_content|>{'<|media_pad|>' * 15}<|media_end|><|close|>" in prompt
-
-
-def test_k3_sees_a_chessboard_through_an_image_once_that_is_shrunk(kimi_k3):
-    image = picture(280, 140, 2)
-    image.putalpha(Image.linear_gradient("L").resize(image.size))
-    with LLM(kimi_k3, **SETTINGS) as llm:
-        reader = llm._engine.prompter.reader
-        got = reader.image(image, llm._engine.prompter.image_sizing.resizes)
-    shrunk = np.asarray(image.resize((137, 68), Image.Resampling.BICUBIC), float)
-    board = np.where((np.arange(68)[:, None] // 8 + np.arange(137) // 8) % 2, 180, 255)[..., None]
-    opacity = shrunk[..., 3:] / 255
-    assert np.abs(got - (opacity * shrunk[..., :3] + (1 - opacity) * board)).mean() < 1
 
 
 def test_k3_with_an_adapter_on_every_kind_of_matrix(kimi_k3, tmp_path):
@@ -137,5 +126,11 @@ def test_both_as_gguf_files(kimi_linear, kimi_k3, tmp_path):
 )
 def test_what_k3_does_not_have_is_refused_by_name(kimi_k3, tmp_path, changes, cause):
     text = json.loads((kimi_k3 / "config.json").read_text())["text_config"]
+    settings = EngineConfig.from_flags(model=str(edited(kimi_k3, tmp_path, text_config=text | changes)))
     with pytest.raises(LoadError, match=cause):
-        LLM(edited(kimi_k3, tmp_path, text_config=text | changes), **SETTINGS)
+        ModelSpec.of(settings).estimate(Policy())
+
+
+def test_k31_is_refused_with_k3_as_the_nearest(kimi_k3, tmp_path):
+    with pytest.raises(LoadError, match=r"KimiK31ForConditionalGeneration.*nearest that it runs is Kimi-K3,"):
+        LLM(edited(kimi_k3, tmp_path, architectures=["KimiK31ForConditionalGeneration"]))

@@ -4,13 +4,16 @@ import json
 import re
 
 import jsonschema
+import numpy as np
 import pytest
+from PIL import Image
 
 from fixtures.drafts import NO_DRAFTS
 from fixtures.grammars import TOOL_SCHEMAS, record, tool
 from fixtures.replies import chat_reply
+from fixtures.samples import encoded, picture
 from moonlet import LLM, RequestError, SamplingParams
-from moonlet.inputs.chat.conversation import Conversation, Message, ToolCall
+from moonlet.inputs.chat.conversation import Conversation, Media, Message, ToolCall
 from moonlet.inputs.chat.events import CallArguments, CallStart, Reasoning, Text
 from moonlet.inputs.chat.markers import CALLS, Markers
 from moonlet.inputs.chat.xtml import TOKENS, XtmlParser
@@ -118,6 +121,17 @@ def test_what_the_format_has_no_place_for_is_refused(llm):
         prompt_of(llm, Message("user", "Hi"), template_variables={"reasoning_effort": "heroic"})
     with pytest.raises(RequestError, match="answers none of the calls"):
         prompt_of(llm, Message("tool", "42", tool_call_id="a"))
+
+
+def test_a_chessboard_shows_through_an_image_once_that_is_shrunk(llm):
+    image = picture(280, 140, 2)
+    image.putalpha(Image.linear_gradient("L").resize(image.size))
+    [span] = prompt_of(llm, Message("user", [Media("image", encoded(image), "messages")])).spans
+    shrunk = np.asarray(image.resize((137, 68), Image.Resampling.BICUBIC), float)
+    board = np.where((np.arange(68)[:, None] // 8 + np.arange(137) // 8) % 2, 180, 255)[..., None]
+    opacity = shrunk[..., 3:] / 255
+    wanted = opacity * shrunk[..., :3] + (1 - opacity) * board
+    assert np.abs(span.item.data[0, :68, :137] - wanted).mean() < 1
 
 
 def parsed(llm, *texts, markers=None):
