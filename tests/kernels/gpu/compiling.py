@@ -25,6 +25,7 @@ from moonlet.kernels.low_rank import LowRankTable
 from moonlet.kernels.matrix import Matrix
 from moonlet.kernels.recurrent import Decay, DeltaInputs
 from moonlet.kernels.selftest import _CHECKS, _GPU_CHECKS
+from moonlet.kernels.situ import Situ
 from moonlet.kernels.state_batch import StateBatch
 
 BFLOAT16 = WeightFormat.floats(torch.bfloat16)
@@ -51,7 +52,8 @@ def kind(task, finely):
         layout = tile.F
         if name != "_linear":
             has_biases = task.arguments[5 if name == "_by_choice" else 4] is not None
-            return name, tile.TOKENS, layout.BITS if finely else 0, has_biases, has_biases and tile.GATED
+            has_situ = task.arguments[8 if name == "_by_choice" else 7] is not None
+            return name, tile.TOKENS, layout.BITS if finely else 0, has_biases, has_biases and tile.GATED, has_situ
         if task.arguments[8] is not None:
             return name, "addend"
         if tile.TOKENS > FEW_TOKENS:
@@ -70,11 +72,11 @@ def stack(ops, format, count, rows, inputs, gated=False):
     return ops.pack([Matrix(format, **tensors)] * count, count, gated)
 
 
-def experts(ops, format, hidden, width, tokens, clamped=False):
+def experts(ops, format, hidden, width, tokens, clamped=False, situ=None):
     weights = stack(ops, format, 8, 2 * width, hidden, gated=True), stack(ops, format, 8, hidden, width)
     choices = ops.empty((tokens, 4), torch.int32), ops.empty((tokens, 4), torch.float32)
     biases = ops.empty((8, 2 * width), torch.float32), ops.empty((8, hidden), torch.float32)
-    swiglu = ClampedSwiglu(*biases, alpha=1.702, limit=7.0) if clamped else None
+    swiglu = ClampedSwiglu(*biases, alpha=1.702, limit=7.0) if clamped else situ
     addend = ops.empty((tokens, 4, 2 * width), torch.float32) if clamped else None  # One kernel then has both options.
     out = ops.empty((tokens, hidden), torch.float32)
     ops.experts(ops.empty((tokens, hidden)), *weights, *choices, out, 0, swiglu, addend=addend)
@@ -97,9 +99,12 @@ def largest(ops):
 
 
 def newer_features(ops):
-    """They are gpt-oss's experts and attention, Gemma's heads, GLM's rotation, adapters and Qwen3.5's states."""
+    """They are gpt-oss's and Kimi-K3's kernels, Gemma's heads, GLM's rotation, adapters and Qwen3.5's states."""
+    gain = ops.empty((7168,), torch.float32)
+    ops.blend_norm(ops.empty((1, 9, 7168), torch.float32), ops.empty((1, 7168)), gain, gain, 1e-5)
     for tokens in 1, 9:
         experts(ops, FORMATS["mxfp4"], 2880, 2880, tokens, clamped=True)
+        experts(ops, FORMATS["mxfp4"], 3584, 384, tokens, situ=Situ(4, 25))
     attention(ops, PagedSpec(8, 64, 64), 64, 1, window=128)
     attention(ops, PagedSpec(2, 256, 256), 8, 200, window=1024)
     slots = ops.empty((1,), torch.int32)

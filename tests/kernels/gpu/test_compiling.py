@@ -21,7 +21,7 @@ from moonlet.kernels.gpu.checks.trial import Trial
 pytestmark = pytest.mark.slow
 
 KERNELS = "by_choice by_expert combine cos_sin embed fused linear merge norm paged recode rope route sample sort store"
-KERNELS += " unpaged conv_rows conv_starts delta_chunked delta_recurrent gate low_rank"
+KERNELS += " unpaged conv_rows conv_starts delta_chunked delta_recurrent blend_norm situ gate low_rank"
 KERNELS += " put_raw_keys finish_groups score_groups select_groups stream_norm mix_streams add_to_streams gate_by_match"
 
 
