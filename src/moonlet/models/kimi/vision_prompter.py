@@ -1,7 +1,8 @@
 """Pictures and video in Kimi's prompts, and Kimi-VL's prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -24,7 +25,7 @@ _LOW_DETAIL_PATCHES = 1024
 
 class VisionPrompter(KimiPrompter):
     pads = (PAD,)
-    media_options = ("max_pixels", *VIDEO_OPTIONS)
+    media_options: ClassVar[Collection[str]] = ("max_pixels", *VIDEO_OPTIONS)
 
     def __init__(self, checkpoint: Checkpoint, reader: MediaReader) -> None:
         super().__init__(checkpoint, reader)

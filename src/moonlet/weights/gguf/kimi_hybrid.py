@@ -34,7 +34,7 @@ BODY: Names = {"output_res_score": "output_attn_res_norm", "output_res_ones": "o
 def config_of(architecture: str, keys: Metadata, deepseek: Config) -> Config:
     """`deepseek` has the keys that the file would have as one of DeepSeek-V3."""
     cached_heads = keys["attention.head_count_kv"]  # by layer, with 0 for a recurrent one
-    config = deepseek | {
+    config: Config = deepseek | {
         "architectures": ["KimiLinearForCausalLM"],
         "num_key_value_heads": None,
         "num_experts": deepseek["n_routed_experts"],
