@@ -9,8 +9,6 @@ import sys
 import threading
 import traceback
 
-from moonlet.common.torch_import import skip_meta_kernels
-
 
 def main(server: str, descriptor: str) -> None:
     # These signals may reach the whole process group, and the parent decides what follows.
@@ -37,7 +35,6 @@ def _exit_with_parent() -> None:
 if __name__ == "__main__":
     # `_exit` skips the interpreter's clean-up, which would hang on a thread that is stuck in a step.
     try:
-        skip_meta_kernels()
         main(*sys.argv[1:])
     except BaseException:
         traceback.print_exc()

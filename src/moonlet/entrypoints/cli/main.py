@@ -9,12 +9,10 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from types import ModuleType
 from typing import NoReturn
 
 from moonlet.common.errors import MoonletError
-from moonlet.common.torch_import import skip_meta_kernels
 from moonlet.entrypoints.cli.commands import COMMANDS
 from moonlet.entrypoints.cli.interrupts import INTERRUPTED, leaving_on_interrupt
 from moonlet.entrypoints.cli.launch import parse
@@ -25,6 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         arguments = sys.argv[1:]
     first, *rest = arguments or ["--help"]
     if first == "--version":
+        from importlib.metadata import version  # every other start is spared this import
+
         print(version("moonlet"))
         return 0
     command = COMMANDS[_parser().parse_args([first]).command]
@@ -47,7 +47,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def program() -> NoReturn:
     """Exits without Python's clean-up, during which a thread that is stuck in a step would crash or hang."""
-    skip_meta_kernels()
     status = main()
     for file in sys.stdout, sys.stderr:
         with contextlib.suppress(OSError):
