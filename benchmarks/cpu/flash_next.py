@@ -44,18 +44,22 @@ EMBEDDING_SCALE = 200  # Otherwise random layers drown the embedding, and all to
 
 
 def share_experts_on_disk() -> None:
-    """The store then holds only the first weight of each shape, which is also all that `copy_weights` packs."""
+    """The store then holds only the first weight of each shape, which is also all that `copy_weights` packs.
+
+    Only one expert is quantized, and it is written once for each expert of a layer.
+    """
     open_store = loading.open_store
-    leave_on_disk = Loader.leave_on_disk
     records = []
 
     def open_small_store(spec, rank, needs, packer):
         firsts = {weight.entry[1:]: weight for weight in reversed(needs.weights) if weight.entry}
         return open_store(spec, rank, replace(needs, weights=list(firsts.values())), packer)
 
-    def first_records(*arguments):
+    def first_records(load, stacks, gated, count):
         if not records:
-            records.append(leave_on_disk(*arguments))
+            entry, choices = load._plan_entry(stacks, gated, count)
+            one_expert = next(load._read_records(entry, stacks, choices))
+            records.append(load.store.records(entry, [one_expert] * count))
         return records[0]
 
     loading.open_store = open_small_store
@@ -74,6 +78,7 @@ def table_on_disk(path: Path) -> ShardedTable:
     return ShardedTable([shard] * SHARDS)
 
 
+@torch.inference_mode()
 def fill_cache(worker: Worker) -> None:
     """Random keys make the indexer choose groups from all over the context, which is its dearest case."""
     ops = worker.ops
@@ -93,6 +98,7 @@ def fill_cache(worker: Worker) -> None:
     worker.load_state(0, [])
 
 
+@torch.inference_mode()
 def token_seconds(worker: Worker, token: int, position: int, new_pages=()) -> float:
     positions = np.full((1, 3), position, np.float32)
     step = ModelInput([0], [position], [position + 1], [1], new_pages, positions, [token], adapter_ids=[0])

@@ -168,4 +168,5 @@ def test_the_plan_counts_the_table_as_disk_and_not_as_memory(tmp_path, capsys):
     """The table has 320 million rows of 160 values in 16 bits, and is larger than the machine."""
     main(["plan", written(FLASH_NEXT, tmp_path), "--memory", "16GiB", "--quantization", "int4"])
     printed = capsys.readouterr().out
-    assert "A table of 102 GB takes no memory" in printed and "experts are read from disk" in printed
+    assert "A table of 102.4 GB takes no memory" in printed
+    assert "experts are read from disk" in printed
