@@ -115,19 +115,24 @@ def report(worker: Worker, title: str, draw_token, count: int) -> None:
     rounds = [[token_seconds(worker, draw_token(), context + n) for context in CONTEXTS] for n in range(4 + count)][4:]
     short, long = ([1000 * seconds for seconds in each] for each in zip(*rounds, strict=True))
     ratio = statistics.median(long) / statistics.median(short)
-    print(f"{title}: {with_spread(short)} ms at 4k, {with_spread(long)} ms at 32k, which is {ratio:.2f} times")
+    at_4k, at_32k = (with_spread(each, ".0f") for each in (short, long))
+    print(f"{title}: {at_4k} ms at 4k, {at_32k} ms at 32k, which is {ratio:.2f} times")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--layers", type=int, default=FLASH_NEXT["num_hidden_layers"], help="all else shrinks too")
+    parser.add_argument(
+        "--layers",
+        type=int,
+        default=FLASH_NEXT["num_hidden_layers"],
+        help="the vocabulary and the expert cache shrink too",
+    )
     parser.add_argument("--expert-cache", type=space, default="8GiB")
     parser.add_argument("--tokens", type=int, default=16, help="that are timed at each context")
     parser.add_argument("--folder", help="on the disk to be measured")
     args = parser.parse_args()
     share = args.layers / FLASH_NEXT["num_hidden_layers"]
-    config = FLASH_NEXT | {key: round(FLASH_NEXT[key] * share) for key in ("vocab_size", "num_experts")}
-    config["num_hidden_layers"] = args.layers
+    config = FLASH_NEXT | {"num_hidden_layers": args.layers, "vocab_size": round(FLASH_NEXT["vocab_size"] * share)}
     copy_weights()
     share_experts_on_disk()
 
@@ -135,7 +140,7 @@ def main() -> None:
         folder = Path(name)
         write_tokenizer(Path(written(config, folder / "model")))
         flags = {"load_format": "dummy", "quantization": "int4", "max_model_len": CAPACITY, "max_num_seqs": 1}
-        flags |= {"expert_cache": round(args.expert_cache * share**2), "weight_cache_dir": str(folder / "weights")}
+        flags |= {"expert_cache": round(args.expert_cache * share), "weight_cache_dir": str(folder / "weights")}
         with LLM(folder / "model", speculative_config={"method": "none"}, **flags) as llm:
             worker = llm._engine.client.core.loaded.workers.worker
             decoder = worker.network.decoder

@@ -1,4 +1,4 @@
-"""The definitions of an indexer's ops in plain torch."""
+"""The definitions of sparse attention's ops in plain torch."""
 
 from itertools import pairwise
 
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from moonlet.kernels.index_cache import IndexCache, Selection
 from moonlet.kernels.interface import PAGE_SIZE, Paging
+
+_ROWS_AT_ONCE = 32  # bounds the memory of attention
 
 
 def store_index_keys(
@@ -55,6 +57,24 @@ def select_groups(q: Tensor, cache: IndexCache, paging: Paging, count: int) -> S
             padded = pages.new_tensor(chosen + chosen[-1:] * (count + 1 - len(chosen)))
             all_groups.append(pages[padded // per_page] * per_page + padded % per_page)
     return Selection(torch.stack(all_groups), paging.lengths.new_tensor(all_lengths))
+
+
+def sparse_attention(
+    q: Tensor, keys: Tensor, values: Tensor, selection: Selection, group_size: int, scale: float
+) -> Tensor:
+    """`keys` and `values` are `[slots, heads, width]`."""
+    places = torch.arange(selection.groups.shape[1] * group_size, device=q.device)
+    all_seen = places < selection.lengths[:, None]
+    all_slots = selection.groups[:, places // group_size] * group_size + places % group_size
+    all_slots = all_slots.where(all_seen, all_slots[:, :1])  # The others may hold NaN, which no mask removes.
+    results = []
+    for queries, slots, seen in zip(*(each.split(_ROWS_AT_ONCE) for each in (q, all_slots, all_seen)), strict=True):
+        k, v = (stored.view(torch.uint8)[slots].view(stored.dtype).float() for stored in (keys, values))
+        # t: query, s: key, h: cached head, g: query head within it, d: width
+        scores = torch.einsum("thgd,tshd->thgs", queries.float().unflatten(1, (keys.shape[1], -1)), k) * scale
+        weights = scores.masked_fill(~seen[:, None, None], -torch.inf).softmax(-1)
+        results.append(torch.einsum("thgs,tshd->thgd", weights, v).flatten(1, 2))
+    return torch.cat(results).contiguous()
 
 
 def as_paging(selection: Selection) -> Paging:

@@ -104,7 +104,7 @@ def _pages_of(
     for first in range(1, sequences, C.SEQUENCES):
         some = first + tl.arange(0, C.SEQUENCES)
         sequence += tl.sum((tl.load(starts + some, some < sequences, row + 1) <= row).to(tl.int32))
-    return table + sequence.to(tl.int64) * table_stride
+    return table + tl.cast(sequence, tl.int64) * table_stride
 
 
 @triton.jit(
