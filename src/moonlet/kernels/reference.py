@@ -285,13 +285,7 @@ class Reference(Backend[Stack, SlotCache]):
     def sparse_attention(
         self, q: Tensor, cache: SlotCache, selection: Selection, group_size: int, scale: float
     ) -> Tensor:
-        places = torch.arange(selection.groups.shape[1] * group_size, device=q.device)
-        slots = selection.groups[:, places // group_size] * group_size + places % group_size
-        results = []
-        for query, own_slots, end in zip(q.split(1), slots, selection.lengths.split(1), strict=True):
-            k, v = (each.view(torch.uint8)[own_slots].view(each.dtype) for each in (cache.keys, cache.values))
-            results.append(self._attend(query, k, v, torch.zeros_like(end), end, scale, None))
-        return torch.cat(results)
+        return sparse.sparse_attention(q, cache.keys, cache.values, selection, group_size, scale).to(self.dtype)
 
     def stream_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return stream_ops.stream_norm(x, gain, eps).to(self.dtype)

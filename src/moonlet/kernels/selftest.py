@@ -191,6 +191,10 @@ def _sparse_attention(ops: Ops, random: Random) -> Tensor:
     return ops.sparse_attention(random(2, 2, 32), cache, selection, 4, 0.1)
 
 
+def _gate_by_match(ops: Ops, random: Random) -> Tensor:
+    return ops.gate_by_match(random(3, 4, 40), random(3, 4, 40), random(3, 40))
+
+
 def _add_to_streams(ops: Ops, random: Random) -> Tensor:
     streams = random(3, 4, 40)
     branch = random(3, 40)
@@ -289,7 +293,7 @@ _CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
     "stream norm": ("stream_norm", lambda ops, random: ops.stream_norm(random(3, 4, 40), random(4, 40), 1e-5)),
     "stream mix": ("mix_streams", lambda ops, random: ops.mix_streams(*random(2, 3, 4, 40))),
     "stream update": ("add_to_streams", _add_to_streams),
-    "match gate": ("gate_by_match", lambda ops, random: ops.gate_by_match(*random(2, 3, 4, 40), random(3, 40))),
+    "match gate": ("gate_by_match", _gate_by_match),
     "causal convolution": ("causal_conv", _causal_conv),
     "delta rule": ("delta_rule", _delta_rule),
     "gate": ("gate", _gate),

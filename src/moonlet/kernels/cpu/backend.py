@@ -269,14 +269,15 @@ class Native(Backend[Panels, Pages]):
     def select_groups(self, q: Tensor, cache: IndexCache, paging: Paging, count: int) -> Selection:
         assert q.shape[2] == cache.keys.shape[2] and len(paging.lengths) == len(q)
         selection = Selection(self.empty((len(q), count + 1), torch.int32), self.empty((len(q),), torch.int32))
-        layout = *map(_indices, (paging.query_starts, paging.page_table, paging.lengths)), *paging.page_table.shape
-        self._call("select_groups", *_rows(q), *_index_cache(cache), *layout, count, *selection)
+        layout = map(_indices, (paging.query_starts, paging.page_table, paging.lengths))
+        sizes = *paging.page_table.shape, count
+        self._call("select_groups", *_rows(q), *_index_cache(cache), *layout, *sizes, *selection)
         return selection
 
     def sparse_attention(self, q: Tensor, cache: Pages, selection: Selection, group_size: int, scale: float) -> Tensor:
         assert q.shape[2] == cache.shape.key_width and not cache.shape.latent and group_size % 2 == 0
         out = self.empty((*q.shape[:2], cache.shape.value_width))
-        layout = *map(_indices, selection), selection.groups.shape[1], group_size
+        layout = _indices(selection.groups), _indices(selection.lengths), selection.groups.shape[1], group_size
         self._call("sparse_attention", *_rows(q), *_rows(out), *cache.fields, *layout, float(scale))
         return out
 
