@@ -35,7 +35,8 @@ class alignas(128) Waiters {
 
     std::unique_lock lock(mutex_);
     sleepers_++;
-    woken_.wait(lock, holds);
+    // The plain `wait` needs a symbol of GCC 12's library, which a Python from conda may not have loaded.
+    while (!woken_.wait_for(lock, std::chrono::hours(1), holds)) {}
     sleepers_--;
   }
 

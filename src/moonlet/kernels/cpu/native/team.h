@@ -25,7 +25,7 @@ class Team {
   explicit Team(int64_t threads) : threads(threads), pool_(threads) {}
 
   // Calls `program`, which runs ops. Outside it, their tasks may all be left to this thread.
-  template <class Program> void lead(Program program) { pool_.lead(program); }
+  template <class Program> void lead(Program program, bool is_single_op = false) { pool_.lead(program, is_single_op); }
 
   // Returns when `f(task)` has been called for every task. A thread starts on a run of tasks of its own, so that it
   // reads memory in order and can fetch ahead.

@@ -2,7 +2,8 @@
 //
 // As a rule they are OpenMP's. Those spin for milliseconds after each of torch's ops, and a second pool would have to
 // fight them for the cores. But a parallel region can neither start nor end without every one of its threads. So while
-// the machine is busy, and that wait is long, the pool has threads of its own, which nobody waits for.
+// the machine is busy, and that wait is long, recorded steps get the pool's own threads, which nobody waits for. Single
+// ops never do, since they take turns with torch's.
 #pragma once
 
 #include <memory>
@@ -18,15 +19,18 @@ namespace moonlet {
 
 class ThreadPool {
  public:
-  explicit ThreadPool(int64_t threads) : threads_(threads), queue_(std::make_shared<TaskQueue>(threads)) {}
+  explicit ThreadPool(int64_t threads) : threads_(threads), openmp_queue_(threads) {}
   ThreadPool(const ThreadPool&) = delete;
-  ~ThreadPool() { queue_->close(); }
+
+  ~ThreadPool() {
+    if (own_queue_) own_queue_->close();
+  }
 
   // Calls `program` on this thread, with helpers for the jobs that it runs.
-  template <class Program> void lead(Program program) {
+  template <class Program> void lead(Program program, [[maybe_unused]] bool is_single_op) {
     if (threads_ == 1) return program();
 #ifdef _OPENMP
-    if (Clock::now() >= busy_until_) return lead_openmp(program);
+    if (is_single_op || Clock::now() >= busy_until_) return lead_openmp(program);
 #endif
     lead_own_threads(program);
   }
@@ -46,7 +50,7 @@ class ThreadPool {
 
 #ifdef _OPENMP
   template <class Program> void lead_openmp(Program program) {
-    if (has_own_threads_) end_own_threads();
+    queue_ = &openmp_queue_;
     queue_->reopen();
     const auto start = Clock::now();
     Clock::duration working{};
@@ -75,7 +79,8 @@ class ThreadPool {
   }
 
   template <class Program> void lead_own_threads(Program program) {
-    if (!has_own_threads_) start_own_threads();
+    if (!own_queue_) start_own_threads();
+    queue_ = own_queue_.get();
     const auto start = Clock::now();
     const auto on_core = time_on_core();
     program();
@@ -91,26 +96,20 @@ class ThreadPool {
     passed_ = on_core_ = {};
   }
 
-  // They share the queue's ownership, so that they need not be waited for when they end either.
+  // They sleep while they are not needed. They share their queue's ownership, so nobody waits for their end either.
   void start_own_threads() {
-    has_own_threads_ = true;
-    queue_->reopen();
+    own_queue_ = std::make_shared<TaskQueue>(threads_);
     try {
-      for (int64_t thread = 1; thread < threads_; thread++) std::thread(&TaskQueue::help, queue_, thread).detach();
+      for (int64_t thread = 1; thread < threads_; thread++) std::thread(&TaskQueue::help, own_queue_, thread).detach();
     } catch (const std::system_error&) {
       // The system allows no more threads, and the leader does their shares.
     }
   }
 
-  void end_own_threads() {
-    has_own_threads_ = false;
-    queue_->close();
-    queue_ = std::make_shared<TaskQueue>(threads_);
-  }
-
   const int64_t threads_;
-  std::shared_ptr<TaskQueue> queue_;
-  bool has_own_threads_ = false;
+  TaskQueue openmp_queue_;
+  std::shared_ptr<TaskQueue> own_queue_;
+  TaskQueue* queue_ = &openmp_queue_;  // that of the current program
   Clock::time_point window_end_, busy_until_;
   Clock::duration stalled_{}, passed_{}, on_core_{};
 };
