@@ -60,7 +60,7 @@ class Library:
         return struct.pack("qq" + layout, address, size, *numbers)
 
     def run(self, program: bytes, threads: int) -> None:
-        """Run instructions back to back in one parallel region, without the GIL."""
+        """Run instructions back to back on this thread and its helpers, without the GIL."""
         self._dll.moonlet_run(program, len(program), threads)
 
     def supports(self, instruction_set: str) -> bool:

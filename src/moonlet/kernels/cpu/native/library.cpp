@@ -81,13 +81,15 @@ EXPORT const bool moonlet_has_dots = has_dots;
 EXPORT void moonlet_run(const char* program, int64_t size, int64_t threads) {
   thread_local std::unique_ptr<Team> team;
   if (!team || team->threads != threads) team = std::make_unique<Team>(threads);
-  team->lead([&] {
+  auto run_ops = [&] {
     for (const char* at = program; at < program + size;) {
       Op next = read<Op>(at);
       next.run(at + sizeof(Op), *team);
       at += sizeof(Op) + next.size;
     }
-  });
+  };
+  const bool is_single_op = size == 0 || size == (int64_t)sizeof(Op) + read<Op>(program).size;
+  team->lead(run_ops, is_single_op);
 }
 
 // Whether this processor runs what a compiler's flag allows. Asked of the portable library, which runs anywhere.
