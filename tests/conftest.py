@@ -1,5 +1,8 @@
 import os
 
+# Several tests and servers run at once, and OpenMP's idle threads would spin on the cores that the others need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import torch
 
 # This is read when triton is imported, which transformers may do.
