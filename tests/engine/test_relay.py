@@ -7,6 +7,7 @@ import typing
 import numpy as np
 import pytest
 
+from fixtures.waiting import eventually
 from moonlet.common.errors import EngineError
 from moonlet.engine.messages import (
     NO_REPLY,
@@ -49,6 +50,7 @@ def shared():
     yield relay, commands, first, second
     first.client.close()
     second.client.close()
+    relay.guides.close()
 
 
 def test_every_field_that_names_sequences_reaches_only_their_front(shared):
@@ -74,6 +76,16 @@ def test_commands_get_the_cores_ids_and_those_for_ended_sequences_are_dropped(sh
     for command in SetAllowedTokens(0, None), AddSpeechText(1, [5], True), Abort([0]), SetAllowedTokens(0, None):
         second.client.send(command)
     assert commands == [SetAllowedTokens(2, None), AddSpeechText(3, [5], True), Abort([2])]
+
+
+def test_a_sequence_whose_guide_is_late_is_paused_until_its_front_answers(shared):
+    relay, commands, _, second = shared
+    second.client.send(AddRequest(range(2, 3), None, ["first tokens"]))
+    commands.clear()
+    relay.deliver(EngineCoreOutputs(tokens={0: 7, 4: 7}))
+    eventually(lambda: commands, 120)
+    second.client.send(SetAllowedTokens(2, "next tokens"))
+    assert commands == [SetAllowedTokens(4, None), SetAllowedTokens(4, "next tokens")]
 
 
 def test_nothing_is_kept_of_a_sequence_that_has_ended(shared):

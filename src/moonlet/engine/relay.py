@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from moonlet.common.errors import EngineError
+from moonlet.engine.guide_watch import GuideWatch
 from moonlet.engine.messages import (
     Abort,
     AddPoolingRequest,
@@ -32,6 +33,7 @@ _FIELDS_BY_ID = ("tokens", "logprobs", "prefilled", "sounds", "pooled", "failure
 class _Route(NamedTuple):
     client: "RelayClient"
     id: int  # what that client's front calls the sequence
+    has_guide: bool
 
 
 class Relay(OutputProcessor):
@@ -41,6 +43,7 @@ class Relay(OutputProcessor):
         super().__init__()
         self.routes: dict[int, _Route] = {}  # by the core's id
         self.clients: set[RelayClient] = set()
+        self.guides = GuideWatch(lambda command: self.send(command))
 
     def assign_engine(self, ids: Iterable[int], engine: int) -> None:
         self.deliver(EngineCoreOutputs(engines=dict.fromkeys(ids, engine)))
@@ -48,6 +51,10 @@ class Relay(OutputProcessor):
     def deliver(self, outputs: EngineCoreOutputs) -> None:
         self.stats = outputs.stats or self.stats
         parts = self._split(outputs)
+        for id in outputs.tokens:
+            route = self.routes.get(id)
+            if route and route.has_guide:
+                self.guides.expect(id)
         for route in filter(None, map(self.routes.get, outputs.ended)):
             route.client.forget(route.id)
         for client, part in parts.items():
@@ -58,6 +65,7 @@ class Relay(OutputProcessor):
 
     def stop(self, reason: EngineError) -> None:
         super().stop(reason)
+        self.guides.close()
         for client in self.clients.copy():
             client.pass_on(self.stopped or reason)
 
@@ -107,13 +115,16 @@ class RelayClient:
         match command:
             case AddRequest() | AddPoolingRequest():
                 core_ids = self._relay.new_ids(len(command.ids))
+                has_guide = isinstance(command, AddRequest) and any(each is not None for each in command.allowed)
                 for id, core_id in zip(command.ids, core_ids, strict=True):
                     self._core_ids[id] = core_id
-                    self._relay.routes[core_id] = _Route(self, id)
+                    self._relay.routes[core_id] = _Route(self, id, has_guide)
                 self._relay.send(replace(command, ids=core_ids))
-            case SetAllowedTokens() | AddSpeechText():
-                running_id = self._core_ids.get(command.id)
-                if running_id is not None:
+            case SetAllowedTokens():
+                if (running_id := self._core_ids.get(command.id)) is not None:
+                    self._relay.guides.answer(replace(command, id=running_id))
+            case AddSpeechText():
+                if (running_id := self._core_ids.get(command.id)) is not None:
                     self._relay.send(replace(command, id=running_id))
             case Abort(ids):
                 forgotten = [self.forget(id) for id in ids]
@@ -138,6 +149,7 @@ class RelayClient:
         core_id = self._core_ids.pop(id, None)
         if core_id is not None:
             del self._relay.routes[core_id]
+            self._relay.guides.forget(core_id)
         return core_id
 
     def pass_on(self, message: EngineCoreOutputs | EngineError) -> None:

@@ -110,7 +110,7 @@ def _post_route(
     async def handle(request: Request, body: ModelRequest) -> Response:
         is_audio = request.scope["path"].startswith("/v1/audio/")
         service = await (models.audio_service if is_audio else models.service)(body.model)
-        body.read_headers(request.headers)
+        body.request_id = request.headers.get("x-request-id") or body.request_id
         try:
             return await endpoint(service, body)
         except ContextLengthError as error:

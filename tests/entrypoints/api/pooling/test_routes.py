@@ -2,15 +2,12 @@
 
 import base64
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import openai
 import pytest
-import tiktoken
 import torch
 import torch.nn.functional as F
-from langchain_openai import OpenAIEmbeddings
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
@@ -79,18 +76,6 @@ def test_ids_in_langchains_form_need_the_models_special_tokens(embedder):
     for reply in create(model="m", input=[9, 8, 7]), create(model="m", input=[[9, 8, 7]], encoding_format="float"):
         close(reply.data[0].embedding, meant.data[0].embedding)
     assert create(model="m", input=[embedder.tokens("a b c")[:3]]).usage.total_tokens == 3  # The client has cut them.
-
-
-def test_langchains_ids_are_refused_also_when_it_asks_for_floats(embedder, monkeypatch):
-    ids = {"foreign": [9, 8, 7], "a": embedder.tokens("a")}
-    stand_in = SimpleNamespace(encode_ordinary=ids.get)  # The real one would download its vocabulary.
-    monkeypatch.setattr(tiktoken, "encoding_for_model", lambda name: stand_in)
-    floats = {"encoding_format": "float"}
-    langchain = OpenAIEmbeddings(model="m", base_url=f"{embedder.url}/v1", api_key="none", model_kwargs=floats)
-    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
-        langchain.embed_query("foreign")
-    close(langchain.embed_query("a"), embedder.wanted("a"))
-    assert post(embedder, "/v1/embeddings", input=[ids["foreign"]])["usage"]["total_tokens"] == 3
 
 
 def test_the_bodies_that_litellm_sends(embedder, reranker):

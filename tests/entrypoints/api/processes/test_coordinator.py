@@ -1,328 +1,126 @@
-"""`--api-server-count`, with real processes. What one of them is told must hold in the other."""
+"""The engine and the coordinator run in this process, so that servers that must end are cheap to start."""
 
 import contextlib
-import json
-import random
 import signal
 import socket
 import ssl
-import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx
-import numpy as np
-import psutil
 import pytest
 import trustme
-from prometheus_client.parser import text_string_to_metric_families
-from websockets.exceptions import InvalidStatus
-from websockets.sync.client import connect
 
-from fixtures import miniatures
-from fixtures.adapters import ATTENTION, adapted, base_model
-from fixtures.oracle import logprobs_from
-from fixtures.servers import MOONLET, serving
+from fixtures.api_processes import COMPLETION, ApiProcesses, client_ports
+from fixtures.samples import image_part, picture, user
 from fixtures.waiting import eventually
-from moonlet.entrypoints.cli.commands import COMMANDS
+from moonlet.common.errors import EngineError
+from moonlet.entrypoints.api.processes import coordinator as coordinator_module
+from moonlet.entrypoints.api.processes.api_process import API_PROGRAM
+from moonlet.entrypoints.api.processes.coordinator import Coordinator
+from moonlet.entrypoints.api.processes.sockets import FOR_HTTP, send_socket
 from moonlet.entrypoints.cli.launch import parse
-from moonlet.entrypoints.cli.serve import _has_several_processes
+from moonlet.ipc.fork_server import ForkServer
 
 pytestmark = pytest.mark.slow
 
-PROMPT = list(range(30, 70))
-COMPLETION = {"prompt": PROMPT, "max_tokens": 4, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
-GUEST = {"Authorization": "Bearer guest"}
-SEED = 5
-
-
-class ApiProcesses:
-    """Reaches each API process of a server by itself."""
-
-    def __init__(self, pid, url, verify=False):
-        self._server = psutil.Process(pid)
-        self._options = {"base_url": url, "verify": verify, "timeout": 120, "trust_env": False}
-
-    def all(self):
-        [fork_server] = [child for child in self._server.children() if "ForkHelper" in str(child.cmdline())]
-        return sorted(fork_server.children(), key=lambda process: process.pid)
-
-    def owner(self, port):
-        """Returns the number of the process that has the other end of a client's connection."""
-        for number, process in enumerate(self.all()):
-            if any(each.raddr and each.raddr.port == port for each in process.net_connections()):
-                return number
-        return None
-
-    @contextlib.contextmanager
-    def client(self, number):
-        """Connections to the wrong process stay open, which sends the later ones elsewhere."""
-        with contextlib.ExitStack() as clients:
-            for attempt in range(60):
-                client = clients.enter_context(httpx.Client(headers={"Authorization": "Bearer op"}, **self._options))
-                stream = client.get("/health").extensions["network_stream"]
-                if self.owner(stream.get_extra_info("client_addr")[1]) == number:
-                    yield client
-                    return
-                if attempt > 4:  # The process may still be starting.
-                    time.sleep(attempt / 20)
-        pytest.fail(f"No connection has reached process {number}.")
-
-    def get(self, number, path, **options):
-        with self.client(number) as client:
-            return client.get(path, **options)
-
-    def post(self, number, path, body=None, **options):
-        with self.client(number) as client:
-            return client.post(path, json=body, **options)
-
-    def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.get(0, "/metrics").text)
-        samples = [sample for family in families for sample in family.samples if sample.name == name]
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
-
 
 @pytest.fixture(scope="module")
-def server(llama):
-    flags = ["-asc", 2, "--dtype", "float32", "--seed", SEED, "--api-key", "op", "guest", "--enable-lora"]
-    flags += ["--max-open-requests", 4, "--max-realtime-sessions", 2, "--disable-uvicorn-access-log"]
-    with serving(llama, *flags, "--server-dev-mode", "--allow-runtime-lora-updating", api_key="op") as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def api(server):
-    return ApiProcesses(server.process.pid, server.url)
+def fork_server():
+    with contextlib.closing(ForkServer(API_PROGRAM, [])) as fork_server:
+        yield fork_server
 
 
 @pytest.fixture
-def paused(api):
-    """Requests stay open for as long as the test needs them to."""
-    eventually(lambda: api.get(0, "/load").json() == {"server_load": 0})
+def start(fork_server, monkeypatch):
+    """A server's `signals` stand for those that it has caught, and `ended` is the future of its `run`."""
+    signals = []
+    shared_fork_server = SimpleNamespace(fork=fork_server.fork, close=lambda: None)
+    monkeypatch.setattr(coordinator_module, "ForkServer", lambda *arguments: shared_fork_server)
+    monkeypatch.setattr(coordinator_module, "_caught_signals", lambda: contextlib.nullcontext(signals))
+    # How busy the machine is must not decide where connections go, or whose counts are in the metrics.
+    for name in "_SUSPECT_TICKS", "_HUNG_TICKS", "_ANSWER_SECONDS", "_ENDING_SECONDS":
+        monkeypatch.setattr(coordinator_module, name, 1000)
+
+    def start(model, *flags, tls=None):
+        launch = parse([str(model), "-asc", "2", "--server-dev-mode", *map(str, flags)], {})
+        coordinator = cleanup.enter_context(contextlib.closing(Coordinator(launch.settings, launch.options)))
+        listener = socket.create_server(("127.0.0.1", 0))
+        address = listener.getsockname()
+        ended = cleanup.enter_context(ThreadPoolExecutor(1)).submit(coordinator.run, listener, lambda: None)
+        cleanup.callback(signals.append, signal.SIGINT)
+        url = f"{'https' if tls else 'http'}://127.0.0.1:{address[1]}"
+        api = ApiProcesses(fork_server._helpers[-1].pid, url, tls or False)
+        return SimpleNamespace(api=api, address=address, coordinator=coordinator, signals=signals, ended=ended)
+
+    with contextlib.ExitStack() as cleanup:
+        yield start
+
+
+def errors_of_waiting_requests(api, end_server):
     assert api.post(0, "/pause").is_success
     with ThreadPoolExecutor() as clients:
-        yield clients
-        assert api.post(0, "/resume").is_success
+        waiting = [clients.submit(api.post, number, "/v1/completions", COMPLETION) for number in (0, 1)]
+        api.wait_for_queue(2)
+        end_server()
+    return [each.result().json()["error"]["message"] for each in waiting]
 
 
-def assert_sampled_from(model, response):
-    choice = response.json()["choices"][0]
-    wanted = logprobs_from(model, PROMPT, choice["token_ids"])[range(4), choice["token_ids"]]
-    np.testing.assert_allclose(choice["logprobs"]["token_logprobs"], wanted, atol=1e-4)
-
-
-def test_the_processes_draw_their_seeds_from_one_generator(api):
-    """This comes first, since every request draws one."""
-    seeds = random.Random(SEED)
-    body = COMPLETION | {"max_tokens": 12, "temperature": 2}
-    unseeded = [api.post(number, "/v1/completions", body).json()["choices"][0]["token_ids"] for number in (0, 1)]
-    for tokens in unseeded:
-        seeded = api.post(0, "/v1/completions", body | {"seed": seeds.getrandbits(64)})
-        assert seeded.json()["choices"][0]["token_ids"] == tokens
-    assert unseeded[0] != unseeded[1]
-
-
-def test_each_process_answers_and_the_metrics_are_their_totals(api, llama):
-    def counts():
-        return np.array(
-            [
-                api.metric("vllm:generation_tokens_total"),
-                api.metric("vllm:request_prompt_tokens_bucket", le="50.0"),
-                api.metric("vllm:request_success_total", finished_reason="length"),
-            ]
-        )
-
-    before = counts()
-    for number in 0, 1, 1:
-        assert_sampled_from(base_model(llama), api.post(number, "/v1/completions", COMPLETION))
-    assert list(counts() - before) == [12, 3, 3]
-    assert api.metric("vllm:cache_config_info") == 1
-    assert api.get(0, "/v1/models").json() == api.get(1, "/v1/models").json()
-    assert api.get(1, "/v1/models", headers={"Authorization": "Bearer wrong"}).status_code == 401
-
-
-def test_grammars_run_side_by_side_in_both(api):
-    def answer(number):
-        body = {"prompt": PROMPT, "structured_outputs": {"regex": f"[{number}x]{{12}}"}}
-        return api.post(number, "/v1/completions", body | {"max_tokens": 20}).json()["choices"][0]["text"]
-
-    with ThreadPoolExecutor() as clients:
-        for number, text in enumerate(clients.map(answer, (0, 1))):
-            assert len(text) == 12 and set(text) <= {str(number), "x"}
-
-
-def test_connections_are_shared_out_evenly(api, server):
-    """Connections that have just closed may still count, which the first few new ones make up for."""
-    address = server.http.base_url.host, server.http.base_url.port
+def test_connections_are_shared_out_evenly_and_all_hear_of_the_engines_death(start, llama, monkeypatch):
+    server = start(llama)
+    processes = server.api.all()
     with contextlib.ExitStack() as stack:
-        ports = [stack.enter_context(socket.create_connection(address)).getsockname()[1] for _ in range(40)]
+        for _ in range(10):
+            stack.enter_context(socket.create_connection(server.address))
+        eventually(lambda: [len(client_ports(process)) for process in processes] == [5, 5], 120)
 
-        def shares():
-            remote_ports = [{each.raddr.port for each in one.net_connections() if each.raddr} for one in api.all()]
-            return [len(each.intersection(ports)) for each in remote_ports]
+    monkeypatch.setattr(coordinator_module, "FAILING_SECONDS", 0)
+    loop = server.coordinator.service.engine.client
 
-        eventually(lambda: sum(shares()) == 40)
-        assert min(shares()) >= 15
+    def break_the_core():
+        monkeypatch.setattr(loop.core, "step", lambda: 1 / 0)
+        loop._wake()
 
-
-def test_a_stored_response_is_found_by_the_other_process_and_only_with_its_key(api):
-    first = api.post(0, "/v1/responses", {"input": "Hi", "max_output_tokens": 3}).json()
-    path = f"/v1/responses/{first['id']}"
-    assert api.get(1, path).json() == first
-    assert api.get(1, path, headers=GUEST).status_code == 404
-    follow_up = {"input": "Hi", "max_output_tokens": 1, "previous_response_id": first["id"]}
-    assert api.post(1, "/v1/responses", follow_up).json()["usage"]["input_tokens"] > first["usage"]["input_tokens"]
-    with api.client(1) as client:
-        assert client.delete(path).is_success
-    assert api.get(0, path).status_code == 404
+    assert all("The engine has died" in message for message in errors_of_waiting_requests(server.api, break_the_core))
+    with pytest.raises(EngineError, match="The engine has died"):
+        server.ended.result(120)
+    assert not server.api.all()
 
 
-def test_the_prefix_cache_and_its_reset_are_shared(api):
-    def cached_tokens(number):
-        reply = api.post(number, "/v1/completions", COMPLETION | {"cache_salt": "shared"}).json()
-        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-    assert [cached_tokens(0), cached_tokens(1)] == [0, 32]
-    assert api.post(0, "/reset_prefix_cache").is_success
-    assert [cached_tokens(1), cached_tokens(0)] == [0, 32]
-
-
-def test_the_queue_limit_and_the_load_count_all_processes(api, paused):
-    """Of the four places, one is reserved for the guest."""
-    waiting = [paused.submit(api.post, number, "/v1/completions", COMPLETION) for number in (0, 1, 1)]
-    eventually(lambda: api.metric("vllm:num_requests_waiting") == 3)
-    assert api.get(1, "/load").json() == {"server_load": 3}
-    assert [api.post(number, "/v1/completions", COMPLETION).status_code for number in (0, 1)] == [503, 503]
-    assert api.post(0, "/tokenize", {"prompt": "Hi"}, headers=GUEST).is_success
-    assert api.get(1, "/is_paused").json() == {"is_paused": True}
-    assert api.post(1, "/pause", params={"mode": "abort"}).is_success
-    assert [each.result().json()["choices"][0]["finish_reason"] for each in waiting] == ["abort"] * 3
-
-
-def test_a_client_that_leaves_cancels_its_request(api, paused):
-    with api.client(1) as client, client.stream("POST", "/v1/completions", json=COMPLETION | {"stream": True}):
-        eventually(lambda: api.metric("vllm:num_requests_waiting") == 1)
-    eventually(lambda: api.metric("vllm:num_requests_waiting") == 0)
-
-
-def test_realtime_sessions_share_one_limit(server):
-    url = f"{server.url.replace('http', 'ws')}/v1/realtime"
-    with connect(url, additional_headers=GUEST) as session:
-        assert json.loads(session.recv())["type"] == "session.created"
-        for _ in range(4):
-            with pytest.raises(InvalidStatus, match="503"), connect(url, additional_headers=GUEST):
-                pass
-
-
-def test_an_adapter_that_one_process_loads_is_served_by_the_other(api, llama, tmp_path, paused):
-    with_adapter = adapted(base_model(llama), tmp_path, target_modules=ATTENTION)
-    assert api.post(0, "/v1/load_lora_adapter", {"lora_name": "a", "lora_path": str(tmp_path)}).is_success
-    waiting = paused.submit(api.post, 1, "/v1/completions", COMPLETION | {"model": "a"})
-    eventually(lambda: api.metric("vllm:num_requests_waiting") == 1)
-    assert api.post(0, "/v1/unload_lora_adapter", {"lora_name": "a"}).is_success
-    assert api.post(1, "/v1/completions", COMPLETION | {"model": "a"}).status_code == 404
-    assert api.post(1, "/resume").is_success
-    assert_sampled_from(with_adapter, waiting.result())
-    missing = api.post(1, "/v1/load_lora_adapter", {"lora_name": "a", "lora_path": str(tmp_path / "missing")})
-    assert missing.status_code == 400
-
-
-def test_sleep_and_new_weights_hold_for_both(api, llama, tmp_path):
-    trained = miniatures.randomized(base_model(llama), seed=1)
-    trained.save_pretrained(tmp_path)
-    assert api.post(0, "/sleep", params={"level": 10**30}).json()["error"]["param"] == "level"
-    assert api.post(0, "/sleep").is_success
-    assert api.get(1, "/is_sleeping").json() == {"is_sleeping": True}
-    assert api.post(1, "/wake_up").is_success
-    assert api.post(0, "/update_weights", {"weight_dir": str(tmp_path), "weight_version": "7"}).is_success
-    response = api.post(1, "/v1/completions", COMPLETION)
-    assert_sampled_from(trained, response)
-    assert response.json()["choices"][0]["weight_versions"] == [{"version": "7", "start": 0, "end": 4}]
-    assert response.headers["x-weight-version"] == "7"
-
-
-def test_a_process_that_dies_costs_only_its_own_requests_and_is_replaced(api, paused):
-    survivor = paused.submit(api.post, 0, "/v1/completions", COMPLETION)
-    lost = [paused.submit(api.post, 1, "/v1/completions", COMPLETION) for _ in range(2)]
-    eventually(lambda: api.metric("vllm:num_requests_waiting") == 3)
-    tokens = api.metric("vllm:generation_tokens_total")
-    kept, victim = api.all()
-    victim.kill()
-    assert all(isinstance(each.exception(), httpx.TransportError) for each in lost)
-
-    eventually(lambda: len(api.all()) == 2 and victim not in api.all())
-    eventually(lambda: api.metric("vllm:num_requests_waiting") == 1)
-    assert api.metric("vllm:generation_tokens_total") == tokens
-    replacement = 1 - api.all().index(kept)
-    later = [paused.submit(api.post, replacement, "/v1/completions", COMPLETION) for _ in range(2)]
-    eventually(lambda: api.metric("vllm:num_requests_waiting") == 3)  # so the places of the lost ones were free
-    assert api.post(replacement, "/resume").is_success
-    assert [each.result().status_code for each in (survivor, *later)] == [200] * 3
-
-
-def test_a_shutdown_lets_the_requests_of_both_finish_and_leaves_no_process(api, server):
-    """This comes last, since it ends the server."""
-    processes = psutil.Process(server.process.pid).children(recursive=True)
-    body = json.dumps({"prompt": PROMPT, "max_tokens": 2}).encode()
-
-    def slow_body():
-        yield body[:1]
-        eventually(lambda: not is_listening(server.process.pid), 120)
-        yield body[1:]
-
-    with api.client(0) as first, api.client(1) as second, ThreadPoolExecutor() as clients:
-        replies = [clients.submit(client.post, "/v1/completions", content=slow_body()) for client in (first, second)]
-        eventually(lambda: api.get(0, "/load").json() == {"server_load": 2})
-        server.process.terminate()
-        assert [reply.result().status_code for reply in replies] == [200, 200]
-    assert server.process.wait(120) == -signal.SIGTERM
-    eventually(lambda: not any(map(is_alive, processes)))
-
-
-def is_listening(pid):
-    return any(each.status == psutil.CONN_LISTEN for each in psutil.Process(pid).net_connections())
-
-
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def test_https_with_replicas_and_a_shutdown_that_times_out(llama, tmp_path):
+def test_media_over_https_with_replicas_and_a_shutdown_that_times_out(start, smolvlm, tmp_path):
     authority = trustme.CA()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
     context = ssl.create_default_context()
     authority.configure_trust(context)
-    command = [MOONLET, "serve", llama, "--port", "0", "--ssl-certfile", tmp_path / "pem", "--api-server-count", "2"]
-    command += ["--data-parallel-size", "2", "--server-dev-mode", "--shutdown-timeout", "1"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            url = next(line for line in process.stdout if line.startswith("curl")).split()[1].partition("/v1")[0]
-            api = ApiProcesses(process.pid, url, context)
-            with pytest.raises(httpx.TransportError):
-                httpx.get(url.replace("https", "http"), trust_env=False)
-            for number in 0, 1:  # Prompts with nothing in common go to the replicas in turn.
-                assert api.post(number, "/v1/completions", COMPLETION | {"cache_salt": str(number)}).is_success
-            assert [api.metric("vllm:generation_tokens_total", engine=engine) for engine in "01"] == [4, 4]
+    flags = ["--ssl-certfile", tmp_path / "pem", "--data-parallel-size", 2, "--shutdown-timeout", 0]
+    server = start(smolvlm, *flags, "--dtype", "float32", tls=context)
+    api = server.api
+    with pytest.raises(httpx.TransportError):
+        httpx.get("http://{}:{}".format(*server.address), trust_env=False)
 
-            assert api.post(0, "/pause").is_success
-            with ThreadPoolExecutor() as clients:
-                waiting = [clients.submit(api.post, number, "/v1/completions", COMPLETION) for number in (0, 1)]
-                eventually(lambda: api.metric("vllm:num_requests_waiting") == 2)
-                process.terminate()
-            assert all("shutting down" in each.result().json()["error"]["message"] for each in waiting)
-        finally:
-            process.terminate()
-        assert "Traceback" not in process.stderr.read()
+    def first_logprob(number, image_seed):
+        messages = user(image_part(picture(32, 32, image_seed)), "What is this?")
+        body = {"messages": messages, "max_tokens": 1, "temperature": 0, "logprobs": True, "cache_salt": str(number)}
+        return api.post(number, "/v1/chat/completions", body).json()["choices"][0]["logprobs"]["content"][0]["logprob"]
 
+    # Prompts with nothing in common go to the replicas in turn.
+    logprob = first_logprob(0, image_seed=0)
+    assert first_logprob(1, image_seed=0) == pytest.approx(logprob, abs=1e-6)
+    for engine in "01":
+        api.wait_for_metric("vllm:generation_tokens_total", 1, engine=engine)
+    assert first_logprob(1, image_seed=1) != pytest.approx(logprob, abs=1e-6)
+    assert api.metric("vllm:mm_cache_queries_total") == 3
 
-@pytest.mark.parametrize(("line", "reason"), [("a b -asc 2", "loads and unloads"), ("a -asc 0", "--headless")])
-def test_a_line_that_cannot_have_several_processes_gets_one_and_a_notice(line, reason, caplog):
-    assert not _has_several_processes(parse(line.split(), {}))
-    assert reason in caplog.text
+    messages = errors_of_waiting_requests(api, lambda: server.signals.append(signal.SIGTERM))
+    assert all("shutting down" in message for message in messages)
+    server.ended.result(120)
+    assert not api.all()
 
 
-def test_other_commands_notice_the_flag():
-    [notice] = parse(["a", "-asc", "4"], {}, COMMANDS["plan"]).notices
-    assert "--api-server-count" in notice
+def test_handing_over_a_connection_does_not_wait_for_a_process_that_takes_none():
+    ours, theirs = socket.socketpair()
+    with ours, theirs, socket.socket() as client:
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+        with pytest.raises(BlockingIOError):
+            for _ in range(1000):
+                send_socket(ours, client, FOR_HTTP, wait=False)

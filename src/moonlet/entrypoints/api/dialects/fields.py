@@ -2,7 +2,6 @@
 
 import time
 import uuid
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr
@@ -26,10 +25,6 @@ _CHAT_ONLY = "only chat completions and completions support this"
 class ModelRequest(ApiObject):
     model: str | None = None
     request_id: str | None = None
-
-    def read_headers(self, headers: Mapping[str, str]) -> None:
-        """`headers` has its names in lower case."""
-        self.request_id = headers.get("x-request-id") or self.request_id
 
     def new_id(self, prefix: str) -> str:
         """Make the reply's id, and note it for the request's log line."""

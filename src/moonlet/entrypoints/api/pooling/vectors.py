@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -11,7 +11,6 @@ import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import PrivateAttr
 from starlette.responses import Response
 
 from moonlet.common.errors import RequestError
@@ -37,18 +36,6 @@ class EmbeddingRequest(InputFields):
     encoding_format: Literal["float", "base64", "bytes", "bytes_only"] = "float"
     embed_dtype: Literal["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"] = "float32"
     endianness: Literal["native", "little", "big"] = "native"
-    _has_langchains_headers: bool = PrivateAttr(False)
-
-    def read_headers(self, headers: Mapping[str, str]) -> None:
-        """LangChain does not name itself. But it turns off the timeout that OpenAI's client has and announces."""
-        super().read_headers(headers)
-        is_openai_client = "OpenAI/Python" in headers.get("user-agent", "")
-        self._has_langchains_headers = is_openai_client and "x-stainless-read-timeout" not in headers
-
-    @property
-    def may_be_from_langchain(self) -> bool:
-        """Unless it is told otherwise, LangChain leaves the format to OpenAI's client, which asks for base64."""
-        return self.encoding_format == "base64" or self._has_langchains_headers
 
     def params(self, task: PoolingTask) -> PoolingParams:
         if self.encoding_format == "float" and self.embed_dtype != "float32":
@@ -110,11 +97,11 @@ async def classify(service: Service, request: ClassifyRequest) -> Response:
 
 
 def _refuse_foreign_tokens(service: Service, request: EmbeddingRequest) -> None:
-    """By default LangChain sends lists of OpenAI's token ids, and would get meaningless vectors.
+    """By default LangChain sends lists of OpenAI's token ids and asks for base64, and would get meaningless vectors.
 
     Such ids lack the model's special tokens. vLLM takes any ids, so requests of other forms are not checked.
     """
-    if not request.may_be_from_langchain or request.add_special_tokens is False:
+    if request.encoding_format != "base64" or request.add_special_tokens is False:
         return
     assert service.engine.pooling
     special_tokens = service.engine.pooling.special_tokens

@@ -64,8 +64,8 @@ class ApiProcessClient:
         return self._num_handed - self._num_closed
 
     def hand_over(self, client: socket.socket) -> None:
-        """Raises an `OSError` if the process has died."""
-        send_socket(self._carrier.socket, client, FOR_HTTP)
+        """Raises an `OSError` if the process has died, or has stopped taking connections."""
+        send_socket(self._carrier.socket, client, FOR_HTTP, wait=False)
         self._num_handed += 1
         self.last_handed_at = time.monotonic()
 

@@ -88,7 +88,7 @@ class Coordinator:
             raise fault
 
     def metrics_text(self) -> bytes:
-        """A process that does not answer in time counts as it did before, so no counter ever falls."""
+        """A process that does not answer in time counts as it did before, and so does a dead one. No counter falls."""
         with self._metrics_lock:
             for process, families in self._ask_all(ApiProcess.metrics).items():
                 process.last_metrics = families
@@ -154,7 +154,7 @@ class Coordinator:
                     self._hand_over(client)
 
     def _hand_over(self, client: socket.socket) -> None:
-        """The client waits while every process is being started again."""
+        """The client waits while no process can take it, as when all are being started again."""
         while not self._stop_accepting.is_set():
             serving = [process for process in self._processes if process.is_serving]
             for process in sorted(serving, key=_order_of_turns):

@@ -1,6 +1,7 @@
 """Passes open sockets between the coordinator and an API process, and makes the API process's calls over such ones."""
 
 import socket
+from array import array
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +18,10 @@ FOR_SOCKETS = b"f"
 _MAX_IDLE_CONNECTIONS = 8
 
 
-def send_socket(carrier: socket.socket, sent: socket.socket, purpose: bytes) -> None:
-    socket.send_fds(carrier, [purpose], [sent.fileno()])
+def send_socket(carrier: socket.socket, sent: socket.socket, purpose: bytes, wait: bool = True) -> None:
+    """Without `wait`, raises a `BlockingIOError` if the other side has too many sockets still to take."""
+    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [sent.fileno()])
+    carrier.sendmsg([purpose], [rights], 0 if wait else socket.MSG_DONTWAIT)  # `socket.send_fds` drops its flags
 
 
 def receive_socket(carrier: socket.socket) -> tuple[socket.socket, bytes]:
