@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+ANY_NAME_PREFIX = "[0-9a-f]{32}-"  # It matches what `attach` puts before the names of any model's pages.
 _BATCH_BYTES = 16 * 2**20  # Copying this much takes the engine's thread a few milliseconds.
 _LOADED, _STORED = range(2)  # The columns of the traffic counts.
 

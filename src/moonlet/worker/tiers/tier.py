@@ -1,5 +1,6 @@
 """A place outside the cache that holds pages by name, within a size."""
 
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -57,12 +58,12 @@ class PageTier(ABC):
         self._exclusively(add)
         return sum(written)
 
-    def clear(self, prefix: str) -> None:
-        """Remove the pages whose names start so."""
+    def clear(self, pattern: str) -> None:
+        """Remove the pages whose names start with a match of this regular expression."""
 
         def remove() -> None:
             for (_, name), size in self._contents():
-                if name.startswith(prefix):
+                if re.match(pattern, name):
                     self._remove(name)
                     self._used -= size
 
