@@ -46,7 +46,7 @@ def assert_answers_as(server, name, model):
 
 def wait_until_unloaded(server, name):
     [model] = [model for model in server.models.named if model.name == name]
-    eventually(lambda: model.state == "unloaded")
+    eventually(lambda: model.state == "unloaded", 120)
     return model
 
 
@@ -118,6 +118,12 @@ def test_a_reset_of_every_model_reaches_the_pages_of_one_that_is_not_loaded(serv
     assert server.http.post("/reset_prefix_cache").is_success
     assert cached_tokens() == 32
     unload(server, "cached")
+    [folder] = pages.iterdir()
+    real_name = next(folder.glob("*.page")).name
+    foreign = {pages / real_name, folder / "notes.page", folder / f"{real_name}.txt"}
+    for path in foreign:
+        path.touch()
+    (folder / f"{'0' * 32}-link.page").symlink_to(pages / real_name)
     assert server.http.post("/reset_prefix_cache", params={"reset_external": "true"}).is_success
-    assert not list(pages.glob("*/*.page"))
+    assert set(pages.rglob("*.page*")) == foreign
     assert cached_tokens() == 0

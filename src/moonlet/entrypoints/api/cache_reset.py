@@ -6,6 +6,7 @@ from moonlet.entrypoints.api.errors import ApiError
 from moonlet.entrypoints.api.served_models import ServedModels
 from moonlet.entrypoints.api.tenants import current_tenant
 from moonlet.worker.tiers.disk import DiskTier
+from moonlet.worker.tiers.offload import ANY_NAME_PREFIX
 
 
 async def reset_prefix_cache(models: ServedModels, name: str | None, external: bool) -> None:
@@ -33,4 +34,4 @@ async def reset_prefix_cache(models: ServedModels, name: str | None, external: b
 
 def _delete_all_pages(folder: str) -> None:
     """Only a loaded model knows how the names of its own pages start."""
-    DiskTier(folder, size=0).clear(prefix="")
+    DiskTier(folder, size=0).clear(ANY_NAME_PREFIX)
