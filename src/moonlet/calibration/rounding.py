@@ -73,6 +73,6 @@ def _cholesky(hessian: Tensor) -> Tensor:
     while True:
         factor, failed = torch.linalg.cholesky_ex(hessian)
         if not failed:
-            return factor  # type: ignore[no-any-return]
+            return factor
         hessian.diagonal().add_(damping)
         damping = 10 * damping
