@@ -57,6 +57,18 @@ def test_the_largest_codes_scales_and_activations_do_not_overflow(native, format
 
 
 @each_format
+def test_the_widest_rows_of_real_models_do_not_overflow(native, format):
+    """One total of 32 bits for a whole row would overflow after 16,500."""
+    ops = native(exact=False)
+    codes = torch.zeros(2, 33792, dtype=torch.uint8)
+    matrix = Matrix.from_codes(format, codes, torch.tensor([[127], [-128]]), super_scales=torch.ones(1))
+    weight = ops.pack([matrix], 1)
+    x = transformed_to(torch.ones(7, 33792))
+    for tokens in 1, 7:
+        assert_close(ops.linear(x[:tokens], weight), x[:tokens] @ matrix.float().T, atol=0, rtol=0.01)
+
+
+@each_format
 def test_nan_and_zero_activations_survive_rounding(native, format):
     ops = native(exact=False)
     x = torch.zeros(3, 320)

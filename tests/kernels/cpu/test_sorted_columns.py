@@ -48,7 +48,9 @@ def test_a_ranks_share_and_halves_that_differ_stay_floats(native):
     matrix, _, _ = shuffled(GPTQ, 64, 256)
     share = matrix.cut(slice(None), slice(128, 256))
     differing = replace(matrix, g_idx=torch.stack([matrix.g_idx[0], matrix.g_idx[0].flip(0)]))
-    for each in share, differing:
+    in_order = replace(matrix, g_idx=matrix.g_idx.sort().values)
+    share_of_whole_groups = in_order.cut(slice(None), slice(0, 64))
+    for each in share, differing, share_of_whole_groups:
         x = torch.randn(3, each.inputs)
         assert_close(ops.linear(x, ops.pack([each], 1)), x @ each.float().T, atol=1e-4, rtol=1e-5)
 

@@ -11,6 +11,7 @@ CHECKS = [
     "helpers_that_never_come_are_not_waited_for",
     "a_stuck_helper_keeps_only_its_task",
     "a_team_has_helpers",
+    "a_thread_that_leaves_its_core_keeps_its_affinity",
 ]
 
 

@@ -92,10 +92,28 @@ bool a_team_has_helpers() {
   return started == 6;
 }
 
+// A thread that may use all cores, then one that is pinned to all but one of them, and so on down to a single core.
+bool a_thread_that_leaves_its_core_keeps_its_affinity() {
+#ifdef __linux__
+  cpu_set_t before, after;
+  sched_getaffinity(0, sizeof before, &before);
+  for (int cores = CPU_COUNT(&before); cores > 0; cores--) {
+    const int core = current_core();
+    leave_core(core);
+    sched_getaffinity(0, sizeof after, &after);
+    if (!CPU_EQUAL(&before, &after)) return false;
+    CPU_CLR(core, &before);
+    sched_setaffinity(0, sizeof before, &before);
+  }
+#endif
+  return true;
+}
+
 int main(int, char** arguments) {
 #define CHECK(name) {#name, name}
   const std::map<std::string, bool (*)()> checks = {
       CHECK(tasks_run_once_and_in_order_of_their_jobs), CHECK(helpers_that_never_come_are_not_waited_for),
-      CHECK(a_stuck_helper_keeps_only_its_task), CHECK(a_team_has_helpers)};
+      CHECK(a_stuck_helper_keeps_only_its_task), CHECK(a_team_has_helpers),
+      CHECK(a_thread_that_leaves_its_core_keeps_its_affinity)};
   return !checks.at(arguments[1])();
 }

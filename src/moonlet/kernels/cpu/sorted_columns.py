@@ -24,6 +24,8 @@ def sorting_order(matrix: Matrix) -> Tensor | None:
     size = matrix.format.group_size
     if g_idx is None or not size or size < 16 or size.bit_count() > 1 or matrix.inputs > _MOST_INPUTS:
         return None
+    if matrix.format.scatter and matrix.format.scatter.groups * size != matrix.inputs:
+        return None  # A share keeps the scales of all groups, and the integer tiles have no room for the others'.
     groups, order = g_idx[0].sort(stable=True)
     has_whole_groups = torch.equal(groups.long(), torch.arange(matrix.inputs) // size)
     return order if has_whole_groups and (g_idx == g_idx[0]).all() else None

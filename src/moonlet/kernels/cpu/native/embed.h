@@ -60,7 +60,10 @@ struct EmbedPacked {
     const char* at = strip.values + row / lanes * source.stream_bytes;
     const uint16_t* order = weight.order(0);
     for (int64_t k = 0; k < out.width; k += U::inputs, at += U::bytes * lanes)
-      UNROLL for (int i = 0; i < U::inputs; i++) to[order ? order[k + i] : k + i] = U(source, strip, k).value(at, row / lanes, i)[row % lanes] * (float)scale;
+      UNROLL for (int i = 0; i < U::inputs; i++) {
+        const Floats panel = U(source, strip, k).value(at, row / lanes, i);
+        to[order ? order[k + i] : k + i] = panel[row % lanes] * (float)scale;
+      }
   }
 };
 

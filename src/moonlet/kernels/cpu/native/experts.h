@@ -139,13 +139,16 @@ struct Experts {
   }
 
   // A row for each of the sorted choices, for experts that each want their inputs in an order of their own.
-  template <class RowOf> Inputs inputs_by_choice(Team& team, Commons::Slot slot, const Grouping& g, const Weight& weight, RowOf row_of) const {
-    return {team, slot, weight, g.starts[expert_count], [&](int64_t i) { return Inputs::Source{row_of(i), matrix(experts[g.choices[i]] - first_expert)}; }};
+  template <class RowOf>
+  Inputs inputs_by_choice(Team& team, Commons::Slot slot, const Grouping& g, const Weight& weight, RowOf row_of) const {
+    auto source_of = [&](int64_t i) { return Inputs::Source{row_of(i), matrix(experts[g.choices[i]] - first_expert)}; };
+    return {team, slot, weight, g.starts[expert_count], source_of};
   }
 
   void expand(Team& team, const Grouping& g, const Rows& hidden) const {
     const bool by_choice = gate_up.sorts_inputs();
-    const Inputs inputs = by_choice ? inputs_by_choice(team, Commons::inputs, g, gate_up, [&](int64_t i) { return x.at(g.choices[i] / top_k); })
+    auto token_row = [&](int64_t i) { return x.at(g.choices[i] / top_k); };
+    const Inputs inputs = by_choice ? inputs_by_choice(team, Commons::inputs, g, gate_up, token_row)
                                     : Inputs(team, Commons::inputs, x, gate_up);
     const Slabs slabs = Slabs::small(team, gate_up, x.tokens, g.active_count);
     team.each(g.active_count * slabs.count, [&](int64_t task) {
@@ -166,7 +169,8 @@ struct Experts {
 
   // A token's sum goes through its experts in their order, whatever else is in the batch.
   void contract(Team& team, const Grouping& g, const Rows& hidden) const {
-    const Inputs inputs = down.sorts_inputs() ? inputs_by_choice(team, Commons::hidden_inputs, g, down, [&](int64_t i) { return hidden.at(i); })
+    auto hidden_row = [&](int64_t i) { return hidden.at(i); };
+    const Inputs inputs = down.sorts_inputs() ? inputs_by_choice(team, Commons::hidden_inputs, g, down, hidden_row)
                                               : Inputs(team, Commons::hidden_inputs, hidden, down);
     if (x.tokens == 1) contract_by_experts(team, g, inputs);
     else contract_by_columns(team, g, inputs);
@@ -196,6 +200,7 @@ struct Experts {
   // One token only waits for memory. So each thread reads whole matrices, and their products are added up afterwards.
   void contract_by_experts(Team& team, const Grouping& g, const Inputs& inputs) const {
     const int64_t choices = g.starts[expert_count], width = down.strips * strip_rows;
+    // `expand` has finished with its inputs, so the products take their place.
     const Rows products{team.shared<float>(Commons::inputs, choices * width), choices, 1, width, width, 0};
     const Slabs slabs = Slabs::small(team, down, 1, g.active_count);
     team.each(g.active_count * slabs.count, [&](int64_t task) {

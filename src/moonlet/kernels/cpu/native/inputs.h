@@ -21,13 +21,18 @@ class Inputs {
   };
 
   // Head h will meet matrix `first_matrix` + h.
-  Inputs(Team& team, Commons::Slot slot, const Rows& x, const Weight& weight, int64_t first_matrix = 0) : x_(x), row_bytes_(x.width * sizeof(float)) {
+  Inputs(Team& team, Commons::Slot slot, const Rows& x, const Weight& weight, int64_t first_matrix = 0)
+      : x_(x), row_bytes_(x.width * sizeof(float)) {
     if (!weight.integer_inputs) return;
-    prepare(team, slot, weight, x.tokens * x.heads, [&](int64_t row) { return Source{x.at(row / x.heads, row % x.heads), first_matrix + row % x.heads}; });
+    prepare(team, slot, weight, x.tokens * x.heads, [&](int64_t row) {
+      const int64_t token = row / x.heads, head = row % x.heads;
+      return Source{x.at(token, head), first_matrix + head};
+    });
   }
 
   // `count` rows of one head, each from `source_of(row)`, for a weight that takes integers.
-  template <class SourceOf> Inputs(Team& team, Commons::Slot slot, const Weight& weight, int64_t count, SourceOf source_of) : x_{nullptr, count, 1, weight.inputs} {
+  template <class SourceOf>
+  Inputs(Team& team, Commons::Slot slot, const Weight& weight, int64_t count, SourceOf source_of) : x_{nullptr, count, 1, weight.inputs} {
     prepare(team, slot, weight, count, source_of);
   }
 
@@ -46,7 +51,8 @@ class Inputs {
  private:
   template <class SourceOf> void prepare(Team& team, Commons::Slot slot, const Weight& weight, int64_t count, SourceOf source_of) {
     used_bytes_ = rounded_bytes(weight);
-    row_bytes_ = weight.sorts_inputs() ? weight.inputs * sizeof(float) + 64 : used_bytes_;  // a line more, or all rows would share the cache's sets
+    // A matrix that could not be sorted takes floats. Their rows get a cache line more, or all would share the cache's sets.
+    row_bytes_ = weight.sorts_inputs() ? weight.inputs * sizeof(float) + 64 : used_bytes_;
     blocks_ = team.shared<char>(slot, count * row_bytes_);
     team.evenly(count, [&](int64_t row) { prepare_row(weight, source_of(row), blocks_ + row * row_bytes_); });
   }
@@ -73,8 +79,10 @@ class Inputs {
       for (int64_t i = 0; i < width; i += short_group_size, block++)
         block->scale = round_to_shorts(values + i, std::min<int64_t>(short_group_size, width - i), block->values, length);
     } else if (weight.coding.row_scaled) {
-      for (int64_t group = 0; group < groups; group += groups_per_scale)
-        round_to_row_scaled_blocks(values + group * group_size, std::min<int64_t>(groups_per_scale, groups - group), weight.coding.zero, (RowScaledBlock*)to + group);
+      for (int64_t group = 0; group < groups; group += groups_per_scale) {
+        const int count = std::min<int64_t>(groups_per_scale, groups - group);
+        round_to_row_scaled_blocks(values + group * group_size, count, weight.coding.zero, (RowScaledBlock*)to + group);
+      }
     } else {
       const Rounding rounding = rounding_for(weight);
       for (int64_t group = 0; group < groups; group++) round_to_block(values + group * group_size, rounding, ((Block*)to)[group]);

@@ -134,12 +134,14 @@ template <class Codes, class Scale, int Parts = 1> struct ByteTile {
 template <class Codes> struct KQuantTile {
   static constexpr bool has_minimums = Codes::bits < 6;
   static constexpr int parts = has_minimums ? 1 : 2, super_groups = 8;
-  static constexpr int record_bytes = strip_rows * 2 + strip_rows * (has_minimums ? 4 : 2) / super_groups;  // for each group
+  // For each group, a row has a scale and a minimum, or two scales, and its share of the float16s above them.
+  static constexpr int record_bytes = strip_rows * 2 + strip_rows * (has_minimums ? 4 : 2) / super_groups;
   using General = ByteTile<Codes, Folded, parts>;
 
   static bool suits(const Coding& c) {
-    const bool groups_suit = has_minimums ? c.offsets == Coding::Offsets::minimum && c.group_shift == 5 : c.offsets == Coding::Offsets::none && c.group_shift == 4;
-    return groups_suit && c.scale_type == Type::int8 && c.super_type == Type::float16 && c.super_shift == 8;
+    if (c.scale_type != Type::int8 || c.super_type != Type::float16 || c.super_shift != 8) return false;
+    if (has_minimums) return c.offsets == Coding::Offsets::minimum && c.group_shift == 5;
+    return c.offsets == Coding::Offsets::none && c.group_shift == 4;
   }
 
   static void run(const Weight& weight, Place strip, Coming next, const void* const* rows, Strip* out) {

@@ -53,7 +53,7 @@ struct Quantize {
       const Floats row_scale = to_bfloat16(largest / 127);
       for (int lane = 0; row_scales && lane < count; lane++) row_scales[first + lane] = bfloat16_in(row_scale, lane);
       for (int64_t group = 0; group < groups; group++) {
-        const Floats scale = row_scales ? min(max(round(best[group] * reciprocal(row_scale)), splat(-127.0f)), splat(127.0f)) : to_bfloat16(best[group]);
+        const Floats scale = row_scales ? to_int8(best[group] * reciprocal(row_scale)) : to_bfloat16(best[group]);
         for (int lane = 0; lane < count; lane++) {
           const int64_t at = (first + lane) * groups + group;
           if (row_scales) ((int8_t*)scales)[at] = scale[lane];
@@ -112,6 +112,7 @@ struct Quantize {
   }
 
   static INLINE Floats reciprocal(Floats x) { return abs(x) > 1e-30f ? 1.0f / x : Floats{}; }
+  static INLINE Floats to_int8(Floats x) { return min(max(round(x), splat(-127.0f)), splat(127.0f)); }
   static INLINE Floats to_bfloat16(Floats x) { return (Floats)(((Words)x + 0x7fff + ((Words)x >> 16 & 1)) & 0xffff0000); }
   static INLINE BFloat16 bfloat16_in(Floats rounded, int lane) { return {uint16_t(((Words)rounded)[lane] >> 16)}; }
 };

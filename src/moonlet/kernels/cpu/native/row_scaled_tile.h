@@ -36,13 +36,17 @@ inline void round_to_row_scaled_blocks(const float* from, int count, int zero, R
   for (int group = 0; group < count; group++) {
     load_group(from + group * group_size, true, x[group]);
     Floats total{}, peak{};
-    UNROLL for (Floats each : x[group]) peak = max(peak, abs(each)), total += abs(each);
+    UNROLL for (Floats each : x[group]) {
+      peak = max(peak, abs(each));
+      total += abs(each);
+    }
     if (limits_total) peak = max(peak, splat(sum_of(total) * (127 / most_total)));
     peaks = max(peaks, peak);
   }
 
-  const float peak = std::max(max_of(peaks), 1e-30f), inverse = 127 / peak;
-  float all = 0;
+  const float peak = std::max(max_of(peaks), 1e-30f);
+  const float inverse = 127 / peak;
+  bool has_nan = false;
   for (int group = 0; group < count; group++) {
     Floats sums{};
     Ints rounded[group_size / lanes];
@@ -52,10 +56,10 @@ inline void round_to_row_scaled_blocks(const float* from, int count, int zero, R
     }
     store_bytes(blocks[group].values, rounded);
     const float sum = sum_of(sums);
-    blocks[group].offset = -(uint32_t)zero * (uint32_t)to_ints(splat(sum))[0];
-    all += sum;
+    blocks[group].offset = -(uint32_t)zero * (uint32_t)to_ints(splat(sum))[0];  // unsigned, since NaN gives any integer
+    has_nan |= std::isnan(sum);
   }
-  blocks[count - 1].scale = std::isnan(all) ? NAN : peak / 127;  // NaN has no int8 form, so the scale carries it on to the output
+  blocks[count - 1].scale = has_nan ? NAN : peak / 127;  // NaN has no int8 form, so the scale carries it on to the output
   for (int group = 0; groups_together == 2 && group < count; group += 2) {
     using Values = uint32_t __attribute__((vector_size(group_size)));
     interleave_halves<Values>(blocks[group].values, blocks[group + 1].values);
@@ -79,7 +83,8 @@ template <class Codes, Reading reading> struct RowScaledTile {
   template <int Tokens, int Panels = (4 * Tokens + 8 <= registers ? 4 : 2)>
   static void run(const Weight& weight, Place strip, Coming next, const void* const* rows, Strip* out) {
     const int64_t groups = weight.inputs / group_size, stream = weight.stream_bytes, panel_bytes = weight.panel_bytes;
-    const int64_t jump = next.strip.values - strip.values, scales_jump = next.strip.scales - strip.scales, near = tuning.near_vectors * sizeof(Ints);
+    const int64_t jump = next.strip.values - strip.values, scales_jump = next.strip.scales - strip.scales;
+    const int64_t near = tuning.near_vectors * sizeof(Ints);
     const int64_t kept_half = kept_half_bytes(weight);
     char* kept = reading == Reading::packed ? nullptr : kept_codes(weight);
     StripFetcher fetcher(weight, next, reading == Reading::packed ? 0 : strip_panels / Panels * ceil_div(groups, groups_per_scale));
@@ -146,9 +151,10 @@ template <class Codes, Reading reading> struct RowScaledTile {
   }
 
  private:
+  // Adds the products of one group of a turn to `dots`. Its codes are at `packed`, or else at `kept`.
   template <int Tokens, int Panels>
-  static INLINE void add_group(const char* packed, int64_t stream, char* kept, int64_t kept_half, const RowScaledBlock* const (&x)[Tokens], int group,
-                               Ints (&dots)[Tokens][Panels]) {
+  static INLINE void add_group(const char* packed, int64_t stream, char* kept, int64_t kept_half,
+                               const RowScaledBlock* const (&x)[Tokens], int group, Ints (&dots)[Tokens][Panels]) {
     UNROLL for (int step = 0; step < group_size / 4; step++) {
       Ints w[Panels];
       UNROLL for (int p = 0; p < Panels; p++) {
@@ -161,7 +167,9 @@ template <class Codes, Reading reading> struct RowScaledTile {
     }
   }
 
-  template <int Tokens, int Panels> static INLINE void add_scaled(const Ints (&dots)[Tokens][Panels], const int8_t* scales, Ints (&totals)[Tokens][Panels]) {
+  // A product is at most 2^15 * 2^7, so the totals of eight groups stay far within 32 bits.
+  template <int Tokens, int Panels>
+  static INLINE void add_scaled(const Ints (&dots)[Tokens][Panels], const int8_t* scales, Ints (&totals)[Tokens][Panels]) {
     UNROLL for (int p = 0; p < Panels; p++, scales += turn_scales) {
       // x86 multiplies the low half of a sum of 32 bits, which holds all of it, and the high half by zero.
       const Ints scale = !has_dots ? load_shorts(scales) : signed_dots ? extend(scales) : extend(scales) & 0xffff;
@@ -172,13 +180,17 @@ template <class Codes, Reading reading> struct RowScaledTile {
     }
   }
 
-  // For the groups that share a scale, and the panels from `first`.
+  // Adds the totals of the groups that share a scale to the panels of `out` from `first` on.
   template <bool Starts, int Tokens, int Panels>
-  static INLINE void add_as_floats(const Ints (&totals)[Tokens][Panels], const Weight& weight, Place strip, const float* input_scales, int first, Strip* out) {
+  static INLINE void add_as_floats(const Ints (&totals)[Tokens][Panels], const Weight& weight, Place strip,
+                                   const float* input_scales, int first, Strip* out) {
     const auto* row_scales = (const BFloat16*)(strip.scales + weight.coding.super_scales_at) + first * lanes;
     UNROLL for (int p = 0; p < Panels; p++) {
       const Floats row_scale = load(row_scales + p * lanes);
-      UNROLL for (int t = 0; t < Tokens; t++) out[t][first + p] = fma(to_floats(totals[t][p]), row_scale * input_scales[t], Starts ? Floats{} : out[t][first + p]);
+      UNROLL for (int t = 0; t < Tokens; t++) {
+        Floats& sum = out[t][first + p];
+        sum = fma(to_floats(totals[t][p]), row_scale * input_scales[t], Starts ? Floats{} : sum);
+      }
     }
   }
 };

@@ -23,7 +23,8 @@ template <bool Wide> struct SpreadCodes : Codes<8> {
 class Spread {
  public:
   Spread(const Weight& source, Form form) : weight(source), source_(source), form_(form) {
-    const int64_t count = source.inputs * strip_rows, wide_bytes = count * (form == Form::floats ? sizeof(float) : form == Form::shorts ? sizeof(int16_t) : 0);
+    const int64_t count = source.inputs * strip_rows;
+    const int64_t wide_bytes = count * (form == Form::floats ? sizeof(float) : form == Form::shorts ? sizeof(int16_t) : 0);
     const int64_t panel_record = form == Form::integers ? source.inputs / 16 * sizeof(Folded) : source.coding.groups * sizeof(Factors);
     floats_ = private_floats((wide_bytes + count + sizeof(SpreadRecord) + strip_panels * panel_record) / sizeof(float));
     bytes_ = (char*)floats_ + wide_bytes;

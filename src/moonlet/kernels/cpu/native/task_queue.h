@@ -15,6 +15,7 @@
 #include <condition_variable>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "cores.h"
@@ -68,15 +69,18 @@ class TaskQueue {
 
   // For the leader, which is thread 0. There must be fewer than 2^31 tasks.
   void run(Job job, int64_t tasks) {
-    if (const int core = current_core(); core != leader_core_) leader_core_ = core;
-    for (int64_t thread = threads_; thread--;) shares_[thread].post(job, tasks * thread / threads_, tasks * (thread + 1) / threads_);
+    const int core = current_core();
+    if (core != leader_core_) leader_core_ = core;  // Helpers read this cache line, and a needless write would take it from them.
+    for (int64_t thread = threads_ - 1; thread >= 0; thread--)
+      shares_[thread].post(job, tasks * thread / threads_, tasks * (thread + 1) / threads_);
     for (int64_t thread = 1; thread < threads_; thread++) shares_[thread].posts++;
     helpers_.wake();
 
     int64_t left = tasks;
     for (Share& share : shares_)
-      for (; share.run_next(); left--) {}
-    const int64_t awaited = left_to_helpers_ += left;
+      while (share.run_next()) left--;
+    left_to_helpers_ += left;
+    const int64_t awaited = left_to_helpers_;
     leader_.wait_until([&] { return finished_by_helpers_ == awaited; });
   }
 
@@ -113,7 +117,7 @@ class TaskQueue {
   // On a cache line of its own, or on two where they are fetched in pairs.
   struct alignas(128) Share {
     std::atomic<uint64_t> range{0};  // the end of its tasks in the upper half, and the next one in the lower
-    std::atomic<int64_t> posts{0};
+    std::atomic<int64_t> posts{0};   // how many jobs there have been, which is what its idle helper watches
     Job job{};
 
     void post(Job posted, uint64_t first, uint64_t end) {

@@ -68,8 +68,17 @@ class ThreadPool {
   }
 #endif
 
+  // Under OMP_PROC_BIND the leader is pinned, and any threads that it started would all share its core.
+  static bool openmp_pins_threads() {
+#if defined(_OPENMP) && defined(__linux__)
+    return omp_get_proc_bind() != omp_proc_bind_false;
+#else
+    return false;
+#endif
+  }
+
   void note_wait(Clock::duration waited, Clock::time_point now) {
-    if (waited < least_stall) return;
+    if (waited < least_stall || openmp_pins_threads()) return;
     if (now >= window_end_) {
       window_end_ = now + window;
       stalled_ = {};
