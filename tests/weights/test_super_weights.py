@@ -22,6 +22,16 @@ def test_the_inputs_of_super_weights_lose_most_of_their_error_and_the_others_gai
     assert torch.equal(after[:32], before[:32])
 
 
+def test_float32_weights_are_left_as_they_are_and_round_as_bfloat16_ones_do():
+    """A checkpoint that is already quantized, as in FP8, also arrives as float32."""
+    narrow = torch.randn(512, 64).bfloat16()
+    narrow[7, 40] = -60
+    wide = narrow.float()
+    plain = rounded(narrow)
+    assert torch.equal(protect_super_weights(plain, wide).values, protect_super_weights(plain, narrow).values)
+    assert torch.equal(wide, narrow.float())
+
+
 def test_a_matrix_without_them_is_left_alone():
     weights = torch.randn(512, 64)
     weights[:, 3], weights[5, 9] = 0, 11  # ten times its input's root mean square

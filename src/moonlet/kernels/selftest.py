@@ -13,7 +13,17 @@ import torch
 from torch import Tensor
 
 from moonlet.cache.spec import PagedSpec
-from moonlet.kernels.formats import E2M1, INT4, INT5, INT8, ROW, Scatter, WeightFormat, for_rounded_activations
+from moonlet.kernels.formats import (
+    E2M1,
+    GROUP_SIZE,
+    INT4,
+    INT5,
+    INT8,
+    ROW,
+    Scatter,
+    WeightFormat,
+    for_rounded_activations,
+)
 from moonlet.kernels.index_cache import IndexCache, Selection
 from moonlet.kernels.interface import CPU_DEFAULT, EXACT, Heads, Ops, Paging, Routing
 from moonlet.kernels.matrix import Matrix
@@ -83,14 +93,17 @@ def _large_linear(format: WeightFormat, ops: Ops, random: Random) -> Tensor:
     return torch.cat([product / len(product) ** 0.5 for product in products])  # so that each size counts alike
 
 
-def _stored_linear(format: WeightFormat, ops: Ops, random: Random) -> Tensor:
-    tensors = format.tensors(48, 64)
+def _stored_linear(format: WeightFormat, ops: Ops, random: Random, inputs: int = 64) -> Tensor:
+    tensors = format.tensors(48, inputs)
     parts = {name: (random(*shape).abs() * 4).clamp(max=15) for name, (shape, _) in tensors.items()}
     del parts["values"]
     parts.pop("high", None)
-    codes = random(48, 64).to(format.values_dtype) if format.fp8 else (random(48, 64) * 999 % 2**format.bits).byte()
+    if format.scatter and format.scatter.groups * GROUP_SIZE == inputs:  # A CPU sorts groups that are whole.
+        parts["g_idx"] = random(inputs).argsort() // GROUP_SIZE
+    numbers = random(48, inputs)
+    codes = numbers.to(format.values_dtype) if format.fp8 else (numbers * 999 % 2**format.bits).byte()
     weight = ops.pack([Matrix.from_codes(format, codes, **parts)], 1)
-    return torch.cat([ops.linear(random(tokens, 64), weight) for tokens in (1, 11)])
+    return torch.cat([ops.linear(random(tokens, inputs), weight) for tokens in (1, 11)])
 
 
 def _refine(ops: Ops, random: Random) -> Tensor:
@@ -266,6 +279,12 @@ _STORED = {  # between them, every way to unpack a code or a scale
     "NVFP4": WeightFormat(4, torch.float8_e4m3fn, 16, table=E2M1, super_size=ROW, super_dtype=torch.float32),
     "FP8": WeightFormat(8, torch.float32, ROW, fp8=True),
 }
+_WHOLE = {  # With whole groups and super groups, these take paths of their own on a CPU.
+    "Q4_K": replace(_STORED["Q4_K"], super_size=256),
+    "Q5_K": replace(_STORED["Q4_K"], bits=5, super_size=256),
+    "Q6_K": replace(_STORED["Q6_K"], super_size=256),
+    "GPTQ": replace(_STORED["GPTQ"], bits=4, scatter=Scatter(8, 48)),
+}
 _CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
     "float32 matmul": ("linear", partial(_linear, torch.float32)),
     "float16 matmul": ("linear", partial(_linear, torch.float16)),
@@ -302,6 +321,7 @@ _CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {
 _CPU_CHECKS: dict[str, tuple[str, Callable[[Ops, Random], Tensor]]] = {  # a GPU has no such kernels
     "own int4 matmul": ("linear", partial(_own_linear, INT4)),
     "own int5 matmul": ("linear", partial(_own_linear, INT5)),
+    **{f"wide {name} matmul": ("linear", partial(_stored_linear, each, inputs=256)) for name, each in _WHOLE.items()},
     "convolution": ("convolve", _convolve),
     "snake": ("snake", lambda ops, random: ops.snake(random(3, 20), random(20) * 9, random(20))),
 }

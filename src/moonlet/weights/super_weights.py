@@ -32,7 +32,7 @@ def protect_super_weights(rounded: Matrix, weights: Tensor) -> Matrix:
 
     So each code's error can be made up for by those after it, as in GPTQ, and leave little on the inputs that count.
     """
-    squares = weights.float().square_()
+    squares = weights.float().square()
     peaks = (squares.amax(0) / squares.mean(0)).sqrt().nan_to_num().view(-1, GROUP_SIZE)
     groups = (peaks.amax(1) > _SUPER_PEAK).nonzero()[:, 0]
     if not len(groups):

@@ -50,7 +50,6 @@ struct LowRank {
   template <class Element> void run_as(Team& team) const {
     if (!accumulate) team.evenly(out.tokens * out.heads, [&](int64_t row) { std::fill_n(out.at(row / out.heads, row % out.heads), out.width, 0.0f); });
 
-    // Every thread finds the same sizes, since no op writes the slots or the table.
     int64_t max_rank = 0, used_segments = 0;
     for (int64_t token = 0; token < out.tokens; token++)
       for (int64_t index = 0; index < max_segments && segment_of(token, index); index++) {
