@@ -12,7 +12,7 @@ from fixtures.copies import resaved, tensors_of
 from fixtures.drafts import NO_DRAFTS
 from fixtures.k3_oracle import K3Oracle
 from fixtures.miniatures import edited, write_json
-from fixtures.oracle import assert_matches, greedy
+from fixtures.oracle import assert_matches, greedy, logprobs_from
 from fixtures.replies import chat_reply, generate_reply
 from fixtures.samples import image_part, picture, user
 from moonlet import LLM, LoadError
@@ -94,7 +94,14 @@ def test_k3_reads_its_experts_from_disk_and_asks_the_next_router_with_the_whole_
 
 @pytest.mark.slow
 def test_k3_on_two_stages_of_two_ranks(kimi_k3):
-    check(kimi_k3, K3Oracle(kimi_k3), tensor_parallel_size=2, pipeline_parallel_size=2, max_num_batched_tokens=16)
+    """The last layer skips most rows of the first request, and none of the one that scores its prompt."""
+    with LLM(kimi_k3, tensor_parallel_size=2, pipeline_parallel_size=2, max_num_batched_tokens=16, **SETTINGS) as llm:
+        reply = generate_reply(llm, PROMPT, greedy())
+        scored = generate_reply(llm, PROMPT, greedy(1, prompt_logprobs=0))
+    oracle = K3Oracle(kimi_k3)
+    assert_matches(reply, oracle, TOLERANCE)
+    wanted = logprobs_from(oracle, PROMPT[:1], PROMPT[1:])[range(len(PROMPT) - 1), PROMPT[1:]]
+    assert [each.value for each in scored.prompt_logprobs] == pytest.approx(wanted.tolist(), abs=TOLERANCE)
 
 
 def test_k3s_engines_add_up_their_experts_before_the_norm(kimi_k3):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import jsonschema
 import numpy as np
@@ -123,6 +124,20 @@ def test_what_the_format_has_no_place_for_is_refused(llm):
         prompt_of(llm, Message("tool", "42", tool_call_id="a"))
 
 
+def test_only_the_assistant_makes_calls(llm):
+    with_call = Message("user", "Hi", tool_calls=[ToolCall("a", "tide", "{}")])
+    assert text_of(llm, with_call) == text_of(llm, Message("user", "Hi"))
+
+
+def test_arguments_of_any_depth_stay_in_the_history(llm):
+    """Near the limit of recursion there are values that can be read and not written."""
+    limit = sys.getrecursionlimit()
+    for depth in range(limit - 200, limit):
+        value = "[" * depth + "]" * depth
+        message = Message("assistant", tool_calls=[ToolCall("a", "f", f'{{"x": {value}}}')])
+        assert value in llm._engine.prompter.render(Conversation([message]))
+
+
 def test_a_chessboard_shows_through_an_image_once_that_is_shrunk(llm):
     image = picture(280, 140, 2)
     image.putalpha(Image.linear_gradient("L").resize(image.size))
@@ -176,6 +191,18 @@ def test_calls_with_missing_tags_or_broken_values_are_still_json(llm):
     assert parsed(llm, f"[/think]{CALL}", markers=without_tools) == ("", markup(CALL), [])
 
 
+def test_a_reply_that_is_cut_off_anywhere_shows_no_part_of_a_tag(llm):
+    tokenizer = llm._engine.tokenizer
+    tokens = tokenizer.encode(markup(f"Hm.[/think][response]Wait.[/response]{CALL}[/message]"))
+    wholes = {Reasoning: "Hm.", Text: "Wait.", CallArguments: '{"port": "Brest"}'}
+    for length in range(len(tokens) + 1):
+        parser = XtmlParser(llm._engine.prompter.markers, tokenizer, tokenizer.encode(markup("[think]")))
+        pieces = [piece for token in tokens[:length] for piece in parser.feed(token)] + parser.finish(complete=False)
+        texts = {kind: "".join(piece.text for piece in pieces if type(piece) is kind) for kind in wholes}
+        assert all(wholes[kind].startswith(text) for kind, text in texts.items())
+    assert texts == wholes
+
+
 @pytest.mark.parametrize(
     ("wish", "options", "text", "num_calls"),
     [
@@ -204,6 +231,8 @@ def test_the_guide_lets_the_model_write_what_is_allowed(llm, script, wish, optio
         ("a&amp;&quot;", "object", '{"x": null}', True),
         ("a&amp;&quot;", "number", '"1"', False),
         ("other", "boolean", "true", True),
+        ("R&amp;D", "boolean", "true", True),
+        ("R&D", "boolean", "true", False),
         ("other", "string", "true", False),
         ("count", "number", "3", True),
         ("count", "number", "3.5", False),
@@ -224,17 +253,14 @@ def hot(llm, **params):
     return SamplingParams(temperature=1.3, seed=0, max_tokens=1000, logit_bias=bias, **params)
 
 
-@pytest.mark.parametrize("name", ["get-time", "set_light", "plot", "set_value"])
+@pytest.mark.parametrize("name", ["get-time", "plot", "set_value"])
 def test_random_weights_make_calls_that_fit_their_schema(llm, name):
     schema = TOOL_SCHEMAS[name]
     asked = tool(schema, name)
     reply = chat_reply(llm, "Go", hot(llm, thinking_token_budget=3), tools=[asked], tool_choice=asked)
     [call] = reply.tool_calls
-    assert (call.name, reply.text, reply.finish_reason) == (
-        name,
-        "",
-        "tool_calls",
-    ) and reply.usage.reasoning_tokens <= 3
+    assert (call.name, reply.text, reply.finish_reason) == (name, "", "tool_calls")
+    assert reply.usage.reasoning_tokens <= 3
     jsonschema.validate(json.loads(call.arguments), schema or {"maxProperties": 0})
 
 

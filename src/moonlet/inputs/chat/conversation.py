@@ -10,6 +10,7 @@ from moonlet.config.requests import ContentFormat
 from moonlet.inputs.account import UNLIMITED, Account
 
 THINKING_SWITCHES = ("thinking", "enable_thinking")  # Kimi's templates read the first, Qwen's the second
+EFFORT_NAMES = ("thinking_effort", "reasoning_effort")  # The first is Kimi-K3's own name for the second.
 
 # A tool in the shape of chat completions, which is what templates expect. The function of a custom tool has one string
 # parameter, `input`, and may have an `input_grammar` with a `syntax` (lark or regex) and a `definition`.

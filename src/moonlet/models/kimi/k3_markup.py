@@ -5,10 +5,11 @@ The texts of the system messages are those that the model was trained on.
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from moonlet.common.errors import RequestError
-from moonlet.inputs.chat.conversation import Conversation, Media, Message, ToolCall
+from moonlet.inputs.chat.conversation import EFFORT_NAMES, Conversation, Media, Message, ToolCall
 from moonlet.inputs.chat.history import answered_calls, without_billing_line
 from moonlet.inputs.chat.markers import XtmlCalls
 from moonlet.inputs.chat.markup import TOKEN_BORDER, Escaper
@@ -64,9 +65,9 @@ class K3Markup:
         if conversation.tools:
             yield self._setting("tool-declare", _TOOLS.format(_sorted_json(conversation.shown_tools, "tools")))
         if self._thinks:
-            variables = conversation.template_variables
-            effort = variables.get("thinking_effort") or variables.get("reasoning_effort") or "max"
-            if str(effort) not in _EFFORTS:
+            given = (conversation.template_variables.get(name) for name in EFFORT_NAMES)
+            effort = str(next(filter(None, given), "max"))
+            if effort not in _EFFORTS:
                 raise RequestError("this model has the levels low, high and max", "reasoning_effort")
             yield self._setting("thinking-effort", _EFFORT.format(_EFFORTS[effort]))
 
@@ -110,10 +111,7 @@ class K3Markup:
         """Returns all of a message after its opening tag."""
         body = self._up_to_end_of_text(message)
         if message.role == "assistant":
-            body += _closing("response")
-        if message.tool_calls:
-            calls = (self._call(call, number) for number, call in enumerate(message.tool_calls, 1))
-            body += self._element("tools", "".join(calls))
+            body += _closing("response") + self._calls(message.tool_calls)
         return body + _closing("message") + END_OF_MESSAGE
 
     def _up_to_end_of_text(self, message: Message) -> str:
@@ -125,16 +123,20 @@ class K3Markup:
         thoughts = self._element("think", self._escape(reasoning)) if self._thinks else ""
         return thoughts + self._tag("response") + text
 
-    def _call(self, call: ToolCall, number: int) -> str:
-        try:
-            arguments = json.loads(call.arguments.strip() or "{}")
-        except (ValueError, RecursionError):
-            arguments = None
-        if isinstance(arguments, dict):
-            body = "".join(self._argument(key, value) for key, value in arguments.items())
-        else:  # A call that was cut off is still part of the history.
-            body = self._element("json", self._escape(call.arguments), type="object")
-        return self._element("call", body, tool=call.name, index=str(number))
+    def _calls(self, calls: Sequence[ToolCall]) -> str:
+        elements = [
+            self._element("call", self._arguments(call.arguments), tool=call.name, index=str(number))
+            for number, call in enumerate(calls, 1)
+        ]
+        return self._element("tools", "".join(elements)) if calls else ""
+
+    def _arguments(self, text: str) -> str:
+        """A call that was cut off is still part of the history, so what is not an object is given as it came."""
+        with suppress(ValueError, RecursionError):  # A value that can just be read may be too deep to write.
+            arguments = json.loads(text.strip() or "{}")
+            if isinstance(arguments, dict):
+                return "".join(self._argument(key, value) for key, value in arguments.items())
+        return self._element("json", self._escape(text), type="object")
 
     def _argument(self, key: str, value: object) -> str:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

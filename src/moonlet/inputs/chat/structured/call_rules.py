@@ -185,7 +185,7 @@ class _XmlArguments:
         for terminal, node in shape.others:
             conditions = [terminal, self._any_key]
             if shape.listed:
-                conditions.append("~" + any_of(map(literal, shape.listed)))
+                conditions.append("~" + any_of(literal(self._written_key(key)) for key in shape.listed))
             others.append(f"{self._other_key(all_of(conditions))} {self._value(node)}")
         return any_order(
             self._rules,
@@ -220,6 +220,9 @@ class _XmlArguments:
 
     def _any_text(self) -> str:
         return self._rules.rule(f"{ANY_TEXT} {self._end_of_value}", "[lazy]")
+
+    def _written_key(self, key: str) -> str:
+        return key
 
     def _listed_key(self, key: str) -> str:
         return literal(f"<parameter={key}>\n")
@@ -259,7 +262,7 @@ class _GlmArguments(_XmlArguments):
 class _XtmlArguments(_XmlArguments):
     """Kimi-K3 names each value's type in its tag. A value ends at a control token, so a string may hold any text."""
 
-    _any_key = r'/[^"&]+/'  # A listed key may have these two, which are then escaped.
+    _any_key = r'/([^"&]|&amp;|&quot;)+/'
 
     def __init__(self, rules: RuleSet, spell: SpellMarker) -> None:
         super().__init__(rules)
@@ -292,8 +295,11 @@ class _XtmlArguments(_XmlArguments):
         rest_of_tag = literal(f'{type}"')
         return f"{rest_of_tag} {self._spell(XtmlCalls.separator)} {value} {_xtml_closer('argument', self._spell)}"
 
+    def _written_key(self, key: str) -> str:
+        return XtmlCalls.attribute(key)
+
     def _listed_key(self, key: str) -> str:
-        return self._other_key(literal(XtmlCalls.attribute(key)))
+        return self._other_key(literal(self._written_key(key)))
 
     def _other_key(self, terminal: str) -> str:
         tag = self._rules.terminal(rf'"argument key=\"" {terminal} "\" type=\""')
