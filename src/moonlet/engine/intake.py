@@ -13,7 +13,7 @@ from moonlet.config.requests import OVERRIDABLE
 from moonlet.engine.attachments import with_media_resolved
 from moonlet.engine.messages import CoreInfo
 from moonlet.engine.request import Request
-from moonlet.inputs.chat.conversation import THINKING_SWITCHES, Conversation
+from moonlet.inputs.chat.conversation import EFFORT_NAMES, THINKING_SWITCHES, Conversation
 from moonlet.inputs.chat.formats import parser_type
 from moonlet.inputs.chat.guide import Guide
 from moonlet.inputs.chat.harmony import HarmonyGuide, HarmonyParser
@@ -85,6 +85,8 @@ class Intake:
         if conversation.thinking is not None:
             # The request's switch beats the server's, however each is spelled.
             defaults |= dict.fromkeys(THINKING_SWITCHES, conversation.thinking)
+        if any(conversation.template_variables.get(name) for name in EFFORT_NAMES):
+            defaults = {name: value for name, value in defaults.items() if name not in EFFORT_NAMES}
         content_format = conversation.content_format
         if content_format == "auto":
             content_format = self._config.chat.chat_template_content_format

@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 import asyncio
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -125,13 +126,14 @@ class MessagesRequest(SingleReplyRequest, PromptFields):
         last = messages[-1]
         if self.output_config.effort:
             self.chat_template_kwargs = {"reasoning_effort": self.output_config.effort, **self.chat_template_kwargs}
-        return self.build_conversation(
+        conversation = self.build_conversation(
             messages,
             tools.functions(),
             choice,
             keep_reasoning=bool(self.context_management.edits),
             continues=last.role == "assistant" and not last.tool_calls,
         )
+        return replace(conversation, answer_format=self.answer_format())
 
 
 async def create(service: Service, request: MessagesRequest) -> Response:

@@ -93,7 +93,7 @@ class GenerationRequest(ModelRequest):
         """`own` are the parameters that the dialect spells in its own way. Those that are None are not set."""
         shared = SamplingParams.__dataclass_fields__.keys() & GenerationRequest.model_fields.keys()
         params: Json = {name: getattr(self, name) for name in shared}
-        params["structured_outputs"] = self._structured_outputs()
+        params["structured_outputs"] = self.answer_format()
         params |= {name: value for name, value in own.items() if value is not None}
         return SamplingParams(**params)
 
@@ -101,7 +101,7 @@ class GenerationRequest(ModelRequest):
         """The fields that hold an output format in OpenAI's shape, by name. A dialect adds its own."""
         return {"response_format": self.response_format}
 
-    def _structured_outputs(self) -> StructuredOutputsParams | None:
+    def answer_format(self) -> StructuredOutputsParams | None:
         """The one constraint on the answer, however it is spelled, with the options in `structured_outputs`."""
         options = {key: value for key, value in self.structured_outputs.items() if value is not None}
         if self.guided_whitespace_pattern is not None:

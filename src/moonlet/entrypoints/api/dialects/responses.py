@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -135,6 +136,7 @@ class ResponsesRequest(SingleReplyRequest, PromptFields):
             effort=None if self.reasoning.effort is None else str(self.reasoning.effort),
             keep_reasoning=self.reasoning.context == "all_turns",
         )
+        conversation = replace(conversation, answer_format=self.answer_format())
         if self.truncation == "disabled":
             return conversation
         context_length = service.engine.memory.context_length

@@ -138,6 +138,7 @@ async def chat(service: Service, request: OllamaChatRequest) -> Response:
         conversation = _conversation(service, request, [*opening, *messages], tools)
         if request.truncate:
             length = _context_length(service, options)
+            conversation = replace(conversation, answer_format=params.structured_outputs)
             conversation = truncated(
                 conversation, lambda each: len(service.prompt(each).tokens), length, params.max_tokens
             )
