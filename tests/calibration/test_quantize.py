@@ -1,11 +1,13 @@
 import json
+import shutil
 from pydoc_data.topics import topics
 
 import pytest
 import torch
 
-from fixtures import copies, families, hybrids
+from fixtures import adapters, copies, families, gguf_files, hybrids, pooling
 from fixtures.miniatures import edited
+from fixtures.mtp import PlainHead
 from moonlet import LLM, SamplingParams
 from moonlet.calibration.layers import LayerRunner
 from moonlet.calibration.quantize import quantize
@@ -49,7 +51,11 @@ def made(model, folder, text, tokens=512, **flags):
 
 def logprobs(model, **flags):
     with LLM(model, threads=1, max_model_len=512, **flags) as llm:
-        [output] = llm.generate(HELD_OUT, SamplingParams(max_tokens=1, prompt_logprobs=0))
+        return logprobs_of(llm)
+
+
+def logprobs_of(llm):
+    [output] = llm.generate(HELD_OUT, SamplingParams(max_tokens=1, prompt_logprobs=0))
     pairs = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
     return torch.tensor([found[token].logprob for token, found in pairs])
 
@@ -133,6 +139,35 @@ def test_the_command_needs_no_text_and_its_folder_can_be_shared(smolvlm, hub, tm
     assert torch.equal(logprobs("me/model-int4"), logprobs(folder))
 
 
+def test_a_trainer_updates_the_folder_and_its_mtp_head_stays(text, tmp_path):
+    trained = families.glm(tmp_path / "trained")
+    model = shutil.copytree(trained, tmp_path / "model")
+    PlainHead(adapters.base_model(model)).save_as_layer(model)
+    with LLM(made(model, tmp_path / "int4", text, tokens=128), threads=1, max_model_len=512) as llm:
+        llm.update_weights(trained)
+        assert torch.equal(logprobs_of(llm), logprobs(trained, quantization="int4"))
+
+
+def test_a_model_or_a_text_that_memory_cannot_hold_is_refused(granite, text, tmp_path, monkeypatch):
+    """A token takes 96 floats, and in 16 bits 96 inputs and 3 times 160 neurons. That is 1,536 bytes."""
+    monkeypatch.setattr("moonlet.calibration.checks.available_memory", lambda: 10**9)
+    settings = EngineConfig.from_flags(model=str(granite))
+    with pytest.raises(LoadError, match=r"1\.5\d* GB for 1,000,000 tokens.* fewer --calibration-tokens"):
+        quantize(settings, tmp_path / "int4", [], 10**6)
+    monkeypatch.setattr("moonlet.calibration.checks.available_memory", lambda: 10**5)
+    with pytest.raises(LoadError, match=r"for one layer .* is available\.$"):
+        made(granite, tmp_path / "int4", text)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_gguf_file_and_an_embedder_are_refused(llama, text, tmp_path):
+    with pytest.raises(LoadError, match="is a GGUF file"):
+        made(gguf_files.decoder(llama).write(tmp_path / "model.gguf"), tmp_path / "int4", text)
+    pooling.encoder(tmp_path / "embedder")
+    with pytest.raises(LoadError, match="pools"):
+        made(tmp_path / "embedder", tmp_path / "int4", text)
+
+
 def test_a_newer_version_is_refused(calibrated, tmp_path):
     quantization = json.loads((calibrated / "config.json").read_text())["quantization_config"]
     with pytest.raises(LoadError, match=r"version 2 .* upgrade moonlet"):
@@ -165,7 +200,10 @@ def test_nothing_is_replaced(granite, text, tmp_path):
         ({"quantization": "int8"}, "makes int4"),
         ({"dtype": "float32"}, "does not take --dtype"),
         ({"load_format": "dummy"}, "real weights"),
-        ({"enable_lora": True}, "no LoRA adapter"),
+        ({"enable_lora": True}, "does not take --enable-lora"),
+        ({"speech": False}, "does not take --no-speech"),
+        ({"seed": 1}, "does not take --seed"),
+        ({"tensor_parallel_size": 2}, "--tensor-parallel-size .* cannot be used with --text"),
         ({"tokens": 10}, "at least 64"),
     ],
 )

@@ -16,8 +16,9 @@ def tokenizer(llama):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
-    (tmp_path / "a.txt").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    (tmp_path / "a.txt").write_bytes(TEXT.replace("\n", newline).encode(encoding))
     assert read_text([tmp_path / "a.txt"] * 2) == f"{TEXT}\n\n{TEXT}"
 
 
@@ -30,6 +31,16 @@ def test_a_bad_file_is_named(tmp_path, contents, message):
         (tmp_path / "a.txt").write_bytes(contents)
     with pytest.raises(LoadError, match=message):
         read_text([tmp_path / "a.txt"])
+
+
+def test_a_folder_and_too_much_text_are_refused(tmp_path, monkeypatch):
+    with pytest.raises(LoadError, match="Is a directory"):
+        read_text([tmp_path])
+    monkeypatch.setattr("moonlet.calibration.text._MAX_TEXT_BYTES", 2 * len(TEXT.encode()))
+    (tmp_path / "a.txt").write_text(TEXT)
+    read_text([tmp_path / "a.txt"] * 2)
+    with pytest.raises(LoadError, match="Give a sample"):
+        read_text([tmp_path / "a.txt"] * 3)
 
 
 @pytest.mark.parametrize("repeats", [1000, 40_000])

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-import safetensors.torch
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 
 from moonlet.common.errors import LoadError
@@ -18,11 +19,15 @@ from moonlet.weights.checkpoint import Checkpoint, Config
 from moonlet.weights.units import size
 
 _SHARD_BYTES = 2**30  # A shard is held in memory until it has reached this size.
-# The files of the tokenizer, the templates, the processor and the licence. No code is copied.
-_COPIED = re.compile(
-    r"[^/]+\.(json|model)|(additional_chat_templates/)?[^/]+\.jinja|(merges|vocab)\.txt|(LICEN[CS]E|NOTICE)[^/]*"
+# The result is made to be shared, so only known files go into it, and not whatever else a trainer or its user has left.
+_FILES_OF_THE_MODEL = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|generation_config|chat_template)\.json"
+    r"|(video_)?(pre)?processor_config\.json"
+    r"|(tokenizer|tiktoken)\.model"
+    r"|(merges|vocab)\.txt"
+    r"|(chat_template|additional_chat_templates/[^./][^/]*)\.jinja"
 )
-_OF_THE_OLD_WEIGHTS = re.compile(r"config\.json|.*\.index\.json|.*quant.*config\.json")
+_LEGAL_FILES = re.compile(r"([\w-]+[_-])?(licen[cs]e|notices?|copying|use_policy)[\w.-]*", re.IGNORECASE)
 
 
 class FolderWriter:
@@ -40,14 +45,16 @@ class FolderWriter:
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
-            self._unwritten[name] = tensor.clone(memory_format=torch.contiguous_format)
             self._unwritten_bytes += tensor.nbytes
             if self._unwritten_bytes >= _SHARD_BYTES:
+                self._unwritten[name] = tensor.contiguous()  # A huge table goes from its mapping straight to the file.
                 self._write_shard()
+            else:
+                self._unwritten[name] = tensor.clone(memory_format=torch.contiguous_format)
 
     def copy_small_files(self, checkpoint: Checkpoint) -> None:
         for name in checkpoint.files.sizes:
-            if _COPIED.fullmatch(name) and not _OF_THE_OLD_WEIGHTS.fullmatch(name):
+            if _FILES_OF_THE_MODEL.fullmatch(name) or _LEGAL_FILES.fullmatch(name):
                 self._write(name, checkpoint.files.read(name))
 
     def finish(self, config: Config) -> None:
@@ -61,7 +68,13 @@ class FolderWriter:
     def _write_shard(self) -> None:
         self._num_shards += 1
         shard = f"model-{self._num_shards:05}.safetensors"
-        self._write(shard, safetensors.torch.save(self._unwritten))
+        path = self._path / shard
+        path.touch()
+        usual_mode = path.stat().st_mode
+        save_file(self._unwritten, path)
+        path.chmod(usual_mode)  # safetensors renames a temporary file, which only its owner may read.
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
         self._shard_of |= dict.fromkeys(self._unwritten, shard)
         self._unwritten = {}
         self._unwritten_bytes = 0
@@ -83,11 +96,13 @@ def new_folder(destination: Path) -> Iterator[FolderWriter]:
     try:
         if destination.exists() and (not destination.is_dir() or destination.is_mount() or any(destination.iterdir())):
             raise LoadError(f"{destination} exists already; name a new folder with --output.")
+        if destination == Path.cwd():  # The user's shell would stay in the empty folder that was replaced.
+            raise LoadError(f"{destination} is the current folder; name a new folder with --output.")
         unfinished.mkdir(parents=True)
         yield FolderWriter(unfinished)
     except BaseException as error:
         shutil.rmtree(unfinished, ignore_errors=True)
-        if isinstance(error, OSError):
+        if isinstance(error, OSError | SafetensorError):
             raise LoadError(f"Cannot write {destination}: {error}.") from None
         raise
     try:

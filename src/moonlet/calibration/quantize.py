@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import torch
 
+from moonlet.calibration.checks import check_flags, check_memory, check_model
 from moonlet.calibration.folder import FolderWriter, new_folder
 from moonlet.calibration.hessians import MIN_TOKENS
 from moonlet.calibration.layers import LayerRunner
 from moonlet.calibration.modules import ModuleRounder
 from moonlet.calibration.text import SEQUENCE_LENGTH, read_text, self_written, sequences_of
 from moonlet.common.errors import LoadError
-from moonlet.config.engine import OPTIONS, EngineConfig
-from moonlet.config.options import flag_name
+from moonlet.config.engine import EngineConfig
 from moonlet.distributed.process_rank import ProcessRank
 from moonlet.inputs.media.reader import MediaReader
 from moonlet.kernels.choose import choose_backend
@@ -23,7 +23,7 @@ from moonlet.kernels.interface import CPU
 from moonlet.loading.load import claim_processors
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.progress import shown_progress
-from moonlet.weights.hugging_face import HuggingFaceCheckpoint, find_quantization
+from moonlet.weights.hugging_face import find_quantization
 from moonlet.weights.policy import Policy
 from moonlet.weights.quantization.calibrated import CALIBRATED, VERSION
 from moonlet.weights.readers.calibrated import stored_tensors
@@ -31,9 +31,6 @@ from moonlet.weights.source import FileSource
 
 # The result is always for a CPU's int4, whatever machine makes it.
 _POLICY = Policy(quantization=INT4)
-_NARROW_FORMATS = {"int2", "int3", "int4", "FP4"}
-# These would promise something about the result that it does not keep. They are for `serve`.
-_REFUSED_OPTIONS = ("dtype", "quantize_towers", "language_model_only", "tokenizer", "chat_template")
 
 
 class Summary(NamedTuple):
@@ -46,14 +43,22 @@ def quantize(settings: EngineConfig, destination: Path, text_files: Sequence[Pat
     """Without `text_files`, the model writes its own text. What can be refused is refused before any download."""
     if num_tokens < MIN_TOKENS:
         raise LoadError(f"--calibration-tokens must be at least {MIN_TOKENS}.")
-    spec = ModelSpec.of(settings)
-    _check_model(spec)
+    check_flags(settings, writes_text=not text_files)
+    # Only the writing of text is split over ranks, or drafted.
+    spec = ModelSpec.of(
+        settings.with_flags(
+            tensor_parallel_size=1, pipeline_parallel_size=1, enable_expert_parallel=False, speculative_config=None
+        )
+    )
+    check_model(spec)
     needs = spec.estimate(_POLICY)
     length = min(SEQUENCE_LENGTH, num_tokens, needs.model_length)
     sequences = _from_files(spec, text_files, num_tokens, length) if text_files else None
+    check_memory(spec.estimate(Policy()), needs, sum(map(len, sequences)) if sequences else num_tokens)
+    result_bytes = needs.weight_bytes + needs.table_bytes
 
     with new_folder(destination) as folder:
-        folder.check_room(needs.weight_bytes)
+        folder.check_room(result_bytes)
         source = spec.source()
         assert isinstance(source, FileSource)
         spec.survey(source, _POLICY)
@@ -61,6 +66,7 @@ def quantize(settings: EngineConfig, destination: Path, text_files: Sequence[Pat
         if sequences is None:
             with shown_progress("Writing calibration tokens", "{:,}".format) as progress:
                 sequences = self_written(settings, num_tokens, length, progress)
+        folder.check_room(result_bytes)  # The download and the weight cache may have taken some.
         summary = _write_weights(spec, source, sequences, folder)
 
         config = spec.checkpoint.config
@@ -73,28 +79,6 @@ def quantize(settings: EngineConfig, destination: Path, text_files: Sequence[Pat
         }
         folder.finish(config | {"quantization_config": quantization})
     return summary
-
-
-def _check_model(spec: ModelSpec) -> None:
-    settings = spec.settings
-    name = spec.checkpoint.name
-    if not isinstance(spec.checkpoint, HuggingFaceCheckpoint):
-        raise LoadError(f"{name} is a GGUF file, and `moonlet quantize` needs the model in safetensors.")
-    if spec.pooling:
-        raise LoadError(f"`moonlet quantize` works only with models that generate, and {name} pools.")
-    if settings.lora.enabled:
-        raise LoadError("`moonlet quantize` takes no LoRA adapter; merge it into the model, or serve it on the result.")
-    if spec.has_dummy_weights:
-        raise LoadError("`moonlet quantize` needs real weights, and not --load-format dummy.")
-    if settings.model.quantization not in (None, "int4"):
-        raise LoadError(f"`moonlet quantize` makes int4, and not {settings.model.quantization}.")
-    flags = settings.flags()
-    for option in _REFUSED_OPTIONS:
-        if flags[option] != OPTIONS[option].default:
-            raise LoadError(f"`moonlet quantize` does not take {flag_name(option)}; give it when you serve the result.")
-    stored = spec.estimate(Policy())
-    if _NARROW_FORMATS & stored.bytes_by_format.keys():
-        raise LoadError(f"{name} is already {stored.weight_formats}, and rounding it again would only lose more.")
 
 
 def _from_files(spec: ModelSpec, paths: Sequence[Path], num_tokens: int, length: int) -> list[list[int]]:

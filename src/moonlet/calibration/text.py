@@ -20,21 +20,32 @@ from moonlet.loading.progress import Progress
 
 SEQUENCE_LENGTH = 512
 _CHARACTERS_AT_ONCE = 2**14  # Large files are sampled in pieces of this size, and the rest is never tokenized.
+_MAX_TEXT_BYTES = 2**28  # The files are decoded whole, which takes several times their size.
 
 
 def read_text(paths: Sequence[Path]) -> str:
     """Returns the files' text, with a blank line between two files."""
     texts = []
+    room = _MAX_TEXT_BYTES
     for path in paths:
         try:
-            text = decoded(path.read_bytes())
+            with path.open("rb") as file:
+                data = file.read(room + 1)
         except OSError as error:
             raise LoadError(f"Cannot read the calibration text {path}: {error.strerror}.") from None
+        room -= len(data)
+        if room < 0:
+            raise LoadError(
+                f"With {path}, the calibration text is over {_MAX_TEXT_BYTES // 2**20} MiB. Give a sample of it, "
+                "since about a megabyte is all that is used."
+            )
+        text = decoded(data)
         if text is None or "\0" in text:
             raise LoadError(f"{path} is not a text file; save it as UTF-8.")
+        text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
         if not text.strip():
             raise LoadError(f"{path} holds no text.")
-        texts.append(text.removeprefix("\ufeff").replace("\r\n", "\n"))
+        texts.append(text)
     return "\n\n".join(texts)
 
 
