@@ -14,7 +14,7 @@ from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.files import Files
 from moonlet.weights.hugging_face import HuggingFaceCheckpoint
 from moonlet.weights.overrides import with_overrides
-from moonlet.weights.source import Source
+from moonlet.weights.source import FileSource, Source
 from moonlet.weights.sources.safetensors import FileTensor, read_headers
 from moonlet.weights.sources.shards import shards_among
 
@@ -48,7 +48,7 @@ class WeightUpdate(NamedTuple):
         *older, newest = self._layers(checkpoint)
         assert isinstance(checkpoint, HuggingFaceCheckpoint)
         if optional:
-            older.insert(0, {name: each for name, each in checkpoint.tensors.items() if name.startswith(optional)})
+            older.insert(0, _tensors_starting_with(checkpoint, optional))
         tensors: dict[str, FileTensor] = {}
         for layer in *older, newest:
             tensors |= _tied_heads(tensors, layer) | layer
@@ -74,6 +74,14 @@ class WeightUpdate(NamedTuple):
         else:  # A model with dummy weights may have none on disk.
             first = checkpoint.tensors if checkpoint.has_weights and not checkpoint.needs_download else {}
         return [first, *map(_tensors_in, self.overlays)]
+
+
+def _tensors_starting_with(checkpoint: HuggingFaceCheckpoint, prefixes: tuple[str, ...]) -> dict[str, FileTensor]:
+    """A file may lack the wrappers that a network's names have, such as `model.`."""
+    source = checkpoint.source_for_estimates
+    assert isinstance(source, FileSource)
+    keys = tuple(map(source.key, prefixes))
+    return {name: tensor for name, tensor in checkpoint.tensors.items() if source.key(name).startswith(keys)}
 
 
 def _tied_heads(old: Mapping[str, FileTensor], new: Mapping[str, FileTensor]) -> dict[str, FileTensor]:
