@@ -15,9 +15,9 @@ from functools import cache
 from pathlib import Path
 
 from moonlet import MoonletError
+from moonlet.common.machine import usable_cores
 from moonlet.entrypoints.cli.load import Client
 from moonlet.kernels.cpu.library import usable_instruction_sets
-from moonlet.loading.machine import usable_cores
 
 THREADS = usable_cores()
 

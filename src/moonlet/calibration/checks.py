@@ -1,9 +1,9 @@
 """What `moonlet quantize` refuses before it downloads or writes anything."""
 
 from moonlet.common.errors import LoadError
+from moonlet.common.machine import available_memory
 from moonlet.config.engine import EngineConfig
 from moonlet.config.options import flag_name
-from moonlet.loading.machine import available_memory
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.needs import MemoryNeeds
 from moonlet.weights.hugging_face import HuggingFaceCheckpoint

@@ -7,11 +7,11 @@ from functools import cache
 import torch
 
 from moonlet.common.errors import LoadError
+from moonlet.common.machine import available_memory
 from moonlet.config.engine import EngineConfig
 from moonlet.kernels.interface import CPU
 from moonlet.kernels.platform import Platform
 from moonlet.loading import gpus
-from moonlet.loading.machine import available_memory
 
 _warn_once = cache(logging.getLogger(__name__).warning)
 

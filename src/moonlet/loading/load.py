@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from moonlet.common.errors import LoadError
+from moonlet.common.machine import cpus_of_rank, usable_cores
 from moonlet.config.engine import EngineConfig
 from moonlet.config.speculative import Speculation
 from moonlet.distributed.mesh import Mesh
@@ -22,7 +23,6 @@ from moonlet.layers.experts.cache import ExpertCache
 from moonlet.loading.adapters import new_sites
 from moonlet.loading.draft import open_draft
 from moonlet.loading.hardware import Hardware, device_of
-from moonlet.loading.machine import cpus_of_rank, usable_cores
 from moonlet.loading.memory_plan import MemoryPlan
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.needs import MemoryNeeds

@@ -9,9 +9,9 @@ import torch
 
 from moonlet.cache.spec import PagedSpec
 from moonlet.common.errors import LoadError
+from moonlet.common.machine import available_memory
 from moonlet.config.engine import EngineConfig
 from moonlet.distributed.mesh import Mesh
-from moonlet.loading.machine import available_memory
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.needs import MemoryNeeds
 from moonlet.loading.weight_identity import identify_files

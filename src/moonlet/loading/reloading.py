@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from moonlet.common.errors import LoadError
+from moonlet.common.machine import available_memory
 from moonlet.loading.adapters import new_sites
-from moonlet.loading.machine import available_memory
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.needs import MemoryNeeds
 from moonlet.models.family import Network

@@ -13,6 +13,7 @@ from functools import partial
 from importlib.util import find_spec
 
 from moonlet.common.errors import EngineError, LoadError, MoonletError
+from moonlet.common.machine import available_memory
 from moonlet.config.engine import EngineConfig
 from moonlet.distributed.process_rank import LOOPBACK, ProcessRank
 from moonlet.distributed.rendezvous import open_store
@@ -35,7 +36,6 @@ from moonlet.engine.messages import (
 )
 from moonlet.engine.operations import ClearCache
 from moonlet.engine.outputs import OutputProcessor
-from moonlet.loading.machine import available_memory
 from moonlet.loading.model_spec import ModelSpec
 
 log = logging.getLogger(__name__)

@@ -4,13 +4,13 @@ import secrets
 from typing import Literal, TypeVar
 
 from moonlet.common.lru import LruCache
+from moonlet.common.machine import available_memory
 from moonlet.entrypoints.api.audio.spoken_turns import Transcript
 from moonlet.entrypoints.api.memory import MemoryBudget
 from moonlet.entrypoints.api.metrics import ServerMetrics
 from moonlet.entrypoints.api.options import ServerOptions
 from moonlet.entrypoints.api.response_store import ResponseStore, StoredResponse
 from moonlet.entrypoints.api.tenants import FairLimit, Tenants
-from moonlet.loading.machine import available_memory
 
 LimitName = Literal["open_requests", "realtime_sessions"]
 Stored = TypeVar("Stored", StoredResponse, Transcript)

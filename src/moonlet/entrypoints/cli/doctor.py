@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from moonlet.common.machine import available_memory, usable_cores
 from moonlet.config.engine import EngineConfig
 from moonlet.entrypoints.cli.commands import DoctorOptions
 from moonlet.entrypoints.cli.launch import LaunchLine
@@ -17,7 +18,6 @@ from moonlet.kernels.cpu.library import Library, usable_instruction_sets
 from moonlet.kernels.gpu.floor.backend import Floor
 from moonlet.kernels.interface import CPU_DEFAULT, Ops, Precision
 from moonlet.kernels.selftest import self_test
-from moonlet.loading.machine import available_memory, usable_cores
 from moonlet.weights.units import size
 
 _PACKAGES = "moonlet torch triton numpy tokenizers tiktoken llguidance pillow pillow-heif av pypdfium2 fastapi uvicorn"

@@ -8,6 +8,7 @@ from dataclasses import replace
 import psutil
 
 from moonlet.common.errors import LoadError
+from moonlet.common.machine import available_memory
 from moonlet.engine.core_client import CORE_PROGRAM
 from moonlet.entrypoints.api.options import ModelEntry, ServerOptions
 from moonlet.entrypoints.api.several_models import SeveralModels
@@ -17,7 +18,6 @@ from moonlet.entrypoints.cli.launch import LaunchLine
 from moonlet.entrypoints.cli.table import table
 from moonlet.ipc.fork_server import ForkServer
 from moonlet.loading.download import download
-from moonlet.loading.machine import available_memory
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.sharing import Footprint, gpu_capacity, plan_share
 from moonlet.weights.units import size

@@ -16,6 +16,7 @@ from typing import Any, TypeVar, TypeVarTuple
 import psutil
 
 from moonlet.common.errors import EngineError, RequestError
+from moonlet.common.machine import usable_cores
 from moonlet.inputs.account import Account
 from moonlet.inputs.media.worker import MediaWorker
 from moonlet.ipc.process import ChildProcess
@@ -156,7 +157,7 @@ class MediaWorkerPool:
         """The limits hold for each job."""
         self._max_memory = max_memory
         self._max_seconds = max_seconds
-        self._max_short_jobs = min(max(2, _usable_cores()), _MAX_CORES)
+        self._max_short_jobs = min(max(2, usable_cores()), _MAX_CORES)
         self._max_jobs = self._max_short_jobs + _MAX_LONG_JOBS
         self._closed = False
         self._reset()
@@ -286,10 +287,6 @@ class MediaWorkerPool:
             self._schedule_reaper()
         for worker in expired:
             worker.close()
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _forget_workers() -> None:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import TypeVar
 
-from moonlet.loading import cgroups
+from moonlet.common import cgroups
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from moonlet.loading import machine
+from moonlet.common import machine
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moonlet.loading import cgroups
+from moonlet.common import cgroups
 
 UNLIMITED_V1 = 9223372036854771712
 
