@@ -5,6 +5,7 @@ It gives the peak memory, and the time of a token at 4k and at 32k of context. I
 To be quick, the layers all read one layer's experts from disk, though each caches them for itself. Their other weights
 are copies, which take their full memory. The table's 128 shards are all the same 800 MB, which start out uncached.
 A short prompt is answered in the usual way. The long contexts are not computed, but filled with random keys.
+A disk that sets the pace hides what the context costs, so the ratio is also measured with the experts in memory.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from moonlet import LLM, SamplingParams
 from moonlet.config.flags import space
 from moonlet.kernels.index_cache import IndexCache
 from moonlet.kernels.interface import PAGE_SIZE, Heads
+from moonlet.layers.experts.cache import ExpertCache, Traffic
 from moonlet.layers.sparse_attention import SparseAttention
 from moonlet.loading import load as loading
 from moonlet.weights.disk_table import ShardedTable
@@ -38,6 +40,7 @@ from moonlet.worker.worker import Worker
 
 CONTEXTS = 4096, 32768
 CAPACITY = CONTEXTS[-1] + 1024
+WARM_UP_TOKENS = 4
 SHARDS = 128
 SHARD_SHAPE = 2_500_012, 160
 EMBEDDING_SCALE = 200  # Otherwise random layers drown the embedding, and all tokens choose the same experts.
@@ -110,13 +113,21 @@ def token_seconds(worker: Worker, token: int, position: int, new_pages=()) -> fl
     return seconds
 
 
-def report(worker: Worker, title: str, draw_token, count: int) -> None:
+def report(worker: Worker, experts: ExpertCache, title: str, draw_token, count: int) -> None:
     """The two contexts take turns, so that a change in the machine's speed meets both."""
-    rounds = [[token_seconds(worker, draw_token(), context + n) for context in CONTEXTS] for n in range(4 + count)][4:]
+
+    def run(offsets: range) -> list[list[float]]:
+        return [[token_seconds(worker, draw_token(), context + offset) for context in CONTEXTS] for offset in offsets]
+
+    run(range(WARM_UP_TOKENS))
+    experts.traffic = {}
+    rounds = run(range(WARM_UP_TOKENS, WARM_UP_TOKENS + count))
+    from_disk, from_ram = (experts.traffic.get(tier, Traffic()).experts for tier in ("disk", "ram"))
     short, long = ([1000 * seconds for seconds in each] for each in zip(*rounds, strict=True))
     ratio = statistics.median(long) / statistics.median(short)
     at_4k, at_32k = (with_spread(each, ".0f") for each in (short, long))
     print(f"{title}: {at_4k} ms at 4k, {at_32k} ms at 32k, which is {ratio:.2f} times")
+    print(f"  {from_disk / (from_disk + from_ram):.0%} of the experts came from disk")
 
 
 def main() -> None:
@@ -142,7 +153,8 @@ def main() -> None:
         flags = {"load_format": "dummy", "quantization": "int4", "max_model_len": CAPACITY, "max_num_seqs": 1}
         flags |= {"expert_cache": round(args.expert_cache * share), "weight_cache_dir": str(folder / "weights")}
         with LLM(folder / "model", speculative_config={"method": "none"}, **flags) as llm:
-            worker = llm._engine.client.core.loaded.workers.worker
+            loaded = llm._engine.client.core.loaded
+            worker = loaded.workers.worker
             decoder = worker.network.decoder
             decoder.embed.scale *= EMBEDDING_SCALE
             decoder.blocks[1].ngrams.lookup.table = table_on_disk(folder / "table")
@@ -152,8 +164,8 @@ def main() -> None:
             fill_cache(worker)
             token_seconds(worker, 30, 0, new_pages=[(0, page, page) for page in range(CAPACITY // PAGE_SIZE)])
             rng = random.Random(0)
-            report(worker, "Random tokens", lambda: rng.randrange(config["vocab_size"]), args.tokens)
-            report(worker, "One token, whose experts are cached", lambda: 30, args.tokens)
+            report(worker, loaded.tiers, "Random tokens", lambda: rng.randrange(config["vocab_size"]), args.tokens)
+            report(worker, loaded.tiers, "One token over and over", lambda: 30, args.tokens)
     print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB")
 
 

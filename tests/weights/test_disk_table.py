@@ -1,5 +1,6 @@
 """This covers `file_rows.py` too."""
 
+import errno
 import os
 
 import numpy as np
@@ -57,6 +58,20 @@ def test_rows_come_from_their_shards(tmp_path, quantize, shared, row_bytes):
 def test_scales_by_row_are_refused(tmp_path):
     with pytest.raises(LoadError, match=r"table\.weight_scale is missing or is not a single number"):
         stored_table(tmp_path, copies.FORMATS["bytes fp8"].quantize)
+
+
+def _fail(*arguments):
+    raise OSError(errno.EIO, "Input/output error")
+
+
+@pytest.mark.parametrize(("pread", "cause"), [(_fail, "Input/output error"), (lambda *_: b"ab", "ends too soon")])
+def test_a_read_that_fails_says_why_and_a_prefetch_says_nothing(tmp_path, monkeypatch, pread, cause):
+    table = stored_table(tmp_path, bfloat16)[0].open()
+    monkeypatch.setattr(os, "posix_fadvise", _fail, raising=False)
+    monkeypatch.setattr(os, "pread", pread)
+    table.prefetch(ROWS)
+    with pytest.raises(EngineError, match=cause):
+        table.read(ROWS)
 
 
 def test_the_file_may_be_deleted_but_not_written_to(tmp_path):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moonlet.cache.spec import HiddenStateSpec, StateSpec
-from moonlet.common.errors import LoadError
+from moonlet.common.errors import EngineError, LoadError
 from moonlet.kernels.interface import PAGE_SIZE, Paging
 from moonlet.kernels.recurrent import MAX_TAPS
 from moonlet.kernels.state_batch import StateBatch
@@ -86,6 +86,7 @@ class NgramLookup:
     def __init__(self, load: Loader, config: NgramConfig) -> None:
         self.ops = load.ops
         self.config = config
+        self._failures = load.read_failures
         module = f"{load.prefix}ngram_embedding"
         stored = find_table(load.source, module, config.width // config.heads, config.heads * config.rows_per_head)
         load.report(WeightInfo(0, 0, 0, load.placement, table_bytes=stored.nbytes))
@@ -124,8 +125,13 @@ class NgramLookup:
         self.table.prefetch(self._rows)
 
     def _finish_reads(self, out: Tensor) -> None:
-        embeddings = self.table.read(self._rows).numpy()[self._row_of_head]
-        out.copy_(upload(embeddings.reshape(out.shape), out.device))
+        try:
+            embeddings = self.table.read(self._rows).numpy()[self._row_of_head]
+        except EngineError as error:
+            self._failures.report(error)
+            out.zero_()
+        else:
+            out.copy_(upload(embeddings.reshape(out.shape), out.device))
 
 
 class NgramEmbedding:

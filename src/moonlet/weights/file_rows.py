@@ -8,6 +8,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -57,8 +58,9 @@ class FileRows:
     def prefetch(self, rows: RowNumbers) -> None:
         """Has the system start all the reads at once, and does not wait for them."""
         if sys.platform == "linux":
-            for file, offset in self._places(rows):
-                os.posix_fadvise(file.descriptor, offset, self._row_bytes, os.POSIX_FADV_WILLNEED)
+            with suppress(OSError):  # It is only advice, and `read` reports what is really wrong.
+                for file, offset in self._places(rows):
+                    os.posix_fadvise(file.descriptor, offset, self._row_bytes, os.POSIX_FADV_WILLNEED)
 
     def read(self, rows: RowNumbers) -> Tensor:
         places = list(self._places(rows))
@@ -68,6 +70,8 @@ class FileRows:
                 file.check_unchanged()
         except OSError as error:
             raise EngineError(f"A row of the model's table could not be read from disk ({error.strerror}).") from None
+        if len(data) < len(rows) * self._row_bytes:
+            raise EngineError("A row of the model's table could not be read from disk (its file ends too soon).")
         return torch.frombuffer(data, dtype=self._dtype).view(len(rows), -1)
 
     def _places(self, rows: RowNumbers) -> Iterator[tuple[_OpenFile, int]]:

@@ -1,5 +1,8 @@
 """Qwen3.8-Flash-Next against `transformers`. This covers its layers in `layers/`, its config and its MTP head."""
 
+import os
+from contextlib import contextmanager
+
 import pytest
 import torch
 import transformers
@@ -14,6 +17,7 @@ from fixtures.oracle import assert_matches, greedy
 from fixtures.replies import chat_reply, generate_reply
 from fixtures.samples import image_part, media_part, picture, user, video_file
 from moonlet import LLM, LoadError
+from moonlet.common.errors import EngineError
 from moonlet.entrypoints.cli.main import main
 
 # It is four times the indexer's budget, and has the token at which n-grams start afresh: alone, twice, and at its end.
@@ -67,11 +71,45 @@ def test_an_image_and_a_video(tmp_path, monkeypatch):
     assert_matches(answer, oracle, 5e-4, **hybrids.media_inputs(answer, photo, frames))
 
 
+@contextmanager
+def unreadable(folder):
+    """The files seem to have been written to, which fails a read in any process."""
+    times = {path: path.stat().st_mtime_ns for path in folder.glob("*.safetensors")}
+    for path in times:
+        os.utime(path, ns=(0, 0))
+    try:
+        yield
+    finally:
+        for path, time in times.items():
+            os.utime(path, ns=(time, time))
+
+
 @pytest.mark.slow
-def test_tensor_and_pipeline_parallel_ranks_that_draft(drafting, model, monkeypatch):
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_two_ranks_that_draft_outlive_a_failed_read(drafting, model, monkeypatch, split):
+    """Only a first stage reads the table. Nothing that the failed step has computed may stay in the cache."""
     drafts = {"method": "mtp", "num_speculative_tokens": 2}
-    answer = reply(drafting, tensor_parallel_size=2, pipeline_parallel_size=2, speculative_config=drafts)
+    with LLM(drafting, dtype="float32", speculative_config=drafts, max_num_batched_tokens=32, **{split: 2}) as llm:
+        with unreadable(drafting), pytest.raises(EngineError, match="was changed"):
+            llm.generate([PROMPT], greedy())
+        answer = generate_reply(llm, PROMPT, greedy())
     assert_matches(answer, flash.oracle(model, monkeypatch), 1e-4)
+
+
+def test_the_table_outlives_a_failed_read_and_a_sleep_and_an_update_replaces_it(model, tmp_path, monkeypatch):
+    tensors = copies.tensors_of(model)
+    new_table = {name: tensor.flip(0) for name, tensor in tensors.items() if name.startswith(flash.TABLE)}
+    updated = copies.resaved(model, tmp_path, tensors | new_table)
+    with LLM(model, dtype="float32") as llm:
+        with unreadable(model), pytest.raises(EngineError, match="was changed"):
+            llm.generate([PROMPT], greedy())
+        llm.sleep()
+        llm.wake_up()
+        assert_matches(generate_reply(llm, PROMPT, greedy()), flash.oracle(model, monkeypatch), 1e-4)
+        llm.update_weights(updated)
+        with unreadable(model):
+            answer = generate_reply(llm, PROMPT, greedy())
+    assert_matches(answer, flash.oracle(updated, monkeypatch), 1e-4)
 
 
 def mtp_oracle(target, tensors):

@@ -49,7 +49,8 @@ class FlashDecoder(Decoder):
     def __init__(self, config: FlashTextConfig, load: Loader, **overrides: Any) -> None:
         """`overrides` are fields of `DecoderConfig`."""
         supports_only(config, attn_output_gate=True, indexer_kv_heads=1)
-        _check_first_stage(config, load)
+        if not load.rank.all_stages_have_tokens:
+            _check_first_stage(config, load)
         load.ignore("mtp.")
         self._text_config = config
         self._streams = config.streams
@@ -79,7 +80,8 @@ class FlashDecoder(Decoder):
         table_caches = iter(caches[len(self.blocks) :])
         for layer, ngrams in self._ngrams.items():
             ngrams.lookup.prefetch(batch, next(table_caches))
-            block_caches[layer] = next(table_caches), block_caches[layer]
+            index = self.layers.index(layer)
+            block_caches[index] = next(table_caches), block_caches[index]
         if self.rank.pp_rank == 0:
             self.ops.host(partial(self._streams.spread, hidden))
         super().forward(hidden, batch, block_caches)
