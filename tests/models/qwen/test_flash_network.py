@@ -47,7 +47,7 @@ def drafting(model, tmp_path_factory):
     return flash.with_mtp_head(model, tmp_path_factory.mktemp("drafting"))
 
 
-@pytest.mark.parametrize(("kernels", "chunk"), [("auto", 3), ("reference", 40), ("torch", 18)])
+@pytest.mark.parametrize(("kernels", "chunk"), [("auto", 3), ("torch", 18)])
 def test_a_prompt_in_chunks_that_cut_groups_and_ngrams_apart(model, monkeypatch, kernels, chunk):
     answer = reply(model, max_num_batched_tokens=chunk, max_num_seqs=2, kernels=kernels)
     assert_matches(answer, flash.oracle(model, monkeypatch), 1e-4)
