@@ -16,7 +16,7 @@ from moonlet.kernels.reference import Reference
 # Each writes a checkpoint into a folder, and returns where it is. The second value is its `speculative_config`.
 MINIATURES = {
     "qwen3.5": (lambda folder: hybrids.with_mtp_head(hybrids.text(folder), folder / "with-head"), None),
-    "flash-next": (lambda folder: flash.with_mtp_head(flash.text(folder), folder / "with-head"), None),
+    "flash-next": (lambda folder: flash.with_mtp_head(flash.shallow(folder), folder / "with-head"), None),
     "gemma3": (families.gemma3_text, {"method": "ngram", "num_speculative_tokens": 3}),
     "kimi-linear": (kimi_hybrids.linear, {"method": "ngram", "num_speculative_tokens": 3}),
     "kimi-k3": (kimi_hybrids.k3_text, {"method": "ngram", "num_speculative_tokens": 3}),

@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
-from fixtures import adapters, copies, families, gguf_files, hybrids, pooling
+from fixtures import adapters, copies, families, flash, gguf_files, hybrids, pooling
 from fixtures.miniatures import edited
 from fixtures.mtp import PlainHead
 from moonlet import LLM, SamplingParams
@@ -95,7 +95,7 @@ def _fp8_llama(folder):
     return copies.quantized(families.llama3(folder / "plain"), folder, copies.FORMATS["bytes deepseek"])[0]
 
 
-@pytest.mark.parametrize("make", [families.glm_flash, families.gpt_oss, hybrids.qwen3_next, _fp8_llama])
+@pytest.mark.parametrize("make", [families.glm_flash, families.gpt_oss, hybrids.qwen3_next, flash.shallow, _fp8_llama])
 def test_other_families_get_the_formats_of_int4_and_lose_no_more(make, text, tmp_path):
     model = make(tmp_path / "model")
     folder = made(model, tmp_path / "int4", text)

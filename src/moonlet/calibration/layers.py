@@ -43,7 +43,7 @@ class LayerRunner:
     def run(self, layer: int) -> list[Product]:
         """Call this for each layer in order. The head is among the products of the first, and meets no inputs."""
         observer = ObservingOps(self._ops)
-        rank = Rank(pp_rank=layer, pp_size=self.num_layers)
+        rank = Rank(pp_rank=layer, pp_size=self.num_layers, all_stages_have_tokens=True)
         loader = ObservingLoader(self._source, self._policy, {"cpu": cast(Ops, observer)}, rank, observer=observer)
         network = self._build(loader)
         pages = _SEQUENCES_AT_ONCE * self._pages_each

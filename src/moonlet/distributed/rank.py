@@ -52,6 +52,7 @@ class Rank:
     dp_rank: int = 0
     dp_size: int = 1
     engines: Engines | None = None  # None unless MLPs are shared, and while planning
+    all_stages_have_tokens: bool = False  # In a served pipeline, only the first stage is sure to know the token ids.
 
     @property
     def leads(self) -> bool:

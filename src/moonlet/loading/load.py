@@ -111,7 +111,7 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     tune_kernels(settings, needs, cpu_ops)
     with open_store(spec, process.number, needs, cpu_ops.packer) or nullcontext() as store:
         tiers = ExpertCache(store, memory.expert_cache)
-        loader = Loader(source, policy, backends, rank, expert_cache=tiers)
+        loader = Loader(source, policy, backends, rank, expert_cache=tiers, read_failures=tiers.failures)
         network = spec.build(replace(loader, store=store, report=report, adapters=sites, registry=registry))
     progress(total_bytes, total_bytes)
 
@@ -126,8 +126,8 @@ def load(spec: ModelSpec, progress: Progress, process: ProcessRank, mesh: Mesh |
     prompt_rows = 0 if needs.offloaded_bytes else max_prompt_rows(platform, step_tokens)
     capacity = Capacity(memory.pages, sequences, memory.context_length, draft_rows, prompt_rows, memory.layout)
     # The exchange is a barrier too. Without it, the quick ranks would time out in their first collective.
-    reads_disk = mesh and any(mesh.exchange("loaded", bool(tiers.slots)))
-    worker = Worker(network, capacity, not settings.device.enforce_eager, mesh, tiers if reads_disk else None)
+    reads_disk = mesh and any(mesh.exchange("loaded", bool(tiers.slots or needs.table_bytes)))
+    worker = Worker(network, capacity, not settings.device.enforce_eager, mesh, tiers.failures if reads_disk else None)
     worker.weights = Reloader(spec, loader, process.number, needs, registry, mtp_names_of(network))
     if mesh:
         mesh.wait_until_ready()

@@ -24,6 +24,7 @@ from moonlet.weights.part import ALL as ALL
 from moonlet.weights.part import Part as Part
 from moonlet.weights.part import flattened
 from moonlet.weights.policy import FormatChoice, Placement, Policy, Role
+from moonlet.weights.read_failures import ReadFailures
 from moonlet.weights.records import Records
 from moonlet.weights.registry import WeightRegistry
 from moonlet.weights.routing_log import RoutingLog
@@ -61,6 +62,7 @@ class Loader:
     rank: Rank = field(default_factory=Rank)
     store: WeightStore | None = None
     expert_cache: Any = None  # the loader only hands this on to the MoE layers, which share it
+    read_failures: ReadFailures = field(default_factory=ReadFailures)
     surveying: bool = False
     estimating: bool = False  # a quick survey, which takes all of a layer's experts to be like the first
     report: Callable[[WeightInfo], object] = lambda weight: None

@@ -80,7 +80,7 @@ class Executor:
             self.workers.announce_step(model_input.num_rows, self.worker.runner.mode_of(model_input))
         self.worker.device_inputs = step.device_inputs
         self.workers.broadcast(Worker.execute, model_input)
-        if self.worker.expert_tiers:
+        if self.worker.failures:
             step.wait_for_read_failures = self.workers.gather_later(Worker.read_failures)
         if self.worker.network.speech:
             self._note_media_slots(step)

@@ -8,7 +8,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
@@ -23,10 +23,10 @@ from moonlet.distributed.mesh import Mesh
 from moonlet.inputs.prompt import MediaItem
 from moonlet.ipc.rpc import remote
 from moonlet.kernels.transfer import upload
-from moonlet.layers.experts.cache import ExpertCache
 from moonlet.models.family import Network
 from moonlet.weights.lora.factors import Factors
 from moonlet.weights.part import ALL
+from moonlet.weights.read_failures import ReadFailures
 from moonlet.weights.update import WeightUpdate
 from moonlet.worker.adapters import AdapterSlots
 from moonlet.worker.cache import StateCache
@@ -67,13 +67,13 @@ class Worker:
         capacity: Capacity,
         replay: bool,
         mesh: Mesh | None = None,
-        expert_tiers: ExpertCache | None = None,
+        failures: ReadFailures | None = None,
     ) -> None:
-        """`expert_tiers` is given if some rank of a split model reads experts from disk, where a read may fail."""
+        """`failures` is given if some rank of a split model reads experts or a table from disk during its steps."""
         self.network = network
         self.ops = network.decoder.ops
         self.rank = network.decoder.rank
-        self.expert_tiers = expert_tiers
+        self.failures = failures
         self.adapters = AdapterSlots(network.decoder.adapters)
         self.device_inputs = _NO_DEVICE_INPUTS  # Rank 0 sets them before `execute`, since a call carries no tensors.
         self._capacity = capacity
@@ -121,11 +121,7 @@ class Worker:
     @remote
     def execute(self, step: ModelInput) -> None:
         """Starts a step. A pipeline may have as many under way as it has stages, and they finish in order."""
-        if self.expert_tiers is None:
-            self._execute(step)
-            return
-        # A rank that cannot read an expert goes on without it, so as to keep in step with the others.
-        with self.expert_tiers.noting_failures() as self._read_failures:
+        with self._noting_failures() as self._read_failures:
             self._execute(step)
 
     @remote
@@ -153,7 +149,7 @@ class Worker:
     def run_draft(self, step: ModelInput) -> Tensor:
         assert self.draft
         # An expert that cannot be read only makes a draft worse, and must not put this rank out of step.
-        with self.expert_tiers.noting_failures() if self.expert_tiers else nullcontext():
+        with self._noting_failures():
             return self.draft.run(step)
 
     @remote
@@ -174,7 +170,7 @@ class Worker:
 
     @remote
     def read_failures(self) -> list[str]:
-        """Returns the errors of the experts that the last step could not read from disk."""
+        """Returns the errors of the last step's reads from disk."""
         return self._read_failures
 
     @remote
@@ -186,7 +182,8 @@ class Worker:
         if rows_by_engine[self.rank.dp_rank]:
             return
         if pads:
-            self.runner.run(self.runner.empty_step, _NO_DEVICE_INPUTS)
+            with self._noting_failures():  # Only a table can fail here, and its rows would serve the padding.
+                self.runner.run(self.runner.empty_step, _NO_DEVICE_INPUTS)
             return
         no_rows = 0, self.network.decoder.config.hidden
         for block in self.network.decoder.blocks:
@@ -338,6 +335,9 @@ class Worker:
         assert self._mesh
         self._mesh.watch.stop()
         self._mesh.connections[0].stop_serving()
+
+    def _noting_failures(self) -> AbstractContextManager[list[str]]:
+        return self.failures.noting() if self.failures else nullcontext([])
 
     def _return_free_memory(self) -> None:
         trim_heap()

@@ -1,15 +1,15 @@
 """The state that a rank's MoE layers share when their experts are offloaded to RAM or to disk."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moonlet.kernels.cpu.memory import Arena
+from moonlet.weights.read_failures import ReadFailures
 from moonlet.weights.store import WeightStore
 
 READERS = 8  # an expert is megabytes, so a few reading threads fill a disk's queue
@@ -61,18 +61,9 @@ class ExpertCache:
         self.slots = {stride: ExpertSlots(max(1, n * cache_bytes // total), stride) for stride, n in counts.items()}
         self.readers = ThreadPoolExecutor(READERS, "moonlet-experts")
         self.layers: dict[int, Any] = {}  # the experts on disk that were last built with each layer's number
-        self.failures: list[str] | None = None
+        self.failures = ReadFailures()
         self.break_even: dict[Hashable, float] = {}  # by kind of expert: with more tokens than this, it is streamed
         self.traffic: Mapping[Tier, Traffic] = {}  # replaced and never changed, so that it may be handed on
-
-    @contextmanager
-    def noting_failures(self) -> Iterator[list[str]]:
-        """In here a read that fails raises nothing: its layer is left unfinished, and the step goes on."""
-        self.failures = []
-        try:
-            yield self.failures
-        finally:
-            self.failures = None
 
     def count(self, tier: Tier, experts: int, size: int) -> None:
         before = self.traffic.get(tier, Traffic())

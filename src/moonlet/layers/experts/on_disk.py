@@ -87,10 +87,8 @@ class OnDisk:
                 self._ops.experts(*operands, self._own.start, self._swiglu, **lora_arguments(lora))
                 self._slots.worth[self._places[run]] = self._use[run]
                 self._claim(wanted, claims)
-        except Exception as error:
-            if self._tiers.failures is None or not isinstance(error, EngineError):
-                raise
-            self._tiers.failures.append(str(error))
+        except EngineError as error:
+            self._tiers.failures.report(error)
         finally:
             self._settle(claims)
 
