@@ -134,7 +134,11 @@ class DiskTier(PageTier):
 
     def _make_folder(self) -> None:
         """A page gives its prompt away, and even its name confirms a guess at it."""
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        except FileExistsError as error:
+            os.lstat(error.filename)  # A folder that was deleted in the middle of that call gives the same error.
+            raise
         status = self._folder.lstat()
         if status.st_uid != os.geteuid():
             raise OSError(errno.EACCES, f"{self._folder.name} belongs to another user")
