@@ -9,6 +9,7 @@ import torch
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 
 import random
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,9 @@ from moonlet.worker.sampler import Sampler
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell that runs the tests in the background has them ignore Ctrl-C, and their servers would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Whole files that are slow: they interpret or compile kernels, sweep sizes and formats, or load model after model.
 SLOW = [

@@ -43,8 +43,7 @@ def machines(port):
 
 def second_machine(model, port, *flags):
     command = [MOONLET, "serve", model, *machines(port), "--node-rank", "1", "--headless", *flags]
-    # A shell that runs the tests in the background has them ignore Ctrl-C, and that would be inherited.
-    return subprocess.Popen(["env", "--default-signal=INT", *command], stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
 
 
 def test_two_machines_serve_and_stop_together(llama, wanted):

@@ -37,9 +37,7 @@ def test_prepared_media_narrow_the_window(llm, open_replies, monkeypatch):
     assert open_replies == [1, 1, 1]
 
 
-def test_ctrl_c_cancels_the_list_and_leaves_the_model_usable(llama, request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_ctrl_c_cancels_the_list_and_leaves_the_model_usable(llama):
     with LLM(llama, max_num_seqs=2) as llm:
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
