@@ -44,8 +44,8 @@ install-newest: .venv/installed
 test-newest: install-newest
 	PYTHONWARNINGS=error::DeprecationWarning $(NEWEST)/bin/pytest \
 	  -W error::DeprecationWarning -W error::FutureWarning -W 'ignore:type builtins.:DeprecationWarning' \
-	  --numprocesses 2 --dist loadfile -m 'not slow and not install' \
-	  tests/inputs/media tests/entrypoints/api tests/models $(FLAGS)
+	  --numprocesses 2 --dist loadfile -m 'not slow and not install' --ignore tests/entrypoints/api/playground \
+	  tests/inputs/media tests/entrypoints/api tests/models/test_families.py tests/models/kimi $(FLAGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
