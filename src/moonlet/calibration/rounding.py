@@ -9,7 +9,7 @@ and each is aimed at the value that would make its element zero.
 import torch
 from torch import Tensor
 
-from moonlet.kernels.feedback import Group
+from moonlet.kernels.feedback import RoundingGroup
 from moonlet.kernels.formats import GROUP_SIZE, WeightFormat
 from moonlet.kernels.interface import Ops
 from moonlet.kernels.matrix import Matrix, hadamard_matrix
@@ -40,7 +40,7 @@ def round_with_feedback(ops: Ops, weights: Tensor, hessian: Tensor, format: Weig
         own = slice(place * GROUP_SIZE, (place + 1) * GROUP_SIZE)
         done = slice(own.stop, inputs)
         targets = torch.addmm(columns[own], between_groups[place, :, done], errors[done])
-        group = Group(targets, within_groups[place], costs[place], super_scales)
+        group = RoundingGroup(targets, within_groups[place], costs[place], super_scales)
         own_levels, scales[number] = ops.round_group(group, format.bits, peak_levels)
         torch.addcmul(columns[own], own_levels, scales[number] * super_scales, value=-1, out=errors[own])
         levels[number] = own_levels
@@ -57,7 +57,7 @@ def _feedback(hessian: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Returns three tensors with an element for each group.
 
     The first, `[32, inputs]`, takes the errors of later groups to the shift of this one's weights that best makes up
-    for them. The others are the `feedback` and the `costs` of its `Group`.
+    for them. The others are the `feedback` and the `costs` of its `RoundingGroup`.
     """
     count = len(hessian) // GROUP_SIZE
     rows = _cholesky(hessian).T.unflatten(0, (count, GROUP_SIZE))

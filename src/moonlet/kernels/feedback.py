@@ -8,7 +8,7 @@ from torch import Tensor
 from moonlet.kernels.formats import GROUP_SIZE
 
 
-class Group(NamedTuple):
+class RoundingGroup(NamedTuple):
     """The weights of 32 inputs, and what an error in them costs. All tensors are contiguous float32."""
 
     targets: Tensor  # [32, outputs]
@@ -17,7 +17,7 @@ class Group(NamedTuple):
     super_scales: Tensor  # [outputs]. A group's step is this times an int8.
 
 
-def round_group(group: Group, bits: int, peak_levels: Tensor) -> tuple[Tensor, Tensor]:
+def round_group(group: RoundingGroup, bits: int, peak_levels: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the `[32, outputs]` levels and the `[outputs]` scales, as whole numbers in float32.
 
     The inputs are rounded from the last to the first. Feedback moves the values, so a scale cannot be judged in

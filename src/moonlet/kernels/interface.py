@@ -18,7 +18,7 @@ from torch import Tensor
 
 from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.codec import Codec
-from moonlet.kernels.feedback import Group, round_group
+from moonlet.kernels.feedback import RoundingGroup, round_group
 from moonlet.kernels.formats import WeightFormat
 from moonlet.kernels.index_cache import IndexCache, Selection
 from moonlet.kernels.low_rank import LowRankTable, low_rank
@@ -181,7 +181,7 @@ class Backend(ABC, Generic[Weight, Cache]):
     def quantize(self, weights: Tensor, format: WeightFormat) -> Matrix:
         """Round `[outputs, inputs]` floats to `INT8`, `INT5` or `INT4`, or to that `for_rounded_activations`."""
 
-    def round_group(self, group: Group, bits: int, peak_levels: Tensor) -> tuple[Tensor, Tensor]:
+    def round_group(self, group: RoundingGroup, bits: int, peak_levels: Tensor) -> tuple[Tensor, Tensor]:
         """Round 32 inputs with error feedback, for calibration. `feedback.round_group` defines it."""
         return round_group(group, bits, peak_levels)
 

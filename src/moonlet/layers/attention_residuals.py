@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
-from moonlet.layers.residual import Branch, Connection, FinalNorm, sum_branch
+from moonlet.layers.residual import Branch, FinalNorm, ResidualConnection, sum_branch
 from moonlet.weights.loader import Loader
 
 
@@ -22,7 +22,7 @@ class AttentionResiduals:
         self.max_parts = self._parts_after(layers)
         self.row_width = self.max_parts * hidden
 
-    def connections(self, load: Loader, layer: int) -> tuple[Connection, Connection]:
+    def connections(self, load: Loader, layer: int) -> tuple[ResidualConnection, ResidualConnection]:
         """The first mixer of a block still reads the running sum of the block before."""
         parts_before = self._parts_after(layer)
         parts = self._parts_after(layer + 1)

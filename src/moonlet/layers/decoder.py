@@ -11,7 +11,7 @@ from moonlet.cache.spec import CacheSpec, LayerSpec, PagedSpec
 from moonlet.distributed.rank import Rank
 from moonlet.kernels.interface import Ops, move_into
 from moonlet.layers.batch import ForwardBatch
-from moonlet.layers.residual import Connection, PreNorm, Residual
+from moonlet.layers.residual import PreNorm, Residual, ResidualConnection
 from moonlet.layers.rotary import Rotary
 from moonlet.layers.vocabulary import Embedding, Head, is_quantized
 from moonlet.weights.loader import Loader
@@ -91,7 +91,7 @@ class LayerStack(Protocol):
 
 class Block:
     def __init__(
-        self, load: Loader, attention: Attention, mlp: MLP, connections: tuple[Connection, Connection]
+        self, load: Loader, attention: Attention, mlp: MLP, connections: tuple[ResidualConnection, ResidualConnection]
     ) -> None:
         self.attention = attention
         self.mlp: MLP = partial(load.rank.engines, mlp) if load.rank.engines else mlp

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from moonlet.kernels.interface import Ops
 from moonlet.layers.basic import Linear
-from moonlet.layers.residual import Branch, Connection, FinalNorm, sum_branch
+from moonlet.layers.residual import Branch, FinalNorm, ResidualConnection, sum_branch
 from moonlet.weights.loader import Loader
 from moonlet.weights.policy import Role
 
@@ -40,7 +40,7 @@ class HyperConnections:
     def row_width(self) -> int:
         return self.count * self.hidden
 
-    def connections(self, load: Loader, layer: int) -> tuple[Connection, Connection]:
+    def connections(self, load: Loader, layer: int) -> tuple[ResidualConnection, ResidualConnection]:
         around_mixer = HyperConnection(load.at("attn_hyper_connection"), self)
         return around_mixer, HyperConnection(load.at("mlp_hyper_connection"), self)
 

@@ -19,7 +19,7 @@ from moonlet.weights.loader import Loader
 Branch = Callable[[Tensor, Tensor], None]
 
 
-class Connection(Protocol):
+class ResidualConnection(Protocol):
     def __call__(self, branch: Branch, rows: Tensor, sums: Tensor | None, /) -> None:
         """Runs a branch on float32 `[rows, row_width]`, which change in place. It may be part of a captured step.
 
@@ -48,7 +48,7 @@ class Residual(Protocol):
     def final_names(self) -> tuple[str, ...]:
         """How the names of the tensors that `final_norm` loads start."""
 
-    def connections(self, load: Loader, layer: int) -> tuple[Connection, Connection]:
+    def connections(self, load: Loader, layer: int) -> tuple[ResidualConnection, ResidualConnection]:
         """Builds those around the mixer and around the MLP, from a loader at the numbered block's names."""
 
     def final_norm(self, body: Loader) -> FinalNorm: ...
@@ -85,8 +85,8 @@ class PreNorm:
         self.needs_whole_branches = post_norms
         self._norm = partial(Norm.rms, width=hidden, eps=eps, offset=norm_offset)
 
-    def connections(self, load: Loader, layer: int) -> tuple[Connection, Connection]:
-        def connection(*names: str) -> Connection:
+    def connections(self, load: Loader, layer: int) -> tuple[ResidualConnection, ResidualConnection]:
+        def connection(*names: str) -> ResidualConnection:
             return NormedConnection(load, *(self._norm(load, f"{name}_layernorm") for name in names))
 
         if self.needs_whole_branches:

@@ -2,13 +2,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from moonlet.kernels.feedback import Group, round_group
+from moonlet.kernels.feedback import RoundingGroup, round_group
 
 
 def group_of(outputs, bits, feedback=0.1):
     targets = torch.randn(32, outputs)
     super_scales = targets.abs().amax(0) / 2 ** (bits - 1) / 90
-    return Group(targets, torch.randn(32, 32).triu(1) * feedback, torch.rand(32) + 0.5, super_scales)
+    return RoundingGroup(targets, torch.randn(32, 32).triu(1) * feedback, torch.rand(32) + 0.5, super_scales)
 
 
 def cost(group, levels, scales):

@@ -13,7 +13,7 @@ from moonlet.kernels.cpu.memory import Arena, uninitialized, untouched
 from moonlet.kernels.cpu.pages import Pages, suits_integers
 from moonlet.kernels.cpu.panels import TYPES, PanelPacker, Panels
 from moonlet.kernels.cpu.recording import Recording, Scratch
-from moonlet.kernels.feedback import Group
+from moonlet.kernels.feedback import RoundingGroup
 from moonlet.kernels.formats import GROUP_SIZE, PEAK_LEVELS, ROW, WeightFormat
 from moonlet.kernels.index_cache import IndexCache, Selection
 from moonlet.kernels.interface import (
@@ -72,7 +72,7 @@ class Native(Backend[Panels, Pages]):
             return Matrix(format, values, **scales)
         return Matrix.from_codes(format, values.view(torch.int8), **scales)
 
-    def round_group(self, group: Group, bits: int, peak_levels: Tensor) -> tuple[Tensor, Tensor]:
+    def round_group(self, group: RoundingGroup, bits: int, peak_levels: Tensor) -> tuple[Tensor, Tensor]:
         levels = torch.empty_like(group.targets)
         scales = torch.empty_like(group.super_scales)
         candidates = _floats(peak_levels), len(peak_levels)

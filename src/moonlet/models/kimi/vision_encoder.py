@@ -54,7 +54,7 @@ class MoonVit:
         self.position_table = table.permute(2, 0, 1)[None]  # [1, width, rows, columns], as `interpolate` takes it
         self.blocks = [EncoderBlock(body.at(f"encoder.blocks.{n}"), block) for n in range(vision.layers)]
         self.norm = (Norm.rms if rms_norms else Norm.layer)(body, "encoder.final_layernorm", width, block.eps)
-        self.project = _Projector(config, load)
+        self.project = _PatchProjector(config, load)
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """Takes `[frames, height, width, 3]`. All frames attend to each other, and are averaged at the end."""
@@ -84,7 +84,7 @@ class MoonVit:
         return cos_sin_of(angles.flatten(1))
 
 
-class _Projector:
+class _PatchProjector:
     """The earlier models norm what goes into it. K3's second version norms what comes out, and has no biases."""
 
     def __init__(self, config: KimiConfig, load: Loader) -> None:
