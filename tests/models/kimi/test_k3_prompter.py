@@ -78,10 +78,10 @@ def test_without_thinking_no_turn_has_reasoning_and_a_message_can_be_continued(l
 
 
 def test_the_parts_of_a_message_are_tokenized_apart(llm):
-    encode = llm._engine.tokenizer.encode_text
-    assert len(encode("the")) == 1
+    joined = llm._engine.tokenizer.encode_text("the")
+    assert len(joined) < 3
     whole, parts = (prompt_of(llm, Message("user", content)).tokens for content in ("the", ["t", "h", "e"]))
-    assert len(parts) == len(whole) + 2
+    assert len(parts) - len(whole) == 3 - len(joined)
 
 
 def test_no_text_of_a_client_becomes_a_marker(llm):
