@@ -31,7 +31,7 @@ def test_only_the_activations_are_rounded_and_alike_in_any_batch(native, format,
     x = transformed_to(values * scales)
     together = ops.linear(x, weight)
     assert_close(together, x @ matrix.float().T, atol=1e-3, rtol=1e-5)
-    for tokens in range(1, 12):
+    for tokens in range(1, 15):
         assert torch.equal(ops.linear(x[:tokens], weight), together[:tokens])
 
 
@@ -44,7 +44,7 @@ def test_a_tile_may_be_left_with_fewer_tokens_than_the_first_of_a_strip_takes(na
 
 
 @each_format
-@pytest.mark.parametrize("tokens", [1, 11])
+@pytest.mark.parametrize("tokens", [1, 11, 13])
 def test_the_largest_codes_scales_and_activations_do_not_overflow(native, format, tokens):
     ops = native(exact=False)
     codes = torch.tensor([0, 0, 2**format.bits - 1, 2**format.bits - 1], dtype=torch.uint8)[:, None].repeat(1, 256)

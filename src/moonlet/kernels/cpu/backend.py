@@ -9,10 +9,10 @@ from torch import Tensor
 
 from moonlet.cache.spec import PagedSpec
 from moonlet.kernels.cpu.library import VARIANTS, CpuTuning, Field, Library
-from moonlet.kernels.cpu.memory import Arena, uninitialized, untouched
+from moonlet.kernels.cpu.memory import Activations, Arena, BlockPool, untouched
 from moonlet.kernels.cpu.pages import Pages, suits_integers
 from moonlet.kernels.cpu.panels import TYPES, PanelPacker, Panels
-from moonlet.kernels.cpu.recording import Recording, Scratch
+from moonlet.kernels.cpu.recording import Recording
 from moonlet.kernels.feedback import RoundingGroup
 from moonlet.kernels.formats import GROUP_SIZE, PEAK_LEVELS, ROW, WeightFormat
 from moonlet.kernels.index_cache import IndexCache, Selection
@@ -50,12 +50,15 @@ class Native(Backend[Panels, Pages]):
         self.threads = threads
         self.packer = PanelPacker(self._call, library, precision == EXACT)
         self._arena = Arena()
-        self._scratch = Scratch()
+        self._activations = Activations()
+        # All recordings share their intermediate tensors, since they never run at the same time. So every layer works
+        # in the same few blocks, which stay in the processor's cache. None is ever freed, as programs point at them.
+        self._scratch = BlockPool()
         self._recording: Recording | None = None
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
-        allocate = self._scratch.empty if self._recording else uninitialized
-        return allocate(shape, dtype or self.dtype)
+        memory = self._scratch if self._recording else self._activations
+        return memory.empty(shape, dtype or self.dtype)
 
     def quantize(self, weights: Tensor, format: WeightFormat) -> Matrix:
         outputs, inputs = weights.shape

@@ -1,41 +1,16 @@
 """Records a step's native calls, so that it can be repeated without Python."""
 
-import math
-import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 # All that a step may do to a tensor besides passing it to an op: look at it, or take a view of it.
 _QUERIES = {"__get__", "__len__", "data_ptr", "frombuffer", "is_contiguous", "stride"}
 _VIEWS = {"__getitem__", "chunk", "flatten", "split", "unbind", "unflatten", "view"}
-
-
-class Scratch:
-    """The intermediate tensors of all recordings, which never run at the same time.
-
-    A block is reused as soon as Python drops its tensor, so every layer of a step works in the same
-    few blocks and they stay in the processor's cache. Blocks are never freed: programs point at them.
-    """
-
-    def __init__(self) -> None:
-        self._free: defaultdict[int, list[Any]] = defaultdict(list)
-
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        free = self._free[size.bit_length()]
-        block = free.pop() if free else np.empty(2 ** size.bit_length() + 64, np.uint8)
-        start = -block.ctypes.data % 64
-        lease = block[start : start + size]
-        weakref.finalize(lease, free.append, block)
-        return torch.frombuffer(lease, dtype=dtype).view(shape)
 
 
 class Recording(TorchFunctionMode):

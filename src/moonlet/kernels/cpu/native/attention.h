@@ -113,33 +113,38 @@ struct Attention {
     return task;
   }
 
+  // For a task's query `r`. Tokens count from the start of their sequence's chunk.
+  int64_t token_of(const Task& task, int r) const { return (task.first + r) / sharing(); }
+  int64_t head_of(const Task& task, int r) const { return task.head * sharing() + (task.first + r) % sharing(); }
+  float* row_of(const Rows& rows, const Task& task, int r) const { return rows.at(query_starts[task.sequence] + token_of(task, r), head_of(task, r)); }
+
+  // A query's result is about to be written, and the next task's query in its place to be read.
+  void fetch_rows(const Task& task, const Task& next, int r) const {
+    if (task.splits == 1) prefetch_for_writing(row_of(out, task, r), out.width * sizeof(float));
+    if (r < next.count) prefetch((const char*)row_of(q, next, r), q.width * sizeof(float));
+  }
+
   template <class Keys> void attend(const Task& task, const Task& next, float* partials) const {
     const int64_t stride = Partial::stride(cache), q_stride = Keys::query_stride(q.width), count = task.count;
     float* totals = private_floats((2 * count + block_keys) * stride + count * q_stride);
     float *later = totals + count * stride, *latent_values = later + count * stride, *copies = latent_values + block_keys * stride;
 
-    auto token_of = [&](int r) { return (task.first + r) / sharing(); };
-    auto head_of = [&](int r) { return task.head * sharing() + (task.first + r) % sharing(); };
-    auto row_of = [&](const Rows& rows, int r) { return rows.at(query_starts[task.sequence] + token_of(r), head_of(r)); };
-    for (int r = 0; r < count; r++) {
-      for (int64_t d = 0; d < q.width; d += 16) __builtin_prefetch(row_of(q, r) + d);
-      for (int64_t d = 0; d < out.width && task.splits == 1; d += 16) __builtin_prefetch(row_of(out, r) + d, 1, 2);
-    }
-
     Query queries[max_queries];
     for (int r = 0; r < count; r++) {
-      const int64_t token = query_starts[task.sequence] + token_of(r);
+      const int64_t token = query_starts[task.sequence] + token_of(task, r);
       queries[r].begin = begin_of(token);
       queries[r].end = ends[token];
-      Keys::prepare(queries[r], row_of(q, r), q.width, scale, copies + r * q_stride);
+      Keys::prepare(queries[r], row_of(q, task, r), q.width, scale, copies + r * q_stride);
     }
 
     float* sums = totals;
+    int fetched_rows = 0;
     for (int32_t key = task.begin / block_keys * block_keys; key < task.end || sums == totals; sums = later) {
       for (int r = 0; r < count; r++) queries[r].start(sums + r * stride, stride);
       for (const int32_t stop = std::min(task.end, (key / split_keys + 1) * split_keys); key < stop; key += block_keys) {
         Keys keys(cache, find(task, next, key), latent_values);
-        for (int r = 0; r < count;) r += attend(keys, queries + r, count - r);
+        for (int r = 0; r < count; r += attend(keys, queries + r, count - r))
+          for (int row = 0; row < 2 && fetched_rows < count; row++) fetch_rows(task, next, fetched_rows++);
       }
       for (int r = 0; r < count; r++) {
         write(queries[r].sums + cache.value_stride(), Partial{queries[r].peak, sum_of(queries[r].mass)});
@@ -148,8 +153,8 @@ struct Attention {
     }
 
     for (int r = 0; r < count; r++) {
-      if (task.splits == 1) finish<Keys>(totals + r * stride, head_of(r), row_of(out, r));
-      else std::copy_n(totals + r * stride, stride, partials + ((token_of(r) * q.heads + head_of(r)) * task.splits + task.split) * stride);
+      if (task.splits == 1) finish<Keys>(totals + r * stride, head_of(task, r), row_of(out, task, r));
+      else std::copy_n(totals + r * stride, stride, partials + ((token_of(task, r) * q.heads + head_of(task, r)) * task.splits + task.split) * stride);
     }
   }
 

@@ -20,6 +20,7 @@
 namespace moonlet {
 
 constexpr int page_size = 16, key_padding = 8;
+constexpr int block_keys = 64, block_pages = block_keys / page_size;  // attention takes so many at a time
 template <class Integer> constexpr int value_limit = sizeof(Integer) == 1 ? 127 : 8191;  // what a token's largest is scaled to
 
 struct Cache {
@@ -57,7 +58,8 @@ struct Store {
     const int64_t sharing = queries.heads / cache.heads;
     team.evenly(cache.heads * keys.tokens, [&](int64_t task) {
       int64_t token = task / cache.heads, head = task % cache.heads;
-      if (keys.tokens <= decoded_tokens) fetch(slots[token], head);
+      fetch_rows(token, head, sharing);
+      if (keys.tokens <= decoded_tokens) fetch_page(slots[token], head);
       for (int64_t i = 0; i < sharing; i++) prepare(queries.at(token, head * sharing + i), query_gain, token);
       prepare(keys.at(token, head), key_gain, token);
       if (cache.type == Type::int16) put_integers<int16_t>(token, head);
@@ -67,15 +69,23 @@ struct Store {
     });
   }
 
+  // Another core may have made them.
+  void fetch_rows(int64_t token, int64_t head, int64_t sharing) const {
+    for (int64_t i = 0; i < sharing; i++) prefetch_for_writing(queries.at(token, head * sharing + i), queries.width * sizeof(float));
+    prefetch_for_writing(keys.at(token, head), keys.width * sizeof(float));
+    prefetch((const char*)values.at(token, head), values.width * sizeof(float));
+  }
+
   // A decoded token writes a little to many lines that are not in the processor's caches, and writes do not overlap their waits.
   static constexpr int decoded_tokens = 256;
 
-  void fetch(int64_t slot, int64_t head) const {
+  void fetch_page(int64_t slot, int64_t head) const {
     const int64_t size = cache.type == Type::float32 ? 4 : cache.type == Type::int8 || cache.type == Type::e4m3 ? 1 : 2;
     const int64_t page = head * cache.pages + slot / page_size, key_bytes = cache.key_stride() * page_size * size, row_bytes = cache.value_stride() * size;
-    prefetch((const char*)cache.keys + page * key_bytes, key_bytes);
     if (cache.values) prefetch((const char*)cache.values + (page * page_size + slot % page_size / 2 * 2) * row_bytes, 2 * row_bytes);
     if (cache.scales) prefetch<2 * page_size * sizeof(float)>((const char*)cache.scale_page(head, slot / page_size));
+    // These are loads, since most of so many prefetches would be dropped.
+    for (int64_t at = 0; at < key_bytes; at += 64) (void)((const volatile char*)cache.keys)[page * key_bytes + at];
   }
 
   void prepare(float* row, const float* gain, int64_t token) const {

@@ -178,9 +178,9 @@ struct Experts {
 
   // A task owns some output columns and visits all the experts, so no two threads add to one place.
   void contract_by_columns(Team& team, const Grouping& g, const Inputs& inputs) const {
-    // With few tokens for each expert much of the time goes to reading, which is quickest in long runs.
+    // Every slab reads all activations again, and with few tokens for each expert the weights are read quickest in long runs.
     const int64_t choices = g.starts[expert_count];
-    Slabs slabs(team, down, choices < 2 * g.active_count ? 2 : choices < 16 * g.active_count ? 4 : 8);
+    Slabs slabs(team, down, choices < 8 * g.active_count ? 2 : 4);
     team.each(slabs.count, [&](int64_t slab) {
       for (int64_t n = 0; n < g.active_count; n++) {
         int64_t expert = g.active[n], first = g.starts[expert];

@@ -54,7 +54,11 @@ class Inputs {
     // A matrix that could not be sorted takes floats. Their rows get a cache line more, or all would share the cache's sets.
     row_bytes_ = weight.sorts_inputs() ? weight.inputs * sizeof(float) + 64 : used_bytes_;
     blocks_ = team.shared<char>(slot, count * row_bytes_);
-    team.evenly(count, [&](int64_t row) { prepare_row(weight, source_of(row), blocks_ + row * row_bytes_); });
+    team.evenly(count, [&](int64_t row) {
+      char* to = blocks_ + row * row_bytes_;
+      prefetch_for_writing(to, used_bytes_);  // every thread has read what the last op left there
+      prepare_row(weight, source_of(row), to);
+    });
   }
 
   static int64_t rounded_bytes(const Weight& weight) {

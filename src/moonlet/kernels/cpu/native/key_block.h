@@ -10,8 +10,6 @@
 
 namespace moonlet {
 
-constexpr int block_keys = 64, block_pages = block_keys / page_size;
-
 // One head of one token, with its softmax so far.
 struct Query {
   const float* q;
@@ -63,8 +61,8 @@ template <class Element> struct KeyBlock {
 
   const Element *keys[block_pages], *values[block_pages];
   const float* scales[block_pages];
-  PageFetcher::Streams next_halves[2];
-  uint32_t page_bytes, fetched = 0;  // of each page of the next block
+  PageAddresses next_pages[block_pages];
+  uint32_t page_bytes, fetched = 0;  // the latter is a `PageFetcher`'s position in the next block
   int32_t first, count, first_page;
   int64_t key_width, value_width, value_stride;
 
@@ -88,8 +86,7 @@ template <class Element> struct KeyBlock {
       values[p] = cache.values ? cache.value_page<Element>(block.head, block.pages[p]) : unpacked;
       const Element* next_keys = cache.key_page<Element>(block.next_head, block.next_pages[p]);
       const Element* next_values = cache.values ? cache.value_page<Element>(block.next_head, block.next_pages[p]) : next_keys;
-      next_halves[p / 2][p % 2] = (const char*)next_keys;
-      next_halves[p / 2][2 + p % 2] = (const char*)next_values;
+      next_pages[p] = {(const char*)next_keys, (const char*)next_values};
       if constexpr (shorts) {
         scales[p] = cache.scale_page(block.head, block.pages[p]);
         prefetch<2 * page_size * sizeof(float)>((const char*)cache.scale_page(block.next_head, block.next_pages[p]));
@@ -100,31 +97,28 @@ template <class Element> struct KeyBlock {
   }
 
   // Each pass takes all queries, so that their chains of dependent steps overlap. Meanwhile a small tile fetches its
-  // share of the next block, as one of the `left` queries that have yet to see this one: half of it up to the scores'
-  // peaks, and half after them.
+  // share of the next block, as one of the `left` queries that have yet to see this one.
   template <int Queries> void attend(Query* queries, int left) {
     constexpr int Vectors = panels_for(Queries);
     constexpr bool fetches = Queries < tile_tokens;
     using Fetcher = std::conditional_t<fetches, PageFetcher, NoFetcher>;
     const uint32_t begin = fetched, product_steps = ceil_div(page_bytes, step_bytes<Vectors>);
-    if (fetches) fetched += (page_bytes - fetched) * Queries / left;
+    if (fetches) fetched += (PageFetcher::whole_block - fetched) * Queries / left;
 
     alignas(64) float scores[Queries][block_keys];
     alignas(64) Number weights[Queries][block_keys];
     float decays[Queries], steps[Queries];
-    Fetcher first_half(next_halves[0], begin, fetched, product_steps + 2 * Queries);
-    for (int key = 0; key < count; key += Vectors * lanes) score<Queries, Vectors>(queries, key, scores, first_half);
+    Fetcher fetcher(next_pages, page_bytes, begin, fetched, 2 * product_steps + (block_pages + 3) * Queries);
+    for (int key = 0; key < count; key += Vectors * lanes) score<Queries, Vectors>(queries, key, scores, fetcher);
     for (int r = 0; r < Queries; r++) {
-      first_half.step();
+      fetcher.step();
       decays[r] = raise_peak(queries[r], scores[r]);
-      first_half.step();
+      fetcher.step();
     }
-    first_half.finish();
 
-    Fetcher second_half(next_halves[1], begin, fetched, product_steps + (block_pages + 1) * Queries);
-    for (int r = 0; r < Queries; r++) steps[r] = weigh(queries[r], decays[r], scores[r], second_half);
+    for (int r = 0; r < Queries; r++) steps[r] = weigh(queries[r], decays[r], scores[r], fetcher);
     for (int r = 0; r < Queries; r++) {
-      second_half.step();
+      fetcher.step();
       const float inverse = 1 / steps[r];
       UNROLL for (int key = 0; key < block_keys; key += lanes) {
         if constexpr (shorts) write(weights[r] + key, to_shorts(load(scores[r] + key), inverse));
@@ -132,15 +126,15 @@ template <class Element> struct KeyBlock {
       }
     }
     int64_t d = 0;
-    for (; d + Vectors * lanes <= value_width; d += Vectors * lanes) gather<Queries, Vectors>(queries, d, weights, steps, decays, second_half);
-    for (; d < value_width; d += lanes) gather<Queries, 1>(queries, d, weights, steps, decays, second_half);
-    second_half.finish();
+    for (; d + Vectors * lanes <= value_width; d += Vectors * lanes) gather<Queries, Vectors>(queries, d, weights, steps, decays, fetcher);
+    for (; d < value_width; d += lanes) gather<Queries, 1>(queries, d, weights, steps, decays, fetcher);
+    fetcher.finish();
   }
 
   // A product calls its fetcher once in this many dimensions or keys. By then it has read `step_bytes` for each of the
-  // four streams, which is at most a cache line.
+  // block's pages, which is at most a cache line.
   template <int Vectors> static constexpr int step_length = std::clamp<int>(256 / (Vectors * lanes * sizeof(Element)), in_lane, key_padding);
-  template <int Vectors> static constexpr int step_bytes = step_length<Vectors> * Vectors * lanes * sizeof(Element) / 4;
+  template <int Vectors> static constexpr int step_bytes = step_length<Vectors> * Vectors * lanes * sizeof(Element) / block_pages;
 
   static INLINE Floats power(Floats x) { return shorts ? rough_exp2(x) : exp(x); }
   static INLINE Floats floats(Vector x) { return __builtin_convertvector(x, Floats); }

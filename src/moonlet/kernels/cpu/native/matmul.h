@@ -59,7 +59,8 @@ struct Tiles {
   void add(Tile tile, int tokens, int fewest) { large = tile, large_tokens = tokens, fewest_tokens = fewest; }
 
   template <class Codes> static Tiles row_scaled(int64_t tokens) {
-    if (tokens <= integer_tile_tokens) return table<RowScaledTile<Codes, Reading::packed>>();
+    // Keeping the unpacked codes takes stores, which pay only from the third tile on unless a dot instruction does the products.
+    if (tokens <= (has_dots ? 1 : 2) * tile_tokens) return table<RowScaledTile<Codes, Reading::packed>, tile_tokens>();
     Tiles tiles = table<RowScaledTile<SpreadCodes<false>, Reading::kept>, tile_tokens>();
     tiles.opening = RowScaledTile<Codes, Reading::keeping>::template run<opening_tokens>;
     return tiles;
@@ -155,6 +156,11 @@ struct TilePlan {
   }
 };
 
+// A slab's first strip finds its activations in a far cache. The hardware follows a row once its start has been asked for.
+INLINE void fetch_rows(const void* const* rows, int count) {
+  for (int t = 0; t < count; t++) prefetch<512>((const char*)rows[t]);
+}
+
 // Multiplies `tokens` rows, `row_of(token)`, with a slab, and hands each result to `finish(token, strip, sums)`.
 // That writes at `target_of(token, strip)`, which is fetched meanwhile.
 template <class RowOf, class TargetOf, class Finish>
@@ -179,6 +185,7 @@ void multiply(const Weight& stack, const Slab& slab, const Inputs& inputs, int64
       for (int tile = 0, done = 0; tile < plan.count; tile++) {
         const auto [run, size] = plan.entries[tile];
         for (int t = 0; t < size; t++) prefetch_for_writing<sizeof(Strip)>((const char*)target_of(first + done + t, strip));
+        if (strip == slab.begin) fetch_rows(rows + done + size, std::min(size, count - done - size));
         if (spread) spread->prefetch_part(next, tile, plan.count);
         run(spread ? spread->weight : weight, source, {spread ? source : next, tile, plan.count}, rows + done, sums);
         for (int t = 0; t < size; t++) finish(first + done + t, strip, sums[t]);

@@ -45,6 +45,10 @@ template <int Bytes> INLINE void prefetch_for_writing(const char* at) {
   }
 }
 
+INLINE void prefetch_for_writing(const void* at, int64_t bytes) {
+  for (int64_t line = 0; line < bytes; line += 64) prefetch_for_writing<64>((const char*)at + line);
+}
+
 // Memory that only grows, so that a step in the steady state allocates nothing.
 class Buffer {
  public:

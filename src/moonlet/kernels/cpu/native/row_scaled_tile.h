@@ -32,34 +32,28 @@ inline void round_to_row_scaled_blocks(const float* from, int count, int zero, R
   const float most_total = 32767 / zero - group_size / 2;
   const bool limits_total = most_total < 127 * group_size;
   Group x[groups_per_scale];
-  Floats peaks{};
+  Floats peaks{}, zeros{};
   for (int group = 0; group < count; group++) {
     load_group(from + group * group_size, true, x[group]);
-    Floats total{}, peak{};
-    UNROLL for (Floats each : x[group]) {
-      peak = max(peak, abs(each));
-      total += abs(each);
+    zeros += x[group][0] - x[group][0];  // or NaN, if a value is not finite, since the transform spreads it to all
+    Floats peak = abs(x[group][0]), total = peak;
+    UNROLL for (int v = 1; v < group_size / lanes; v++) peak = max(peak, abs(x[group][v]));
+    if (limits_total) {
+      UNROLL for (int v = 1; v < group_size / lanes; v++) total += abs(x[group][v]);
+      peak = max(peak, splat(sum_of(total) * (127 / most_total)));
     }
-    if (limits_total) peak = max(peak, splat(sum_of(total) * (127 / most_total)));
     peaks = max(peaks, peak);
   }
 
   const float peak = std::max(max_of(peaks), 1e-30f);
   const float inverse = 127 / peak;
-  bool has_nan = false;
   for (int group = 0; group < count; group++) {
-    Floats sums{};
     Ints rounded[group_size / lanes];
-    UNROLL for (int v = 0; v < group_size / lanes; v++) {
-      sums += round(x[group][v] * inverse);
-      rounded[v] = to_ints(x[group][v] * inverse);
-    }
+    UNROLL for (int v = 0; v < group_size / lanes; v++) rounded[v] = to_ints(x[group][v] * inverse);
     store_bytes(blocks[group].values, rounded);
-    const float sum = sum_of(sums);
-    blocks[group].offset = -(uint32_t)zero * (uint32_t)to_ints(splat(sum))[0];  // unsigned, since NaN gives any integer
-    has_nan |= std::isnan(sum);
+    blocks[group].offset = -zero * sum_of_32_bytes(blocks[group].values);
   }
-  blocks[count - 1].scale = has_nan ? NAN : peak / 127;  // NaN has no int8 form, so the scale carries it on to the output
+  blocks[count - 1].scale = peak / 127 + sum_of(zeros);  // NaN has no int8 form, so the scale carries it on to the output
   for (int group = 0; groups_together == 2 && group < count; group += 2) {
     using Values = uint32_t __attribute__((vector_size(group_size)));
     interleave_halves<Values>(blocks[group].values, blocks[group + 1].values);
@@ -67,7 +61,7 @@ inline void round_to_row_scaled_blocks(const float* from, int count, int zero, R
   }
 }
 
-// Only the first of a strip's tiles reads the packed codes. If more follow, it keeps what it unpacks, and they read that.
+// Where a strip has many tiles, only the first reads the packed codes. It keeps what it unpacks, and the others read that.
 enum class Reading { packed, keeping, kept };
 
 // Kept codes have a byte each, laid out [half of the strip][group][panel][step][lane], in the thread's private memory.
@@ -87,7 +81,10 @@ template <class Codes, Reading reading> struct RowScaledTile {
     const int64_t near = tuning.near_vectors * sizeof(Ints);
     const int64_t kept_half = kept_half_bytes(weight);
     char* kept = reading == Reading::packed ? nullptr : kept_codes(weight);
-    StripFetcher fetcher(weight, next, reading == Reading::packed ? 0 : strip_panels / Panels * ceil_div(groups, groups_per_scale));
+    // A tile of one or two tokens waits for memory, and stays just ahead of itself. The others fetch the next strip.
+    constexpr bool stays_near = reading == Reading::packed && Tokens <= 2;
+    Fetcher<Panels, Codes::group_bytes, lanes> fetcher(weight, next);
+    StripFetcher burst_fetcher(weight, next, reading == Reading::packed ? 0 : strip_panels / Panels * ceil_div(groups, groups_per_scale));
     if constexpr (reading == Reading::packed) prefetch<strip_rows * sizeof(BFloat16)>(next.strip.scales + weight.coding.super_scales_at);
 
     for (int first = 0; first < strip_panels; first += Panels) {
@@ -96,14 +93,15 @@ template <class Codes, Reading reading> struct RowScaledTile {
       const RowScaledBlock* x[Tokens];
       UNROLL for (int t = 0; t < Tokens; t++) x[t] = (const RowScaledBlock*)rows[t];
       for (int64_t begin = 0; begin < groups; begin += groups_per_scale) {
-        if constexpr (reading != Reading::packed) fetcher.fetch();
+        if constexpr (reading != Reading::packed) burst_fetcher.fetch();
         const int8_t* const end = scales + std::min<int64_t>(groups_per_scale, groups - begin) * strip_rows;
         Ints totals[Tokens][Panels] = {};
         do {
           Ints dots[Tokens][Panels];
           UNROLL for (int t = 0; t < Tokens; t++) UNROLL for (int p = 0; p < Panels; p++) dots[t][p] = splat(x[t]->offset);
           UNROLL for (int i = 0; i < groups_together; i++) {
-            if constexpr (reading == Reading::packed) {
+            if constexpr (reading == Reading::packed && !stays_near) fetcher.fetch(stream);
+            if constexpr (stays_near) {
               const int64_t ahead = lead<Tokens>(packed - (strip.values + first * stream), panel_bytes, jump, near);
               UNROLL for (int p = 0; p < Panels; p++) prefetch<Codes::group_bytes>(packed + p * stream + ahead);
             }
@@ -111,7 +109,7 @@ template <class Codes, Reading reading> struct RowScaledTile {
             packed += Codes::group_bytes;
             if constexpr (reading != Reading::packed) kept += 2 * kept_group_bytes;
           }
-          if constexpr (reading == Reading::packed) prefetch<Panels * turn_scales>((const char*)scales + scales_jump);
+          if constexpr (stays_near) prefetch<Panels * turn_scales>((const char*)scales + scales_jump);
           add_scaled(dots, scales, totals);
           UNROLL for (int t = 0; t < Tokens; t++) x[t] = in_register(x[t] + groups_together);
           scales += strip_panels * turn_scales;
@@ -119,10 +117,11 @@ template <class Codes, Reading reading> struct RowScaledTile {
 
         float input_scales[Tokens];
         UNROLL for (int t = 0; t < Tokens; t++) input_scales[t] = x[t][-1].scale;
-        if (begin == 0) add_as_floats<true>(totals, weight, strip, input_scales, first, out);
-        else add_as_floats<false>(totals, weight, strip, input_scales, first, out);
+        if (begin == 0) add_as_floats<true>(totals, input_scales, first, out);
+        else add_as_floats<false>(totals, input_scales, first, out);
       }
     }
+    apply_row_scales<Tokens>(weight, strip, out);
   }
 
   // The same on the matrix unit, which works on a group while the one before is scaled.
@@ -145,9 +144,10 @@ template <class Codes, Reading reading> struct RowScaledTile {
       fetcher.fetch();
       float input_scales[Unit::tokens];
       for (int t = 0; t < Unit::tokens; t++) input_scales[t] = x[t][group].scale;
-      add_as_floats<false>(totals, weight, strip, input_scales, 0, out);
+      add_as_floats<false>(totals, input_scales, 0, out);
       std::memset(totals, 0, sizeof totals);
     }
+    apply_row_scales<Unit::tokens>(weight, strip, out);
   }
 
  private:
@@ -182,15 +182,20 @@ template <class Codes, Reading reading> struct RowScaledTile {
 
   // Adds the totals of the groups that share a scale to the panels of `out` from `first` on.
   template <bool Starts, int Tokens, int Panels>
-  static INLINE void add_as_floats(const Ints (&totals)[Tokens][Panels], const Weight& weight, Place strip,
-                                   const float* input_scales, int first, Strip* out) {
-    const auto* row_scales = (const BFloat16*)(strip.scales + weight.coding.super_scales_at) + first * lanes;
-    UNROLL for (int p = 0; p < Panels; p++) {
-      const Floats row_scale = load(row_scales + p * lanes);
-      UNROLL for (int t = 0; t < Tokens; t++) {
+  static INLINE void add_as_floats(const Ints (&totals)[Tokens][Panels], const float* input_scales, int first, Strip* out) {
+    UNROLL for (int t = 0; t < Tokens; t++) {
+      UNROLL for (int p = 0; p < Panels; p++) {
         Floats& sum = out[t][first + p];
-        sum = fma(to_floats(totals[t][p]), row_scale * input_scales[t], Starts ? Floats{} : sum);
+        sum = fma(to_floats(totals[t][p]), splat(input_scales[t]), Starts ? Floats{} : sum);
       }
+    }
+  }
+
+  template <int Tokens> static INLINE void apply_row_scales(const Weight& weight, Place strip, Strip* out) {
+    const auto* row_scales = (const BFloat16*)(strip.scales + weight.coding.super_scales_at);
+    UNROLL for (int p = 0; p < strip_panels; p++) {
+      const Floats row_scale = load(row_scales + p * lanes);
+      UNROLL for (int t = 0; t < Tokens; t++) out[t][p] *= row_scale;
     }
   }
 };

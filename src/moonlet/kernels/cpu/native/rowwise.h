@@ -7,20 +7,24 @@
 
 namespace moonlet {
 
+// The sum of `term(vector)` over a row. Four chains hide the latency of an addition.
+template <class Term> INLINE float sum_over(const float* row, int64_t width, Term term) {
+  Floats sums[4] = {};
+  int64_t i = 0;
+  for (; i + 4 * lanes <= width; i += 4 * lanes) UNROLL for (int v = 0; v < 4; v++) sums[v] += term(load(row + i + v * lanes));
+  for (; i < width; i += lanes) sums[0] += lane_numbers() < (int32_t)(width - i) ? term(load(row + i, width - i)) : Floats{};
+  return sum_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
 // RMS norm, or layer norm when there is a bias. `to` may be `from`.
 inline void normalize(const float* from, float* to, int64_t width, const float* weight, const float* bias, float eps) {
-  Floats sums{}, squares{};
-  if (bias)
-    for (int64_t i = 0; i < width; i += lanes) sums += load(from + i, width - i);
-  const float mean = sum_of(sums) / width;
-  for (int64_t i = 0; i < width; i += lanes) {
-    Floats centred = lane_numbers() < (int32_t)(width - i) ? load(from + i, width - i) - mean : Floats{};
-    squares = fma(centred, centred, squares);
-  }
-  const float factor = 1 / std::sqrt(sum_of(squares) / width + eps);
-  for (int64_t i = 0; i < width; i += lanes) {
-    Floats y = (load(from + i, width - i) - mean) * factor * load(weight + i, width - i);
-    store(to + i, bias ? y + load(bias + i, width - i) : y, width - i);
+  const float mean = bias ? sum_over(from, width, [](Floats x) { return x; }) / width : 0;
+  const float squares = sum_over(from, width, [&](Floats x) { return (x - mean) * (x - mean); });
+  const float factor = 1 / std::sqrt(squares / width + eps);
+  if (bias) {
+    for (int64_t i = 0; i < width; i++) to[i] = (from[i] - mean) * factor * weight[i] + bias[i];
+  } else {
+    for (int64_t i = 0; i < width; i++) to[i] = from[i] * factor * weight[i];
   }
 }
 
@@ -31,7 +35,9 @@ struct Norm {
 
   void run(Team& team) const {
     team.evenly(x.tokens * x.heads, [&](int64_t row) {
-      normalize(x.at(row / x.heads, row % x.heads), out.at(row / x.heads, row % x.heads), x.width, weight, bias, eps);
+      float* to = out.at(row / x.heads, row % x.heads);
+      prefetch_for_writing(to, x.width * sizeof(float));
+      normalize(x.at(row / x.heads, row % x.heads), to, x.width, weight, bias, eps);
     });
   }
 };

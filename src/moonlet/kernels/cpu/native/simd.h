@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #ifdef __AVX2__
@@ -299,6 +300,17 @@ INLINE void store_bytes(int8_t* to, const Ints (&x)[32 / lanes]) {
   int32_t ints[32];
   std::memcpy(ints, x, sizeof ints);
   for (int i = 0; i < 32; i++) to[i] = ints[i];
+#endif
+}
+
+INLINE int32_t sum_of_32_bytes(const int8_t* bytes) {
+#ifdef __AVX2__
+  // The instruction adds up unsigned bytes in eights, so each is raised by 128 first.
+  const __m256i eights = _mm256_sad_epu8(read<__m256i>(bytes) ^ _mm256_set1_epi8(-128), __m256i{});
+  const __m128i halves = _mm256_castsi256_si128(eights) + _mm256_extracti128_si256(eights, 1);
+  return halves[0] + halves[1] - 32 * 128;
+#else
+  return std::accumulate(bytes, bytes + 32, 0);
 #endif
 }
 
