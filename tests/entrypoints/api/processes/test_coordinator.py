@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import httpx
+import psutil
 import pytest
 import trustme
 
@@ -115,6 +116,24 @@ def test_media_over_https_with_replicas_and_a_shutdown_that_times_out(start, smo
     assert all("shutting down" in message for message in messages)
     server.ended.result(120)
     assert not api.all()
+
+
+def test_a_server_whose_replacements_hang_as_they_start_ends(start, llama, fork_server, monkeypatch):
+    server = start(llama)
+
+    def fork_and_suspend():
+        child = fork_server.fork()
+        psutil.Process(child.pid).suspend()
+        return child
+
+    monkeypatch.setattr(server.coordinator._fork_server, "fork", fork_and_suspend)
+    monkeypatch.setattr(coordinator_module, "_STARTING_TICKS", 3)
+    monkeypatch.setattr(coordinator_module, "FAILING_SECONDS", 0)
+    for process in server.api.all():
+        process.kill()
+    with pytest.raises(EngineError, match="No API process is left"):
+        server.ended.result(120)
+    assert not server.api.all()
 
 
 def test_handing_over_a_connection_does_not_wait_for_a_process_that_takes_none():

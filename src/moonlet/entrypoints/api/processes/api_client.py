@@ -39,6 +39,7 @@ class ApiProcessClient:
         """`child` runs `API_PROGRAM`. It is ready once `started` is done."""
         self.child = child
         self.has_ended = False
+        self.starting_ticks = 0
         self.silent_ticks = 0  # the coordinator counts them up, and each heartbeat resets them
         self.last_metrics: list[FamilyValues] = []
         self.last_handed_at = 0.0  # by `time.monotonic`

@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.1
 _SUSPECT_TICKS = 30
 _HUNG_TICKS = 300
+_STARTING_TICKS = 3000
 _ANSWER_SECONDS = 3  # for an API process to give its metrics or its load
 # Once the engine has stopped, an API process may report that, and then wait twice for its clients.
 _ENDING_SECONDS = 3 * FAILING_SECONDS + 1
@@ -111,6 +112,10 @@ class Coordinator:
     def _replace_failed_processes(self) -> None:
         for process in self._processes:
             if not process.started.done():
+                process.starting_ticks += 1
+                if process.starting_ticks > _STARTING_TICKS:
+                    self._remove(process)
+                    log.warning("An API process could not be started again. It hung.")
                 continue
             process.silent_ticks += 1
             if process.is_serving and process.silent_ticks <= _HUNG_TICKS:
