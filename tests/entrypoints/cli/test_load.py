@@ -1,4 +1,5 @@
 import http.server
+import json
 
 import pytest
 
@@ -34,3 +35,24 @@ def test_no_request_is_lost_to_a_server_that_answers_once_on_each_connection():
         client = Client(f"127.0.0.1:{port}", "m")
         report = client.load([client.prompt(9)] * 3, 1, concurrency=1)
     assert (len(report.timings), report.failures) == (3, [])
+
+
+@pytest.mark.parametrize(
+    "cards", [[{"id": "a", "task": "embed"}, {"id": "b", "task": "generate"}], [{"id": "b"}, {"id": "c"}]]
+)
+def test_the_default_model_is_the_first_that_generates(cards):
+    class Echo(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.answer(json.dumps({"data": cards}))
+
+        def do_POST(self):
+            model = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["model"]
+            self.answer("data: " + json.dumps({"choices": [{"delta": {"content": model}, "finish_reason": "stop"}]}))
+
+        def answer(self, body):
+            self.send_response_only(200)
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+    with listening(Echo) as port:
+        assert Client(f"127.0.0.1:{port}").chat([], 1).text == "b"

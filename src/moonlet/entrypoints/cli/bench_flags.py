@@ -109,7 +109,7 @@ BENCH_FLAGS = [
     Flag("--url --base-url", str, "The server's address. It may also be the first argument."),
     Flag("--host", str, "The server's host, if no URL is given."),
     Flag("--port", int, "The server's port, if no URL is given."),
-    Flag("--model", str, "The model to ask for. The default is the first that the server lists."),
+    Flag("--model", str, "The model to ask for. The default is the server's first that generates text."),
     Flag("--served-model-name", str, "The name to send, if it differs from `--model`."),
     Flag("--api-key", str, "The server's key. `OPENAI_API_KEY` does the same."),
     Flag(

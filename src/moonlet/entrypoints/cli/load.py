@@ -126,7 +126,7 @@ class Client:
         """Sends one chat request, and yields the chunks of its stream."""
         try:
             if not self._model:
-                self._model = _checked(self._http.get(f"{self.url}/v1/models")).json()["data"][0]["id"]
+                self._model = self._default_model()
             body = {"model": self._model, "stream": True} | body
             finished = False
             with self._http.stream("POST", f"{self.url}/v1/chat/completions", json=body) as response:
@@ -144,6 +144,12 @@ class Client:
                 raise ValueError("its stream ended without a finish_reason")
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
             raise MoonletError(f"{self.url} did not answer as an OpenAI-compatible server does ({error}).") from None
+
+    def _default_model(self) -> str:
+        """A server with several models may list an embedder first. Other servers than moonlet give no `task`."""
+        cards = _checked(self._http.get(f"{self.url}/v1/models")).json()["data"]
+        generating = [card for card in cards if "task" not in card or card["task"] == "generate"]
+        return str((generating or cards)[0]["id"])
 
     def chat(self, messages: Sequence[Json], tokens: int) -> RequestTiming:
         body = {"messages": messages, "max_tokens": tokens, "temperature": 0, "stream_options": {"include_usage": True}}
