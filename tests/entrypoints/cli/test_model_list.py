@@ -1,8 +1,10 @@
 import pytest
 
+from fixtures.pooling import encoder
 from moonlet.common.errors import LoadError
 from moonlet.entrypoints.cli.commands import COMMANDS
 from moonlet.entrypoints.cli.launch import parse
+from moonlet.entrypoints.cli.several import dry_run_several
 
 
 def test_one_model_is_served_as_ever():
@@ -45,3 +47,10 @@ def test_refusals(tmp_path, line, models, cause):
     config.write_text(models and f"models: {models}")
     with pytest.raises(LoadError, match=cause):
         parse([*line.split(), "--config", str(config)], {})
+
+
+def test_a_dry_run_names_the_model_that_cannot_be_loaded(llama, tmp_path):
+    encoder(tmp_path)
+    with pytest.raises(LoadError) as raised:
+        dry_run_several(parse([str(llama), str(tmp_path), "--enable-lora"], {}))
+    assert str(raised.value).startswith(f"{tmp_path} cannot be loaded. LoRA")

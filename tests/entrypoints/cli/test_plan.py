@@ -44,6 +44,14 @@ def test_the_ceiling_is_the_bandwidth_over_the_bytes_that_a_token_reads(plan):
     assert int(re.search(r"(\d+) tok/s", plan(KIMI_VL, "--devices H200"))[1]) == pytest.approx(4.8e12 / read, abs=1)
 
 
+@pytest.mark.parametrize(
+    ("line", "cause"), [("--devices H200 -tp 2", "need 2 GPUs"), ("--devices H200 --device cpu", "--device is cpu")]
+)
+def test_flags_that_contradict_the_devices_are_refused(plan, line, cause):
+    output = plan(KIMI_VL, line, status=1)
+    assert cause in output and not launched(output)
+
+
 def test_the_launch_line_keeps_the_precision_if_it_can_and_the_flags_that_were_given(plan):
     [settings] = launched(plan(KIMI_VL, "--devices 2x80GB --max-model-len 32K --no-speech"))
     assert (settings.parallel.tensor_parallel_size, settings.model.quantization) == (2, None)

@@ -87,6 +87,14 @@ def _precision(layout: Layout) -> str:
 
 def _hardware(options: PlanOptions, settings: EngineConfig) -> Hardware:
     if options.devices:
+        needed = settings.parallel.ranks_per_machine
+        if needed > options.devices.number:
+            raise LoadError(
+                f"The parallel sizes need {needed} GPUs on a machine, and --devices has {options.devices.number}. "
+                "Put their number first, as in 8xH200."
+            )
+        if settings.device.device == "cpu":
+            raise LoadError("--devices names GPUs, and --device is cpu. To plan for a CPU, give only --memory.")
         return Hardware(options.devices.number, options.devices.memory, ram=options.memory or _AMPLE_RAM)
     if options.memory:
         return Hardware(0, options.memory)

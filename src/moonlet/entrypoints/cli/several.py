@@ -3,6 +3,8 @@
 import asyncio
 import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import psutil
@@ -52,7 +54,8 @@ def dry_run_several(launch: LaunchLine[ServerOptions]) -> None:
     rows = [["Model", "Least memory", "Context"]]
     needed: Footprint = Counter()
     for entry in entries:
-        share = plan_share(ModelSpec.of(entry.settings, update=False), capacity, Counter(), entry.max_length)
+        with _naming(entry):
+            share = plan_share(ModelSpec.of(entry.settings, update=False), capacity, Counter(), entry.max_length)
         rows.append([entry.names[0], memory_text(share.footprint), f"{share.plan.context_length:,}"])
         needed += share.footprint
     print(table(rows) if entries else "Every model on this disk would be offered; `moonlet list` shows them.")
@@ -79,10 +82,17 @@ def server_memory(launch: LaunchLine[ServerOptions]) -> tuple[ServerOptions, Foo
 
 
 def _download(entry: ModelEntry, capacity: Footprint) -> None:
-    try:
+    with _naming(entry):
         spec = ModelSpec.of(entry.settings)
         if spec.checkpoint.needs_download:
             plan_share(spec, capacity, Counter(), entry.max_length)  # this raises if the download would be in vain
         download(spec)
+
+
+@contextmanager
+def _naming(entry: ModelEntry) -> Iterator[None]:
+    """Says which of the models an error is about."""
+    try:
+        yield
     except LoadError as error:
         raise LoadError(f"{entry.names[0]} cannot be loaded. {error}") from None
