@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from fixtures import hybrids, miniatures
+from fixtures import families, hybrids, miniatures
 from fixtures.adapters import ATTENTION, STACKED_EXPERTS, adapted, base_model, lora_request
 from fixtures.collector import quick_collections  # noqa: F401
 from fixtures.oracle import assert_matches, greedy
@@ -86,17 +86,36 @@ def test_named_tensors_replace_only_their_own_weights_and_adapters_stay(granite,
         assert_matches(answer(llm, lora_request=lora_request(tmp_path / "later")), later, tolerance=1e-4)
 
 
-def test_a_tied_head_that_the_checkpoint_stores_apart_follows_its_embedding(granite, tmp_path):
+@pytest.mark.parametrize("stores_both", [True, False])
+def test_a_tied_head_that_the_checkpoint_stores_apart_follows_its_embedding(granite, tmp_path, stores_both):
     oracle = base_model(granite)
     tensors = load_file(granite / "model.safetensors")
     assert oracle.config.tie_word_embeddings
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    if not stores_both:
+        del tensors["model.embed_tokens.weight"]
     save_file(tensors, shutil.copytree(granite, tmp_path / "twice") / "model.safetensors")
     with LLM(tmp_path / "twice", dtype="float32") as llm:
         with torch.no_grad():
             oracle.lm_head.weight.copy_(oracle.lm_head.weight.flip(0))
         llm.update_weights(oracle.state_dict())
         assert_matches(answer(llm), oracle, tolerance=1e-4)
+
+
+def test_the_last_update_of_a_tensor_counts_under_any_of_its_names(model, granite):
+    oracle = base_model(granite)
+    norm = oracle.model.norm.weight.data
+    model.update_weights({"_orig_mod.model.norm.weight": norm * 2})
+    model.update_weights({"model.norm.weight": norm.mul_(3)})
+    assert_matches(answer(model), oracle, tolerance=1e-4)
+
+
+def test_a_trainers_floats_replace_packed_matrices(tmp_path):
+    folder = families.gpt_oss_mxfp4(tmp_path / "packed", tmp_path / "unpacked")
+    oracle = miniatures.randomized(families.oracle(tmp_path / "unpacked"), seed=1)
+    with LLM(folder, dtype="float32") as llm:
+        llm.update_weights(oracle.state_dict())
+        assert_matches(answer(llm), oracle)
 
 
 def test_an_engine_whose_cache_cannot_come_back_says_that_it_sleeps(model, trained, monkeypatch):
@@ -130,6 +149,8 @@ def test_a_faulty_update_changes_nothing(unchanged_model, trained, tmp_path):
     refused(f"{norm} has shape", {norm: tensors[norm][1:]})
     refused("holds model.unknown.weight", {"model.unknown.weight": tensors[norm]})
     refused("logits_scaling is 5", miniatures.edited(folder, tmp_path / "other", logits_scaling=5))
+    longer = miniatures.edited(folder, tmp_path / "longer", rope_scaling={"type": "linear", "factor": 2})
+    refused("scaling of positions is linear", longer)
     for missing in tmp_path / "missing", "x" * 300, "~nobody-at-all/weights":
         refused("no folder", missing)
 

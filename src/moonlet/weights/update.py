@@ -14,7 +14,8 @@ from moonlet.weights.checkpoint import Checkpoint
 from moonlet.weights.files import Files
 from moonlet.weights.hugging_face import HuggingFaceCheckpoint
 from moonlet.weights.overrides import with_overrides
-from moonlet.weights.source import FileSource, Source
+from moonlet.weights.source import FLOATS, FileSource, Source
+from moonlet.weights.sources.layouts import entry_key
 from moonlet.weights.sources.safetensors import FileTensor, read_headers
 from moonlet.weights.sources.shards import shards_among
 
@@ -23,6 +24,9 @@ _INDEX = "model.safetensors.index.json"
 _EXPONENTS = {torch.float32: ("<u4", 0x7F800000), torch.bfloat16: ("<u2", 0x7F80), torch.float16: ("<u2", 0x7C00)}
 _CHECKED_AT_ONCE = 2**22  # numbers
 _COMPARED_BYTES = 2**20  # A head that was tuned apart from the embedding differs from it in every row.
+# After a module's name, these name the tensors by which a reader would take its matrix for a packed one.
+_PACKED_ENDINGS = (".qweight", ".weight_packed", "_blocks", "_scales")
+_SCALINGS = ("linear", "dynamic", "yarn", "longrope", "llama3")  # of positions
 # A trainer rewrites these keys of config.json, and none of them changes what the weights compute.
 _IDLE_KEYS = ("dtype", "version", "name_or_path", "use_cache", "token_id", "dropout", "_coef", "initializer_range")
 
@@ -51,10 +55,11 @@ class WeightUpdate(NamedTuple):
             older.insert(0, _tensors_starting_with(checkpoint, optional))
         tensors: dict[str, FileTensor] = {}
         for layer in *older, newest:
-            tensors |= _tied_heads(tensors, layer) | layer
+            tensors = _overlaid(tensors, _tied_heads(tensors, layer) | layer)
         source = checkpoint.source_of(tensors)
         # Stacked experts may replace those that were saved one by one, which then go unused.
-        for name in (name for layer in older for name in layer if name not in newest):
+        newest_keys = set(map(entry_key, newest))
+        for name in (name for layer in older for name in layer if entry_key(name) not in newest_keys):
             source.ignore(name)
         return source
 
@@ -84,17 +89,29 @@ def _tensors_starting_with(checkpoint: HuggingFaceCheckpoint, prefixes: tuple[st
     return {name: tensor for name, tensor in checkpoint.tensors.items() if source.key(name).startswith(keys)}
 
 
+def _overlaid(old: Mapping[str, FileTensor], new: Mapping[str, FileTensor]) -> dict[str, FileTensor]:
+    """A new tensor replaces the old one under any of its names, and a matrix of floats replaces a packed one."""
+    replaced = set()
+    for name, tensor in new.items():
+        key = entry_key(name)
+        replaced.add(key)
+        if key.endswith(".weight") and tensor.dtype in FLOATS:
+            replaced.update(key.removesuffix(".weight") + ending for ending in _PACKED_ENDINGS)
+    return {name: tensor for name, tensor in old.items() if entry_key(name) not in replaced} | dict(new)
+
+
 def _tied_heads(old: Mapping[str, FileTensor], new: Mapping[str, FileTensor]) -> dict[str, FileTensor]:
     """Returns the new embedding under the name of each old head that is a copy of the old embedding.
 
-    Some checkpoints store a tied head a second time, and a trainer sends only the embedding.
+    Some checkpoints store a tied head too, or in the embedding's place, and a trainer sends only the embedding.
     """
     heads = {name: tensor for name, tensor in old.items() if name.endswith("lm_head.weight")}
+    old_tables = _embeddings(old) or list(heads.values())
     return {
         name: new_table
         for new_table in _embeddings(new)
         for name, head in heads.items()
-        if head.shape == new_table.shape and any(_start_of(head) == _start_of(table) for table in _embeddings(old))
+        if head.shape == new_table.shape and any(_start_of(head) == _start_of(table) for table in old_tables)
     }
 
 
@@ -127,10 +144,28 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _compare_configs(checkpoint: Checkpoint, folder: Path) -> None:
     """Versions of transformers save different keys, so only those that both files have are compared."""
-    served = dict(_settings(checkpoint.config))
-    for key, value in _settings(with_overrides(_read_json(folder / "config.json"), checkpoint.overrides)):
+    saved = _read_json(folder / "config.json")
+    if not saved:
+        return
+    config = with_overrides(saved, checkpoint.overrides)
+    served = dict(_all_settings(checkpoint.config))
+    for key, value in _all_settings(config):
         if served.get(key, value) != value:
             raise LoadError(f"{key} is {value} in {folder}/config.json, and {served[key]} in the model that is served.")
+
+
+def _all_settings(config: Mapping[str, Any]) -> Iterator[tuple[str, float | str]]:
+    """A config without a scaling of positions may have none of its keys, so the kind is always among the settings."""
+    yield "The scaling of positions", " and ".join(sorted(set(_scalings(config)))) or "none"
+    yield from _settings(config)
+
+
+def _scalings(config: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _scalings(value)
+        elif key in ("rope_type", "type") and value in _SCALINGS:
+            yield value
 
 
 def _settings(config: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, float]]:

@@ -81,11 +81,7 @@ class LayoutConfig(_Tying):
 
 class AnyLayout(FileSource):
     def __init__(self, saved: Mapping[str, StoredTensor], config: LayoutConfig, *readers: FormatReader) -> None:
-        entries = {
-            _published_name(self.key(name)): tensor
-            for name, tensor in saved.items()
-            if not name.endswith(_UNNEEDED_SUFFIXES)
-        }
+        entries = {entry_key(name): tensor for name, tensor in saved.items() if not name.endswith(_UNNEEDED_SUFFIXES)}
         split_gpt_oss_experts(entries)
         _transpose_fused_experts(entries)
         _join_moonvit_qkv(entries, config.vision_config)
@@ -96,11 +92,11 @@ class AnyLayout(FileSource):
         self._saved = saved
 
     def key(self, name: str) -> str:
-        return ".".join([word for word in name.split(".") if word not in _WRAPPERS])
+        return _without_wrappers(name)
 
     def ignore(self, prefix: str) -> None:
         """A weight update names the tensors that it replaces as they were saved."""
-        super().ignore(_published_name(self.key(prefix)))
+        super().ignore(entry_key(prefix))
 
     def saved_name(self, key: str) -> str:
         return next((name for name, tensor in self._saved.items() if tensor is self.entries[key]), key)
@@ -125,6 +121,15 @@ class AnyLayout(FileSource):
         start, stop, _ = part.outputs.indices(outputs)
         rows = slice(offset + start, offset + stop)
         return Part(f"{experts}.gate_up_proj", (count, 2 * outputs, inputs), rows, part.inputs, index)
+
+
+def entry_key(saved_name: str) -> str:
+    """Returns the one key for all the names under which a tensor may be saved."""
+    return _published_name(_without_wrappers(saved_name))
+
+
+def _without_wrappers(name: str) -> str:
+    return ".".join([word for word in name.split(".") if word not in _WRAPPERS])
 
 
 def _in_separate_experts(part: Part) -> Part:
