@@ -148,6 +148,17 @@ def test_the_cache_on_disk_goes_by_an_adapters_contents(llama, tmp_path):
         eventually(lambda: held_adapters(llm) == 2)
 
 
+def test_an_adapter_loads_after_the_files_of_its_base_are_gone(tmp_path):
+    base = families.oracle(families.gemma3(tmp_path / "base", layers=2))
+    model = adapted(base, tmp_path / "query", target_modules=r".*language_model.*q_proj")
+    adapted(base, tmp_path / "with_table", target_modules=["embed_tokens"])
+    with LLM(tmp_path / "base", dtype="float32", enable_lora=True) as llm:
+        shutil.rmtree(tmp_path / "base")
+        assert_matches(replies(llm, [lora_request(tmp_path / "query")])[0], model)
+        with pytest.raises(RequestError, match="save_embedding_layers=False"):
+            replies(llm, [lora_request(tmp_path / "with_table")])
+
+
 def test_an_evicted_adapter_whose_files_have_changed_is_refused(llama, tmp_path):
     base = base_model(llama)
     for name in "ab":

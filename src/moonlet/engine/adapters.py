@@ -66,6 +66,8 @@ class AdapterRegistry:
     def connect(self, calls: CoreCalls) -> None:
         """Gives the adapters to the cores, once those have loaded the model."""
         self._calls = calls
+        if self._config.enabled:
+            self._checker.remember_base()
         for named in filter(None, (self.default, *self._named.values())):
             self.in_memory(named)
 

@@ -61,6 +61,13 @@ class AdapterChecker:
         self._spec = spec
         self.update: WeightUpdate | None = None  # the weights that are served, if they have been updated
 
+    def remember_base(self) -> None:
+        """Reads what the checks need of the base now, since its files may be replaced or deleted later."""
+        if self._spec.has_dummy_weights or self._spec.checkpoint.needs_download:  # Its engines may all be elsewhere.
+            return
+        with suppress(LoadError, OSError):  # The first adapter will meet the same error.
+            _ = self._first_gains
+
     def read(self, files: Files) -> CheckedAdapter:
         if self._spec.pooling:
             raise LoadError(
@@ -88,13 +95,16 @@ class AdapterChecker:
     def _source(self) -> Source:
         return self._spec.source()
 
-    def _base_sources(self) -> list[Source]:
+    @cached_property
+    def _first_gains(self) -> NDArray[Any] | None:
+        return self._last_gains(self._source)
+
+    def _updated_sources(self) -> list[Source]:
         """An adapter may have been made for the first weights, or for those of the last update."""
-        sources = [self._source]
         if self.update:
             with suppress(LoadError, OSError):  # The trainer may have deleted its files.
-                sources.append(self.update.source(self._spec.checkpoint))
-        return sources
+                return [self.update.source(self._spec.checkpoint)]
+        return []
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -135,7 +145,8 @@ class AdapterChecker:
             return
         served = self._spec.settings.model
         served_name, _ = split_model_name(self._spec.checkpoint.name)
-        own_gains = [gains for gains in map(self._last_gains, self._base_sources()) if gains is not None]
+        known_gains = self._first_gains, *map(self._last_gains, self._updated_sources())
+        own_gains = [gains for gains in known_gains if gains is not None]
         base_gains = next(self._gains_on_disk(name, revision, served.download_dir), None)
         if own_gains and base_gains is not None:
             differs = not any(np.allclose(gains, base_gains, _ROUNDING, 1e-6) for gains in own_gains)
@@ -157,13 +168,21 @@ class AdapterChecker:
         decoder = self._decoder
         try:
             stored = source.tensor(f"{decoder.prefix}{decoder.config.body}.norm.weight", (decoder.config.hidden,))
-            return stored.read().float().numpy()
+            return stored.read().float().numpy().copy()  # What is read may be a mapping of the file.
         except (LoadError, OSError):
             return None
 
     def _repeats_base(self, name: str, values: NDArray[Any]) -> bool:
         """Beside an update to the embedding or the head, PEFT saves the base's own table, which changes nothing."""
-        return any(self._repeats_table(source, name, values) for source in self._base_sources())
+        if any(self._repeats_table(source, name, values) for source in self._updated_sources()):
+            return True
+        try:
+            return self._repeats_table(self._source, name, values)
+        except (OSError, ValueError):  # A file that has become shorter cannot be mapped.
+            raise LoadError(
+                f"The adapter holds {name}, which cannot be compared with the base's, since the files of "
+                f"{self._spec.checkpoint.name} have changed or are gone. Save it with save_embedding_layers=False."
+            ) from None
 
     def _repeats_table(self, source: Source, name: str, values: NDArray[Any]) -> bool:
         table = _SAVED_TABLE.fullmatch(name)
