@@ -27,6 +27,8 @@ def test_a_server_begins_to_load_before_it_has_imported_a_family_or_the_web_stac
         ("Llama4ForConditionalGeneration", {"vision_config": {}}, "Llama 4", "Llama 3"),
         ("Qwen2VLForConditionalGeneration", {"vision_config": {}}, "Qwen 2 VL", "Qwen2.5-VL"),
         ("DeepseekV2ForCausalLM", {"n_routed_experts": 64}, "Deepseek V2", "DeepSeek-V3 and R1"),
+        ("ModernBertModel", {}, "Modern Bert", "BERT and XLM-RoBERTa"),
+        ("ChatGLMModel", {}, "Chat GLM", "GLM-4.5 to 4.7"),
         ("Phi3ForCausalLM", {}, "Phi 3", "Llama 3"),
         ("OlmoeForCausalLM", {"num_experts": 64}, "Olmoe", "Qwen3-MoE"),
         ("LlavaForConditionalGeneration", {"vision_config": {}}, "Llava", "Qwen3-VL"),

@@ -193,7 +193,9 @@ def refusal(name: str, architecture: str, sees: bool = False, has_experts: bool 
     def nearness(entry: Entry) -> tuple[bool, bool, int, bool]:
         """The same line of models counts most, and then taking the same inputs."""
         shared = max(_shared_words(words, _words(own)) for own in entry.architectures)
-        return shared > 0, entry.sees == sees, shared, entry.has_experts == has_experts
+        # A line's name may come later too, as in ModernBert and ChatGLM.
+        same_line = any(_words(own)[0].lower() in map(str.lower, words) for own in entry.architectures)
+        return same_line, entry.sees == sees, shared, entry.has_experts == has_experts
 
     nearest = max(_ENTRIES, key=nearness)
     return LoadError(
