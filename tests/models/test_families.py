@@ -1,5 +1,7 @@
 """Each family against `transformers`, with a prompt that is several windows long."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -42,6 +44,18 @@ def test_whole_and_in_chunks(name, tmp_path):
 def test_on_two_ranks(name, tmp_path):
     """These two have what ranks must share in a new way: norms after a sum, sinks, and the biases of experts."""
     check(getattr(families, name)(tmp_path), tensor_parallel_size=2)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "qwen2_moe"])
+def test_keys_that_a_config_leaves_out_have_the_defaults_of_transformers(name, tmp_path):
+    path = getattr(families, name)(tmp_path) / "config.json"
+    config = json.loads(path.read_text())
+    for key in "rope_parameters", "rms_norm_eps", "layer_types":
+        config.pop(key, None)
+    if name == "qwen2_moe":
+        config |= {"use_sliding_window": True, "sliding_window": families.WINDOW}
+    path.write_text(json.dumps(config))
+    check(tmp_path)
 
 
 def test_a_stray_default_type_leaves_gemmas_scaling_in_force():

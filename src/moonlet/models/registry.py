@@ -101,11 +101,11 @@ _ENTRIES = [
     Entry("gpt-oss", {"GptOssForCausalLM": "gpt_oss:FAMILY"}, "openai/gpt-oss-20b", has_experts=True),
     Entry(
         "Mistral",
-        {"MistralForCausalLM": "mistral:FAMILY", "MinistralForCausalLM": "mistral:FAMILY"},
+        {"MistralForCausalLM": "mistral:MISTRAL", "MinistralForCausalLM": "mistral:MISTRAL"},
         "mistralai/Mistral-7B-Instruct-v0.3",
     ),
     Entry(
-        "Mixtral", {"MixtralForCausalLM": "mistral:FAMILY"}, "mistralai/Mixtral-8x7B-Instruct-v0.1", has_experts=True
+        "Mixtral", {"MixtralForCausalLM": "mistral:MIXTRAL"}, "mistralai/Mixtral-8x7B-Instruct-v0.1", has_experts=True
     ),
     Entry(
         "GLM-4.5 to 4.7",

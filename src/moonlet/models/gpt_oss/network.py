@@ -7,20 +7,31 @@ import torch
 from moonlet.kernels.interface import ClampedSwiglu, Routing
 from moonlet.layers.mlp import GatedParts
 from moonlet.layers.moe import MoE
-from moonlet.models.decoders.config import required
+from moonlet.layers.rotary import RopeConfig
+from moonlet.models.decoders.config import merged_rope, required
 from moonlet.models.decoders.gqa import SlidingTextConfig, gqa_decoder
 from moonlet.models.family import Network, Wanted
 from moonlet.weights.checkpoint import Checkpoint
-from moonlet.weights.config_schema import PositiveFloat
+from moonlet.weights.config_schema import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from moonlet.weights.loader import Loader, Part
+
+_DEFAULT_SCALING = RopeConfig(rope_type="yarn", factor=32.0, original_max_position_embeddings=4096, truncate=False)
 
 
 class GptOssConfig(SlidingTextConfig, kw_only=True):
     attention_sinks: ClassVar[bool] = True
 
     attention_bias: bool = True
+    rms_norm_eps: NonNegativeFloat = 1e-5
+    rope_theta: PositiveFloat | None = 150000.0
+    sliding_window: NonNegativeInt | None = 128
     swiglu_alpha: PositiveFloat = 1.702
     swiglu_limit: PositiveFloat = 7.0
+
+    @property
+    def rope(self) -> RopeConfig:
+        has_section = self.rope_parameters != RopeConfig() or self.rope_scaling != RopeConfig()
+        return super().rope if has_section else merged_rope(_DEFAULT_SCALING, super().rope)
 
     def slides(self, layer: int) -> bool:
         return layer % 2 == 0

@@ -23,6 +23,8 @@ class Qwen2Config(SlidingTextConfig, kw_only=True):
     max_window_layers: NonNegativeInt = 28
 
     def slides(self, layer: int) -> bool:
+        if self.expert_count:  # transformers has another rule for Qwen2-MoE
+            return layer % 2 == 0 and layer < self.max_window_layers
         return layer >= self.max_window_layers
 
     def window(self, layer: int) -> int | None:
