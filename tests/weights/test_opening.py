@@ -1,11 +1,13 @@
 import json
 import shutil
+import threading
 
 import pytest
 from huggingface_hub import constants, snapshot_download
 
 from fixtures.copies import resaved, tensors_of
 from fixtures.miniatures import edited, write_json
+from fixtures.waiting import eventually
 from moonlet import LLM, LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.loading.model_spec import ModelSpec
@@ -53,6 +55,16 @@ def test_opening_downloads_no_weights_and_nothing_that_is_not_read(hub, llama, t
 def test_a_downloaded_model_starts_whatever_the_hub_does(place, fault, downloaded, caplog):
     downloaded.faults = {place: fault}
     assert started() == 1 and "Using the copy on disk" in caplog.text
+    # A request that went on retrying would close the connections of later ones.
+    eventually(lambda: all(thread.name != "moonlet-hub" for thread in threading.enumerate()), 60)
+    assert "Retrying" not in caplog.text
+
+
+def test_a_listing_of_several_pages_is_read_whole(hub, llama):
+    hub.page_size = 2
+    hub.publish(NAME, llama)
+    files = open_checkpoint(EngineConfig.from_flags(model=NAME)).files
+    assert sorted(files.sizes) == sorted(path.name for path in llama.iterdir())
 
 
 def test_offline_the_hub_is_not_missed(downloaded, monkeypatch, caplog):

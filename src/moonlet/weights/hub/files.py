@@ -5,14 +5,14 @@ import glob
 import io
 import shutil
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from functools import partial
 from http import HTTPStatus
 from typing import IO, Any, TypeVar
 
-from huggingface_hub import HfApi, hf_hub_download, hf_hub_url, snapshot_download
+from huggingface_hub import HfApi, get_session, hf_hub_download, hf_hub_url, snapshot_download
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
@@ -78,8 +78,19 @@ class HubFiles(Snapshot):
         api = HfApi()
         name = self._repository.name
         commit = str(api.model_info(name, revision=self._repository.revision or "main", timeout=self._timeout).sha)
-        tree = api.list_repo_tree(name, revision=commit, recursive=True)
-        return commit, [file for file in tree if isinstance(file, RepoFile)]
+        entries = self._all_pages(f"{api.endpoint}/api/models/{name}/tree/{commit}?recursive=true")
+        return commit, [RepoFile(**entry) for entry in entries if entry["type"] == "file"]
+
+    def _all_pages(self, url: str | None) -> Iterator[dict[str, Any]]:
+        """The client's own listing has no timeout and retries by itself.
+
+        It would go on after we have given up on it, and close connections that other threads are using.
+        """
+        while url:
+            response = get_session().get(url, headers=build_hf_headers(), timeout=self._timeout)
+            hf_raise_for_status(response)
+            yield from response.json()
+            url = response.links.get("next", {}).get("url")
 
     def _check_free_space(self, names: Sequence[str]) -> None:
         folder = self._repository.folder
@@ -187,7 +198,7 @@ def _progress_bar_class(hidden: bool, interrupted: threading.Event) -> type[tqdm
 
 
 def _call_with_timeout(call: Callable[[], T], seconds: float) -> T:
-    """No timeout of the client covers looking up a host's name, or listing files."""
+    """No timeout of the client covers looking up a host's name."""
     result: Future[T] = Future()
 
     def run() -> None:
@@ -196,7 +207,7 @@ def _call_with_timeout(call: Callable[[], T], seconds: float) -> T:
         except Exception as error:
             result.set_exception(error)
 
-    thread = threading.Thread(target=run, daemon=True)
+    thread = threading.Thread(target=run, name="moonlet-hub", daemon=True)
     thread.start()
     thread.join(seconds)
     if not result.done():
