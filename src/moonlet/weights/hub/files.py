@@ -79,7 +79,8 @@ class HubFiles(Snapshot):
         name = self._repository.name
         commit = str(api.model_info(name, revision=self._repository.revision or "main", timeout=self._timeout).sha)
         entries = self._all_pages(f"{api.endpoint}/api/models/{name}/tree/{commit}?recursive=true")
-        return commit, [RepoFile(**entry) for entry in entries if entry["type"] == "file"]
+        files = [RepoFile(**entry) for entry in entries if entry["type"] == "file"]  # type: ignore[no-untyped-call]
+        return commit, files
 
     def _all_pages(self, url: str | None) -> Iterator[dict[str, Any]]:
         """The client's own listing has no timeout and retries by itself.

@@ -116,7 +116,9 @@ struct Attention {
   // For a task's query `r`. Tokens count from the start of their sequence's chunk.
   int64_t token_of(const Task& task, int r) const { return (task.first + r) / sharing(); }
   int64_t head_of(const Task& task, int r) const { return task.head * sharing() + (task.first + r) % sharing(); }
-  float* row_of(const Rows& rows, const Task& task, int r) const { return rows.at(query_starts[task.sequence] + token_of(task, r), head_of(task, r)); }
+  float* row_of(const Rows& rows, const Task& task, int r) const {
+    return rows.at(query_starts[task.sequence] + token_of(task, r), head_of(task, r));
+  }
 
   // A query's result is about to be written, and the next task's query in its place to be read.
   void fetch_rows(const Task& task, const Task& next, int r) const {
@@ -143,8 +145,11 @@ struct Attention {
       for (int r = 0; r < count; r++) queries[r].start(sums + r * stride, stride);
       for (const int32_t stop = std::min(task.end, (key / split_keys + 1) * split_keys); key < stop; key += block_keys) {
         Keys keys(cache, find(task, next, key), latent_values);
-        for (int r = 0; r < count; r += attend(keys, queries + r, count - r))
+        for (int r = 0; r < count;) {
+          // A few before each tile, since a burst of prefetches would be dropped.
           for (int row = 0; row < 2 && fetched_rows < count; row++) fetch_rows(task, next, fetched_rows++);
+          r += attend(keys, queries + r, count - r);
+        }
       }
       for (int r = 0; r < count; r++) {
         write(queries[r].sums + cache.value_stride(), Partial{queries[r].peak, sum_of(queries[r].mass)});
@@ -153,8 +158,9 @@ struct Attention {
     }
 
     for (int r = 0; r < count; r++) {
+      const int64_t query = token_of(task, r) * q.heads + head_of(task, r);
       if (task.splits == 1) finish<Keys>(totals + r * stride, head_of(task, r), row_of(out, task, r));
-      else std::copy_n(totals + r * stride, stride, partials + ((token_of(task, r) * q.heads + head_of(task, r)) * task.splits + task.split) * stride);
+      else std::copy_n(totals + r * stride, stride, partials + (query * task.splits + task.split) * stride);
     }
   }
 

@@ -178,7 +178,7 @@ struct Experts {
 
   // A task owns some output columns and visits all the experts, so no two threads add to one place.
   void contract_by_columns(Team& team, const Grouping& g, const Inputs& inputs) const {
-    // Every slab reads all activations again, and with few tokens for each expert the weights are read quickest in long runs.
+    // There are few slabs, since each reads all activations again, and weights are read quickest in long runs.
     const int64_t choices = g.starts[expert_count];
     Slabs slabs(team, down, choices < 8 * g.active_count ? 2 : 4);
     team.each(slabs.count, [&](int64_t slab) {

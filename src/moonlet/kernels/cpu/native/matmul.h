@@ -59,7 +59,7 @@ struct Tiles {
   void add(Tile tile, int tokens, int fewest) { large = tile, large_tokens = tokens, fewest_tokens = fewest; }
 
   template <class Codes> static Tiles row_scaled(int64_t tokens) {
-    // Keeping the unpacked codes takes stores, which pay only from the third tile on unless a dot instruction does the products.
+    // Keeping the unpacked codes takes stores. Without a dot instruction, they pay only from the third tile on.
     if (tokens <= (has_dots ? 1 : 2) * tile_tokens) return table<RowScaledTile<Codes, Reading::packed>, tile_tokens>();
     Tiles tiles = table<RowScaledTile<SpreadCodes<false>, Reading::kept>, tile_tokens>();
     tiles.opening = RowScaledTile<Codes, Reading::keeping>::template run<opening_tokens>;
