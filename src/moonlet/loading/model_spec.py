@@ -164,15 +164,23 @@ class ModelSpec:
 
     def estimate(self, policy: Policy, rank: int = 0) -> MemoryNeeds:
         """Is a quick `survey` that downloads no weights, and looks only at the first expert of each layer."""
-        source = self.source() if self.has_dummy_weights else self.checkpoint.source_for_estimates
-        return self.measure(source, policy, rank, estimating=True)
+        return self.measure(self._source_for_estimates(), policy, rank, estimating=True)
+
+    def voices(self) -> list[str]:
+        """Only the network knows them, so it is built as for an estimate, without reading a weight."""
+        if self.pooling:
+            return []
+        policy = Policy.of(self.settings, gpu=False)
+        loader = _surveying_loader(self._source_for_estimates(), policy, estimating=True)
+        speech = self.build(loader).speech
+        return list(speech.voices) if speech else []
+
+    def _source_for_estimates(self) -> Source:
+        return self.source() if self.has_dummy_weights else self.checkpoint.source_for_estimates
 
     def measure(self, source: Source, policy: Policy, rank: int, estimating: bool) -> MemoryNeeds:
         weights: list[WeightInfo] = []
-        backends = dict.fromkeys(("cpu", "gpu"), Reference(policy.precision))
-        loader = Loader(
-            source, policy, backends, self.rank(rank), surveying=True, estimating=estimating, report=weights.append
-        )
+        loader = replace(_surveying_loader(source, policy, estimating), rank=self.rank(rank), report=weights.append)
         if isinstance(self.family, EncoderFamily):
             return self._encoder_needs(self.build_encoder(loader), policy, weights)
         network = self.build(loader)
@@ -212,6 +220,11 @@ class ModelSpec:
             max(length, self.settings.scheduler.step_tokens(policy.platform.gpu_kernels)) * encoder.token_bytes
         )
         return MemoryNeeds(policy.platform, weights, 0, length, encoder.hidden_size, batch_bytes, is_text_encoder=True)
+
+
+def _surveying_loader(source: Source, policy: Policy, estimating: bool) -> Loader:
+    backends = dict.fromkeys(("cpu", "gpu"), Reference(policy.precision))
+    return Loader(source, policy, backends, surveying=True, estimating=estimating)
 
 
 def _cache_needs(network: Network, policy: Policy, draft_tokens: int) -> CacheNeeds:

@@ -10,15 +10,12 @@ from moonlet.common.errors import LoadError
 from moonlet.config.engine import EngineConfig
 from moonlet.engine.engine import capabilities_of, make_prompter
 from moonlet.entrypoints.api.transport import Json
-from moonlet.kernels.reference import Reference
 from moonlet.loading.hardware import Hardware
 from moonlet.loading.model_spec import ModelSpec
 from moonlet.loading.needs import MemoryNeeds
 from moonlet.loading.planner import Layout
 from moonlet.models.prompter import Prompter
 from moonlet.weights.gguf.variants import variants
-from moonlet.weights.loader import Loader
-from moonlet.weights.policy import Policy
 
 _ELEMENT_BYTES = {"16-bit": 2, "float32": 4}
 
@@ -124,19 +121,8 @@ def _read_abilities(settings: EngineConfig) -> PromptAbilities:
     spec = ModelSpec.of(settings, update=False)
     prompter = make_prompter(spec, trusted=False)
     with closing(prompter.reader):
-        capabilities = capabilities_of(settings, spec.tasks, prompter, _voices(spec))
+        capabilities = capabilities_of(settings, spec.tasks, prompter, spec.voices())
         return PromptAbilities(capabilities, prompter.template_source or "", describe_tokenizer(prompter))
-
-
-def _voices(spec: ModelSpec) -> list[str]:
-    """Only the network knows them, so it is built as the planner builds it, without reading a weight."""
-    if spec.pooling:
-        return []
-    policy = Policy.of(spec.settings, False)
-    source = spec.source() if spec.has_dummy_weights else spec.checkpoint.source_for_estimates
-    backends = dict.fromkeys(("cpu", "gpu"), Reference(policy.precision))
-    speech = spec.build(Loader(source, policy, backends, surveying=True, estimating=True)).speech
-    return list(speech.voices) if speech else []
 
 
 def describe_tokenizer(prompter: Prompter) -> Json:
